@@ -1,0 +1,44 @@
+PYTHON ?= python3
+VENV := .venv
+ORACLE := .venv-oracle
+PIP := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+
+.PHONY: run test lint oracle bench clean
+
+run: $(VENV)/.run
+	@$(VENV)/bin/planner run composer-2.5
+
+test: $(VENV)/.test
+	$(VENV)/bin/python -m pytest -q
+
+lint: $(VENV)/.lint
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports
+
+# PyTorch and transformers as independent checks, in an environment of their own.
+oracle: $(ORACLE)/.ready
+	$(ORACLE)/bin/python -m pytest -q tests/oracle
+
+bench: $(VENV)/.run
+	$(VENV)/bin/python benchmarks/speed.py
+
+clean:
+	rm -rf $(VENV) $(ORACLE) build *.egg-info
+
+$(VENV)/pyvenv.cfg $(ORACLE)/pyvenv.cfg:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=...")'
+	$(PYTHON) -m venv $(@D)
+
+$(VENV)/.run: pyproject.toml constraints.txt | $(VENV)/pyvenv.cfg
+	$(VENV)/bin/python $(PIP) --editable .
+	@touch $@
+
+$(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.run
+	$(VENV)/bin/python $(PIP) --editable '.[$*]'
+	@touch $@
+
+$(ORACLE)/.ready: pyproject.toml constraints.txt tests/oracle/requirements.txt | $(ORACLE)/pyvenv.cfg
+	$(ORACLE)/bin/python $(PIP) --editable '.[test]' --requirement tests/oracle/requirements.txt
+	@touch $@

@@ -1,0 +1,176 @@
+"""From a name, a file or a mapping, through `extends` and overrides, to a `Scenario`."""
+
+import os
+import tomllib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from planner.spec import catalog, profiles
+from planner.spec.catalog import Kind
+from planner.spec.errors import ScenarioError, did_you_mean, refuse
+from planner.spec.files import Tree, flattened, merged, nested, plain, read_table
+from planner.spec.model import REQUIRED, Model
+from planner.spec.scenario import CLUSTER_KEYS, About, Cluster, Layout, Optimizer, Scenario, Simulation, Training
+from planner.spec.stack import Stack, Switches
+from planner.spec.system import System
+from planner.spec.values import unknown_key, validate
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+SECTIONS = ("about", "model", "cluster", "training", "layout", "optimizer", "stack", "simulation")
+NOT_BUILT = {"search": "the layout search", "phase": "a programme of phases"}
+REFERENCES: dict[tuple[str, str], Kind] = {
+    ("model", "base"): "model",
+    ("cluster", "system"): "system",
+    ("stack", "name"): "stack",
+}
+HOMES = {
+    key: f"{section}.{key}"
+    for section, keys in {
+        "simulation": Simulation.model_fields,
+        "model": Model.model_fields,
+        "stack": Switches.model_fields,
+        "optimizer": Optimizer.model_fields,
+        "layout": Layout.model_fields,
+        "training": Training.model_fields,
+        "cluster": (*Cluster.model_fields, *CLUSTER_KEYS),
+    }.items()
+    for key in keys
+}
+
+
+def parse_settings(settings: Iterable[str]) -> Tree:
+    """`key=value` words as overrides. A value is TOML where it can be, and text otherwise."""
+    overrides: Tree = {}
+    for setting in settings:
+        key, equals, text = (part.strip() for part in setting.partition("="))
+        if not (key and equals and text):
+            raise ScenarioError(f"--set {setting}: must be key=value, such as layout.ep=16.")
+        overrides.pop(key, None)  # the last word on a key takes its place in the order
+        try:
+            (overrides[key],) = tomllib.loads(f"value = {text}").values()
+        except (ValueError, RecursionError):
+            overrides[key] = {"true": True, "false": False}.get(text.lower(), text)
+    return overrides
+
+
+def read_scenario(source: Source, overrides: Mapping[str, Any] | None = None, fit: Tree | None = None) -> Scenario:
+    """A scenario whose every value is valid alone. `fit` replaces the shipped fitted constants."""
+    tree = _gather(source, "scenario", Path.cwd(), ())
+    for key, value in plain(overrides or {}).items():
+        if key in ("extends", "format"):
+            raise refuse(key, value, "belongs in a scenario file, and cannot be overridden")
+        tree = _laid_over(tree, _anchored(nested(key, value), Path.cwd()))
+    return _build(_without_auto(tree), profiles.shipped_fit() if fit is None else fit)
+
+
+def _gather(source: object, key: str, folder: Path, chain: tuple[Path, ...]) -> Tree:
+    """The keys of a source over those of what it extends."""
+    if isinstance(source, Mapping) and key == "scenario":
+        table = profiles.check_format(plain(source))
+    else:
+        reference = catalog.anchored("scenario", plain(source), folder)
+        path = catalog.locate("scenario", reference, key)
+        if path in chain or len(chain) > 32:
+            raise refuse(key, reference, "the scenarios extend each other in a circle")
+        folder, chain = path.parent, (*chain, path)
+        with profiles.inside(path):
+            table = profiles.check_format(read_table(path))
+    parent = _gather(table.pop("extends"), "extends", folder, chain) if "extends" in table else {}
+    return _laid_over(parent, _anchored(table, folder))
+
+
+def _anchored(tree: Tree, folder: Path) -> Tree:
+    """The tree with each of its paths made absolute."""
+    if "model" in tree:
+        tree = tree | {"model": catalog.anchored("model", tree["model"], folder)}
+    for (section, key), kind in REFERENCES.items():
+        if isinstance(tree.get(section), dict) and key in tree[section]:
+            tree = merged(tree, {section: {key: catalog.anchored(kind, tree[section][key], folder)}})
+    return tree
+
+
+def _laid_over(base: Tree, over: Tree) -> Tree:
+    """`over` on `base`. A changed key loses its published or assumed mark."""
+    model = over.get("model")
+    if isinstance(model, dict) and "model" in base:
+        if all(key in model for key in REQUIRED) and "base" not in model:
+            base = base | {"model": {}}
+        elif not isinstance(base["model"], dict):
+            base = base | {"model": {"base": base["model"]}}
+    result = merged(base, over)
+    if isinstance(base.get("about"), dict) and isinstance(result["about"], dict):
+        old, new = (_about(_without_auto(tree.get("about", {}), "about.")) for tree in (base, over))
+        before, after = flattened(base), flattened(result)
+        lost = {key for key in before if before[key] != after.get(key)} | {*new.published, *new.assumed}
+        for mark in ("published", "assumed"):
+            kept = [key for key in getattr(old, mark) if key not in lost]
+            result = merged(result, {"about": {mark: [*kept, *getattr(new, mark)]}})
+    return result
+
+
+def _without_auto(tree: Tree, prefix: str = "") -> Tree:
+    """The tree without the keys that "auto" resets, each of which must be a real key."""
+    kept: Tree = {}
+    for key, value in tree.items():
+        if isinstance(value, dict):
+            kept[key] = _without_auto(value, f"{prefix}{key}.")
+        elif not (isinstance(value, str) and value.lower() == "auto" and _is_key(prefix + key)):
+            kept[key] = value
+    return kept
+
+
+def _is_key(dotted: str) -> bool:
+    section, *path = dotted.split(".")
+    tables: dict[str, Any] = {"about": About, "model": Model, "cluster": System, "training": Training, "stack": Stack}
+    table: Any = (tables | {"layout": Layout, "optimizer": Optimizer, "simulation": Simulation}).get(section)
+    if (section, ".".join(path)) in (*REFERENCES, ("cluster", "gpus")):
+        return True
+    for part in path:
+        if hasattr(table, "model_fields"):
+            table = table.model_fields[part].annotation if part in table.model_fields else None
+        else:
+            table = getattr(table, "__args__", [None])[-1]
+    return table is not None
+
+
+def _build(tree: Tree, fit: Tree) -> Scenario:
+    for key, value in tree.items():
+        if key in NOT_BUILT:
+            raise ScenarioError(f"{key}: {NOT_BUILT[key]} is not built yet. Remove the table.")
+        if key not in SECTIONS:
+            raise unknown_key("", key, [*SECTIONS, "extends"], HOMES)
+        if key != "model" and not isinstance(value, dict):
+            raise refuse(key, value, "must be a table", [f"{key}.name"] if key in ("optimizer", "stack") else [])
+    if "model" not in tree:
+        raise ScenarioError("model is required: a preset's name, a path to a config.json, or a table.")
+    tree = {section: {} for section in SECTIONS} | tree
+    tree["stack"] = {"name": "custom"} | tree["stack"]
+    figures = {key: value for key, value in tree["cluster"].items() if key not in Cluster.model_fields}
+    for key in figures.keys() - System.model_fields.keys():
+        raise unknown_key("cluster", key, [*Cluster.model_fields, *System.model_fields], HOMES)
+    cluster = validate(Cluster, {key: value for key, value in tree["cluster"].items() if key not in figures}, "cluster")
+    system = profiles.profile("system", cluster.system, "cluster.system", fit)
+    stack = profiles.profile("stack", tree["stack"]["name"], "stack.name", fit)
+    switches = {key: value for key, value in tree["stack"].items() if key != "name"}
+    return Scenario(
+        about=_about(tree["about"]),
+        model=profiles.load_model(tree["model"]),
+        cluster=cluster,
+        system=validate(System, merged(system, figures), "cluster", HOMES),
+        training=validate(Training, tree["training"], "training", HOMES),
+        layout=validate(Layout, tree["layout"], "layout", HOMES),
+        optimizer=validate(Optimizer, tree["optimizer"], "optimizer", HOMES),
+        stack=validate(Stack, merged(stack, switches), "stack", HOMES),
+        simulation=validate(Simulation, tree["simulation"], "simulation", HOMES),
+        written=tree,
+    )
+
+
+def _about(table: Tree) -> About:
+    about = validate(About, table, "about")
+    for key in (*about.published, *about.assumed):
+        if not _is_key(key):
+            raise ScenarioError(f"about marks {key}, which is not a key.{did_you_mean(key, HOMES.values())}")
+    return about

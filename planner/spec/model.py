@@ -1,0 +1,163 @@
+"""The shape of a decoder-only transformer."""
+
+import re
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, model_validator
+
+from planner.spec.errors import ScenarioError, nearest, refuse
+from planner.spec.values import BINARY, FLAG, NAME, Table, whole
+
+Width = Annotated[int, whole(1, 2**24)]
+OptionalWidth = Annotated[int, whole(0, 2**24)]
+Flag = Annotated[bool, FLAG]
+
+REQUIRED = ("layers", "hidden", "heads", "vocab")
+
+
+def _letters(allowed: str, meaning: str) -> AfterValidator:
+    def check(pattern: str) -> str:
+        if not re.fullmatch(f"[{allowed}]+", pattern):
+            raise ValueError(f"must be a string of {meaning}")
+        return pattern
+
+    return AfterValidator(check)
+
+
+class Model(Table):
+    """A dense or MoE transformer. A width of 0 means that the part is absent."""
+
+    name: str = "custom"
+    description: str = ""
+    source: str = ""
+
+    layers: Annotated[int, whole(1, 2048)]
+    hidden: Width
+    heads: Annotated[int, whole(1, 2**16)]
+    kv_heads: OptionalWidth = 0
+    head_dim: OptionalWidth = 0
+    ffn: OptionalWidth = 0
+    gated: Flag = True
+    vocab: Width
+    tied_embeddings: Flag = False
+    context_len: Annotated[int, whole(0, 2**30, BINARY)] = 0
+
+    experts: Annotated[int, whole(0, 2**16)] = 0
+    top_k: OptionalWidth = 0
+    expert_ffn: OptionalWidth = 0
+    shared_ffn: OptionalWidth = 0
+    dense_layers: OptionalWidth = 0
+    moe_pattern: Annotated[str, _letters("DM", "D (dense) and M (MoE)")] = "M"
+    expert_groups: Width = 1
+    top_groups: Width = 1
+
+    q_rank: OptionalWidth = 0
+    kv_rank: OptionalWidth = 0
+    rope_dim: OptionalWidth = 0
+    v_head_dim: OptionalWidth = 0
+
+    window: Annotated[int, whole(0, 2**30, BINARY)] = 0
+    window_kind: Annotated[Literal["sliding", "chunked"], NAME] = "sliding"
+    window_pattern: Annotated[str, _letters("WF", "W (windowed) and F (full)")] = "W"
+
+    index_heads: OptionalWidth = 0
+    index_dim: OptionalWidth = 0
+    index_top_k: OptionalWidth = 0
+
+    qk_norm: Annotated[Literal["none", "head", "layer"], NAME] = "none"
+    norms_per_layer: Annotated[int, whole(2, 4)] = 2
+    qkv_bias: Flag = False
+    out_bias: Flag = False
+    mlp_bias: Flag = False
+    router_bias: Flag = False
+    attention_sinks: Flag = False
+    shared_gate: Flag = False
+
+    @property
+    def latent(self) -> bool:
+        """Whether attention is MLA."""
+        return self.kv_rank > 0
+
+    @property
+    def key_heads(self) -> int:
+        return self.heads if self.latent else self.kv_heads or self.heads
+
+    @property
+    def plain_dim(self) -> int:
+        """The width of a query or key head, less MLA's rotary part."""
+        return self.head_dim or self.hidden // self.heads
+
+    @property
+    def qk_dim(self) -> int:
+        return self.plain_dim + self.rope_dim
+
+    @property
+    def v_dim(self) -> int:
+        return self.v_head_dim or self.plain_dim
+
+    def is_moe(self, layer: int) -> bool:
+        return self.experts > 0 and layer >= self.dense_layers and _at(self.moe_pattern, layer) == "M"
+
+    def is_windowed(self, layer: int) -> bool:
+        return self.window > 0 and _at(self.window_pattern, layer) == "W"
+
+    @model_validator(mode="after")
+    def _coherent(self) -> Self:
+        self._check_attention()
+        self._check_experts()
+        self._needs("experts", "top_k", "expert_ffn", "shared_ffn", "dense_layers", "moe_pattern", "expert_groups")
+        self._needs("experts", "router_bias")
+        self._needs("shared_ffn", "shared_gate")
+        self._needs("kv_rank", "q_rank", "rope_dim", "index_heads")
+        self._needs("window", "window_kind", "window_pattern")
+        self._needs("index_heads", "index_dim", "index_top_k")
+        if not self.ffn and not all(self.is_moe(layer) for layer in range(self.layers)):
+            raise ScenarioError("model.ffn is required: the model has dense layers.")
+        return self
+
+    def _needs(self, part: str, *keys: str) -> None:
+        for key in keys:
+            default = type(self).model_fields[key].default
+            if not getattr(self, part) and getattr(self, key) != default:
+                rule = f"has no meaning without model.{part}"
+                raise refuse(f"model.{key}", getattr(self, key), rule, [str(default).lower(), f"setting model.{part}"])
+
+    def _check_attention(self) -> None:
+        if not self.head_dim and self.hidden % self.heads:
+            rule = f"must divide model.hidden = {self.hidden} unless model.head_dim is given"
+            raise refuse("model.heads", self.heads, rule, nearest(self.heads, divisors(self.hidden)))
+        if self.key_heads > self.heads:
+            raise refuse("model.kv_heads", self.kv_heads, "exceeds model.heads", [self.heads])
+        if self.latent and self.kv_heads not in (0, self.heads):
+            raise refuse("model.kv_heads", self.kv_heads, "MLA has one key head for each query head", [self.heads])
+        if self.latent and self.qk_norm != "none":
+            raise refuse("model.qk_norm", self.qk_norm, "MLA normalises its latents, not its heads", ["none"])
+        for key in ("index_dim", "index_top_k", "q_rank") if self.index_heads else ():
+            if not getattr(self, key):
+                raise ScenarioError(f"model.{key} is required: the model has a sparse-attention indexer.")
+
+    def _check_experts(self) -> None:
+        for key in ("top_k", "expert_ffn") if self.experts else ():
+            if not getattr(self, key):
+                raise ScenarioError(f"model.{key} is required: the model has {self.experts} experts.")
+        if self.dense_layers > self.layers:
+            raise refuse("model.dense_layers", self.dense_layers, "exceeds model.layers", [self.layers])
+        if self.experts % self.expert_groups:
+            working = nearest(self.expert_groups, divisors(self.experts))
+            rule = f"must divide model.experts = {self.experts}"
+            raise refuse("model.expert_groups", self.expert_groups, rule, working)
+        if self.top_groups > self.expert_groups:
+            raise refuse("model.top_groups", self.top_groups, "exceeds model.expert_groups", [self.expert_groups])
+        reachable = self.experts * self.top_groups // self.expert_groups
+        if self.experts and self.top_k > reachable:
+            raise refuse("model.top_k", self.top_k, f"a token can reach only {reachable} experts", [reachable])
+
+
+def _at(pattern: str, layer: int) -> str:
+    return pattern[layer % len(pattern)]
+
+
+def divisors(number: int) -> list[int]:
+    """Every whole number that divides `number`, in order."""
+    small = [d for d in range(1, int(number**0.5) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})

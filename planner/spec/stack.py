@@ -1,0 +1,77 @@
+"""A training framework: its switches, its habits, and the constants that say how well it runs."""
+
+from typing import Annotated, Literal
+
+from planner.spec.system import Amount, AttentionKernel, Factor
+from planner.spec.values import FLAG, NAME, Table, real, whole
+
+Flag = Annotated[bool, FLAG]
+
+DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
+
+
+class Habits(Table):
+    """What a framework does that no switch controls. scenarios/stacks/_common.toml explains each."""
+
+    fused_kernels: Flag
+    recompute_stops_early: Flag
+    keeps_expert_output: Flag
+    looped_experts: Flag
+    fsdp_copies: Flag
+    ep_overlap_by: Annotated[Literal["chunks", "microbatches"], NAME]
+    ep_chunks: Annotated[int, whole(2, 16)]
+    loss_chunks: Annotated[int, whole(1, 1024)]
+    collective_sms: Annotated[int, whole(0, 32)]
+    dispatch_sms: Annotated[int, whole(0, 32)]
+
+
+class Tuning(Table):
+    """How a framework's kernels and host compare with the hardware curves. Explained beside `Habits`."""
+
+    launch_us: Amount
+    step_overhead_us: Amount
+    elementwise_passes: Factor
+    eager_passes: Factor
+    cast_passes: Factor
+    routing_passes: Factor
+    score_passes: Factor
+    full_loss_passes: Factor
+    fused_loss_passes: Factor
+    attention_efficiency: Factor
+    expert_efficiency: Factor
+    routing_spread: Annotated[float, real(0, 10)]
+    full_loss_bytes: Amount
+    fused_loss_bytes: Amount
+    score_bytes: Amount
+    slack: Annotated[float, real(0, 10)]
+    workspace_gib: Amount
+
+
+class Switches(Table):
+    """The keys of `[stack]` that a launch script would set."""
+
+    dispatcher: Annotated[Literal["all-to-all", "deepep", "hybridep"], NAME]
+    attention: AttentionKernel
+    loss: Annotated[Literal["fused", "chunked", "full"], NAME]
+    cuda_graphs: Annotated[Literal["none", "partial", "full"], NAME]
+    ep_overlap: Flag
+    tp_overlap: Flag
+    dp_overlap: Flag
+    compile: Flag
+    fused_moe: Flag
+    fp8_attention: Flag
+    grad_dtype: Annotated[Literal["fp32", "bf16", "fp16"], NAME]
+    gather_dtype: Annotated[Literal["bf16", "fp16", "fp32", "fp8"], NAME]
+
+
+class Stack(Switches):
+    """A stack profile with a scenario's switches laid over it."""
+
+    description: str = ""
+    habits: Habits
+    tuning: Tuning
+
+    @property
+    def fused(self) -> bool:
+        """Whether norms, rotary embeddings and activations each run as one kernel."""
+        return self.compile or self.habits.fused_kernels

@@ -1,0 +1,136 @@
+"""The types of single values, and strict tables of them whose errors read as one sentence."""
+
+import difflib
+import math
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic_core import ErrorDetails
+
+from planner.spec.errors import ScenarioError, either, refuse, shown
+
+BINARY = {"k": 2**10, "m": 2**20}
+DECIMAL = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+_NUMBER = re.compile(r"([-+]?(?:\d{1,3}(?:,\d{3})+|\d[\d_]*)(?:\.\d+)?(?:e[-+]?\d{1,3})?) ?([a-z]?)", re.ASCII)
+
+
+def _number(value: object, suffixes: Mapping[str, int]) -> Decimal | None:
+    if isinstance(value, str):
+        match = _NUMBER.fullmatch(value.strip().lower())
+        if not match or (match[2] and match[2] not in suffixes):
+            return None
+        return Decimal(re.sub("[,_]", "", match[1])) * suffixes.get(match[2], 1)
+    if isinstance(value, bool) or not hasattr(value, "__float__"):
+        return None
+    if hasattr(value, "__index__"):
+        return Decimal(value.__index__())
+    try:
+        return Decimal(float(value)) if math.isfinite(value) else None
+    except (TypeError, ValueError):
+        return None
+
+
+def whole(low: int, high: int, suffixes: Mapping[str, int] | None = None) -> BeforeValidator:
+    """A whole number from `low` to `high`. `8.0`, `"4,096"` and the given suffixes are understood."""
+
+    def check(value: object) -> int:
+        number = _number(value, suffixes or {})
+        rule = f"must be a whole number from {low:,} to {high:,}"
+        if number is None:
+            raise ValueError(rule)
+        if not low <= number <= high or number != int(number):
+            options = sorted({min(max(v, low), high) for v in (math.floor(number), math.ceil(number))})
+            raise ValueError(f"{rule}. Try {either(options)}")
+        return int(number)
+
+    return BeforeValidator(check)
+
+
+def real(low: float, high: float) -> BeforeValidator:
+    """A finite number from `low` to `high`."""
+
+    def check(value: object) -> float:
+        number = _number(value, {})
+        rule = f"must be a number from {low:g} to {high:g}"
+        if number is None:
+            raise ValueError(rule)
+        if not low <= float(number) <= high:
+            raise ValueError(f"{rule}. Try {min(max(float(number), low), high):g}")
+        return float(number)
+
+    return BeforeValidator(check)
+
+
+def _flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("must be true or false")
+    return value
+
+
+def canonical(name: object) -> object:
+    """A name without regard to case, spaces or underscores."""
+    return re.sub("[ _]", "-", name.strip().lower()) if isinstance(name, str) else name
+
+
+FLAG = BeforeValidator(_flag)
+NAME = BeforeValidator(canonical)
+
+
+class Table(BaseModel):
+    """A frozen table in which an unknown key is an error."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, protected_namespaces=())
+
+
+T = TypeVar("T", bound=Table)
+
+
+def validate(table: type[T], data: object, prefix: str, elsewhere: Mapping[str, str] | None = None) -> T:
+    """Build `table` from `data`, found under the key `prefix`. `elsewhere` maps stray keys to their homes."""
+    try:
+        return table.model_validate(data)
+    except ValidationError as error:
+        # A misspelt key also makes the intended one missing; the misspelling is the cause.
+        first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
+        raise _explain(table, first, prefix, elsewhere or {}) from None
+
+
+def unknown_key(prefix: str, word: str, known: list[str], elsewhere: Mapping[str, str]) -> ScenarioError:
+    """The error for a key that the table `prefix` does not have."""
+    dot = f"{prefix}." if prefix else ""
+    homes = {**elsewhere, **{key: dot + key for key in known}}
+    close = difflib.get_close_matches(word.lower(), homes, n=1) or [key for key in known if word.lower() in key][:1]
+    hint = f"Did you mean {homes[close[0]]}?" if close else f"Known keys: {', '.join(known)}."
+    return ScenarioError(f"{dot}{word}: unknown key. {hint}")
+
+
+def _explain(table: type[Table], error: ErrorDetails, prefix: str, elsewhere: Mapping[str, str]) -> ScenarioError:
+    path = [str(part) for part in error["loc"] if not isinstance(part, int) and part != "[key]"]
+    key, value = ".".join([prefix, *path]), error["input"]
+    match error["type"]:
+        case "extra_forbidden":
+            return unknown_key(".".join([prefix, *path[:-1]]), path[-1], _keys(table, path[:-1]), elsewhere)
+        case "missing":
+            return ScenarioError(f"{key} is required.")
+        case "literal_error":
+            choices = re.findall(r"'([^']*)'", error["ctx"]["expected"])
+            close = difflib.get_close_matches(str(value), choices, n=1)
+            return refuse(key, value, f"must be {either(choices) if choices else error['ctx']['expected']}", close)
+        case "value_error":
+            reason = error["ctx"]["error"]
+            return reason if isinstance(reason, ScenarioError) else refuse(key, value, str(reason))
+        case "model_type" | "dict_type":
+            return refuse(key, value, "must be a table")
+        case "tuple_type":
+            return refuse(key, value, "must be a list")
+    return ScenarioError(f"{key} = {shown(value)}: {error['msg'].lower()}.")
+
+
+def _keys(table: Any, path: list[str]) -> list[str]:
+    """The keys of the table nested at `path`, through any dictionaries of tables."""
+    for part in path:
+        table = table.model_fields[part].annotation if hasattr(table, "model_fields") else get_args(table)[-1]
+    return list(getattr(table, "model_fields", ()))
