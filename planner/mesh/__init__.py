@@ -1,0 +1,1 @@
+"""Who is where? Legal layouts, rank groups, pipeline stages and padded shards."""

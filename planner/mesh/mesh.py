@@ -1,0 +1,118 @@
+"""The two meshes: one object owns every degree, checks them when built, and derives the rest."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, Self
+
+from planner.mesh.groups import Group
+from planner.spec.errors import ScenarioError, either, nearest, refuse
+from planner.spec.model import divisors
+from planner.spec.scenario import Layout
+
+Axis = Literal[
+    "tp", "cp", "dp", "pp", "ep", "etp", "dense_shard", "dense_replicas", "expert_shard", "expert_replicas", "world"
+]
+
+
+def min_gpus(layout: Layout) -> int:
+    """The smallest mesh with these degrees. It says nothing about memory."""
+    if layout.mesh == "shared":
+        return layout.pp * layout.tp * layout.cp * layout.ep
+    return layout.pp * math.lcm(layout.tp * layout.cp, layout.etp * layout.ep)
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """The same ranks seen twice: once for non-expert weights, once for routed experts."""
+
+    gpus: int
+    min_gpus: int
+    groups: dict[Axis, Group]
+
+    def size(self, axis: Axis) -> int:
+        return self.groups[axis].size
+
+    def group(self, axes: tuple[Axis, ...]) -> Group:
+        """The groups that span several axes at once."""
+        return Group.of(*(part for axis in axes for part in self.groups[axis].axes))
+
+    @classmethod
+    def build(cls, layout: Layout, gpus: int) -> Self:
+        """The mesh, or a `ScenarioError` if a product does not come out whole."""
+        _check_gpus(layout, gpus)
+        tp, cp, ep, etp = layout.tp, layout.cp, layout.ep, layout.etp
+        stage = gpus // layout.pp
+        ep_stride = tp * cp if layout.mesh == "shared" else etp
+        dense = Group.of((stage // tp, tp))
+        expert = Group.of((ep_stride // etp, etp), (stage // (ep_stride * ep), ep_stride * ep))
+        (dense_shard, dense_replicas), (expert_shard, expert_replicas) = _split(layout, gpus, dense, expert)
+        groups: dict[Axis, Group] = {
+            "tp": Group.of((tp, 1)),
+            "cp": Group.of((cp, tp)),
+            "dp": Group.of((stage // (tp * cp), tp * cp)),
+            "dense_shard": dense_shard,
+            "dense_replicas": dense_replicas,
+            "etp": Group.of((etp, 1)),
+            "ep": Group.of((ep, ep_stride)),
+            "expert_shard": expert_shard,
+            "expert_replicas": expert_replicas,
+            "pp": Group.of((layout.pp, stage)),
+            "world": Group.of((gpus, 1)),
+        }
+        return cls(gpus, min_gpus(layout), groups)
+
+
+def _check_gpus(layout: Layout, gpus: int) -> None:
+    if layout.mesh == "shared" and layout.tp * layout.cp % layout.etp:
+        rule = f"in a shared mesh it must divide tp·cp = {layout.tp * layout.cp}"
+        raise refuse("layout.etp", layout.etp, rule, nearest(layout.etp, divisors(layout.tp * layout.cp)))
+    least = min_gpus(layout)
+    if gpus % least:
+        degrees = ", ".join(
+            f"{a}={getattr(layout, a)}" for a in ("tp", "cp", "ep", "etp", "pp") if getattr(layout, a) > 1
+        )
+        rule = f"must be a multiple of {least}, the smallest {layout.mesh} mesh for {degrees}"
+        below = gpus // least * least
+        raise refuse("cluster.gpus", gpus, rule, [count for count in (below, below + least) if count])
+
+
+def _split(layout: Layout, gpus: int, dense: Group, expert: Group) -> list[tuple[Group, Group]]:
+    """The data-parallel ranks of each mesh, as a shard group and a replica group."""
+    pools = {"dense_shard": dense, "expert_shard": expert}
+    given = {key: width for key in pools if (width := getattr(layout, key))}
+    if layout.sharding == "ddp":
+        for key, width in given.items():
+            if width > 1:
+                raise refuse(f"layout.{key}", width, 'layout.sharding = "ddp" shards nothing', [1, '"auto"'])
+        given = dict.fromkeys(pools, 1)
+    # Both widths often break together, when the GPU count changes, so one message covers both.
+    if wrong := [key for key, width in given.items() if not pools[key].split(width)]:
+        named = " and ".join(f"layout.{key} = {given[key]}" for key in wrong)
+        sizes = " and ".join(str(pools[key].size) for key in wrong)
+        options = " with ".join(f"{key} = {either(nearest(given[key], _widths(pools[key])))}" for key in wrong)
+        raise ScenarioError(
+            f"{named}: must divide the ranks that hold the same weights, {sizes} on {gpus} GPUs. "
+            f'Try {options}, or "auto".'
+        )
+    if layout.mesh == "shared" and layout.sharding != "ddp" and given:
+        given = _one_replica_count(given, dense, expert)
+    return [split for key, pool in pools.items() if (split := pool.split(given.get(key, pool.size)))]
+
+
+def _widths(pool: Group) -> list[int]:
+    return [width for width in divisors(pool.size) if pool.split(width)]
+
+
+def _one_replica_count(given: dict[str, int], dense: Group, expert: Group) -> dict[str, int]:
+    pairs = [
+        {"dense_shard": dense.size * width // expert.size, "expert_shard": width}
+        for width in _widths(expert)
+        if dense.size % (expert.size // width) == 0
+    ]
+    for pair in pairs:
+        if given.items() <= pair.items():
+            return pair
+    closest = [min(pairs, key=lambda pair: abs(math.log(pair[key] / width))) for key, width in given.items()]
+    options = dict.fromkeys(" with ".join(f"{key} = {width}" for key, width in pair.items()) for pair in closest)
+    named = " and ".join(f"layout.{key} = {width}" for key, width in given.items())
+    raise ScenarioError(f"{named}: a shared mesh has one replica count for all weights. Try {either(options)}.")

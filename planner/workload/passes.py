@@ -1,0 +1,125 @@
+"""From a block's ops to the steps of its forward, recompute and backward passes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from planner.spec.scenario import Scenario
+from planner.workload.basics import ELEMENT_BYTES
+from planner.workload.steps import Exchange, Gemm, Hold, Op, Start, Step, Steps, Wait, piece
+
+Policy = str | tuple[str, ...]
+
+
+class Passes(NamedTuple):
+    forward: Steps
+    recompute: Steps
+    backward: Steps
+
+
+def pairs_microbatches(scenario: Scenario) -> bool:
+    """Whether `ep_overlap` hides one microbatch's exchanges behind another's work, rather than using chunks."""
+    by_pairs = scenario.stack.habits.ep_overlap_by == "microbatches" and scenario.layout.schedule in (
+        "1f1b",
+        "interleaved",
+    )
+    return scenario.stack.ep_overlap and scenario.layout.ep > 1 and (by_pairs or scenario.layout.schedule == "dualpipe")
+
+
+def _fates(ops: Sequence[Op], policy: Policy, stops_early: bool) -> list[tuple[bool, float]]:
+    """For each op: whether it runs again, and the bytes that it keeps from the forward pass."""
+    if policy == "full":
+        fates = [(True, 0.0) for _ in ops]
+    elif policy == "per-op":  # torchtitan saves attention, what was communicated, and every other matmul
+        matmuls = [i for i, op in enumerate(ops) if op.role == "matmul"]
+        saved = {*matmuls[::2], *(i for i, op in enumerate(ops) if op.role in ("costly", "exchange"))}
+        fates = [(False, op.output) if i in saved else (True, 0.0) for i, op in enumerate(ops)]
+    else:
+        again = [policy != "none" and not set(op.modules).isdisjoint(policy) for op in ops]
+        return [(redo, 0.0 if redo else op.keeps) for op, redo in zip(ops, again, strict=True)]
+    if stops_early:  # PyTorch's checkpoint stops once it has every tensor that the backward pass needs
+        last = max(i for i, op in enumerate(ops) if op.keeps or op.role == "exchange")
+        fates[last + 1 :] = [(False, kept) for _, kept in fates[last + 1 :]]
+    return fates
+
+
+def lay_out(ops: Sequence[Op], policy: Policy, scenario: Scenario, input_bytes: float) -> Passes:
+    """The steps of each pass. The block's input, of `input_bytes`, is kept under every policy."""
+    forward, recompute, backward = [], [], []
+    before, stack = input_bytes, scenario.stack
+    chunks = stack.habits.ep_chunks if stack.ep_overlap and not pairs_microbatches(scenario) else 1
+    for op, (again, kept) in zip(ops, _fates(ops, policy, stack.habits.recompute_stops_early), strict=True):
+        held = op.keeps if again else kept
+        forward.append((op, _holding(op.forward, before + max(op.output, kept) + op.workspace, kept)))
+        if again:
+            recompute.append((op, _holding(op.forward, before + max(op.output, held), held)))
+        backward.append((op, _holding(op.backward, before + op.output + op.workspace, -held)))
+        before = op.output
+    return Passes(
+        (Hold(input_bytes), *_in_chunks(forward, chunks)),
+        _in_chunks(recompute, chunks),
+        (*_in_chunks(backward[::-1], chunks), Hold(-input_bytes)),
+    )
+
+
+def _holding(steps: Steps, during: float, after: float) -> Steps:
+    return (Hold(during), *steps, Hold(after - during))
+
+
+def _in_chunks(parts: list[tuple[Op, Steps]], chunks: int) -> Steps:
+    """The steps in order, or with the experts' tokens cut in chunks that travel while others are computed."""
+    edges = [i for i, (op, _) in enumerate(parts) if op.role == "exchange"]
+    if chunks == 1 or len(edges) != 2:
+        return tuple(step for _, steps in parts for step in steps)
+
+    def joined(some: list[tuple[Op, Steps]], shared: bool = False) -> list[Step]:
+        return [step for op, steps in some if (op.role == "shared") == shared for step in steps]
+
+    def started(stream: str, index: int) -> list[Step]:
+        cut = (piece(step, chunks) for step in parts[index][1])
+        return [Start(stream, step) if isinstance(step, Exchange) else step for step in cut]
+
+    first, last = edges
+    experts = [piece(step, chunks) for step in joined(parts[first + 1 : last])]
+    return (
+        *joined(parts[:first]),
+        *started("dispatch", first) * chunks,
+        *joined(parts, shared=True),  # the shared expert hides the first chunk's journey
+        *[Wait("dispatch"), *experts, *started("combine", last)] * chunks,
+        *[Wait("combine")] * chunks,
+        *joined(parts[last + 1 :]),
+    )
+
+
+def split_backward(backward: Steps) -> tuple[Steps, Steps]:
+    """A backward pass as the inputs' gradients now and the weights' later, for which the operands are kept."""
+    now: list[Step] = []
+    later: list[Step] = []
+    for step in backward:
+        if isinstance(step, Gemm) and step.weight_grad:
+            operands = step.groups * (step.m + step.n) * step.k * ELEMENT_BYTES[step.dtype]
+            now.append(Hold(operands))
+            later += [step, Hold(-operands)]
+        else:
+            now.append(step)
+    return tuple(now), tuple(later)
+
+
+def interleave(forward: Steps, backward: Steps) -> Steps:
+    """Two microbatches' passes as one, taking turns: each runs until it starts an EP exchange, and then gives way."""
+    turns = [_turns(backward, "backward"), _turns(forward, "forward")]
+    merged: list[Step] = []
+    for index in range(max(map(len, turns))):
+        for side in turns:
+            merged += side[index] if index < len(side) else ()
+    return tuple(merged)
+
+
+def _turns(steps: Steps, side: str) -> list[list[Step]]:
+    turns: list[list[Step]] = [[]]
+    for step in steps:
+        if isinstance(step, Exchange) and step.axes == ("ep",):
+            turns[-1].append(Start(f"ep {side}", step))
+            turns.append([Wait(f"ep {side}")])
+        else:
+            turns[-1].append(step)
+    return turns
