@@ -1,0 +1,1 @@
+"""What does one kernel or collective cost? Efficiency curves, and the fabric as a graph."""

@@ -1,0 +1,213 @@
+"""Fitting a system's curves to measured kernels and collectives."""
+
+import math
+import statistics
+import tomllib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from planner.mesh.rules import legal_job
+from planner.sim.step import Simulation
+from planner.sim.summary import optimizer_step
+from planner.spec import catalog, profiles
+from planner.spec.files import Tree, flattened, merged, nested
+from planner.spec.loading import read_scenario
+from planner.spec.system import Curves, System
+from planner.spec.values import validate
+from planner.studies import microbench
+from planner.studies.microbench import Bench, Row, Timing, rows
+from planner.workload.muon import ns_flops
+
+BOUNDS = {
+    "efficiency": (0.05, 1.0),
+    "all_reduce.efficiency": (0.05, 1.25),
+    "ramp_k": (1, 4000),
+    "ramp_keys": (1, 8000),
+    "tail_waves": (0.01, 2),
+    "latency_us": (0.5, 500),
+    "hop_us": (0.01, 50),
+    "ramp_us": (0.01, 100),
+    "few_peers": (0.01, 1.2),
+    "grouped": (0.6, 1.0),
+    "group_latency_us": (0.1, 30),
+    "link_blend": (1, 20),
+    "ns_standard": (0.2, 1.0),
+    "ns_symmetric": (0.2, 1.0),
+}
+GEMM_KEYS = ("efficiency", "ramp_k", "tail_waves", "latency_us")
+LINK_KEYS = ("efficiency", "latency_us", "hop_us", "ramp_us")
+TRAINING_ROWS = 1024  # GEMMs with fewer rows than this are decoding, not training
+ATTENTION_LIKE = {"h100": "h200", "b200": "gb200", "b300": "gb300"}  # the same chip, with cuDNN measurements
+
+
+class Fitted(NamedTuple):
+    """New values under dotted keys of `curves`, and the mean absolute relative error before and after."""
+
+    values: dict[str, float]
+    rows: int
+    before: float
+    after: float
+
+
+def rounded(value: float) -> float:
+    return float(f"{value:.4g}")
+
+
+def with_curves(system: System, values: dict[str, float]) -> System:
+    tree = system.curves.model_dump()
+    for key, value in values.items():
+        tree = merged(tree, nested(key, value))
+    return system.model_copy(update={"curves": Curves.model_validate(tree)})
+
+
+def fit(systems: dict[str, System], keys: Sequence[str], timings: Sequence[Timing], pull: float = 0.02) -> Fitted:
+    """Least squares on log time, robust to outliers, with each constant pulled toward its present value."""
+    current = flattened(systems[timings[0].system].curves.model_dump())
+    limits = [BOUNDS.get(".".join(key.split(".")[-2:])) or BOUNDS[key.rpartition(".")[2]] for key in keys]
+    low, high = np.log([*limits, (0.5, 30)]).T  # the last constant is the benchmark's own, and is not kept
+    start = np.clip(np.log([*(max(current[key], 1e-3) for key in keys), 2]), low + 1e-6, high - 1e-6)
+    fabrics = {name: Bench(systems[name]).fabric for name in {timing.system for timing in timings}}
+
+    def misses(x: Any) -> Any:
+        *values, own = np.exp(x).tolist()
+        changes = dict(zip(keys, values, strict=True))
+        benches = {name: Bench(with_curves(systems[name], changes), fabric) for name, fabric in fabrics.items()}
+        return np.log([timing.predict(benches[timing.system], own) / timing.seconds for timing in timings])
+
+    def residuals(x: Any) -> Any:
+        return np.concatenate([misses(x), pull * (x - start)])
+
+    best = least_squares(residuals, start, bounds=(low, high), loss="soft_l1", f_scale=0.05, xtol=1e-5).x
+    before, after = (float(np.abs(np.expm1(misses(x))).mean()) for x in (np.append(start[:-1], best[-1]), best))
+    return Fitted({key: rounded(math.exp(x)) for key, x in zip(keys, best, strict=False)}, len(timings), before, after)
+
+
+def grouped(some: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
+    groups = defaultdict(list)
+    for row in some:
+        groups[key(row)].append(row)
+    return groups
+
+
+def link_curve(op: str) -> str:
+    return "ring" if op in ("all_gather", "reduce_scatter") else op
+
+
+def newton_schulz_timings(fit: Tree) -> tuple[list[Timing], list[Timing]]:
+    """The published kernels, and the published optimizer steps, which are predicted by simulating them."""
+    data = tomllib.loads(catalog.data_path("hardware/microbench/newton-schulz.toml").read_text())
+
+    def kernel(row: Tree) -> Timing:
+        def predict(bench: Bench, _: float) -> float:
+            kernels = type(bench.kernels)(bench.system)  # these ran long enough to be throttled
+            work = [(n, m, count, count * ns_flops(n, m, 5, "standard")) for count, n, m in row["matrices"]]
+            return sum(kernels.newton_schulz_s(*batch, symmetric=False) for batch in work)
+
+        return Timing(row["system"], row["time_ms"] / 1000, predict)
+
+    def step(row: Tree) -> Timing:
+        def predict(bench: Bench, _: float) -> float:
+            efficiency = {"cluster.curves.ns_symmetric": bench.system.curves.ns_symmetric}
+            return optimizer_step(
+                Simulation(legal_job(read_scenario(data["scenario"], row["set"] | efficiency, fit)))
+            ).time_s
+
+        return Timing(data["scenario"]["cluster"]["system"], row["time_ms"] / 1000, predict)
+
+    return [kernel(row) for row in data["kernel"]], [step(row) for row in data["step"]]
+
+
+class ShippedFit:
+    """Every shipped curve, fitted in order, each stage building on those before it."""
+
+    def __init__(self) -> None:
+        self.tree: Tree = {}
+        self.errors: dict[str, list[Fitted]] = defaultdict(list)
+        for stage in (self._gemms, self._experts, self._attention, self._nvlink, self._network, self.newton_schulz):
+            stage()
+
+    @property
+    def systems(self) -> dict[str, System]:
+        tables = {name: profiles.profile("system", name, "system", self.tree) for name in catalog.names("system")}
+        return {name: validate(System, table, name) for name, table in tables.items()}
+
+    def _keep(self, name: str, values: dict[str, float]) -> None:
+        for key, value in values.items():
+            self.tree = merged(self.tree, {"system": {name: {"curves": nested(key, value)}}})
+
+    def _fit(self, what: str, name: str, keys: Sequence[str], timings: Sequence[Timing]) -> dict[str, float]:
+        fitted = fit(self.systems, keys, timings)
+        self.errors[what].append(fitted)
+        self._keep(name, fitted.values)
+        return fitted.values
+
+    def _gemms(self) -> None:
+        usable = (row for row in rows("gemm") if row["source"].startswith("aic") and int(row["m"]) >= TRAINING_ROWS)
+        for (name, dtype), some in grouped(usable, lambda row: (row["system"], microbench.dtype_of(row))).items():
+            self._fit("GEMM", name, [f"gemm.{dtype}.{key}" for key in GEMM_KEYS], [*map(microbench.gemm_row, some)])
+
+    def _experts(self) -> None:
+        self._fit("looped GEMMs", "_common", ["group_latency_us"], [*map(microbench.looped_row, rows("grouped-gemm"))])
+        balanced = (row for row in rows("moe") if row["distribution"] == "balanced")
+        for (name, dtype), some in grouped(balanced, lambda row: (row["system"], microbench.dtype_of(row))).items():
+            self._fit("grouped GEMM", name, [f"gemm.{dtype}.grouped"], [*map(microbench.moe_row, some)])
+
+    def _attention(self) -> None:
+        """cuDNN's training kernels where they were measured; else those of the same chip, scaled by shared rows."""
+        usable = [row for row in rows("attention") if row["dtype"] != "mxfp8" and row["qk_dim"] != "256"]
+        direct = [row for row in usable if row["source"] in ("cudnn", "aic-sglang")]
+        for (name, curve), some in grouped(
+            direct, lambda row: (row["system"], microbench.attention_curve(row))
+        ).items():
+            keys = [f"attention.{curve}.{key}" for key in ("efficiency", "ramp_keys")]
+            self._keep(name, dict(zip(keys, (0.6, 400.0), strict=True)))
+            self._fit("attention", name, keys, [*map(microbench.attention_row, some)])
+        systems = self.systems
+        shared = (row for row in usable if row["source"] == "aic-trtllm" and int(row["seq"]) >= 4096)
+        shapes = grouped(
+            shared, lambda row: tuple(value for key, value in row.items() if key not in ("system", "time_us"))
+        )
+        times = [{row["system"]: float(row["time_us"]) for row in same} for same in shapes.values()]
+        for name, like in ATTENTION_LIKE.items():
+            speed = statistics.geometric_mean(t[like] / t[name] for t in times if name in t and like in t)
+            scale = speed * systems[like].bf16_tflops / systems[name].bf16_tflops
+            for curve, shape in systems[like].curves.attention.items():
+                self._keep(name, {f"attention.{curve}.efficiency": rounded(shape.efficiency * scale)})
+                self._keep(name, {f"attention.{curve}.ramp_keys": shape.ramp_keys})
+        # A100 has forward rows only, so its backward kernel keeps H200's ratio to the forward one.
+        hopper, forward = systems["h200"].curves.attention, systems["a100-80gb"].curves.attention["bf16-gqa-forward"]
+        ratio = hopper["bf16-gqa-backward"].efficiency / hopper["bf16-gqa-forward"].efficiency
+        self._keep("a100-80gb", {"attention.bf16-gqa-backward.efficiency": rounded(forward.efficiency * ratio)})
+
+    def _nvlink(self) -> None:
+        inside = (row for row in rows("collectives") if row["fabric"] == "nvlink")
+        for (name, op), some in grouped(
+            inside, lambda row: (row["system"], link_curve(microbench.COLLECTIVES[row["op"]]))
+        ).items():
+            free = ("efficiency", "ramp_us") if op == "send" else (*LINK_KEYS, "few_peers")
+            keys = [f"nvlink.{op}.{key}" for key in free]
+            self._fit(
+                "NVLink collectives", "_common" if op == "send" else name, keys, [*map(microbench.collective_row, some)]
+            )
+
+    def _network(self) -> None:
+        """Few clusters were measured across nodes, so every system shares these, as shares of its own line rate."""
+        outside = (row for row in rows("collectives") if row["fabric"] != "nvlink")
+        kinds = grouped(outside, lambda row: link_curve(microbench.COLLECTIVES[row["op"]]))
+        for op in ("ring", "all_reduce", "all_to_all", "send"):
+            keys = [f"network.{op}.{key}" for key in (("efficiency",) if op == "send" else LINK_KEYS)]
+            keys += ["link_blend"] * (op == "ring")
+            self._fit("network collectives", "_common", keys, [*map(microbench.collective_row, kinds[op])])
+        training = [row for row in rows("deepep") if row["mode"] != "v1_low_latency"]
+        usable = [row for row in training if row["source"] == "deepep" or row["sms"] == "20"]
+        keys = ["nvlink.dispatch.efficiency", "network.dispatch.efficiency"]
+        self._fit("DeepEP", "_common", keys, [*map(microbench.deepep_row, usable)])
+
+    def newton_schulz(self) -> None:
+        kernels, steps = newton_schulz_timings(self.tree)
+        self._fit("Newton-Schulz", "_common", ["ns_standard"], kernels)
+        self._fit("Newton-Schulz", "_common", ["ns_symmetric"], steps)
