@@ -1,0 +1,185 @@
+"""Steps priced on one machine with one stack, as tasks that the engine can run."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import NamedTuple
+
+from planner.machine.collectives import Placement, placement, transfer
+from planner.machine.fabric import Fabric
+from planner.machine.kernels import US, Kernels
+from planner.mesh.mesh import Axis
+from planner.mesh.rules import Job
+from planner.sim.engine import Task
+from planner.workload.steps import Attention, Exchange, Gemm, Hold, Kernel, Start, Steps, Sweep, Sync, Wait
+
+GRAPH_LAUNCH = 0.02  # a kernel inside a CUDA graph costs the host next to nothing
+ACCOUNTS: dict[Axis, str] = {"tp": "tp", "etp": "tp", "cp": "cp", "ep": "ep", "pp": "pp"}
+
+
+class Launch(NamedTuple):
+    stream: str
+    task: Task
+
+
+Program = tuple[Task | Launch | Wait | Sync, ...]
+
+
+class Destination(NamedTuple):
+    """The `detail` of a send between stages. A collective's is its `Exchange`; that of kernels, their routed time."""
+
+    stage: int
+
+
+class Price(NamedTuple):
+    seconds: float
+    launch_s: float
+    flops: float
+    kind: str
+
+
+class Costs:
+    """Every price of one job, each worked out once."""
+
+    def __init__(self, job: Job) -> None:
+        scenario = job.scenario
+        self.job, self.system, self.stack, self.tuning = job, scenario.system, scenario.stack, scenario.stack.tuning
+        self.kernels, self.fabric = Kernels(self.system), Fabric(self.system, job.mesh.gpus)
+        self.launch_s = self.tuning.launch_us * US / self.system.host_speed
+        self.step_overhead_s = self.tuning.step_overhead_us * US / self.system.host_speed
+        self.exchanges: dict[Exchange, Task | None] = {}
+        self._prices: dict[Kernel, Price] = {}
+        self._placements: dict[tuple[Axis, ...], Placement] = {}
+
+    def placement(self, axes: tuple[Axis, ...]) -> Placement:
+        if axes not in self._placements:
+            self._placements[axes] = placement(self.fabric, self.job.mesh.group(axes))
+        return self._placements[axes]
+
+    def _launch_s(self, routed: bool) -> float:
+        """Partial graphs capture all but the work whose shape the router decides."""
+        graphed = self.stack.cuda_graphs == "full" or (self.stack.cuda_graphs == "partial" and not routed)
+        return self.launch_s * (GRAPH_LAUNCH if graphed else 1)
+
+    def price(self, kernel: Kernel) -> Price:
+        if (price := self._prices.get(kernel)) is None:
+            match kernel:
+                case Gemm():
+                    price = self._gemm(kernel)
+                case Attention():
+                    price = self._attention(kernel)
+                case Sweep():
+                    price = self._sweep(kernel)
+            self._prices[kernel] = price
+        return price
+
+    def _gemm(self, g: Gemm) -> Price:
+        if not g.routed:
+            seconds = self.kernels.gemm_s(g.m, g.n, g.k, g.dtype, g.groups, g.out_bytes)
+            return Price(seconds, self._launch_s(False), g.flops, "attention" if g.name == "attention" else "gemm")
+        looped, scale = self.stack.habits.looped_experts and not self.stack.fused_moe, self.tuning.expert_efficiency
+        seconds = self.kernels.grouped_gemm_s(g.m, g.n, g.k, g.dtype, g.groups, g.out_bytes, looped, scale)
+        return Price(seconds, self._launch_s(True) * (g.groups if looped else 1), g.flops, "experts")
+
+    def _attention(self, a: Attention) -> Price:
+        kernels = self.system.curves.attention_kernels
+        scale = kernels.get(self.stack.attention, 1.0) * self.tuning.attention_efficiency
+        seconds = self.kernels.attention_s(a.flops, a.keys, a.dtype, a.qk_dim > a.v_dim, a.backward, scale)
+        return Price(seconds, self._launch_s(False) * 3, a.flops, "attention")
+
+    def _sweep(self, s: Sweep) -> Price:
+        tuning = self.tuning
+        unfused = 1.0 if self.stack.fused else tuning.eager_passes
+        passes = {
+            "copy": 1.0,
+            "elementwise": tuning.elementwise_passes * unfused,
+            "cast": tuning.cast_passes * unfused,
+            "routing": tuning.routing_passes * unfused,
+            "scores": tuning.score_passes,
+            "loss": tuning.fused_loss_passes if self.stack.loss == "fused" else tuning.full_loss_passes,
+        }[s.traffic]
+        launches = s.launches * (unfused if s.traffic in ("elementwise", "cast", "routing") else 1)
+        return Price(
+            self.kernels.sweep_s(s.bytes * passes, launches), self._launch_s(s.routed) * launches, 0, "memory_bound"
+        )
+
+    def exchange(self, e: Exchange) -> Task | None:
+        """The task for a collective, or None where the group is one rank."""
+        if e not in self.exchanges:
+            self.exchanges[e] = self._exchange(e) if self.placement(e.axes).size > 1 and e.bytes else None
+        return self.exchanges[e]
+
+    def sent_bytes(self, e: Exchange) -> float:
+        task = self.exchange(e)
+        return dict(task.counts)["sent", e.name] if task else 0.0
+
+    def _exchange(self, e: Exchange) -> Task:
+        cost = transfer(self.fabric, e.collective, e.bytes, self.placement(e.axes), e.routing)
+        habits, launch_s = self.stack.habits, self._launch_s(e.axes == ("ep",)) * 2
+        sms = {"dispatch": habits.dispatch_sms, "send": habits.collective_sms / 4}.get(
+            e.collective, habits.collective_sms
+        )
+        counts: list[tuple[Hashable, float]] = [(("sent", e.name), cost.sent_bytes), (("calls", e.name), 1)]
+        counts += [(("alone", e.name), cost.seconds), *((("link", link), s) for link, s in cost.link_s.items())]
+        load = tuple((link, s / cost.seconds) for link, s in cost.link_s.items())
+        account = ACCOUNTS.get(e.axes[0], "dp")
+        return Task(
+            e.name,
+            account,
+            cost.seconds,
+            load,
+            sms / self.system.sms,
+            launch_s,
+            launch_s + cost.seconds,
+            counts=tuple(counts),
+            detail=e,
+        )
+
+    def kernel_task(self, steps: list[Kernel | Hold], account: str) -> Task:
+        """Kernels that follow one another, as one task that holds their peak of memory throughout."""
+        seconds = launch_s = bound_s = held = peak = routed_s = 0.0
+        counts: dict[Hashable, float] = defaultdict(float)
+        parts: list[tuple[str, float]] = []
+        for step in steps:
+            if isinstance(step, Hold):
+                held += step.bytes
+                peak = max(peak, held)
+                continue
+            price = self.price(step)
+            seconds += price.seconds
+            launch_s += price.launch_s
+            bound_s = max(bound_s, launch_s) + price.seconds
+            routed_s += price.seconds * getattr(step, "routed", False)
+            counts["kernel", price.kind] += price.seconds
+            counts["flops", account] += price.flops
+            parts.append((step.name, price.seconds))
+        rise, fall = ((("activations", size),) if size else () for size in (peak, held - peak))
+        name = parts[0][0] if parts else "memory"
+        return Task(
+            name, account, seconds, (), 0, launch_s, bound_s, rise, fall, tuple(counts.items()), tuple(parts), routed_s
+        )
+
+    def program(self, steps: Steps, account: str = "compute") -> Program:
+        program: list[Task | Launch | Wait | Sync] = []
+        run: list[Kernel | Hold] = []
+        for step in steps:
+            item: Task | Launch | Wait | Sync | None
+            match step:
+                case Exchange():
+                    item = self.exchange(step)
+                case Start():
+                    task = self.exchange(step.exchange)
+                    item = task and Launch(step.stream, task)
+                case Wait():
+                    item = step
+                case Sync():
+                    item = None if self.stack.cuda_graphs == "full" else step
+                case _:
+                    run.append(step)
+                    continue
+            if item is not None:
+                # Memory alone takes no time, so it waits for the next kernels rather than be a task.
+                if any(not isinstance(kernel, Hold) for kernel in run):
+                    program.append(self.kernel_task(run, account))
+                    run = []
+                program.append(item)
+        return (*program, self.kernel_task(run, account)) if run else tuple(program)

@@ -1,0 +1,111 @@
+"""The optimizer step: gradient clipping, AdamW, and Muon's tasks in flight."""
+
+from collections.abc import Sequence
+
+import simpy
+
+from planner.sim.costs import Costs
+from planner.sim.engine import Process, Rank, Task
+from planner.sim.ledger import Change
+from planner.sim.sharding import Traffic, joined
+from planner.spec.stack import DTYPE_BYTES
+from planner.workload import muon
+from planner.workload.basics import BF16, ELEMENT_BYTES
+from planner.workload.blocks import Block
+from planner.workload.steps import Exchange
+
+ACCOUNT = "optimizer"
+STREAM = "optimizer"
+
+
+class Update:
+    """The state that one stage stores, and the program that updates it."""
+
+    def __init__(self, traffic: Traffic, blocks: Sequence[Block]) -> None:
+        self.costs: Costs = traffic.costs
+        scenario = self.costs.job.scenario
+        self.traffic, self.settings, self.units = traffic, scenario.optimizer, joined(blocks)
+        self.fsdp = scenario.layout.sharding == "fsdp"
+        self.tasks = muon.plan(self.costs.job, blocks) if self.settings.name == "muon" else []
+        self.stored = sum(unit.stored for unit in self.units)
+        self.adamw = max(0.0, self.stored - sum(task.elements for task in self.tasks))
+        self.master, self.moment = traffic.master, DTYPE_BYTES[self.settings.state_dtype]
+        self.grad = self.master if self.fsdp else traffic.grad
+
+    def state(self, held: Sequence[Block]) -> Change:
+        """What stays allocated between steps on a rank that computes with `held`. Muon has one moment, AdamW two."""
+        moments = (self.stored + self.adamw) * self.moment
+        if self.fsdp:
+            return ("weights", sum(unit.stored for unit in joined(held)) * self.master), ("optimizer", moments)
+        whole = sum(unit.padded for unit in joined(held))
+        master = self.stored * self.master if self.master > BF16 else 0
+        return ("weights", whole * BF16), ("gradients", whole * self.grad), ("optimizer", master + moments)
+
+    def _sweep(self, name: str, size: float) -> Task:
+        return Task(name, ACCOUNT, self.costs.kernels.sweep_s(size))
+
+    def _launch(self, rank: Rank, trip: Sequence[Exchange]) -> simpy.Event | None:
+        done = None
+        for exchange in trip:
+            if task := self.costs.exchange(exchange):
+                done = rank.launch(STREAM, task)
+        return done
+
+    def run(self, rank: Rank) -> Process:
+        """Clipping reads the gradients for their norm, agrees on it with every rank, and scales them."""
+        yield from rank.run(self._sweep("gradient norm", self.stored * self.grad))
+        yield from rank.wait(self._launch(rank, [Exchange("gradient norm", "all_reduce", ("world",), 4)]), "waiting")
+        yield from rank.run(self._sweep("clip", 2 * self.stored * self.grad))
+        yield from self._muon(rank)
+        yield from rank.run(self._sweep("adamw", self.adamw * (self.grad + 2 * self.master + 4 * self.moment)))
+        if not self.fsdp:
+            yield from self._refresh(rank)
+
+    def _refresh(self, rank: Rank) -> Process:
+        """Weights that stay on every rank are rounded from the master copy, gathered, and quantised once."""
+        whole, dtype = sum(unit.padded for unit in self.units), self.costs.job.scenario.training.precision
+        yield from rank.run(self._sweep("round weights", self.stored * (self.master + BF16) + whole * self.grad))
+        for unit in () if self.traffic.stack.dp_overlap else self.units:
+            if gather := self.traffic.gather(unit):
+                yield from rank.wait(rank.launch(STREAM, gather), "waiting")
+        if ELEMENT_BYTES[dtype] < BF16:
+            yield from rank.run(self._sweep("quantise weights", whole * (BF16 + 2 * ELEMENT_BYTES[dtype])))
+
+    def _muon(self, rank: Rank) -> Process:
+        """Up to `in_flight` tasks are open: the newest on their way out, the oldest on their way back."""
+        tasks, window = self.tasks, min(self.settings.in_flight, len(self.tasks))
+        arrived: dict[int, simpy.Event | None] = {}
+        returned: dict[int, simpy.Event | None] = {}
+        for i in range(len(tasks) + window):
+            if (oldest := i - window) >= 0:
+                yield from rank.wait(returned.pop(oldest), "waiting")
+                yield from rank.run(self._sweep("update", tasks[oldest].elements * (BF16 + 2 * self.master)))
+                rank.hold((("buffers", -self._buffers(tasks[oldest])),))
+            if i < len(tasks):
+                rank.hold((("buffers", self._buffers(tasks[i])),))
+                yield from rank.run(self._sweep("momentum", tasks[i].elements * (self.grad + 2 * self.moment + BF16)))
+                arrived[i] = self._launch(rank, tasks[i].out)
+            if 0 <= (middle := i - window // 2) < len(tasks):
+                yield from rank.wait(arrived.pop(middle), "waiting")
+                if tasks[middle].owned:
+                    yield from rank.run(self._newton_schulz(tasks[middle]))
+                returned[middle] = self._launch(rank, tasks[middle].back)
+
+    def _buffers(self, task: muon.Task) -> float:
+        """The task's shards, and its whole matrices if they have to be put together."""
+        return (task.elements + bool(task.out) * task.owned * task.matrix.rows * task.matrix.columns) * BF16
+
+    def _newton_schulz(self, task: muon.Task) -> Task:
+        matrix, settings = task.matrix, self.settings
+        rows, count, flops = (
+            matrix.rows // matrix.blocks,
+            task.owned * matrix.blocks,
+            task.owned * matrix.flops(settings),
+        )
+        seconds = self.costs.kernels.newton_schulz_s(
+            rows, matrix.columns, count, flops, settings.ns_variant != "standard"
+        )
+        scratch = count * (rows * matrix.columns + 2 * min(rows, matrix.columns) ** 2) * BF16
+        counts = ((("flops", ACCOUNT), flops), (("newton-schulz", matrix), seconds))
+        name = f"newton-schulz {count} of {rows}×{matrix.columns}"
+        return Task(name, ACCOUNT, seconds, rise=(("buffers", scratch),), fall=(("buffers", -scratch),), counts=counts)

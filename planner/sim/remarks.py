@@ -1,0 +1,121 @@
+"""The result's words: what holds the step back, and what the user should know before trusting it."""
+
+from collections.abc import Iterator
+
+from planner.mesh.rules import Job
+from planner.sim.result import Memory, Step
+from planner.spec.scenario import Scenario
+
+TIGHT = 0.95  # of capacity: closer than this, the memory estimate's own error decides
+KERNELS = {
+    "gemm": "dense GEMMs",
+    "experts": "expert GEMMs",
+    "attention": "attention",
+    "memory_bound": "memory-bound kernels",
+}
+LOSSES = {
+    "recompute": "recomputing activations",
+    "host": "waiting for the host to launch kernels",
+    "bubble": "the pipeline bubble",
+    "optimizer": "the optimizer step",
+    "tp": "exposed tensor-parallel traffic",
+    "cp": "exposed context-parallel traffic",
+    "ep": "exposed expert dispatch and combine",
+    "pp": "exposed sends between stages",
+    "dp": "waiting for weight gathers and gradient reductions",
+}
+MEMORY = {"optimizer": "optimizer state", "gathered": "gathered weights", "runtime": "the CUDA runtime"}
+
+
+def bottleneck(memory: Memory, step: Step) -> str:
+    if memory.peak_gib > memory.capacity_gib:
+        part, size = max(memory.breakdown_gib.items(), key=lambda item: item[1])
+        over = memory.peak_gib - memory.capacity_gib
+        largest = f"the largest part is {MEMORY.get(part, part)}, at {size:,.1f} GiB"
+        return f"Memory: it does not fit, by {over:,.1f} GiB a GPU; {largest}."
+    share = {name: seconds / step.time_s for name, seconds in step.breakdown_s.items()}
+    loss = max(LOSSES, key=share.__getitem__)
+    if share[loss] > share["compute"]:
+        return (
+            f"{LOSSES[loss].capitalize()} takes {share[loss]:.0%} of the step, and compute only {share['compute']:.0%}."
+        )
+    kernel = KERNELS[max(step.kernels_s, key=step.kernels_s.__getitem__)]
+    overhead = f"the largest overhead is {LOSSES[loss]}, at {share[loss]:.0%}"
+    return f"Compute takes {share['compute']:.0%} of the step, led by {kernel}; {overhead}."
+
+
+def warnings(job: Job, memory: Memory) -> Iterator[str]:
+    scenario = job.scenario
+    model, layout, training = scenario.model, scenario.layout, scenario.training
+    if TIGHT < memory.peak_gib / memory.capacity_gib <= 1:
+        spare = memory.capacity_gib - memory.peak_gib
+        yield f"Only {spare:.1f} GiB is spare, which is within the error of the memory estimate."
+    if 0 < model.context_len < training.seq_len:
+        yield f"training.seq_len = {training.seq_len} is longer than the model's context of {model.context_len}."
+    if model.heads % model.key_heads:
+        yield f"model.kv_heads = {model.key_heads} does not divide model.heads = {model.heads}, as GQA kernels need."
+    if model.index_heads:
+        yield "No sparse-attention kernel has been measured: it is costed at the rate of dense attention."
+    if layout.tp > scenario.system.gpus_per_domain:
+        yield f"layout.tp = {layout.tp} is wider than an NVLink domain of {scenario.system.gpus_per_domain} GPUs."
+    if layout.cp_mode == "all-to-all" and model.heads // layout.tp % layout.cp:
+        yield f"All-to-all CP pads a rank's {model.heads // layout.tp} heads to a multiple of cp = {layout.cp}."
+    if scenario.written["stack"]["name"] in ("megatron", "torchtitan", "automodel"):
+        yield from _beyond_the_framework(job)
+    yield from _without_effect(job)
+
+
+def _beyond_the_framework(job: Job) -> Iterator[str]:
+    scenario, name = job.scenario, job.scenario.written["stack"]["name"]
+    fsdp = scenario.layout.sharding == "fsdp"
+    if fsdp and scenario.model.experts and job.mesh.size("dense_replicas") != job.mesh.size("expert_replicas"):
+        yield f"{name} cannot give dense and expert weights different replica counts; plain PyTorch can."
+    if name == "megatron" and fsdp and scenario.optimizer.name == "muon":
+        yield "Megatron rejects Muon with FSDP."
+
+
+def _without_effect(job: Job) -> Iterator[str]:
+    """Keys that were moved off their defaults where they cannot matter."""
+    scenario = job.scenario
+    model, layout, training, stack = scenario.model, scenario.layout, scenario.training, scenario.stack
+    muon_keys = "ns_steps ns_variant in_flight fuse_gate_up share_across_replicas per_head layers_per_task"
+    fsdp, modules = layout.sharding == "fsdp", training.recompute if isinstance(training.recompute, tuple) else ()
+    idle: list[tuple[bool, str, list[str]]] = [
+        (scenario.optimizer.name != "muon", "AdamW", _moved(scenario, "optimizer", muon_keys)),
+        (
+            scenario.optimizer.name != "muon"
+            and scenario.optimizer.distribution != ("all-to-all" if fsdp else "owner"),
+            "AdamW",
+            ["optimizer.distribution"],
+        ),
+        (not model.gated, "an MLP that has no gate", _moved(scenario, "optimizer", "fuse_gate_up")),
+        (not model.experts, "a dense model", _moved(scenario, "training", "expert_forward_precision")),
+        (not model.experts and stack.fused_moe, "a dense model", ["stack.fused_moe"]),
+        (layout.ep == 1, "ep = 1", _moved(scenario, "training", "routing") + _moved(scenario, "layout", "mesh")),
+        (layout.ep == 1 and stack.ep_overlap, "ep = 1", ["stack.ep_overlap"]),
+        (layout.ep == 1 and stack.dispatcher != "all-to-all", "ep = 1", ["stack.dispatcher"]),
+        (layout.cp == 1, "cp = 1", _moved(scenario, "layout", "cp_mode")),
+        (layout.tp == 1, "tp = 1", _moved(scenario, "layout", "sequence_parallel")),
+        (
+            layout.tp > 1 and stack.tp_overlap and not layout.sequence_parallel,
+            "sequence_parallel = false",
+            ["stack.tp_overlap"],
+        ),
+        (
+            not fsdp and layout.reshard_after_forward != (layout.pp == 1),
+            layout.sharding,
+            ["layout.reshard_after_forward"],
+        ),
+        (stack.compile and stack.habits.fused_kernels, "kernels that are already fused", ["stack.compile"]),
+        ((training.document_len or 0) > training.seq_len, "a shorter seq_len", ["training.document_len"]),
+        ("mla_up_proj" in modules and not model.latent, "a model that has no MLA", ["recomputing mla_up_proj"]),
+        (not model.experts, "a dense model", [f"recomputing {name}" for name in modules if name.startswith("moe")]),
+    ]
+    for applies, reason, keys in idle:
+        if applies and keys:
+            yield f"{', '.join(keys)}: no effect with {reason}."
+
+
+def _moved(scenario: Scenario, section: str, keys: str) -> list[str]:
+    table = getattr(scenario, section)
+    return [f"{section}.{key}" for key in keys.split() if getattr(table, key) != type(table).model_fields[key].default]

@@ -1,0 +1,67 @@
+"""One training step, simulated: the microbatches, and then the optimizer."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import simpy
+
+from planner.mesh.rules import Job
+from planner.sim.costs import Costs
+from planner.sim.engine import Rank
+from planner.sim.optimizer import Update
+from planner.sim.pipeline import Outcome, Pipeline
+from planner.sim.unfolded import every_rank
+from planner.workload.blocks import Block, Blocks
+
+
+@dataclass(frozen=True)
+class Options:
+    """`record` keeps every span for a trace. Without `shortcuts`, nothing that repeats is skipped."""
+
+    record: bool = False
+    shortcuts: bool = True
+
+
+class Simulation:
+    """The two phases of a step, each simulated when it is first asked for."""
+
+    def __init__(self, job: Job, options: Options = Options()) -> None:
+        self.job, self.options, self.unfolded = job, options, bool(job.scenario.simulation.unfolded)
+        self.costs, self.blocks = Costs(job), Blocks(job)
+        self.shorten = options.shortcuts and not options.record
+        folded = not self.unfolded
+        self.pipeline = Pipeline(self.costs, self.blocks, self._ranks, folded, skip=folded and self.shorten)
+
+    def _ranks(self, env: simpy.Environment) -> list[Rank]:
+        if self.unfolded:
+            return every_rank(env, self.costs, self.options.record)
+        return [Rank(env, stage, self.options.record) for stage in range(self.job.scenario.layout.pp)]
+
+    @cached_property
+    def microbatches(self) -> Outcome:
+        return self.pipeline.outcome(self.shorten)
+
+    @cached_property
+    def updates(self) -> list[Update]:
+        """For each stage. DualPipe's two copies of a chunk share one optimizer state."""
+        layout, made = self.job.scenario.layout, dict[tuple[Block, ...], Update]()
+        owned = [sum(self.blocks.chunks[stage :: layout.pp], ()) for stage in range(layout.pp)]
+        for blocks in dict.fromkeys(owned):
+            made[blocks] = Update(self.pipeline.passes.traffic, blocks)
+        return [made[blocks] for blocks in owned]
+
+    def resident(self, stage: int) -> dict[str, float]:
+        """The bytes that a stage's ranks hold between steps. The ledgers count from here."""
+        workspace = self.job.scenario.stack.tuning.workspace_gib * 2**30
+        return dict(self.updates[stage].state(self.pipeline.blocks_of(stage)), buffers=workspace)
+
+    @cached_property
+    def optimizer(self) -> list[tuple[Rank, float]]:
+        """Each rank after its update, which starts from an empty timeline, and when it finished."""
+        env = simpy.Environment()
+        ranks, ends = self._ranks(env), dict[Rank, float]()
+        for rank in ranks:
+            process = env.process(self.updates[rank.stage].run(rank))
+            process.callbacks.append(lambda _, rank=rank: ends.update({rank: env.now}))  # type: ignore[misc]
+        env.run()
+        return [(rank, ends[rank]) for rank in ranks]

@@ -1,0 +1,182 @@
+"""From a simulation's tallies to the result."""
+
+from collections import defaultdict
+
+from planner.mesh.mesh import Axis
+from planner.mesh.rules import Job, legal_job
+from planner.mesh.shards import ceil_div
+from planner.sim import interval, remarks
+from planner.sim.engine import Tally
+from planner.sim.result import (
+    Footprint,
+    Matrices,
+    Memory,
+    MeshSize,
+    ModelSize,
+    OptimizerStep,
+    Result,
+    Step,
+    Transfers,
+    WholeRun,
+)
+from planner.sim.step import Options, Simulation
+from planner.spec.scenario import Scenario
+from planner.workload import muon, params
+from planner.workload.flops import model_flops_per_token
+
+GIB = 2**30
+DAY_S = 86_400
+TIME_ACCOUNTS = ("compute", "recompute", "host", "bubble", "optimizer", "tp", "cp", "ep", "pp", "dp")
+LIVE_MEMORY = ("weights", "gradients", "optimizer", "activations", "gathered", "buffers")
+KERNEL_KINDS = ("gemm", "experts", "attention", "memory_bound")
+LINKS = ("nvlink", "nic", "spine")
+COMMUNICATORS: tuple[Axis, ...] = (
+    "tp",
+    "cp",
+    "ep",
+    "etp",
+    "pp",
+    "dense_shard",
+    "dense_replicas",
+    "expert_shard",
+    "expert_replicas",
+)
+
+
+def simulate(scenario: Scenario) -> Result:
+    """Simulate one training step of a scenario from `planner.load`."""
+    if not isinstance(scenario, Scenario):
+        raise TypeError(f"simulate takes what planner.load returns, not {type(scenario).__name__}")
+    return summarise(Simulation(legal_job(scenario), Options()))
+
+
+def summarise(simulation: Simulation) -> Result:
+    job = simulation.job
+    scenario, size = job.scenario, job.mesh.size
+    counts = params.count(scenario.model)
+    optimizer, memory = optimizer_step(simulation), peak_memory(simulation)
+    step = _step(simulation, optimizer)
+    shards = (size("dense_shard"), size("dense_replicas"), size("expert_shard"), size("expert_replicas"))
+    last = simulation.costs.fabric.place(job.mesh.gpus - 1)
+    return Result(
+        scenario=scenario,
+        model=ModelSize(scenario.model.name, counts.total, counts.routed_experts, counts.active),
+        mesh=MeshSize(job.mesh.min_gpus, size("dp"), *shards, job.microbatches),
+        cluster=Footprint(last.node + 1, last.rack + 1, (last.node + 1) * scenario.system.node_kw),
+        fits=memory.peak_gib <= memory.capacity_gib,
+        memory=memory,
+        step=step,
+        optimizer=optimizer,
+        run=_whole_run(scenario, step),
+        bottleneck=remarks.bottleneck(memory, step),
+        warnings=[*remarks.warnings(job, memory), *interval.warnings(scenario)],
+    )
+
+
+def step_time_s(simulation: Simulation) -> float:
+    return simulation.microbatches.seconds + max(end for _, end in simulation.optimizer)
+
+
+def peak_memory(simulation: Simulation) -> Memory:
+    """The ledger's peak on the fullest rank, in the microbatches or in the optimizer step."""
+    job, moments = simulation.job, []
+    system, tuning = job.scenario.system, job.scenario.stack.tuning
+    for tally, (rank, _) in zip(simulation.microbatches.tallies, simulation.optimizer, strict=True):
+        state = simulation.resident(rank.stage)
+        in_passes = {name: tally.get(("peak", name), 0) for name in LIVE_MEMORY}
+        in_update = {name: tally.get(("end", name), 0) + rank.ledger.at_peak.get(name, 0) for name in LIVE_MEMORY}
+        for moving in (in_passes, in_update):
+            live = {name: max(0.0, state.get(name, 0) + moving[name]) / GIB for name in LIVE_MEMORY}
+            moments.append((live | {"slack": tuning.slack * max(0.0, sum(moving.values())) / GIB}, rank.stage))
+    breakdown, stage = max(moments, key=lambda moment: sum(moment[0].values()))
+    reserved = sum(breakdown.values())
+    breakdown["runtime"] = system.context_gib + system.communicator_gib * _communicators(job)
+    return Memory(reserved - breakdown["slack"], reserved, sum(breakdown.values()), system.memory_gib, breakdown, stage)
+
+
+def _communicators(job: Job) -> int:
+    axes = [axis for axis in COMMUNICATORS if job.scenario.model.experts or not axis.startswith("expert")]
+    return sum(job.mesh.size(axis) > 1 for axis in axes)
+
+
+def optimizer_step(simulation: Simulation) -> OptimizerStep:
+    """The figures of the rank that finishes last and, among those, computes longest."""
+    settings, costs = simulation.job.scenario.optimizer, simulation.costs
+    rank, end = max(simulation.optimizer, key=lambda done: (done[1], done[0].tally["time", "optimizer"]))
+    totals = rank.totals()
+    by_shape: dict[muon.Matrix, list[muon.Task]] = defaultdict(list)
+    for task in simulation.updates[rank.stage].tasks:
+        by_shape[task.matrix].append(task)
+    matrices = [
+        Matrices(
+            weights="experts" if matrix.routed else "dense",
+            rows=matrix.rows // matrix.blocks,
+            columns=matrix.columns,
+            count=sum(task.count for task in tasks) * matrix.blocks,
+            owned=sum(task.owned for task in tasks) * matrix.blocks,
+            tasks=len(tasks),
+            ns_flops_per_gpu=sum(task.owned for task in tasks) * matrix.flops(settings),
+            ns_s=totals["newton-schulz", matrix],
+            sent_bytes_per_gpu=sum(costs.sent_bytes(e) for task in tasks for e in (*task.out, *task.back)),
+        )
+        for matrix, tasks in by_shape.items()
+    ]
+    experts, compute_s = totals["sent", "muon experts all-to-all"], totals["time", "optimizer"]
+    busy_s = sum(value for key, value in totals.items() if isinstance(key, tuple) and key[0] == "busy")
+    return OptimizerStep(
+        name=settings.name,
+        time_s=end,
+        compute_s=compute_s,
+        communication_s=max(busy_s, end - compute_s),  # waiting for a slower rank happens inside a collective
+        expert_ns_flops=muon.expert_ns_flops((b for chunk in simulation.blocks.chunks for b in chunk), settings),
+        all_to_all_bytes_per_gpu=experts + totals["sent", "muon dense all-to-all"],
+        expert_all_to_all_bytes_per_gpu=experts,
+        matrices=sorted(matrices, key=lambda shape: -shape.ns_flops_per_gpu),
+    )
+
+
+def _step(simulation: Simulation, optimizer: OptimizerStep) -> Step:
+    scenario, tallies = simulation.job.scenario, simulation.microbatches.tallies
+    busiest = max(range(len(tallies)), key=lambda i: tallies[i]["time", "compute"] + tallies[i]["time", "recompute"])
+    tally, update = tallies[busiest], simulation.optimizer[busiest][0].totals()
+    time_s = step_time_s(simulation)
+    breakdown = {name: seconds if (seconds := tally["time", name]) > 1e-10 * time_s else 0.0 for name in TIME_ACCOUNTS}
+    tokens = scenario.training.global_batch * scenario.training.seq_len
+    rate = tokens / time_s / scenario.cluster.gpus
+    flops = rate * model_flops_per_token(scenario)
+    both: Tally = defaultdict(float, {key: tally[key] + update[key] for key in tally | update})
+    low, high = interval.bounds(scenario)
+    return Step(
+        time_s=time_s,
+        time_low_s=time_s * low,
+        time_high_s=time_s * high,
+        tokens=tokens,
+        tokens_per_s_per_gpu=rate,
+        model_tflops_per_gpu=flops / 1e12,
+        mfu=flops / scenario.system.peak_flops("bf16"),
+        breakdown_s=breakdown | {"optimizer": optimizer.time_s},
+        kernels_s={kind: tally["kernel", kind] for kind in KERNEL_KINDS},
+        executed_flops_per_gpu=tally["flops", "compute"] + tally["flops", "recompute"],
+        link_busy_s={link: both["link", link] for link in LINKS},
+        communication=_communication(simulation, both),
+    )
+
+
+def _communication(simulation: Simulation, tally: Tally) -> dict[str, Transfers]:
+    kinds = {}
+    for exchange, task in simulation.costs.exchanges.items():
+        if task and tally["calls", (name := exchange.name)]:
+            links = [link for link in LINKS if link in dict(task.load)]
+            figures = tally["sent", name], tally["busy", name], tally["alone", name]
+            kinds[name] = Transfers(
+                simulation.costs.placement(exchange.axes).size, links, round(tally["calls", name]), *figures
+            )
+    return dict(sorted(kinds.items()))
+
+
+def _whole_run(scenario: Scenario, step: Step) -> WholeRun | None:
+    if scenario.training.tokens is None:
+        return None
+    steps = ceil_div(scenario.training.tokens, step.tokens)
+    gpu_hours = steps * step.time_s / 3600 * scenario.cluster.gpus
+    return WholeRun(steps, steps * step.time_s / DAY_S, gpu_hours, gpu_hours * scenario.system.usd_per_gpu_hour)

@@ -1,0 +1,43 @@
+"""A whole step's spans and memory, with nothing skipped."""
+
+from typing import NamedTuple
+
+from planner.mesh.rules import legal_job
+from planner.sim.engine import Record
+from planner.sim.step import Options, Simulation
+from planner.sim.summary import LIVE_MEMORY
+from planner.spec.errors import refuse
+from planner.spec.scenario import Scenario
+
+MAX_PASSES = 100_000
+MAX_UNFOLDED_LAYER_PASSES = 10_000
+
+
+class Lane(NamedTuple):
+    name: str
+    record: Record
+
+
+def timeline(scenario: Scenario) -> list[Lane]:
+    """A lane for each simulated rank. An action shows its ops the first time, and is one span after that."""
+    job = legal_job(scenario)
+    layout, simulation = scenario.layout, Simulation(job, Options(record=True))
+    passes, limit = job.microbatches * layout.pp * layout.vpp, MAX_PASSES
+    if simulation.unfolded:
+        passes, limit = job.microbatches * scenario.model.layers * job.mesh.gpus // layout.pp, MAX_UNFOLDED_LAYER_PASSES
+    if passes > limit:
+        rule = f"a trace of it would hold {passes:,} passes, and the limit is {limit:,}"
+        raise refuse("training.global_batch", scenario.training.global_batch, rule, ["a smaller batch"])
+    first, lanes = simulation.microbatches, []
+    for index, (passes_record, (rank, _)) in enumerate(zip(first.records, simulation.optimizer, strict=True)):
+        update, state = rank.record or Record(), simulation.resident(rank.stage)
+        left = {name: first.tallies[index]["end", name] for name in LIVE_MEMORY}
+        spans = passes_record.spans + [span._replace(start_s=first.seconds + span.start_s) for span in update.spans]
+        moments = [(0.0, {}), *passes_record.memory]
+        moments += [
+            (first.seconds + at, {name: left[name] + held.get(name, 0) for name in left}) for at, held in update.memory
+        ]
+        memory = [(at, {name: state.get(name, 0) + held.get(name, 0) for name in LIVE_MEMORY}) for at, held in moments]
+        name = f"rank {index}" if simulation.unfolded else f"stage {index}" if layout.pp > 1 else "each GPU"
+        lanes.append(Lane(name, Record(spans, memory)))
+    return lanes
