@@ -1,0 +1,24 @@
+"""Arguments in, a view out."""
+
+import io
+import os
+import sys
+
+from planner.cli.app import app
+from planner.spec.errors import ScenarioError
+
+
+def main() -> None:
+    """Exit with 0 for an answer, 2 for bad input and 1 for anything else."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    try:
+        app(prog_name="planner")
+    except ScenarioError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:  # the output's disk is full, or its reader has gone
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)

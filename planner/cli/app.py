@@ -1,0 +1,131 @@
+"""The commands."""
+
+import json
+from importlib import resources
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import planner
+from planner.cli.options import AsJson, Force, ScenarioName, Settings, answer, load
+from planner.mesh.comparison import both_ways
+from planner.sim.timeline import timeline
+from planner.spec.files import refuse_to_replace, write_text
+from planner.views import catalog
+from planner.views.mesh import mesh_screen
+from planner.views.run import optimizer_screen, run_screen
+from planner.views.text import console
+from planner.views.trace import chrome_trace
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"planner {planner.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Print the version.")
+    ] = False,
+) -> None:
+    """Plan the training of a large model: does it fit, how long is a step, and what holds it back?
+
+    Start with: planner run composer-2.5
+    """
+
+
+@app.command()
+def run(
+    scenario: ScenarioName,
+    settings: Settings = None,
+    as_json: AsJson = False,
+    trace: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace, for ui.perfetto.dev.")
+    ] = None,
+) -> None:
+    """Simulate one training step.
+
+    Example: planner run composer-2.5 --set training.tokens=1T
+    """
+    loaded = load(scenario, settings)
+    result = planner.simulate(loaded)
+    if trace:
+        write_text(trace, json.dumps(chrome_trace(timeline(loaded)), separators=(",", ":")))
+        console(stderr=True).print(f"Wrote {trace}; open it at ui.perfetto.dev.", soft_wrap=True)
+    answer(as_json, result.to_dict(), lambda: run_screen(result))
+
+
+@app.command()
+def muon(scenario: ScenarioName, settings: Settings = None, as_json: AsJson = False) -> None:
+    """Show the optimizer step in detail.
+
+    Example: planner muon composer-2.5 --set layout.expert_shard=64
+    """
+    result = planner.simulate(load(scenario, settings))
+    tree = {
+        key: value for key, value in result.to_dict().items() if key in ("scenario", "optimizer", "fits", "warnings")
+    }
+    answer(as_json, tree, lambda: optimizer_screen(result))
+
+
+@app.command()
+def mesh(
+    cp: Annotated[int, typer.Option(help="Context-parallel degree.")] = 1,
+    ep: Annotated[int, typer.Option(help="Expert-parallel degree.")] = 1,
+    tp: Annotated[int, typer.Option(help="Tensor-parallel degree.")] = 1,
+    pp: Annotated[int, typer.Option(help="Pipeline stages.")] = 1,
+    etp: Annotated[int, typer.Option(help="Tensor-parallel degree of the experts.")] = 1,
+    gpus: Annotated[int | None, typer.Option(help="Draw this many GPUs, not the smallest mesh.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the smallest mesh and its rank groups.
+
+    Example: planner mesh --cp 2 --ep 8
+    """
+    sides = both_ways({"cp": cp, "ep": ep, "tp": tp, "pp": pp, "etp": etp}, gpus)
+    answer(as_json, {kind: side.to_dict() for kind, side in sides.items()}, lambda: mesh_screen(sides))
+
+
+@app.command("list")
+def list_(as_json: AsJson = False) -> None:
+    """List the shipped scenarios, models, systems and stacks."""
+    everything = catalog.listing()
+    answer(as_json, everything, lambda: catalog.list_screen(everything))
+
+
+@app.command()
+def show(name: Annotated[str, typer.Argument(help="A name from `planner list`.")], as_json: AsJson = False) -> None:
+    """Print one shipped item with its sources.
+
+    Example: planner show b300
+    """
+    found = catalog.item(name)
+    if as_json:
+        answer(as_json, found, str)
+    else:
+        print(catalog.item_toml(found), end="", flush=True)
+
+
+@app.command()
+def init(
+    file: Annotated[Path | None, typer.Argument(help="Where to write it; standard output if absent.")] = None,
+    force: Force = False,
+) -> None:
+    """Write a commented starter scenario.
+
+    Example: planner init job.toml
+    """
+    text = resources.files("planner.cli").joinpath("starter.toml").read_text(encoding="utf-8")
+    if file is None:
+        print(text, end="", flush=True)
+        return
+    if file.suffix.lower() != ".toml":
+        raise planner.ScenarioError(f"{file}: the starter is TOML, so the name must end in .toml.")
+    refuse_to_replace(file, force)
+    write_text(file, text)
+    print(f"Wrote {file}. Next: planner run {file}")

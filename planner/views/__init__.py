@@ -1,0 +1,1 @@
+"""How is it shown? Nothing here computes a figure."""
