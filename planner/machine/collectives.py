@@ -99,10 +99,15 @@ def timed(
 
 
 def transfer(
-    fabric: Fabric, collective: Collective, size: float, where: Placement, routing: Routing | None = None
+    curves: Curves,
+    fabric: Fabric,
+    collective: Collective,
+    size: float,
+    where: Placement,
+    routing: Routing | None = None,
 ) -> Transfer:
     """One collective, alone on the fabric but for its sibling groups."""
     sent, carried = link_bytes(fabric, collective, size, where, routing)
     wire_s = {link: amount / fabric.bytes_per_s[link] for link, amount in carried.items()}
-    seconds, link_s = timed(fabric.system.curves, collective, where, wire_s)
+    seconds, link_s = timed(curves, collective, where, wire_s)
     return Transfer(seconds, sent, link_s)

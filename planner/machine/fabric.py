@@ -1,6 +1,7 @@
 """The cluster as a graph, and the place of each rank in it."""
 
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -22,20 +23,25 @@ class Place(NamedTuple):
     rail: int
 
 
+@dataclass(frozen=True)
 class Fabric:
-    """GPUs on NVLink switches, each with a NIC on its rail's leaf, and a spine that joins each rail's leaves."""
+    """GPUs on NVLink switches, each with a NIC on its rail's leaf, and a spine that joins each rail's leaves.
 
-    def __init__(self, system: System, gpus: int) -> None:
-        self.system, self.gpus = system, gpus
-        self.domain = system.gpus_per_domain
-        self.rails = min(system.gpus_per_node, self.domain)
-        self.unit = self.domain * system.domains_per_unit
-        self._routes: dict[int, list[str]] = {}
+    `domain`, `rack` and `unit` are sizes in GPUs.
+    """
+
+    gpus: int
+    rails: int
+    domain: int
+    rack: int
+    unit: int
+    nvlink_gb_per_s: float
+    nic_gb_per_s: float
+    oversubscription: float
+    _routes: dict[int, list[str]] = field(default_factory=dict, compare=False)
 
     def place(self, rank: int) -> Place:
-        domain = rank // self.domain
-        rack = domain // self.system.domains_per_rack
-        return Place(rank // self.unit, rack, domain, rank // self.rails, rank % self.rails)
+        return Place(rank // self.unit, rank // self.rack, rank // self.domain, rank // self.rails, rank % self.rails)
 
     def neighbour(self, other_unit: bool, other_rail: bool) -> int:
         """A rank that stands for all those that lie this way from rank 0, in another NVLink domain."""
@@ -49,22 +55,18 @@ class Fabric:
         shortest path change rail over NVLink, as NCCL does.
         """
         graph: nx.Graph[Vertex] = nx.Graph()
-        domains, in_unit = ceil_div(self.gpus, self.domain), self.system.domains_per_unit
+        domains, in_unit, on_leaf = ceil_div(self.gpus, self.domain), self.unit // self.domain, self.unit // self.rails
         counts = {0: 1, self.domain: min(domains, in_unit) - 1} | {self.unit: domains - in_unit}
-        nic = self.system.nic_gbps / 8
-        on_leaf = self.unit // self.rails
+        uplink = self.nic_gb_per_s * on_leaf / self.oversubscription
         for first, count in counts.items():
             for rank in range(first, first + self.domain) if count > 0 else ():
                 place = self.place(rank)
-                gpu, switch, leaf = (
-                    ("gpu", rank),
-                    ("nvswitch", place.domain),
-                    ("leaf", place.unit * self.rails + place.rail),
-                )
+                gpu, leaf = ("gpu", rank), ("leaf", place.unit * self.rails + place.rail)
                 graph.add_node(gpu, count=count, **place._asdict())
-                graph.add_edge(gpu, switch, link="nvlink", gb_per_s=self.system.nvlink_gb_per_s, gpus=1, cost=1)
-                graph.add_edge(gpu, leaf, link="nic", gb_per_s=nic, gpus=1, cost=10)
-                uplink = nic * on_leaf / self.system.oversubscription
+                graph.add_edge(
+                    gpu, ("switch", place.domain), link="nvlink", gb_per_s=self.nvlink_gb_per_s, gpus=1, cost=1
+                )
+                graph.add_edge(gpu, leaf, link="nic", gb_per_s=self.nic_gb_per_s, gpus=1, cost=10)
                 graph.add_edge(leaf, ("spine", place.rail), link="spine", gb_per_s=uplink, gpus=on_leaf, cost=100)
         return graph
 
@@ -79,3 +81,18 @@ class Fabric:
             path = nx.shortest_path(self.graph, ("gpu", 0), ("gpu", peer), weight="cost")
             self._routes[peer] = list(dict.fromkeys(self.graph.edges[edge]["link"] for edge in pairwise(path)))
         return self._routes[peer]
+
+
+_fabric = lru_cache(maxsize=64)(Fabric)
+
+
+def fabric_of(system: System, gpus: int) -> Fabric:
+    """The fabric of a job. Its graph is built once for all the jobs that have the same one."""
+    domain = system.gpus_per_domain
+    sizes = (
+        min(system.gpus_per_node, domain),
+        domain,
+        domain * system.domains_per_rack,
+        domain * system.domains_per_unit,
+    )
+    return _fabric(gpus, *sizes, system.nvlink_gb_per_s, system.nic_gbps / 8, system.oversubscription)

@@ -7,7 +7,6 @@ from planner.spec.system import AttentionCurve, GemmCurve, System, curve_name
 US = 1e-6
 TILE = 128
 OPERAND_BYTES = {"bf16": 2, "fp8": 1, "fp8-block": 1, "nvfp4": 0.5}
-LARGE = 8192  # the edge of the GEMM that `sustained_efficiency` describes
 
 
 def blend(a: float, b: float, power: float) -> float:
@@ -32,13 +31,13 @@ class Kernels:
     def __init__(self, system: System, sustained: bool = True) -> None:
         self.system, self.curves = system, system.curves
         self.bytes_per_s = system.hbm_tb_per_s * 1e12 * self.curves.memory_efficiency
-        peak = system.peak_flops("bf16")
-        burst = 2 * LARGE**3 / peak / gemm_math_s(self.curves.gemm["bf16"], peak, system.sms, LARGE, LARGE, LARGE)
-        self.clock = system.sustained_efficiency / burst if sustained else 1.0
+        self.clock = system.sustained_clock if sustained else 1.0
+        self.low_clock = self.clock * (system.low_precision_clock if sustained else 1.0)
 
     def _rate(self, dtype: str, efficiency: float, scale: float = 1.0) -> float:
         """The peak as throttled and scaled, but never so that a kernel would beat the true peak."""
-        return self.system.peak_flops(dtype) * min(self.clock * scale, 1 / efficiency)
+        clock = self.clock if curve_name(dtype) == "bf16" else self.low_clock
+        return self.system.peak_flops(dtype) * min(clock * scale, 1 / efficiency)
 
     def sweep_s(self, size: float, launches: float = 1) -> float:
         return launches * self.curves.gemm["bf16"].latency_us * US + size / self.bytes_per_s

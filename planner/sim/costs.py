@@ -1,11 +1,13 @@
 """Steps priced on one machine with one stack, as tasks that the engine can run."""
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable
+from dataclasses import replace
 from typing import NamedTuple
 
 from planner.machine.collectives import Placement, placement, transfer
-from planner.machine.fabric import Fabric
+from planner.machine.fabric import fabric_of
 from planner.machine.kernels import US, Kernels
 from planner.mesh.mesh import Axis
 from planner.mesh.rules import Job
@@ -13,6 +15,8 @@ from planner.sim.engine import Task
 from planner.workload.steps import Attention, Exchange, Gemm, Hold, Kernel, Start, Steps, Sweep, Sync, Wait
 
 GRAPH_LAUNCH = 0.02  # a kernel inside a CUDA graph costs the host next to nothing
+ATTENTION_LAUNCHES = 3
+CURVE_WIDTH = 256  # of a query head and a value head together
 ACCOUNTS: dict[Axis, str] = {"tp": "tp", "etp": "tp", "cp": "cp", "ep": "ep", "pp": "pp"}
 
 
@@ -43,8 +47,8 @@ class Costs:
     def __init__(self, job: Job) -> None:
         scenario = job.scenario
         self.job, self.system, self.stack, self.tuning = job, scenario.system, scenario.stack, scenario.stack.tuning
-        self.kernels, self.fabric = Kernels(self.system), Fabric(self.system, job.mesh.gpus)
-        self.launch_s = self.tuning.launch_us * US / self.system.host_speed
+        self.kernels, self.fabric = Kernels(self.system), fabric_of(self.system, job.mesh.gpus)
+        self.pass_overhead_s = self._host_s(self.tuning.pass_overhead_us, routed=True)
         self.step_overhead_s = self.tuning.step_overhead_us * US / self.system.host_speed
         self.exchanges: dict[Exchange, Task | None] = {}
         self._prices: dict[Kernel, Price] = {}
@@ -55,10 +59,13 @@ class Costs:
             self._placements[axes] = placement(self.fabric, self.job.mesh.group(axes))
         return self._placements[axes]
 
-    def _launch_s(self, routed: bool) -> float:
+    def _host_s(self, microseconds: float, routed: bool = False) -> float:
         """Partial graphs capture all but the work whose shape the router decides."""
         graphed = self.stack.cuda_graphs == "full" or (self.stack.cuda_graphs == "partial" and not routed)
-        return self.launch_s * (GRAPH_LAUNCH if graphed else 1)
+        return microseconds * US / self.system.host_speed * (GRAPH_LAUNCH if graphed else 1)
+
+    def _launch_s(self, routed: bool) -> float:
+        return self._host_s(self.tuning.launch_us, routed)
 
     def price(self, kernel: Kernel) -> Price:
         if (price := self._prices.get(kernel)) is None:
@@ -73,34 +80,34 @@ class Costs:
         return price
 
     def _gemm(self, g: Gemm) -> Price:
+        tuning, launch_s = self.tuning, self._launch_s(g.routed)
         if not g.routed:
-            seconds = self.kernels.gemm_s(g.m, g.n, g.k, g.dtype, g.groups, g.out_bytes)
-            return Price(seconds, self._launch_s(False), g.flops, "attention" if g.name == "attention" else "gemm")
-        looped, scale = self.stack.habits.looped_experts and not self.stack.fused_moe, self.tuning.expert_efficiency
+            seconds = self.kernels.gemm_s(g.m, g.n, g.k, g.dtype, g.groups, g.out_bytes, tuning.gemm_efficiency)
+            return Price(seconds, launch_s, g.flops, "attention" if g.name == "attention" else "gemm")
+        looped = self.stack.habits.looped_experts and not self.stack.fused_moe
+        scale = tuning.fused_expert_efficiency if self.stack.fused_moe else tuning.expert_efficiency
         seconds = self.kernels.grouped_gemm_s(g.m, g.n, g.k, g.dtype, g.groups, g.out_bytes, looped, scale)
-        return Price(seconds, self._launch_s(True) * (g.groups if looped else 1), g.flops, "experts")
+        launch_s += looped * (g.groups - 1) * self._host_s(tuning.expert_launch_us, routed=True)
+        return Price(seconds, launch_s, g.flops, "experts")
 
     def _attention(self, a: Attention) -> Price:
-        kernels = self.system.curves.attention_kernels
-        scale = kernels.get(self.stack.attention, 1.0) * self.tuning.attention_efficiency
+        """The curves are for heads of 128 or wider. In narrower ones the softmax counts for more."""
+        width, softmax = min(a.qk_dim + a.v_dim, CURVE_WIDTH), self.tuning.softmax_width
+        narrow = width / (width + softmax) * (CURVE_WIDTH + softmax) / CURVE_WIDTH
+        kernel = self.system.curves.attention_kernels.get(self.stack.attention, 1.0)
+        scale = kernel * narrow * self.tuning.attention_efficiency
         seconds = self.kernels.attention_s(a.flops, a.keys, a.dtype, a.qk_dim > a.v_dim, a.backward, scale)
-        return Price(seconds, self._launch_s(False) * 3, a.flops, "attention")
+        return Price(seconds, self._launch_s(False) * ATTENTION_LAUNCHES, a.flops, "attention")
 
     def _sweep(self, s: Sweep) -> Price:
         tuning = self.tuning
-        unfused = 1.0 if self.stack.fused else tuning.eager_passes
-        passes = {
-            "copy": 1.0,
-            "elementwise": tuning.elementwise_passes * unfused,
-            "cast": tuning.cast_passes * unfused,
-            "routing": tuning.routing_passes * unfused,
-            "scores": tuning.score_passes,
-            "loss": tuning.fused_loss_passes if self.stack.loss == "fused" else tuning.full_loss_passes,
-        }[s.traffic]
-        launches = s.launches * (unfused if s.traffic in ("elementwise", "cast", "routing") else 1)
-        return Price(
-            self.kernels.sweep_s(s.bytes * passes, launches), self._launch_s(s.routed) * launches, 0, "memory_bound"
+        passes: float = getattr(
+            tuning, f"{self.stack.loss}_loss_passes" if s.traffic == "loss" else f"{s.traffic}_passes", 1
         )
+        unfused = tuning.eager_passes if s.traffic in ("elementwise", "cast", "routing") and not self.stack.fused else 1
+        launches = s.launches * unfused * (tuning.cast_launches if s.traffic == "cast" else 1)
+        seconds = self.kernels.sweep_s(s.bytes * passes * unfused, launches)
+        return Price(seconds, self._launch_s(s.routed) * launches, 0, "memory_bound")
 
     def exchange(self, e: Exchange) -> Task | None:
         """The task for a collective, or None where the group is one rank."""
@@ -113,7 +120,7 @@ class Costs:
         return dict(task.counts)["sent", e.name] if task else 0.0
 
     def _exchange(self, e: Exchange) -> Task:
-        cost = transfer(self.fabric, e.collective, e.bytes, self.placement(e.axes), e.routing)
+        cost = transfer(self.system.curves, self.fabric, e.collective, e.bytes, self.placement(e.axes), e.routing)
         habits, launch_s = self.stack.habits, self._launch_s(e.axes == ("ep",)) * 2
         sms = {"dispatch": habits.dispatch_sms, "send": habits.collective_sms / 4}.get(
             e.collective, habits.collective_sms
@@ -129,7 +136,7 @@ class Costs:
             load,
             sms / self.system.sms,
             launch_s,
-            launch_s + cost.seconds,
+            launch_bound_s=launch_s + cost.seconds,
             counts=tuple(counts),
             detail=e,
         )
@@ -155,7 +162,16 @@ class Costs:
         rise, fall = ((("activations", size),) if size else () for size in (peak, held - peak))
         name = parts[0][0] if parts else "memory"
         return Task(
-            name, account, seconds, (), 0, launch_s, bound_s, rise, fall, tuple(counts.items()), tuple(parts), routed_s
+            name,
+            account,
+            seconds,
+            launch_s=launch_s,
+            launch_bound_s=bound_s,
+            rise=rise,
+            fall=fall,
+            counts=tuple(counts.items()),
+            parts=tuple(parts),
+            detail=routed_s,
         )
 
     def program(self, steps: Steps, account: str = "compute") -> Program:
@@ -166,6 +182,9 @@ class Costs:
             match step:
                 case Exchange():
                     item = self.exchange(step)
+                    if item:  # a rank cannot go on until the slowest of its group has arrived
+                        skew_s = self.tuning.arrival_skew_us * US * math.sqrt(math.log2(self.placement(step.axes).size))
+                        item = replace(item, delay_s=skew_s)
                 case Start():
                     task = self.exchange(step.exchange)
                     item = task and Launch(step.stream, task)

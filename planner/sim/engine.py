@@ -48,6 +48,8 @@ class Task:
     launch_bound_s: float = 0.0  # from when the host begins to launch it until it can have ended
     rise: Change = ()  # memory as it starts
     fall: Change = ()  # and as it ends
+    highs: Change = ()  # the most by which each category rises while it runs, if that is not `rise`
+    delay_s: float = 0.0  # a wait before it starts
     counts: tuple[tuple[Hashable, float], ...] = ()  # added to the tally each time that it runs
     parts: tuple[tuple[str, float], ...] = ()  # the names and seconds of what it is made of
     detail: Any = None  # for whoever made it
@@ -60,12 +62,13 @@ class Stream:
         self.rank, self.name = rank, name
         self.queue: deque[tuple[Task, simpy.Event | None, simpy.Event]] = deque()
         self.flow: simpy.Event | None = None
+        self.takes_sms = False
         self._wake: simpy.Event | None = None
         rank.env.process(self._serve())
 
-    def push(self, task: Task, after: simpy.Event | None) -> simpy.Event:
-        done = self.rank.env.event()
+    def push(self, task: Task, after: simpy.Event | None, done: simpy.Event) -> simpy.Event:
         self.queue.append((task, after, done))
+        self.takes_sms |= task.sms > 0
         if self._wake is not None:
             self._wake.succeed()
             self._wake = None
@@ -102,9 +105,15 @@ class Rank:
 
     def begin(self, task: Task, stream: str) -> simpy.Event:
         """Start a task now. The event's value is the time that it took."""
+        if stream == MAIN and not self.rivals(task):  # nothing can change its speed, since only this stream launches
+            return self.env.timeout(task.seconds, task.seconds)
         if task.load:
             return self.sharing.transfer(task.seconds, task.load, task.sms, (0,))
         return self.sharing.kernel(task.seconds, 0)
+
+    def rivals(self, task: Task) -> bool:
+        """Whether a side stream has work that could slow a task."""
+        return any(s.queue and (task.load or s.takes_sms) for s in self.streams.values())
 
     def run(self, task: Task) -> Process:
         """Run a task on the compute stream, once the host has launched enough of it."""
@@ -114,21 +123,27 @@ class Rank:
             self.host_s += task.launch_s
             if late > 0:
                 yield from self.wait(env.timeout(late), "host")
+        if task.highs:
+            self.ledger.reach(task.highs)
         if task.rise:
             self.hold(task.rise)
         start = env.now
+        if task.delay_s:
+            yield env.timeout(task.delay_s)
         seconds = yield self.begin(task, MAIN)
         self.tally["time", task.account] += env.now - start
         self.note(task, MAIN, seconds)
         if task.fall:
             self.hold(task.fall)
 
-    def launch(self, stream: str, task: Task, after: simpy.Event | None = None) -> simpy.Event:
-        """Queue a transfer on a side stream, to start once `after` has happened."""
+    def launch(
+        self, stream: str, task: Task, after: simpy.Event | None = None, done: simpy.Event | None = None
+    ) -> simpy.Event:
+        """Queue a transfer on a side stream, to start once `after` has happened. Its end triggers `done`."""
         self.host_s += task.launch_s
         if stream not in self.streams:
             self.streams[stream] = Stream(self, stream)
-        return self.streams[stream].push(task, after)
+        return self.streams[stream].push(task, after, done or self.env.event())
 
     def wait(self, event: simpy.Event | None, account: str) -> Process:
         """Stall the compute stream until an event has happened."""

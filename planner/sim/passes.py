@@ -94,6 +94,7 @@ class Passes:
                 yield from dp.gradients(back, work.gradient_turn)
 
         rank.sync()
+        rank.host_s += self.costs.pass_overhead_s
         dp.prefetch("forward", edged[1][0], work.forward_turn)
         dp.prefetch("backward", edged[1][1] if needs_weights else None, work.backward_turn)
         # A slot depends on its neighbours too: it prefetches the next, and waits for the last one's reduction.

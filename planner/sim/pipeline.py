@@ -1,6 +1,6 @@
 """All the microbatches of a step: every stage follows its schedule, and waits for its neighbours."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import NamedTuple
@@ -11,20 +11,22 @@ from planner.sim import schedules
 from planner.sim.costs import Costs, Destination
 from planner.sim.engine import Process, Rank, Record, Tally, Task
 from planner.sim.passes import Passes, Work
+from planner.sim.replay import Replays
 from planner.sim.schedules import Action, Pass
-from planner.sim.sharding import Turn, joined
+from planner.sim.sharding import Replicated, Turn, joined
 from planner.workload.basics import BF16
 from planner.workload.blocks import Block, Blocks
 from planner.workload.passes import pairs_microbatches
 from planner.workload.steps import Exchange
 
-CHEAP_PASSES = 256  # so few replayed passes cost less than a second simulation would
+CHEAP_PASSES = 64  # so few replayed passes cost less than a second simulation would
 
 MakeRanks = Callable[[simpy.Environment], list[Rank]]
+Mail = dict[Hashable, simpy.Event]
 
 
 class Outcome(NamedTuple):
-    """What the microbatches took. Each rank's tally has its memory at the `peak` and at the `end` too."""
+    """What the microbatches took. A rank's tally also has its memory: at the `peak`, at the `end`, and each `high`."""
 
     seconds: float
     tallies: list[Tally]
@@ -45,110 +47,121 @@ def extrapolated(simulate: Callable[[int], Outcome], count: int, least: int, per
 
 
 class Pipeline:
-    """With `replay`, each distinct action is simulated once at op level, and from then on is a single task."""
+    """The stages of one job. Without `replays`, every action is simulated at op level."""
 
-    def __init__(self, costs: Costs, blocks: Blocks, make_ranks: MakeRanks, replay: bool, skip: bool) -> None:
-        scenario = costs.job.scenario
-        self.costs, self.chunks, self.make_ranks, self.replay = costs, blocks.chunks, make_ranks, replay
+    def __init__(self, passes: Passes, blocks: Blocks, make_ranks: MakeRanks, replays: Replays | None) -> None:
+        self.passes, self.chunks, self.make_ranks, self.replays = passes, blocks.chunks, make_ranks, replays
+        self.costs: Costs = passes.costs
+        scenario = self.costs.job.scenario
         self.layout, self.schedule = scenario.layout, scenario.layout.schedule or "1f1b"
-        self.passes, self.paired = Passes(costs, skip), pairs_microbatches(scenario)
+        self.paired = pairs_microbatches(scenario)
         size = blocks.b.tokens * scenario.model.hidden * BF16 / self.layout.tp
-        send = costs.exchange(Exchange("pp send", "send", ("pp",), size))
-        self.sends = [replace(send, detail=Destination(stage)) for stage in range(self.layout.pp)] if send else []
-        self._replays: dict[Work, tuple[Task, Record | None]] = {}
+        send = self.costs.exchange(Exchange("pp send", "send", ("pp",), size))
+        stages = range(self.layout.pp)
+        self.sends = [replace(send, sms=0, launch_s=0, detail=Destination(stage)) for stage in stages] if send else []
+        self._works: dict[Hashable, tuple[Work, Task | None]] = {}
 
     def blocks_of(self, stage: int) -> list[Block]:
         held = schedules.chunks_of(self.schedule, stage, self.layout.pp, self.layout.vpp)
         return [block for chunk in held for block in self.chunks[chunk]]
 
     def outcome(self, shorten: bool) -> Outcome:
-        """With `shorten`, long runs of microbatches and flushes are extrapolated."""
+        """With `shorten`, long runs of microbatches and of flushes are extrapolated."""
         total, pp = self.costs.job.microbatches, self.layout.pp
         flush = self.layout.microbatches_per_flush or total
-        if not shorten or (self.replay and total * pp * self.layout.vpp <= CHEAP_PASSES):
+        if not shorten or (self.replays and total * pp * self.layout.vpp <= CHEAP_PASSES):
             return self._simulate(total // flush, flush)
+        least, period = schedules.steady_state(self.schedule, pp, self.layout.vpp, self.paired)
 
         def flushes(count: int) -> Outcome:
-            return extrapolated(lambda each: self._simulate(count, each), flush, 2 * pp + self.paired * pp, pp)
+            return extrapolated(lambda each: self._simulate(count, each), flush, least, period)
 
         return extrapolated(flushes, total // flush, 2, 1)
 
     def _simulate(self, flushes: int, microbatches: int) -> Outcome:
-        env = simpy.Environment()
+        env, layout = simpy.Environment(), self.layout
         ranks = self.make_ranks(env)
-        mail: dict[Hashable, simpy.Event] = defaultdict(env.event)
-        plans = [self._plan(stage, flushes, microbatches) for stage in range(self.layout.pp)]
+        mails: dict[int, Mail] = defaultdict(lambda: defaultdict(env.event))
+        plans = [
+            schedules.actions(self.schedule, s, layout.pp, layout.vpp, microbatches, self.paired)
+            for s in range(layout.pp)
+        ]
+        each = flushes * microbatches // (2 if self.schedule == "dualpipe" else 1)
         computed: dict[Rank, tuple[float, float]] = {}
-        env.run(env.all_of([env.process(self._stage(rank, plans[rank.stage], mail, computed)) for rank in ranks]))
+
+        def stage(rank: Rank) -> Process:
+            dp = self.passes.sharding(rank)
+            yield from rank.wait(env.timeout(self.costs.step_overhead_s), "host")
+            yield from self._follow(rank, dp, plans[rank.stage], flushes, each, mails[rank.peers])
+            computed[rank] = env.now, rank.tally["time", "dp"]
+            yield from dp.finish(self.blocks_of(rank.stage))
+            if twin := self._twin_exchange(rank.stage):
+                yield rank.launch("pp twin", twin)
+
+        env.run(env.all_of([env.process(stage(rank)) for rank in ranks]))
         # Until the last pass ends, a stage that is done is idle for the schedule's sake; after that, for gradients'.
         last_pass = max(end for end, _ in computed.values())
-        tallies = []
-        for rank, (end, dp_s) in ((rank, computed[rank]) for rank in ranks):
-            tally = rank.totals()
+        tallies = [rank.totals() for rank in ranks]
+        for rank, tally in zip(ranks, tallies, strict=True):
+            end, dp_s = computed[rank]
             tally["time", "bubble"] += last_pass - end
             tally["time", "dp"] += dp_s - rank.tally["time", "dp"] + env.now - last_pass
-            tally |= {("peak", name): size for name, size in rank.ledger.at_peak.items()}
-            tallies.append(tally | {("end", name): size for name, size in rank.ledger.now.items()})
+            for moment, sizes in (("peak", rank.ledger.at_peak), ("end", rank.ledger.now), ("high", rank.ledger.highs)):
+                tally.update({(moment, name): size for name, size in sizes.items()})
         return Outcome(env.now, tallies, [rank.record for rank in ranks if rank.record])
 
-    def _plan(self, stage: int, flushes: int, microbatches: int) -> list[tuple[int, Action, Work]]:
-        layout = self.layout
-        actions = schedules.actions(self.schedule, stage, layout.pp, layout.vpp, microbatches, self.paired)
-        each = flushes * microbatches // (2 if self.schedule == "dualpipe" else 1)
-        done: Counter[tuple[str, int]] = Counter()
-
-        def turn(kind: str, step: Pass | None) -> Turn:
-            if step is None:
-                return Turn()
-            count = done[kind, step.chunk] = done[kind, step.chunk] + 1
-            return Turn(count == 1, count == each)
-
-        plan = []
-        for flush in range(flushes):
-            for action in actions:
-                back = action.backward or action.weights
-                forward, backward = turn("forward", action.forward), turn("backward", action.backward)
-                gradients = turn("gradients", None if action.split else back)
-                work = Work(
-                    self.chunks[action.forward.chunk] if action.forward else (),
-                    Turn(first=forward.first),
-                    self.chunks[back.chunk] if back else (),
-                    Turn(last=backward.last and self.passes.fsdp),
-                    "weights" if action.weights else "inputs" if action.split else "whole",
-                    Turn(gradients.first and self.passes.fsdp, gradients.last),
-                )
-                plan.append((flush, action, work))
-        return plan
-
-    def _stage(
-        self,
-        rank: Rank,
-        plan: list[tuple[int, Action, Work]],
-        mail: dict[Hashable, simpy.Event],
-        computed: dict[Rank, tuple[float, float]],
+    def _follow(
+        self, rank: Rank, dp: Replicated, actions: list[Action], flushes: int, each: int, mail: Mail
     ) -> Process:
-        dp, last = self.passes.sharding(rank), len(self.chunks) - 1
-        shown: set[Work] = set()
-        yield from rank.wait(rank.env.timeout(self.costs.step_overhead_s), "host")
-        for flush, action, work in plan:
-            ends = [(step, way) for step, way in ((action.forward, 1), (action.backward, -1)) if step]
-            for step, way in ends:
-                if 0 <= step.chunk - way <= last:
-                    yield from self._receive(rank, mail[rank.peers, flush, step, way])
-            # The last gradients' reductions outlive their pass, so that pass runs here, beside what follows it.
-            if self.replay and not (work.gradient_turn.last and (dp.overlap or self.passes.fsdp)):
-                yield from self._replayed(rank, work, shown)
-            else:
-                yield from self.passes.run(rank, dp, work)
-            for step, way in ends:
-                if 0 <= step.chunk + way <= last:
-                    onward = Pass(step.chunk + way, step.microbatch)
-                    send = self.sends[schedules.stage_of(self.schedule, onward, self.layout.pp)]
-                    yield from self._send(rank, send, mail[rank.peers, flush, onward, way], way)
-        computed[rank] = rank.env.now, rank.tally["time", "dp"]
-        yield from dp.finish(self.blocks_of(rank.stage))
-        if twin := self._twin_exchange(rank.stage):
-            yield rank.launch("pp twin", twin)
+        """Each action waits for its inputs, runs, and sends its results on. A chunk has `each` passes of a kind."""
+        last, pp = len(self.chunks) - 1, self.layout.pp
+        done: dict[tuple[int, int], int] = defaultdict(int)
+
+        def count(kind: int, step: Pass | None) -> tuple[int, bool, bool] | None:
+            if step is None:
+                return None
+            passes = done[kind, step.chunk] = done[kind, step.chunk] + 1
+            return step.chunk, passes == 1, passes == each
+
+        for flush in range(flushes):
+            for forward, backward, weights, split in actions:
+                key = count(0, forward), count(1, backward), count(2, None if split else backward or weights)
+                work, replay = self._works.get(key) or self._work(*key)
+                ends = [(step, way) for step, way in ((forward, 1), (backward, -1)) if step]
+                for (chunk, microbatch), way in ends:
+                    if 0 <= chunk - way <= last and not (letter := mail[flush, chunk, microbatch, way]).triggered:
+                        yield from self._receive(rank, letter)
+                if replay is None:
+                    yield from self.passes.run(rank, dp, work)
+                else:
+                    yield from self.replays.traced(rank, replay) if self.replays and rank.record else rank.run(replay)
+                for (chunk, microbatch), way in ends:
+                    if 0 <= chunk + way <= last:
+                        send = self.sends[schedules.stage_of(self.schedule, chunk + way, microbatch, pp)]
+                        letter = mail[flush, chunk + way, microbatch, way]
+                        if self.schedule == "1f1b" and not self.paired:  # plain 1F1B exchanges between its passes
+                            start = rank.env.now
+                            yield from rank.run(send)
+                            letter.succeed(rank.env.now - start)
+                        else:
+                            rank.launch("pp forward" if way > 0 else "pp backward", send, done=letter)
+
+    def _work(self, *counted: tuple[int, bool, bool] | None) -> tuple[Work, Task | None]:
+        """From the chunk of each part of an action, and whether this is its first or its last such pass."""
+        forward, backward, gradients = (part or (None, False, False) for part in counted)
+        back, fsdp = gradients[0] if backward[0] is None else backward[0], self.passes.fsdp
+        overlapped = fsdp or self.passes.traffic.stack.dp_overlap
+        work = Work(
+            () if forward[0] is None else self.chunks[forward[0]],
+            Turn(first=forward[1] and overlapped and not (fsdp and self.layout.pp == 1)),
+            () if back is None else self.chunks[back],
+            Turn(last=backward[2] and fsdp),
+            "whole" if backward[0] == gradients[0] else "weights" if backward[0] is None else "inputs",
+            Turn(gradients[1] and fsdp, gradients[2] and overlapped),
+        )
+        # The last gradients' reductions outlive their pass, so that pass is not replayed but runs beside what follows.
+        self._works[counted] = work, self.replays.task(work) if self.replays and not work.gradient_turn.last else None
+        return self._works[counted]
 
     def _twin_exchange(self, stage: int) -> Task | None:
         """Weights that two stages both hold, by DualPipe or by tied embeddings, need their gradients added."""
@@ -158,53 +171,20 @@ class Pipeline:
         task = self.costs.exchange(Exchange("pp twin gradients", "send", ("pp",), size))
         return task and replace(task, detail=Destination(self.layout.pp - 1 - stage))
 
-    def _send(self, rank: Rank, send: Task, letter: simpy.Event, way: int) -> Process:
-        """Plain 1F1B exchanges between passes. The other schedules send beside the next pass."""
-        if self.schedule == "1f1b" and not self.paired:
-            rank.sync()
-            yield from rank.run(send)
-            letter.succeed(send.seconds)
-        else:
-            sent = rank.launch("pp forward" if way > 0 else "pp backward", send)
-            sent.callbacks.append(letter.trigger)
-
     def _receive(self, rank: Rank, letter: simpy.Event) -> Process:
         """Of the wait, the transfer's own time is exposed communication, and the rest is bubble."""
-        if not letter.triggered:
-            start = rank.env.now
-            on_the_wire = yield letter
-            waited = rank.env.now - start
-            idle = max(0.0, waited - on_the_wire)
-            rank.stalled("bubble", start, idle)
-            rank.stalled("pp", start + idle, waited - idle)
+        start = rank.env.now
+        on_the_wire = yield letter
+        waited = rank.env.now - start
+        idle = max(0.0, waited - on_the_wire)
+        rank.stalled("bubble", start, idle)
+        rank.stalled("pp", start + idle, waited - idle)
 
-    def _replayed(self, rank: Rank, work: Work, shown: set[Work]) -> Process:
-        if work not in self._replays:
-            self._replays[work] = self._rehearse(work, record=rank.record is not None)
-        task, record = self._replays[work]
-        start, before = rank.env.now, dict(rank.ledger.now) if record else {}
-        yield from rank.run(task)
-        if rank.record and record and work not in shown:  # a trace shows the ops of each action once
-            shown.add(work)
-            stretch = (rank.env.now - start) / task.seconds if task.seconds else 0
-            rank.record.spans += [
-                s._replace(start_s=start + s.start_s * stretch, seconds=s.seconds * stretch) for s in record.spans
-            ]
-            rank.record.memory = [(at, held) for at, held in rank.record.memory if at < start] + [
-                (start + at * stretch, {name: before.get(name, 0) + held.get(name, 0) for name in before | held})
-                for at, held in record.memory
-            ]
-
-    def _rehearse(self, work: Work, record: bool) -> tuple[Task, Record | None]:
-        """An action alone on a rank, as one task with its time, its memory and its mean load on each link."""
-        env = simpy.Environment()
-        rank = Rank(env, record=record)
-        env.run(env.process(self.passes.run(rank, self.passes.sharding(rank), work)))
-        totals, ledger = rank.totals(), rank.ledger
-        totals["time", "pp"] -= env.now  # a replay is charged to pp, so only what the sends add to it stays there
-        load = tuple(
-            (link, min(1.0, totals["link", link] / env.now)) for link in ("nic", "spine") if totals["link", link]
-        )
-        fall = tuple((name, size - ledger.at_peak.get(name, 0)) for name, size in ledger.now.items())
-        task = Task(work.name, "pp", env.now, load, counts=tuple(totals.items()))
-        return replace(task, rise=tuple(ledger.at_peak.items()), fall=fall), rank.record
+    def pace_s(self, stage: int) -> float:
+        """A stage's time for one microbatch in the steady state, if it never waited for its neighbours."""
+        replays, chunks = self.replays or Replays(self.passes, record=False), self.chunks[stage :: self.layout.pp]
+        if self.paired:
+            works = [Work(forward=f, backward=b) for f, b in zip(chunks, chunks[::-1], strict=True)]
+        else:
+            works = [work for chunk in chunks for work in (Work(forward=chunk), Work(backward=chunk))]
+        return sum(replays.task(work).seconds for work in works)

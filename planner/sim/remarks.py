@@ -60,13 +60,17 @@ def warnings(job: Job, memory: Memory) -> Iterator[str]:
         yield f"layout.tp = {layout.tp} is wider than an NVLink domain of {scenario.system.gpus_per_domain} GPUs."
     if layout.cp_mode == "all-to-all" and model.heads // layout.tp % layout.cp:
         yield f"All-to-all CP pads a rank's {model.heads // layout.tp} heads to a multiple of cp = {layout.cp}."
-    if scenario.written["stack"]["name"] in ("megatron", "torchtitan", "automodel"):
+    if layout.sharding == "fsdp" and layout.expert_split == "rows" and model.experts:
+        width = job.mesh.size("expert_shard")
+        if model.hidden % width or model.expert_ffn % (width * layout.etp):
+            yield f"expert_shard = {width} does not divide the experts' rows. They are padded here; FSDP2 refuses to."
+    if scenario.stack.like in ("megatron", "torchtitan", "automodel"):
         yield from _beyond_the_framework(job)
     yield from _without_effect(job)
 
 
 def _beyond_the_framework(job: Job) -> Iterator[str]:
-    scenario, name = job.scenario, job.scenario.written["stack"]["name"]
+    scenario, name = job.scenario, job.scenario.stack.like
     fsdp = scenario.layout.sharding == "fsdp"
     if fsdp and scenario.model.experts and job.mesh.size("dense_replicas") != job.mesh.size("expert_replicas"):
         yield f"{name} cannot give dense and expert weights different replica counts; plain PyTorch can."

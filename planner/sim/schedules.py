@@ -24,9 +24,16 @@ def chunks_of(schedule: str, stage: int, pp: int, vpp: int) -> list[int]:
     return [stage, pp - 1 - stage] if schedule == "dualpipe" else list(range(stage, pp * vpp, pp))
 
 
-def stage_of(schedule: str, step: Pass, pp: int) -> int:
+def stage_of(schedule: str, chunk: int, microbatch: int, pp: int) -> int:
     """Where a pass runs. DualPipe's odd microbatches enter at the far end."""
-    return pp - 1 - step.chunk if schedule == "dualpipe" and step.microbatch % 2 else step.chunk % pp
+    return pp - 1 - chunk if schedule == "dualpipe" and microbatch % 2 else chunk % pp
+
+
+def steady_state(schedule: str, pp: int, vpp: int, paired: bool) -> tuple[int, int]:
+    """The microbatches that it takes to reach the steady state, and that state's period."""
+    if vpp == 1 and not paired and schedule != "dualpipe":
+        return pp + 1, pp
+    return 2 * pp + paired * (pp if vpp == 1 else 0), pp
 
 
 def actions(schedule: str, stage: int, pp: int, vpp: int, microbatches: int, paired: bool) -> list[Action]:

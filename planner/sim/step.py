@@ -9,7 +9,9 @@ from planner.mesh.rules import Job
 from planner.sim.costs import Costs
 from planner.sim.engine import Rank
 from planner.sim.optimizer import Update
+from planner.sim.passes import Passes
 from planner.sim.pipeline import Outcome, Pipeline
+from planner.sim.replay import Replays
 from planner.sim.unfolded import every_rank
 from planner.workload.blocks import Block, Blocks
 
@@ -25,12 +27,15 @@ class Options:
 class Simulation:
     """The two phases of a step, each simulated when it is first asked for."""
 
-    def __init__(self, job: Job, options: Options = Options()) -> None:
+    def __init__(self, job: Job, options: Options | None = None, blocks: Blocks | None = None) -> None:
+        """`blocks` can be those of a like job, if only its prices differ."""
+        options = options or Options()
         self.job, self.options, self.unfolded = job, options, bool(job.scenario.simulation.unfolded)
-        self.costs, self.blocks = Costs(job), Blocks(job)
+        self.costs, self.blocks = Costs(job), blocks or Blocks(job)
         self.shorten = options.shortcuts and not options.record
-        folded = not self.unfolded
-        self.pipeline = Pipeline(self.costs, self.blocks, self._ranks, folded, skip=folded and self.shorten)
+        passes = Passes(self.costs, skip=self.shorten and not self.unfolded)
+        replays = None if self.unfolded else Replays(passes, options.record)
+        self.pipeline = Pipeline(passes, self.blocks, self._ranks, replays)
 
     def _ranks(self, env: simpy.Environment) -> list[Rank]:
         if self.unfolded:

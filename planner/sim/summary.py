@@ -85,9 +85,13 @@ def peak_memory(simulation: Simulation) -> Memory:
         state = simulation.resident(rank.stage)
         in_passes = {name: tally.get(("peak", name), 0) for name in LIVE_MEMORY}
         in_update = {name: tally.get(("end", name), 0) + rank.ledger.at_peak.get(name, 0) for name in LIVE_MEMORY}
+        # PyTorch's allocator keeps a pool for each stream, and each pool grows to its own peak.
+        pools = sum(tally.get(("high", name), 0) for name in LIVE_MEMORY)
         for moving in (in_passes, in_update):
             live = {name: max(0.0, state.get(name, 0) + moving[name]) / GIB for name in LIVE_MEMORY}
-            moments.append((live | {"slack": tuning.slack * max(0.0, sum(moving.values())) / GIB}, rank.stage))
+            used = max(0.0, sum(moving.values()))
+            stranded = tuning.pool_share * max(0.0, pools - used)
+            moments.append((live | {"slack": (stranded + tuning.slack * used) / GIB}, rank.stage))
     breakdown, stage = max(moments, key=lambda moment: sum(moment[0].values()))
     reserved = sum(breakdown.values())
     breakdown["runtime"] = system.context_gib + system.communicator_gib * _communicators(job)
@@ -145,11 +149,11 @@ def _step(simulation: Simulation, optimizer: OptimizerStep) -> Step:
     rate = tokens / time_s / scenario.cluster.gpus
     flops = rate * model_flops_per_token(scenario)
     both: Tally = defaultdict(float, {key: tally[key] + update[key] for key in tally | update})
-    low, high = interval.bounds(scenario)
+    spread = interval.factor(scenario)
     return Step(
         time_s=time_s,
-        time_low_s=time_s * low,
-        time_high_s=time_s * high,
+        time_low_s=time_s / spread,
+        time_high_s=time_s * spread,
         tokens=tokens,
         tokens_per_s_per_gpu=rate,
         model_tflops_per_gpu=flops / 1e12,

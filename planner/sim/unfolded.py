@@ -50,7 +50,7 @@ class Cluster:
             _, carried = link_bytes(self.fabric, exchange.collective, exchange.bytes, where, exchange.routing)
             rates = self.fabric.bytes_per_s
             wire_s = {link: size / rates[link] / self.health(link, members) for link, size in carried.items()}
-            seconds, link_s = timed(self.fabric.system.curves, exchange.collective, where, wire_s)
+            seconds, link_s = timed(self.costs.system.curves, exchange.collective, where, wire_s)
             price = members, seconds, self.load({link: s / seconds for link, s in link_s.items()}, members, members)
             self._prices |= {(exchange, member): price for member in members}
         return self._prices[exchange, rank]

@@ -19,7 +19,7 @@ FOLDERS: dict[Kind, str] = {
 }
 
 
-def data_path(relative: str) -> Path:
+def data_path(relative: str | Path) -> Path:
     """A data file: inside the package once installed, beside it in a checkout."""
     package = Path(str(resources.files("planner")))
     return (package if (package / "hardware").is_dir() else package.parent) / relative

@@ -17,6 +17,9 @@ class Config:
     def __init__(self, keys: Tree) -> None:
         self.keys = keys
 
+    def with_defaults(self, **defaults: int) -> "Config":
+        return Config(defaults | self.keys)
+
     def count(self, *names: str, default: int | None = None) -> int:
         """The first of `names` that is present. A null switches an optional part off."""
         for name in names:
@@ -152,8 +155,8 @@ def _gemma2(c: Config, period: int = 2, vocab: int = 256_000) -> Tree:
 
 def _gemma3(c: Config) -> Tree:
     period = c.count("sliding_window_pattern", "_sliding_window_pattern", default=6) or 6
-    defaults = {"num_attention_heads": 8, "max_position_embeddings": 131_072}
-    return _gemma2(Config(defaults | c.keys), period, 262_208) | {"qk_norm": "head"}
+    c = c.with_defaults(num_attention_heads=8, max_position_embeddings=131_072)
+    return _gemma2(c, period, 262_208) | {"qk_norm": "head"}
 
 
 def _llama4(c: Config) -> Tree:
@@ -172,7 +175,7 @@ def _llama4(c: Config) -> Tree:
 
 def _gpt_oss(c: Config) -> Tree:
     window = _window(c, c.count("sliding_window", default=128), lambda layer: layer % 2 == 0)
-    extras = {"ffn": 0, "mlp_bias": True, "router_bias": True, "attention_sinks": True}
+    extras = {"ffn": 0, "expert_bias": True, "router_bias": True, "attention_sinks": True}
     return _plain(c, kv_heads=8, head_dim=64) | _biases(c, True) | _experts(c, "intermediate_size") | window | extras
 
 
@@ -218,10 +221,13 @@ def _olmo2(c: Config) -> Tree:
 
 FAMILIES: dict[str, Callable[[Config], Tree]] = {
     **dict.fromkeys(("llama", "granite"), _llama),
-    **dict.fromkeys(("deepseek_v2", "deepseek_v3", "kimi_k2"), _deepseek),
-    **dict.fromkeys(("deepseek_v32", "glm_moe_dsa"), _indexed),
+    **dict.fromkeys(("deepseek_v3", "kimi_k2"), _deepseek),
+    "deepseek_v2": lambda c: _deepseek(c) | {"mlp_bias": c.flag("mlp_bias")},
+    "deepseek_v32": _indexed,
+    "glm_moe_dsa": lambda c: _indexed(c.with_defaults(q_lora_rank=2048)),
     **dict.fromkeys(("qwen3", "qwen3_vl_text"), _qwen3),
-    **dict.fromkeys(("qwen3_moe", "qwen3_vl_moe_text"), _qwen3_moe),
+    "qwen3_moe": _qwen3_moe,
+    "qwen3_vl_moe_text": lambda c: _qwen3_moe(c.with_defaults(num_key_value_heads=16)),
     "gemma": _gemma,
     "gemma2": _gemma2,
     "gemma3_text": _gemma3,
@@ -262,7 +268,13 @@ def from_config(config: Tree) -> Tree:
     text = config["text_config"] if isinstance(config.get("text_config"), dict) else config
     kind = text.get("model_type")
     parts = sorted({part for key, part in UNSUPPORTED.items() if text.get(key)})
-    known = ("full_attention", "sliding_attention", "chunked_attention", "deepseek_sparse_attention")
+    known = (
+        "full_attention",
+        "sliding_attention",
+        "chunked_attention",
+        "deepseek_sparse_attention",
+        "indexed_attention",
+    )
     parts = parts or sorted({f"{k} layers" for k in Config(text).listed("layer_types") if k not in known})
     if parts:
         raise refuse("model_type", kind, f"not supported, because it has {' and '.join(parts)}")
@@ -270,4 +282,4 @@ def from_config(config: Tree) -> Tree:
         rule = f"not supported. Describe the model in a [model] table, or use one of: {', '.join(sorted(FAMILIES))}"
         raise refuse("model_type", kind, rule)
     outer = {key: config[key] for key in ("tie_word_embeddings",) if key in config}
-    return FAMILIES[kind](Config(outer | text))
+    return FAMILIES[kind](Config(text | outer))

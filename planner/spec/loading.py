@@ -55,9 +55,14 @@ def parse_settings(settings: Iterable[str]) -> Tree:
     return overrides
 
 
-def read_scenario(source: Source, overrides: Mapping[str, Any] | None = None, fit: Tree | None = None) -> Scenario:
-    """A scenario whose every value is valid alone. `fit` replaces the shipped fitted constants."""
-    tree = _gather(source, "scenario", Path.cwd(), ())
+def read_scenario(
+    source: Source, overrides: Mapping[str, Any] | None = None, fit: Tree | None = None, folder: Path | None = None
+) -> Scenario:
+    """A scenario whose every value is valid alone.
+
+    `fit` replaces the shipped fitted constants. Paths in the source start from `folder`, or the working one.
+    """
+    tree = _gather(source, "scenario", folder or Path.cwd(), ())
     for key, value in plain(overrides or {}).items():
         if key in ("extends", "format"):
             raise refuse(key, value, "belongs in a scenario file, and cannot be overridden")

@@ -69,9 +69,14 @@ class Model(Table):
     qkv_bias: Flag = False
     out_bias: Flag = False
     mlp_bias: Flag = False
+    expert_bias: Flag = False
     router_bias: Flag = False
     attention_sinks: Flag = False
     shared_gate: Flag = False
+
+    @property
+    def kind(self) -> str:
+        return "moe" if self.experts else "dense"
 
     @property
     def latent(self) -> bool:
@@ -106,7 +111,7 @@ class Model(Table):
         self._check_attention()
         self._check_experts()
         self._needs("experts", "top_k", "expert_ffn", "shared_ffn", "dense_layers", "moe_pattern", "expert_groups")
-        self._needs("experts", "router_bias")
+        self._needs("experts", "router_bias", "expert_bias")
         self._needs("shared_ffn", "shared_gate")
         self._needs("kv_rank", "q_rank", "rope_dim", "index_heads")
         self._needs("window", "window_kind", "window_pattern")

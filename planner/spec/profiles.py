@@ -13,7 +13,8 @@ from planner.spec.model import Model
 from planner.spec.scenario import FORMAT
 from planner.spec.values import validate
 
-FITTED_FILES = ("hardware/fitted/curves.toml",)
+CURVES_FILE = "hardware/fitted/curves.toml"
+CONSTANTS_FILE = "scenarios/fitted/constants.toml"
 
 
 @contextmanager
@@ -34,17 +35,15 @@ def check_format(table: Tree) -> Tree:
 
 
 @cache
-def _shipped_table(path: Path) -> Tree:
-    return read_table(path)
+def shipped_table(relative: str | Path) -> Tree:
+    """A data file, read once. Callers must not change it."""
+    return read_table(catalog.data_path(relative))
 
 
 @cache
 def shipped_fit() -> Tree:
     """Every fitted constant that ships: kind, then the name of a shipped file, then its keys."""
-    fit: Tree = {}
-    for file in FITTED_FILES:
-        fit = merged(fit, _shipped_table(catalog.data_path(file)))
-    return fit
+    return merged(shipped_table(CURVES_FILE), shipped_table(CONSTANTS_FILE))
 
 
 def profile(kind: Kind, reference: object, key: str, fit: Tree, chain: tuple[Path, ...] = ()) -> Tree:
@@ -54,17 +53,26 @@ def profile(kind: Kind, reference: object, key: str, fit: Tree, chain: tuple[Pat
         raise refuse(key, reference, "the files start from each other in a circle")
     is_shipped = reference in catalog.shipped(kind)
     with inside(path):
-        table = _shipped_table(path) if is_shipped else read_table(path)
+        table = shipped_table(path) if is_shipped else read_table(path)
         if kind == "model" and huggingface.is_config(table):
             return huggingface.from_config(table) | {"name": _config_name(path)}
-        table = check_format(table)
+        table = _section(check_format(table), kind)
         if "base" in table:
             base = catalog.anchored(kind, table.pop("base"), path.parent)
             start = profile(kind, base, "base", fit, (*chain, path))
             table = _derived(start, table) if kind == "model" else merged(start, table)
     if kind == "model":
         return table | {"name": path.stem}
-    return merged(table, fit.get(kind, {}).get(reference, {})) if is_shipped else table
+    return merged(table, fit.get(kind, {}).get(reference, {}) | {"like": reference}) if is_shipped else table
+
+
+def _section(table: Tree, kind: Kind) -> Tree:
+    """One file can hold both a `[system]` and a `[stack]`, as a calibrated profile does."""
+    if not table or table.keys() - {"system", "stack"}:
+        return table
+    if not isinstance(table.get(kind), dict):
+        raise ScenarioError(f"has no [{kind}] table.")
+    return dict(table[kind])
 
 
 def _config_name(path: Path) -> str:

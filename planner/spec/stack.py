@@ -20,7 +20,7 @@ class Habits(Table):
     fsdp_copies: Flag
     ep_overlap_by: Annotated[Literal["chunks", "microbatches"], NAME]
     ep_chunks: Annotated[int, whole(2, 16)]
-    loss_chunks: Annotated[int, whole(1, 1024)]
+    loss_chunk_tokens: Annotated[int, whole(1, 2**24)]
     collective_sms: Annotated[int, whole(0, 32)]
     dispatch_sms: Annotated[int, whole(0, 32)]
 
@@ -29,7 +29,12 @@ class Tuning(Table):
     """How a framework's kernels and host compare with the hardware curves. Explained beside `Habits`."""
 
     launch_us: Amount
+    expert_launch_us: Amount
+    pass_overhead_us: Amount
     step_overhead_us: Amount
+    router_launches: Amount
+    cast_launches: Amount
+    arrival_skew_us: Amount
     elementwise_passes: Factor
     eager_passes: Factor
     cast_passes: Factor
@@ -37,12 +42,18 @@ class Tuning(Table):
     score_passes: Factor
     full_loss_passes: Factor
     fused_loss_passes: Factor
+    chunked_loss_passes: Factor
+    bias_passes: Factor
+    gemm_efficiency: Factor
     attention_efficiency: Factor
+    softmax_width: Amount
     expert_efficiency: Factor
+    fused_expert_efficiency: Factor
     routing_spread: Annotated[float, real(0, 10)]
     full_loss_bytes: Amount
     fused_loss_bytes: Amount
     score_bytes: Amount
+    pool_share: Annotated[float, real(0, 1)]
     slack: Annotated[float, real(0, 10)]
     workspace_gib: Amount
 
@@ -68,6 +79,7 @@ class Stack(Switches):
     """A stack profile with a scenario's switches laid over it."""
 
     description: str = ""
+    like: str = ""  # the shipped profile that this one is, or starts from
     habits: Habits
     tuning: Tuning
 

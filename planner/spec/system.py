@@ -72,13 +72,15 @@ class System(Table):
     """Rates are dense peaks for one GPU, and links are for one GPU, each way."""
 
     description: str = ""
+    like: str = ""  # the shipped profile that this one is, or starts from
     sources: dict[str, str] = {}  # noqa: RUF012
 
     precisions: tuple[Precision, ...]
     bf16_tflops: Rate
     fp8_tflops: Amount = 0.0
     fp4_tflops: Amount = 0.0
-    sustained_efficiency: Share
+    sustained_clock: Annotated[float, real(0.01, 1.2)]
+    low_precision_clock: Annotated[float, real(0.01, 2)]
     memory_gib: Rate
     hbm_tb_per_s: Rate
     sms: Annotated[int, whole(64, 2**16)]

@@ -41,6 +41,8 @@ BOUNDS = {
 GEMM_KEYS = ("efficiency", "ramp_k", "tail_waves", "latency_us")
 LINK_KEYS = ("efficiency", "latency_us", "hop_us", "ramp_us")
 TRAINING_ROWS = 1024  # GEMMs with fewer rows than this are decoding, not training
+# These fused MoE kernels are slower than the same chip's BF16 ones, or than a loop of GEMMs: nobody trains with them.
+SERVING_ONLY = {("h100", "fp8-block"), ("h200", "fp8-block"), ("a100-80gb", "bf16")}
 ATTENTION_LIKE = {"h100": "h200", "b200": "gb200", "b300": "gb300"}  # the same chip, with cuDNN measurements
 
 
@@ -70,12 +72,12 @@ def fit(systems: dict[str, System], keys: Sequence[str], timings: Sequence[Timin
     limits = [BOUNDS.get(".".join(key.split(".")[-2:])) or BOUNDS[key.rpartition(".")[2]] for key in keys]
     low, high = np.log([*limits, (0.5, 30)]).T  # the last constant is the benchmark's own, and is not kept
     start = np.clip(np.log([*(max(current[key], 1e-3) for key in keys), 2]), low + 1e-6, high - 1e-6)
-    fabrics = {name: Bench(systems[name]).fabric for name in {timing.system for timing in timings}}
+    names = {timing.system for timing in timings}
 
     def misses(x: Any) -> Any:
         *values, own = np.exp(x).tolist()
         changes = dict(zip(keys, values, strict=True))
-        benches = {name: Bench(with_curves(systems[name], changes), fabric) for name, fabric in fabrics.items()}
+        benches = {name: Bench(with_curves(systems[name], changes)) for name in names}
         return np.log([timing.predict(benches[timing.system], own) / timing.seconds for timing in timings])
 
     def residuals(x: Any) -> Any:
@@ -126,13 +128,15 @@ class ShippedFit:
 
     def __init__(self) -> None:
         self.tree: Tree = {}
+        self.constants: Tree = {}
         self.errors: dict[str, list[Fitted]] = defaultdict(list)
         for stage in (self._gemms, self._experts, self._attention, self._nvlink, self._network, self.newton_schulz):
             stage()
 
     @property
     def systems(self) -> dict[str, System]:
-        tables = {name: profiles.profile("system", name, "system", self.tree) for name in catalog.names("system")}
+        fit = merged(self.tree, self.constants)
+        tables = {name: profiles.profile("system", name, "system", fit) for name in catalog.names("system")}
         return {name: validate(System, table, name) for name, table in tables.items()}
 
     def _keep(self, name: str, values: dict[str, float]) -> None:
@@ -154,6 +158,8 @@ class ShippedFit:
         self._fit("looped GEMMs", "_common", ["group_latency_us"], [*map(microbench.looped_row, rows("grouped-gemm"))])
         balanced = (row for row in rows("moe") if row["distribution"] == "balanced")
         for (name, dtype), some in grouped(balanced, lambda row: (row["system"], microbench.dtype_of(row))).items():
+            if (name, dtype) in SERVING_ONLY:
+                continue
             self._fit("grouped GEMM", name, [f"gemm.{dtype}.grouped"], [*map(microbench.moe_row, some)])
 
     def _attention(self) -> None:
@@ -207,7 +213,9 @@ class ShippedFit:
         keys = ["nvlink.dispatch.efficiency", "network.dispatch.efficiency"]
         self._fit("DeepEP", "_common", keys, [*map(microbench.deepep_row, usable)])
 
-    def newton_schulz(self) -> None:
-        kernels, steps = newton_schulz_timings(self.tree)
+    def newton_schulz(self, constants: Tree | None = None) -> None:
+        """These timings are of long runs, so `constants`, those fitted to whole runs, bear on them."""
+        self.constants, self.errors["Newton-Schulz"] = constants or {}, []
+        kernels, steps = newton_schulz_timings(merged(self.tree, self.constants))
         self._fit("Newton-Schulz", "_common", ["ns_standard"], kernels)
         self._fit("Newton-Schulz", "_common", ["ns_symmetric"], steps)

@@ -3,10 +3,10 @@
 import csv
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 
 from planner.machine.collectives import Placement, transfer
-from planner.machine.fabric import Fabric
+from planner.machine.fabric import Fabric, fabric_of
 from planner.machine.kernels import US, Kernels
 from planner.spec.catalog import data_path
 from planner.spec.system import System
@@ -27,10 +27,15 @@ DEEPEP_EXPERTS = 256  # its benchmarks use DeepSeek V3's shape
 class Bench:
     """A system on a test bench: kernels run in short bursts, and the fabric is as large as any test needs."""
 
-    def __init__(self, system: System, fabric: Fabric | None = None) -> None:
+    def __init__(self, system: System) -> None:
         self.system, self.kernels = system, Kernels(system, sustained=False)
-        self.fabric = fabric or Fabric(system, 2**20)
-        self.fabric.system = system
+
+    def transfer_s(self, kind: Collective, size: float, where: Placement, routing: Routing | None = None) -> float:
+        return transfer(self.system.curves, self.fabric, kind, size, where, routing).seconds
+
+    @cached_property
+    def fabric(self) -> Fabric:
+        return fabric_of(self.system, 2**20)
 
 
 @dataclass(frozen=True)
@@ -108,7 +113,7 @@ def attention_row(row: Row) -> Timing:
 
 def collective(system: str, kind: Collective, size: float, gpus: int, in_domain: int, seconds: float) -> Timing:
     where = Placement(gpus, in_domain, gpus)
-    return Timing(system, seconds, lambda bench, _: transfer(bench.fabric, kind, size, where).seconds)
+    return Timing(system, seconds, lambda bench, _: bench.transfer_s(kind, size, where))
 
 
 def collective_row(row: Row) -> Timing:
@@ -130,4 +135,4 @@ def deepep_row(row: Row) -> Timing:
     logical = size * places * routing.reaches(1 / places)
     seconds = float(row["time_us"]) * US if row["time_us"] else logical / float(row["logical_gb_per_s"]) / 1e9
     system = DEEPEP_HOSTS.get(row["system"], row["system"])
-    return Timing(system, seconds, lambda bench, _: transfer(bench.fabric, "dispatch", size, where, routing).seconds)
+    return Timing(system, seconds, lambda bench, _: bench.transfer_s("dispatch", size, where, routing))

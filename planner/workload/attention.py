@@ -52,7 +52,8 @@ class AttentionOps:
         width = self.q_width + self.kv_width
         rotated = b.tokens * (self.q_width + self.key_heads * model.qk_dim)
         qkv = b.linear("qkv", b.tokens, model.hidden, width, "column", keep=False)
-        ops = [replace(qkv, keeps=qkv.output - (rotated * BF16 if model.qk_norm == "none" else 0))]
+        parts = (self.q_width, self.key_heads * model.qk_dim, self.key_heads * model.v_dim)
+        ops = [replace(qkv, keeps=qkv.output - (rotated * BF16 if model.qk_norm == "none" else 0), matmuls=parts)]
         if model.qk_norm != "none":
             ops.append(b.norm("qk norm", rotated, 0))
         ops.append(self._rotary(rotated, rotated, ()))
@@ -153,8 +154,8 @@ class AttentionOps:
         groups = round(queries / keys) or 1
         score = Gemm("attention", queries / groups, keys, self.model.qk_dim, "bf16", groups)
         value = Gemm("attention", queries / groups, self.model.v_dim, keys, "bf16", groups)
-        softmax = Sweep("softmax", 2 * queries * keys * BF16, "scores", launches=2)
-        return (score, softmax, value), (score, value, replace(softmax, bytes=1.5 * softmax.bytes), value, value)
+        softmax = Sweep("softmax", 2 * queries * keys * BF16, "score", launches=2)
+        return (score, softmax, value), (score, value, replace(softmax, bytes=1.5 * softmax.bytes), value, score)
 
     def _ring(self, block: Steps, passed: float, merged: float) -> Steps:
         """Each block of keys travels to the next rank while the last one is in use."""

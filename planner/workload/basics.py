@@ -75,7 +75,8 @@ class Basics:
             output=outputs * BF16,
             keeps=outputs * BF16 * keep,
             modules=modules,
-            role="matmul",
+            role="costly" if self.tp > 1 and parallel == "row" else "",
+            matmuls=(out,),
         )
 
     def tp_exchange(self, collective: Collective, size: float) -> Exchange:
@@ -132,8 +133,10 @@ class Basics:
 
     def mlp(self, name: str, width: int, modules: tuple[str, ...]) -> list[Op]:
         hidden, width = self.model.hidden, self.per_rank(width)
+        parts = (width,) * (1 + self.model.gated)
+        up = self.linear(f"{name} up", self.tokens, hidden, sum(parts), "column", modules=modules)
         return [
-            self.linear(f"{name} up", self.tokens, hidden, width * (1 + self.model.gated), "column", modules=modules),
+            replace(up, matmuls=parts),
             self.activation(self.tokens * width, modules),
             self.linear(f"{name} down", self.tokens, width, hidden, "row", modules=modules, keep=False),
         ]

@@ -1,5 +1,6 @@
 """A model as a row of blocks (embedding, layers, head), each with its weights and its passes."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -12,6 +13,8 @@ from planner.workload.experts import ExpertOps
 from planner.workload.params import Param
 from planner.workload.passes import Passes, Policy, lay_out
 from planner.workload.steps import Op, Steps, Sweep, piece
+
+MAX_LOSS_CHUNKS = 256
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,7 +138,7 @@ class Blocks:
         live = logits * (stack.tuning.fused_loss_bytes if stack.loss == "fused" else stack.tuning.full_loss_bytes)
         ahead, back = (*head.forward, forward), (backward, *head.backward)
         if stack.loss == "chunked":
-            chunks = stack.habits.loss_chunks
+            chunks = min(MAX_LOSS_CHUNKS, math.ceil(b.tokens / stack.habits.loss_chunk_tokens))
             both = tuple(piece(step, chunks) for step in (*ahead, *back)) * chunks
             return [b.norm("norm", b.residual / BF16, BF16), Op(both, (), 0, b.residual, workspace=live / chunks)]
         return [b.norm("norm", b.residual / BF16, BF16), Op(ahead, back, 0, live / 2, workspace=live / 2)]

@@ -10,7 +10,6 @@ from planner.workload.basics import BF16, ELEMENT_BYTES, Basics
 from planner.workload.steps import Exchange, Gemm, Op, Routing, Steps, Sweep, Sync
 
 MOE = ("moe",)
-ROUTER_LAUNCHES = 12  # scores, top-k, normalisation, counts and the balance loss, when each is a kernel
 
 
 def hot_and_cold(scenario: Scenario) -> tuple[float, float]:
@@ -44,6 +43,8 @@ class ExpertOps:
         self.b, self.model, self.stack = basics, basics.model, basics.stack
         self.ep, self.etp = basics.layout.ep, basics.layout.etp
         self.skew = min(routing_skew(scenario) * hot_and_cold(scenario)[0], most_skew(scenario))
+        # Under natural routing a different rank is busiest in each layer, so what a rank saves evens out.
+        self.evened = 1 / routing_skew(scenario) if scenario.training.routing == "natural" else 1.0
         self.tokens = basics.tokens / basics.tp
         self.rows = self.tokens * self.model.top_k * self.skew * self.etp
         self.local_experts = self.model.experts // self.ep
@@ -59,8 +60,8 @@ class ExpertOps:
             self._activation(width),
             self._grouped("expert down", width, model.hidden, keep=self.stack.habits.keeps_expert_output),
         ]
-        ops = [*self._router(), *(replace(op, role="shared") for op in shared), *self._dispatch(), *routed]
-        ops += self._combine()
+        routed = [replace(op, keeps=op.keeps * self.evened) for op in (*self._dispatch(), *routed, *self._combine())]
+        ops = [*self._router(), *(replace(op, role="shared") for op in shared), *routed]
         if self.b.tp > 1 and not self.b.layout.sequence_parallel:  # each TP rank routed its own slice
             whole = (self.b.tp_exchange("all_gather", self.b.residual),)
             ops.append(Op(whole, whole, self.b.residual, 0, MOE))
@@ -70,7 +71,7 @@ class ExpertOps:
         model = self.model
         scores = self.b.linear("router", self.tokens, model.hidden, model.experts, modules=MOE, dtype="bf16")
         size = 4 * self.tokens * model.experts
-        choose = Sweep("top-k", 4 * size, "routing", ROUTER_LAUNCHES)
+        choose = Sweep("top-k", 4 * size, "routing", self.stack.tuning.router_launches)
         return [scores, Op((choose, Sync()), (choose,), size, size, MOE)]
 
     def _move(self, name: str, rows_in: float, rows_out: float, keeps: float = 0, routed: bool = True) -> Op:
@@ -143,7 +144,9 @@ class ExpertOps:
             return (*own, *b.cast_weight(groups * inner * out, dtype))
 
         output = self.rows * out * BF16
-        ahead, back = (*casts(inner, forward_dtype), forward), (*casts(out, b.dtype), *backward)
+        # A grouped GEMM has no epilogue for a bias, so adding it and summing its gradient are passes of their own.
+        bias = (Sweep("expert bias", output, "bias", routed=True),) * self.model.expert_bias
+        ahead, back = (*casts(inner, forward_dtype), forward, *bias), (*bias, *casts(out, b.dtype), *backward)
         return Op(ahead, back, output, output * keep, MOE)
 
     def _activation(self, width: int) -> Op:

@@ -64,25 +64,25 @@ def _attention(m: Model) -> Iterator[Param]:
         yield Param("index norm bias", (m.index_dim,))
 
 
-def _mlp(m: Model, name: str, width: int) -> Iterator[Param]:
+def _mlp(m: Model, name: str, width: int, bias: bool) -> Iterator[Param]:
     for part in ("gate", "up") if m.gated else ("up",):
-        yield from _linear(f"{name} {part}", width, m.hidden, 0, m.mlp_bias)
-    yield from _linear(f"{name} down", m.hidden, width, 1, m.mlp_bias)
+        yield from _linear(f"{name} {part}", width, m.hidden, 0, bias)
+    yield from _linear(f"{name} down", m.hidden, width, 1, bias)
 
 
 def _moe(m: Model) -> Iterator[Param]:
     yield from _linear("router", m.experts, m.hidden, None, m.router_bias)
     if m.shared_ffn:
-        yield from _mlp(m, "shared", m.shared_ffn)
+        yield from _mlp(m, "shared", m.shared_ffn, m.mlp_bias)
     if m.shared_gate:
         yield Param("shared scale", (1, m.hidden))
-    for p in _mlp(m, "expert", m.expert_ffn):
+    for p in _mlp(m, "expert", m.expert_ffn, m.expert_bias):
         yield Param(p.name, (m.experts, *p.shape), None if p.tp_dim is None else p.tp_dim + 1, p.matrix, routed=True)
 
 
 def layer_params(model: Model, moe: bool) -> tuple[Param, ...]:
     norms = (Param(f"norm {i}", (model.hidden,)) for i in range(model.norms_per_layer))
-    return (*_attention(model), *(_moe(model) if moe else _mlp(model, "mlp", model.ffn)), *norms)
+    return (*_attention(model), *(_moe(model) if moe else _mlp(model, "mlp", model.ffn, model.mlp_bias)), *norms)
 
 
 def embedding_params(model: Model) -> tuple[Param, ...]:

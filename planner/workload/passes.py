@@ -1,6 +1,6 @@
 """From a block's ops to the steps of its forward, recompute and backward passes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from planner.spec.scenario import Scenario
@@ -18,27 +18,30 @@ class Passes(NamedTuple):
 
 def pairs_microbatches(scenario: Scenario) -> bool:
     """Whether `ep_overlap` hides one microbatch's exchanges behind another's work, rather than using chunks."""
-    by_pairs = scenario.stack.habits.ep_overlap_by == "microbatches" and scenario.layout.schedule in (
-        "1f1b",
-        "interleaved",
-    )
-    return scenario.stack.ep_overlap and scenario.layout.ep > 1 and (by_pairs or scenario.layout.schedule == "dualpipe")
+    stack, layout = scenario.stack, scenario.layout
+    by_pairs = stack.habits.ep_overlap_by == "microbatches" and layout.schedule in ("1f1b", "interleaved")
+    return stack.ep_overlap and layout.ep > 1 and (by_pairs or layout.schedule == "dualpipe")
 
 
-def _fates(ops: Sequence[Op], policy: Policy, stops_early: bool) -> list[tuple[bool, float]]:
-    """For each op: whether it runs again, and the bytes that it keeps from the forward pass."""
-    if policy == "full":
-        fates = [(True, 0.0) for _ in ops]
-    elif policy == "per-op":  # torchtitan saves attention, what was communicated, and every other matmul
-        matmuls = [i for i, op in enumerate(ops) if op.role == "matmul"]
-        saved = {*matmuls[::2], *(i for i, op in enumerate(ops) if op.role in ("costly", "exchange"))}
-        fates = [(False, op.output) if i in saved else (True, 0.0) for i, op in enumerate(ops)]
-    else:
+def _per_op(ops: Sequence[Op]) -> Iterator[float]:
+    """torchtitan's policy saves attention, what was communicated, and every other matmul."""
+    seen = 0
+    for op in ops:
+        redone = sum(width for i, width in enumerate(op.matmuls, seen) if i % 2) / sum(op.matmuls) if op.matmuls else 1
+        seen += len(op.matmuls)
+        yield 0 if op.role in ("costly", "exchange") else redone
+
+
+def _fates(ops: Sequence[Op], policy: Policy, stops_early: bool) -> list[tuple[float, float]]:
+    """For each op: the share of it that runs again, and the bytes that it keeps from the forward pass."""
+    if policy not in ("full", "per-op"):
         again = [policy != "none" and not set(op.modules).isdisjoint(policy) for op in ops]
         return [(redo, 0.0 if redo else op.keeps) for op, redo in zip(ops, again, strict=True)]
+    shares = [1.0] * len(ops) if policy == "full" else list(_per_op(ops))
+    fates = [(share, (1 - share) * op.output) for op, share in zip(ops, shares, strict=True)]
     if stops_early:  # PyTorch's checkpoint stops once it has every tensor that the backward pass needs
         last = max(i for i, op in enumerate(ops) if op.keeps or op.role == "exchange")
-        fates[last + 1 :] = [(False, kept) for _, kept in fates[last + 1 :]]
+        fates[last + 1 :] = [(0, kept) for _, kept in fates[last + 1 :]]
     return fates
 
 
@@ -48,11 +51,12 @@ def lay_out(ops: Sequence[Op], policy: Policy, scenario: Scenario, input_bytes: 
     before, stack = input_bytes, scenario.stack
     chunks = stack.habits.ep_chunks if stack.ep_overlap and not pairs_microbatches(scenario) else 1
     for op, (again, kept) in zip(ops, _fates(ops, policy, stack.habits.recompute_stops_early), strict=True):
-        held = op.keeps if again else kept
+        remade = again * op.keeps
         forward.append((op, _holding(op.forward, before + max(op.output, kept) + op.workspace, kept)))
         if again:
-            recompute.append((op, _holding(op.forward, before + max(op.output, held), held)))
-        backward.append((op, _holding(op.backward, before + op.output + op.workspace, -held)))
+            steps = tuple(piece(step, 1 / again) for step in op.forward)
+            recompute.append((op, _holding(steps, before + max(op.output, remade), remade)))
+        backward.append((op, _holding(op.backward, before + op.output + op.workspace, -kept - remade)))
         before = op.output
     return Passes(
         (Hold(input_bytes), *_in_chunks(forward, chunks)),

@@ -6,7 +6,7 @@ from typing import Literal
 
 from planner.mesh.mesh import Axis
 
-Traffic = Literal["copy", "elementwise", "cast", "routing", "scores", "loss"]
+Traffic = Literal["copy", "elementwise", "cast", "routing", "score", "loss", "bias"]
 Collective = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send", "dispatch"]
 
 
@@ -55,7 +55,7 @@ class Sweep:
     name: str
     bytes: float
     traffic: Traffic = "elementwise"
-    launches: int = 1
+    launches: float = 1
     routed: bool = False
 
 
@@ -142,11 +142,12 @@ class Op:
     output: float = 0
     keeps: float = 0  # of its results, what the backward pass needs
     modules: tuple[str, ...] = ()  # the `training.recompute` modules that run it again
-    role: Literal["", "matmul", "costly", "exchange", "shared"] = ""
+    role: Literal["", "costly", "exchange", "shared"] = ""
     workspace: float = 0
+    matmuls: tuple[float, ...] = ()  # the widths of the linear layers that this one fuses
 
 
-def piece(step: Step, pieces: int) -> Step:
+def piece(step: Step, pieces: float) -> Step:
     """One of `pieces` equal parts of a step, cut along its tokens."""
     match step:
         case Gemm():

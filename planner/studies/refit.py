@@ -1,0 +1,72 @@
+"""Refit everything that ships, from the measurements and the assumed starting values alone.
+
+Run it as `make refit`. It rewrites hardware/fitted and scenarios/fitted, and reads neither's constants.
+"""
+
+import statistics
+import sys
+from collections.abc import Sequence
+
+import tomli_w
+
+from planner.sim import interval
+from planner.spec.catalog import data_path
+from planner.spec.files import Tree, merged, write_text
+from planner.spec.profiles import CONSTANTS_FILE, CURVES_FILE
+from planner.studies.constants import Constant, as_tree, register
+from planner.studies.curves import ShippedFit, rounded
+from planner.studies.fitting import Fitter
+from planner.studies.runs import FOLDS, Run, fold_of, read_runs
+from planner.studies.scoring import half_widths
+from planner.studies.validation import FOLDS_FILE, held_out
+
+FAMILY_NOISE = 0.06
+
+
+def _write(relative: str, what: str, tree: Tree) -> None:
+    write_text(data_path(relative), f"# {what}\n# Written by `make refit`; do not edit.\n\n{tomli_w.dumps(tree)}")
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def _starting_values(runs: Sequence[Run]) -> dict[Constant, float]:
+    constants = (*register("time"), *register("memory"))
+    return {c: next(c.value(run.scenario) for run in runs if c.applies(run.scenario)) for c in constants}
+
+
+def refit() -> None:
+    curves = ShippedFit()
+    runs = read_runs(fit=curves.tree)
+    start, fitter = _starting_values(runs), Fitter(FAMILY_NOISE, _say)
+    folds = [start | fitter.fit([run for run in runs if fold_of(run.family) != fold]) for fold in range(FOLDS)]
+    constants = as_tree(start | fitter.fit(runs))
+    unseen = held_out(runs, folds, lambda _: None)
+    curves.newton_schulz(constants)  # its share of the GEMM rate depends on the fitted sustained clock
+
+    timed = [run.scenario for run in runs if "time" in run.score]
+    intervals = {
+        "traits": sorted({trait for scenario in timed for trait in interval.traits(scenario)}),
+        "half_width": {kind: rounded(width) for kind, width in half_widths(unseen).items()},
+        "largest": {
+            name: max(interval.sizes(scenario)[name] for scenario in timed) for name in interval.sizes(timed[0])
+        },
+    }
+    families = [sorted({run.family for run in runs if fold_of(run.family) == fold}) for fold in range(FOLDS)]
+    tables = [merged({"held_out": names}, as_tree(values)) for names, values in zip(families, folds, strict=True)]
+    _write(CURVES_FILE, "Curves fitted to hardware/microbench.", curves.tree)
+    _write(CONSTANTS_FILE, "Constants fitted to all of scenarios/measured/runs.jsonl.", constants)
+    _write(FOLDS_FILE, "For each fold, the families held out and the constants fitted to the rest.", {"fold": tables})
+    _write(
+        interval.INTERVALS_FILE,
+        "The cross-validated log error of 80% of the timed runs, and what those runs cover.",
+        intervals,
+    )
+    for what, fits in curves.errors.items():
+        error = statistics.fmean([fit.after for fit in fits], weights=[fit.rows for fit in fits])
+        print(f"{what}: {sum(fit.rows for fit in fits)} rows, mean error {error:.1%}")
+
+
+if __name__ == "__main__":
+    refit()
