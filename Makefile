@@ -3,7 +3,7 @@ VENV := .venv
 ORACLE := .venv-oracle
 PIP := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test lint oracle bench clean
+.PHONY: run test lint oracle refit bench clean
 
 run: $(VENV)/.run
 	@$(VENV)/bin/planner run composer-2.5
@@ -20,6 +20,9 @@ lint: $(VENV)/.lint
 # PyTorch and transformers as independent checks, in an environment of their own.
 oracle: $(ORACLE)/.ready
 	$(ORACLE)/bin/python -m pytest -q tests/oracle
+
+refit: $(VENV)/.run
+	$(VENV)/bin/python -m planner.studies.refit
 
 bench: $(VENV)/.run
 	$(VENV)/bin/python benchmarks/speed.py

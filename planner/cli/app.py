@@ -8,10 +8,11 @@ from typing import Annotated
 import typer
 
 import planner
+from planner.cli import measured
 from planner.cli.options import AsJson, Force, ScenarioName, Settings, answer, load
 from planner.mesh.comparison import both_ways
 from planner.sim.timeline import timeline
-from planner.spec.files import refuse_to_replace, write_text
+from planner.spec.files import check_writable, write_text
 from planner.views import catalog
 from planner.views.mesh import mesh_screen
 from planner.views.run import optimizer_screen, run_screen
@@ -124,8 +125,10 @@ def init(
     if file is None:
         print(text, end="", flush=True)
         return
-    if file.suffix.lower() != ".toml":
-        raise planner.ScenarioError(f"{file}: the starter is TOML, so the name must end in .toml.")
-    refuse_to_replace(file, force)
+    check_writable(file, ".toml", force)
     write_text(file, text)
     print(f"Wrote {file}. Next: planner run {file}")
+
+
+app.command()(measured.validate)
+app.command()(measured.calibrate)

@@ -1,7 +1,8 @@
 """The arguments that commands share, and the two forms of an answer."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 import typer
@@ -27,3 +28,14 @@ def answer(as_json: bool, tree: dict[str, Any], screen: Callable[[], RenderableT
         print(json.dumps({"format": FORMAT} | tree, indent=2, allow_nan=False), flush=True)
     else:
         console().print(screen())
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """A line that says how far the work is, on standard error and only if that is a terminal."""
+    errors = console(stderr=True)
+    if not errors.is_terminal:
+        yield lambda _: None
+        return
+    with errors.status("reading") as status:
+        yield status.update

@@ -46,8 +46,8 @@ def _traffic(
             to[fabric.neighbour(other_unit, False)] += size * peers / n * same_rail
             to[fabric.neighbour(other_unit, True)] += size * peers / n * (1 - same_rail)
     elif routing:  # once to each other domain, along the rail, and on from there to each rank over NVLink
-        each_domain = size * routing.reaches(m / n)
-        to[1] += size * routing.reaches(1 / n) * n * (m - 1) / m
+        each_domain = size * routing.reaches(m / n) * (1 + (routing.skew - 1) / math.sqrt(m))  # m loads even out
+        to[1] += size * routing.reaches(1 / n) * routing.skew * n * (m - 1) / m
         to[near] += each_domain * (u - m) / m
         to[far] += each_domain * (n - u) / m
     else:  # rings, one for each NIC that the group has: one hop in m leaves the domain, and one in u the unit

@@ -49,15 +49,19 @@ class Group:
             ranks = [base + step * stride for step in range(size) for base in ranks]
         return ranks
 
+    def aligns(self, enclosure: int) -> bool:
+        """With `enclosure` consecutive ranks to a box, whether every group has the same share of each of its boxes."""
+        edges = (edge for size, stride in self.axes for edge in (stride, size * stride))
+        return all(edge % enclosure == 0 or enclosure % edge == 0 for edge in edges)
+
     def fewest_together(self, enclosure: int, gpus: int) -> int:
-        """With `enclosure` consecutive ranks to a box, the fewest members that any group has in one of its boxes."""
-        if gpus <= enclosure or not self.axes:
+        """The fewest members that any group has in one of its boxes."""
+        if gpus <= enclosure:
             return self.size
-        edges = [edge for size, stride in self.axes for edge in (stride, size * stride)]
-        if all(edge % enclosure == 0 or enclosure % edge == 0 for edge in edges):
+        if self.aligns(enclosure):
             return math.prod(min(size, max(1, enclosure // stride)) for size, stride in self.axes)
         import numpy as np
 
-        ranks = np.arange(min(gpus, math.lcm(edges[-1], enclosure)))
+        ranks = np.arange(min(gpus, math.lcm(math.prod(self.axes[-1]), enclosure)))
         first = ranks - sum(ranks // stride % size * stride for size, stride in self.axes)
         return int(np.unique(first * len(ranks) + ranks // enclosure, return_counts=True)[1].min())

@@ -85,7 +85,7 @@ class Costs:
             seconds = self.kernels.gemm_s(g.m, g.n, g.k, g.dtype, g.groups, g.out_bytes, tuning.gemm_efficiency)
             return Price(seconds, launch_s, g.flops, "attention" if g.name == "attention" else "gemm")
         looped = self.stack.habits.looped_experts and not self.stack.fused_moe
-        scale = tuning.fused_expert_efficiency if self.stack.fused_moe else tuning.expert_efficiency
+        scale = tuning.expert_efficiency * (tuning.looped_efficiency if looped else 1)
         seconds = self.kernels.grouped_gemm_s(g.m, g.n, g.k, g.dtype, g.groups, g.out_bytes, looped, scale)
         launch_s += looped * (g.groups - 1) * self._host_s(tuning.expert_launch_us, routed=True)
         return Price(seconds, launch_s, g.flops, "experts")
@@ -127,6 +127,7 @@ class Costs:
         )
         counts: list[tuple[Hashable, float]] = [(("sent", e.name), cost.sent_bytes), (("calls", e.name), 1)]
         counts += [(("alone", e.name), cost.seconds), *((("link", link), s) for link, s in cost.link_s.items())]
+        sms *= self.tuning.dispatch_drag if e.collective == "dispatch" else 1
         load = tuple((link, s / cost.seconds) for link, s in cost.link_s.items())
         account = ACCOUNTS.get(e.axes[0], "dp")
         return Task(

@@ -58,6 +58,13 @@ def warnings(job: Job, memory: Memory) -> Iterator[str]:
         yield "No sparse-attention kernel has been measured: it is costed at the rate of dense attention."
     if layout.tp > scenario.system.gpus_per_domain:
         yield f"layout.tp = {layout.tp} is wider than an NVLink domain of {scenario.system.gpus_per_domain} GPUs."
+    domain = scenario.system.gpus_per_domain
+    if uneven := [
+        axis
+        for axis, group in job.mesh.groups.items()
+        if axis not in ("dp", "world") and job.mesh.gpus > domain and not group.aligns(domain)
+    ]:
+        yield f"The {', '.join(uneven)} groups lie unevenly across NVLink domains; each is costed as the worst."
     if layout.cp_mode == "all-to-all" and model.heads // layout.tp % layout.cp:
         yield f"All-to-all CP pads a rank's {model.heads // layout.tp} heads to a multiple of cp = {layout.cp}."
     if layout.sharding == "fsdp" and layout.expert_split == "rows" and model.experts:

@@ -1,6 +1,7 @@
 """One training step, simulated: the microbatches, and then the optimizer."""
 
-from dataclasses import dataclass
+import copy
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import simpy
@@ -13,6 +14,7 @@ from planner.sim.passes import Passes
 from planner.sim.pipeline import Outcome, Pipeline
 from planner.sim.replay import Replays
 from planner.sim.unfolded import every_rank
+from planner.spec.scenario import Scenario
 from planner.workload.blocks import Block, Blocks
 
 
@@ -36,6 +38,12 @@ class Simulation:
         passes = Passes(self.costs, skip=self.shorten and not self.unfolded)
         replays = None if self.unfolded else Replays(passes, options.record)
         self.pipeline = Pipeline(passes, self.blocks, self._ranks, replays)
+
+    def reweighed(self, scenario: Scenario) -> "Simulation":
+        """The same timeline, for a scenario that differs only in the memory that is added to its ledgers."""
+        other = copy.copy(self)
+        other.job = replace(self.job, scenario=scenario)
+        return other
 
     def _ranks(self, env: simpy.Environment) -> list[Rank]:
         if self.unfolded:

@@ -81,6 +81,8 @@ def peak_memory(simulation: Simulation) -> Memory:
     """The ledger's peak on the fullest rank, in the microbatches or in the optimizer step."""
     job, moments = simulation.job, []
     system, tuning = job.scenario.system, job.scenario.stack.tuning
+    ragged = job.scenario.training.routing == "natural" and job.scenario.layout.ep > 1
+    slack = tuning.slack + tuning.ragged_slack * ragged
     for tally, (rank, _) in zip(simulation.microbatches.tallies, simulation.optimizer, strict=True):
         state = simulation.resident(rank.stage)
         in_passes = {name: tally.get(("peak", name), 0) for name in LIVE_MEMORY}
@@ -91,7 +93,7 @@ def peak_memory(simulation: Simulation) -> Memory:
             live = {name: max(0.0, state.get(name, 0) + moving[name]) / GIB for name in LIVE_MEMORY}
             used = max(0.0, sum(moving.values()))
             stranded = tuning.pool_share * max(0.0, pools - used)
-            moments.append((live | {"slack": (stranded + tuning.slack * used) / GIB}, rank.stage))
+            moments.append((live | {"slack": (stranded + slack * used) / GIB}, rank.stage))
     breakdown, stage = max(moments, key=lambda moment: sum(moment[0].values()))
     reserved = sum(breakdown.values())
     breakdown["runtime"] = system.context_gib + system.communicator_gib * _communicators(job)

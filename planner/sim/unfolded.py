@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 import simpy
 
-from planner.machine.collectives import Placement, link_bytes, timed
+from planner.machine.collectives import link_bytes, timed
 from planner.sim.costs import Costs, Destination
 from planner.sim.engine import Rank, Task
 from planner.sim.sharing import Load, Sharing
@@ -44,9 +44,7 @@ class Cluster:
         """The members, time alone and load of the group that `rank` is in."""
         if (exchange, rank) not in self._prices:
             members = self.mesh.group(exchange.axes).members(rank)
-            places = [self.fabric.place(member) for member in members]
-            domains, units = Counter(p.domain for p in places), Counter(p.unit for p in places)
-            where = Placement(len(members), min(domains.values()), min(units.values()))
+            where = self.costs.placement(exchange.axes)
             _, carried = link_bytes(self.fabric, exchange.collective, exchange.bytes, where, exchange.routing)
             rates = self.fabric.bytes_per_s
             wire_s = {link: size / rates[link] / self.health(link, members) for link, size in carried.items()}

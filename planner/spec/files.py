@@ -94,7 +94,12 @@ def flattened(tree: Tree, prefix: str = "") -> Tree:
     return flat
 
 
-def refuse_to_replace(path: Path, force: bool) -> None:
+def check_writable(path: Path, ending: str, force: bool) -> None:
+    """Refuse, before any work is done, a name that could not be read back or that would replace a file unasked."""
+    if path.suffix.lower() != ending:
+        raise ScenarioError(f"{path}: the name must end in {ending}.")
+    if not os.path.isdir(path.parent):  # noqa: PTH112 - false, not an error, for an impossible name
+        raise ScenarioError(f"{path}: cannot be written: there is no folder {path.parent}.")
     if os.path.lexists(path) and not force:
         raise ScenarioError(f"{path}: already exists. Choose another name, or add --force to replace it.")
 

@@ -18,6 +18,7 @@ class Habits(Table):
     keeps_expert_output: Flag
     looped_experts: Flag
     fsdp_copies: Flag
+    tp_regathers: Flag
     ep_overlap_by: Annotated[Literal["chunks", "microbatches"], NAME]
     ep_chunks: Annotated[int, whole(2, 16)]
     loss_chunk_tokens: Annotated[int, whole(1, 2**24)]
@@ -43,17 +44,21 @@ class Tuning(Table):
     full_loss_passes: Factor
     fused_loss_passes: Factor
     chunked_loss_passes: Factor
+    layout_passes: Factor
+    in_flight_sort_share: Factor
+    dispatch_drag: Annotated[float, real(0, 4)]
     bias_passes: Factor
     gemm_efficiency: Factor
     attention_efficiency: Factor
     softmax_width: Amount
     expert_efficiency: Factor
-    fused_expert_efficiency: Factor
+    looped_efficiency: Factor
     routing_spread: Annotated[float, real(0, 10)]
     full_loss_bytes: Amount
     fused_loss_bytes: Amount
     score_bytes: Amount
     pool_share: Annotated[float, real(0, 1)]
+    ragged_slack: Annotated[float, real(0, 10)]
     slack: Annotated[float, real(0, 10)]
     workspace_gib: Amount
 

@@ -55,6 +55,10 @@ class Fitted(NamedTuple):
     after: float
 
 
+def bounds(key: str) -> tuple[float, float]:
+    return BOUNDS.get(".".join(key.split(".")[-2:])) or BOUNDS[key.rpartition(".")[2]]
+
+
 def rounded(value: float) -> float:
     return float(f"{value:.4g}")
 
@@ -69,8 +73,7 @@ def with_curves(system: System, values: dict[str, float]) -> System:
 def fit(systems: dict[str, System], keys: Sequence[str], timings: Sequence[Timing], pull: float = 0.02) -> Fitted:
     """Least squares on log time, robust to outliers, with each constant pulled toward its present value."""
     current = flattened(systems[timings[0].system].curves.model_dump())
-    limits = [BOUNDS.get(".".join(key.split(".")[-2:])) or BOUNDS[key.rpartition(".")[2]] for key in keys]
-    low, high = np.log([*limits, (0.5, 30)]).T  # the last constant is the benchmark's own, and is not kept
+    low, high = np.log([*map(bounds, keys), (0.5, 30)]).T  # the last constant is the benchmark's own, and is not kept
     start = np.clip(np.log([*(max(current[key], 1e-3) for key in keys), 2]), low + 1e-6, high - 1e-6)
     names = {timing.system for timing in timings}
 
@@ -138,6 +141,14 @@ class ShippedFit:
         fit = merged(self.tree, self.constants)
         tables = {name: profiles.profile("system", name, "system", fit) for name in catalog.names("system")}
         return {name: validate(System, table, name) for name, table in tables.items()}
+
+    def summary(self) -> dict[str, tuple[int, float]]:
+        """For each kind of measurement, its rows and the fitted curves' mean error on them."""
+        sizes = {what: [fit.rows for fit in fits] for what, fits in self.errors.items()}
+        return {
+            what: (sum(sizes[what]), statistics.fmean([fit.after for fit in fits], sizes[what]))
+            for what, fits in self.errors.items()
+        }
 
     def _keep(self, name: str, values: dict[str, float]) -> None:
         for key, value in values.items():

@@ -24,13 +24,13 @@ from planner.studies.curves import rounded
 from planner.studies.runs import Run
 from planner.studies.workers import each
 
-ROUNDS: dict[Target, tuple[float, ...]] = {"time": (1.0, 0.7, 0.4, 0.2, 0.1), "memory": (2.0, 0.3)}  # longest log steps
+ROUNDS: dict[Target, tuple[float, ...]] = {"time": (1.0, 0.7, 0.3, 0.1), "memory": (2.0, 0.3)}  # longest log steps
 NUDGE = 0.1  # of a log constant, to find a slope
 SMOOTH = 0.02  # errors under this count by their square, and larger ones by their size
 EDGE = 0.03  # how sharply a run near capacity turns from fitting to not
 FAR = 0.4  # a run this far from capacity, in log terms, says nothing about where the edge lies
 MISLABEL = 0.5  # what one wrong fit verdict costs, in units of a family's typical error
-SHAPES_OPS = ("tuning.routing_spread", "tuning.router_launches")
+SHAPES_OPS = ("tuning.routing_spread", "tuning.router_launches", "tuning.in_flight_sort_share")
 
 
 class Probe(NamedTuple):
@@ -66,14 +66,19 @@ def _probe_time(run: Run) -> Probe:
 
 
 def _probe_memory(run: Run) -> Probe:
-    def sizes(scenario: Scenario) -> dict[str, float]:
-        memory = peak_memory(Simulation(legal_job(scenario)))
+    simulation, stack = Simulation(legal_job(run.scenario)), run.scenario.stack
+    loss = "tuning.fused_loss_bytes" if stack.loss == "fused" else "tuning.full_loss_bytes"
+    on_the_ledger = (loss, "tuning.score_bytes") if stack.attention == "unfused" else (loss,)
+
+    def sizes(scenario: Scenario, key: str = "") -> dict[str, float]:
+        again = Simulation(legal_job(scenario)) if key in on_the_ledger else simulation.reweighed(scenario)
+        memory = peak_memory(again if key else simulation)
         measured = run.measured.memory if "memory" in run.score else {}
         ratios = {key: getattr(memory, key) / value for key, value in measured.items()}
         return ratios | ({"fit": memory.peak_gib / memory.capacity_gib} if "fit" in run.score else {})
 
     before = {key: ratio for key, ratio in sizes(run.scenario).items() if key != "fit" or abs(math.log(ratio)) < FAR}
-    after = {c: sizes(scenario) for c, scenario in _nudged(run.scenario, "memory").items()} if before else {}
+    after = {c: sizes(scenario, c.key) for c, scenario in _nudged(run.scenario, "memory").items()} if before else {}
     slopes = {key: {c: _slope(ratio, ratios[key]) for c, ratios in after.items()} for key, ratio in before.items()}
     return Probe({key: math.log(ratio) for key, ratio in before.items()}, slopes)
 
@@ -126,6 +131,11 @@ class Fitter:
         family_size = Counter(run.family for run, key, _ in rows if key != "fit")
         weights = np.array([0 if key == "fit" else 1 / family_size[run.family] / self.noise for run, key, _ in rows])
         sides = np.array([(1 if run.measured.fits else -1) * (key == "fit") for run, key, _ in rows])
+        # Within a family the cluster and the software are the same, so differences between its runs say the most.
+        families = np.array([run.family for run, _, _ in rows])
+        same = (families[:, None] == families) * (weights > 0)
+        contrast = (np.eye(len(rows)) - same / np.maximum(1, same.sum(axis=1))[:, None]) * (weights > 0)[:, None]
+        within = weights * np.sqrt(same.sum(axis=1)) / 2
         origin, here = np.log(list(start.values())), np.log([now[c] for c in start])
         low, high = np.log([(c.low, c.high) for c in start]).T
         spread = (high - low) / 4
@@ -135,8 +145,14 @@ class Fitter:
             scale = np.maximum(1 + (np.abs(slopes) * (grown - 1)).sum(axis=1), 0.05)
             miss = levels + np.log(scale)
             size, wrong, drift = np.hypot(miss, SMOOTH), expit(sides * miss / EDGE), (here + step - origin) / spread
-            leaning = weights * miss / size + MISLABEL * sides * wrong * (1 - wrong) / EDGE
-            total = weights @ size + MISLABEL * wrong.sum() + drift @ drift / 2
+            apart = contrast @ miss
+            gap = np.hypot(apart, SMOOTH)
+            leaning = (
+                contrast.T @ (within * apart / gap)
+                + weights * miss / size
+                + MISLABEL * sides * wrong * (1 - wrong) / EDGE
+            )
+            total = within @ gap + weights @ size + MISLABEL * wrong.sum() + drift @ drift / 2
             return float(total), (leaning / scale) @ (slopes * grown) + drift / spread
 
         limits = [(max(min(a, 0), -reach), min(max(b, 0), reach)) for a, b in zip(low - here, high - here, strict=True)]

@@ -3,7 +3,6 @@
 Run it as `make refit`. It rewrites hardware/fitted and scenarios/fitted, and reads neither's constants.
 """
 
-import statistics
 import sys
 from collections.abc import Sequence
 
@@ -63,9 +62,8 @@ def refit() -> None:
         "The cross-validated log error of 80% of the timed runs, and what those runs cover.",
         intervals,
     )
-    for what, fits in curves.errors.items():
-        error = statistics.fmean([fit.after for fit in fits], weights=[fit.rows for fit in fits])
-        print(f"{what}: {sum(fit.rows for fit in fits)} rows, mean error {error:.1%}")
+    for what, (rows, error) in curves.summary().items():
+        print(f"{what}: {rows} rows, mean error {error:.1%}")
 
 
 if __name__ == "__main__":

@@ -51,9 +51,9 @@ class AttentionOps:
         b, model = self.b, self.model
         width = self.q_width + self.kv_width
         rotated = b.tokens * (self.q_width + self.key_heads * model.qk_dim)
-        qkv = b.linear("qkv", b.tokens, model.hidden, width, "column", keep=False)
+        qkv = b.linear("qkv", b.tokens, model.hidden, width, "column")
         parts = (self.q_width, self.key_heads * model.qk_dim, self.key_heads * model.v_dim)
-        ops = [replace(qkv, keeps=qkv.output - (rotated * BF16 if model.qk_norm == "none" else 0), matmuls=parts)]
+        ops = [replace(qkv, keeps=qkv.keeps - (rotated * BF16 if model.qk_norm == "none" else 0), matmuls=parts)]
         if model.qk_norm != "none":
             ops.append(b.norm("qk norm", rotated, 0))
         ops.append(self._rotary(rotated, rotated, ()))
@@ -140,8 +140,9 @@ class AttentionOps:
             qk, v = sparse if model.index_heads else (model.qk_dim, model.v_dim)
             dtype = "fp8" if b.stack.fp8_attention else "bf16"
             kernel = Attention("attention", queries, self.keys / blocks, qk, v, dtype)
-            forward = (*b.cast(b.tokens * (self.q_width + self.kv_width) / blocks, dtype), kernel)
-            backward = (*b.cast(output / BF16 / blocks, dtype), replace(kernel, backward=True))
+            layout = Sweep("attention layout", output / blocks, "layout")
+            forward = (*b.cast(b.tokens * (self.q_width + self.kv_width) / blocks, dtype), kernel, layout)
+            backward = (*b.cast(output / BF16 / blocks, dtype), layout, replace(kernel, backward=True), layout)
         if blocks > 1:
             size = b.tokens * self.kv_width * BF16
             forward, backward = self._ring(forward, size, output), self._ring(backward, 2 * size, output + size)

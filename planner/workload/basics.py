@@ -61,9 +61,10 @@ class Basics:
         weight_grad = Gemm(name, out, inner, tokens, dtype, out_bytes=self.grad_bytes, weight_grad=True)
         ahead: Steps = (forward,)
         back: Steps = (input_grad, weight_grad)
-        inputs, outputs = tokens * inner, tokens * out
+        inputs, outputs, gathered = tokens * inner, tokens * out, 0.0
         if self.tp > 1 and parallel == "column":
             ahead, back = self._column(forward, input_grad, weight_grad, inputs * BF16)
+            gathered = inputs * ELEMENT_BYTES[dtype] * (1 - self.own_tokens / self.tokens)
             inputs *= self.own_tokens / self.tokens
         elif self.tp > 1 and parallel == "row":
             ahead, back = self._row(forward, input_grad, weight_grad, outputs * BF16)
@@ -73,7 +74,7 @@ class Basics:
             (*self.cast(inputs, dtype), *weight, *ahead),
             (*self.cast(outputs, dtype), *weight, *back),
             output=outputs * BF16,
-            keeps=outputs * BF16 * keep,
+            keeps=outputs * BF16 * keep + (0 if self.stack.habits.tp_regathers else gathered),
             modules=modules,
             role="costly" if self.tp > 1 and parallel == "row" else "",
             matmuls=(out,),
@@ -83,19 +84,19 @@ class Basics:
         return Exchange(f"tp {collective.replace('_', '-')}", collective, ("tp",), size)
 
     def _column(self, forward: Gemm, input_grad: Gemm, weight_grad: Gemm, size: float) -> tuple[Steps, Steps]:
-        """The input's gradient is reduced beside the weight's GEMM, with or without `tp_overlap`."""
+        """Megatron reduces the input's gradient beside the weight's GEMM, with or without `tp_overlap`."""
         if not self.layout.sequence_parallel:
             return (forward,), (input_grad, Start("tp", self.tp_exchange("all_reduce", size)), weight_grad, Wait("tp"))
         gather, scatter = self._gather(size, forward.dtype), self.tp_exchange("reduce_scatter", size)
         back = (Start("tp", gather), input_grad, Wait("tp"), Start("tp", scatter), weight_grad, Wait("tp"))
-        return self._gather_into(gather, forward), back
+        if self.stack.habits.tp_regathers:
+            return self._gather_into(gather, forward), back
+        return self._gather_into(gather, forward), (*self._scatter_from(input_grad, scatter), weight_grad)
 
     def _row(self, forward: Gemm, input_grad: Gemm, weight_grad: Gemm, size: float) -> tuple[Steps, Steps]:
         if not self.layout.sequence_parallel:
             return (forward, self.tp_exchange("all_reduce", size)), (input_grad, weight_grad)
-        scatter = self.tp_exchange("reduce_scatter", size)
-        one, rest = self._slices(forward)
-        ahead = (one, Start("tp", scatter), rest, Wait("tp")) if self.stack.tp_overlap else (forward, scatter)
+        ahead = self._scatter_from(forward, self.tp_exchange("reduce_scatter", size))
         return ahead, (*self._gather_into(self._gather(size, forward.dtype), input_grad), weight_grad)
 
     def _gather(self, size: float, dtype: str) -> Exchange:
@@ -103,7 +104,17 @@ class Basics:
 
     def _gather_into(self, gather: Exchange, gemm: Gemm) -> Steps:
         one, rest = self._slices(gemm)
-        return (Start("tp", gather), rest, Wait("tp"), one) if self.stack.tp_overlap else (gather, gemm)
+        steps = (Start("tp", gather), rest, Wait("tp"), one) if self.stack.tp_overlap else (gather, gemm)
+        return (*self._reorder(gather), *steps)
+
+    def _scatter_from(self, gemm: Gemm, scatter: Exchange) -> Steps:
+        one, rest = self._slices(gemm)
+        steps = (one, Start("tp", scatter), rest, Wait("tp")) if self.stack.tp_overlap else (gemm, scatter)
+        return (*steps, *self._reorder(scatter))
+
+    def _reorder(self, exchange: Exchange) -> Steps:
+        """DTensor cuts along the sequence, which is not the outermost dimension, so each exchange needs a copy."""
+        return () if self.stack.habits.tp_regathers else (Sweep("tp reorder", 2 * exchange.bytes, "copy"),)
 
     def _slices(self, gemm: Gemm) -> tuple[Gemm, Gemm]:
         """Overlap cuts a GEMM into one slice for each rank; all but one run beside the exchange."""

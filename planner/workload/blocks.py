@@ -139,8 +139,12 @@ class Blocks:
         ahead, back = (*head.forward, forward), (backward, *head.backward)
         if stack.loss == "chunked":
             chunks = min(MAX_LOSS_CHUNKS, math.ceil(b.tokens / stack.habits.loss_chunk_tokens))
+            summed = 4 * vocab * model.hidden * b.fsdp  # the head's gradient, added up in FP32 over the chunks
             both = tuple(piece(step, chunks) for step in (*ahead, *back)) * chunks
-            return [b.norm("norm", b.residual / BF16, BF16), Op(both, (), 0, b.residual, workspace=live / chunks)]
+            return [
+                b.norm("norm", b.residual / BF16, BF16),
+                Op(both, (), 0, b.residual, workspace=live / chunks + summed),
+            ]
         return [b.norm("norm", b.residual / BF16, BF16), Op(ahead, back, 0, live / 2, workspace=live / 2)]
 
     def _head(self) -> Block:

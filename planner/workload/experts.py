@@ -48,7 +48,8 @@ class ExpertOps:
         self.tokens = basics.tokens / basics.tp
         self.rows = self.tokens * self.model.top_k * self.skew * self.etp
         self.local_experts = self.model.experts // self.ep
-        self.routing = Routing(self.model.experts, self.model.top_k, self.model.expert_groups, self.model.top_groups)
+        model = self.model
+        self.routing = Routing(model.experts, model.top_k, model.expert_groups, model.top_groups, self.skew)
         self.direct = self.stack.dispatcher != "all-to-all" and self.ep > 1  # a token goes to a rank once
 
     def ops(self) -> list[Op]:
@@ -77,20 +78,26 @@ class ExpertOps:
     def _move(self, name: str, rows_in: float, rows_out: float, keeps: float = 0, routed: bool = True) -> Op:
         """Gather rows into a new order. Its gradient scatters them back."""
         row = self.model.hidden * BF16
-        sweep = (Sweep(name, (rows_in + rows_out) * row, "routing", launches=3, routed=routed),)
+        moved = Sweep(name, (rows_in + rows_out) * row, "routing", launches=3, routed=routed)
+        in_flight = self.direct and self.stack.dispatcher == "hybridep"
+        sweep = (
+            replace(moved, bytes=moved.bytes * self.stack.tuning.in_flight_sort_share, launches=1)
+            if in_flight
+            else moved,
+        )
         return Op(sweep, sweep, rows_out * row, keeps, MOE)
 
     def _exchange(self, name: str, back: str, narrow_forward: bool) -> list[Op]:
         """Tokens go to their experts in the GEMMs' precision where the dispatcher can; sums come back in BF16."""
         if self.ep == 1:
             return []
-        wide = self.tokens * self.skew * self.model.hidden * BF16
+        wide = self.tokens * self.model.hidden * BF16
         narrow = wide * max(1, ELEMENT_BYTES[self.b.dtype]) / BF16 if self.direct else wide
 
         def exchange(label: str, size: float) -> Steps:
             if self.direct:
                 return (Exchange(label, "dispatch", ("ep",), size, self.routing),)
-            return (Exchange(label, "all_to_all", ("ep",), size * self.model.top_k),)
+            return (Exchange(label, "all_to_all", ("ep",), size * self.model.top_k * self.skew),)
 
         sizes = (narrow, wide) if narrow_forward else (wide, narrow)
         output = self._received() * self.model.hidden * BF16
@@ -115,20 +122,15 @@ class ExpertOps:
             ops.append(self._move("permute", self.tokens, self.tokens * self.model.top_k, routed=False))
         ops += self._exchange("ep dispatch", "ep combine", narrow_forward=True) + self._across_etp(gather=True)
         arrived = self._received() * self.etp if self.ep > 1 else self.tokens
-        sort = self._move("permute", arrived, self.rows, self.rows * self.model.hidden * self.b.saved)
-        return [*ops, replace(sort, forward=(), backward=()) if self._sorts_in_flight else sort]
+        return [*ops, self._move("permute", arrived, self.rows, self.rows * self.model.hidden * self.b.saved)]
 
     def _combine(self) -> list[Op]:
         leaving = self._received() * self.etp if self.ep > 1 else self.tokens
-        ops = [] if self._sorts_in_flight else [self._move("unpermute", self.rows, leaving)]
+        ops = [self._move("unpermute", self.rows, leaving)]
         ops += self._across_etp(gather=False) + self._exchange("ep combine", "ep dispatch", narrow_forward=False)
         if not self.direct and self.ep > 1:
             ops.append(self._move("unpermute", self.tokens * self.model.top_k, self.tokens, routed=False))
         return ops
-
-    @property
-    def _sorts_in_flight(self) -> bool:
-        return self.direct and self.stack.dispatcher == "hybridep"
 
     def _grouped(self, name: str, inner: int, out: int, keep: bool) -> Op:
         b, groups = self.b, self.local_experts

@@ -6,7 +6,7 @@ from typing import Literal
 
 from planner.mesh.mesh import Axis
 
-Traffic = Literal["copy", "elementwise", "cast", "routing", "score", "loss", "bias"]
+Traffic = Literal["copy", "elementwise", "cast", "routing", "score", "loss", "bias", "layout"]
 Collective = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send", "dispatch"]
 
 
@@ -67,6 +67,7 @@ class Routing:
     top_k: int
     groups: int = 1
     top_groups: int = 1
+    skew: float = 1.0  # the busiest rank's load over the mean
 
     def reaches(self, share: float) -> float:
         """The chance that a token goes to any of a run of experts that is `share` of them all."""

@@ -1,0 +1,70 @@
+"""The planner's own speed and memory against their targets. Run with `make bench` on an idle machine."""
+
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import time
+
+import planner
+from planner.studies.runs import read_runs
+
+MILLION = {"cluster.gpus": 2**20, "training.global_batch": 2**21}
+
+
+def warm_s(scenario: planner.Scenario, repeats: int) -> float:
+    planner.simulate(scenario)
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        planner.simulate(scenario)
+        times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
+def cold(overrides: dict[str, int]) -> tuple[float, float]:
+    """The median seconds and peak megabytes of the whole command, each time in a new process."""
+    settings = [word for key, value in overrides.items() for word in ("--set", f"{key}={value}")]
+    runs = []
+    for _ in range(5):
+        start = time.perf_counter()
+        process = subprocess.Popen(
+            [sys.executable, "-m", "planner", "run", "composer-2.5", *settings], stdout=subprocess.DEVNULL
+        )
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            sys.exit("the command failed")
+        runs.append((time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)))
+    return statistics.median(seconds for seconds, _ in runs), statistics.median(size for _, size in runs)
+
+
+def main() -> None:
+    (cold_s, cold_mb), (million_s, million_mb) = cold({}), cold(MILLION)  # first, while this process is still small
+    composer_s = warm_s(planner.load("composer-2.5"), 21)
+    scenarios = [run.scenario for run in read_runs()]
+    times = [warm_s(scenario, 1) for scenario in scenarios]
+    tenfold = [planner.load(s.written, {"training.global_batch": 10 * s.training.global_batch}) for s in scenarios]
+    longer = [warm_s(scenario, 1) for scenario in tenfold]
+    ratios = sorted(long / short for short, long in zip(times, longer, strict=True))
+    rows = [
+        ("composer-2.5, warm (ms)", composer_s * 1000, 100),
+        ("the command, cold (s)", cold_s, 1.5),
+        ("the command, peak memory (MB)", cold_mb, 200),
+        ("1,048,576 GPUs: warm time, ratio", warm_s(planner.load("composer-2.5", MILLION), 21) / composer_s, 2),
+        ("1,048,576 GPUs: cold time, ratio", million_s / cold_s, 2),
+        ("1,048,576 GPUs: memory, ratio", million_mb / cold_mb, 2),
+        ("the median measured run (ms)", statistics.median(times) * 1000, 50),
+        ("the slowest measured run (s)", max(times), 1),
+        ("10 times the microbatches: all runs, ratio", sum(longer) / sum(times), 2),
+        ("10 times the microbatches: median ratio", statistics.median(ratios), 2),
+    ]
+    print(f"Python {platform.python_version()} on {platform.machine()}, {os.cpu_count()} cores")
+    for name, value, target in rows:
+        print(f"{name:<46}{value:>8.2f}  target {target:<5}{'' if value <= target else 'MISSED'}")
+    over = sum(ratio > 2 for ratio in ratios)
+    print(f"10 times the microbatches: {over} of {len(ratios)} runs over 2, the worst {ratios[-1]:.1f}")
+
+
+if __name__ == "__main__":
+    main()

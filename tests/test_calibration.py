@@ -1,0 +1,147 @@
+"""A user's measurements: reading them, and fitting a profile to them."""
+
+import json
+import tomllib
+from pathlib import Path
+
+import pytest
+from jobs import DENSE
+
+import planner
+from planner.machine.kernels import Kernels
+from planner.studies.gemm_table import read_gemms
+from planner.studies.nccl_log import read_log
+
+JOB = {"model": DENSE, "cluster": {"system": "h100", "gpus": 16}, "training": {"seq_len": 8192, "global_batch": 64}}
+PROFILE = {"cluster.system": "ours.toml", "stack.name": "ours.toml"}
+CSV = "m,n,k,time_us\n4096,4096,4096,200.5\n"
+
+
+def result(job=JOB, overrides=None):
+    return planner.simulate(planner.load(job, overrides))
+
+
+def write_runs(*lines):
+    Path("runs.jsonl").write_text("\n".join(map(json.dumps, lines)))
+
+
+def log(name="all_gather", hosts=2, gb_per_s=100, named=True):
+    lines = [f"# Collective test starting: {name}_perf"] * named + ["# nThread 1 nGpus 1 minBytes 1"]
+    lines += [
+        f"#  Rank {r} Group 0 Pid 1 on host{r // 8} device {r % 8} [0x1b] NVIDIA H100 80GB HBM3"
+        for r in range(8 * hosts)
+    ]
+    for size in (2**power for power in range(26, 34)):
+        half = f"{size / gb_per_s / 1000:.1f} {gb_per_s:.2f} {gb_per_s:.2f} 0"
+        lines.append(f"  {size} {size // 4} float none -1 {half} {half}")
+    return "\n".join(lines)
+
+
+def test_one_run_moves_the_prediction_most_of_the_way_and_no_link_constant(cli):
+    shipped = result()
+    write_runs(
+        {
+            "scenario": JOB,
+            "measured": {"step_time_s": shipped.step.time_s * 1.2, "reserved_gib": shipped.memory.reserved_gib * 1.1},
+        }
+    )
+    status, out, _ = cli("calibrate", "runs.jsonl", "-o", "ours.toml")
+    assert status == 0 and "16.7%" in out
+    ours = result(JOB, PROFILE)
+    assert 1.16 < ours.step.time_s / shipped.step.time_s <= 1.2
+    assert 1.06 < ours.memory.reserved_gib / shipped.memory.reserved_gib <= 1.1
+    curves = ours.scenario.system.curves, shipped.scenario.system.curves
+    assert (curves[0].network, curves[0].nvlink) == (curves[1].network, curves[1].nvlink)
+    checked = json.loads(cli("validate", "runs.jsonl", "--profile", "ours.toml", "--json")[1])
+    assert checked["runs"][0]["predicted"]["step_time_s"] == ours.step.time_s
+
+
+def test_a_calibration_carries_over_to_a_job_that_it_has_not_seen(cli):
+    truth = {"cluster.sustained_clock": 0.77}
+    jobs = [JOB | {"training": {"seq_len": seq_len, "global_batch": 64}} for seq_len in (8192, 32768)]
+    write_runs(*({"scenario": job, "measured": {"step_time_s": result(job, truth).step.time_s}} for job in jobs))
+    cli("calibrate", "runs.jsonl", "-o", "ours.toml")
+    unseen = JOB | {"model": "qwen3-32b"}
+    real = result(unseen, truth).step.time_s
+    assert abs(result(unseen, PROFILE).step.time_s - real) < 0.6 * abs(result(unseen).step.time_s - real)
+
+
+def test_logs_and_gemm_timings_recover_the_rates_that_made_them(cli):
+    slow = Kernels(planner.load(JOB, {"cluster.curves.gemm.bf16.efficiency": 0.6}).system, sustained=False)
+    shapes = [(m, n, k) for m in (2048, 16384) for n in (1024, 8192) for k in (512, 8192)]
+    Path("g.csv").write_text(
+        "m,n,k,time_us\n" + "".join(f"{m},{n},{k},{slow.gemm_s(m, n, k, 'bf16') * 1e6}\n" for m, n, k in shapes)
+    )
+    Path("n.log").write_text(log(gb_per_s=100))
+    made = json.loads(cli("calibrate", "g.csv", "n.log", "-o", "ours.toml", "--json")[1])
+    assert made["profile"] == tomllib.loads(Path("ours.toml").read_text())
+    assert all(change["after"] < 0.1 < change["before"] for change in made["errors"])
+    curves = planner.load(JOB, {"cluster.system": "ours.toml"}).system.curves
+    assert curves.gemm["bf16"].efficiency == pytest.approx(0.6, rel=0.02)
+    assert curves.network.ring.efficiency == pytest.approx(100 * 15 / 16 / 400, rel=0.05)
+
+
+def test_real_logs_are_read_whole(cli, data):
+    logs = sorted((data / "nccl-logs").glob("*.log"))
+    assert [len(read_log(path, path.read_text())[0]) for path in logs] == [50, 50]
+    errors = json.loads(cli("calibrate", *logs, "-o", "ours.toml", "--json")[1])["errors"]
+    assert len(errors) == 8 and all(change["after"] < change["before"] for change in errors)
+
+
+def test_a_profile_is_never_replaced_unasked(cli):
+    Path("n.log").write_text(log())
+    Path("ours.toml").write_text("mine")
+    status, _, err = cli("calibrate", "n.log", "-o", "ours.toml")
+    assert (status, Path("ours.toml").read_text()) == (2, "mine") and "--force" in err
+    assert cli("calibrate", "n.log", "-o", "ours.toml", "--force")[0] == 0
+
+
+def test_a_log_may_be_prefixed_interrupted_and_cut_short():
+    clean = read_log(Path("a.log"), log())[0]
+    noisy = "\n".join(f"0: {line}\nhost0:1:1 [0] NCCL INFO Channel 00 : 0 1 2 3" for line in log().split("\n"))
+    assert read_log(Path("a.log"), noisy)[0] == clean
+    assert read_log(Path("a.log"), log()[:-30])[0] == clean[:-1]
+    assert read_log(Path("all_gather.out"), log(named=False))[0] == clean
+    with pytest.raises(planner.ScenarioError, match="does not name its collective"):
+        read_log(Path("a.log"), log(named=False))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "GEMMs on our nodes\n\nM;N;K;Time_US\n;;;\n4.096;4096;4096;200,5\n",
+        'time us,k,n,m\n200.5,"4,096",4096,4096.0',
+        CSV.replace(",", "\t"),
+    ],
+)
+def test_gemm_timings_as_spreadsheets_save_them(text):
+    assert read_gemms(Path("g.csv"), text) == read_gemms(Path("g.csv"), CSV)
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("g.csv", CSV, "do not name a shipped system"),
+        ("g.csv", CSV.replace("200.5", "-1"), "line 2: gemm.time_us"),
+        ("g.csv", CSV.replace("us\n", "us,dtpye\n").replace(".5", ".5,fp8"), "Did you mean gemm.dtype?"),
+        ("g.csv", "hello", "not measured runs"),
+        ("r.jsonl", "{", "line 1: each line must be one JSON object"),
+        (
+            "r.jsonl",
+            json.dumps({"scenario": JOB, "measured": {"step_time": 1}}),
+            "Did you mean run.measured.step_time_s?",
+        ),
+        ("r.jsonl", json.dumps({"scenario": JOB, "measured": {}, "score": ["time"]}), "run.measured has no time"),
+        (
+            "r.jsonl",
+            "\n".join(json.dumps({"scenario": s, "measured": {}}) for s in (JOB, "one-node")),
+            "several systems",
+        ),
+    ],
+    ids=range(8),
+)
+def test_bad_measurements_are_named_and_nothing_is_written(cli, name, text, message):
+    Path(name).write_text(text)
+    status, _, err = cli("calibrate", name, "-o", "ours.toml")
+    assert status == 2 and message in err
+    assert not Path("ours.toml").exists()

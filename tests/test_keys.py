@@ -1,0 +1,206 @@
+"""Every key moves the result, and in the direction that it does in a real framework."""
+
+from functools import reduce
+
+import pytest
+from jobs import DENSE, MLA, changed, run, small
+
+import planner
+from planner.spec.scenario import Layout, Optimizer, Simulation, Training
+from planner.spec.stack import Habits, Switches, Tuning
+from planner.spec.system import System
+
+BASE = {"cluster__system": "b300", "training__micro_batch": 2, "layout__ep": 4, "optimizer__name": "muon"}
+TIME, PEAK, ACTIVATIONS = "step.time_s", "memory.peak_gib", "memory.breakdown_gib.activations"
+UPDATE, HOST = "optimizer.time_s", "step.breakdown_s.host"
+TP, PP, CP = {"layout.tp": 2}, {"layout.pp": 2}, {"layout.cp": 2}
+MEGATRON, FP8, DEEPEP = {"stack.name": "megatron"}, {"training.precision": "mxfp8"}, {"stack.dispatcher": "deepep"}
+SHORT, LARGE = {"training.seq_len": 128}, {"training.seq_len": 32768}
+FULL, TWO_UNITS = {"training.recompute": "full"}, {"cluster.domains_per_unit": 1, "layout.ep": 16}
+
+# key, value, the other keys that let it matter, the figures that must fall, and those that must rise
+EFFECTS = [
+    ("training.seq_len", 8192, {}, [], [TIME, PEAK]),
+    ("training.global_batch", 128, {}, [], [TIME]),
+    ("training.micro_batch", 1, {}, [ACTIVATIONS], [TIME]),
+    ("training.tokens", "2B", {"training.tokens": "1B"}, [], ["run.days", "run.cost_usd"]),
+    ("training.document_len", 512, {}, ["step.kernels_s.attention"], []),
+    ("training.precision", "fp8", LARGE, ["step.kernels_s.gemm", ACTIVATIONS], ["step.kernels_s.memory_bound"]),
+    ("training.precision", "nvfp4", FP8 | LARGE, [ACTIVATIONS], []),
+    ("training.expert_forward_precision", "nvfp4", {"model.expert_ffn": 8192} | FP8, ["step.kernels_s.experts"], []),
+    ("training.recompute", "full", {"training.recompute": "per-op"}, [ACTIVATIONS], ["step.breakdown_s.recompute"]),
+    *(
+        ("training.recompute", value, {}, [ACTIVATIONS], ["step.breakdown_s.recompute"])
+        for value in ("per-op", ["attention"], ["mla_up_proj"], ["layernorm"], ["moe_act"], ["moe"], ["mlp"])
+    ),
+    ("training.recompute_layers", 3, FULL, ["step.breakdown_s.recompute"], [ACTIVATIONS]),
+    ("training.routing", "balanced", LARGE, [TIME], []),
+    ("training.routing", 2, LARGE, [], [TIME, ACTIVATIONS]),
+    ("training.mtp_layers", 1, {}, [], [TIME, PEAK]),
+    ("layout.tp", 2, {}, [ACTIVATIONS], ["step.breakdown_s.tp"]),
+    ("layout.pp", 2, {}, [], ["step.breakdown_s.bubble"]),
+    ("layout.vpp", 2, PP | LARGE, ["step.breakdown_s.bubble"], ["step.communication.pp send.calls"]),
+    ("layout.cp", 2, {}, [ACTIVATIONS], ["step.link_busy_s.nvlink"]),
+    ("layout.ep", 16, {}, ["memory.breakdown_gib.gathered"], ["step.breakdown_s.ep"]),
+    ("layout.etp", 2, {}, ["memory.breakdown_gib.gathered"], ["step.breakdown_s.tp"]),
+    ("layout.sharding", "zero1", {}, ["step.communication.dense gather.calls"], ["memory.breakdown_gib.weights"]),
+    ("layout.sharding", "ddp", {"layout.sharding": "zero1"}, [], ["memory.breakdown_gib.optimizer"]),
+    ("layout.dense_shard", 8, {}, ["step.communication.dense gather.alone_s"], [PEAK]),
+    ("layout.expert_shard", 2, {}, [], ["memory.breakdown_gib.weights", UPDATE]),
+    ("layout.mesh", "shared", CP | {"layout.ep": 8}, [], ["mesh.min_gpus", "step.breakdown_s.ep"]),
+    ("layout.expert_split", "rows", {}, [], ["optimizer.expert_all_to_all_bytes_per_gpu"]),
+    ("layout.reshard_after_forward", False, {}, ["step.communication.dense gather.calls"], [PEAK]),
+    ("layout.schedule", "gpipe", PP, [], [ACTIVATIONS]),
+    ("layout.stage_layers", [7, 1], PP, [], [TIME]),
+    ("layout.microbatches_per_flush", 1, PP, [ACTIVATIONS], ["step.breakdown_s.bubble"]),
+    ("layout.sequence_parallel", False, TP, [], [ACTIVATIONS]),
+    ("layout.cp_mode", "ring", CP, [ACTIVATIONS], ["step.link_busy_s.nvlink"]),
+    ("layout.cp_mode", "all-to-all", CP, [ACTIVATIONS], ["step.breakdown_s.cp"]),
+    ("optimizer.name", "adamw", {}, [UPDATE], ["memory.breakdown_gib.optimizer"]),
+    ("optimizer.state_dtype", "bf16", {}, ["memory.breakdown_gib.optimizer"], []),
+    ("optimizer.master_dtype", "bf16", {}, ["memory.breakdown_gib.weights"], []),
+    ("optimizer.distribution", "redundant", {}, [], [UPDATE]),
+    ("optimizer.ns_steps", 10, {}, [], [UPDATE]),
+    ("optimizer.ns_variant", "gram", {"model.expert_ffn": 512}, [UPDATE], []),
+    ("optimizer.in_flight", 1, {}, [], [UPDATE]),
+    ("optimizer.fuse_gate_up", True, {}, [], ["optimizer.expert_ns_flops"]),
+    ("optimizer.share_across_replicas", True, {"layout.expert_shard": 1}, ["optimizer.compute_s"], []),
+    ("optimizer.per_head", False, {}, [], ["optimizer.all_to_all_bytes_per_gpu"]),
+    ("optimizer.layers_per_task", 1, {}, [], ["optimizer.compute_s"]),
+    ("stack.dispatcher", "deepep", {}, ["step.breakdown_s.ep"], []),
+    ("stack.dispatcher", "hybridep", DEEPEP | SHORT, [TIME], []),
+    *(("stack.attention", name, {}, [], ["step.kernels_s.attention"]) for name in ("flash2", "flex")),
+    ("stack.attention", "unfused", {}, [], [TIME, ACTIVATIONS]),
+    ("stack.loss", "full", LARGE, [], [TIME, ACTIVATIONS]),
+    ("stack.loss", "chunked", LARGE, [ACTIVATIONS], []),
+    ("stack.cuda_graphs", "partial", SHORT | MEGATRON, [HOST], []),
+    ("stack.cuda_graphs", "full", SHORT | MEGATRON | {"stack.cuda_graphs": "partial"}, [HOST], []),
+    ("stack.ep_overlap", True, LARGE, ["step.breakdown_s.ep"], []),
+    ("stack.ep_overlap", True, LARGE | MEGATRON, ["step.breakdown_s.ep"], []),
+    ("stack.tp_overlap", True, TP | LARGE, ["step.breakdown_s.tp"], []),
+    ("stack.dp_overlap", False, {}, [], ["step.breakdown_s.dp"]),
+    ("stack.dp_overlap", False, {"layout.sharding": "zero1"}, [], [TIME]),
+    ("stack.compile", False, {}, [], [TIME, ACTIVATIONS]),
+    ("stack.fused_moe", True, MEGATRON, [TIME], []),
+    ("stack.fp8_attention", True, {}, ["step.kernels_s.attention"], []),
+    ("stack.grad_dtype", "bf16", {}, ["step.communication.dense reduce-scatter.sent_bytes_per_gpu"], []),
+    ("stack.gather_dtype", "fp8", FP8, ["step.communication.dense gather.sent_bytes_per_gpu"], []),
+    ("simulation.unfolded", True, {}, [], []),
+    ("simulation.slow_gpus", {"3": 0.5}, LARGE, [], [TIME]),
+    ("simulation.slow_nics", {"3": 0.1}, {}, [], ["step.breakdown_s.dp"]),
+    ("simulation.slow_nvlinks", {"3": 0.1}, {}, [], [TIME]),
+    ("simulation.hot_expert", 6, LARGE, [], [TIME, PEAK]),
+    ("cluster.nic_gbps", 100, {}, [], [TIME]),
+    ("cluster.oversubscription", 4, TWO_UNITS, [], [TIME]),
+    ("cluster.gpus_per_domain", 4, {"layout.ep": 8}, [], ["step.breakdown_s.ep"]),
+    ("cluster.usd_per_gpu_hour", 99, {"training.tokens": "1B"}, [], ["run.cost_usd"]),
+]
+
+
+def figure(result, path):
+    return reduce(dict.__getitem__, path.split("."), result.to_dict())
+
+
+@pytest.mark.parametrize(("key", "value", "setting", "falls", "rises"), [e for e in EFFECTS if e[3] or e[4]], ids=str)
+def test_the_effect_of_a_key(key, value, setting, falls, rises):
+    scenario = small(MLA, **BASE)
+    before, after = changed(scenario, setting), changed(scenario, setting | {key: value})
+    assert [path for path in falls if figure(after, path) >= figure(before, path)] == []
+    assert [path for path in rises if figure(after, path) <= figure(before, path)] == []
+
+
+def test_no_key_is_missing_from_the_table_of_effects():
+    tables = {
+        "training": Training,
+        "layout": Layout,
+        "optimizer": Optimizer,
+        "stack": Switches,
+        "simulation": Simulation,
+    }
+    assert {f"{name}.{key}" for name, table in tables.items() for key in table.model_fields} <= {
+        row[0] for row in EFFECTS
+    }
+
+
+def test_every_figure_of_a_profile_moves_some_result():
+    settings = [
+        {"stack.loss": "full", "stack.attention": "unfused", "stack.compile": False, "training.precision": "nvfp4"},
+        MEGATRON
+        | SHORT
+        | FP8
+        | TP
+        | FULL
+        | {"model.expert_bias": True, "stack.dispatcher": "hybridep", "stack.ep_overlap": True},
+        DEEPEP | FULL | {"stack.loss": "chunked", "stack.ep_overlap": True, "model.head_dim": 32, "cluster.gpus": 32},
+        TWO_UNITS | {"training.tokens": "1B"},
+    ]
+    scenario = small(MLA, **BASE)
+    bases = [changed(scenario, setting) for setting in settings]
+    tables = {"cluster": System, "stack.habits": Habits, "stack.tuning": Tuning}
+    idle = []
+    for key in (f"{name}.{key}" for name, table in tables.items() for key in table.model_fields):
+        for setting, base in zip(settings, bases, strict=True):
+            old = reduce(getattr, key.replace("cluster", "system").split("."), base.scenario)
+            new = not old if isinstance(old, bool) else old // 2 or 2 if isinstance(old, int) else old
+            new = (old + 1 if old == 1 else old * 0.7) if isinstance(old, float) else new
+            if new != old and key != "cluster.nvlink_gpus":
+                result = changed(scenario, setting | {key: new}).to_dict()
+                if result | {"scenario": None} != base.to_dict() | {"scenario": None}:
+                    break
+        else:
+            idle.append(key.rpartition(".")[2])
+    assert idle == ["description", "like", "sources", "precisions", "nvlink_gpus", "curves", "ep_overlap_by"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "warning"),
+    [
+        ({"optimizer__ns_steps": 3}, "optimizer.ns_steps: no effect with AdamW."),
+        ({"layout__cp_mode": "ring"}, "layout.cp_mode: no effect with cp = 1."),
+        ({"stack__dispatcher": "deepep"}, "stack.dispatcher: no effect with ep = 1."),
+        ({"training__recompute": ["moe"]}, "recomputing moe: no effect with a dense model."),
+        ({"model__context_len": 1024}, "training.seq_len = 4096 is longer than the model's context of 1024."),
+    ],
+)
+def test_a_key_that_cannot_matter_gets_a_warning(changes, warning):
+    assert run(DENSE).warnings == []
+    assert run(DENSE, **changes).warnings == [warning]
+
+
+def test_activations_are_those_of_korthikanti_et_al():
+    """34·s·b·h bytes a layer, less the two dropout masks; over tp with sequence parallelism (arXiv 2205.05198)."""
+    gpt = {"hidden": 4096, "heads": 32, "ffn": 16384, "gated": False, "vocab": 256}
+
+    def per_layer(**layout):
+        sizes = [
+            run(gpt | {"layers": n}, stack__name="megatron", layout={"sharding": "zero1"} | layout) for n in (10, 20)
+        ]
+        return (figure(sizes[1], ACTIVATIONS) - figure(sizes[0], ACTIVATIONS)) / 10 * 2**30 / 4096**2
+
+    assert per_layer() == pytest.approx(32, rel=0.01)
+    assert per_layer(tp=4) == pytest.approx(32 / 4, rel=0.01)
+    assert per_layer(tp=4, sequence_parallel=False) == pytest.approx(8 + 24 / 4, rel=0.01)
+
+
+def test_zero1_keeps_megatrons_bytes_for_each_parameter():
+    result = run(DENSE, stack__name="megatron", layout__sharding="zero1")
+    held = [
+        result.memory.breakdown_gib[name] * 2**30 / result.model.total_params
+        for name in ("weights", "gradients", "optimizer")
+    ]
+    assert held == pytest.approx([2, 4, 12 / 16])
+
+
+def test_tensor_parallelism_sends_what_megatron_does():
+    """Two all-reduces forward and two backward in each layer, and one each for the embedding and the head."""
+    traffic = run(DENSE, stack__name="megatron", layout={"tp": 4, "sequence_parallel": False}).step.communication[
+        "tp all-reduce"
+    ]
+    assert traffic.calls == 16 * (8 * 4 + 2)
+    assert traffic.sent_bytes_per_gpu == pytest.approx(traffic.calls * 4096 * 2048 * 2 * 2 * 3 / 4)
+
+
+def test_one_slow_gpu_sets_the_pace_for_all():
+    scenario = small(DENSE, training__seq_len=32768)
+    slowed = changed(scenario, {"simulation.slow_gpus.5": 0.8}).step.time_s / planner.simulate(scenario).step.time_s
+    assert slowed == pytest.approx(1 / 0.8, rel=0.02)

@@ -1,0 +1,109 @@
+"""What must hold for every legal scenario."""
+
+import json
+import math
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jobs import MLA, changed, faster, run, scenarios
+
+import planner
+from planner.mesh.rules import legal_job
+from planner.sim.step import Options, Simulation
+from planner.sim.summary import summarise
+from planner.spec.model import divisors
+
+
+@settings(max_examples=120)
+@given(scenarios())
+def test_breakdowns_sum_to_their_totals_and_the_echo_gives_the_same_result(scenario):
+    result = planner.simulate(scenario)
+    step, memory, optimizer = result.step, result.memory, result.optimizer
+    assert sum(step.breakdown_s.values()) == pytest.approx(step.time_s, rel=1e-8)
+    assert sum(memory.breakdown_gib.values()) == pytest.approx(memory.peak_gib, rel=1e-12)
+    assert min(*step.breakdown_s.values(), *memory.breakdown_gib.values()) >= 0
+    assert memory.allocated_gib <= memory.reserved_gib < memory.peak_gib
+    assert step.time_low_s < step.time_s < step.time_high_s
+    busy = optimizer.compute_s, optimizer.communication_s
+    assert max(busy) * (1 - 1e-9) <= optimizer.time_s <= sum(busy) * (1 + 1e-9)
+    stored = json.loads(json.dumps(result.to_dict(), allow_nan=False))
+    assert planner.simulate(planner.load(stored["scenario"])).to_dict() == stored
+
+
+@settings(max_examples=80)
+@given(scenarios())
+def test_no_step_beats_its_flop_or_byte_floor(scenario):
+    step, system = planner.simulate(scenario).step, scenario.system
+    peak = system.peak_flops(scenario.training.precision)
+    assert step.model_tflops_per_gpu * 1e12 < peak
+    assert step.time_s > step.executed_flops_per_gpu / peak
+    for traffic in step.communication.values():
+        fastest = system.nvlink_gb_per_s * 1.25 * ("nvlink" in traffic.links) + system.nic_gbps / 8 * (
+            "nic" in traffic.links
+        )
+        assert traffic.time_s * (1 + 1e-6) >= traffic.alone_s >= traffic.sent_bytes_per_gpu / (fastest * 1e9)
+    assert step.time_s >= max(step.link_busy_s.values())
+
+
+@settings(max_examples=80)
+@given(scenarios())
+def test_every_activation_and_buffer_is_freed_by_the_end_of_the_step(scenario):
+    for tally in Simulation(legal_job(scenario)).microbatches.tallies:
+        assert [tally["end", name] for name in ("activations", "gathered", "buffers")] == pytest.approx(
+            [0] * 3, abs=100
+        )
+
+
+@settings(max_examples=50)
+@given(scenarios(), st.sampled_from([0.5, 2, 3]))
+def test_speeding_every_rate_and_latency_by_k_divides_the_time_by_k(scenario, k):
+    assert changed(scenario, faster(scenario, k)).step.time_s * k == pytest.approx(
+        planner.simulate(scenario).step.time_s, rel=1e-6
+    )
+
+
+@settings(max_examples=100)
+@given(scenarios(), st.data())
+def test_speeding_one_rate_or_latency_never_costs_more_than_two_percent(scenario, data):
+    options = faster(scenario, data.draw(st.sampled_from([1.1, 2, 10])))
+    rates = [key for key in options if not key.endswith("_us")]
+    key = data.draw(st.sampled_from(rates) | st.sampled_from(sorted(options)))
+    assert changed(scenario, {key: options[key]}).step.time_s <= 1.02 * planner.simulate(scenario).step.time_s
+
+
+@pytest.mark.parametrize("sharding", ["fsdp", "zero1"])
+@pytest.mark.parametrize("split", ["auto", "experts", "rows"])
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_sharding_wider_never_raises_stored_state(sharding, split, optimizer):
+    common = {"cluster__gpus": 240, "training__global_batch": 240, "optimizer__name": optimizer}
+    common |= {"layout": {"ep": 2, "sharding": sharding, "expert_split": split}}
+    for key, ranks in (("layout__dense_shard", 240), ("layout__expert_shard", 120)):
+        memories = [run(MLA, **common, **{key: width}).memory.breakdown_gib for width in divisors(ranks)]
+        stored = [memory["weights"] + memory["optimizer"] for memory in memories]
+        assert stored == sorted(stored, reverse=True)
+        assert stored[-1] < stored[0]
+
+
+@settings(max_examples=80)
+@given(scenarios())
+def test_skipping_periods_gives_what_simulating_them_does(scenario):
+    job = legal_job(
+        planner.load(
+            scenario.written, {"model.layers": 24, "training.global_batch": scenario.training.global_batch * 3}
+        )
+    )
+    short, full = (summarise(Simulation(job, Options(shortcuts=shortcuts))) for shortcuts in (True, False))
+    exact = scenario.layout.pp == 1
+    assert short.step.time_s == pytest.approx(full.step.time_s, rel=1e-6 if exact else 0.005)
+    assert short.memory.peak_gib == pytest.approx(full.memory.peak_gib, rel=1e-6)
+    for name, traffic in full.step.communication.items():
+        assert math.isclose(short.step.communication[name].sent_bytes_per_gpu, traffic.sent_bytes_per_gpu, rel_tol=1e-6)
+
+
+@settings(max_examples=40)
+@given(scenarios(most_gpus=16))
+def test_simulating_every_rank_agrees_with_folding_within_one_percent(scenario):
+    folded, unfolded = planner.simulate(scenario), changed(scenario, {"simulation.unfolded": True})
+    assert unfolded.step.time_s == pytest.approx(folded.step.time_s, rel=0.01)
+    assert unfolded.memory.peak_gib == pytest.approx(folded.memory.peak_gib, rel=0.01)
