@@ -87,12 +87,13 @@ def peak_memory(simulation: Simulation) -> Memory:
         state = simulation.resident(rank.stage)
         in_passes = {name: tally.get(("peak", name), 0) for name in LIVE_MEMORY}
         in_update = {name: tally.get(("end", name), 0) + rank.ledger.at_peak.get(name, 0) for name in LIVE_MEMORY}
-        # PyTorch's allocator keeps a pool for each stream, and each pool grows to its own peak.
-        pools = sum(tally.get(("high", name), 0) for name in LIVE_MEMORY)
+        highs = {name: tally.get(("high", name), 0) for name in LIVE_MEMORY}
         for moving in (in_passes, in_update):
             live = {name: max(0.0, state.get(name, 0) + moving[name]) / GIB for name in LIVE_MEMORY}
             used = max(0.0, sum(moving.values()))
-            stranded = tuning.pool_share * max(0.0, pools - used)
+            # The allocator keeps a pool for each stream, so gradient shards and gathers cannot reuse activations' space.
+            main_pool = max(highs["activations"], moving["activations"] + moving["buffers"])
+            stranded = max(0.0, main_pool + highs["gradients"] + highs["gathered"] - used)
             moments.append((live | {"slack": (stranded + slack * used) / GIB}, rank.stage))
     breakdown, stage = max(moments, key=lambda moment: sum(moment[0].values()))
     reserved = sum(breakdown.values())

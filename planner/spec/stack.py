@@ -19,6 +19,7 @@ class Habits(Table):
     looped_experts: Flag
     fsdp_copies: Flag
     tp_regathers: Flag
+    sequence_first: Flag
     ep_overlap_by: Annotated[Literal["chunks", "microbatches"], NAME]
     ep_chunks: Annotated[int, whole(2, 16)]
     loss_chunk_tokens: Annotated[int, whole(1, 2**24)]
@@ -57,7 +58,6 @@ class Tuning(Table):
     full_loss_bytes: Amount
     fused_loss_bytes: Amount
     score_bytes: Amount
-    pool_share: Annotated[float, real(0, 1)]
     ragged_slack: Annotated[float, real(0, 10)]
     slack: Annotated[float, real(0, 10)]
     workspace_gib: Amount

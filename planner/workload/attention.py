@@ -146,8 +146,9 @@ class AttentionOps:
         if blocks > 1:
             size = b.tokens * self.kv_width * BF16
             forward, backward = self._ring(forward, size, output), self._ring(backward, 2 * size, output + size)
-        quantised = 0 if b.saved == BF16 else output / BF16 * b.saved
-        keeps = output + quantised + 4 * queries + scores * b.stack.tuning.score_bytes
+        transposed = b.stack.habits.sequence_first and b.stack.attention in ("flash2", "flash3")
+        copy = output / BF16 * b.saved if transposed or b.saved < BF16 else 0  # as the output projection saves it
+        keeps = output + copy + 4 * queries + scores * b.stack.tuning.score_bytes
         return Op(forward, backward, output, keeps, ("attention",), "costly", workspace=scores * BF16)
 
     def _unfused(self, queries: float, keys: float) -> tuple[Steps, Steps]:

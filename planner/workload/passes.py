@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from planner.spec.scenario import Scenario
+from planner.spec.stack import Stack
 from planner.workload.basics import ELEMENT_BYTES
 from planner.workload.steps import Exchange, Gemm, Hold, Op, Start, Step, Steps, Wait, piece
 
@@ -32,16 +33,16 @@ def _per_op(ops: Sequence[Op]) -> Iterator[float]:
         yield 0 if op.role in ("costly", "exchange") else redone
 
 
-def _fates(ops: Sequence[Op], policy: Policy, stops_early: bool) -> list[tuple[float, float]]:
+def _fates(ops: Sequence[Op], policy: Policy, stack: Stack) -> list[tuple[float, float]]:
     """For each op: the share of it that runs again, and the bytes that it keeps from the forward pass."""
     if policy not in ("full", "per-op"):
         again = [policy != "none" and not set(op.modules).isdisjoint(policy) for op in ops]
         return [(redo, 0.0 if redo else op.keeps) for op, redo in zip(ops, again, strict=True)]
     shares = [1.0] * len(ops) if policy == "full" else list(_per_op(ops))
     fates = [(share, (1 - share) * op.output) for op, share in zip(ops, shares, strict=True)]
-    if stops_early:  # PyTorch's checkpoint stops once it has every tensor that the backward pass needs
+    if stack.habits.recompute_stops_early:  # PyTorch's checkpoint stops once it has every tensor that the backward pass needs
         last = max(i for i, op in enumerate(ops) if op.keeps or op.role == "exchange")
-        fates[last + 1 :] = [(0, kept) for _, kept in fates[last + 1 :]]
+        fates[last + 1 :] = [(0, 0 if stack.compile else kept) for _, kept in fates[last + 1 :]]  # a compiler drops them
     return fates
 
 
@@ -50,7 +51,7 @@ def lay_out(ops: Sequence[Op], policy: Policy, scenario: Scenario, input_bytes: 
     forward, recompute, backward = [], [], []
     before, stack = input_bytes, scenario.stack
     chunks = stack.habits.ep_chunks if stack.ep_overlap and not pairs_microbatches(scenario) else 1
-    for op, (again, kept) in zip(ops, _fates(ops, policy, stack.habits.recompute_stops_early), strict=True):
+    for op, (again, kept) in zip(ops, _fates(ops, policy, stack), strict=True):
         remade = again * op.keeps
         forward.append((op, _holding(op.forward, before + max(op.output, kept) + op.workspace, kept)))
         if again:
