@@ -47,8 +47,8 @@ def bottleneck(memory: Memory, step: Step) -> str:
 def warnings(job: Job, memory: Memory) -> Iterator[str]:
     scenario = job.scenario
     model, layout, training = scenario.model, scenario.layout, scenario.training
-    if TIGHT < memory.peak_gib / memory.capacity_gib <= 1:
-        spare = memory.capacity_gib - memory.peak_gib
+    if TIGHT < memory.needed_gib / memory.capacity_gib <= 1:
+        spare = memory.capacity_gib - memory.needed_gib
         yield f"Only {spare:.1f} GiB is spare, which is within the error of the memory estimate."
     if 0 < model.context_len < training.seq_len:
         yield f"training.seq_len = {training.seq_len} is longer than the model's context of {model.context_len}."

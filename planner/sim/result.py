@@ -35,11 +35,12 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Memory:
-    """On the fullest GPU, which is in pipeline stage `stage`."""
+    """On the fullest GPU, which is in pipeline stage `stage`. `needed_gib` leaves out cache that would give way."""
 
     allocated_gib: float
     reserved_gib: float
     peak_gib: float
+    needed_gib: float
     capacity_gib: float
     breakdown_gib: dict[str, float]
     stage: int

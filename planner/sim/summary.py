@@ -2,15 +2,14 @@
 
 from collections import defaultdict
 
-from planner.mesh.mesh import Axis
-from planner.mesh.rules import Job, legal_job
+from planner.mesh.rules import legal_job
 from planner.mesh.shards import ceil_div
 from planner.sim import interval, remarks
 from planner.sim.engine import Tally
+from planner.sim.memory import peak_memory
 from planner.sim.result import (
     Footprint,
     Matrices,
-    Memory,
     MeshSize,
     ModelSize,
     OptimizerStep,
@@ -24,23 +23,10 @@ from planner.spec.scenario import Scenario
 from planner.workload import muon, params
 from planner.workload.flops import model_flops_per_token
 
-GIB = 2**30
 DAY_S = 86_400
 TIME_ACCOUNTS = ("compute", "recompute", "host", "bubble", "optimizer", "tp", "cp", "ep", "pp", "dp")
-LIVE_MEMORY = ("weights", "gradients", "optimizer", "activations", "gathered", "buffers")
 KERNEL_KINDS = ("gemm", "experts", "attention", "memory_bound")
 LINKS = ("nvlink", "nic", "spine")
-COMMUNICATORS: tuple[Axis, ...] = (
-    "tp",
-    "cp",
-    "ep",
-    "etp",
-    "pp",
-    "dense_shard",
-    "dense_replicas",
-    "expert_shard",
-    "expert_replicas",
-)
 
 
 def simulate(scenario: Scenario) -> Result:
@@ -75,35 +61,6 @@ def summarise(simulation: Simulation) -> Result:
 
 def step_time_s(simulation: Simulation) -> float:
     return simulation.microbatches.seconds + max(end for _, end in simulation.optimizer)
-
-
-def peak_memory(simulation: Simulation) -> Memory:
-    """The ledger's peak on the fullest rank, in the microbatches or in the optimizer step."""
-    job, moments = simulation.job, []
-    system, tuning = job.scenario.system, job.scenario.stack.tuning
-    ragged = job.scenario.training.routing == "natural" and job.scenario.layout.ep > 1
-    slack = tuning.slack + tuning.ragged_slack * ragged
-    for tally, (rank, _) in zip(simulation.microbatches.tallies, simulation.optimizer, strict=True):
-        state = simulation.resident(rank.stage)
-        in_passes = {name: tally.get(("peak", name), 0) for name in LIVE_MEMORY}
-        in_update = {name: tally.get(("end", name), 0) + rank.ledger.at_peak.get(name, 0) for name in LIVE_MEMORY}
-        highs = {name: tally.get(("high", name), 0) for name in LIVE_MEMORY}
-        for moving in (in_passes, in_update):
-            live = {name: max(0.0, state.get(name, 0) + moving[name]) / GIB for name in LIVE_MEMORY}
-            used = max(0.0, sum(moving.values()))
-            # The allocator keeps a pool for each stream, so gradient shards and gathers cannot reuse activations' space.
-            main_pool = max(highs["activations"], moving["activations"] + moving["buffers"])
-            stranded = max(0.0, main_pool + highs["gradients"] + highs["gathered"] - used)
-            moments.append((live | {"slack": (stranded + slack * used) / GIB}, rank.stage))
-    breakdown, stage = max(moments, key=lambda moment: sum(moment[0].values()))
-    reserved = sum(breakdown.values())
-    breakdown["runtime"] = system.context_gib + system.communicator_gib * _communicators(job)
-    return Memory(reserved - breakdown["slack"], reserved, sum(breakdown.values()), system.memory_gib, breakdown, stage)
-
-
-def _communicators(job: Job) -> int:
-    axes = [axis for axis in COMMUNICATORS if job.scenario.model.experts or not axis.startswith("expert")]
-    return sum(job.mesh.size(axis) > 1 for axis in axes)
 
 
 def optimizer_step(simulation: Simulation) -> OptimizerStep:

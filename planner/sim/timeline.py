@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from planner.mesh.rules import legal_job
 from planner.sim.engine import Record
+from planner.sim.memory import LIVE_MEMORY
 from planner.sim.step import Options, Simulation
-from planner.sim.summary import LIVE_MEMORY
 from planner.spec.errors import refuse
 from planner.spec.scenario import Scenario
 

@@ -23,6 +23,7 @@ class Habits(Table):
     ep_overlap_by: Annotated[Literal["chunks", "microbatches"], NAME]
     ep_chunks: Annotated[int, whole(2, 16)]
     loss_chunk_tokens: Annotated[int, whole(1, 2**24)]
+    most_loss_chunks: Annotated[int, whole(1, 256)]
     collective_sms: Annotated[int, whole(0, 32)]
     dispatch_sms: Annotated[int, whole(0, 32)]
 
@@ -58,7 +59,7 @@ class Tuning(Table):
     full_loss_bytes: Amount
     fused_loss_bytes: Amount
     score_bytes: Amount
-    ragged_slack: Annotated[float, real(0, 10)]
+    ragged_cache: Amount
     slack: Annotated[float, real(0, 10)]
     workspace_gib: Amount
 

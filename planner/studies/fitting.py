@@ -16,8 +16,9 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 from planner.mesh.rules import legal_job
+from planner.sim.memory import peak_memory
 from planner.sim.step import Simulation
-from planner.sim.summary import peak_memory, step_time_s
+from planner.sim.summary import step_time_s
 from planner.spec.scenario import Scenario
 from planner.studies.constants import Constant, Target, register, with_values
 from planner.studies.curves import rounded
@@ -75,7 +76,7 @@ def _probe_memory(run: Run) -> Probe:
         memory = peak_memory(again if key else simulation)
         measured = run.measured.memory if "memory" in run.score else {}
         ratios = {key: getattr(memory, key) / value for key, value in measured.items()}
-        return ratios | ({"fit": memory.peak_gib / memory.capacity_gib} if "fit" in run.score else {})
+        return ratios | ({"fit": memory.needed_gib / memory.capacity_gib} if "fit" in run.score else {})
 
     before = {key: ratio for key, ratio in sizes(run.scenario).items() if key != "fit" or abs(math.log(ratio)) < FAR}
     after = {c: sizes(scenario, c.key) for c, scenario in _nudged(run.scenario, "memory").items()} if before else {}

@@ -41,12 +41,11 @@ def _job(result: Result) -> list[tuple[str, str | Text]]:
 
 def _verdict(result: Result) -> Text:
     memory = result.memory
-    gap, needed = (
-        abs(memory.capacity_gib - memory.peak_gib),
-        f"{memory.peak_gib:,.1f} of {memory.capacity_gib:,.1f} GiB",
-    )
+    gap, cache = abs(memory.capacity_gib - memory.needed_gib), memory.peak_gib - memory.needed_gib
+    needed = f"{memory.needed_gib:,.1f} of {memory.capacity_gib:,.1f} GiB"
     if result.fits:
-        return Text.assemble(("fits", "bold green"), f": {needed} a GPU, {gap:,.1f} GiB spare")
+        cached = f"\nthe allocator's cache may take it to {memory.peak_gib:,.1f} GiB" if cache >= 0.1 else ""
+        return Text.assemble(("fits", "bold green"), f": needs {needed} a GPU, {gap:,.1f} GiB spare{cached}")
     return Text.assemble(("does not fit", "bold red"), f": needs {needed} a GPU, {gap:,.1f} GiB over")
 
 

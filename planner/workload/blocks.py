@@ -14,8 +14,6 @@ from planner.workload.params import Param
 from planner.workload.passes import Passes, Policy, lay_out
 from planner.workload.steps import Op, Steps, Sweep, piece
 
-MAX_LOSS_CHUNKS = 256
-
 
 @dataclass(frozen=True, slots=True)
 class Unit:
@@ -138,9 +136,10 @@ class Blocks:
         live = logits * (stack.tuning.fused_loss_bytes if stack.loss == "fused" else stack.tuning.full_loss_bytes)
         ahead, back = (*head.forward, forward), (backward, *head.backward)
         if stack.loss == "chunked":
-            chunks = min(MAX_LOSS_CHUNKS, math.ceil(b.tokens / stack.habits.loss_chunk_tokens))
+            chunks = min(stack.habits.most_loss_chunks, math.ceil(b.tokens / stack.habits.loss_chunk_tokens))
             summed = 4 * vocab * model.hidden * b.fsdp  # the head's gradient, added up in FP32 over the chunks
-            both = tuple(piece(step, chunks) for step in (*ahead, *back)) * chunks
+            add = Sweep("head gradient", 2.5 * summed, "copy")
+            both = (*(piece(step, chunks) for step in (*ahead, *back)), add) * chunks
             return [
                 b.norm("norm", b.residual / BF16, BF16),
                 Op(both, (), 0, b.residual, workspace=live / chunks + summed),

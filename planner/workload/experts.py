@@ -7,6 +7,7 @@ from planner.mesh.rules import most_skew
 from planner.mesh.shards import ceil_div
 from planner.spec.scenario import Scenario
 from planner.workload.basics import BF16, ELEMENT_BYTES, Basics
+from planner.workload.passes import token_chunks
 from planner.workload.steps import Exchange, Gemm, Op, Routing, Steps, Sweep, Sync
 
 MOE = ("moe",)
@@ -34,6 +35,15 @@ def routing_skew(scenario: Scenario) -> float:
         return float(routing)
     excess = scenario.stack.tuning.routing_spread * math.sqrt(2 * math.log(ep) * ep / scenario.model.experts)
     return min(1 + excess, most_skew(scenario))
+
+
+def ragged_bytes(scenario: Scenario) -> float:
+    """The largest tensor whose size the router decides afresh in every layer and step."""
+    model, layout, training = scenario.model, scenario.layout, scenario.training
+    if training.routing != "natural" or layout.ep == 1:
+        return 0.0
+    tokens = training.micro_batch * training.seq_len / (layout.cp * layout.tp)
+    return tokens * model.top_k * layout.etp * model.hidden * BF16 / token_chunks(scenario)
 
 
 class ExpertOps:

@@ -24,6 +24,11 @@ def pairs_microbatches(scenario: Scenario) -> bool:
     return stack.ep_overlap and layout.ep > 1 and (by_pairs or layout.schedule == "dualpipe")
 
 
+def token_chunks(scenario: Scenario) -> int:
+    """The pieces in which tokens travel to their experts."""
+    return scenario.stack.habits.ep_chunks if scenario.stack.ep_overlap and not pairs_microbatches(scenario) else 1
+
+
 def _per_op(ops: Sequence[Op]) -> Iterator[float]:
     """torchtitan's policy saves attention, what was communicated, and every other matmul."""
     seen = 0
@@ -40,17 +45,16 @@ def _fates(ops: Sequence[Op], policy: Policy, stack: Stack) -> list[tuple[float,
         return [(redo, 0.0 if redo else op.keeps) for op, redo in zip(ops, again, strict=True)]
     shares = [1.0] * len(ops) if policy == "full" else list(_per_op(ops))
     fates = [(share, (1 - share) * op.output) for op, share in zip(ops, shares, strict=True)]
-    if stack.habits.recompute_stops_early:  # PyTorch's checkpoint stops once it has every tensor that the backward pass needs
+    if stack.habits.recompute_stops_early:  # PyTorch's checkpoint stops once it has all that the backward pass needs
         last = max(i for i, op in enumerate(ops) if op.keeps or op.role == "exchange")
-        fates[last + 1 :] = [(0, 0 if stack.compile else kept) for _, kept in fates[last + 1 :]]  # a compiler drops them
+        fates[last + 1 :] = [(0, 0 if stack.compile else kept) for _, kept in fates[last + 1 :]]
     return fates
 
 
 def lay_out(ops: Sequence[Op], policy: Policy, scenario: Scenario, input_bytes: float) -> Passes:
     """The steps of each pass. The block's input, of `input_bytes`, is kept under every policy."""
     forward, recompute, backward = [], [], []
-    before, stack = input_bytes, scenario.stack
-    chunks = stack.habits.ep_chunks if stack.ep_overlap and not pairs_microbatches(scenario) else 1
+    before, stack, chunks = input_bytes, scenario.stack, token_chunks(scenario)
     for op, (again, kept) in zip(ops, _fates(ops, policy, stack), strict=True):
         remade = again * op.keeps
         forward.append((op, _holding(op.forward, before + max(op.output, kept) + op.workspace, kept)))
