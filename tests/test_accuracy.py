@@ -24,7 +24,9 @@ ROOT = Path(__file__).parents[1]
 
 def documented(page, label):
     """The percentages in the table row that starts with `label`."""
-    (row,) = (line for line in (ROOT / page).read_text().splitlines() if line.startswith(f"| {label} |"))
+    (row,) = (
+        line for line in (ROOT / page).read_text().splitlines() if line.startswith(f"| {label} |") and "%" in line
+    )
     return [float(number) / 100 for number in re.findall(r"\| (\d+\.\d)% (?=\|)", row)]
 
 

@@ -133,6 +133,8 @@ def test_every_figure_of_a_profile_moves_some_result():
         | {"model.expert_bias": True, "stack.dispatcher": "hybridep", "stack.ep_overlap": True},
         DEEPEP | FULL | {"stack.loss": "chunked", "stack.ep_overlap": True, "model.head_dim": 32, "cluster.gpus": 32},
         TWO_UNITS | {"training.tokens": "1B"},
+        MEGATRON | {"stack.attention": "flash2"},
+        {"stack.name": "torchtitan", "stack.loss": "chunked", "training.micro_batch": 4},
     ]
     scenario = small(MLA, **BASE)
     bases = [changed(scenario, setting) for setting in settings]

@@ -75,10 +75,12 @@ def test_a_transfer_slows_its_rival_and_takes_sms_only_while_it_runs():
 
 def test_ep_across_nodes_and_fsdp_slow_each_other_on_the_nic():
     layout = {"ep": 16, "expert_shard": 16}
-    across = composer(layout=layout)
-    inside = composer(layout=layout, cluster={"nvlink_gpus": 16, "gpus_per_domain": 16})
+    short = {"seq_len": 8192}  # at 32k, most of FSDP's traffic is over before attention is
+    across = composer(layout=layout, training=short)
+    inside = composer(layout=layout, training=short, cluster={"nvlink_gpus": 16, "gpus_per_domain": 16})
     assert [r.step.communication["ep dispatch"].links for r in (across, inside)] == [["nvlink", "nic"], ["nvlink"]]
-    unsharded = composer(layout=layout | {"expert_shard": 1, "dense_shard": 8}, training__global_batch=32768)
+    narrow = layout | {"expert_shard": 1, "dense_shard": 8}
+    unsharded = composer(layout=narrow, training=short | {"global_batch": 32768})
     assert slowdowns(across)["ep dispatch"] > 1.1 * slowdowns(unsharded)["ep dispatch"]
     fsdp = [[r.step.communication[f"expert {name}"] for name in ("gather", "reduce-scatter")] for r in (across, inside)]
     assert [traffic.alone_s for traffic in fsdp[0]] == pytest.approx([traffic.alone_s for traffic in fsdp[1]])
