@@ -8,7 +8,8 @@ The names in `__all__` are the public interface; the subpackages are not.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
 from planner.mesh.rules import legal_job
 from planner.sim.result import Result
@@ -16,9 +17,23 @@ from planner.sim.summary import simulate
 from planner.spec.errors import ScenarioError
 from planner.spec.loading import Source, read_scenario
 from planner.spec.scenario import Scenario
+from planner.studies.advice import advise
+
+if TYPE_CHECKING:
+    from planner.studies.search import search
+    from planner.studies.size import size
 
 __version__ = "0.1.0"
-__all__ = ["Result", "Scenario", "ScenarioError", "__version__", "load", "simulate"]
+__all__ = ["Result", "Scenario", "ScenarioError", "__version__", "advise", "load", "search", "simulate", "size"]
+
+# Imported when first used, so that one simulation does not wait for NumPy.
+_LAZY = {"search": "planner.studies.search", "size": "planner.studies.size"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'planner' has no attribute {name!r}")
+    return getattr(import_module(_LAZY[name]), name)
 
 
 def load(source: Source, overrides: Mapping[str, Any] | None = None) -> Scenario:

@@ -1,5 +1,6 @@
 """Arguments in, a view out."""
 
+import gc
 import io
 import os
 import sys
@@ -13,6 +14,7 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
+    gc.set_threshold(50_000)  # a simulation makes many small objects, and few are in cycles
     try:
         app(prog_name="planner")
     except ScenarioError as error:

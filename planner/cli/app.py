@@ -8,11 +8,13 @@ from typing import Annotated
 import typer
 
 import planner
-from planner.cli import measured
+from planner.cli import capacity, measured
+from planner.cli.flags import Asked, takes_scenario
 from planner.cli.options import AsJson, Force, ScenarioName, Settings, answer, load
 from planner.mesh.comparison import both_ways
 from planner.sim.timeline import timeline
 from planner.spec.files import check_writable, write_text
+from planner.studies.advice import advice_on
 from planner.views import catalog
 from planner.views.mesh import mesh_screen
 from planner.views.run import optimizer_screen, run_screen
@@ -41,10 +43,13 @@ def root(
 
 
 @app.command()
+@takes_scenario()
 def run(
-    scenario: ScenarioName,
-    settings: Settings = None,
+    asked: Asked,
     as_json: AsJson = False,
+    advice: Annotated[
+        bool | None, typer.Option("--advice/--no-advice", help="Simulate changes that would help. Off with --json.")
+    ] = None,
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace, for ui.perfetto.dev.")
     ] = None,
@@ -53,12 +58,14 @@ def run(
 
     Example: planner run composer-2.5 --set training.tokens=1T
     """
-    loaded = load(scenario, settings)
+    loaded = planner.load(*asked)
     result = planner.simulate(loaded)
     if trace:
         write_text(trace, json.dumps(chrome_trace(timeline(loaded)), separators=(",", ":")))
         console(stderr=True).print(f"Wrote {trace}; open it at ui.perfetto.dev.", soft_wrap=True)
-    answer(as_json, result.to_dict(), lambda: run_screen(result))
+    advised = advice_on(result) if advice or (advice is None and not as_json) else None
+    tree = result.to_dict() | ({} if advised is None else {"advice": [one.to_dict() for one in advised]})
+    answer(as_json, tree, lambda: run_screen(result, advised))
 
 
 @app.command()
@@ -130,5 +137,7 @@ def init(
     print(f"Wrote {file}. Next: planner run {file}")
 
 
+app.command()(capacity.search)
+app.command()(capacity.size)
 app.command()(measured.validate)
 app.command()(measured.calibrate)

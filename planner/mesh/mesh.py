@@ -89,7 +89,7 @@ def _split(layout: Layout, gpus: int, dense: Group, expert: Group) -> list[tuple
     if wrong := [key for key, width in given.items() if not pools[key].split(width)]:
         named = " and ".join(f"layout.{key} = {given[key]}" for key in wrong)
         sizes = " and ".join(str(pools[key].size) for key in wrong)
-        options = " with ".join(f"{key} = {either(nearest(given[key], _widths(pools[key])))}" for key in wrong)
+        options = " with ".join(f"{key} = {either(nearest(given[key], widths(pools[key])))}" for key in wrong)
         raise ScenarioError(
             f"{named}: must divide the ranks that hold the same weights, {sizes} on {gpus} GPUs. "
             f'Try {options}, or "auto".'
@@ -99,14 +99,14 @@ def _split(layout: Layout, gpus: int, dense: Group, expert: Group) -> list[tuple
     return [split for key, pool in pools.items() if (split := pool.split(given.get(key, pool.size)))]
 
 
-def _widths(pool: Group) -> list[int]:
+def widths(pool: Group) -> list[int]:
     return [width for width in divisors(pool.size) if pool.split(width)]
 
 
 def _one_replica_count(given: dict[str, int], dense: Group, expert: Group) -> dict[str, int]:
     pairs = [
         {"dense_shard": dense.size * width // expert.size, "expert_shard": width}
-        for width in _widths(expert)
+        for width in widths(expert)
         if dense.size % (expert.size // width) == 0
     ]
     for pair in pairs:

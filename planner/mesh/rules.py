@@ -24,7 +24,7 @@ class Job:
 def legal_job(scenario: Scenario) -> Job:
     """The job for a scenario, or a `ScenarioError` that names the first rule it breaks."""
     _check_model(scenario)
-    _check_hardware(scenario)
+    check_hardware(scenario)
     _check_training(scenario)
     mesh = Mesh.build(scenario.layout, scenario.cluster.gpus)
     microbatches = _microbatches(scenario, mesh.size("dp"))
@@ -77,7 +77,7 @@ def _check_model(scenario: Scenario) -> None:
             raise refuse(f"layout.{key}", degree, rule, nearest(degree, divisors(count)))
 
 
-def _check_hardware(scenario: Scenario) -> None:
+def check_hardware(scenario: Scenario) -> None:
     training, system, stack, name = scenario.training, scenario.system, scenario.stack, scenario.cluster.system
     if training.precision not in system.precisions:
         raise refuse("training.precision", training.precision, f"{name} does not have it", system.precisions)

@@ -1,5 +1,6 @@
 """Pipeline stages: which layers each chunk holds, and what a schedule needs."""
 
+from functools import lru_cache
 from typing import Any
 
 from planner.spec.errors import nearest, refuse
@@ -51,6 +52,7 @@ def _check_dualpipe(scenario: Scenario, microbatches: int, flush: int) -> None:
         raise refuse("training.global_batch", batch, rule, [batch // microbatches * wanted])
 
 
+@lru_cache(maxsize=1024)
 def balanced(model: Model, chunks: int, mtp_layers: int) -> tuple[int, ...]:
     """Layers for each chunk: an even split where there is one, else counting embedding and head as a layer each.
 

@@ -44,14 +44,15 @@ class Price(NamedTuple):
 class Costs:
     """Every price of one job, each worked out once."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, prices: dict[Kernel, Price] | None = None) -> None:
+        """Jobs on the same system with the same stack can share their kernels' `prices`."""
         scenario = job.scenario
         self.job, self.system, self.stack, self.tuning = job, scenario.system, scenario.stack, scenario.stack.tuning
         self.kernels, self.fabric = Kernels(self.system), fabric_of(self.system, job.mesh.gpus)
         self.pass_overhead_s = self._host_s(self.tuning.pass_overhead_us, routed=True)
         self.step_overhead_s = self.tuning.step_overhead_us * US / self.system.host_speed
         self.exchanges: dict[Exchange, Task | None] = {}
-        self._prices: dict[Kernel, Price] = {}
+        self._prices = {} if prices is None else prices
         self._placements: dict[tuple[Axis, ...], Placement] = {}
 
     def placement(self, axes: tuple[Axis, ...]) -> Placement:
@@ -114,6 +115,10 @@ class Costs:
         if e not in self.exchanges:
             self.exchanges[e] = self._exchange(e) if self.placement(e.axes).size > 1 and e.bytes else None
         return self.exchanges[e]
+
+    def skew_s(self, e: Exchange) -> float:
+        """A rank that blocks on a collective cannot go on until the slowest of its group has arrived."""
+        return self.tuning.arrival_skew_us * US * math.sqrt(math.log2(self.placement(e.axes).size))
 
     def sent_bytes(self, e: Exchange) -> float:
         task = self.exchange(e)
@@ -183,9 +188,7 @@ class Costs:
             match step:
                 case Exchange():
                     item = self.exchange(step)
-                    if item:  # a rank cannot go on until the slowest of its group has arrived
-                        skew_s = self.tuning.arrival_skew_us * US * math.sqrt(math.log2(self.placement(step.axes).size))
-                        item = replace(item, delay_s=skew_s)
+                    item = item and replace(item, delay_s=self.skew_s(step))
                 case Start():
                     task = self.exchange(step.exchange)
                     item = task and Launch(step.stream, task)

@@ -16,6 +16,7 @@ from planner.workload.steps import Exchange
 
 ACCOUNT = "optimizer"
 STREAM = "optimizer"
+LARGE_BATCH = 2**20
 
 
 class Update:
@@ -31,6 +32,9 @@ class Update:
         self.adamw = max(0.0, self.stored - sum(task.elements for task in self.tasks))
         self.master, self.moment = traffic.master, DTYPE_BYTES[self.settings.state_dtype]
         self.grad = self.master if self.fsdp else traffic.grad
+        # What each pass reads and writes for one element.
+        self.adamw_bytes = self.grad + 2 * self.master + 4 * self.moment
+        self.momentum_bytes, self.update_bytes = self.grad + 2 * self.moment + BF16, BF16 + 2 * self.master
 
     def state(self, held: Sequence[Block]) -> Change:
         """What stays allocated between steps on a rank that computes with `held`. Muon has one moment, AdamW two."""
@@ -51,13 +55,29 @@ class Update:
                 done = rank.launch(STREAM, task)
         return done
 
+    def least_s(self) -> tuple[float, float]:
+        """Bounds on the time that computing and communicating take, which add up over any split of the weights.
+
+        They leave out every latency, and take Muon's matrices to be dealt out evenly, in batches of any size.
+        """
+        muon_bytes = sum(task.elements for task in self.tasks) * (self.momentum_bytes + self.update_bytes)
+        swept = 3 * self.stored * self.grad + self.adamw * self.adamw_bytes + muon_bytes
+        compute_s, link_s = swept / self.costs.kernels.bytes_per_s, 0.0
+        for task in self.tasks:
+            share = task.count / (LARGE_BATCH * muon.owners(self.costs.job, task.matrix))
+            large = muon.task_of(self.costs.job, task.matrix, round(task.count / share), LARGE_BATCH)
+            compute_s += share * self._newton_schulz(large).seconds
+            transfers = filter(None, map(self.costs.exchange, (*large.out, *large.back)))
+            link_s += share * sum(t.seconds * max(load for _, load in t.load) for t in transfers)
+        return compute_s, link_s
+
     def run(self, rank: Rank) -> Process:
         """Clipping reads the gradients for their norm, agrees on it with every rank, and scales them."""
         yield from rank.run(self._sweep("gradient norm", self.stored * self.grad))
         yield from rank.wait(self._launch(rank, [Exchange("gradient norm", "all_reduce", ("world",), 4)]), "waiting")
         yield from rank.run(self._sweep("clip", 2 * self.stored * self.grad))
         yield from self._muon(rank)
-        yield from rank.run(self._sweep("adamw", self.adamw * (self.grad + 2 * self.master + 4 * self.moment)))
+        yield from rank.run(self._sweep("adamw", self.adamw * self.adamw_bytes))
         if not self.fsdp:
             yield from self._refresh(rank)
 
@@ -79,11 +99,11 @@ class Update:
         for i in range(len(tasks) + window):
             if (oldest := i - window) >= 0:
                 yield from rank.wait(returned.pop(oldest), "waiting")
-                yield from rank.run(self._sweep("update", tasks[oldest].elements * (BF16 + 2 * self.master)))
+                yield from rank.run(self._sweep("update", tasks[oldest].elements * self.update_bytes))
                 rank.hold((("buffers", -self._buffers(tasks[oldest])),))
             if i < len(tasks):
                 rank.hold((("buffers", self._buffers(tasks[i])),))
-                yield from rank.run(self._sweep("momentum", tasks[i].elements * (self.grad + 2 * self.moment + BF16)))
+                yield from rank.run(self._sweep("momentum", tasks[i].elements * self.momentum_bytes))
                 arrived[i] = self._launch(rank, tasks[i].out)
             if 0 <= (middle := i - window // 2) < len(tasks):
                 yield from rank.wait(arrived.pop(middle), "waiting")

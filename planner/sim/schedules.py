@@ -42,19 +42,35 @@ def actions(schedule: str, stage: int, pp: int, vpp: int, microbatches: int, pai
         both = list(_dualpipe(stage, pp, microbatches))
         return both if paired else [one for action in both for one in _apart(action)]
     forwards, backwards = _orders(stage, pp, vpp, microbatches)
-    behind = pp - 1 - stage
+    warmup = _warmup(schedule, stage, pp, vpp, microbatches, paired)
     if schedule == "zero-bubble":
-        return list(_zero_bubble(forwards, backwards, behind, stage))
-    warmup = len(forwards) if schedule == "gpipe" else behind
-    if schedule != "gpipe" and (vpp > 1 or paired):  # Megatron's: two passes ahead for each later stage
-        warmup = 2 * behind + (vpp - 1) * _round(pp, microbatches) + paired
-    warmup = min(warmup, len(forwards))
+        return list(_zero_bubble(forwards, backwards, warmup, stage))
     steady = [Action(f, b) for f, b in zip(forwards[warmup:], backwards, strict=False)]
     return [
         *(Action(forward=f) for f in forwards[:warmup]),
         *(steady if paired else (one for action in steady for one in _apart(action))),
         *(Action(backward=b) for b in backwards[len(steady) :]),
     ]
+
+
+def _warmup(schedule: str, stage: int, pp: int, vpp: int, microbatches: int, paired: bool) -> int:
+    """The forward passes before a stage begins to alternate."""
+    warmup = vpp * microbatches if schedule == "gpipe" else pp - 1 - stage
+    if schedule != "gpipe" and (vpp > 1 or paired):  # Megatron's: two passes ahead for each later stage
+        warmup = 2 * warmup + (vpp - 1) * _round(pp, microbatches) + paired
+    return min(warmup, vpp * microbatches)
+
+
+def in_flight(schedule: str, stage: int, pp: int, vpp: int, microbatches: int, paired: bool) -> list[int]:
+    """The forward passes that each of a stage's chunks has run when its last chunk starts the first backward pass."""
+    if schedule == "dualpipe":  # for the first half of the stages; the second mirrors it
+        return [pp - 1 - stage, stage + 1]
+    if schedule == "gpipe":
+        return [microbatches] * vpp
+    done = min(_warmup(schedule, stage, pp, vpp, microbatches, paired) + (not paired), vpp * microbatches)
+    first = _round(pp, microbatches)
+    rounds, rest = divmod(max(0, done - first * vpp), pp * vpp)
+    return [min(max(done - i * first, 0), first) + rounds * pp + min(max(rest - i * pp, 0), pp) for i in range(vpp)]
 
 
 def _apart(action: Action) -> list[Action]:

@@ -24,6 +24,7 @@ from planner.workload import muon, params
 from planner.workload.flops import model_flops_per_token
 
 DAY_S = 86_400
+UNIT_PASSES = 1500  # of a pipeline's chunks, which take as long to simulate as a whole step without a pipeline
 TIME_ACCOUNTS = ("compute", "recompute", "host", "bubble", "optimizer", "tp", "cp", "ep", "pp", "dp")
 KERNEL_KINDS = ("gemm", "experts", "attention", "memory_bound")
 LINKS = ("nvlink", "nic", "spine")
@@ -57,6 +58,12 @@ def summarise(simulation: Simulation) -> Result:
         bottleneck=remarks.bottleneck(memory, step),
         warnings=[*remarks.warnings(job, memory), *interval.warnings(scenario)],
     )
+
+
+def effort(result: Result) -> int:
+    """How long the simulation took, in steps without a pipeline. A pipeline's steady state needs about 5·pp microbatches."""
+    layout = result.scenario.layout
+    return 1 + 2 * layout.pp * layout.vpp * min(result.mesh.microbatches, 5 * layout.pp) // UNIT_PASSES
 
 
 def step_time_s(simulation: Simulation) -> float:

@@ -12,14 +12,15 @@ from planner.spec.errors import ScenarioError, did_you_mean, refuse
 from planner.spec.files import Tree, flattened, merged, nested, plain, read_table
 from planner.spec.model import REQUIRED, Model
 from planner.spec.scenario import CLUSTER_KEYS, About, Cluster, Layout, Optimizer, Scenario, Simulation, Training
+from planner.spec.search import Search
 from planner.spec.stack import Stack, Switches
 from planner.spec.system import System
 from planner.spec.values import unknown_key, validate
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-SECTIONS = ("about", "model", "cluster", "training", "layout", "optimizer", "stack", "simulation")
-NOT_BUILT = {"search": "the layout search", "phase": "a programme of phases"}
+SECTIONS = ("about", "model", "cluster", "training", "layout", "optimizer", "stack", "simulation", "search")
+NOT_BUILT = {"phase": "a programme of phases"}
 REFERENCES: dict[tuple[str, str], Kind] = {
     ("model", "base"): "model",
     ("cluster", "system"): "system",
@@ -28,6 +29,7 @@ REFERENCES: dict[tuple[str, str], Kind] = {
 HOMES = {
     key: f"{section}.{key}"
     for section, keys in {
+        "search": Search.model_fields,
         "simulation": Simulation.model_fields,
         "model": Model.model_fields,
         "stack": Switches.model_fields,
@@ -68,6 +70,11 @@ def read_scenario(
             raise refuse(key, value, "belongs in a scenario file, and cannot be overridden")
         tree = _laid_over(tree, _anchored(nested(key, value), Path.cwd()))
     return _build(_without_auto(tree), profiles.shipped_fit() if fit is None else fit)
+
+
+def changed(scenario: Scenario, overrides: Mapping[str, Any]) -> Scenario:
+    """The scenario as it would have loaded with these further overrides."""
+    return read_scenario(scenario.written, overrides)
 
 
 def _gather(source: object, key: str, folder: Path, chain: tuple[Path, ...]) -> Tree:
@@ -129,7 +136,8 @@ def _without_auto(tree: Tree, prefix: str = "") -> Tree:
 def _is_key(dotted: str) -> bool:
     section, *path = dotted.split(".")
     tables: dict[str, Any] = {"about": About, "model": Model, "cluster": System, "training": Training, "stack": Stack}
-    table: Any = (tables | {"layout": Layout, "optimizer": Optimizer, "simulation": Simulation}).get(section)
+    tables |= {"layout": Layout, "optimizer": Optimizer, "simulation": Simulation, "search": Search}
+    table: Any = tables.get(section)
     if (section, ".".join(path)) in (*REFERENCES, ("cluster", "gpus")):
         return True
     for part in path:
@@ -169,6 +177,7 @@ def _build(tree: Tree, fit: Tree) -> Scenario:
         optimizer=validate(Optimizer, tree["optimizer"], "optimizer", HOMES),
         stack=validate(Stack, merged(stack, switches), "stack", HOMES),
         simulation=validate(Simulation, tree["simulation"], "simulation", HOMES),
+        search=validate(Search, tree["search"], "search", HOMES),
         written=tree,
     )
 

@@ -1,7 +1,7 @@
 """A scenario: one model, on one cluster, in one layout."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import PlainValidator
 
@@ -11,6 +11,9 @@ from planner.spec.model import Model
 from planner.spec.stack import Stack, Switches
 from planner.spec.system import Precision, System
 from planner.spec.values import BINARY, DECIMAL, FLAG, NAME, Table, canonical, real, whole
+
+if TYPE_CHECKING:
+    from planner.spec.search import Search
 
 FORMAT = 1
 MAX_GPUS = 2**24
@@ -135,6 +138,7 @@ class Scenario:
     optimizer: Optimizer
     stack: Stack
     simulation: Simulation
+    search: "Search"
     written: Tree = field(repr=False)
     """The keys as the user gave them, after `extends` and overrides, with paths made absolute."""
 
@@ -156,5 +160,6 @@ class Scenario:
             "optimizer": self.optimizer.model_dump(exclude_none=True),
             "stack": merged(self.written["stack"], switches),
             **({"simulation": self.simulation.model_dump(exclude_defaults=True)} if self.simulation.unfolded else {}),
+            **({"search": self.written["search"]} if self.written["search"] else {}),
         }
         return dict(plain(tree))

@@ -64,6 +64,17 @@ class Tuning(Table):
     workspace_gib: Amount
 
 
+class Supports(Table):
+    """The layouts that a framework can run, which is all that a search offers. Explained beside `Habits`."""
+
+    sharding: tuple[Literal["fsdp", "zero1", "ddp"], ...]
+    schedule: tuple[Literal["1f1b", "interleaved", "gpipe", "zero-bubble", "dualpipe"], ...]
+    recompute: tuple[Literal["none", "modules", "per-op", "full"], ...]
+    two_replica_counts: Flag
+    pipelined_fsdp: Flag
+    muon_with_fsdp: Flag
+
+
 class Switches(Table):
     """The keys of `[stack]` that a launch script would set."""
 
@@ -87,6 +98,7 @@ class Stack(Switches):
     description: str = ""
     like: str = ""  # the shipped profile that this one is, or starts from
     habits: Habits
+    supports: Supports
     tuning: Tuning
 
     @property

@@ -36,7 +36,7 @@ def _number(value: object, suffixes: Mapping[str, int]) -> Decimal | None:
 def whole(low: int, high: int, suffixes: Mapping[str, int] | None = None) -> BeforeValidator:
     """A whole number from `low` to `high`. `8.0`, `"4,096"` and the given suffixes are understood."""
 
-    def check(value: object) -> int:
+    def checked(value: object) -> int:
         number = _number(value, suffixes or {})
         rule = f"must be a whole number from {low:,} to {high:,}"
         if number is None:
@@ -46,13 +46,13 @@ def whole(low: int, high: int, suffixes: Mapping[str, int] | None = None) -> Bef
             raise ValueError(f"{rule}. Try {either(options)}")
         return int(number)
 
-    return BeforeValidator(check)
+    return BeforeValidator(checked)
 
 
 def real(low: float, high: float) -> BeforeValidator:
     """A finite number from `low` to `high`."""
 
-    def check(value: object) -> float:
+    def checked(value: object) -> float:
         number = _number(value, {})
         rule = f"must be a number from {low:g} to {high:g}"
         if number is None:
@@ -61,7 +61,15 @@ def real(low: float, high: float) -> BeforeValidator:
             raise ValueError(f"{rule}. Try {min(max(float(number), low), high):g}")
         return float(number)
 
-    return BeforeValidator(check)
+    return BeforeValidator(checked)
+
+
+def check(key: str, value: object, rule: BeforeValidator) -> Any:
+    """A function's argument, held to `whole` or `real`."""
+    try:
+        return rule.func(value)  # type: ignore[call-arg]
+    except ValueError as error:
+        raise refuse(key, value, str(error)) from None
 
 
 def _flag(value: object) -> bool:

@@ -8,6 +8,8 @@ from rich.table import Table
 from rich.text import Text
 
 from planner.sim.result import OptimizerStep, Result
+from planner.studies.advice import Advice
+from planner.views.layouts import degrees
 from planner.views.text import bar, columns, count, data, figure, flops, labelled, plural, seconds
 
 TIME_LABELS = {axis: f"exposed {axis}" for axis in ("tp", "cp", "ep", "pp", "dp")}
@@ -24,8 +26,6 @@ def _heading(result: Result) -> Text:
 
 def _job(result: Result) -> list[tuple[str, str | Text]]:
     layout, training, mesh = result.scenario.layout, result.scenario.training, result.mesh
-    degrees = [f"{a}={getattr(layout, a)}" for a in ("tp", "cp", "ep", "etp", "pp", "vpp") if getattr(layout, a) > 1]
-    degrees += [f"dp={mesh.dp}"] + [f"{layout.schedule}"] * (layout.pp > 1)
     shards = f"{layout.sharding}: dense {mesh.dense_shard:,} wide × {plural(mesh.dense_replicas, 'replica')}"
     if result.model.routed_expert_params:
         shards += f", experts {mesh.expert_shard:,} wide × {plural(mesh.expert_replicas, 'replica')}"
@@ -34,7 +34,7 @@ def _job(result: Result) -> list[tuple[str, str | Text]]:
     batch += f"; {plural(mesh.microbatches, 'microbatch')} of {training.micro_batch}"
     batch += f"; {training.precision}; recompute {recompute}"
     return [
-        ("Layout", f"{' '.join(degrees)} (smallest mesh: {plural(mesh.min_gpus, 'GPU')})\n{shards}"),
+        ("Layout", f"{degrees(result)} (smallest mesh: {plural(mesh.min_gpus, 'GPU')})\n{shards}"),
         ("Batch", batch),
     ]
 
@@ -98,11 +98,21 @@ def _notes(result: Result) -> list[tuple[str, str | Text]]:
     return [*([("Assumed", ", ".join(assumed))] if assumed else []), *warnings]
 
 
-def run_screen(result: Result) -> RenderableType:
+def _advice(result: Result, advice: list[Advice] | None) -> list[tuple[str, str | Text]]:
+    if advice is None:
+        return []
+    if result.fits:
+        lines = [f"{one.gain:+.1%} with {one.text}" for one in advice]
+        return [("Advice", "\n".join(lines) or "No single change that was tried helps. `planner search` tries more.")]
+    lines = [f"{one.text}: {one.result.memory.needed_gib:,.1f} GiB, {one.gain:+.1%} in speed" for one in advice]
+    return [("To fit", "\n".join(lines) or "No few changes would do. Try `planner search` or `planner size`.")]
+
+
+def run_screen(result: Result, advice: list[Advice] | None = None) -> RenderableType:
     total = sum(result.step.kernels_s.values())
     kernels = sorted(result.step.kernels_s.items(), key=lambda item: -item[1])
     shares = ", ".join(f"{KERNEL_LABELS[kind]} {value / total:.0%}" for kind, value in kernels if value)
-    top = labelled([*_job(result), ("", ""), *_answers(result)])
+    top = labelled([*_job(result), ("", ""), *_answers(result), *_advice(result, advice)])
     return Group(
         _heading(result), top, "", _breakdowns(result), "", labelled([("Kernels".ljust(10), shares), *_notes(result)])
     )

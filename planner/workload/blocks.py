@@ -1,11 +1,14 @@
 """A model as a row of blocks (embedding, layers, head), each with its weights and its passes."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
+from typing import Literal, NamedTuple
 
 from planner.mesh.rules import Job
+from planner.spec.scenario import Scenario
 from planner.workload import params
 from planner.workload.attention import AttentionOps
 from planner.workload.basics import BF16, Basics
@@ -13,6 +16,8 @@ from planner.workload.experts import ExpertOps
 from planner.workload.params import Param
 from planner.workload.passes import Passes, Policy, lay_out
 from planner.workload.steps import Op, Steps, Sweep, piece
+
+Part = Literal["lookup", "join", "attention", "windowed", "mlp", "moe", "loss"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,71 +41,109 @@ class Block:
     stays_gathered: bool = False  # from its forward pass to its backward pass, since it is needed again at once
 
 
+class Kind(NamedTuple):
+    """What a block is, whatever the layout."""
+
+    role: Literal["embedding", "layer", "mtp", "head"]
+    moe: bool = False
+    windowed: bool = False
+
+    @property
+    def name(self) -> str:
+        return {"layer": "moe layer" if self.moe else "dense layer", "mtp": "mtp layer"}.get(self.role, self.role)
+
+    @property
+    def parts(self) -> tuple[Part, ...]:
+        layer: tuple[Part, ...] = ("windowed" if self.windowed else "attention", "moe" if self.moe else "mlp")
+        ends: dict[str, tuple[Part, ...]] = {"embedding": ("lookup",), "head": ("loss",), "mtp": ("join", *layer)}
+        return ends.get(self.role, layer)
+
+    def policy(self, recompute: Policy) -> Policy:
+        return recompute if self.role in ("layer", "mtp") else "none"
+
+
+def chunk_kinds(scenario: Scenario, counts: Sequence[int]) -> list[list[Kind]]:
+    """The blocks of each pipeline chunk, in model order, when the chunks hold `counts` layers."""
+    model = scenario.model
+    layers = [Kind("layer", model.is_moe(layer), model.is_windowed(layer)) for layer in range(model.layers)]
+    chunks = [layers[end - count : end] for count, end in zip(counts, accumulate(counts), strict=True)]
+    chunks[0].insert(0, Kind("embedding"))
+    chunks[-1] += [*[layers[-1]._replace(role="mtp")] * scenario.training.mtp_layers, Kind("head")]
+    return chunks
+
+
+def bare_block(kind: Kind, job: Job, meshes: tuple[bool, ...] = (False, True)) -> Block:
+    """A block's weights, without its passes. `meshes` says which: the non-expert ones, the routed ones, or both."""
+    model, unpiped = job.scenario.model, job.scenario.layout.pp == 1
+    one_table = model.tied_embeddings and unpiped  # a pipeline puts the two ends on different ranks
+    if kind.role == "embedding":
+        weights, stays = params.embedding_params(model), one_table
+    elif kind.role == "head":
+        weights, stays = params.head_params(model, own_copy=not one_table), unpiped
+    else:
+        joins = params.mtp_params(model) if kind.role == "mtp" else ()
+        weights, stays = (*joins, *params.layer_params(model, kind.moe)), False
+    weights, units = tuple(p for p in weights if p.routed in meshes), []
+    for routed in meshes:
+        if some := [p for p in weights if p.routed == routed]:
+            stored = sum(params.stored_elements(p, job) for p in some)
+            ranks = job.mesh.size("expert_shard" if routed else "dense_shard")
+            units.append(Unit(routed, stored, stored * ranks, sum(params.local(p, job).elements for p in some)))
+    return Block(kind.name, weights, tuple(units), Passes((), (), ()), stays)
+
+
 class Blocks:
     """The blocks of each pipeline chunk, in model order."""
 
     def __init__(self, job: Job) -> None:
         self.job, self.scenario, self.b = job, job.scenario, Basics(job)
-        self._layers: dict[tuple[bool, bool, Policy], Block] = {}
+        self._made: dict[tuple[Kind, Policy], Block] = {}
 
     @cached_property
     def chunks(self) -> list[tuple[Block, ...]]:
-        model, layout, training = self.scenario.model, self.scenario.layout, self.scenario.training
-        counts = layout.stage_layers or (model.layers,)
-        chunks: list[list[Block]] = []
+        layout, training = self.scenario.layout, self.scenario.training
         again = [training.recompute_layers or 0] * layout.pp
-        for index, (count, end) in enumerate(zip(counts, accumulate(counts), strict=True)):
-            chunks.append([])
-            for layer in range(end - count, end):
-                spared = training.recompute_layers is not None and again[index % layout.pp] <= 0
-                again[index % layout.pp] -= 1
-                chunks[-1].append(self._layer(layer, "none" if spared else training.recompute))
-        chunks[0].insert(0, self._embedding())
-        if training.mtp_layers:
-            chunks[-1] += [self._mtp()] * training.mtp_layers
-        chunks[-1].append(self._head())
-        return [tuple(chunk) for chunk in chunks]
 
-    def _block(
-        self, name: str, weights: tuple[Param, ...], ops: list[Op], policy: Policy, stays: bool = False
-    ) -> Block:
-        units = []
-        for routed in (False, True):
-            if some := [p for p in weights if p.routed == routed]:
-                stored = sum(params.stored_elements(p, self.job) for p in some)
-                ranks = self.job.mesh.size("expert_shard" if routed else "dense_shard")
-                units.append(
-                    Unit(routed, stored, stored * ranks, sum(params.local(p, self.job).elements for p in some))
-                )
-        input_bytes = 0 if name == "embedding" else self.b.residual
-        return Block(name, weights, tuple(units), lay_out(ops, policy, self.scenario, input_bytes), stays)
+        def block(kind: Kind, stage: int) -> Block:
+            spared = kind.role == "layer" and training.recompute_layers is not None and again[stage] <= 0
+            again[stage] -= kind.role == "layer"
+            return self._block(kind, "none" if spared else kind.policy(training.recompute))
 
-    def _layer(self, layer: int, policy: Policy) -> Block:
-        model = self.scenario.model
-        moe = model.is_moe(layer)
-        key = moe, model.is_windowed(layer), policy
-        if key not in self._layers:
-            name = "moe layer" if moe else "dense layer"
-            self._layers[key] = self._block(name, params.layer_params(model, moe), self._layer_ops(layer), policy)
-        return self._layers[key]
+        kinds = chunk_kinds(self.scenario, layout.stage_layers or (self.scenario.model.layers,))
+        return [tuple(block(kind, index % layout.pp) for kind in chunk) for index, chunk in enumerate(kinds)]
 
-    def _layer_ops(self, layer: int) -> list[Op]:
+    def _block(self, kind: Kind, policy: Policy) -> Block:
+        if (kind, policy) not in self._made:
+            ops = [op for part in kind.parts for op in self.ops(part)]
+            passes = lay_out(ops, policy, self.scenario, self.input_bytes(kind))
+            self._made[kind, policy] = replace(bare_block(kind, self.job), passes=passes)
+        return self._made[kind, policy]
+
+    def input_bytes(self, kind: Kind) -> float:
+        return 0 if kind.role == "embedding" else self.b.residual
+
+    def ops(self, part: Part) -> list[Op]:
         b, model = self.b, self.scenario.model
-        moe = model.is_moe(layer)
-        attention = AttentionOps(b, self.scenario, model.is_windowed(layer)).ops()
-        mlp = ExpertOps(b, self.scenario).ops() if moe else b.mlp("mlp", model.ffn, ("mlp",))
-        for part in (attention, mlp)[: model.norms_per_layer - 2]:  # a norm after a part needs the part's output
-            part[-1] = replace(part[-1], keeps=b.residual)
-            part.append(b.layer_norm(0))
-        router_input = BF16 if moe and b.saved < BF16 else 0
-        return [
-            b.layer_norm(b.saved),
-            *attention,
-            b.add(True),
-            b.layer_norm(b.saved + router_input),
-            *mlp,
-            b.add(False),
-        ]
+        match part:
+            case "lookup":
+                return [self._lookup()]
+            case "loss":
+                return self._loss_ops() * (1 + self.scenario.training.mtp_layers)  # each MTP block has its own loss
+            case "join":
+                join = b.linear("mtp projection", b.tokens, 2 * model.hidden, b.per_rank(model.hidden), "column")
+                return [self._lookup(), b.layer_norm(b.saved), b.layer_norm(b.saved), join]
+            case "attention" | "windowed":
+                attention = AttentionOps(b, self.scenario, part == "windowed").ops()
+                return [b.layer_norm(b.saved), *self._normed(attention, 3), b.add(True)]
+        mlp = ExpertOps(b, self.scenario).ops() if part == "moe" else b.mlp("mlp", model.ffn, ("mlp",))
+        router_input = BF16 if part == "moe" and b.saved < BF16 else 0
+        return [b.layer_norm(b.saved + router_input), *self._normed(mlp, 4), b.add(False)]
+
+    def _normed(self, ops: list[Op], norms: int) -> list[Op]:
+        """A layer with this many norms has one after these ops, which needs their output."""
+        if self.scenario.model.norms_per_layer < norms:
+            return ops
+        return [*ops[:-1], replace(ops[-1], keeps=self.b.residual), self.b.layer_norm(0)]
 
     def _lookup(self) -> Op:
         b, model = self.b, self.scenario.model
@@ -115,15 +158,6 @@ class Blocks:
         elif b.tp > 1:
             forward = (*forward, b.tp_exchange("all_reduce", size))
         return Op(forward, backward, b.residual)
-
-    def _embedding(self) -> Block:
-        model = self.scenario.model
-        return self._block("embedding", params.embedding_params(model), [self._lookup()], "none", self._one_table)
-
-    @property
-    def _one_table(self) -> bool:
-        """Tied embeddings are one tensor, unless a pipeline puts the two ends on different ranks."""
-        return self.scenario.model.tied_embeddings and self.scenario.layout.pp == 1
 
     def _loss_ops(self) -> list[Op]:
         """The head stays in BF16. A chunked loss makes and drops its logits a slice at a time."""
@@ -145,16 +179,3 @@ class Blocks:
                 Op(both, (), 0, b.residual, workspace=live / chunks + summed),
             ]
         return [b.norm("norm", b.residual / BF16, BF16), Op(ahead, back, 0, live / 2, workspace=live / 2)]
-
-    def _head(self) -> Block:
-        weights = params.head_params(self.scenario.model, own_copy=not self._one_table)
-        heads = self._loss_ops() * (1 + self.scenario.training.mtp_layers)  # each MTP block has its own loss
-        return self._block("head", weights, heads, "none", stays=self.scenario.layout.pp == 1)
-
-    def _mtp(self) -> Block:
-        b, model = self.b, self.scenario.model
-        last = model.layers - 1
-        join = b.linear("mtp projection", b.tokens, 2 * model.hidden, b.per_rank(model.hidden), "column")
-        ops = [self._lookup(), b.layer_norm(b.saved), b.layer_norm(b.saved), join, *self._layer_ops(last)]
-        weights = (*params.mtp_params(model), *params.layer_params(model, model.is_moe(last)))
-        return self._block("mtp layer", weights, ops, self.scenario.training.recompute)

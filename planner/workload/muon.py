@@ -112,13 +112,13 @@ def plan(job: Job, blocks: Sequence[Block]) -> list[Task]:
     dealt = _dealt_by_cost(job, totals) if optimizer.distribution == "owner" else {}
     tasks = []
     for matrix, total in sorted(totals.items(), key=lambda kind: -kind[0].flops(optimizer)):
-        owners = _owners(job, matrix)
+        ranks = owners(job, matrix)
         # A batch is filled with further matrices up to a whole round of owners, so only the last is padded.
-        batch = ceil_div(widest[matrix] * optimizer.layers_per_task, owners) * owners
+        batch = ceil_div(widest[matrix] * optimizer.layers_per_task, ranks) * ranks
         for done in range(0, total, batch):
             count = min(batch, total - done)
-            owned = min(ceil_div(count, owners), max(0, dealt.get(matrix, total) - done // owners))
-            tasks.append(_task(job, matrix, count, owned))
+            owned = min(ceil_div(count, ranks), max(0, dealt.get(matrix, total) - done // ranks))
+            tasks.append(task_of(job, matrix, count, owned))
     return tasks
 
 
@@ -137,7 +137,7 @@ def _dealt_over(job: Job, matrix: Matrix) -> tuple[Axis, ...]:
     return (*ways.get(distribution or "", ()), *_replicas(job, matrix))
 
 
-def _owners(job: Job, matrix: Matrix) -> int:
+def owners(job: Job, matrix: Matrix) -> int:
     return job.mesh.group(_dealt_over(job, matrix)).size
 
 
@@ -147,7 +147,7 @@ def _dealt_by_cost(job: Job, totals: Counter[Matrix]) -> dict[Matrix, int]:
     by_cost = sorted(totals, key=lambda matrix: (_dealt_over(job, matrix), -matrix.flops(optimizer)))
     for _, group in groupby(by_cost, key=lambda matrix: _dealt_over(job, matrix)):
         kinds = list(group)
-        hands = [(0, (0,) * len(kinds), _owners(job, kinds[0]))]  # load, matrices of each kind, ranks alike
+        hands = [(0, (0,) * len(kinds), owners(job, kinds[0]))]  # load, matrices of each kind, ranks alike
         for index, matrix in enumerate(kinds):
             left, cost = totals[matrix], matrix.flops(optimizer)
             while left:
@@ -161,7 +161,7 @@ def _dealt_by_cost(job: Job, totals: Counter[Matrix]) -> dict[Matrix, int]:
     return dealt
 
 
-def _task(job: Job, matrix: Matrix, count: int, owned: int) -> Task:
+def task_of(job: Job, matrix: Matrix, count: int, owned: int) -> Task:
     layout, distribution = job.scenario.layout, job.scenario.optimizer.distribution
     name = "muon experts" if matrix.routed else "muon dense"
     replicas, group = _replicas(job, matrix), job.mesh.group

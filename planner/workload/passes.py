@@ -9,6 +9,7 @@ from planner.workload.basics import ELEMENT_BYTES
 from planner.workload.steps import Exchange, Gemm, Hold, Op, Start, Step, Steps, Wait, piece
 
 Policy = str | tuple[str, ...]
+Fate = tuple[float, float]  # the share of an op that runs again, and the bytes that it keeps from the forward pass
 
 
 class Passes(NamedTuple):
@@ -38,8 +39,7 @@ def _per_op(ops: Sequence[Op]) -> Iterator[float]:
         yield 0 if op.role in ("costly", "exchange") else redone
 
 
-def _fates(ops: Sequence[Op], policy: Policy, stack: Stack) -> list[tuple[float, float]]:
-    """For each op: the share of it that runs again, and the bytes that it keeps from the forward pass."""
+def fates_of(ops: Sequence[Op], policy: Policy, stack: Stack) -> list[Fate]:
     if policy not in ("full", "per-op"):
         again = [policy != "none" and not set(op.modules).isdisjoint(policy) for op in ops]
         return [(redo, 0.0 if redo else op.keeps) for op, redo in zip(ops, again, strict=True)]
@@ -53,21 +53,24 @@ def _fates(ops: Sequence[Op], policy: Policy, stack: Stack) -> list[tuple[float,
 
 def lay_out(ops: Sequence[Op], policy: Policy, scenario: Scenario, input_bytes: float) -> Passes:
     """The steps of each pass. The block's input, of `input_bytes`, is kept under every policy."""
+    forward, recompute, backward = passes_of(
+        ops, fates_of(ops, policy, scenario.stack), token_chunks(scenario), input_bytes
+    )
+    return Passes((Hold(input_bytes), *forward), recompute, (*backward, Hold(-input_bytes)))
+
+
+def passes_of(ops: Sequence[Op], fates: Sequence[Fate], chunks: int, before: float) -> Passes:
+    """The passes of a run of ops, whose input has `before` bytes."""
     forward, recompute, backward = [], [], []
-    before, stack, chunks = input_bytes, scenario.stack, token_chunks(scenario)
-    for op, (again, kept) in zip(ops, _fates(ops, policy, stack), strict=True):
+    for op, (again, kept) in zip(ops, fates, strict=True):
         remade = again * op.keeps
         forward.append((op, _holding(op.forward, before + max(op.output, kept) + op.workspace, kept)))
         if again:
-            steps = tuple(piece(step, 1 / again) for step in op.forward)
+            steps = op.forward if again == 1 else tuple(piece(step, 1 / again) for step in op.forward)
             recompute.append((op, _holding(steps, before + max(op.output, remade), remade)))
         backward.append((op, _holding(op.backward, before + op.output + op.workspace, -kept - remade)))
         before = op.output
-    return Passes(
-        (Hold(input_bytes), *_in_chunks(forward, chunks)),
-        _in_chunks(recompute, chunks),
-        (*_in_chunks(backward[::-1], chunks), Hold(-input_bytes)),
-    )
+    return Passes(_in_chunks(forward, chunks), _in_chunks(recompute, chunks), _in_chunks(backward[::-1], chunks))
 
 
 def _holding(steps: Steps, during: float, after: float) -> Steps:

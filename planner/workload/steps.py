@@ -152,8 +152,13 @@ def piece(step: Step, pieces: float) -> Step:
     """One of `pieces` equal parts of a step, cut along its tokens."""
     match step:
         case Gemm():
-            return replace(step, k=step.k / pieces) if step.weight_grad else replace(step, m=step.m / pieces)
-        case Sweep() | Exchange() | Hold():
+            m, k = (step.m, step.k / pieces) if step.weight_grad else (step.m / pieces, step.k)
+            return Gemm(step.name, m, step.n, k, step.dtype, step.groups, step.out_bytes, step.routed, step.weight_grad)
+        case Hold():
+            return Hold(step.bytes / pieces)
+        case Sweep():
+            return Sweep(step.name, step.bytes / pieces, step.traffic, step.launches, step.routed)
+        case Exchange():
             return replace(step, bytes=step.bytes / pieces)
         case Start():
             return Start(step.stream, replace(step.exchange, bytes=step.exchange.bytes / pieces))

@@ -1,0 +1,86 @@
+"""The `[search]` table: pins and limits on the axes that `search` and `size` choose."""
+
+import re
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from pydantic import ValidationInfo, field_validator
+
+from planner.spec.errors import refuse
+from planner.spec.files import Tree
+from planner.spec.scenario import RECOMPUTE_MODULES, Layout, Training
+from planner.spec.values import Table, real, validate, whole
+
+MAX_BUDGET = 100_000
+NUMBERS = ("tp", "pp", "vpp", "cp", "ep", "etp", "dense_shard", "expert_shard", "micro_batch")
+VARIANTS = ("mesh", "cp_mode", "sequence_parallel", "expert_split", "reshard_after_forward")
+AXES = (*NUMBERS, "sharding", "schedule", "recompute", *VARIANTS)
+KEYS = {axis: f"{'layout' if axis in Layout.model_fields else 'training'}.{axis}" for axis in AXES}
+
+
+def _one(axis: str, value: object) -> Any:
+    """A value, checked as the scenario's own key would check it."""
+    if axis in Layout.model_fields:
+        return getattr(validate(Layout, {axis: value}, "search"), axis)
+    return getattr(validate(Training, {"seq_len": 1, "global_batch": 1, axis: value}, "search"), axis)
+
+
+def _listed(axis: str, value: object) -> list[object]:
+    if isinstance(value, str) and re.fullmatch(r"\d{1,3}(,\d{3})+", value):
+        raise refuse(f"search.{axis}", value, "could be one number or several", [value.replace(",", ""), f"[{value}]"])
+    values: Any = [word.strip() for word in value.strip("[]").split(",")] if isinstance(value, str) else value
+    if not isinstance(values, list | tuple):
+        return [values]
+    if not values:
+        raise refuse(f"search.{axis}", value, "must have at least one value")
+    return [values] if axis == "recompute" and all(item in RECOMPUTE_MODULES for item in values) else list(values)
+
+
+def _limits(axis: str, table: Tree) -> dict[str, int]:
+    if axis not in NUMBERS or not table or table.keys() - {"min", "max"}:
+        rule = "must be a value or a list" + (", or a table of min and max" if axis in NUMBERS else "")
+        raise refuse(f"search.{axis}", table, rule)
+    limits = {end: _one(axis, value) for end, value in table.items()}
+    if limits.get("min", 1) > limits.get("max", limits.get("min", 1)):
+        raise refuse(f"search.{axis}", table, "min is above max")
+    return limits
+
+
+class Search(Table):
+    """An axis is None where it is free, a tuple of its choices, or a table of `min` and `max`."""
+
+    tp: Any = None
+    pp: Any = None
+    vpp: Any = None
+    cp: Any = None
+    ep: Any = None
+    etp: Any = None
+    dense_shard: Any = None
+    expert_shard: Any = None
+    micro_batch: Any = None
+    sharding: Any = None
+    schedule: Any = None
+    recompute: Any = None
+    mesh: Any = None
+    cp_mode: Any = None
+    sequence_parallel: Any = None
+    expert_split: Any = None
+    reshard_after_forward: Any = None
+    headroom: Annotated[float, real(0, 0.9)] = 0.1
+    budget: Annotated[int, whole(1, MAX_BUDGET)] = 80
+
+    @field_validator(*AXES)
+    @classmethod
+    def _axis(cls, value: object, info: ValidationInfo) -> Any:
+        axis = info.field_name or ""
+        if isinstance(value, dict):
+            return _limits(axis, value)
+        return tuple(dict.fromkeys(_one(axis, item) for item in _listed(axis, value)))
+
+    def among(self, axis: str, values: Iterable[int], most: float = float("inf")) -> list[int]:
+        """The `values` that the user allows. `most` is the default limit, which any pin or limit replaces."""
+        given = getattr(self, axis)
+        if isinstance(given, tuple):
+            return [value for value in values if value in given]
+        low, high = (given.get("min", 1), given.get("max", float("inf"))) if given else (1, most)
+        return [value for value in values if low <= value <= high]

@@ -1,0 +1,43 @@
+"""What a stack can run, of all that is legal."""
+
+from planner.mesh.rules import Job
+from planner.spec.scenario import RECOMPUTE_MODULES, Scenario
+from planner.workload.passes import Policy
+
+
+def runs_policy(scenario: Scenario, policy: Policy) -> bool:
+    return (policy if isinstance(policy, str) else "modules") in scenario.stack.supports.recompute
+
+
+def runs_sharding(scenario: Scenario, sharding: str, pp: int) -> bool:
+    supports, muon = scenario.stack.supports, scenario.optimizer.name == "muon"
+    barred = sharding == "fsdp" and ((pp > 1 and not supports.pipelined_fsdp) or (muon and not supports.muon_with_fsdp))
+    return sharding in supports.sharding and not barred
+
+
+def whole_rounds(pp: int, vpp: int, microbatches: int) -> bool:
+    """Frameworks interleave chunks only over whole rounds of microbatches."""
+    return vpp == 1 or microbatches % pp == 0
+
+
+def policies(scenario: Scenario) -> list[Policy]:
+    """The recompute policies worth trying, from least recomputed to most. Each list holds the one before it."""
+    model, stack = scenario.model, scenario.stack
+    cheap = {"layernorm", *["moe_act"] * bool(model.experts), *["attention"] * (stack.attention == "unfused")}
+    dearer = cheap | set(["mla_up_proj"] * model.latent)
+    mlps = {"moe" if model.is_moe(layer) else "mlp" for layer in range(model.layers)}
+    lists = (tuple(name for name in RECOMPUTE_MODULES if name in some) for some in (cheap, dearer, dearer | mlps))
+    return [policy for policy in ("none", *dict.fromkeys(lists), "per-op", "full") if runs_policy(scenario, policy)]
+
+
+def is_supported(job: Job) -> bool:
+    scenario, size = job.scenario, job.mesh.size
+    layout, supports = scenario.layout, scenario.stack.supports
+    alike = size("dense_replicas") == size("expert_replicas") or layout.sharding == "ddp" or not scenario.model.experts
+    return (
+        runs_policy(scenario, scenario.training.recompute)
+        and runs_sharding(scenario, layout.sharding, layout.pp)
+        and (layout.pp == 1 or layout.schedule in supports.schedule)
+        and whole_rounds(layout.pp, layout.vpp, job.microbatches)
+        and (alike or supports.two_replica_counts)
+    )
