@@ -1,0 +1,23 @@
+"""Scenarios to export, and the job that an export says it launches."""
+
+import planner
+from planner.mesh.rules import legal_job
+from planner.spec.loading import parse_settings
+from planner.views.export import export
+
+
+def plan(source, settings=""):
+    """A shipped scenario, or a model on 32 H100, with space-separated settings."""
+    base = {"cluster": {"system": "h100", "gpus": 32}, "training": {"seq_len": 4096, "global_batch": 128}}
+    named = source.startswith(("composer", "one-node"))
+    return planner.load(source if named else base | {"model": source}, parse_settings(settings.split()))
+
+
+def exported(scenario, to):
+    made = export(scenario, to).to_dict()
+    return made["text"], legal_job(planner.load((made["nearest"] or made)["result"]["scenario"]))
+
+
+def our_groups(job, axis):
+    group = job.mesh.groups[axis]
+    return [group.members(rank) for rank in range(job.mesh.gpus) if group.first(rank) == rank]

@@ -1,0 +1,109 @@
+"""The PyTorch export under a fake process group, and on four real processes."""
+
+import runpy
+import socket
+
+import pytest
+import torch
+import torch.distributed as dist
+from framework_plans import exported, plan
+from oracle_model import Moe, Transformer
+from oracle_scenarios import small_scenario
+from oracle_sharding import fake_world
+from torch import nn
+
+from planner.workload.blocks import Blocks
+
+LAYOUTS = [
+    {"cp": 2, "ep": 4, "dense_shard": 8, "expert_shard": 12, "expert_split": "experts"},
+    {"tp": 2, "cp": 2, "pp": 2, "ep": 3, "etp": 2, "dense_shard": 6, "expert_shard": 2},
+    {"mesh": "shared", "pp": 2, "ep": 2, "cp": 2, "tp": 2, "dense_shard": 12, "expert_split": "experts"},
+    {"mesh": "shared", "ep": 3, "cp": 2, "tp": 2, "etp": 2, "dense_shard": 12, "expert_split": "experts"},
+]
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(scenario):
+        text, job = exported(scenario, "pytorch")
+        (tmp_path / "launch.py").write_text(text)
+        return str(tmp_path / "launch.py"), job
+
+    return write
+
+
+def sharded(path, scenario):
+    """The small MoE, cut by EP as a user would, and then given to the export's `shard`."""
+    module, model = runpy.run_path(path), Transformer(scenario)
+    meshes = module["build_meshes"]("cpu")
+    group, moes = meshes["expert"].get_group("ep"), [layer.mlp for layer in model.layers if isinstance(layer.mlp, Moe)]
+    for moe in moes:
+        moe.ep_group = group
+        for name, stack in list(moe.experts.named_parameters()):
+            setattr(moe.experts, name, nn.Parameter(stack.detach().chunk(group.size())[group.rank()].clone()))
+    experts = [moe.experts for moe in moes]
+    return module["shard"](model, meshes, model.layers, experts, model.embedding, [model.norm, model.head]), group
+
+
+@pytest.mark.parametrize(
+    ("source", "settings", "line"),
+    [
+        ("composer-2.5", "", "experts.up: rank 0 stores (48, 64, 7168) of (48, 2048, 7168)"),
+        (
+            "one-node",
+            "layout.mesh=shared cluster.gpus=16",
+            "experts.up: rank 0 stores (4, 1408, 2048) of (8, 1408, 2048)",
+        ),
+        ("llama-3.1-8b", "layout.pp=2 layout.tp=2", "dense.weight: rank 0 stores (512, 4096) of (4096, 4096)"),
+    ],
+)
+def test_it_runs_as_it_is(source, settings, line, script, capsys):
+    runpy.run_path(script(plan(source, settings))[0], run_name="__main__")
+    assert line in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("rank", [0, 29, 95])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_its_meshes_are_our_groups(layout, rank, script):
+    path, job = script(small_scenario("gqa", 96, layout, microbatches=2))
+    assert job.scenario.layout.mesh == layout.get("mesh", "independent")
+    with fake_world(96, rank):
+        meshes = runpy.run_path(path)["build_meshes"]("cpu").values()
+        theirs = {axis: dist.get_process_group_ranks(m.get_group(axis)) for m in meshes for axis in m.mesh_dim_names}
+    assert theirs == {axis: group.members(rank) for axis, group in job.mesh.groups.items() if axis != "world"}
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"cp": 2, "ep": 4, "dense_shard": 8, "expert_shard": 4, "expert_split": "rows"},
+        {"mesh": "shared", "cp": 2, "ep": 2, "dense_shard": 8},
+    ],
+)
+def test_a_rank_stores_what_we_count(layout, script):
+    path, job = script(small_scenario("mla", 32, layout))
+    with fake_world(32):
+        theirs = sum(weight.to_local().numel() for weight in sharded(path, job.scenario)[0].parameters())
+    assert theirs == sum(unit.stored for block in Blocks(job).chunks[0] for unit in block.units)
+
+
+def _compare_gradients(rank, path, scenario, store):
+    dist.init_process_group("gloo", init_method=f"file://{store}", rank=rank, world_size=4)
+    (model, ep), whole = sharded(path, scenario), Transformer(scenario)
+    tokens = torch.randint(101, (4, 2, 32), generator=torch.Generator().manual_seed(1))
+    model(tokens[rank]).square().mean().backward()
+    torch.stack([whole(batch).square().mean() for batch in tokens]).mean().backward()
+    for (name, weight), expected in zip(model.named_parameters(), whole.parameters(), strict=True):
+        wanted = expected.grad.chunk(ep.size())[ep.rank()] if ".experts." in name else expected.grad
+        assert (weight.grad.full_tensor() - wanted).norm() < 1e-3 * wanted.norm(), name
+    dist.destroy_process_group()
+
+
+def test_gradients_equal_those_of_one_process(script, tmp_path, monkeypatch):
+    """Two dense replicas and one of the experts, with recompute, in FP32."""
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", next(name for _, name in socket.if_nameindex() if name in ("lo", "lo0")))
+    layout = {"ep": 2, "dense_shard": 2, "expert_shard": 2, "expert_split": "rows"}
+    fp32 = {"stack.gather_dtype": "fp32", "stack.attention": "unfused"}
+    path, _ = script(small_scenario("gqa", 4, layout, overrides=fp32 | {"training.recompute": "full"}))
+    arguments = (path, small_scenario("gqa", 4, layout, overrides=fp32), tmp_path / "store")
+    torch.multiprocessing.spawn(_compare_gradients, arguments, nprocs=4)

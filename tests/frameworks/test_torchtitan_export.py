@@ -1,0 +1,162 @@
+"""The torchtitan recipe, through its own parser, mesh class, model definitions and sharding."""
+
+import runpy
+import sys
+from contextlib import contextmanager
+from importlib.metadata import version
+from types import SimpleNamespace
+from unittest.mock import MagicMock
+
+import pytest
+import torch
+from framework_plans import exported, plan
+from oracle_sharding import fake_world
+from torchtitan import train
+from torchtitan.components import quantization
+from torchtitan.config import ConfigManager
+from torchtitan.distributed import ParallelDims, parallel_dims
+from torchtitan.distributed import utils as distributed
+
+import planner
+from planner.mesh.rules import legal_job
+from planner.studies.launch import gaps
+from planner.studies.launch_torchtitan import FLAVORS
+from planner.views.export_torchtitan import TARGET
+from planner.workload.blocks import Blocks
+
+TITAN = "stack.name=torchtitan stack.attention=flex "
+PLANS = [
+    ("composer-2.5", ""),
+    ("composer-2.5", "optimizer.name=adamw"),
+    ("one-node", "layout.mesh=shared cluster.gpus=16 optimizer.name=adamw"),
+    ("deepseek-v2-lite", TITAN + "layout.ep=8 training.mtp_layers=1 stack.dispatcher=hybridep stack.cuda_graphs=full"),
+    ("qwen3-30b-a3b", TITAN + "layout.tp=2 layout.cp=2 layout.ep=4 layout.pp=2 layout.vpp=2 layout.dense_shard=4"),
+    ("gpt-oss-20b", TITAN + "layout.tp=2 layout.etp=2 training.recompute=per-op optimizer.state_dtype=bf16"),
+    (
+        "llama-3.1-8b",
+        TITAN + "layout.pp=4 layout.schedule=zero-bubble layout.stage_layers=[0,12,11,9] training.precision=fp8",
+    ),
+]
+
+
+@pytest.fixture(autouse=True)
+def no_gpu(monkeypatch):
+    """Meshes go on the CPU. DeepEP and the quantisers need a GPU, so their configs are built and not applied."""
+    monkeypatch.setattr(parallel_dims, "device_type", "cpu")
+    for module in ("deepep", "deepep.deepep", "deepep.hybridep"):
+        monkeypatch.setitem(sys.modules, f"torchtitan.distributed.{module}", MagicMock())
+    skipped = SimpleNamespace(convert=lambda model: model)
+    monkeypatch.setattr(quantization.QuantizationConverter.Config, "build", lambda _: skipped)
+
+
+@pytest.fixture
+def parse(monkeypatch, tmp_path):
+    """Runs a recipe as torchrun would, up to the config that torchtitan's parser gives its trainer."""
+
+    def run(text, *flags):
+        found, recipe = [], tmp_path / "recipe.py"
+        recipe.write_text(text)
+        monkeypatch.setattr(train, "main", lambda: found.append(ConfigManager().parse_args()))
+        monkeypatch.setattr(sys, "argv", [str(recipe), *flags])
+        runpy.run_path(str(recipe), run_name="__main__")
+        return found[0]
+
+    return run
+
+
+def meta_model(config):
+    config.model_spec.model.update_from_config(config=config)
+    with torch.device("meta"):
+        return config.model_spec.model.build()
+
+
+@contextmanager
+def sharded(config, gpus, rank=0):
+    """The steps of torchtitan's trainer, as far as a sharded model: (its parts on this rank, the mesh class)."""
+    if torch.__version__ < "2.14":  # its default backend needs a newer FSDP
+        config.parallelism.spmd_backend = "full_dtensor"
+    with fake_world(gpus, rank):
+        dims, spec = ParallelDims.from_config(config.parallelism, gpus), config.model_spec
+        dims.build_mesh()
+        distributed.set_spmd_backend(config.parallelism.spmd_backend)
+        given = {"parallel_dims": dims, "training": config.training, "parallelism": config.parallelism}
+        given |= {"compile_config": config.compile, "ac_config": config.activation_checkpoint, "dump_folder": ""}
+        if dims.pp_enabled:
+            given |= {"device": torch.device("cpu"), "model_config": spec.model, "parallelize_fn": spec.parallelize_fn}
+            yield spec.pipelining_fn(meta_model(config), loss_fn=None, **given)[1], dims
+        else:
+            yield [spec.parallelize_fn(meta_model(config), **given)], dims
+
+
+def test_the_version_is_the_one_named():
+    assert version("torchtitan") == TARGET.version
+
+
+@pytest.mark.parametrize("model", FLAVORS)
+def test_each_flavor_has_our_parameter_count(model, parse):
+    scenario = plan(model, TITAN)
+    built = meta_model(parse(TARGET.text(legal_job(scenario), "")))
+    assert sum(weight.numel() for weight in built.parameters()) == planner.simulate(scenario).model.total_params
+
+
+@pytest.mark.parametrize(("source", "settings"), PLANS)
+def test_its_mesh_class_builds_our_groups(source, settings, parse):
+    text, job = exported(plan(source, settings), "torchtitan")
+    config, gpus = parse(text), job.mesh.gpus
+    axes = {"pp": "pp", "tp": "tp", "cp": "cp", "dp": "batch", "dense_replicas": "dp_replicate"}
+    if job.scenario.layout.ep > 1:
+        axes |= {"ep": "ep", "expert_shard": "efsdp", "expert_replicas": "dp_replicate"}
+    for rank in (0, gpus // 3, gpus - 1):
+        with fake_world(gpus, rank):
+            dims = ParallelDims.from_config(config.parallelism, gpus)
+            dims.build_mesh()
+            theirs = {axis: dims._single_axis_meshes[name].mesh.tolist() for axis, name in axes.items()}
+            theirs["dense_shard"] = dims._global_meshes["dense"]["dp_shard", "cp"].mesh.flatten().tolist()
+        assert theirs == {axis: job.mesh.groups[axis].members(rank) for axis in theirs}
+    training, passes = config.training, config.training.global_batch_size // job.mesh.size("dp")
+    micro_batch = config.parallelism.pipeline_parallel_microbatch_size if dims.pp_enabled else training.local_batch_size
+    assert (training.seq_len, passes // micro_batch) == (job.scenario.training.seq_len, job.microbatches)
+
+
+@pytest.mark.parametrize(("source", "settings"), PLANS)
+def test_its_first_rank_stores_what_we_count(source, settings, parse):
+    text, job = exported(plan(source, settings), "torchtitan")
+    with sharded(parse(text), job.mesh.gpus) as (parts, _):
+        theirs = sum(weight.to_local().numel() for part in parts for weight in part.parameters())
+    chunks = Blocks(job).chunks[:: job.scenario.layout.pp]
+    assert theirs == sum(unit.stored for chunk in chunks for block in chunk for unit in block.units)
+
+
+def test_flags_override_the_recipe(parse):
+    text, _ = exported(plan("qwen3-0.6b", TITAN + "training.tokens=1B"), "torchtitan")
+    assert parse(text).training.steps == 1908  # 1e9 / (128 · 4096), rounded up
+    assert parse(text, "--training.steps", "7").training.steps == 7
+
+
+@pytest.mark.parametrize(
+    ("key", "model", "settings", "refusal"),
+    [
+        ("layout.tp", "qwen3-30b-a3b", "layout.tp=8 layout.ep=8", "n_kv_heads"),
+        ("layout.pp", "qwen3-0.6b", "layout.pp=2", "tying"),
+        ("layout.schedule", "llama-3.1-8b", "layout.pp=8 training.global_batch=16", "number of stages"),
+        ("layout.schedule", "llama-3.1-8b", "layout.pp=2 layout.vpp=2 training.global_batch=80", "rounds"),
+        ("training.mtp_layers", "deepseek-v2-lite", "layout.cp=2 training.mtp_layers=1", "context parallelism"),
+        ("stack.cuda_graphs", "deepseek-v2-lite", "layout.ep=8 stack.cuda_graphs=full", "CUDA graphs|capacity"),
+        ("layout.cp", "moonlight-16b-a3b", "layout.ep=8 layout.cp=2 optimizer.name=muon", "Muon"),
+    ],
+)
+def test_torchtitan_refuses_what_we_say_it_cannot_express(key, model, settings, refusal, parse):
+    job = legal_job(plan(model, TITAN + settings))
+    assert [gap.key for gap in gaps(job, "torchtitan")] == [key]
+    with pytest.raises(Exception, match=refusal):
+        config = parse(TARGET.text(job, ""))
+        with sharded(config, job.mesh.gpus) as (parts, _):
+            config.optimizer.build(model_parts=parts)
+
+
+def test_its_muon_takes_the_sharded_model(parse):
+    text, job = exported(plan("one-node", "optimizer.ns_steps=7"), "torchtitan")
+    config = parse(text)
+    with sharded(config, job.mesh.gpus) as (parts, _):
+        muon = config.optimizer.build(model_parts=parts).optimizers[0]
+    assert (type(muon).__name__, muon.param_groups[0]["ns_steps"]) == ("DistMuon", 7)
