@@ -55,20 +55,26 @@ def gaps(job: Job, to: str) -> list[Gap]:
 
 @dataclass(frozen=True)
 class Launch:
-    """`job` is what the target will run: the plan with `settings` laid over it. `nearest` is its result."""
+    """`job` is what the target will run: the plan with `settings` laid over it. `nearest` is its result.
+
+    Another attention kernel can hide the cost of every other change, so `same_attention` is `nearest` with the plan's.
+    """
 
     gaps: tuple[Gap, ...]
     job: Job
     settings: Tree
     original: Result
     nearest: Result
+    same_attention: Result | None = None
 
 
 def launch(scenario: Scenario, to: str) -> Launch:
     """Of the plans that close every gap: one that fits, then one that keeps the numerics, then the fastest."""
     job = legal_job(scenario)
     missing, original = gaps(job, to), simulate(job.scenario)
-    moved = to != "pytorch" and scenario.stack.like != to
+    # Plain PyTorch is any FSDP2 stack; the other targets have a profile of their own.
+    stack = "custom" if to == "pytorch" else to
+    moved = scenario.stack.like == "megatron" if to == "pytorch" else scenario.stack.like != to
     if not moved and not any(gap.ways_out for gap in missing):
         return Launch(tuple(missing), job, {}, original, original)
 
@@ -77,7 +83,7 @@ def launch(scenario: Scenario, to: str) -> Launch:
         changed = [shared.value_of(job, key) != shared.value_of(other, key) for key in NUMERICS]
         return original.fits and not result.fits, *changed, result.step.time_s
 
-    results = _simulated([_changed(job, {"stack.name": to}) if moved else job], to)
+    results = _simulated([_changed(job, {"stack.name": stack}) if moved else job], to)
     if not results:
         first = next(gap for gap in missing if gap.ways_out)
         rule = f"{to} cannot express it ({first.reason}), and no nearby plan is legal"
@@ -86,7 +92,13 @@ def launch(scenario: Scenario, to: str) -> Launch:
     if original.fits and not best.fits:
         lighter = _simulated(list(_changes(legal_job(best.scenario), LIGHTER)), to)
         best = min([best, *(result for result in lighter if result.fits)], key=distance)
-    return Launch(tuple(missing), legal_job(best.scenario), _settings(job.scenario, best.scenario), original, best)
+    found, kernel = legal_job(best.scenario), scenario.stack.attention
+    kept = (
+        None
+        if best.scenario.stack.attention == kernel
+        else simulate(_changed(found, {"stack.attention": kernel}).scenario)
+    )
+    return Launch(tuple(missing), found, _settings(job.scenario, best.scenario), original, best, kept)
 
 
 def _changed(job: Job, overrides: Tree) -> Job:

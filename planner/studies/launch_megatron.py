@@ -148,12 +148,12 @@ def _pipeline(job: Job) -> Gaps:
         reason = f"interleaving needs {layout.pp} microbatches, not {job.microbatches}"
         yield gap(job, "layout.vpp", reason, shared.PLAIN_PIPELINE, {"training.micro_batch": 1})
     if layout.ep > 1 and layout.vpp == 1 and job.scenario.stack.ep_overlap:
-        ways = [TWO_CHUNKS] * (job.microbatches >= layout.pp)
-        yield gap(job, "stack.ep_overlap", "with PP it needs layout.vpp above 1", False, *ways)
+        yield gap(job, "stack.ep_overlap", "with PP it needs layout.vpp above 1", False, TWO_CHUNKS)
 
 
 def _switches(job: Job) -> Gaps:
     model, layout, training, stack = job.scenario.model, job.scenario.layout, job.scenario.training, job.scenario.stack
+    free_of_syncs = layout.ep > 1 and stack.dispatcher == "hybridep" and stack.fused_moe
     overlaps = stack.ep_overlap and layout.ep > 1
     if training.recompute == "per-op":
         cheap = ["mla_up_proj", "layernorm", "moe_act", "mlp"]
@@ -164,12 +164,13 @@ def _switches(job: Job) -> Gaps:
         yield gap(job, "stack.ep_overlap", "with full recompute it allows one MTP layer", False)
     yield from only(job, "stack.loss", "it has no chunked loss", "fused", "full")
     yield from only(job, "stack.fp8_attention", "no argument turns it on", False)
+    if model.experts and (layout.etp > 1 or not model.gated):
+        yield from only(job, "stack.fused_moe", "it fuses only gated experts that are not cut by etp", False)
     if stack.attention == "flex":
         yield gap(job, "stack.attention", "it has no FlexAttention", "cudnn")
     if stack.cuda_graphs != "none" and recomputes_fully(job) and (overlaps or stack.cuda_graphs == "partial"):
         yield gap(job, "stack.cuda_graphs", "it cannot capture this with full recompute", "none")
     elif stack.cuda_graphs == "partial" and "moe" in recomputed(job):
         yield gap(job, "stack.cuda_graphs", "it cannot capture the router of a recomputed MoE module", "none")
-    elif stack.cuda_graphs == "full" and model.experts:
-        if not (layout.ep > 1 and stack.dispatcher == "hybridep" and stack.fused_moe):
-            yield gap(job, "stack.cuda_graphs", "to capture experts it needs HybridEP and stack.fused_moe", "partial")
+    elif stack.cuda_graphs == "full" and model.experts and not free_of_syncs:
+        yield gap(job, "stack.cuda_graphs", "to capture experts it needs HybridEP and stack.fused_moe", "partial")

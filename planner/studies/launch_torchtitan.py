@@ -5,7 +5,8 @@ from functools import cache
 from typing import NamedTuple
 
 from planner.mesh.rules import Job
-from planner.spec.model import Model
+from planner.spec.files import Tree
+from planner.spec.model import Model, divisors
 from planner.spec.profiles import load_model
 from planner.studies import launch_gaps as shared
 from planner.studies.launch_gaps import Gaps, gap, only, with_degrees
@@ -19,6 +20,7 @@ class Flavor(NamedTuple):
     config: str
 
 
+ADAMW = {"optimizer.name": "adamw"}
 KIMI = "kimi_k2_7"
 FLAVORS = {
     "kimi-k2.5": Flavor(KIMI, "Kimi-K2.5", "kimi_k2_5"),
@@ -104,7 +106,7 @@ def _optimizer(job: Job, package: str) -> Gaps:
         return
     for axis in ("tp", "cp", "pp"):
         if getattr(layout, axis) > 1:
-            ways = with_degrees(job, tp=1, cp=1, pp=1, etp=1), {"optimizer.name": "adamw"}
+            ways = with_degrees(job, tp=1, cp=1, pp=1, etp=1), ADAMW
             yield gap(job, f"layout.{axis}", f"its Muon does not work with {axis.upper()}", *ways)
     yield from only(job, "optimizer.distribution", "its Muon always exchanges shards", "all-to-all")
     yield from only(job, "optimizer.ns_variant", "it has only the standard iteration", "standard")
@@ -138,14 +140,24 @@ def _shards(job: Job) -> Gaps:
         return
     ranks = layout.ep * mesh.size("expert_shard") if layout.ep > 1 else mesh.gpus // layout.pp
     split = "rows" if ranks > model.experts else "experts"
+    if split == "rows" and layout.ep > 1 and job.scenario.optimizer.name == "muon":
+        reason = f"{ranks} ranks would cut the rows of {model.experts} experts, and its Muon needs whole experts"
+        yield gap(job, "layout.expert_shard", reason, *_narrowed(job, model.experts // layout.ep), ADAMW)
     if mesh.size("expert_shard") > 1:
-        reason = f"it cuts rows exactly when ranks ({ranks}) outnumber experts ({model.experts})"
+        reason = f"it cuts rows if and only if the ranks that share them ({ranks}) outnumber the experts"
         yield from only(job, "layout.expert_split", reason, split)
     if shared.uneven_rows(job):
-        width = math.gcd(mesh.size("expert_shard"), model.hidden, model.expert_ffn // layout.etp)
-        dense = mesh.size("dense_shard") * width // mesh.size("expert_shard")
-        narrower = {"layout.expert_shard": width, "layout.dense_shard": dense}
-        yield gap(job, "layout.expert_shard", "FSDP2 cannot pad the experts' rows", narrower)
+        even = math.gcd(mesh.size("expert_shard"), model.hidden, model.expert_ffn // layout.etp)
+        ways = _narrowed(job, even) + _narrowed(job, model.experts // layout.ep)
+        yield gap(job, "layout.expert_shard", "FSDP2 cannot pad the experts' rows", *ways)
+
+
+def _narrowed(job: Job, most: int) -> list[Tree]:
+    """The widest shards, with one replica count, that cut the experts at most `most` ways."""
+    dense = job.mesh.size("dense_shard") * job.mesh.size("dense_replicas")
+    experts = job.mesh.size("expert_shard") * job.mesh.size("expert_replicas")
+    counts = [count for count in divisors(math.gcd(job.mesh.size("dp"), experts)) if experts // count <= most]
+    return [{"layout.dense_shard": dense // count, "layout.expert_shard": experts // count} for count in counts[:1]]
 
 
 def _training(job: Job) -> Gaps:
@@ -172,7 +184,9 @@ def _switches(job: Job) -> Gaps:
     usable = ["flex"] + [flash] * bool(flash and layout.cp == 1 and not model.latent)
     yield from only(job, "stack.fp8_attention", "it has no FP8 attention", False)
     if stack.attention not in usable:
-        yield gap(job, "stack.attention", f"here it runs {' or '.join(usable)}", *usable)
+        yield gap(
+            job, "stack.attention", f"of the kernels with a curve, it can run {' or '.join(usable)} here", *usable
+        )
     yield from only(job, "stack.grad_dtype", "it reduces gradients in FP32", "fp32")
     yield from only(job, "stack.gather_dtype", "it gathers weights in the dtype that it computes in", "bf16")
     if model.experts:

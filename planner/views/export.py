@@ -3,7 +3,7 @@
 import json
 import shlex
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
@@ -33,7 +33,7 @@ class Export:
     text: str
     summary: str
     notes: tuple[str, ...]
-    _launch: Launch
+    _launch: Launch = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, as `planner export --json` prints them. `nearest` is null if nothing had to change."""
@@ -90,7 +90,11 @@ def _summary(made: Launch, target: Target) -> list[str]:
     for key, value in made.settings.items():
         word = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
         lines.append(f"  --set {shlex.quote(f'{key}={word}')}" + "  (changes the numerics)" * (key in NUMERICS))
-    return [*lines, "", *_table({"your plan": made.original, "this file": made.nearest})]
+    lines += ["", *_table({"your plan": made.original, "this file": made.nearest})]
+    if kept := made.same_attention:
+        kernel = kept.scenario.stack.attention
+        lines.append(f"With attention at {kernel}'s rate, this file's step would take {seconds(kept.step.time_s)}.")
+    return lines
 
 
 def _table(results: dict[str, Result]) -> list[str]:
@@ -107,11 +111,8 @@ def _table(results: dict[str, Result]) -> list[str]:
 
 
 def _notes(made: Launch) -> list[str]:
-    """Keys that describe the world rather than the launch, and keys that do nothing in this plan."""
-    scenario = made.job.scenario
+    """Keys that do nothing in this plan, or that no launch could set."""
     notes = [warning for warning in made.nearest.warnings if ": no effect with " in warning]
-    if isinstance(scenario.training.routing, float):
-        notes.append(f"training.routing = {scenario.training.routing:g} describes your data.")
-    if scenario.simulation.unfolded:
+    if made.job.scenario.simulation.unfolded:
         notes.append("The [simulation] table describes your cluster's faults.")
     return notes

@@ -136,7 +136,10 @@ def _sharding(job: Job) -> Flags:
 
 
 def _training(job: Job) -> Flags:
-    training, grad_dtype = job.scenario.training, job.scenario.stack.grad_dtype
+    training = job.scenario.training
+    # Megatron-FSDP has a flag for the wire, and takes these two to mean the dtype that it stores.
+    fsdp = job.scenario.layout.sharding == "fsdp"
+    grad_dtype = job.scenario.optimizer.master_dtype if fsdp else job.scenario.stack.grad_dtype
     flags: Flags = {
         "seq-length": training.seq_len,
         "micro-batch-size": training.micro_batch,
@@ -191,7 +194,7 @@ def _kernels(job: Job) -> Flags:
             "moe-router-fusion": True,
             "moe-permute-fusion": True,
             "use-transformer-engine-op-fuser": stack.fused_moe,
-            "moe-mlp-glu-interleave-size": stack.fused_moe and job.scenario.model.gated and 32,
+            "moe-mlp-glu-interleave-size": stack.fused_moe and 32,
             "overlap-moe-expert-parallel-comm": stack.ep_overlap and layout.ep > 1,
         }
     if stack.cuda_graphs == "partial":
@@ -221,15 +224,12 @@ def _text(job: Job, comments: str) -> str:
     parts = {"MODEL": _model, "LAYOUT": _layout, "SHARDING": _sharding, "TRAINING": _training}
     parts |= {"OPTIMIZER": _optimizer, "KERNELS": _kernels, "YOURS": _placeholders}
     several_streams = layout.sharding == "fsdp" or (stack.ep_overlap and layout.ep > 1)
-    environment = [f"export CUDA_DEVICE_MAX_CONNECTIONS={32 if several_streams else 1}"]
-    environment += ["export NVTE_CUTEDSL_FUSED_GROUPED_MLP=1"] * (stack.fused_moe and job.scenario.model.experts > 0)
     arrays = [f'"${{{name}[@]}}"' for name in parts]
     command = [*torchrun(job), "pretrain_gpt.py", " ".join(arrays[:4]), " ".join([*arrays[4:], '"$@"'])]
     return "\n".join(
         [
             f"#!/usr/bin/env bash\n{comments}#\n# Run this with bash on every node, in a checkout of Megatron-LM.\n",
-            *environment,
-            "",
+            f"export CUDA_DEVICE_MAX_CONNECTIONS={32 if several_streams else 1}\n",
             *(_array(name, part(job)) for name, part in parts.items()),
             "",
             " \\\n  ".join(command) + "\n",
@@ -248,6 +248,8 @@ def _notes(job: Job) -> Iterator[str]:
         yield f"{named(job, 'optimizer.in_flight optimizer.layers_per_task')}: its Muon schedules itself."
     if job.scenario.stack.cuda_graphs == "full" and model.experts:
         yield f"The rank capacity factor of {RANK_CAPACITY} is assumed. It must cover the busiest EP rank."
+    if job.scenario.stack.fused_moe and model.experts:
+        yield "stack.fused_moe: check that your Transformer Engine has its fused grouped MLP turned on."
     if training.recompute_layers and layout.vpp > 1:
         yield f"{named(job, 'training.recompute_layers')}: Megatron counts them in each chunk, not in each stage."
 

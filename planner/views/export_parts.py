@@ -64,3 +64,5 @@ def common_notes(job: Job, force_balance: str) -> Iterator[str]:
         yield f"The plan fills nodes of {most} GPUs, but torchrun starts {math.gcd(gpus, most)} ranks on each node."
     if job.scenario.training.routing == "balanced" and job.scenario.model.experts:
         yield f'training.routing = "balanced": forcing it spoils training. For a benchmark, {force_balance}.'
+    if isinstance(job.scenario.training.routing, float):
+        yield f"{named(job, 'training.routing')} describes your data."

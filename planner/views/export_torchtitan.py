@@ -162,11 +162,11 @@ def _training(job: Job) -> list[str]:
 
 
 def _loss(job: Job) -> list[str]:
-    kind = "mtp.MTPLoss" if job.scenario.training.mtp_layers else "loss.CrossEntropyLoss"
+    kind = "deepseek_v3.mtp.MTPLoss" if job.scenario.training.mtp_layers else "loss.CrossEntropyLoss"
     lines = ["vocab = config.model_spec.model.vocab_size", f"config.loss = {kind}.Config(global_vocab_size=vocab)"]
     if job.scenario.stack.loss == "chunked":
         lines.append("config.loss = loss.ChunkedLossWrapper.Config(loss_fn=config.loss)")
-    return [line.replace("mtp.", "deepseek_v3.mtp.") for line in lines]
+    return lines
 
 
 def _optimizer(job: Job, found: Flavor) -> list[str]:
@@ -206,6 +206,7 @@ def _notes(job: Job) -> Iterator[str]:
     found = flavor(model) or UNKNOWN
     lent = "Data, tokenizer, learning rate" + (" and checkpoints" if training.tokens else ", steps and checkpoints")
     yield f"{lent} are those of torchtitan's {found.config}. Flags after the file's name override them."
+    yield "Use PyTorch 2.14: on 2.13, torchtitan's default spmd_backend cannot shard the model."
     yield "RoPE tables are sized for this sequence length; their base and scaling stay torchtitan's."
     yield from common_notes(job, "add --debug.moe_force_load_balance")
     if training.document_len:

@@ -11,11 +11,13 @@ import pytest
 import torch
 from framework_plans import exported, plan
 from oracle_sharding import fake_world
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torchtitan import train
 from torchtitan.components import quantization
 from torchtitan.config import ConfigManager
 from torchtitan.distributed import ParallelDims, parallel_dims
 from torchtitan.distributed import utils as distributed
+from torchtitan.distributed.flex_shard import dist_muon
 
 import planner
 from planner.mesh.rules import legal_job
@@ -27,7 +29,6 @@ from planner.workload.blocks import Blocks
 TITAN = "stack.name=torchtitan stack.attention=flex "
 PLANS = [
     ("composer-2.5", ""),
-    ("composer-2.5", "optimizer.name=adamw"),
     ("one-node", "layout.mesh=shared cluster.gpus=16 optimizer.name=adamw"),
     ("deepseek-v2-lite", TITAN + "layout.ep=8 training.mtp_layers=1 stack.dispatcher=hybridep stack.cuda_graphs=full"),
     ("qwen3-30b-a3b", TITAN + "layout.tp=2 layout.cp=2 layout.ep=4 layout.pp=2 layout.vpp=2 layout.dense_shard=4"),
@@ -41,10 +42,13 @@ PLANS = [
 
 @pytest.fixture(autouse=True)
 def no_gpu(monkeypatch):
-    """Meshes go on the CPU. DeepEP and the quantisers need a GPU, so their configs are built and not applied."""
+    """Meshes go on the CPU. DeepEP, the quantisers and Muon's buffers need a GPU, so stand-ins take them."""
     monkeypatch.setattr(parallel_dims, "device_type", "cpu")
     for module in ("deepep", "deepep.deepep", "deepep.hybridep"):
         monkeypatch.setitem(sys.modules, f"torchtitan.distributed.{module}", MagicMock())
+    for needs_gpus in ("_validate_parameter_storage", "_validate_plan_across_ranks"):
+        monkeypatch.setattr(dist_muon.DistMuon, needs_gpus, MagicMock())
+    monkeypatch.setattr(dist_muon, "_BucketedRedistributionRuntime", MagicMock())
     skipped = SimpleNamespace(convert=lambda model: model)
     monkeypatch.setattr(quantization.QuantizationConverter.Config, "build", lambda _: skipped)
 
@@ -73,6 +77,7 @@ def meta_model(config):
 @contextmanager
 def sharded(config, gpus, rank=0):
     """The steps of torchtitan's trainer, as far as a sharded model: (its parts on this rank, the mesh class)."""
+    _clear_sharding_prop_cache()  # it holds the meshes of earlier worlds
     if torch.__version__ < "2.14":  # its default backend needs a newer FSDP
         config.parallelism.spmd_backend = "full_dtensor"
     with fake_world(gpus, rank):
@@ -121,8 +126,10 @@ def test_its_mesh_class_builds_our_groups(source, settings, parse):
 @pytest.mark.parametrize(("source", "settings"), PLANS)
 def test_its_first_rank_stores_what_we_count(source, settings, parse):
     text, job = exported(plan(source, settings), "torchtitan")
-    with sharded(parse(text), job.mesh.gpus) as (parts, _):
+    config = parse(text)
+    with sharded(config, job.mesh.gpus) as (parts, _):
         theirs = sum(weight.to_local().numel() for part in parts for weight in part.parameters())
+        config.optimizer.build(model_parts=parts)
     chunks = Blocks(job).chunks[:: job.scenario.layout.pp]
     assert theirs == sum(unit.stored for chunk in chunks for block in chunk for unit in block.units)
 
@@ -142,7 +149,13 @@ def test_flags_override_the_recipe(parse):
         ("layout.schedule", "llama-3.1-8b", "layout.pp=2 layout.vpp=2 training.global_batch=80", "rounds"),
         ("training.mtp_layers", "deepseek-v2-lite", "layout.cp=2 training.mtp_layers=1", "context parallelism"),
         ("stack.cuda_graphs", "deepseek-v2-lite", "layout.ep=8 stack.cuda_graphs=full", "CUDA graphs|capacity"),
-        ("layout.cp", "moonlight-16b-a3b", "layout.ep=8 layout.cp=2 optimizer.name=muon", "Muon"),
+        ("layout.cp", "moonlight-16b-a3b", "layout.ep=8 layout.cp=2 optimizer.name=muon", "declares no axis"),
+        (
+            "layout.expert_shard",
+            "moonlight-16b-a3b",
+            "cluster.gpus=128 layout.ep=8 optimizer.name=muon",
+            "cannot redistribute",
+        ),
     ],
 )
 def test_torchtitan_refuses_what_we_say_it_cannot_express(key, model, settings, refusal, parse):
@@ -155,7 +168,9 @@ def test_torchtitan_refuses_what_we_say_it_cannot_express(key, model, settings, 
 
 
 def test_its_muon_takes_the_sharded_model(parse):
-    text, job = exported(plan("one-node", "optimizer.ns_steps=7"), "torchtitan")
+    text, job = exported(
+        plan("one-node", "optimizer.ns_steps=7 cluster.gpus=128 training.global_batch=512"), "torchtitan"
+    )
     config = parse(text)
     with sharded(config, job.mesh.gpus) as (parts, _):
         muon = config.optimizer.build(model_parts=parts).optimizers[0]
