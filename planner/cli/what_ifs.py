@@ -1,0 +1,147 @@
+"""The commands that answer for many scenarios at once."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from planner.cli.options import AsJson, Force, Settings, answer, progress
+from planner.spec.errors import ScenarioError
+from planner.spec.files import check_writable, write_text
+from planner.spec.loading import parse_settings
+from planner.studies.compare import compare as run_comparison
+from planner.studies.grid import parse_over
+from planner.studies.journal import PATTERN, Journal, read_sweep
+from planner.studies.sweep import Plan
+from planner.studies.sweep_result import Sweep
+from planner.views.compare import compare_screen
+from planner.views.sweep import sweep_csv, sweep_screen, sweep_summary
+from planner.views.text import console, plural
+
+Over = Annotated[list[str] | None, typer.Option(metavar="KEY=A,B,C", help="A key and its values. Repeatable.")]
+Search = Annotated[bool, typer.Option("--search", help="Give each its own best layout.")]
+LONG = 40  # rows: a longer table is not also printed when it goes to a file
+
+
+def sweep(
+    scenario: Annotated[
+        str, typer.Argument(metavar="SCENARIO", help="A shipped name or a file; without --over, a stored sweep.")
+    ],
+    over: Over = None,
+    settings: Settings = None,
+    search: Search = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the rows to a .csv or .json file.")
+    ] = None,
+    scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Simulate every combination of some keys' values.
+
+    If a sweep is interrupted, the same command resumes it.
+
+    \b
+    Example: planner sweep composer-2.5 --over layout.ep=4,8,16
+                 --over training.micro_batch=1,2,4 -o rows.csv
+    """
+    if output:
+        if output.suffix.lower() not in (".csv", ".json"):
+            raise ScenarioError(f"{output}: the name must end in .csv or .json.")
+        check_writable(output, output.suffix.lower(), force)
+    if not over and (stored := read_sweep(Path(scenario))):
+        if settings or search or scheduler is not None:
+            raise ScenarioError(f"{scenario} is a stored sweep, which --set, --search and --scheduler cannot change.")
+        _deliver(stored, output, as_json)
+        return
+    with progress():
+        plan = Plan.of(scenario, parse_over(over or ()), parse_settings(settings or ()), search)
+    journal = Journal(output.parent if output else _cache(), plan.digest())
+    _greet(journal, len(plan.scenarios), beside_output=bool(output))
+    try:
+        with _bar("Points") as report:
+            found = plan.run(journal, scheduler, report)
+        if output:
+            check_writable(output, output.suffix.lower(), force)  # it may have appeared meanwhile
+        _deliver(found, output, as_json)
+    except BaseException:
+        if kept := len(journal.rows()):
+            _say(f"Kept {kept:,} of {plural(len(plan.scenarios), 'row')} in {journal.path}")
+            _say("The same command resumes, and `planner sweep` on that file shows them.")
+        else:
+            journal.remove()
+        raise
+    journal.remove()
+
+
+def _cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "moe-planner"  # noqa: PTH111
+
+
+def _greet(journal: Journal, total: int, beside_output: bool) -> None:
+    if kept := len(journal.rows()):
+        _say(f"Resuming: {kept:,} of {plural(total, 'row')} finished earlier.")
+    elif beside_output:
+        for other in sorted(set(journal.path.parent.glob(PATTERN.format("*"))) - {journal.path})[:1]:
+            _say(f"Not resuming from {other}: its scenario, keys or planner version differ.")
+
+
+def _deliver(found: Sweep, output: Path | None, as_json: bool) -> None:
+    if output:
+        is_csv = output.suffix.lower() == ".csv"
+        write_text(output, sweep_csv(found) if is_csv else json.dumps(found.to_dict(), allow_nan=False) + "\n")
+        _say(f"Wrote {plural(len(found.rows), 'row')} to {output}.")
+    brief = output and len(found.rows) > LONG
+    answer(as_json, found.to_dict(), lambda: sweep_summary(found) if brief else sweep_screen(found, console().width))
+
+
+def compare(
+    scenarios: Annotated[
+        list[str], typer.Argument(metavar="SCENARIO...", help="Shipped names or files: scenarios, or one study.")
+    ],
+    over: Over = None,
+    settings: Settings = None,
+    search: Search = False,
+    size: Annotated[bool, typer.Option("--size", help="Also find the fewest GPUs that each fits on.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Set alternatives side by side, with their differences.
+
+    \b
+    Example: planner compare composer-2.5 --over cluster.system=b300,gb300
+    A shipped study: planner compare base-models
+    """
+    axes, overrides = parse_over(over or ()), parse_settings(settings or ())
+    with _bar("Comparing") as report:
+        found = run_comparison(scenarios, axes, overrides, search=search, size=size, progress=report)
+    answer(as_json, found.to_dict(), lambda: compare_screen(found, console().width))
+
+
+def _say(words: str) -> None:
+    console(stderr=True).print(words, soft_wrap=True)
+
+
+@contextmanager
+def _bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """A progress bar, on standard error and only if that is a terminal."""
+    errors = console(stderr=True)
+    if not errors.is_terminal:
+        yield lambda done, total: None
+        return
+    from rich import progress as bars
+
+    times = (bars.TimeElapsedColumn(), "left", bars.TimeRemainingColumn())
+    parts = (bars.SpinnerColumn(), label, bars.BarColumn(30), bars.MofNCompleteColumn(), *times)
+    with bars.Progress(*parts, console=errors, transient=True, speed_estimate_period=600) as bar:
+        task = bar.add_task(label, total=None)
+
+        def report(done: int, total: int) -> None:
+            if bar.tasks[0].total is None:  # rows from an earlier run say nothing of the speed
+                bar.reset(task, total=total, completed=done)
+            bar.update(task, completed=done)
+
+        yield report

@@ -1,0 +1,101 @@
+"""Tasks on every core, or on a Dask cluster. Answers come as they finish, each with its task's number."""
+
+import multiprocessing
+import os
+import pickle
+import signal
+import threading
+from collections.abc import Callable, Generator, Mapping
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures.process import BrokenProcessPool
+from multiprocessing.connection import wait
+from typing import Any
+
+from planner.spec.errors import ScenarioError, refuse
+from planner.studies import workers
+from planner.studies.tasks import Answer, Task, build, perform
+
+Answers = Generator[tuple[int, Answer], None, None]
+CONNECT_S = 10
+
+
+def on_cores(tasks: Mapping[int, Task]) -> Answers:
+    """A search takes seconds, so even two are shared out, and those under way are dropped when the caller stops."""
+    count = min(workers.cores(), len(tasks))
+    if count <= 1 or (len(tasks) <= workers.FEW and all(task.question == "run" for task in tasks.values())):
+        yield from ((number, perform(task)) for number, task in tasks.items())
+        return
+    stopped, stop = multiprocessing.Pipe(duplex=False)
+    with stopped, stop, ProcessPoolExecutor(count, initializer=_follow, initargs=(stopped,)) as pool:
+        numbers = {}
+        try:
+            numbers = {pool.submit(perform, task): number for number, task in tasks.items()}
+            for future in as_completed(numbers):
+                answer = future.result()
+                yield numbers.pop(future), answer
+        except BrokenProcessPool:
+            raise ChildProcessError("a worker process was killed, perhaps for lack of memory.") from None
+        finally:
+            stop.send(None)
+
+
+def _follow(stopped: Any) -> None:
+    """Leave Ctrl-C to the parent, and end as soon as it says so or is killed."""
+
+    def watch() -> None:
+        wait([stopped, getattr(multiprocessing.parent_process(), "sentinel", stopped)])
+        os._exit(0)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def connect(address: str) -> Any:
+    """A Dask client, to be used in a `with`."""
+    try:
+        from distributed import Client
+    except ImportError:
+        raise ScenarioError("--scheduler needs Dask. Install it with: pip install 'moe-planner[dask]'") from None
+    example = ["the address that the scheduler prints, such as tcp://127.0.0.1:8786"]
+    if not isinstance(address, str) or not address.strip():  # Dask would start a cluster of its own
+        raise refuse("--scheduler", address, "is not an address", example)
+    try:
+        return Client(address, timeout=CONNECT_S, set_as_default=False)  # type: ignore[no-untyped-call]
+    except OSError:
+        raise refuse("--scheduler", address, f"no Dask scheduler answered within {CONNECT_S:g} s", example) from None
+    except (ValueError, TypeError, RuntimeError, OverflowError) as error:
+        raise refuse("--scheduler", address, f"Dask cannot use it: {str(error).rstrip('.')}", example) from None
+
+
+def on_dask(client: Any, tasks: Mapping[int, Task]) -> Answers:
+    import distributed
+
+    parcels = [pickle.dumps(task) for task in tasks.values()]
+    futures = client.map(_remote(build()), parcels, pure=False, key="planner", batch_size=100)
+    numbers = {future.key: number for future, number in zip(futures, tasks, strict=True)}
+    for future in distributed.as_completed(futures, loop=client.loop):  # type: ignore[no-untyped-call]
+        try:
+            reply = future.result()
+        except (distributed.CancelledError, distributed.KilledWorker, OSError) as error:
+            raise ConnectionError(f"the Dask cluster stopped working ({type(error).__name__}).") from None
+        if isinstance(reply, str):
+            rule = f"a worker has {reply}, and this machine has moe-planner {build()}. Install the same one on both"
+            raise ScenarioError(f"--scheduler: {rule}.")
+        future.release()
+        yield numbers[future.key], pickle.loads(reply)
+
+
+def _remote(wanted: str) -> Callable[[bytes], bytes | str]:
+    """A closure travels by value, so it can report a worker that lacks this planner, and the scheduler needs none."""
+
+    def answer(parcel: bytes) -> bytes | str:
+        try:
+            from planner.studies import tasks
+        except ImportError:
+            return "no moe-planner"
+        if tasks.build() != wanted:
+            return f"moe-planner {tasks.build()}"
+        with tasks.ONE_AT_A_TIME:
+            return pickle.dumps(tasks.perform(pickle.loads(parcel)))
+
+    return answer

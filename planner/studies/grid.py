@@ -1,0 +1,141 @@
+"""The points of a sweep: from `key=a,b,c` words to every combination, each read as a scenario."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from itertools import product
+from typing import Any
+
+from planner.spec.errors import ScenarioError, refuse
+from planner.spec.files import Tree, flattened, nested, plain
+from planner.spec.loading import Source, _is_key, parse_settings, read_scenario
+from planner.spec.scenario import Scenario
+from planner.studies.figures import is_searched
+
+Over = Mapping[str, Sequence[Any]]
+Axes = dict[str, list[Any]]
+
+_PIECE = re.compile(r"""(?<!\w)"(?:\\.|[^"\\])*"|(?<!\w)'[^']*'|.""", re.DOTALL)  # quoted text, or one character
+
+
+def parse_over(words: Iterable[str]) -> Axes:
+    """`key=a,b,c` words. Each value is read as `--set` reads it; commas in brackets or quotes do not separate."""
+    over: Axes = {}
+    for word in words:
+        key, _, text = (part.strip() for part in word.partition("="))
+        values = [value.strip() for value in _split(text)]
+        if not (key and all(values)):
+            raise ScenarioError(f"--over {word}: must be a key and its values, such as layout.ep=8,16,32.")
+        if any(re.fullmatch(r"0\d\d", value) for value in values):
+            raise ScenarioError(f"--over {word}: commas separate values, so write 1024 and not 1,024.")
+        if key in over:
+            raise ScenarioError(f"--over {key} is given twice. Put all its values in one list.")
+        over[key] = [parse_settings([f"{key}={value}"])[key] for value in values]
+    return over
+
+
+def _split(text: str) -> Iterator[str]:
+    value, depth = "", 0
+    for piece in _PIECE.findall(text):
+        depth += (piece in ("[", "{")) - (piece in ("]", "}"))
+        if piece == "," and not depth:
+            yield value
+            value = ""
+        else:
+            value += piece
+    if depth:
+        raise ScenarioError(f"--over {text}: the brackets do not match.")
+    yield value
+
+
+def size(over: Over) -> int:
+    """The number of points, found without making any."""
+    if not isinstance(over, Mapping):
+        raise refuse("over", over, "must map keys to lists of values")
+    for key, values in over.items():
+        if isinstance(values, str | bytes | Mapping) or not isinstance(values, Sized) or not len(values):
+            raise refuse(key, values, "must be a list of one or more values")
+    return math.prod(map(len, over.values()))
+
+
+def checked_axes(over: Over, overrides: Tree, search: bool, sized: bool = False) -> Axes:
+    """The values in the form that JSON stores, once it is sure that none would be ignored."""
+    axes = {str(key): [_storable(value) for value in values] for key, values in over.items()}
+    taken = dict.fromkeys(leaves(overrides), "--set")
+    for key, values in axes.items():
+        if len({json.dumps(value) for value in values}) < len(values):
+            raise refuse(key, values, "a value appears twice")
+        own = [leaf for value in values for leaf in leaves({key: value})]
+        for leaf in own:
+            if leaf in taken:
+                raise ScenarioError(f"{leaf} is given by both --over {key} and {taken[leaf]}. Remove one.")
+        taken |= dict.fromkeys(own, f"--over {key}")
+    check_effect(taken, search, sized)
+    return axes
+
+
+def leaves(settings: Tree) -> list[str]:
+    """The dotted keys that these settings give a value."""
+    return [leaf for key, value in settings.items() for leaf in flattened(nested(key, value))]
+
+
+def check_effect(keys: Iterable[str], search: bool, sized: bool) -> None:
+    for key in keys:
+        if search and is_searched(key):
+            pin = f"search.{key.rpartition('.')[2]}"
+            hint = f"To fix it, use {pin}." if _is_key(pin) else "Remove it, or do without the search."
+            raise ScenarioError(f"{key}: the layout search chooses it, so it would have no effect. {hint}")
+        if not (search or sized) and key.startswith("search."):
+            raise ScenarioError(f"{key}: has no effect unless the layout is searched. Add --search.")
+
+
+def _storable(value: object) -> Any:
+    """NumPy's numbers become Python's. Dates, NaN and the like become text, which no numeric key accepts."""
+    text = json.dumps(plain(value), default=lambda other: other.item() if hasattr(other, "item") else str(other))
+    return json.loads(text, parse_constant=str)
+
+
+def points(axes: Axes) -> list[Tree]:
+    return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
+
+
+def read_points(source: Source, axes: Axes, overrides: Tree) -> Iterator[Scenario | str]:
+    """Each point's scenario, or why it has none. A fault that is not one point's own is raised."""
+    for key, values in axes.items():
+        for value in values:
+            if unknown := [leaf for leaf in leaves({key: value}) if not _is_key(leaf)]:
+                read_scenario(source, overrides | {key: value})  # its message offers the nearest key
+                raise ScenarioError(f"{unknown[0]}: unknown key.")
+    base = _read(source, overrides)
+    if isinstance(base, str) and ": unknown key." in base:
+        raise ScenarioError(base)
+    faults = []
+    for point in (everywhere := points(axes)):
+        first = {"model": point["model"]} if "model" in point else {}  # or it would undo `model.layers`
+        found = _read(source, first | overrides | point)
+        faults += [found] if isinstance(found, str) else []
+        yield found
+    if isinstance(base, str) and len(faults) == len(everywhere):
+        raise ScenarioError(faults[0])
+
+
+def _read(source: Source, overrides: Tree) -> Scenario | str:
+    try:
+        return read_scenario(source, overrides)
+    except ScenarioError as error:
+        return str(error)
+
+
+def as_read(axes: Axes, scenarios: Sequence[Scenario | str]) -> Axes:
+    """The axes with "32k" and "1T" as the numbers that they were read as, which can be plotted and sorted."""
+    numbers: dict[tuple[str, str], Any] = {}
+    for point, scenario in zip(points(axes), scenarios, strict=True):
+        for key, value in point.items():
+            if isinstance(value, str) and value[:1].isdigit() and (key, value) not in numbers:
+                read = None if isinstance(scenario, str) else flattened(scenario.to_dict()).get(key, value)
+                numbers |= {} if read is None else {(key, value): read if isinstance(read, int | float) else value}
+    return {
+        key: [numbers.get((key, value), value) if isinstance(value, str) else value for value in values]
+        for key, values in axes.items()
+    }
