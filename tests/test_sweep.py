@@ -107,6 +107,7 @@ def test_a_swept_model_keeps_the_changes_that_are_set():
         ("--over layout.ep=1,2 -o rows.xlsx", ".csv or .json"),
         ("--over layout.ep=1,2 -o job.json", "already exists"),
         ("--over layout.ep=1,2 --scheduler=", "not an address"),
+        ("--over layout.ep=1,2 --scheduler 127.0.0.1:x", "not an address"),
         ("", "needs a key to vary"),
     ],
 )
@@ -250,7 +251,7 @@ def test_dask_that_is_unreachable_or_absent_gets_a_message(cli, monkeypatch):
     pytest.importorskip("distributed")
     monkeypatch.setattr(dispatch, "CONNECT_S", 0.2)
     with socket.socket() as ours:
-        ours.bind(("127.0.0.1", 0))  # and does not listen
+        ours.bind(("127.0.0.1", 0))
         words = [
             "sweep",
             "job.json",
@@ -259,8 +260,10 @@ def test_dask_that_is_unreachable_or_absent_gets_a_message(cli, monkeypatch):
             "--scheduler",
             f"tcp://127.0.0.1:{ours.getsockname()[1]}",
         ]
-        status, _, err = cli(*words)
-        assert status == 2 and "no Dask scheduler answered" in err
+        for _ in ("refusing", "silent"):
+            status, _, err = cli(*words)
+            assert status == 2 and "no Dask scheduler answered" in err
+            ours.listen()
         monkeypatch.setitem(sys.modules, "distributed", None)
         status, _, err = cli(*words)
         assert status == 2 and "moe-planner[dask]" in err

@@ -1,6 +1,7 @@
 """The commands that answer for many scenarios at once."""
 
 import json
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -60,6 +61,7 @@ def sweep(
         return
     with progress():
         plan = Plan.of(scenario, parse_over(over or ()), parse_settings(settings or ()), search)
+    logging.getLogger("distributed.client").disabled = True  # it logs a traceback for what is reported here in a line
     journal = Journal(output.parent if output else _cache(), plan.digest())
     _greet(journal, len(plan.scenarios), beside_output=bool(output))
     try:

@@ -1,12 +1,13 @@
 """Tasks on every core, or on a Dask cluster. Answers come as they finish, each with its task's number."""
 
+import asyncio
 import multiprocessing
 import os
 import pickle
 import signal
 import threading
 from collections.abc import Callable, Generator, Mapping
-from concurrent.futures import ProcessPoolExecutor, as_completed
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import wait
 from typing import Any
@@ -53,18 +54,32 @@ def _follow(stopped: Any) -> None:
 def connect(address: str) -> Any:
     """A Dask client, to be used in a `with`."""
     try:
-        from distributed import Client
+        import distributed
     except ImportError:
         raise ScenarioError("--scheduler needs Dask. Install it with: pip install 'moe-planner[dask]'") from None
     example = ["the address that the scheduler prints, such as tcp://127.0.0.1:8786"]
-    if not isinstance(address, str) or not address.strip():  # Dask would start a cluster of its own
-        raise refuse("--scheduler", address, "is not an address", example)
     try:
-        return Client(address, timeout=CONNECT_S, set_as_default=False)  # type: ignore[no-untyped-call]
+        with ThreadPoolExecutor(1) as thread:  # this one may have an event loop already, as in a notebook
+            thread.submit(asyncio.run, _knock(address)).result()
+        return distributed.Client(address, timeout=CONNECT_S, set_as_default=False)  # type: ignore[no-untyped-call]
     except OSError:
         raise refuse("--scheduler", address, f"no Dask scheduler answered within {CONNECT_S:g} s", example) from None
     except (ValueError, TypeError, RuntimeError, OverflowError) as error:
-        raise refuse("--scheduler", address, f"Dask cannot use it: {str(error).rstrip('.')}", example) from None
+        rule = f"is not an address that Dask can use ({str(error).rstrip('.')})"
+        raise refuse("--scheduler", address, rule, example) from None
+
+
+async def _knock(address: str) -> None:
+    """A client waits for ever on a port that accepts and says nothing, and starts a cluster if given no address."""
+    from distributed import Security
+    from distributed.comm import addressing, core
+
+    host, port = addressing.get_address_host_port(address)
+    if not (host and 0 < port < 2**16):
+        raise ValueError("it needs a host and a port")
+    security = Security().get_connection_args("client")  # type: ignore[no-untyped-call]
+    line = await asyncio.wait_for(core.connect(address, **security), CONNECT_S)  # type: ignore[no-untyped-call]
+    await line.close()
 
 
 def on_dask(client: Any, tasks: Mapping[int, Task]) -> Answers:
