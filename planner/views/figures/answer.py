@@ -1,0 +1,112 @@
+"""The answer first: the job in a line, the headline figures, and how they differ from a baseline's."""
+
+from collections.abc import Callable
+from pathlib import PurePath
+
+from planner.sim.result import Result
+from planner.spec.files import flattened
+from planner.views.figures.style import Card, Panel, Table
+from planner.views.run import OPTIMIZERS
+from planner.views.text import count, figure, plural, seconds
+
+# Each card's quantity, and whether more of it is better.
+MEASURES: dict[str, tuple[Callable[[Result], float | None], bool]] = {
+    "memory": (lambda r: r.memory.needed_gib, False),
+    "step": (lambda r: r.step.time_s, False),
+    "speed": (lambda r: r.step.tokens_per_s_per_gpu, True),
+    "mfu": (lambda r: r.step.mfu, True),
+    "optimizer": (lambda r: r.optimizer.time_s, False),
+    "days": (lambda r: r.run.days if r.run else None, False),
+    "cost": (lambda r: r.run.cost_usd if r.run else None, False),
+}
+
+
+def title(result: Result) -> str:
+    cluster = result.scenario.cluster
+    return f"{result.model.name} on {cluster.gpus:,} × {PurePath(cluster.system).name}"
+
+
+def layout_words(result: Result) -> str:
+    layout, training, mesh = result.scenario.layout, result.scenario.training, result.mesh
+    degrees = [f"{a}={getattr(layout, a)}" for a in ("tp", "cp", "ep", "etp", "pp", "vpp") if getattr(layout, a) > 1]
+    widths = f"{mesh.dense_shard:,}" + (f"/{mesh.expert_shard:,}" if result.model.routed_expert_params else "")
+    recompute = training.recompute if isinstance(training.recompute, str) else "+".join(training.recompute)
+    parts = [" ".join([*degrees, f"dp={mesh.dp}"]), *[str(layout.schedule)] * (layout.pp > 1)]
+    return ", ".join(
+        [*parts, f"{layout.sharding} {widths} wide", f"micro-batch {training.micro_batch}", f"recompute {recompute}"]
+    )
+
+
+def subtitle(result: Result) -> str:
+    model, training, cluster = result.model, result.scenario.training, result.cluster
+    size = f"{count(model.total_params)} parameters"
+    size += f", {count(model.active_params)} active" if model.routed_expert_params else ""
+    batch = f"{training.global_batch:,} × {training.seq_len:,} tokens a step in {training.precision}"
+    room = f"{plural(cluster.nodes, 'node')} in {plural(cluster.racks, 'rack')}"
+    return " · ".join([size, batch, room, layout_words(result)])
+
+
+def percent_change(value: float, base: float) -> str:
+    return f"{value / base - 1:+.1%}".replace("-", "−") if abs(value / base - 1) >= 5e-4 else "no change"
+
+
+def cards(result: Result, baseline: Result | None = None) -> list[Card]:
+    memory, step, optimizer = result.memory, result.step, result.optimizer
+    needs = f"needs {memory.needed_gib:,.1f} of {memory.capacity_gib:,.1f} GiB a GPU"
+    interval = f"80% interval {figure(step.time_low_s)} to {figure(step.time_high_s)} s"
+    busy = f"{seconds(optimizer.communication_s)} communicating"
+    made = [
+        Card("memory", "Memory", "Fits" if result.fits else "Does not fit", needs, "good" if result.fits else "bad"),
+        Card("step", "Step time", seconds(step.time_s), interval + ("" if result.fits else ", if it had the memory")),
+        Card("speed", "Tokens/s/GPU", figure(step.tokens_per_s_per_gpu), f"{count(step.tokens)} tokens a step"),
+        Card("mfu", "MFU", f"{step.mfu:.1%}", f"of BF16 peak: {figure(step.model_tflops_per_gpu)} TFLOP/s/GPU"),
+        Card("optimizer", f"{OPTIMIZERS[optimizer.name]} step", seconds(optimizer.time_s), busy),
+        *_whole_run(result),
+    ]
+    return [_against(card, result, baseline) for card in made] if baseline else made
+
+
+def _whole_run(result: Result) -> list[Card]:
+    run, scenario = result.run, result.scenario
+    if not (run and scenario.training.tokens):
+        return [Card("days", "Days and cost", "–", "set training.tokens to see them")]
+    assumed = "" if "usd_per_gpu_hour" in scenario.written["cluster"] else " (assumed)"
+    price = f"at ${scenario.system.usd_per_gpu_hour:.2f} a GPU-hour{assumed}"
+    return [
+        Card("days", "Days", figure(run.days), f"for {count(scenario.training.tokens)} tokens with no failures"),
+        Card("cost", "Cost", f"${count(run.cost_usd)}", price),
+    ]
+
+
+def _against(card: Card, result: Result, baseline: Result) -> Card:
+    measure, more_is_better = MEASURES[card.id]
+    value, base = measure(result), measure(baseline)
+    if not (value and base):
+        return card
+    change = percent_change(value, base)
+    trend = "" if change == "no change" else "good" if (value > base) == more_is_better else "bad"
+    return card._replace(change=change, trend=trend)
+
+
+def differing_keys(results: list[Result]) -> list[list[str]]:
+    """A row for each resolved key on which the scenarios disagree."""
+    trees = [flattened(r.scenario.to_dict() | {"about": {}, "model": r.model.name}) for r in results]
+    if len({r.model.name for r in results}) == 1:
+        trees = [t | flattened(r.scenario.model.model_dump(), "model.") for t, r in zip(trees, results, strict=True)]
+    keys = dict.fromkeys(key for tree in trees for key in tree)
+    rows = [[key, *(str(tree.get(key, "–")) for tree in trees)] for key in keys]
+    return [row for row in rows if len(set(row[1:])) > 1]
+
+
+def differences(result: Result, baseline: Result) -> Panel:
+    was = {card.id: card for card in cards(baseline)}
+    rows = [[*row, ""] for row in differing_keys([baseline, result])]
+    for card in cards(result, baseline):
+        if card.id == "memory":
+            sizes = (
+                f"{r.memory.needed_gib:,.1f} GiB, {'fits' if r.fits else 'does not fit'}" for r in (baseline, result)
+            )
+            rows.append([card.label, *sizes, card.change])
+        elif card.change:
+            rows.append([card.label, was[card.id].value, card.value, card.change])
+    return Panel("differences", "Against the baseline", table=Table(["", ">Baseline", ">Now", ">Change"], rows))

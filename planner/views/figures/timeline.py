@@ -1,0 +1,138 @@
+"""A step along time: its streams and stages, and its memory."""
+
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Iterable
+from operator import attrgetter
+
+from planner.sim.engine import MAIN, Span
+from planner.sim.memory import GIB, LIVE_MEMORY
+from planner.sim.result import Result
+from planner.sim.timeline import Lane
+from planner.views.figures.style import (
+    ALARM,
+    MEMORY,
+    TIME,
+    Panel,
+    Spec,
+    axis,
+    cells,
+    chart,
+    note,
+    rows_axis,
+    rule,
+    tint,
+)
+from planner.views.text import seconds
+
+PASSES = "schedule"
+MOST_LANES, PIXELS = 64, 600
+COLOURS = TIME | {"waiting": TIME["bubble"]}
+LEGEND = {"backward": "backward pass", "bubble": "idle", "waiting": "idle", "dp": "dp and FSDP"}
+# A margin that Plotly had to work out would make it paint every row twice.
+FIXED = {"automargin": False}
+MARGIN = {"l": 100, "r": 16, "t": 22, "b": 44}
+
+
+def strip(row: int, spans: Iterable[Span], per_second: int = 1) -> Spec:
+    """One stream as a heat map with a cell for each span, which a browser paints far faster than it does bars."""
+    edges, accounts, words, known = [0.0], dict[str, int](), [], dict[tuple[str, float], str]()
+    shades: list[int | None] = []
+    for _, name, account, start_s, time_s in sorted(spans, key=attrgetter("start_s")):
+        start, end = start_s * per_second, round((start_s + time_s) * per_second, 7)
+        if start > edges[-1] + 2e-7:
+            edges.append(round(start, 7))
+            shades.append(None)
+            words.append("")
+        if end > edges[-1]:
+            edges.append(end)
+            shades.append(2 * accounts.setdefault(account, len(accounts)) + len(shades) % 2)  # neighbours differ
+            words.append(known.get((name, time_s)) or known.setdefault((name, time_s), f"{name}: {seconds(time_s)}"))
+    colours = cells([shade for a in accounts or ["bubble"] for shade in (COLOURS[a], tint(COLOURS[a], 0.86))])
+    return colours | {"x": edges, "y": [row - 0.4, row + 0.4], "z": [shades], "text": [words], "hoverinfo": "text"}
+
+
+def _hairlines(row: int, spans: list[Span], end_s: float) -> Spec:
+    """A heat map drops what is narrower than a pixel, which would make a stream of short transfers look idle."""
+    starts = {round(span.start_s, 7) for span in spans if span.seconds < end_s / PIXELS}
+    x, y = [at for start in sorted(starts) for at in (start, start, None)], [row - 0.4, row + 0.4, None] * len(starts)
+    line = {"color": TIME[spans[0].account], "width": 0.4, "simplify": False}
+    return {"type": "scatter", "mode": "lines", "x": x, "y": y, "line": line, "hoverinfo": "skip"}
+
+
+def _passes(spans: list[Span]) -> list[Span]:
+    """Each pass as one block, and whatever else the compute stream did between them."""
+    whole = sorted((span for span in spans if span.stream == PASSES), key=lambda span: span.start_s)
+    edges = [edge for span in whole for edge in (span.start_s, span.start_s + span.seconds)]
+    between = [s for s in spans if s.stream == MAIN and bisect_right(edges, s.start_s + s.seconds / 2) % 2 == 0]
+    return between + [span._replace(account="backward") if span.name.startswith("backward") else span for span in whole]
+
+
+def _rows(lanes: list[Lane], fullest: int) -> dict[str, list[Span]]:
+    """A row of passes for each lane, and then the streams of the first, the fullest and the last."""
+    shown = sorted({*range(0, len(lanes), (len(lanes) - 1) // MOST_LANES + 1), len(lanes) - 1})
+    rows = {lanes[i].name: _passes(lanes[i].record.spans) for i in shown} if len(lanes) > 1 else {}
+    if len(lanes) == 1 and sum(span.stream == PASSES for span in lanes[0].record.spans) > 1:
+        rows["passes"] = _passes(lanes[0].record.spans)
+    for name, record in (lanes[i] for i in sorted({0, fullest, len(lanes) - 1})):
+        streams: dict[str, list[Span]] = defaultdict(list, {MAIN: []})
+        for span in record.spans:
+            streams[span.stream].append(span)
+        prefix = f"{name}: " if len(lanes) > 1 else ""
+        rows |= {prefix + stream: spans for stream, spans in streams.items() if spans and stream != PASSES}
+    return rows
+
+
+def _fullest(result: Result, lanes: list[Lane]) -> int:
+    if not result.scenario.simulation.unfolded:
+        return result.memory.stage
+    return max(range(len(lanes)), key=lambda i: max(sum(held.values()) for _, held in lanes[i].record.memory))
+
+
+def streams(result: Result, lanes: list[Lane]) -> Panel:
+    rows = _rows(lanes, _fullest(result, lanes))
+    used = {span.account for spans in rows.values() for span in spans}
+    legend = {LEGEND.get(account, account): colour for account, colour in COLOURS.items() if account in used}
+    traces = [strip(row, spans) | {"name": name} for row, (name, spans) in enumerate(rows.items())]
+    for row, spans in enumerate(rows.values()):
+        traces += [_hairlines(row, spans, result.step.time_s)] if spans[0].stream not in (MAIN, PASSES) else []
+    x = axis("time in the step (s)", range=[0, result.step.time_s], **FIXED)
+    margin = MARGIN | {"l": max(MARGIN["l"], 12 + 6 * max(map(len, rows)))}
+    drawn = chart(traces, x, rows_axis(list(rows), **FIXED), 66 + len(rows) * (28 if len(rows) <= 12 else 17), margin=margin)
+    caption = "Drag to zoom, hover for an op and its time, double-click to go back."
+    if any(span.stream == PASSES for spans in rows.values() for span in spans):
+        caption += " The streams show a pass's ops the first time that it runs; its repeats are blocks in the top rows."
+    return Panel("streams", "Streams and stages", caption, drawn, legend=legend)
+
+
+def _thinned(moments: list[tuple[float, dict[str, float]]], end_s: float) -> list[tuple[float, dict[str, float]]]:
+    """The fullest moment of each short stretch, and its last if a lull follows: no peak is lost or drawn out."""
+    stretches: dict[int, list[int]] = defaultdict(list)
+    for i, (at, _) in enumerate(moments):
+        stretches[int(at / end_s * PIXELS / 2)].append(i)
+    kept = {0, *(max(some, key=lambda i: sum(moments[i][1].values())) for some in stretches.values())}
+    kept |= {some[-1] for n, some in stretches.items() if not stretches.keys() & {n + 1, n + 2}}
+    return [*(moments[i] for i in sorted(kept)), (end_s, moments[-1][1])]
+
+
+def memory_over_time(result: Result, lanes: list[Lane]) -> Panel:
+    lane, capacity = lanes[_fullest(result, lanes)], result.memory.capacity_gib
+    moments = _thinned(lane.record.memory, result.step.time_s)
+    times, traces = [round(at, 6) for at, _ in moments], []
+    for name in sorted(LIVE_MEMORY, key=lambda name: name not in ("weights", "optimizer")):
+        sizes = [round(held[name] / GIB, 3) for _, held in moments]
+        area = {
+            "stackgroup": "live",
+            "fillcolor": MEMORY[name],
+            "line": {"width": 0, "shape": "hv", "color": MEMORY[name]},
+        }
+        traces.append({"type": "scatter", "mode": "lines", "name": name, "x": times, "y": sizes, **area})
+    y = axis("live tensors (GiB)", range=[0, 1.12 * max(capacity, result.memory.peak_gib)], hoverformat=",.1f")
+    x = axis("time in the step (s)", range=[0, result.step.time_s], hoverformat=".3f")
+    mark = note(f"capacity {capacity:,.1f} GiB", 0, capacity, xref="paper", font={"color": ALARM})
+    more = {"shapes": [rule("y", capacity, ALARM)], "annotations": [mark], "hovermode": "x unified"}
+    drawn = chart(traces, x | FIXED, y | FIXED | {"fixedrange": True}, 280, margin=MARGIN, **more)
+    caption = (
+        f"On {lane.name}. With the allocator's slack and the runtime it needs {result.memory.needed_gib:,.1f} GiB."
+    )
+    return Panel("memory-over-time", "Memory over the step", caption, drawn, legend={t["name"]: t["fillcolor"] for t in traces})
