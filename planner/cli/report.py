@@ -1,0 +1,29 @@
+"""The `--report` option. The figures and templates are imported only when it is given."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+import planner
+from planner.spec.files import check_writable, write_text
+from planner.views.text import console
+
+ReportFile = Annotated[
+    Path | None, typer.Option("--report", metavar="FILE", help="Also write one .html file that works offline.")
+]
+
+
+def check_report(path: Path | None, force: bool) -> None:
+    """Call this before the work, so that a bad name costs none of it."""
+    if path:
+        check_writable(path, ".html", force)
+
+
+def write_report(path: Path | None, command: str, *answer: object) -> None:
+    """`answer` is what the function of the command's name in `planner.views.report.pages` takes."""
+    if path:
+        from planner.views.report import html, pages
+
+        write_text(path, html.document(getattr(pages, command)(*answer), planner.__version__))
+        console(stderr=True).print(f"Wrote {path}.", soft_wrap=True)

@@ -1,0 +1,1 @@
+"""Panels as HTML: whole files that work offline, and the same parts for the dashboard."""
