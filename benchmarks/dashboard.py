@@ -1,0 +1,81 @@
+"""How soon the dashboard shows a change, in Chromium. Run with `make bench-dashboard` on an idle machine."""
+
+import os
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+
+from playwright.sync_api import Page, sync_playwright
+
+TARGET_MS = 500
+TABS = ("overview", "timeline", "optimizer", "mesh", "network")
+# Each leads to a scenario that the server has not seen.
+CHANGES = [
+    ("training-seq_len", "16,384"),
+    ("layout-expert_shard", "64"),
+    ("training-precision", "bf16"),
+    ("layout-cp", "4"),
+    ("training-micro_batch", "2"),
+    ("cluster-system", "gb300"),
+    ("cluster-gpus", "1,024"),
+    ("layout-ep", "16"),
+    ("training-seq_len", "65,536"),
+]
+# From the click on an option until the frame after the last figure was drawn.
+STOPWATCH = """() => { window.elapsed = new Promise((done) => {
+  document.addEventListener("pointerdown", (click) => new MutationObserver((_, observer) => {
+    observer.disconnect();
+    requestAnimationFrame(() => setTimeout(() => done(performance.now() - click.timeStamp)));
+  }).observe(document.body, { attributeFilter: ["data-drawn"] }), { once: true, capture: true });
+}); }"""
+ZOOM = """async (end) => {
+  const start = performance.now();
+  await Plotly.relayout("plot-streams", { "xaxis.range": [0, end] });
+  await new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
+  return performance.now() - start;
+}"""
+
+
+def change_ms(page: Page, control: str, label: str) -> float:
+    page.click(f"#control-{control}")
+    option = page.get_by_role("option", name=label, exact=True)
+    option.hover()
+    page.evaluate(STOPWATCH)
+    option.click()
+    elapsed = page.evaluate("elapsed")
+    if page.locator("#problem").count():
+        sys.exit(page.inner_text("#problem"))
+    return elapsed
+
+
+def measure(page: Page, address: str) -> None:
+    print(f"{'a control changed, by tab (ms)':<42}{'median':>8}{'worst':>8}")
+    for number, tab in enumerate(TABS, 1):
+        page.goto(f"{address}?scenario=composer-2.5&training.tokens={number}T&view={tab}")
+        page.wait_for_selector("body[data-drawn]")
+        times = [change_ms(page, *change) for change in CHANGES]
+        missed = "" if statistics.median(times) <= TARGET_MS else "MISSED"
+        print(f"{tab:<42}{statistics.median(times):>8.0f}{max(times):>8.0f}  target {TARGET_MS} {missed}")
+    page.goto(f"{address}?scenario=composer-2.5-256k&view=timeline")
+    page.wait_for_selector("body[data-drawn]")
+    times = [page.evaluate(ZOOM, end_s) for end_s in (40, 20, 10, 5, 2, 1, 0.1)]
+    print(f"{'zooming the timeline of composer-2.5-256k':<42}{statistics.median(times):>8.0f}{max(times):>8.0f}")
+
+
+def main() -> None:
+    command = [sys.executable, "-m", "planner", "dashboard", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server, sync_playwright() as playwright:
+        try:
+            address = re.search(r"http://[\d.:]+/", server.stdout.readline())[0]
+            path = os.environ.get("PLANNER_CHROMIUM") or shutil.which("chromium")
+            browser = playwright.chromium.launch(executable_path=path)
+            print(f"Chromium {browser.version}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
+            measure(browser.new_page(viewport={"width": 1280, "height": 800}), address)
+        finally:
+            server.terminate()
+
+
+if __name__ == "__main__":
+    main()

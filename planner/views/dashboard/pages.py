@@ -1,0 +1,95 @@
+"""The main area for a state: the answer, and the panels of one tab."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple
+
+from planner.mesh.rules import legal_job
+from planner.sim.result import Result
+from planner.sim.summary import simulate
+from planner.spec.errors import ScenarioError, refuse
+from planner.views.dashboard.state import Offered, State
+from planner.views.figures.style import Panel
+from planner.views.figures.views import VIEWS, overview
+from planner.views.report.html import Headline, part
+from planner.views.report.pages import headline
+
+TABS = (*VIEWS, "Search", "Launch")
+
+
+class Later(NamedTuple):
+    """A slow part of a page, which the browser asks for once the rest is drawn."""
+
+    part: str
+    query: str
+    meanwhile: Sequence[Panel] = ()
+
+
+@dataclass(frozen=True)
+class Page:
+    problem: str
+    headline: Headline
+    actions: dict[str, str]
+    downloads: dict[str, str]
+    view: str
+    tabs: dict[str, str]
+    panels: Sequence[Panel]
+    later: Later | None
+
+
+class Pages:
+    """Results are kept for the latest addresses, so a tab or a baseline costs no second simulation."""
+
+    def __init__(self, offered: Offered) -> None:
+        self.offered = offered
+        self._simulated = lru_cache(maxsize=64)(self._simulate)
+
+    def _simulate(self, query: str) -> Result:
+        return simulate(legal_job(State.parse(query).read(self.offered)).scenario)
+
+    def result(self, state: State) -> Result:
+        return self._simulated(state.job.query)
+
+    def baseline(self, state: State) -> Result | None:
+        try:
+            return self.result(State.parse(state.baseline)) if state.baseline else None
+        except ScenarioError as error:
+            raise ScenarioError(f"The baseline: {error}") from None
+
+    def html(self, state: State, earlier: Sequence[State], problem: str) -> tuple[str, State]:
+        """The page, and the state whose answer it shows: this one, or else the first good one of those `earlier`."""
+        result = baseline = None
+        for good in (state, *earlier, State()):
+            try:
+                result = self.result(good)
+                break
+            except ScenarioError as error:
+                problem = problem or str(error)
+        try:
+            baseline = self.baseline(state)
+        except ScenarioError as error:
+            problem = problem or str(error)
+        if state.view.title() not in TABS:
+            problem = problem or str(refuse("view", state.view, "no such tab", [tab.lower() for tab in TABS]))
+            state = replace(state, view=State.view)
+        assert result
+        return part("live", self._page(state, good.job, result, baseline, problem)), good.job
+
+    def _page(self, state: State, good: State, result: Result, baseline: Result | None, problem: str) -> Page:
+        shown = replace(good, view=state.view, baseline=state.baseline if baseline else "")
+        actions = {"Back to it": shown.query} if good != state.job else {}
+        actions |= {"Reset": replace(state, changes={}).query} if state.changes else {}
+        actions |= {"Pin as baseline": replace(state, baseline=good.query).query}
+        actions |= {"Unpin": replace(state, baseline="").query} if state.baseline else {}
+        downloads = {name: f"/download/{name.lower()}{shown.query}" for name in ("Scenario", "Report")}
+        tabs = {tab: replace(state, view=tab.lower()).query for tab in TABS}
+        panels, later = self._tab(state, shown, result, baseline)
+        return Page(problem, headline(result, baseline), actions, downloads, state.view, tabs, panels, later)
+
+    def _tab(
+        self, state: State, shown: State, result: Result, baseline: Result | None
+    ) -> tuple[Sequence[Panel], Later | None]:
+        if state.view == "overview":
+            return overview(result, baseline), None
+        return VIEWS[state.view.title()](result), None

@@ -1,0 +1,138 @@
+"""What an address says: a scenario, uploads, changes to its keys, a tab and a baseline."""
+
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
+from urllib.parse import parse_qsl, quote, urlencode
+
+from planner.spec import catalog
+from planner.spec.catalog import Kind
+from planner.spec.errors import ScenarioError, did_you_mean, refuse, shown
+from planner.spec.files import Tree, merged, nested, plain
+from planner.spec.loading import REFERENCES, parse_settings, read_scenario
+from planner.spec.scenario import FORMAT, Scenario
+from planner.spec.values import canonical
+
+DEFAULT = "composer-2.5"
+KINDS: tuple[Kind, ...] = ("scenario", "model", "system", "stack")
+NAMING: dict[str, Kind] = {"extends": "scenario", "model": "model"} | {".".join(k): v for k, v in REFERENCES.items()}
+PROFILES: dict[Kind, tuple[str, str]] = {"system": ("cluster", "system"), "stack": ("stack", "name")}
+
+Offered = Mapping[str, Tree]
+"""Scenarios from the command line, by name. They alone may hold paths."""
+
+
+class Upload(NamedTuple):
+    name: str
+    table: Tree
+
+
+def is_shipped(kind: Kind, value: object) -> bool:
+    return isinstance(value, str) and (value in catalog.shipped(kind) or canonical(value) in catalog.shipped(kind))
+
+
+def check_no_paths(tree: Tree) -> Tree:
+    """Refuse any reference that is not a shipped name, in the same words whether or not such a file exists."""
+    for key, kind in NAMING.items():
+        section, _, name = key.rpartition(".")
+        table = tree.get(section) if section else tree
+        value = table.get(name, "auto") if isinstance(table, dict) else "auto"
+        if not (value == "auto" or is_shipped(kind, value) or (key == "model" and isinstance(value, dict))):
+            hint = did_you_mean(str(value)[:80], catalog.names(kind))
+            rule = f"not a shipped {kind}, and this page reads no paths. Use a shipped name, or upload the file"
+            raise ScenarioError(f"{key} = {shown(value)}: {rule}.{hint}")
+    return tree
+
+
+def spelt(value: object) -> str:
+    """A value as `--set` takes it."""
+    if isinstance(value, str) and parse_settings([f"key={value or 0}"])["key"] == value:
+        return value
+    return "auto" if value is None else json.dumps(value, default=str)
+
+
+@dataclass(frozen=True)
+class State:
+    """An uploaded scenario takes the place of `scenario`. `baseline` is the query of another state."""
+
+    scenario: str = DEFAULT
+    uploads: Mapping[Kind, Upload] = field(default_factory=dict)
+    changes: Mapping[str, str] = field(default_factory=dict)
+    view: str = "overview"
+    baseline: str = ""
+
+    @classmethod
+    def parse(cls, query: str) -> Self:
+        keys = dict(parse_qsl(query.removeprefix("?"), keep_blank_values=True))
+        if (version := keys.pop("format", str(FORMAT))) != str(FORMAT):
+            raise refuse("format", version, f"this release reads addresses of format {FORMAT}")
+        uploads = {kind: _upload(keys.pop(f"upload.{kind}")) for kind in KINDS if f"upload.{kind}" in keys}
+        own = {name: keys.pop(name) for name in ("scenario", "view", "baseline") if name in keys}
+        return cls(uploads=uploads, changes=keys, **own)
+
+    @property
+    def query(self) -> str:
+        keys = {"format": str(FORMAT), **({} if "scenario" in self.uploads else {"scenario": self.scenario})}
+        keys |= self.changes
+        keys |= {"view": self.view} if self.view != State.view else {}
+        for kind, upload in self.uploads.items():
+            keys[f"upload.{kind}"] = json.dumps(upload, separators=(",", ":"), default=str)
+        keys |= {"baseline": self.baseline} if self.baseline else {}
+        return "?" + urlencode(keys, quote_via=quote, errors="replace")
+
+    @property
+    def job(self) -> Self:
+        """Without what does not change the answer."""
+        return replace(self, view=State.view, baseline="")
+
+    def changed(self, changes: Mapping[str, Any], without: Iterable[str] = ()) -> Self:
+        """A later change comes last, so that it wins."""
+        dropped = {*changes, *without}
+        kept = {key: text for key, text in self.changes.items() if key not in dropped}
+        return replace(self, changes=kept | {key: spelt(value) for key, value in changes.items()})
+
+    def read(self, offered: Offered) -> Scenario:
+        """The scenario, with each value valid alone. This is the only way from the browser to the loader."""
+        overrides = parse_settings(f"{key}={text}" for key, text in self.changes.items())
+        for key, value in overrides.items():
+            check_no_paths(plain(_nested(key, value)))
+        scenario = read_scenario(self._source(offered), overrides)
+        tree = scenario.written
+        for kind, (section, key) in PROFILES.items():
+            if kind in self.uploads and f"{section}.{key}" not in overrides:
+                figures = {name: value for name, value in self.uploads[kind].table.items() if name != "base"}
+                tree = merged({section: figures}, tree)
+        return scenario if tree is scenario.written else read_scenario(tree)
+
+    def _source(self, offered: Offered) -> Tree:
+        """An uploaded model or profile takes the place of the one that the scenario names."""
+        named: Tree = {"model": self.uploads["model"].table} if "model" in self.uploads else {}
+        for kind, (section, key) in PROFILES.items():
+            named |= {section: {key: self.uploads[kind].table.get("base")}} if kind in self.uploads else {}
+        check_no_paths(named)
+        trusted = "scenario" not in self.uploads and self.scenario in offered
+        if "scenario" in self.uploads:
+            tree = self.uploads["scenario"].table
+        elif trusted or is_shipped("scenario", self.scenario):
+            tree = offered.get(self.scenario, {"extends": self.scenario})
+        else:
+            raise refuse("scenario", self.scenario, "no such scenario", [*offered, *catalog.names("scenario")])
+        tree = merged(tree | {"model": {}} if "model" in named else tree, named)
+        return tree if trusted else check_no_paths(tree)
+
+
+def _nested(key: str, value: object) -> Tree:
+    if key.count(".") > 32:
+        raise ScenarioError(f"{shown(key)}: nested too deeply.")
+    return nested(key, value)
+
+
+def _upload(text: str) -> Upload:
+    try:
+        name, table = plain(json.loads(text))
+    except (ValueError, TypeError, RecursionError):
+        name = table = None
+    if not (isinstance(name, str) and isinstance(table, dict)):
+        raise ScenarioError("The upload in this address is damaged; it may have been cut short. Upload the file again.")
+    return Upload(name, table)
