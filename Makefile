@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV := .venv
 ORACLE := .venv-oracle
+FRAMEWORKS := $(ORACLE)/frameworks
 PIP := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test lint oracle refit bench clean
+.PHONY: run test lint oracle frameworks refit bench clean
 
 run: $(VENV)/.run
 	@$(VENV)/bin/planner run composer-2.5
@@ -20,6 +21,10 @@ lint: $(VENV)/.lint
 # PyTorch and transformers as independent checks, in an environment of their own.
 oracle: $(ORACLE)/.ready
 	$(ORACLE)/bin/python -m pytest -q tests/oracle
+
+# The exports, against torchtitan and Megatron-Core. They borrow the oracle's PyTorch.
+frameworks: $(FRAMEWORKS)/.ready
+	PYTHONPATH=tests/oracle:$(FRAMEWORKS):$(FRAMEWORKS)/py312 $(ORACLE)/bin/python -m pytest -q tests/frameworks
 
 refit: $(VENV)/.run
 	$(VENV)/bin/python -m planner.studies.refit
@@ -44,4 +49,11 @@ $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.run
 
 $(ORACLE)/.ready: pyproject.toml constraints.txt tests/oracle/requirements.txt | $(ORACLE)/pyvenv.cfg
 	$(ORACLE)/bin/python $(PIP) --editable '.[test]' --requirement tests/oracle/requirements.txt
+	@touch $@
+
+$(FRAMEWORKS)/.ready: tests/frameworks/requirements.txt tests/frameworks/requirements-py312.txt | $(ORACLE)/.ready
+	rm -rf $(@D)
+	$(ORACLE)/bin/python $(PIP) --no-deps --no-compile --target $(@D) --requirement tests/frameworks/requirements.txt
+	$(ORACLE)/bin/python $(PIP) --no-deps --no-compile --target $(@D)/py312 --python-version 3.12 \
+		--ignore-requires-python --requirement tests/frameworks/requirements-py312.txt
 	@touch $@

@@ -20,14 +20,28 @@ from planner.spec.scenario import Scenario
 from planner.studies.advice import advise
 
 if TYPE_CHECKING:
+    from planner.studies.compare import compare
     from planner.studies.search import search
     from planner.studies.size import size
+    from planner.studies.sweep import sweep
 
 __version__ = "0.1.0"
-__all__ = ["Result", "Scenario", "ScenarioError", "__version__", "advise", "load", "search", "simulate", "size"]
+__all__ = [
+    "Result",
+    "Scenario",
+    "ScenarioError",
+    "__version__",
+    "advise",
+    "compare",
+    "load",
+    "search",
+    "simulate",
+    "size",
+    "sweep",
+]
 
 # Imported when first used, so that one simulation does not wait for NumPy.
-_LAZY = {"search": "planner.studies.search", "size": "planner.studies.size"}
+_LAZY = {name: f"planner.studies.{name}" for name in ("compare", "search", "size", "sweep")}
 
 
 def __getattr__(name: str) -> Any:

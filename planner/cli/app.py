@@ -8,9 +8,10 @@ from typing import Annotated
 import typer
 
 import planner
-from planner.cli import capacity, measured
+from planner.cli import capacity, dashboard, export, measured, what_ifs
 from planner.cli.flags import Asked, takes_scenario
 from planner.cli.options import AsJson, Force, ScenarioName, Settings, answer, load
+from planner.cli.report import ReportFile, check_report, write_report
 from planner.mesh.comparison import both_ways
 from planner.sim.timeline import timeline
 from planner.spec.files import check_writable, write_text
@@ -53,17 +54,22 @@ def run(
     trace: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write a Chrome trace, for ui.perfetto.dev.")
     ] = None,
+    report: ReportFile = None,
+    force: Force = False,
 ) -> None:
     """Simulate one training step.
 
     Example: planner run composer-2.5 --set training.tokens=1T
     """
+    check_report(report, force)
     loaded = planner.load(*asked)
     result = planner.simulate(loaded)
     if trace:
         write_text(trace, json.dumps(chrome_trace(timeline(loaded)), separators=(",", ":")))
         console(stderr=True).print(f"Wrote {trace}; open it at ui.perfetto.dev.", soft_wrap=True)
     advised = advice_on(result) if advice or (advice is None and not as_json) else None
+    if report:
+        write_report(report, "run", result, advice_on(result) if advice is None and as_json else advised or [])
     tree = result.to_dict() | ({} if advised is None else {"advice": [one.to_dict() for one in advised]})
     answer(as_json, tree, lambda: run_screen(result, advised))
 
@@ -101,7 +107,7 @@ def mesh(
 
 @app.command("list")
 def list_(as_json: AsJson = False) -> None:
-    """List the shipped scenarios, models, systems and stacks."""
+    """List the shipped scenarios, models, systems, stacks and studies."""
     everything = catalog.listing()
     answer(as_json, everything, lambda: catalog.list_screen(everything))
 
@@ -139,5 +145,9 @@ def init(
 
 app.command()(capacity.search)
 app.command()(capacity.size)
+app.command()(what_ifs.sweep)
+app.command()(what_ifs.compare)
+app.command()(export.export)
+app.command()(dashboard.dashboard)
 app.command()(measured.validate)
 app.command()(measured.calibrate)

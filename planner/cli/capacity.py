@@ -8,6 +8,7 @@ import typer
 import planner
 from planner.cli.flags import Asked, takes_scenario
 from planner.cli.options import AsJson, Force, answer, progress
+from planner.cli.report import ReportFile, check_report, write_report
 from planner.spec.files import check_writable, write_text
 from planner.views.layouts import search_screen, size_screen
 from planner.views.text import console
@@ -38,6 +39,7 @@ def search(
     top: Annotated[int, typer.Option(metavar="N", help="How many layouts to show.")] = 5,
     budget: Budget = None,
     output: Save = None,
+    report: ReportFile = None,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
@@ -47,10 +49,12 @@ def search(
     """
     if output:
         check_writable(output, ".toml", force)
+    check_report(report, force)
     with progress() as say:
         found = planner.search(asked.source, _overrides(asked, budget), top=top, progress=say)
     answer(as_json, found.to_dict(), lambda: search_screen(found))
     _save(output, found.best[0] if found.best else None)
+    write_report(report, "search", found)
 
 
 @takes_scenario("gpus")

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from planner.cli.options import AsJson, Force, answer, progress
+from planner.cli.report import ReportFile, check_report, write_report
 from planner.spec.errors import ScenarioError
 from planner.spec.files import check_writable, write_text
 
@@ -16,6 +17,8 @@ def validate(
         Path | None, typer.Argument(help="Your runs, one JSON object a line; the shipped ones if absent.")
     ] = None,
     profile: Annotated[Path | None, typer.Option(metavar="FILE", help="Predict with this calibrated profile.")] = None,
+    report: ReportFile = None,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Compare predictions with measured runs.
@@ -25,8 +28,10 @@ def validate(
     from planner.studies import validation
     from planner.views.accuracy import validation_screen
 
+    check_report(report, force)
     with progress() as say:
         found = validation.validate(runs, profile, say)
+    write_report(report, "validate", found)
     answer(as_json, found.to_dict(), lambda: validation_screen(found))
 
 

@@ -61,7 +61,7 @@ def summarise(simulation: Simulation) -> Result:
 
 
 def effort(result: Result) -> int:
-    """How long the simulation took, in steps without a pipeline. A pipeline's steady state needs about 5·pp microbatches."""
+    """The simulation's cost, in steps without a pipeline. A pipeline settles in about 5·pp microbatches."""
     layout = result.scenario.layout
     return 1 + 2 * layout.pp * layout.vpp * min(result.mesh.microbatches, 5 * layout.pp) // UNIT_PASSES
 

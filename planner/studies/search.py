@@ -95,7 +95,7 @@ def search(
         best=best,
         tradeoff=_tradeoff(hunt, limits),
         unexplored=len(hunt.open(limits)) + bool(best and hunt.all.dropped_s < best[0].step.time_s),
-        own=explorer.own and simulate(explorer.own),
+        own=simulate(explorer.own) if explorer.own else None,
         closest=closest,
         fixes=list(_fixes(explorer, closest)) if closest else [],
         notes=list(explorer.notes()),

@@ -69,7 +69,6 @@ class _Sizer:
     def __init__(self, explorer: Explorer) -> None:
         self.explorer, self.budget = explorer, explorer.scenario.search.budget
         self.counts, self.totals = _counts(explorer.scenario), explorer.tables.totals()
-        self.largest = 0  # of the counts that were tried
 
     def _roundest(self, counts: Iterable[int]) -> Iterable[int]:
         """In each doubling, the legal count with most factors of two, which has the most layouts."""
@@ -79,7 +78,6 @@ class _Sizer:
 
     def _first(self, counts: Iterable[int], limits: Limits) -> Hunt | None:
         for count in counts:
-            self.largest = max(self.largest, count)
             if (hunt := self.explorer.hunt(count, limits)).any_within(limits, self.budget * PROBE_SHARE):
                 return hunt
         return None
@@ -133,7 +131,8 @@ def size(
     notes = list(explorer.notes())
     if result is None:
         what = "meets the targets" if smallest else "fits"
-        reach = f"A batch of {scenario.training.global_batch:,} sequences spreads over at most {max(sizer.counts, default=0):,} GPUs"
+        batch, most = scenario.training.global_batch, max(sizer.counts, default=0)
+        reach = f"A batch of {batch:,} sequences spreads over at most {most:,} GPUs"
         notes.insert(0, f"No GPU count {what}. {reach}, and each doubling up to there was ruled out.")
     degrees = explorer.own_layout or (smallest and smallest.scenario.layout)
     return Sizing(

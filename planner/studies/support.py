@@ -27,7 +27,8 @@ def policies(scenario: Scenario) -> list[Policy]:
     dearer = cheap | set(["mla_up_proj"] * model.latent)
     mlps = {"moe" if model.is_moe(layer) else "mlp" for layer in range(model.layers)}
     lists = (tuple(name for name in RECOMPUTE_MODULES if name in some) for some in (cheap, dearer, dearer | mlps))
-    return [policy for policy in ("none", *dict.fromkeys(lists), "per-op", "full") if runs_policy(scenario, policy)]
+    every: list[Policy] = ["none", *dict.fromkeys(lists), "per-op", "full"]
+    return [policy for policy in every if runs_policy(scenario, policy)]
 
 
 def is_supported(job: Job) -> bool:

@@ -11,14 +11,17 @@ B = TypeVar("B")
 FEW = 16  # inputs that are quicker done here than handed out
 
 
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 def each(function: Callable[[A], B], inputs: Sequence[A]) -> Iterator[B]:
     """The results in order. Only this process answers Ctrl-C, and it drops the work that has not begun."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    if len(inputs) <= FEW or cores == 1:
+    if len(inputs) <= FEW or cores() == 1:
         yield from map(function, inputs)
         return
     pool = ProcessPoolExecutor(
-        min(cores, len(inputs) // 4), initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)
+        min(cores(), len(inputs) // 4), initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)
     )
     try:
         yield from pool.map(function, inputs, chunksize=2)

@@ -11,6 +11,7 @@ from planner.spec.catalog import Kind
 from planner.spec.errors import ScenarioError, did_you_mean
 from planner.spec.files import read_table
 from planner.spec.values import canonical
+from planner.studies import study
 from planner.views.text import count, labelled
 from planner.workload import params
 
@@ -25,22 +26,28 @@ def _describe(kind: Kind, name: str) -> str:
 
 
 def listing() -> dict[str, dict[str, str]]:
-    return {f"{kind}s": {name: _describe(kind, name) for name in catalog.names(kind)} for kind in catalog.FOLDERS}
+    kinds = {f"{kind}s": {name: _describe(kind, name) for name in catalog.names(kind)} for kind in catalog.FOLDERS}
+    studies = {name: read_table(path)["about"]["description"] for name, path in study.shipped().items()}
+    return kinds | {"studies": studies}
 
 
 def list_screen(everything: dict[str, dict[str, str]]) -> RenderableType:
     parts: list[RenderableType] = []
     for kind, items in everything.items():
         parts += [Text(kind.capitalize(), style="bold underline"), labelled(items.items()), ""]
-    return Group(*parts, "`planner show NAME` prints one of these with its sources.")
+    return Group(
+        *parts, "`planner show NAME` prints one of these with its sources.\n`planner compare NAME` runs a study."
+    )
 
 
 def item(reference: str) -> dict[str, Any]:
     """A shipped item: its kind, its name and all its keys."""
     name = str(canonical(reference))
+    if name in study.shipped():
+        return {"kind": "study", "name": name, "keys": read_table(study.shipped()[name])}
     kind = next((kind for kind in catalog.FOLDERS if name in catalog.names(kind)), None)
     if kind is None:
-        known = [name for kind in catalog.FOLDERS for name in catalog.names(kind)]
+        known = [name for kind in catalog.FOLDERS for name in catalog.names(kind)] + list(study.shipped())
         hint = did_you_mean(name, known) or " `planner list` shows what does."
         raise ScenarioError(f"{reference}: nothing ships under that name.{hint}")
     if kind == "scenario":
@@ -52,6 +59,8 @@ def item(reference: str) -> dict[str, Any]:
 
 def item_toml(found: dict[str, Any]) -> str:
     """TOML that can be saved and edited. A scenario is shown as written, since its comments give the reasons."""
+    if found["kind"] == "study":
+        return study.shipped()[found["name"]].read_text(encoding="utf-8")
     if found["kind"] == "scenario":
         return catalog.shipped("scenario")[found["name"]].read_text(encoding="utf-8")
     sizes = "".join(

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from planner.sim.result import Result
 from planner.spec.scenario import Scenario
+from planner.spec.search import VARIANTS
 from planner.views.text import columns, count, figure, labelled, plural, seconds
 
 if TYPE_CHECKING:
@@ -28,8 +29,7 @@ def described(result: Result) -> list[str]:
     scenario, mesh = result.scenario, result.mesh
     layout, recompute = scenario.layout, scenario.training.recompute
     widths = f" {mesh.dense_shard}" + f"/{mesh.expert_shard}" * bool(scenario.model.experts)
-    varied = [key for key in ("mesh", "cp_mode", "sequence_parallel", "expert_split", "reshard_after_forward")]
-    given = [f"{key}={str(getattr(layout, key)).lower()}" for key in varied if getattr(scenario.search, key)]
+    given = [f"{key}={str(getattr(layout, key)).lower()}" for key in VARIANTS if getattr(scenario.search, key)]
     return [
         " ".join([degrees(result), *given]),
         layout.sharding + widths * (layout.sharding != "ddp"),
@@ -91,7 +91,7 @@ def search_screen(found: "Search") -> RenderableType:
     if found.closest:
         fixes = labelled([*(("Fix", fix) for fix in found.fixes), *notes])
         return Group(heading, Text("Nothing fits.", style="bold red"), _table([("closest", found.closest)]), "", fixes)
-    parts = [heading, _table((str(place), result) for place, result in enumerate(found.best, 1))]
+    parts: list[RenderableType] = [heading, _table((str(place), result) for place, result in enumerate(found.best, 1))]
     if leaner := found.tradeoff[1:]:
         slower = ((f"{r.step.time_s / found.best[0].step.time_s - 1:+.0%}", r) for r in leaner)
         parts += [Text("\nLess memory, for a longer step", style="bold"), _table(slower)]
@@ -133,5 +133,5 @@ def size_screen(sizing: "Sizing") -> RenderableType:
     if sizing.scenario.training.tokens:
         assumed = "" if "usd_per_gpu_hour" in sizing.scenario.written["cluster"] else " (assumed)"
         notes.insert(0, f"No failures, and ${sizing.scenario.system.usd_per_gpu_hour:.2f} a GPU-hour{assumed}.")
-    body = ["", table] if results else []
+    body: list[RenderableType] = ["", table] if results else []
     return Group(_heading(sizing.scenario, ""), answer, *body, "", labelled(_notes(notes, sizing.result)))

@@ -49,10 +49,11 @@ class Explorer:
         if asked := [key for key, value in given.simulation if value]:
             raise ScenarioError(f"simulation.{asked[0]}: a search does not simulate every rank. Set it on the winner.")
         self.replaced = [key for key in flattened(given.written) if key in CHOSEN]
-        self.scenario, self.own = changed(given, dict.fromkeys(self.replaced, "auto")), None
+        self.scenario = changed(given, dict.fromkeys(self.replaced, "auto"))
+        self.own: Scenario | None = None
         self.own_layout = given.layout if given.written["layout"] else None
         with suppress(ScenarioError):
-            self.own = self.own_layout and legal_job(given).scenario
+            self.own = legal_job(given).scenario if self.own_layout else None
         self.progress: Progress = progress or (lambda _: None)
         self.tables = Tables(self.space(self.scenario.cluster.gpus))
         self.memory_gib = self.scenario.system.memory_gib * (1 - self.scenario.search.headroom)

@@ -49,7 +49,7 @@ class Gaps:
         gaps = np.zeros((3, many.shape[1])) + COMMON * weights.sum(axis=1)[:, None]
         for table, seen, row in zip(self.tables, np.array(self.seen).T, many, strict=False):
             gaps += (ALONE * weights @ table[seen]).take(row, axis=1)
-        return np.maximum(gaps, 0)
+        return np.asarray(np.maximum(gaps, 0))
 
     def hopeful(self, covariances: list[Array]) -> Array:
         """The log gaps less one standard error, for the candidates that have these covariances with what was seen."""
@@ -57,4 +57,4 @@ class Gaps:
             return np.zeros((3, 1))
         leaning = self.inverse @ (known := np.array(covariances))
         unknown = np.maximum(1 + COMMON + ALONE * len(AXES) - (leaning * known).sum(axis=0), 0)
-        return np.maximum(self.logs @ leaning - SPREAD * np.sqrt(unknown), 0)
+        return np.asarray(np.maximum(self.logs @ leaning - SPREAD * np.sqrt(unknown), 0))

@@ -39,7 +39,7 @@ class Hunt:
         self.gaps, self.spent = Gaps(candidates.values), 0
         self.results: dict[int, Result] = {}
         sizes = [max(1, len(candidates.values[axis])) for axis in AXES[:-2]]
-        self.families: Indices = np.ravel_multi_index(tuple(candidates.codes[:-2]), sizes)  # type: ignore[assignment]
+        self.families: Indices = np.ravel_multi_index(tuple(candidates.codes[:-2]), sizes)
 
     def simulate(self, index: int) -> Result:
         settings = {KEYS[axis]: value for axis, value in self.all.settings(index).items()}

@@ -95,7 +95,7 @@ def _held(steps: Steps) -> tuple[float, float]:
 
 
 class OpLoads:
-    """The loads of blocks' ops. Each part of a block is worked out once for all the layouts that give it the same ops."""
+    """The loads of blocks' ops. Each part of a block is worked out once for the layouts that give it the same ops."""
 
     def __init__(self, kinds: list[Kind], policies: list[Policy]) -> None:
         self.kinds, self.policies = kinds, policies

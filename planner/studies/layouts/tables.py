@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 
 from planner.mesh.rules import Job, legal_job
-from planner.spec.scenario import Cluster, Layout
+from planner.spec.scenario import Cluster
 from planner.studies.layouts import loads as c
 from planner.studies.layouts.bounds import Stages
 from planner.studies.layouts.loads import Array, OpLoads, sharding_loads, update_loads
@@ -30,7 +30,8 @@ class Tables:
         self._latest: tuple[object, Array] = None, np.empty(0)
 
     def _pairs_microbatches(self, ep: int, schedule: str) -> bool:
-        return pairs_microbatches(replace(self.scenario, layout=Layout.model_construct(ep=ep, schedule=schedule)))
+        layout = self.scenario.layout.model_copy(update={"ep": ep, "schedule": schedule})
+        return pairs_microbatches(replace(self.scenario, layout=layout))
 
     def paired(self, b: Branch, pipe: Pipe) -> bool:
         return self._pairs(b.ep, pipe.schedule)

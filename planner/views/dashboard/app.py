@@ -1,20 +1,24 @@
 """The Dash app: a sidebar of controls, and one callback from whatever happened to the next state."""
 
-from contextlib import suppress
+import threading
 from dataclasses import replace
 from importlib import resources
 from typing import Any
 
 import flask
-from dash import ALL, ClientsideFunction, Dash, Input, Output, ctx, dcc, html, no_update
+from dash import ClientsideFunction, Dash, Input, Output, ctx, dcc, html, no_update
 from dash import State as Now
+from plotly.offline import get_plotlyjs, get_plotlyjs_version
 
 from planner.spec.errors import ScenarioError
 from planner.spec.files import MAX_BYTES
-from planner.views.dashboard import controls
+from planner.views.dashboard import controls, slow
 from planner.views.dashboard.pages import Pages
+from planner.views.dashboard.searches import Searches
 from planner.views.dashboard.state import Offered, State
 from planner.views.dashboard.uploads import with_uploads
+from planner.views.figures.style import Panel
+from planner.views.report.html import part
 
 MENUS = [controls.SCENARIO, *controls.KEYS]
 CONTROLS = [*MENUS, controls.OTHERS]
@@ -41,11 +45,18 @@ def _layout() -> html.Div:
         sidebar += [html.H2(group), *(_field(key, label) for key, label in fields.items())]
     sidebar += [
         html.Div([html.Label("Any other keys", htmlFor=_id(controls.OTHERS)), others], className="field wide"),
-        html.P(f"{controls.CONFLICT} marks a value that needs another change too.", className="small"),
+        html.P(f"{controls.CONFLICT} needs another change as well.", className="small"),
     ]
     stores = [dcc.Store(id=name) for name in ("page", "shown", "ask", "reply")]
     return html.Div(
-        [dcc.Location(id="url", refresh=False), *stores, html.Aside(sidebar), html.Main(id="main")], id="app"
+        [
+            dcc.Location(id="url", refresh=False),
+            *stores,
+            html.Div(id="busy", hidden=True),
+            html.Aside(sidebar),
+            html.Main(id="main"),
+        ],
+        id="app",
     )
 
 
@@ -81,6 +92,7 @@ def _callbacks(app: Dash, pages: Pages, first: State) -> None:
             "files": (Now("upload", "filename"), Input("upload", "contents")),
             "shown": Now("shown", "data"),
         },
+        running=[(Output("busy", "hidden"), False, True)],
     )
     def update(query: str, values: dict[str, Any], files: Any, shown: dict[str, Any] | None) -> dict[str, Any]:
         shown = shown or {"values": {}, "options": {}, "good": ""}
@@ -106,6 +118,45 @@ def _callbacks(app: Dash, pages: Pages, first: State) -> None:
     app.clientside_callback(ClientsideFunction("planner", "show"), Input("page", "data"))
 
 
+def _slow_callbacks(app: Dash, pages: Pages) -> None:
+    searches, turn = Searches(), threading.Lock()
+
+    @app.callback(Output("reply", "data"), Input("ask", "data"), prevent_initial_call=True)
+    def reply(ask: dict[str, str]) -> dict[str, str]:
+        try:
+            state, progress = State.parse(ask["query"]), ""
+            if ask["part"] == "search":
+                text, progress = slow.searching(pages, searches, state, ask["command"])
+            elif turn.acquire(timeout=0.1):
+                try:
+                    text = (slow.advice if ask["part"] == "advice" else slow.launch)(pages, state)
+                finally:
+                    turn.release()
+            else:  # the browser asks again if it still wants this, so work for states gone by does not pile up
+                text, progress = "", "waiting"
+        except ScenarioError as error:
+            text, progress = part("panels", [Panel("refused", ask["part"].title(), str(error))]), ""
+        return ask | {"html": text, "progress": progress}
+
+    app.clientside_callback(ClientsideFunction("planner", "reply"), Input("reply", "data"))
+
+
+def _routes(server: flask.Flask, pages: Pages, version: str) -> None:
+    @server.get(f"/plotly-{get_plotlyjs_version()}.js")
+    def plotly() -> flask.Response:
+        return flask.Response(get_plotlyjs(), mimetype="text/javascript", headers={"Cache-Control": "max-age=86400"})
+
+    @server.get("/download/<what>")
+    def download(what: str) -> flask.Response:
+        try:
+            state = State.parse(flask.request.query_string.decode(errors="replace"))
+            name, text = slow.download(pages, state, what, version)
+        except ScenarioError as error:
+            return flask.Response(str(error), 400, mimetype="text/plain")
+        saved = {"Content-Disposition": f'attachment; filename="{name}"'}
+        return flask.Response(text, mimetype="application/octet-stream", headers=saved)
+
+
 def make_app(offered: Offered, first: State, version: str) -> Dash:
     """`first` is what an address with no query shows."""
     static = str(resources.files("planner.views.report") / "static")
@@ -117,11 +168,12 @@ def make_app(offered: Offered, first: State, version: str) -> Dash:
         server=server,
         title="moe-planner",
         update_title=None,
-        eager_loading=True,
         external_stylesheets=["/static/page.css"],
-        external_scripts=["/static/page.js"],
+        external_scripts=[f"/plotly-{get_plotlyjs_version()}.js", "/static/page.js"],
     )
     app.layout = _layout()
     pages = Pages(offered)
     _callbacks(app, pages, first)
+    _slow_callbacks(app, pages)
+    _routes(server, pages, version)
     return app

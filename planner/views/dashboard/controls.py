@@ -65,23 +65,27 @@ def _label(key: str, value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else "+".join(value) if isinstance(value, tuple) else spelt(value)
 
 
-def _own_label(state: State, scenario: Scenario, key: str) -> str:
+def _own(state: State, scenario: Scenario, key: str, offered: Offered) -> list[Option]:
+    """The option that goes back to an uploaded model or system, or to one that the scenario itself describes."""
     if NAMING[key] in state.uploads:
-        return state.uploads[NAMING[key]].name
-    return scenario.model.name if key == "model" else "from the file"
+        return [{"value": OWN, "label": state.uploads[NAMING[key]].name}]
+    with suppress(ScenarioError):
+        start = scenario if _text(state, scenario, key) == OWN else state.changed({}, [key]).read(offered)
+        if not is_shipped(NAMING[key], _value(start, key)):
+            return [{"value": OWN, "label": start.model.name if key == "model" else "own profile"}]
+    return []
 
 
-def _options(state: State, scenario: Scenario, key: str, filled: Scenario) -> list[Option]:
-    now, text = _value(scenario, key), _text(state, scenario, key)
-    offered = dict(choices(scenario, key))
-    own = text == OWN or NAMING.get(key) in state.uploads
-    if text != OWN:
-        offered[now] = True
+def _options(scenario: Scenario, key: str, filled: Scenario) -> list[Option]:
+    now = _value(scenario, key)
+    offered = dict(choices(scenario, key)) | ({} if key in NAMING else {now: True})
     values = sorted(offered, key=lambda value: value or 0) if isinstance(now, int) else list(offered)
-    labels = {spelt(value): _label(key, value) + ("" if offered[value] else f" {CONFLICT}") for value in values}
+    labels = {
+        spelt(value): _label(key, value) + ("" if offered[value] or value == now else f" {CONFLICT}")
+        for value in values
+    }
     if now is None and (default := _value(filled, key)):
         labels["auto"] = f"auto: {_label(key, default)}"
-    labels = ({OWN: _own_label(state, scenario, key)} if own else {}) | labels
     return [{"value": value, "label": label} for value, label in labels.items()]
 
 
@@ -102,7 +106,8 @@ def properties(state: State, offered: Offered) -> dict[str, dict[str, Any]]:
         with suppress(ScenarioError):
             filled = legal_job(scenario).scenario
         for key in KEYS:
-            made[key] = {"value": _text(state, scenario, key), "options": _options(state, scenario, key, filled)}
+            own = _own(state, scenario, key, offered) if key in NAMING else []
+            made[key] = {"value": _text(state, scenario, key), "options": own + _options(scenario, key, filled)}
     return made
 
 

@@ -51,6 +51,12 @@ class Pages:
     def result(self, state: State) -> Result:
         return self._simulated(state.job.query)
 
+    def legal_result(self, state: State) -> Result | None:
+        try:
+            return self.result(state)
+        except ScenarioError:
+            return None
+
     def baseline(self, state: State) -> Result | None:
         try:
             return self.result(State.parse(state.baseline)) if state.baseline else None
@@ -91,5 +97,10 @@ class Pages:
         self, state: State, shown: State, result: Result, baseline: Result | None
     ) -> tuple[Sequence[Panel], Later | None]:
         if state.view == "overview":
-            return overview(result, baseline), None
+            meanwhile = Panel("waiting", "Advice", "Simulating changes…")
+            return overview(result, baseline), Later("advice", shown.query, [meanwhile])
+        if state.view == "search":
+            return (), Later("search", state.query)
+        if state.view == "launch":
+            return (), Later("launch", shown.query, [Panel("waiting", "Launch settings", "Writing them…")])
         return VIEWS[state.view.title()](result), None

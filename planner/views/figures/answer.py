@@ -1,10 +1,11 @@
 """The answer first: the job in a line, the headline figures, and how they differ from a baseline's."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import PurePath
 
 from planner.sim.result import Result
 from planner.spec.files import flattened
+from planner.studies.advice import Advice
 from planner.views.figures.style import Card, Panel, Table
 from planner.views.run import OPTIMIZERS
 from planner.views.text import count, figure, plural, seconds
@@ -59,7 +60,12 @@ def cards(result: Result, baseline: Result | None = None) -> list[Card]:
         Card("memory", "Memory", "Fits" if result.fits else "Does not fit", needs, "good" if result.fits else "bad"),
         Card("step", "Step time", seconds(step.time_s), interval + ("" if result.fits else ", if it had the memory")),
         Card("speed", "Tokens/s/GPU", figure(step.tokens_per_s_per_gpu), f"{count(step.tokens)} tokens a step"),
-        Card("mfu", "MFU", f"{step.mfu:.1%}", f"of BF16 peak: {figure(step.model_tflops_per_gpu)} TFLOP/s/GPU"),
+        Card(
+            "mfu",
+            "MFU",
+            f"{step.mfu:.1%}",
+            f"of BF16 peak, at {figure(step.model_tflops_per_gpu)}\N{NO-BREAK SPACE}TFLOP/s",
+        ),
         Card("optimizer", f"{OPTIMIZERS[optimizer.name]} step", seconds(optimizer.time_s), busy),
         *_whole_run(result),
     ]
@@ -85,10 +91,17 @@ def _against(card: Card, result: Result, baseline: Result) -> Card:
         return card
     change = percent_change(value, base)
     trend = "" if change == "no change" else "good" if (value > base) == more_is_better else "bad"
-    return card._replace(change=change, trend=trend)
+    real = card.id == "memory" or (result.fits and baseline.fits)  # a speed that cannot be had is no better
+    return card._replace(change=change, trend=trend if real else "")
 
 
-def differing_keys(results: list[Result]) -> list[list[str]]:
+def advice(found: Sequence[Advice], links: Sequence[str] = ()) -> Panel:
+    rows = [[one.text, seconds(one.result.step.time_s), f"{one.result.memory.needed_gib:,.1f} GiB"] for one in found]
+    caption = "Each change was simulated." if found else "No single change that was tried helps."
+    return Panel("advice", "Advice", caption, table=Table(["Change", ">Step", ">Needs"], rows, links))
+
+
+def _differing_keys(results: list[Result]) -> list[list[str]]:
     """A row for each resolved key on which the scenarios disagree."""
     trees = [flattened(r.scenario.to_dict() | {"about": {}, "model": r.model.name}) for r in results]
     if len({r.model.name for r in results}) == 1:
@@ -100,7 +113,7 @@ def differing_keys(results: list[Result]) -> list[list[str]]:
 
 def differences(result: Result, baseline: Result) -> Panel:
     was = {card.id: card for card in cards(baseline)}
-    rows = [[*row, ""] for row in differing_keys([baseline, result])]
+    rows = [[*row, ""] for row in _differing_keys([baseline, result])]
     for card in cards(result, baseline):
         if card.id == "memory":
             sizes = (

@@ -16,8 +16,10 @@ SIDES: dict[str, tuple[Axis, ...]] = {
     "Expert mesh": ("etp", "ep", "expert_shard"),
 }
 COLOURS = TIME | {"etp": TIME["tp"], "dense_shard": TIME["dp"], "expert_shard": TIME["dp"]}
-STRENGTHS = (1, 0.25, 0.55, 0.15, 0.42)
-MOST_IN_A_ROW, MOST_RACKS, MOST_GPUS, MOST_COLUMNS, MOST_ROWS = 64, 4, 288, 32, 18
+STRENGTHS = (1, 0.3, 0.6, 0.18, 0.45)
+MOST_LETTERED, MOST_IN_A_ROW = 32, 128
+MOST_RACKS, MOST_GPUS = 4, 288
+MOST_COLUMNS, MOST_ROWS = 32, 18
 TITLE_PX, AXIS_PX = 26, 50
 
 
@@ -66,25 +68,29 @@ def smallest(result: Result) -> Panel | None:
     labels, traces, titles = [""], [], []
     for (kind, side), name in zip(sides.items(), ("Independent meshes", "One shared mesh"), strict=True):
         gpus, chosen = min(width, side.min_gpus), " (this layout)" * (kind == layout.mesh)
-        cut = f", of which the first {gpus}" * (gpus < side.min_gpus)
+        cut = f", the first {gpus} drawn" * (gpus < side.min_gpus)
         heading = f"<b>{name}: {plural(side.min_gpus, 'GPU')}</b>{cut}{chosen}"
         titles.append(note(heading, -0.5, len(labels) - 0.5))
         for each in axes if side.mesh else ():
             numbers = group_numbers(side.mesh.groups[each], gpus) if side.mesh else []
             words = [f"GPU {rank}: {each} group {number}" for rank, number in enumerate(numbers)]
-            shape = {"y": [len(labels) - 0.5, len(labels) + 0.5], "xgap": 3, "ygap": 3}
-            letters = {"text": [[chr(65 + n) if n < 26 else "" for n in numbers]], "texttemplate": "%{text}"}
-            traces.append(_shaded(COLOURS[each], [numbers], [words]) | shape | letters | {"textfont": {"size": 11}})
+            shape: Spec = {"y": [len(labels) - 0.5, len(labels) + 0.5], "ygap": 3}
+            if width <= MOST_LETTERED:
+                letters = [[chr(ord("A") + number) for number in numbers]]
+                shape |= {"text": letters, "texttemplate": "%{text}", "textfont": {"size": 11}, "xgap": 3}
+            traces.append(_shaded(COLOURS[each], [numbers], [words]) | shape)
             labels.append(f"{each.upper()} = {degrees[each]}")
         labels.append("")
     x = axis("GPU (rank)", range=[-0.5, width - 0.5], dtick=ceil_div(width, 16), showgrid=False, fixedrange=True)
-    drawn = chart(traces, x, rows_axis(labels[:-1]), 50 + 30 * (len(labels) - 1), annotations=titles)
+    drawn = chart(traces, x, rows_axis(labels[:-1], showline=False), 50 + 30 * (len(labels) - 1), annotations=titles)
     drawn["layout"]["margin"]["t"] = 0
-    named = " and ".join(f"{each.upper()}={degrees[each]}" for each in axes)
+    *most, last = (f"{each.upper()}={degrees[each]}" for each in axes)
+    named = f"{', '.join(most)} and {last}" if most else last
     independent, shared = (side.min_gpus for side in sides.values())
     title = f"{named} on {plural(independent, 'GPU')}" + (f", not {shared:,}" if shared > independent else "")
+    key = "GPUs with one letter form a group" if width <= MOST_LETTERED else "the full colour is GPU 0's group"
     caption = (
-        "In a row, GPUs with one letter form a group. This is the smallest mesh and says nothing about memory: "
+        f"In a row, {key}. This is the smallest mesh and says nothing about memory: "
         f"this job has {plural(result.scenario.cluster.gpus, 'GPU')}, and {'fits' if result.fits else 'does not fit'}."
     )
     return Panel("smallest", title, caption, drawn)
@@ -128,11 +134,11 @@ def groups(result: Result, where: Placement) -> Panel:
 def _replicas(where: Placement, title: str, name: Axis, across: int, down: int) -> Plot:
     """A cell stands for `down` GPUs, and a column for `across` racks."""
     mesh, fabric = where
-    column, numbers, words, seen = across * fabric.rack, [], [], dict[tuple[int, int], int]()
+    column, numbers, words, seen = across * fabric.rack, [], [], dict[int, int]()
     for start in range(0, mesh.gpus, down):
         end = min(start + down, mesh.gpus) - 1
         ends = [where.copy_of(name, rank) for rank in (start, end)]
-        numbers.append(seen.setdefault(ends[0], len(seen)))
+        numbers.append(seen.setdefault(ends[0][1], len(seen)))
         named = (f"stage {stage}, " * (mesh.size("pp") > 1) + f"replica {replica:,}" for stage, replica in ends)
         words.append(f"GPUs {start:,} to {end:,}<br>{' to '.join(dict.fromkeys(named))}")
     rows, columns = ceil_div(min(column, mesh.gpus), down), ceil_div(mesh.gpus, column)
@@ -158,7 +164,7 @@ def replicas(result: Result, where: Placement) -> Panel:
     plots = [[_replicas(where, side, name, across, down)] for side, name in zip(_sides(result), names, strict=False)]
     caption = (
         f"All {plural(racks, 'rack')}; a cell is {plural(nodes // rows, 'node')}, shaded by its first GPU. "
-        "The full colour is the first replica: the GPUs that hold one copy of the sharded state between them."
+        "The full colour is a stage's first replica: the GPUs that share one copy of its state."
     )
     height = min(176, max(36, 17 * len(plots[0][0].trace["z"])))
     return Panel("replicas", "Replicas across the cluster", caption, _grid(plots, [height]))

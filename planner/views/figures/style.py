@@ -13,7 +13,7 @@ TIME = {
     "compute": "#0072b2",
     "backward": "#1f2466",
     "recompute": "#88ccee",
-    "host": "#3b3b3b",
+    "host": "#161616",
     "bubble": "#dddddd",
     "optimizer": "#882255",
     "tp": "#eedd55",
@@ -27,13 +27,13 @@ MEMORY = {
     "gradients": "#ee8899",
     "optimizer": TIME["optimizer"],
     "activations": "#999933",
-    "gathered": "#99ddcc",
+    "gathered": "#9cf0c8",
     "buffers": "#117733",
     "runtime": "#6b7785",
-    "slack": "#c3cbd5",
+    "slack": "#bcc6d6",
 }
-SERIES = ("#0072b2", "#e69f00", "#44aa99", "#882255", "#88ccee", "#3b3b3b")
-SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down")
+SERIES = ("#0072b2", "#e69f00", "#44aa99", "#882255", "#88ccee", "#161616")
+SYMBOLS = ("circle", "square", "diamond", "triangle-up", "triangle-down", "pentagon")
 DECADES = {"tickvals": [m * 10.0**e for e in range(-5, 10) for m in (1, 2, 5)], "tickformat": ",~r"}
 BASELINE = "#9aa5b1"
 FONT = '-apple-system, BlinkMacSystemFont, "Segoe UI", Roboto, "Liberation Sans", Arial, sans-serif'
@@ -67,6 +67,7 @@ class Panel:
     figure: Spec | None = None
     table: Table | None = None
     code: str = ""
+    folded: bool = False
     download: str = ""
     legend: Mapping[str, str] = field(default_factory=dict)
     wide: bool = True

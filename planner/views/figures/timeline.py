@@ -12,6 +12,7 @@ from planner.sim.timeline import Lane
 from planner.views.figures.style import (
     ALARM,
     MEMORY,
+    MUTED,
     TIME,
     Panel,
     Spec,
@@ -31,7 +32,7 @@ COLOURS = TIME | {"waiting": TIME["bubble"]}
 LEGEND = {"backward": "backward pass", "bubble": "idle", "waiting": "idle", "dp": "dp and FSDP"}
 # A margin that Plotly had to work out would make it paint every row twice.
 FIXED = {"automargin": False}
-MARGIN = {"l": 100, "r": 16, "t": 22, "b": 44}
+MARGIN = {"l": 104, "r": 16, "t": 22, "b": 44}
 
 
 def strip(row: int, spans: Iterable[Span], per_second: int = 1) -> Spec:
@@ -54,10 +55,9 @@ def strip(row: int, spans: Iterable[Span], per_second: int = 1) -> Spec:
 
 def _hairlines(row: int, spans: list[Span], end_s: float) -> Spec:
     """A heat map drops what is narrower than a pixel, which would make a stream of short transfers look idle."""
-    starts = {round(span.start_s, 7) for span in spans if span.seconds < end_s / PIXELS}
-    x, y = [at for start in sorted(starts) for at in (start, start, None)], [row - 0.4, row + 0.4, None] * len(starts)
-    line = {"color": TIME[spans[0].account], "width": 0.4, "simplify": False}
-    return {"type": "scatter", "mode": "lines", "x": x, "y": y, "line": line, "hoverinfo": "skip"}
+    starts = (span.start_s for span in spans if span.seconds < end_s / PIXELS)
+    path = "".join(f"M{start:.7f},{row - 0.4:g}V{row + 0.4:g}" for start in starts)
+    return {"type": "path", "path": path, "line": {"color": COLOURS[spans[0].account], "width": 0.4}}
 
 
 def _passes(spans: list[Span]) -> list[Span]:
@@ -69,18 +69,15 @@ def _passes(spans: list[Span]) -> list[Span]:
 
 
 def _rows(lanes: list[Lane], fullest: int) -> dict[str, list[Span]]:
-    """A row of passes for each lane, and then the streams of the first, the fullest and the last."""
+    """A row of passes for each lane, and then the streams of the fullest."""
     shown = sorted({*range(0, len(lanes), (len(lanes) - 1) // MOST_LANES + 1), len(lanes) - 1})
     rows = {lanes[i].name: _passes(lanes[i].record.spans) for i in shown} if len(lanes) > 1 else {}
     if len(lanes) == 1 and sum(span.stream == PASSES for span in lanes[0].record.spans) > 1:
         rows["passes"] = _passes(lanes[0].record.spans)
-    for name, record in (lanes[i] for i in sorted({0, fullest, len(lanes) - 1})):
-        streams: dict[str, list[Span]] = defaultdict(list, {MAIN: []})
-        for span in record.spans:
-            streams[span.stream].append(span)
-        prefix = f"{name}: " if len(lanes) > 1 else ""
-        rows |= {prefix + stream: spans for stream, spans in streams.items() if spans and stream != PASSES}
-    return rows
+    streams: dict[str, list[Span]] = defaultdict(list, {MAIN: []})
+    for span in lanes[fullest].record.spans:
+        streams[span.stream].append(span)
+    return rows | {stream: spans for stream, spans in streams.items() if spans and stream != PASSES}
 
 
 def _fullest(result: Result, lanes: list[Lane]) -> int:
@@ -90,18 +87,20 @@ def _fullest(result: Result, lanes: list[Lane]) -> int:
 
 
 def streams(result: Result, lanes: list[Lane]) -> Panel:
-    rows = _rows(lanes, _fullest(result, lanes))
+    fullest = _fullest(result, lanes)
+    rows = _rows(lanes, fullest)
     used = {span.account for spans in rows.values() for span in spans}
     legend = {LEGEND.get(account, account): colour for account, colour in COLOURS.items() if account in used}
     traces = [strip(row, spans) | {"name": name} for row, (name, spans) in enumerate(rows.items())]
-    for row, spans in enumerate(rows.values()):
-        traces += [_hairlines(row, spans, result.step.time_s)] if spans[0].stream not in (MAIN, PASSES) else []
-    x = axis("time in the step (s)", range=[0, result.step.time_s], **FIXED)
-    margin = MARGIN | {"l": max(MARGIN["l"], 12 + 6 * max(map(len, rows)))}
-    drawn = chart(traces, x, rows_axis(list(rows), **FIXED), 66 + len(rows) * (28 if len(rows) <= 12 else 17), margin=margin)
+    sides = [(row, spans) for row, (name, spans) in enumerate(rows.items()) if name == spans[0].stream != MAIN]
+    shapes = [shape for side in sides if (shape := _hairlines(*side, result.step.time_s))["path"]]
     caption = "Drag to zoom, hover for an op and its time, double-click to go back."
-    if any(span.stream == PASSES for spans in rows.values() for span in spans):
-        caption += " The streams show a pass's ops the first time that it runs; its repeats are blocks in the top rows."
+    if above := list(rows).index(MAIN):
+        shapes.append(rule("y", above - 0.5, MUTED, "solid"))
+        caption += f" Below the line are the streams of {lanes[fullest].name}"
+        caption += "." if result.scenario.simulation.unfolded else "; a pass that repeats shows its ops only once."
+    x, y = axis("time in the step (s)", range=[0, result.step.time_s], **FIXED), rows_axis(list(rows), **FIXED)
+    drawn = chart(traces, x, y, 66 + len(rows) * (26 if len(rows) <= 16 else 17), margin=MARGIN, shapes=shapes)
     return Panel("streams", "Streams and stages", caption, drawn, legend=legend)
 
 
@@ -135,4 +134,6 @@ def memory_over_time(result: Result, lanes: list[Lane]) -> Panel:
     caption = (
         f"On {lane.name}. With the allocator's slack and the runtime it needs {result.memory.needed_gib:,.1f} GiB."
     )
-    return Panel("memory-over-time", "Memory over the step", caption, drawn, legend={t["name"]: t["fillcolor"] for t in traces})
+    return Panel(
+        "memory-over-time", "Memory over the step", caption, drawn, legend={t["name"]: t["fillcolor"] for t in traces}
+    )

@@ -1,16 +1,28 @@
 """What each command's report holds."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
 
 import tomli_w
 
 from planner.sim.result import Result
+from planner.spec.files import Tree
+from planner.studies.advice import Advice
+from planner.studies.comparison import Comparison
+from planner.studies.search import Search
+from planner.studies.sweep_result import Sweep
 from planner.studies.validation import Validation
 from planner.views.figures import accuracy, answer
+from planner.views.figures import compare as comparisons
+from planner.views.figures import search as searches
+from planner.views.figures import sweep as sweeps
 from planner.views.figures.style import Panel
-from planner.views.figures.views import VIEWS
+from planner.views.figures.views import VIEWS, overview
 from planner.views.report.html import Headline, Report
-from planner.views.text import plural
+from planner.views.text import figure, plural, seconds
+
+MOST_WARNINGS = 4
 
 
 def headline(result: Result, baseline: Result | None = None) -> Headline:
@@ -21,21 +33,71 @@ def headline(result: Result, baseline: Result | None = None) -> Headline:
     return Headline(answer.title(result), answer.subtitle(result), cards, result.bottleneck, notes)
 
 
-def scenario_toml(result: Result) -> str:
-    return tomli_w.dumps(result.scenario.to_dict())
+def _scenario(tree: Tree, title: str = "The resolved scenario", number: int = 0) -> Panel:
+    caption = "Save this as a .toml file, and planner run gives the same numbers."
+    return Panel(f"scenario-{number}", title, caption, code=tomli_w.dumps(tree), folded=True)
 
 
-def _scenario(result: Result, title: str = "The resolved scenario", number: int = 0) -> Panel:
-    caption = "Save this as a .toml file, and `planner run` gives these numbers again."
-    return Panel(f"scenario-{number}", title, caption, code=scenario_toml(result))
+def _step(result: Result) -> dict[str, Sequence[Panel]]:
+    return {name: view(result) for name, view in VIEWS.items()} | {"Scenario": [_scenario(result.scenario.to_dict())]}
 
 
-def _step(result: Result) -> Mapping[str, Sequence[Panel]]:
-    return {name: view(result) for name, view in VIEWS.items()} | {"Scenario": [_scenario(result)]}
+def run(result: Result, advice: Sequence[Advice], baseline: Result | None = None) -> Report:
+    first = {"Overview": [answer.advice(advice), *overview(result, baseline)]}
+    return Report("run", headline(result, baseline), _step(result) | first)
 
 
-def run(result: Result, baseline: Result | None = None) -> Report:
-    return Report("run", headline(result, baseline), _step(result))
+def search(found: Search) -> Report:
+    """The search, and then the winner or the closest layout in full."""
+    sections, result = {"Search": searches.panels(found)}, found.best[0] if found.best else found.closest
+    if result is None:
+        return Report("search", Headline("No layout was found"), sections)
+    top = replace(
+        headline(result), title=f"The {'best' if found.best else 'closest'} layout for {answer.title(result)}"
+    )
+    return Report("search", top, sections | _step(result))
+
+
+def sweep(found: Sweep) -> Report:
+    rows, best = found.rows, sweeps.fastest(found.rows)
+    results = [row.result for row in rows if row.result]
+    tally = (
+        f"{sum(row.fits for row in rows):,} of {plural(len(rows), 'point')} fit; {len(rows) - len(results):,} illegal"
+    )
+    warnings = Counter(warning for result in results for warning in result["warnings"]).most_common(MOST_WARNINGS)
+    notes = [("Warning", f"{warning} ({plural(times, 'point')})") for warning, times in warnings]
+    sections, lead = sweeps.sections(found), "No point fits."
+    if best and best.result:
+        sections["Scenario"] = [
+            _scenario(best.result["scenario"], f"The resolved scenario at {sweeps.point_words(best)}")
+        ]
+    if best and best.fits:
+        low, high, rate = (figure(best.figures[key]) for key in ("time_low_s", "time_high_s", "tokens_per_s_per_gpu"))
+        step = f"{seconds(best.figures['time_s'])} a step (80% interval {low} to {high} s)"
+        lead = (
+            f"Of those that fit, {sweeps.point_words(best)} gets the most from a GPU: {rate} tokens/s/GPU, and {step}."
+        )
+    tally += "; each has its own best layout" * found.search + f". Simulated by moe-planner {found.version}."
+    return Report("sweep", Headline(f"A sweep over {', '.join(found.over)}", tally, (), lead, notes), sections)
+
+
+def compare(found: Comparison) -> Report:
+    named = [(case, one, one.result) for case in found.cases for one in case.alternatives if one.result]
+    labels = [", ".join(filter(None, (one.name, case.name))) for case, one, _ in named]
+    results = dict(zip(labels, (result for *_, result in named), strict=True))
+    notes = [("Note", note) for note in found.notes] + [("Assumed", ", ".join(found.assumed))] * bool(found.assumed)
+    for warning in dict.fromkeys(warning for result in results.values() for warning in result.warnings):
+        whose = [label for label, result in results.items() if warning in result.warnings]
+        notes.append(("Warning", warning + f" ({'; '.join(whose)})" * (len(whose) < len(results))))
+    sections = {
+        case.name or "Alternatives": comparisons.panels(case, f"case-{n}") for n, case in enumerate(found.cases)
+    }
+    scenarios = [_scenario(r.scenario.to_dict(), label, n) for n, (label, r) in enumerate(results.items())]
+    title = " against ".join(one.name for one in found.cases[0].alternatives[:4])
+    title += " and others" * (len(found.cases[0].alternatives) > 4)
+    words = found.description + " Each has the best layout that the search found for it." * found.search
+    top = Headline(title, words, comparisons.cards(found), "", notes)
+    return Report("compare", top, sections | {"Resolved scenarios": scenarios})
 
 
 def validate(validation: Validation) -> Report:

@@ -43,7 +43,7 @@
       if (!reply || later?.dataset.query !== reply.query || later.dataset.part !== reply.part) return;
       const progress = document.getElementById("progress");
       if (reply.progress && later.querySelector("progress")) progress.textContent = reply.progress;
-      else fill(later, reply.html);
+      else if (reply.html) fill(later, reply.html);
       if (reply.progress) ask("", PAUSE_MS);
     },
   };

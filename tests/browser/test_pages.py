@@ -1,0 +1,260 @@
+import json
+import tomllib
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+import planner
+
+expect = pytest.importorskip("playwright.sync_api", reason="no browser driver: install playwright").expect
+
+TABS = ("Overview", "Timeline", "Optimizer", "Mesh", "Network", "Search", "Launch")
+CONFIG = {
+    "model_type": "llama",
+    "num_hidden_layers": 4,
+    "hidden_size": 512,
+    "num_attention_heads": 8,
+    "intermediate_size": 2048,
+    "vocab_size": 32000,
+}
+# Text that is cut off by its box or leaves its figure, and labels of one figure that lie on each other.
+BLEMISHES = """() => {
+  const found = [], box = (element) => element.getBoundingClientRect();
+  if (document.documentElement.scrollWidth > innerWidth) found.push("the page scrolls sideways");
+  for (const e of document.querySelectorAll(".card, .scroll, .dash-dropdown-value, .dash-dropdown-value-item"))
+    if (e.scrollWidth > e.clientWidth + 1) found.push(`cut off: ${e.textContent}`);
+  for (const plot of document.querySelectorAll(".plot")) {
+    const texts = [...plot.querySelectorAll("svg text")].filter((text) => box(text).width), frame = box(plot);
+    texts.forEach((text, i) => {
+      const a = box(text);
+      if (Math.min(a.left - frame.left, frame.right - a.right, a.top - frame.top, frame.bottom - a.bottom) < -1)
+        found.push(`${plot.id}: outside: ${text.textContent}`);
+      for (const other of texts.slice(0, i)) {
+        const b = box(other), across = Math.min(a.right, b.right) - Math.max(a.left, b.left);
+        if (Math.min(across, Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top)) > 2)
+          found.push(`${plot.id}: ${text.textContent} lies on ${other.textContent}`);
+      }
+    });
+  }
+  return found;
+}"""
+
+
+def visit(page, address):
+    page.goto(address)
+    page.wait_for_selector("body[data-drawn]")
+
+
+@contextmanager
+def redrawn(page):
+    before = page.get_attribute("body", "data-drawn")
+    yield
+    expect(page.locator("body")).not_to_have_attribute("data-drawn", before)
+
+
+def control(page, key):
+    return page.locator("#control-" + key.replace(".", "-"))
+
+
+def choose(page, key, label):
+    with redrawn(page):
+        control(page, key).click()
+        page.get_by_role("option", name=label, exact=True).click()
+
+
+def follow(page, name):
+    with redrawn(page):
+        page.get_by_role("link", name=name, exact=True).first.click()
+
+
+def upload(page, name, text):
+    with redrawn(page):
+        page.set_input_files("#upload input", {"name": name, "mimeType": "text/plain", "buffer": text.encode()})
+
+
+def bars(page, name):
+    return page.evaluate(f"document.getElementById('plot-{name}').data[0].x")
+
+
+def times(result):
+    return [seconds for seconds in result["step"]["breakdown_s"].values() if seconds]
+
+
+def run(cli, scenario, *settings):
+    return json.loads(cli("run", scenario, "--json", *(word for s in settings for word in ("--set", s)))[1])
+
+
+def test_a_changed_control_changes_the_figures_to_the_numbers_of_the_command(page, site, cli):
+    visit(page, site)
+    assert bars(page, "time") == times(run(cli, "composer-2.5"))
+    choose(page, "layout.expert_shard", "64")
+    choose(page, "training.seq_len", "65,536")
+    result = run(cli, "composer-2.5", "layout.expert_shard=64", "training.seq_len=65536")
+    assert bars(page, "time") == times(result)
+    assert sorted(bars(page, "memory")) == sorted(result["memory"]["breakdown_gib"].values())
+    expect(page.locator("#card-step .value")).to_have_text(f"{result['step']['time_s']:.1f} s")
+    expect(page.locator("#card-memory")).to_contain_text(f"needs {result['memory']['needed_gib']:.1f} of")
+    expect(page.locator("#plot-time")).to_contain_text(f"{result['step']['breakdown_s']['compute']:.1f} s")
+
+
+def test_an_illegal_combination_gives_the_commands_message_and_keeps_the_view(page, site, cli):
+    visit(page, site)
+    choose(page, "training.micro_batch", "2")
+    good = bars(page, "time")
+    choose(page, "cluster.system", "h100 △")
+    assert f"error: {page.inner_text('#problem')}\n" == cli("run", "composer-2.5", "--set", "cluster.system=h100")[2]
+    follow(page, "Network")
+    follow(page, "Overview")
+    assert bars(page, "time") == good
+    choose(page, "training.precision", "fp8")
+    expect(page.locator("#problem")).to_have_count(0)
+    expect(page.locator("#card-memory .value")).to_have_text("Does not fit")
+
+
+def test_an_address_restores_the_state_on_another_server(page, site, serve):
+    visit(page, site + "?scenario=one-node")
+    choose(page, "layout.ep", "1")
+    upload(page, "tiny.json", json.dumps(CONFIG))
+    follow(page, "Pin as baseline")
+    with redrawn(page):
+        control(page, "others").fill("stack.loss=full")
+        control(page, "others").press("Enter")
+    expect(page.locator("#differences")).to_contain_text("stack.loss")
+    expect(page.locator("#card-memory .change")).to_contain_text("worse")
+    follow(page, "Mesh")
+    seen = page.inner_text("#app")
+    with serve() as other:
+        visit(page, page.url.replace(site, other))
+        expect(page.locator("#app")).to_have_text(seen, use_inner_text=True)
+        expect(control(page, "others")).to_have_value("stack.loss=full")
+        page.goto("about:blank")
+    assert "tiny on 8 × b300" in seen and "Groups in the racks" in seen
+
+
+def test_the_back_button_undoes_a_change(page, site):
+    visit(page, site + "?scenario=one-node")
+    before = bars(page, "time")
+    choose(page, "training.recompute", "full")
+    assert bars(page, "time") != before
+    with redrawn(page):
+        page.go_back()
+    assert bars(page, "time") == before
+    expect(control(page, "training.recompute")).to_have_text("none")
+
+
+def test_a_bad_upload_gives_a_message_and_no_upload_names_a_file(page, site, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(CONFIG))
+    visit(page, site + "?scenario=one-node")
+    before = bars(page, "time")
+    upload(page, "job.toml", "model = ")
+    expect(page.locator("#problem")).to_contain_text("job.toml: Invalid value")
+    upload(page, "job.toml", f'extends = "one-node"\nlayout.ep = 1\nmodel = "{tmp_path}/config.json"')
+    expect(page.locator("#problem")).to_contain_text("this page reads no paths")
+    assert bars(page, "time") == before
+    visit(page, f"{site}?scenario=one-node&layout.ep=1&model={tmp_path}/config.json")
+    expect(page.locator("#problem")).to_contain_text("this page reads no paths")
+
+
+def test_a_file_from_the_command_line_may_name_files(page, serve, cli, tmp_path):
+    Path("tiny.json").write_text(json.dumps(CONFIG))
+    Path("job.toml").write_text('extends = "one-node"\nlayout.ep = 1\nmodel = "tiny.json"')
+    with serve("job.toml", folder=tmp_path) as address:
+        visit(page, address)
+        choose(page, "model", "qwen3-0.6b")
+        choose(page, "model", "tiny")
+        assert bars(page, "time") == times(run(cli, "job.toml"))
+        page.goto("about:blank")
+
+
+@pytest.mark.parametrize("name", ["<script>alert(1)</script>", "</script><img src=x onerror=alert(1)>"])
+def test_a_name_stays_text(page, site, tmp_path, name):
+    visit(page, site)
+    scenario = {"extends": "one-node", "model": {"name": name, "layers": 3}, "about": {"description": name}}
+    upload(page, "<script>.json", json.dumps(scenario))
+    expect(control(page, "scenario")).to_have_text("<script>.json")
+    expect(page.locator("h1")).to_have_text(f"{name} on 8 × b300")
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Report").click()
+    download.value.save_as(tmp_path / "report.html")
+    visit(page, (tmp_path / "report.html").as_uri())
+    expect(page.locator("h1")).to_have_text(f"{name} on 8 × b300")
+    assert page.title().startswith(name) and page.locator("img").count() == 0
+
+
+def test_a_search_shows_progress_and_a_click_loads_that_layout(page, site):
+    visit(page, site + "?scenario=one-node&view=search&search.budget=12")
+    page.get_by_role("button", name="Run a search").click()
+    expect(page.locator("progress")).to_be_visible()
+    points = page.locator("#plot-search .scatterlayer .trace:first-child .point")
+    points.first.scroll_into_view_if_needed(timeout=90_000)
+    assert page.evaluate(BLEMISHES) == []
+    page.evaluate("document.getElementById('plot-search').on('plotly_hover', (e) => { window.at = e.points[0]; })")
+    points.last.hover(force=True)
+    expect(page.locator(".hovertext")).to_contain_text("tokens/s/GPU")
+    memory, speed = page.evaluate("[at.x, at.y]")
+    with redrawn(page):
+        points.last.click(force=True)
+    expect(page.locator("#plot-search")).to_be_visible()
+    with page.expect_download() as download:
+        page.get_by_role("link", name="Scenario").click()
+    loaded = planner.simulate(planner.load(tomllib.loads(download.value.path().read_text())))
+    assert (loaded.memory.needed_gib, loaded.step.tokens_per_s_per_gpu) == (memory, speed)
+
+
+def test_advice_loads_and_launch_settings_are_the_commands(page, site, cli):
+    visit(page, site + "?scenario=one-node&training.recompute=full")
+    promised = page.locator("#advice tbody tr").first.locator("td").nth(1).inner_text()
+    assert promised != page.inner_text("#card-step .value")
+    follow(page, "Load")
+    expect(page.locator("#card-step .value")).to_have_text(promised)
+    visit(page, site + "?scenario=one-node&view=launch")
+    with page.expect_download() as download:
+        page.locator("#launch-pytorch a").click()
+    assert download.value.path().read_text() == cli("export", "one-node", "--to", "pytorch")[1]
+
+
+def test_the_timeline_zooms_and_names_an_op(page, site):
+    visit(page, site + "?scenario=composer-2.5-256k&view=timeline")
+    area = page.locator("#plot-streams .nsewdrag")
+    area.scroll_into_view_if_needed()
+    box, (_, end) = area.bounding_box(), page.evaluate("document.getElementById('plot-streams').layout.xaxis.range")
+    rows = page.locator("#plot-streams .ytick").count()
+    compute = box["y"] + 1.5 * box["height"] / rows
+    page.mouse.move(box["x"] + 20, compute)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 50, compute, steps=3)
+    page.mouse.up()
+    page.wait_for_function(f"document.getElementById('plot-streams').layout.xaxis.range[1] < {end / 10}")
+    page.mouse.move(box["x"] + 300, compute, steps=3)
+    expect(page.locator("#plot-streams .hovertext")).to_contain_text("attention: ")
+
+
+@pytest.mark.parametrize("width", [1280, 1920])
+def test_nothing_is_clipped_or_overlaps(page, site, width):
+    page.set_viewport_size({"width": width, "height": 900})
+    visit(page, site + "?training.tokens=15T")
+    for tab in TABS:
+        follow(page, tab)
+        expect(page.locator(".panel").first).to_be_visible()
+        assert page.evaluate(BLEMISHES) == [], tab
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "run composer-2.5 --set layout.pp=4 --set layout.expert_shard=16",
+        "sweep one-node --over cluster.gpus=8,16,32 --over training.micro_batch=1,8",
+        "compare one-node --over cluster.system=b300,a100-80gb",
+        "validate runs.jsonl",
+    ],
+)
+def test_a_report_draws_with_the_network_blocked(page, cli, words):
+    measured = {"scenario": {"extends": "one-node"}, "measured": {"step_time_s": 2, "allocated_gib": 90}}
+    Path("runs.jsonl").write_text(json.dumps(measured))
+    assert cli(*words.split(), "--report", "out.html")[0] == 0
+    page.route(lambda address: not address.startswith("file:"), lambda route: route.abort())
+    visit(page, Path("out.html").absolute().as_uri())
+    plots = page.locator(".plot")
+    assert plots.count() >= 2 and plots.filter(has=page.locator(".trace, .hm image")).count() == plots.count()
+    assert page.evaluate(BLEMISHES) == []

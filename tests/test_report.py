@@ -1,0 +1,226 @@
+"""Reports through the command line, and what the dashboard does with an address or an upload. No browser."""
+
+import base64
+import contextlib
+import json
+import socket
+import subprocess
+import sys
+import tomllib
+from html.parser import HTMLParser
+from pathlib import Path
+from urllib.parse import urlencode
+
+import pytest
+
+import planner
+from planner.spec.files import flattened, nested
+from planner.spec.loading import HOMES, read_scenario
+from planner.views.dashboard import controls
+from planner.views.dashboard.state import State
+from planner.views.dashboard.uploads import with_uploads
+
+SMALL = ["--set", "model.layers=3"]
+NARROW = ["--set", "search.budget=3", "--set", "search.pp=1", "--set", "search.tp=1"]
+HOSTILE = "</script><script>alert(1)</script><a href='x'>"
+CONFIG = {
+    "model_type": "llama",
+    "num_hidden_layers": 4,
+    "hidden_size": 512,
+    "num_attention_heads": 8,
+    "intermediate_size": 2048,
+    "vocab_size": 32000,
+}
+
+
+class Page(HTMLParser):
+    """A report's tags, its figures by id, and its resolved scenarios."""
+
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.figures, self.scenarios, self.text = [], {}, [], ""
+        self.feed(Path(path).read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        tag, attributes = self.tags[-1] if self.tags and data.strip() else ("", {})
+        if "data-for" in attributes:
+            self.figures[attributes["data-for"].removeprefix("plot-")] = json.loads(data)
+        elif tag == "pre":
+            self.scenarios.append(tomllib.loads(data))
+        elif tag not in ("script", "style"):
+            self.text += data
+
+
+@pytest.mark.parametrize(
+    ("words", "figure"),
+    [
+        (["run"], "streams"),
+        (["search", *NARROW], "search"),
+        (["size", *NARROW], "memory"),
+        (["sweep", "--over", "layout.ep=4,7,8", "--over", "layout.cp=1,2"], "map-time_s"),
+        (["compare", "--over", "layout.ep=4,7,8"], "case-0-time"),
+    ],
+)
+def test_a_report_holds_the_version_and_a_scenario_that_gives_its_numbers(cli, words, figure):
+    hostile = ["--set", f"model.name={HOSTILE}", "--set", f"about.description={HOSTILE}"]
+    status, out, _ = cli(words[0], "one-node", *words[1:], *SMALL, *hostile, "--report", "out.html", "--json")
+    page = Page("out.html")
+    assert status == 0 and figure in page.figures and f"moe-planner {planner.__version__}" in page.text
+    again = planner.simulate(planner.load(page.scenarios[0]))
+    assert again.model.name == HOSTILE and repr(again.step.time_s) in out
+    assert f"{again.step.tokens_per_s_per_gpu:,.0f}" in page.text
+    assert [(tag, a) for tag, a in page.tags if "src" in a or a.get("href", "data:,") != "data:,"] == []
+    assert sum(tag == "script" for tag, _ in page.tags) == len(page.figures) + 3
+
+
+def test_each_validated_point_names_its_source(cli):
+    scenario = {"extends": "one-node", "model": {"layers": 3}}
+    runs = [
+        {"scenario": scenario, "measured": {"step_time_s": s, "allocated_gib": 9}, "source": f"<b>log {s}"}
+        for s in (1, 2)
+    ]
+    Path("runs.jsonl").write_text("\n".join(map(json.dumps, runs)))
+    assert cli("validate", "runs.jsonl", "--report", "out.html")[0] == 0
+    _, points = Page("out.html").figures["measured-time"]["data"]
+    assert (points["x"], points["y"]) == ([1, 2], [planner.simulate(planner.load(scenario)).step.time_s] * 2)
+    assert [words.rpartition("<br>")[2] for words in points["hovertext"]] == [
+        f"source: &lt;b&gt;log {s}" for s in (1, 2)
+    ]
+
+
+def test_a_report_replaces_no_file_unasked(cli):
+    Path("out.html").write_text("mine")
+    status, _, error = cli("run", "one-node", "--report", "out.html")
+    assert (status, Path("out.html").read_text()) == (2, "mine") and "--force" in error
+    assert cli("run", "one-node", *SMALL, "--report", "out.html", "--force")[0] == 0
+    assert "time" in Page("out.html").figures
+
+
+def test_the_commands_start_without_the_libraries_of_the_pages():
+    code = "import sys, planner.cli; print(*{'dash', 'flask', 'plotly', 'jinja2'} & sys.modules.keys())"
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
+
+
+def test_a_busy_port_gets_a_message(cli):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        status, _, error = cli("dashboard", "--port", port)
+    assert status == 2 and f"--port = {port}: another program is using it" in error and "--port 0" in error
+
+
+def uploaded(state=None, **files):
+    """`job_toml="..."` is a file named job.toml."""
+    encoded = [(n.replace("_", "."), "data:;base64," + base64.b64encode(t.encode()).decode()) for n, t in files.items()]
+    return State.parse(with_uploads(state or State("one-node"), encoded, {}).query)
+
+
+def numbers(scenario):
+    result = planner.simulate(planner.load(scenario.written))
+    return result.step.time_s, result.memory.needed_gib
+
+
+def test_uploads_give_the_numbers_that_the_same_files_give_as_paths(tmp_path):
+    job = 'extends = "one-node"\nmodel = "config.json"\nlayout.ep = 1\ncluster.system = "ours.toml"\nstack.name = "ours.toml"'
+    profile = (
+        '[system]\nbase = "h200"\nbf16_tflops = 500\n[stack]\nbase = "megatron"\nloss = "full"\ntuning.launch_us = 40'
+    )
+    files = {"job_toml": job, "config_json": json.dumps(CONFIG), "ours_toml": profile}
+    for name, text in files.items():
+        (tmp_path / name.replace("_", ".")).write_text(text)
+    state = uploaded(**files)
+    assert numbers(state.read({})) == numbers(read_scenario(tmp_path / "job.toml"))
+    shipped = controls.moved(state, {"cluster.system": "b200"})
+    assert numbers(shipped.read({})) == numbers(read_scenario(tmp_path / "job.toml", {"cluster.system": "b200"}))
+    assert controls.moved(shipped, {"cluster.system": controls.OWN}) == state
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"job_toml": "model = "}, "job.toml: Invalid value"),
+        ({"job_toml": ""}, "job.toml: the file is empty."),
+        ({"job_txt": "x"}, "job.txt: the name must end in .toml"),
+        (
+            {"job_yaml": "extends: one-node\nlayout: {shardng: 2}"},
+            "job.yaml: layout.shardng: unknown key. Did you mean layout.sharding?",
+        ),
+        ({"config_json": '{"model_type": "mamba"}'}, 'config.json: model_type = "mamba": not supported'),
+        ({"job_json": json.dumps({"about": {"description": "x" * 30_000}})}, "job.json: too large"),
+    ],
+)
+def test_a_bad_upload_is_named_with_its_fault(files, message):
+    with pytest.raises(planner.ScenarioError) as error:
+        uploaded(**files)
+    assert str(error.value).startswith(message)
+
+
+@pytest.fixture
+def private(tmp_path, monkeypatch):
+    """The ways to name a file that is no business of the page's, and a list of every time that it is opened."""
+    for name in ("private.toml", "private/config.json", "AUTO/config.json"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("{}")
+    opened, real = [], Path.open
+
+    def spy(path, *more, **named):
+        opened.extend([path] * path.absolute().is_relative_to(tmp_path))
+        return real(path, *more, **named)
+
+    monkeypatch.setattr(Path, "open", spy)
+    monkeypatch.chdir(tmp_path)
+    return [str(tmp_path / "private.toml"), "private", "AUTO"], opened
+
+
+def test_no_key_of_an_address_or_an_upload_opens_a_file(private):
+    names, opened = private
+    naming = ["extends", "model", "model.base", "model.base.base", "cluster.system", "stack.name"]
+    for key in naming:  # the spy does see the command line open it
+        with pytest.raises(planner.ScenarioError):
+            read_scenario({"extends": "one-node"} | nested(key, names[0]))
+        assert opened.pop()
+    odd = ["scenario", "base", "system.base", "stack.base", "cluster.base", "cluster.like", "stack.like"]
+    every = {*HOMES.values(), *flattened(planner.load("one-node").to_dict())} - {"about.description"}
+    for key, name in [(key, name) for key in naming + odd for name in names] + [(key, names[0]) for key in every]:
+        tree = nested(key, name)
+        ((section, value),) = tree.items()
+        queries = [{key: name}, {section: inline(value)}]
+        queries += [{f"upload.{kind}": json.dumps(["x", tree])} for kind in ("model", "system", "stack")]
+        queries += [{"upload.scenario": json.dumps(["x", {"extends": "one-node"} | tree])}]
+        for query in queries if key in naming + odd else queries[:1]:
+            with contextlib.suppress(planner.ScenarioError):
+                State.parse(urlencode(query)).read({})
+        with contextlib.suppress(planner.ScenarioError):
+            uploaded(job_json=json.dumps(tree))
+        assert opened == [], key
+
+
+def inline(value):
+    """A value as TOML on one line."""
+    if isinstance(value, str):
+        return json.dumps(value)
+    return "{" + ", ".join(f"{key} = {inline(item)}" for key, item in value.items()) + "}"
+
+
+def test_the_page_does_not_say_whether_a_file_exists(private):
+    def message(name):
+        with pytest.raises(planner.ScenarioError) as error:
+            State(changes={"cluster.system": name}).read({})
+        return str(error.value).replace(name, "")
+
+    assert message("private.toml") == message("privat3.toml")
+
+
+def test_only_this_machines_names_are_served_and_downloads_keep_the_rules(private):
+    from planner.views.dashboard.app import make_app
+
+    client = make_app({}, State(), planner.__version__).server.test_client()
+    saved = client.get("/download/scenario?scenario=one-node&layout.ep=4")
+    assert tomllib.loads(saved.text) == planner.load("one-node", {"layout.ep": 4}).to_dict()
+    assert client.get("/download/scenario", headers={"Host": "elsewhere.invalid"}).status_code == 400
+    for query in ({"model": private[0][0]}, {"baseline": State(changes={"model": private[0][0]}).query}):
+        refused = client.get("/download/report", query_string=query)
+        assert refused.status_code == 400 and "reads no paths" in refused.text
+    assert private[1] == []
