@@ -161,12 +161,17 @@ def test_every_figure_of_a_profile_moves_some_result():
         ({"layout__cp_mode": "ring"}, "layout.cp_mode: no effect with cp = 1."),
         ({"stack__dispatcher": "deepep"}, "stack.dispatcher: no effect with ep = 1."),
         ({"training__recompute": ["moe"]}, "recomputing moe: no effect with a dense model."),
+        ({"stack__tp_overlap": True}, "stack.tp_overlap: no effect with tp = 1."),
+        ({"layout__expert_shard": 4}, "layout.expert_shard: no effect with a dense model."),
+        ({"layout__expert_split": "experts"}, "layout.expert_split: no effect with a dense model."),
+        ({"layout__microbatches_per_flush": 2}, "layout.microbatches_per_flush: no effect with pp = 1."),
+        ({"layout__sharding": "ddp", "stack__gather_dtype": "fp32"}, "stack.gather_dtype: no effect with ddp."),
         ({"model__context_len": 1024}, "training.seq_len = 4096 is longer than the model's context of 1024."),
     ],
 )
 def test_a_key_that_cannot_matter_gets_a_warning(changes, warning):
-    assert run(DENSE).warnings == []
-    assert run(DENSE, **changes).warnings == [warning]
+    assert run(DENSE).warnings == run(DENSE, stack__name="megatron").warnings == []
+    assert [text for text in run(DENSE, **changes).warnings if "published" not in text] == [warning]
 
 
 def test_activations_are_those_of_korthikanti_et_al():
@@ -206,3 +211,23 @@ def test_one_slow_gpu_sets_the_pace_for_all():
     scenario = small(DENSE, training__seq_len=32768)
     slowed = changed(scenario, {"simulation.slow_gpus.5": 0.8}).step.time_s / planner.simulate(scenario).step.time_s
     assert slowed == pytest.approx(1 / 0.8, rel=0.02)
+
+
+def test_under_a_pipeline_mtp_gives_the_last_stage_an_embedding_table_and_adds_its_gradients():
+    def last_stage(**changes):
+        layout = {"pp": 2, "sharding": "ddp", "stage_layers": [0, 8]}
+        result = run(DENSE, layout=layout, training__mtp_layers=1, **changes)
+        assert result.memory.stage == 1 and "pp twin gradients" in result.step.communication
+        return result.memory.breakdown_gib["weights"] * 2**30
+
+    assert last_stage() - last_stage(model__tied_embeddings=True) == pytest.approx(2 * DENSE["vocab"] * DENSE["hidden"])
+
+
+@pytest.mark.parametrize("mode", ["all-gather", "ring"])
+def test_sparse_attention_moves_only_latents_and_never_expands_other_ranks_keys(mode):
+    sparse = MLA | {"index_heads": 8, "index_dim": 64, "index_top_k": 512}
+    one, four = (run(sparse, layout={"cp": cp, "cp_mode": mode}, training__micro_batch=cp).step for cp in (1, 4))
+    assert four.executed_flops_per_gpu == pytest.approx(one.executed_flops_per_gpu)
+    traffic = four.communication["cp ring" if mode == "ring" else "cp reduce-scatter"]
+    latents = 3 * 4096 * (MLA["kv_rank"] + MLA["rope_dim"]) * 2 * MLA["layers"] * 4  # of three ranks, in 4 microbatches
+    assert traffic.sent_bytes_per_gpu == pytest.approx(latents * (3 if mode == "ring" else 1))

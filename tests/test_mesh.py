@@ -1,4 +1,5 @@
 import itertools
+import json
 from collections import Counter
 
 import pytest
@@ -66,3 +67,13 @@ def test_stages_are_balanced_counting_the_embedding_and_the_head(layers, pp, exp
 def test_whole_experts_are_cut_until_there_are_too_few():
     splits = [small(cluster__gpus=gpus, layout__ep=8).layout.expert_split for gpus in (32, 64)]
     assert splits == ["experts", "rows"]
+
+
+def test_a_wrong_gpu_count_is_answered_with_counts_at_which_the_whole_scenario_works():
+    with pytest.raises(planner.ScenarioError, match="Try 256 or 512"):
+        composer(cluster__gpus=500)
+
+
+def test_degrees_that_no_shared_mesh_has_get_no_smallest_shared_mesh(cli):
+    assert "no shared mesh" in cli("mesh", "--ep", 8, "--etp", 2)[1]
+    assert json.loads(cli("mesh", "--ep", 8, "--etp", 2, "--json")[1])["shared"]["min_gpus"] is None

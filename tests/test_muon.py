@@ -87,3 +87,10 @@ def test_the_published_h100_and_h200_timings_are_reproduced_within_a_fifth():
     for timing in kernels + steps:
         system = planner.load("one-node", {"cluster.system": timing.system}).system
         assert timing.predict(Bench(system), 0) == pytest.approx(timing.seconds, rel=0.2)
+
+
+def test_under_zero1_an_owner_stores_the_state_of_whole_matrices():
+    model = {"layers": 1, "hidden": 4096, "heads": 32, "ffn": 16384, "vocab": 1024}
+    state = run(model, layout__sharding="zero1", optimizer__name="muon").memory.breakdown_gib["optimizer"] * 2**30
+    largest, embeddings = 4096 * 16384, 2 * 1024 * 4096  # of seven matrices on 16 ranks; AdamW's, shared evenly
+    assert state == pytest.approx(largest * 8 + embeddings * 12 / 16, rel=1e-4)

@@ -101,6 +101,20 @@ def test_skipping_periods_gives_what_simulating_them_does(scenario):
         assert math.isclose(short.step.communication[name].sent_bytes_per_gpu, traffic.sent_bytes_per_gpu, rel_tol=1e-6)
 
 
+def test_a_pipeline_that_settles_late_is_not_extrapolated_early():
+    job = {
+        "model": "llama-3.1-405b",
+        "cluster": {"system": "b300", "gpus": 256},
+        "training": {"seq_len": 4096, "global_batch": 4096},
+        "layout": {"tp": 8, "pp": 4, "vpp": 2, "sharding": "zero1"},
+        "stack": {"name": "megatron"},
+    }
+    job = legal_job(planner.load(job))
+    short, full = (summarise(Simulation(job, Options(shortcuts=shortcuts))).step for shortcuts in (True, False))
+    assert short.time_s == pytest.approx(full.time_s, rel=0.002)
+    assert sum(short.breakdown_s.values()) == pytest.approx(short.time_s)
+
+
 @settings(max_examples=40)
 @given(scenarios(most_gpus=16))
 def test_simulating_every_rank_agrees_with_folding_within_one_percent(scenario):

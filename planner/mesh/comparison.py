@@ -17,10 +17,11 @@ class Side(NamedTuple):
     min_gpus: int
     mesh: Mesh | None
     problem: str = ""
+    possible: bool = True  # on any number of GPUs
 
     def to_dict(self) -> dict[str, Any]:
         if self.mesh is None:
-            return {"min_gpus": self.min_gpus, "problem": self.problem}
+            return {"min_gpus": self.min_gpus if self.possible else None, "problem": self.problem}
         sizes = {
             "min_gpus": self.min_gpus,
             "gpus": self.mesh.gpus,
@@ -45,5 +46,5 @@ def both_ways(degrees: dict[str, object], gpus: object | None) -> dict[str, Side
         except ScenarioError as error:
             if kind == "independent":
                 raise
-            sides[kind] = Side(min_gpus(layout), None, str(error))
+            sides[kind] = Side(min_gpus(layout), None, str(error), layout.tp * layout.cp % layout.etp == 0)
     return sides

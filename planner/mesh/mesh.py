@@ -1,6 +1,7 @@
 """The two meshes: one object owns every degree, checks them when built, and derives the rest."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, Self
 
@@ -39,7 +40,7 @@ class Mesh:
     @classmethod
     def build(cls, layout: Layout, gpus: int) -> Self:
         """The mesh, or a `ScenarioError` if a product does not come out whole."""
-        _check_gpus(layout, gpus)
+        check_gpus(layout, gpus)
         tp, cp, ep, etp = layout.tp, layout.cp, layout.ep, layout.etp
         stage = gpus // layout.pp
         ep_stride = tp * cp if layout.mesh == "shared" else etp
@@ -62,7 +63,8 @@ class Mesh:
         return cls(gpus, min_gpus(layout), groups)
 
 
-def _check_gpus(layout: Layout, gpus: int) -> None:
+def check_gpus(layout: Layout, gpus: int, workable: Iterable[int] = ()) -> None:
+    """A refusal suggests the nearest of the `workable` counts, or else the nearest multiples."""
     if layout.mesh == "shared" and layout.tp * layout.cp % layout.etp:
         rule = f"in a shared mesh it must divide tp·cp = {layout.tp * layout.cp}"
         raise refuse("layout.etp", layout.etp, rule, nearest(layout.etp, divisors(layout.tp * layout.cp)))
@@ -73,7 +75,7 @@ def _check_gpus(layout: Layout, gpus: int) -> None:
         )
         rule = f"must be a multiple of {least}, the smallest {layout.mesh} mesh for {degrees}"
         below = gpus // least * least
-        raise refuse("cluster.gpus", gpus, rule, [count for count in (below, below + least) if count])
+        raise refuse("cluster.gpus", gpus, rule, nearest(gpus, workable) or [n for n in (below, below + least) if n])
 
 
 def _split(layout: Layout, gpus: int, dense: Group, expert: Group) -> list[tuple[Group, Group]]:

@@ -1,12 +1,14 @@
 """The one place that decides whether a scenario is legal, and fills in the defaults that depend on it."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from planner.mesh.mesh import Mesh
+from planner.mesh.mesh import Mesh, check_gpus, min_gpus
 from planner.mesh.stages import check_pipeline
-from planner.spec.errors import either, nearest, refuse
+from planner.spec.errors import ScenarioError, either, nearest, refuse
 from planner.spec.model import divisors
-from planner.spec.scenario import Scenario
+from planner.spec.scenario import MAX_GPUS, Scenario
 
 MAX_MICROBATCHES = 2**20
 MAX_UNFOLDED_GPUS = 256
@@ -26,14 +28,14 @@ def legal_job(scenario: Scenario) -> Job:
     _check_model(scenario)
     check_hardware(scenario)
     _check_training(scenario)
+    check_gpus(scenario.layout, scenario.cluster.gpus, _workable_counts(scenario))
     mesh = Mesh.build(scenario.layout, scenario.cluster.gpus)
     microbatches = _microbatches(scenario, mesh.size("dp"))
     layout, optimizer = scenario.layout, scenario.optimizer
-    whole_experts = layout.ep * mesh.size("expert_shard") <= scenario.model.experts
     defaults = {
         "dense_shard": mesh.size("dense_shard"),
         "expert_shard": mesh.size("expert_shard"),
-        "expert_split": "experts" if whole_experts else "rows",
+        "expert_split": usual_split(scenario, mesh),
         "reshard_after_forward": layout.pp == 1,
         **check_pipeline(scenario, microbatches),
     }
@@ -42,6 +44,21 @@ def legal_job(scenario: Scenario) -> Job:
     optimizer = optimizer.model_copy(update={"distribution": distribution})
     simulation = scenario.simulation.model_copy(update={"unfolded": _unfolded(scenario)})
     return Job(replace(scenario, layout=layout, optimizer=optimizer, simulation=simulation), mesh, microbatches)
+
+
+def usual_split(scenario: Scenario, mesh: Mesh) -> str:
+    """FSDP cuts between experts while there are enough of them to go round."""
+    return "experts" if scenario.layout.ep * mesh.size("expert_shard") <= scenario.model.experts else "rows"
+
+
+def _workable_counts(scenario: Scenario) -> Iterator[int]:
+    """The GPU counts at which the rest of the scenario is legal as it stands."""
+    layout = scenario.layout
+    for dp in divisors(scenario.training.global_batch):
+        if (gpus := layout.tp * layout.cp * layout.pp * dp) % min_gpus(layout) == 0 and gpus <= MAX_GPUS:
+            with suppress(ScenarioError):
+                legal_job(replace(scenario, cluster=scenario.cluster.model_copy(update={"gpus": gpus})))
+                yield gpus
 
 
 def _unfolded(scenario: Scenario) -> bool:

@@ -45,6 +45,15 @@ class Update:
         master = self.stored * self.master if self.master > BF16 else 0
         return ("weights", whole * BF16), ("gradients", whole * self.grad), ("optimizer", master + moments)
 
+    def uneven_bytes(self) -> float:
+        """Under ZeRO-1 an owner stores whole matrices, so the busiest has this much state over an even share."""
+        job = self.costs.job
+        if job.scenario.layout.sharding != "zero1" or self.settings.distribution != "owner":
+            return 0.0
+        ranks = {False: job.mesh.size("dense_shard"), True: job.mesh.size("expert_shard")}
+        extra = sum(task.owned * ranks[task.matrix.routed] * task.matrix.shard - task.elements for task in self.tasks)
+        return max(0.0, extra) * (self.moment + self.master * (self.master > BF16))
+
     def _sweep(self, name: str, size: float) -> Task:
         return Task(name, ACCOUNT, self.costs.kernels.sweep_s(size))
 

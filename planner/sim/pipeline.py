@@ -20,6 +20,7 @@ from planner.workload.passes import pairs_microbatches
 from planner.workload.steps import Exchange
 
 CHEAP_PASSES = 64  # so few replayed passes cost less than a second simulation would
+SETTLED = 1e-3  # of a step's time
 
 MakeRanks = Callable[[simpy.Environment], list[Rank]]
 Mail = dict[Hashable, simpy.Event]
@@ -34,11 +35,22 @@ class Outcome(NamedTuple):
 
 
 def extrapolated(simulate: Callable[[int], Outcome], count: int, least: int, period: int) -> Outcome:
-    """The outcome for `count`, from two short runs whose difference is one period of the steady state."""
+    """The outcome for `count`, from two short runs whose difference is one period of the steady state.
+
+    While a stage's bubble still shrinks, it is catching up on its neighbours and will set a slower pace later.
+    """
     short = least + (count - least) % period
-    if count <= 2 * short + period:
-        return simulate(count)
-    a, b, periods = simulate(short), simulate(short + period), (count - short) // period
+    while count > 2 * short + period:
+        first = simulate(short)
+        whole = _continued(first, simulate(short + period), (count - short) // period)
+        pairs = zip(first.tallies, whole.tallies, strict=True)
+        if max(x["time", "bubble"] - y["time", "bubble"] for x, y in pairs) <= SETTLED * whole.seconds:
+            return whole
+        short += max(1, short // period) * period
+    return simulate(count)
+
+
+def _continued(a: Outcome, b: Outcome, periods: int) -> Outcome:
     tallies: list[Tally] = [
         defaultdict(float, {key: x.get(key, 0) + periods * (y.get(key, 0) - x.get(key, 0)) for key in x | y})
         for x, y in zip(a.tallies, b.tallies, strict=True)
@@ -164,8 +176,9 @@ class Pipeline:
         return self._works[counted]
 
     def _twin_exchange(self, stage: int) -> Task | None:
-        """Weights that two stages both hold, by DualPipe or by tied embeddings, need their gradients added."""
-        tied = self.costs.job.scenario.model.tied_embeddings and stage in (0, self.layout.pp - 1)
+        """Weights that two stages both hold, by DualPipe, tied embeddings or MTP, need their gradients added."""
+        scenario = self.costs.job.scenario
+        tied = (scenario.model.tied_embeddings or scenario.training.mtp_layers) and stage in (0, self.layout.pp - 1)
         twice = self.chunks[stage] if self.schedule == "dualpipe" else self.chunks[0][:1] if tied else ()
         size = sum(unit.stored for unit in joined(twice)) * self.passes.traffic.grad
         task = self.costs.exchange(Exchange("pp twin gradients", "send", ("pp",), size))

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator
 
-from planner.mesh.rules import Job
+from planner.mesh.rules import Job, usual_split
 from planner.sim.result import Memory, Step
+from planner.spec import profiles
 from planner.spec.scenario import Scenario
+from planner.spec.stack import Stack
 
 TIGHT = 0.95  # of capacity: closer than this, the memory estimate's own error decides
 KERNELS = {
@@ -91,6 +93,10 @@ def _without_effect(job: Job) -> Iterator[str]:
     model, layout, training, stack = scenario.model, scenario.layout, scenario.training, scenario.stack
     muon_keys = "ns_steps ns_variant in_flight fuse_gate_up share_across_replicas per_head layers_per_task"
     fsdp, modules = layout.sharding == "fsdp", training.recompute if isinstance(training.recompute, tuple) else ()
+    one_replica = job.mesh.size("dense_replicas") == job.mesh.size("expert_replicas") == 1
+    narrowed = job.mesh.size("expert_replicas") > 1 and layout.sharding != "ddp"
+    split = ["layout.expert_split"] * (layout.expert_split != usual_split(scenario, job.mesh))
+    all_moe = all(model.is_moe(layer) for layer in range(model.layers))
     idle: list[tuple[bool, str, list[str]]] = [
         (scenario.optimizer.name != "muon", "AdamW", _moved(scenario, "optimizer", muon_keys)),
         (
@@ -121,10 +127,26 @@ def _without_effect(job: Job) -> Iterator[str]:
         ((training.document_len or 0) > training.seq_len, "a shorter seq_len", ["training.document_len"]),
         ("mla_up_proj" in modules and not model.latent, "a model that has no MLA", ["recomputing mla_up_proj"]),
         (not model.experts, "a dense model", [f"recomputing {name}" for name in modules if name.startswith("moe")]),
+        ("mlp" in modules and all_moe, "a model that has no dense layer", ["recomputing mlp"]),
+        (
+            layout.tp == 1 and stack.tp_overlap and not _on_as_shipped(stack, "tp_overlap"),
+            "tp = 1",
+            ["stack.tp_overlap"],
+        ),
+        (not model.experts and narrowed and layout.mesh != "shared", "a dense model", ["layout.expert_shard"]),
+        (not model.experts, "a dense model", split),
+        (bool(model.experts) and not fsdp, layout.sharding, split),
+        (layout.sharding == "ddp" and stack.gather_dtype != "bf16", "ddp", ["stack.gather_dtype"]),
+        (one_replica, "one replica", _moved(scenario, "optimizer", "share_across_replicas")),
+        (layout.pp == 1, "pp = 1", _moved(scenario, "layout", "microbatches_per_flush")),
     ]
     for applies, reason, keys in idle:
         if applies and keys:
             yield f"{', '.join(keys)}: no effect with {reason}."
+
+
+def _on_as_shipped(stack: Stack, switch: str) -> bool:
+    return bool(stack.like and profiles.profile("stack", stack.like, "stack.name", {})[switch])
 
 
 def _moved(scenario: Scenario, section: str, keys: str) -> list[str]:

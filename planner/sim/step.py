@@ -65,8 +65,9 @@ class Simulation:
 
     def resident(self, stage: int) -> dict[str, float]:
         """The bytes that a stage's ranks hold between steps. The ledgers count from here."""
-        workspace = self.job.scenario.stack.tuning.workspace_gib * 2**30
-        return dict(self.updates[stage].state(self.pipeline.blocks_of(stage)), buffers=workspace)
+        workspace, update = self.job.scenario.stack.tuning.workspace_gib * 2**30, self.updates[stage]
+        state = dict(update.state(self.pipeline.blocks_of(stage)), buffers=workspace)
+        return state | {"optimizer": state["optimizer"] + update.uneven_bytes()}
 
     @cached_property
     def optimizer(self) -> list[tuple[Rank, float]]:

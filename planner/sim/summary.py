@@ -98,7 +98,7 @@ def optimizer_step(simulation: Simulation) -> OptimizerStep:
         name=settings.name,
         time_s=end,
         compute_s=compute_s,
-        communication_s=max(busy_s, end - compute_s),  # waiting for a slower rank happens inside a collective
+        communication_s=busy_s,
         expert_ns_flops=muon.expert_ns_flops((b for chunk in simulation.blocks.chunks for b in chunk), settings),
         all_to_all_bytes_per_gpu=experts + totals["sent", "muon dense all-to-all"],
         expert_all_to_all_bytes_per_gpu=experts,

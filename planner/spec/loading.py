@@ -64,17 +64,21 @@ def read_scenario(
 
     `fit` replaces the shipped fitted constants. Paths in the source start from `folder`, or the working one.
     """
-    tree = _gather(source, "scenario", folder or Path.cwd(), ())
+    tree = _overridden(_gather(source, "scenario", folder or Path.cwd(), ()), overrides)
+    return _build(tree, profiles.shipped_fit() if fit is None else fit)
+
+
+def _overridden(tree: Tree, overrides: Mapping[str, Any] | None) -> Tree:
     for key, value in plain(overrides or {}).items():
         if key in ("extends", "format"):
             raise refuse(key, value, "belongs in a scenario file, and cannot be overridden")
         tree = _laid_over(tree, _anchored(nested(key, value), Path.cwd()))
-    return _build(_without_auto(tree), profiles.shipped_fit() if fit is None else fit)
+    return _without_auto(tree)
 
 
 def changed(scenario: Scenario, overrides: Mapping[str, Any]) -> Scenario:
-    """The scenario as it would have loaded with these further overrides."""
-    return read_scenario(scenario.written, overrides)
+    """The scenario as it would have loaded with these further overrides. Files that they leave alone are not read."""
+    return _build(_overridden(scenario.written, overrides), profiles.shipped_fit(), scenario)
 
 
 def _gather(source: object, key: str, folder: Path, chain: tuple[Path, ...]) -> Tree:
@@ -148,7 +152,7 @@ def _is_key(dotted: str) -> bool:
     return table is not None
 
 
-def _build(tree: Tree, fit: Tree) -> Scenario:
+def _build(tree: Tree, fit: Tree, earlier: Scenario | None = None) -> Scenario:
     for key, value in tree.items():
         if key in NOT_BUILT:
             raise ScenarioError(f"{key}: {NOT_BUILT[key]} is not built yet. Remove the table.")
@@ -164,18 +168,30 @@ def _build(tree: Tree, fit: Tree) -> Scenario:
     for key in figures.keys() - System.model_fields.keys():
         raise unknown_key("cluster", key, [*Cluster.model_fields, *System.model_fields], HOMES)
     cluster = validate(Cluster, {key: value for key, value in tree["cluster"].items() if key not in figures}, "cluster")
-    system = profiles.profile("system", cluster.system, "cluster.system", fit)
-    stack = profiles.profile("stack", tree["stack"]["name"], "stack.name", fit)
-    switches = {key: value for key, value in tree["stack"].items() if key != "name"}
+
+    def same(section: str) -> bool:
+        """Compared as text, since true equals 1."""
+        old, new = (each[section] for each in (earlier.written if earlier else tree, tree))
+        return repr(old | {"gpus": 0}) == repr(new | {"gpus": 0}) if section == "cluster" else repr(old) == repr(new)
+
+    def system() -> System:
+        profile = profiles.profile("system", cluster.system, "cluster.system", fit)
+        return validate(System, merged(profile, figures), "cluster", HOMES)
+
+    def stack() -> Stack:
+        profile = profiles.profile("stack", tree["stack"]["name"], "stack.name", fit)
+        switches = {key: value for key, value in tree["stack"].items() if key != "name"}
+        return validate(Stack, merged(profile, switches), "stack", HOMES)
+
     return Scenario(
         about=_about(tree["about"]),
-        model=profiles.load_model(tree["model"]),
+        model=earlier.model if earlier and same("model") else profiles.load_model(tree["model"]),
         cluster=cluster,
-        system=validate(System, merged(system, figures), "cluster", HOMES),
+        system=earlier.system if earlier and same("cluster") else system(),
         training=validate(Training, tree["training"], "training", HOMES),
         layout=validate(Layout, tree["layout"], "layout", HOMES),
         optimizer=validate(Optimizer, tree["optimizer"], "optimizer", HOMES),
-        stack=validate(Stack, merged(stack, switches), "stack", HOMES),
+        stack=earlier.stack if earlier and same("stack") else stack(),
         simulation=validate(Simulation, tree["simulation"], "simulation", HOMES),
         search=validate(Search, tree["search"], "search", HOMES),
         written=tree,

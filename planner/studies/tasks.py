@@ -40,14 +40,14 @@ def perform(task: Task) -> Answer:
 def _best(scenario: Scenario) -> Answer:
     from planner.studies.search import search
 
-    found = search(scenario.written, top=1)
+    found = search(scenario, top=1)
     return found.best[0] if found.best else found.closest or "No layout is legal."
 
 
 def _smallest(scenario: Scenario) -> Answer:
     from planner.studies.size import size
 
-    return size(scenario.written).result or "It fits on no number of GPUs."
+    return size(scenario).result or "It fits on no number of GPUs."
 
 
 def version() -> str:

@@ -146,4 +146,5 @@ def optimizer_screen(result: Result) -> RenderableType:
         "Matrices are those of one shard group; the other columns are for its busiest GPU. Time is Newton-Schulz "
         "alone, before transfers take their SMs. Momentum, updates and clipping are the rest of the computing."
     )
-    return Group(_heading(result), labelled(rows), "", table, "", Text(legend, style="dim"))
+    notes = [labelled(_notes(result))] if _notes(result) else []
+    return Group(_heading(result), labelled(rows), "", table, "", Text(legend, style="dim"), *notes)

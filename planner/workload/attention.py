@@ -40,6 +40,12 @@ class AttentionOps:
         self.heads, self.key_heads = basics.per_rank(self.model.heads), basics.per_rank(self.model.key_heads)
         self.q_width = self.heads * self.model.qk_dim
         self.kv_width = self.key_heads * (self.model.qk_dim + self.model.v_dim)
+        self.qk_dim, self.v_dim = self.model.qk_dim, self.model.v_dim  # as the kernel sees them
+        # Sparse attention's heads share the chosen latents: "kv up" is absorbed into the queries and the output.
+        self.absorbed = bool(self.model.index_heads)
+        if self.absorbed:
+            self.qk_dim, self.v_dim = self.model.kv_rank + self.model.rope_dim, self.model.kv_rank
+            self.kv_width = self.qk_dim
 
     def ops(self) -> list[Op]:
         b, model = self.b, self.model
@@ -79,10 +85,11 @@ class AttentionOps:
         q.append(self._rotary(b.tokens * self.q_width, b.tokens * self.q_width, UP))
         gathered = self.mode == "all-gather"
         ops += self._gather(b.own_tokens * latent, q, ()) if gathered else q
-        keys = b.tokens * (self.cp if gathered else 1)
+        keys = b.tokens * (self.cp if gathered and not self.absorbed else 1)
         width = self.heads * (model.plain_dim + model.v_dim)
         ops.append(b.linear("kv up", keys, model.kv_rank, width, "column", modules=UP, keep=False))
-        ops.append(self._rotary(keys * self.kv_width, keys * self.kv_width, UP))
+        made = keys * (self.kv_width + self.absorbed * self.heads * self.qk_dim)
+        ops.append(self._rotary(made, made, UP))
         return ops
 
     def _rotary(self, moved: float, kept: float, modules: tuple[str, ...]) -> Op:
@@ -114,12 +121,12 @@ class AttentionOps:
         ]
 
     def _core(self) -> list[Op]:
-        b, model = self.b, self.model
-        output = b.tokens * self.heads * model.v_dim * BF16
+        b = self.b
+        output = b.tokens * self.heads * self.v_dim * BF16
         if self.mode == "all-to-all":  # each rank takes whole sequences for some of the heads
             queries = b.tokens * self.cp * ceil_div(self.heads, self.cp)
-            key_rows = b.tokens * self.cp * ceil_div(self.key_heads, self.cp)
-            inputs = (queries * model.qk_dim + key_rows * (model.qk_dim + model.v_dim)) * BF16
+            keys = self.kv_width if self.absorbed else ceil_div(self.key_heads, self.cp) * (self.qk_dim + self.v_dim)
+            inputs = (queries * self.qk_dim + b.tokens * self.cp * keys) * BF16
             return [self._transpose(inputs, 0), self._kernel(queries, output), self._transpose(output, output)]
         return [self._kernel(b.tokens * self.heads, output)]
 
@@ -135,19 +142,17 @@ class AttentionOps:
             scores = queries * b.training.seq_len
             forward, backward = self._unfused(queries, b.training.seq_len / blocks)
         else:
-            # Sparse attention shares its chosen latents between heads, so it works at the latent's width.
-            sparse = (model.kv_rank + model.rope_dim, model.kv_rank)
-            qk, v = sparse if model.index_heads else (model.qk_dim, model.v_dim)
             dtype = "fp8" if b.stack.fp8_attention else "bf16"
-            kernel = Attention("attention", queries, self.keys / blocks, qk, v, dtype)
+            kernel = Attention("attention", queries, self.keys / blocks, self.qk_dim, self.v_dim, dtype)
             layout = Sweep("attention layout", output / blocks, "layout")
-            forward = (*b.cast(b.tokens * (self.q_width + self.kv_width) / blocks, dtype), kernel, layout)
+            forward = (*b.cast(b.tokens * (self.heads * self.qk_dim + self.kv_width) / blocks, dtype), kernel, layout)
             backward = (*b.cast(output / BF16 / blocks, dtype), layout, replace(kernel, backward=True), layout)
         if blocks > 1:
             size = b.tokens * self.kv_width * BF16
             forward, backward = self._ring(forward, size, output), self._ring(backward, 2 * size, output + size)
         transposed = b.stack.habits.sequence_first and b.stack.attention in ("flash2", "flash3")
-        copy = output / BF16 * b.saved if transposed or b.saved < BF16 else 0  # as the output projection saves it
+        projected = output / BF16 / self.v_dim * model.v_dim * b.saved  # as the output projection saves it
+        copy = projected if transposed or self.absorbed or b.saved < BF16 else 0
         keeps = output + copy + 4 * queries + scores * b.stack.tuning.score_bytes
         return Op(forward, backward, output, keeps, ("attention",), "costly", workspace=scores * BF16)
 

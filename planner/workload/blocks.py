@@ -44,7 +44,7 @@ class Block:
 class Kind(NamedTuple):
     """What a block is, whatever the layout."""
 
-    role: Literal["embedding", "layer", "mtp", "head"]
+    role: Literal["embedding", "layer", "mtp table", "mtp", "head"]
     moe: bool = False
     windowed: bool = False
 
@@ -56,18 +56,23 @@ class Kind(NamedTuple):
     def parts(self) -> tuple[Part, ...]:
         layer: tuple[Part, ...] = ("windowed" if self.windowed else "attention", "moe" if self.moe else "mlp")
         ends: dict[str, tuple[Part, ...]] = {"embedding": ("lookup",), "head": ("loss",), "mtp": ("join", *layer)}
-        return ends.get(self.role, layer)
+        return () if self.role == "mtp table" else ends.get(self.role, layer)
 
     def policy(self, recompute: Policy) -> Policy:
         return recompute if self.role in ("layer", "mtp") else "none"
 
 
-def chunk_kinds(scenario: Scenario, counts: Sequence[int]) -> list[list[Kind]]:
-    """The blocks of each pipeline chunk, in model order, when the chunks hold `counts` layers."""
+def chunk_kinds(scenario: Scenario, counts: Sequence[int], schedule: str | None = None) -> list[list[Kind]]:
+    """The blocks of each pipeline chunk, in model order, when the chunks hold `counts` layers.
+
+    MTP looks tokens up, so the last stage needs its own embedding table unless tying or DualPipe puts one there.
+    """
     model = scenario.model
     layers = [Kind("layer", model.is_moe(layer), model.is_windowed(layer)) for layer in range(model.layers)]
     chunks = [layers[end - count : end] for count, end in zip(counts, accumulate(counts), strict=True)]
     chunks[0].insert(0, Kind("embedding"))
+    if scenario.training.mtp_layers and len(counts) > 1 and not model.tied_embeddings and schedule != "dualpipe":
+        chunks[-1].append(Kind("mtp table"))
     chunks[-1] += [*[layers[-1]._replace(role="mtp")] * scenario.training.mtp_layers, Kind("head")]
     return chunks
 
@@ -76,7 +81,7 @@ def bare_block(kind: Kind, job: Job, meshes: tuple[bool, ...] = (False, True)) -
     """A block's weights, without its passes. `meshes` says which: the non-expert ones, the routed ones, or both."""
     model, unpiped = job.scenario.model, job.scenario.layout.pp == 1
     one_table = model.tied_embeddings and unpiped  # a pipeline puts the two ends on different ranks
-    if kind.role == "embedding":
+    if kind.role in ("embedding", "mtp table"):
         weights, stays = params.embedding_params(model), one_table
     elif kind.role == "head":
         weights, stays = params.head_params(model, own_copy=not one_table), unpiped
@@ -109,7 +114,7 @@ class Blocks:
             again[stage] -= kind.role == "layer"
             return self._block(kind, "none" if spared else kind.policy(training.recompute))
 
-        kinds = chunk_kinds(self.scenario, layout.stage_layers or (self.scenario.model.layers,))
+        kinds = chunk_kinds(self.scenario, layout.stage_layers or (self.scenario.model.layers,), layout.schedule)
         return [tuple(block(kind, index % layout.pp) for kind in chunk) for index, chunk in enumerate(kinds)]
 
     def _block(self, kind: Kind, policy: Policy) -> Block:
@@ -120,7 +125,7 @@ class Blocks:
         return self._made[kind, policy]
 
     def input_bytes(self, kind: Kind) -> float:
-        return 0 if kind.role == "embedding" else self.b.residual
+        return 0 if kind.role in ("embedding", "mtp table") else self.b.residual
 
     def ops(self, part: Part) -> list[Op]:
         b, model = self.b, self.scenario.model

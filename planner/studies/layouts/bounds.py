@@ -41,7 +41,7 @@ class Stages:
     def __init__(self, scenario: Scenario, kinds: list[Kind], pp: int, pipe: Pipe) -> None:
         self.scenario, self.pp, (self.schedule, self.vpp) = scenario, pp, pipe
         layers = balanced(scenario.model, pp * pipe.vpp, scenario.training.mtp_layers)
-        self.blocks = [[kinds.index(kind) for kind in chunk] for chunk in chunk_kinds(scenario, layers)]
+        self.blocks = [[kinds.index(kind) for kind in chunk] for chunk in chunk_kinds(scenario, layers, self.schedule)]
         self.counts = np.array([np.bincount(chunk, minlength=len(kinds)) for chunk in self.blocks], dtype=float)
         self.dual, self.split = self.schedule == "dualpipe", self.schedule in ("dualpipe", "zero-bubble")
         stages = range(pp // 2 if self.dual else pp)

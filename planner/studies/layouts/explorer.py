@@ -45,7 +45,7 @@ class Explorer:
         any_count: bool = False,
     ) -> None:
         overrides = _as_pins(overrides or {}) | ({"cluster.gpus": 1} if any_count else {})
-        given = read_scenario(source.written if isinstance(source, Scenario) else source, overrides)
+        given = changed(source, overrides) if isinstance(source, Scenario) else read_scenario(source, overrides)
         if asked := [key for key, value in given.simulation if value]:
             raise ScenarioError(f"simulation.{asked[0]}: a search does not simulate every rank. Set it on the winner.")
         self.replaced = [key for key in flattened(given.written) if key in CHOSEN]

@@ -22,7 +22,8 @@ LARGE_BATCH = 2**12
 class Tables:
     def __init__(self, space: Space) -> None:
         self.scenario, self.domain = space.scenario, space.scenario.system.gpus_per_domain
-        self.kinds = list(dict.fromkeys(chunk_kinds(self.scenario, [self.scenario.model.layers])[0]))
+        piped = chunk_kinds(self.scenario, [self.scenario.model.layers, 0])  # a pipeline has every kind of block
+        self.kinds = list(dict.fromkeys(kind for chunk in piped for kind in chunk))
         self.stages = cache(lambda pp, pipe: Stages(self.scenario, self.kinds, pp, pipe))
         self.whole: Stages = self.stages(1, Pipe("1f1b", 1))
         self._loads, self._pairs = OpLoads(self.kinds, space.policies), cache(self._pairs_microbatches)
