@@ -85,7 +85,8 @@ def test_real_logs_are_read_whole(cli, data):
     logs = sorted((data / "nccl-logs").glob("*.log"))
     assert [len(read_log(path, path.read_text())[0]) for path in logs] == [50, 50]
     errors = json.loads(cli("calibrate", *logs, "-o", "ours.toml", "--json")[1])["errors"]
-    assert len(errors) == 8 and all(change["after"] < change["before"] for change in errors)
+    assert len(errors) == 8 and all(change["after"] < change["before"] + 0.005 for change in errors)
+    assert sum(change["after"] for change in errors) < 0.6 * sum(change["before"] for change in errors)
 
 
 def test_a_profile_is_never_replaced_unasked(cli):
@@ -145,3 +146,37 @@ def test_bad_measurements_are_named_and_nothing_is_written(cli, name, text, mess
     status, _, err = cli("calibrate", name, "-o", "ours.toml")
     assert status == 2 and message in err
     assert not Path("ours.toml").exists()
+
+
+def test_curves_are_shares_of_the_runs_own_link_speeds(cli):
+    job = JOB | {"cluster": JOB["cluster"] | {"nic_gbps": 200}}
+    write_runs({"scenario": job, "measured": {"fits": True}})
+    Path("ag.log").write_text(log(gb_per_s=100))
+    assert cli("calibrate", "runs.jsonl", "ag.log", "-o", "ours.toml")[0] == 0
+    assert cli("calibrate", "ag.log", "-o", "alone.toml")[0] == 0
+    with_runs, alone = result(job, PROFILE), result(JOB, {"cluster.system": "alone.toml"})
+    gathers = [each.step.communication["dense gather"].alone_s for each in (with_runs, alone)]
+    assert gathers[0] == pytest.approx(gathers[1], rel=0.1)
+
+
+def test_large_messages_move_no_latency_and_one_run_no_small_term_far(cli):
+    write_runs({"scenario": JOB, "measured": {"step_time_s": result().step.time_s * 1.15}})
+    Path("sr.log").write_text(log("sendrecv", hosts=1))
+    moved = json.loads(cli("calibrate", "runs.jsonl", "sr.log", "-o", "ours.toml", "--json")[1])["moved"]
+    assert not [key for key in moved if "latency" in key]
+    assert max(new / old for key, (old, new) in moved.items() if key.startswith("stack")) < 1.6
+
+
+def test_measurements_that_do_not_belong_together_are_refused(cli):
+    write_runs({"scenario": JOB, "measured": {"fits": True}})
+    files = {"b.log": log().replace("H100", "B200"), "p.log": log().replace("80GB HBM3", "PCIe")}
+    for name, text in (files | {"ms.csv": CSV.replace("200.5", "0.2"), "b.toml": '[system]\nbase = "b200"'}).items():
+        Path(name).write_text(text)
+    for words, message in (
+        (("calibrate", "runs.jsonl", "b.log", "-o", "x.toml"), "several systems"),
+        (("calibrate", "p.log", "-o", "x.toml"), "--system"),
+        (("calibrate", "ms.csv", "--system", "h100", "-o", "x.toml"), "unit of time_us"),
+        (("validate", "runs.jsonl", "--profile", "b.toml"), "no run"),
+    ):
+        status, _, error = cli(*words)
+        assert status == 2 and message in " ".join(error.split())

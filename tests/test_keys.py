@@ -133,6 +133,7 @@ def test_every_figure_of_a_profile_moves_some_result():
         | {"model.expert_bias": True, "stack.dispatcher": "hybridep", "stack.ep_overlap": True},
         DEEPEP | FULL | {"stack.loss": "chunked", "stack.ep_overlap": True, "model.head_dim": 32, "cluster.gpus": 32},
         TWO_UNITS | {"training.tokens": "1B"},
+        {"layout.sharding": "zero1", "cluster.gpus": 128, "training.global_batch": 256},
         MEGATRON | {"stack.attention": "flash2"},
         {"stack.name": "torchtitan", "stack.loss": "chunked", "training.micro_batch": 4},
     ]
@@ -231,3 +232,32 @@ def test_sparse_attention_moves_only_latents_and_never_expands_other_ranks_keys(
     traffic = four.communication["cp ring" if mode == "ring" else "cp reduce-scatter"]
     latents = 3 * 4096 * (MLA["kv_rank"] + MLA["rope_dim"]) * 2 * MLA["layers"] * 4  # of three ranks, in 4 microbatches
     assert traffic.sent_bytes_per_gpu == pytest.approx(latents * (3 if mode == "ring" else 1))
+
+
+def test_all_gather_cp_saves_only_a_ranks_own_keys_and_values():
+    def kept(mode, layers):
+        memory = run(DENSE | {"layers": layers}, layout={"cp": 8, "cp_mode": mode}).memory
+        return memory.breakdown_gib["activations"]
+
+    assert kept("all-gather", 16) - kept("all-gather", 8) == pytest.approx(kept("ring", 16) - kept("ring", 8))
+
+
+def test_recomputing_fused_attention_frees_only_its_softmax_statistics():
+    def freed(layers):
+        memories = (run(DENSE | {"layers": layers}, training__recompute=r).memory for r in ("none", ["attention"]))
+        whole, less = (memory.breakdown_gib["activations"] * 2**30 for memory in memories)
+        return whole - less
+
+    assert freed(16) - freed(8) == pytest.approx(8 * 4096 * DENSE["heads"] * 4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "warning"),
+    [
+        ({"cluster__nic_gbps": 25}, "H100 with nic_gbps = 25"),
+        ({"layout": {"pp": 2, "schedule": "dualpipe"}, "stack__name": "megatron"}, "megatron has no dualpipe"),
+        ({"layout__sharding": "zero1", "training__precision": "fp8", "cluster__memory_gib": 9}, "fp8-param-gather"),
+    ],
+)
+def test_an_answer_that_rests_on_something_unusual_says_so(changes, warning):
+    assert warning in " ".join(run(DENSE, **changes).warnings)

@@ -3,7 +3,7 @@
 import networkx as nx
 import pytest
 import simpy
-from jobs import composer, small
+from jobs import DENSE, composer, run, small
 
 from planner.machine.collectives import Placement, link_bytes
 from planner.machine.fabric import fabric_of
@@ -108,3 +108,24 @@ def test_tokens_in_a_microbatch_decide_whether_fsdp_hides():
     assert sent == pytest.approx([0.983e12, 4 * 0.983e12], rel=0.001)
     assert large.step.breakdown_s["dp"] < 0.02 * large.step.time_s
     assert little.step.breakdown_s["dp"] > 0.2 * little.step.time_s
+
+
+@pytest.mark.parametrize("layout", [{"pp": 16}, {"cp": 16, "cp_mode": "ring", "sharding": "ddp"}])
+def test_a_slow_link_delays_only_the_sends_that_cross_it(layout):
+    def exposed_s(**slow):
+        changes = {f"simulation__{link}": {rank: 0.01} for link, rank in slow.items()}
+        job = {"layout": layout, "training__global_batch": 2, "stack__dp_overlap": False, "simulation__unfolded": True}
+        traffic = run(DENSE | {"layers": 16}, **job, **changes).step
+        return traffic.time_s if "pp" in layout else traffic.communication["cp ring"].time_s
+
+    healthy = exposed_s()
+    assert exposed_s(slow_nics=3) == pytest.approx(healthy, rel=0.02)  # both its neighbours are in its node
+    assert min(exposed_s(slow_nics=7), exposed_s(slow_nvlinks=3)) > 1.05 * healthy
+
+
+def test_overlapped_zero1_pays_latency_by_the_bucket_and_not_by_the_layer():
+    def step_s(overlap):
+        job = {"cluster__gpus": 4096, "training": {"seq_len": 8192, "global_batch": 4096}}
+        return run("llama-3.1-8b", **job, layout__sharding="zero1", stack__dp_overlap=overlap).step.time_s
+
+    assert step_s(True) < step_s(False)

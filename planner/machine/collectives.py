@@ -30,6 +30,11 @@ def placement(fabric: Fabric, group: Group) -> Placement:
     return Placement(group.size, min(in_domain, in_unit), in_unit)
 
 
+def between(fabric: Fabric, a: int, b: int) -> Placement:
+    """Two ranks, as a group of their own."""
+    return Placement(2, *(1 + (a // size == b // size) for size in (fabric.domain, fabric.unit)))
+
+
 def _traffic(
     fabric: Fabric, collective: Collective, size: float, where: Placement, routing: Routing | None
 ) -> tuple[float, dict[int, float]]:

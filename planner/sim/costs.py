@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
-from planner.machine.collectives import Placement, placement, transfer
+from planner.machine.collectives import Placement, Transfer, between, placement, transfer
 from planner.machine.fabric import fabric_of
 from planner.machine.kernels import US, Kernels
 from planner.mesh.mesh import Axis
@@ -53,6 +53,7 @@ class Costs:
         self.step_overhead_s = self.tuning.step_overhead_us * US / self.system.host_speed
         self.exchanges: dict[Exchange, Task | None] = {}
         self._prices = {} if prices is None else prices
+        self._sends: dict[tuple[Exchange, Placement], Task] = {}
         self._placements: dict[tuple[Axis, ...], Placement] = {}
 
     def placement(self, axes: tuple[Axis, ...]) -> Placement:
@@ -102,9 +103,8 @@ class Costs:
 
     def _sweep(self, s: Sweep) -> Price:
         tuning = self.tuning
-        passes: float = getattr(
-            tuning, f"{self.stack.loss}_loss_passes" if s.traffic == "loss" else f"{s.traffic}_passes", 1
-        )
+        loss = "fused_loss" if self.stack.loss == "fused" else "full_loss"  # chunks do the full loss's arithmetic
+        passes: float = getattr(tuning, f"{loss if s.traffic == 'loss' else s.traffic}_passes", 1)
         unfused = tuning.eager_passes if s.traffic in ("elementwise", "cast", "routing") and not self.stack.fused else 1
         launches = s.launches * unfused * (tuning.cast_launches if s.traffic == "cast" else 1)
         seconds = self.kernels.sweep_s(s.bytes * passes * unfused, launches)
@@ -113,8 +113,24 @@ class Costs:
     def exchange(self, e: Exchange) -> Task | None:
         """The task for a collective, or None where the group is one rank."""
         if e not in self.exchanges:
-            self.exchanges[e] = self._exchange(e) if self.placement(e.axes).size > 1 and e.bytes else None
+            where = self.placement(e.axes)
+            self.exchanges[e] = self._exchange(e, where) if where.size > 1 and e.bytes else None
         return self.exchanges[e]
+
+    def send(self, e: Exchange, source: int, target: int) -> Task | None:
+        """A send from one pipeline stage to another, over the links that lie between those two."""
+        if not self.exchange(e):
+            return None
+        ranks = self.job.mesh.gpus // self.job.mesh.size("pp")
+        where = between(self.fabric, min(source, target) * ranks, (max(source, target) + 1) * ranks - 1)
+        if (e, where) not in self._sends:
+            self._sends[e, where] = self._exchange(e, where)
+        return replace(self._sends[e, where], detail=Destination(target))
+
+    def links(self, e: Exchange) -> set[Hashable]:
+        """The kinds of link that it has used."""
+        tasks = [task for (sent, _), task in self._sends.items() if sent == e] or [self.exchange(e)]
+        return {link for task in tasks if task for link, _ in task.load}
 
     def skew_s(self, e: Exchange) -> float:
         """A rank that blocks on a collective cannot go on until the slowest of its group has arrived."""
@@ -124,8 +140,11 @@ class Costs:
         task = self.exchange(e)
         return dict(task.counts)["sent", e.name] if task else 0.0
 
-    def _exchange(self, e: Exchange) -> Task:
-        cost = transfer(self.system.curves, self.fabric, e.collective, e.bytes, self.placement(e.axes), e.routing)
+    def _exchange(self, e: Exchange, where: Placement) -> Task:
+        cost = transfer(self.system.curves, self.fabric, e.collective, e.bytes / e.share, where, e.routing)
+        cost = Transfer(
+            e.share * cost.seconds, e.share * cost.sent_bytes, {k: e.share * s for k, s in cost.link_s.items()}
+        )
         habits, launch_s = self.stack.habits, self._launch_s(e.axes == ("ep",)) * 2
         sms = {"dispatch": habits.dispatch_sms, "send": habits.collective_sms / 4}.get(
             e.collective, habits.collective_sms

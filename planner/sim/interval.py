@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 
-from planner.spec.profiles import shipped_table
+from planner.spec.profiles import profile, shipped_table
 from planner.spec.scenario import Scenario
 from planner.workload import params
 
 INTERVALS_FILE = "scenarios/fitted/intervals.toml"
 WIDER = 1.5  # assumed: no run can say how wrong the planner is where there are no runs
+RATES, FAR = ("bf16_tflops", "hbm_tb_per_s", "nvlink_gb_per_s", "nic_gbps"), 2  # further than this from the profile's
 
 
 def traits(scenario: Scenario) -> Iterator[str]:
@@ -35,6 +36,10 @@ def traits(scenario: Scenario) -> Iterator[str]:
         "an oversubscribed spine": scenario.system.oversubscription > 1,
     }
     yield from (name for name, present in optional.items() if present)
+    shipped = profile("system", scenario.system.like, "cluster.system", {}) if scenario.system.like else {}
+    for key in RATES if shipped else ():
+        if not 1 / FAR <= getattr(scenario.system, key) / shipped[key] <= FAR:
+            yield f"{system} with {key} = {getattr(scenario.system, key):g}"
 
 
 def sizes(scenario: Scenario) -> dict[str, int]:

@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from dataclasses import replace
+from functools import cache
 from typing import NamedTuple
 
 import simpy
 
 from planner.sim import schedules
-from planner.sim.costs import Costs, Destination
+from planner.sim.costs import Costs
 from planner.sim.engine import Process, Rank, Record, Tally, Task
 from planner.sim.passes import Passes, Work
 from planner.sim.replay import Replays
@@ -68,10 +69,13 @@ class Pipeline:
         self.layout, self.schedule = scenario.layout, scenario.layout.schedule or "1f1b"
         self.paired = pairs_microbatches(scenario)
         size = blocks.b.tokens * scenario.model.hidden * BF16 / self.layout.tp
-        send = self.costs.exchange(Exchange("pp send", "send", ("pp",), size))
-        stages = range(self.layout.pp)
-        self.sends = [replace(send, sms=0, launch_s=0, detail=Destination(stage)) for stage in stages] if send else []
+        self._boundary, self._send = Exchange("pp send", "send", ("pp",), size), cache(self._send_task)
         self._works: dict[Hashable, tuple[Work, Task | None]] = {}
+
+    def _send_task(self, source: int, target: int) -> Task:
+        task = self.costs.send(self._boundary, source, target)
+        assert task, "only a pipeline has a next chunk"
+        return replace(task, sms=0, launch_s=0)
 
     def blocks_of(self, stage: int) -> list[Block]:
         held = schedules.chunks_of(self.schedule, stage, self.layout.pp, self.layout.vpp)
@@ -149,7 +153,7 @@ class Pipeline:
                     yield from self.replays.traced(rank, replay) if self.replays and rank.record else rank.run(replay)
                 for (chunk, microbatch), way in ends:
                     if 0 <= chunk + way <= last:
-                        send = self.sends[schedules.stage_of(self.schedule, chunk + way, microbatch, pp)]
+                        send = self._send(rank.stage, schedules.stage_of(self.schedule, chunk + way, microbatch, pp))
                         letter = mail[flush, chunk + way, microbatch, way]
                         if self.schedule == "1f1b" and not self.paired:  # plain 1F1B exchanges between its passes
                             start = rank.env.now
@@ -181,8 +185,7 @@ class Pipeline:
         tied = (scenario.model.tied_embeddings or scenario.training.mtp_layers) and stage in (0, self.layout.pp - 1)
         twice = self.chunks[stage] if self.schedule == "dualpipe" else self.chunks[0][:1] if tied else ()
         size = sum(unit.stored for unit in joined(twice)) * self.passes.traffic.grad
-        task = self.costs.exchange(Exchange("pp twin gradients", "send", ("pp",), size))
-        return task and replace(task, detail=Destination(self.layout.pp - 1 - stage))
+        return self.costs.send(Exchange("pp twin gradients", "send", ("pp",), size), stage, self.layout.pp - 1 - stage)
 
     def _receive(self, rank: Rank, letter: simpy.Event) -> Process:
         """Of the wait, the transfer's own time is exposed communication, and the rest is bubble."""

@@ -7,6 +7,7 @@ from planner.sim.result import Memory, Step
 from planner.spec import profiles
 from planner.spec.scenario import Scenario
 from planner.spec.stack import Stack
+from planner.workload.basics import BF16, ELEMENT_BYTES
 
 TIGHT = 0.95  # of capacity: closer than this, the memory estimate's own error decides
 KERNELS = {
@@ -52,6 +53,13 @@ def warnings(job: Job, memory: Memory) -> Iterator[str]:
     if TIGHT < memory.needed_gib / memory.capacity_gib <= 1:
         spare = memory.capacity_gib - memory.needed_gib
         yield f"Only {spare:.1f} GiB is spare, which is within the error of the memory estimate."
+    if layout.sharding != "fsdp" and ELEMENT_BYTES[training.precision] < BF16 and scenario.stack.gather_dtype != "fp8":
+        copies = memory.breakdown_gib["weights"] * ELEMENT_BYTES[training.precision]
+        if memory.needed_gib <= memory.capacity_gib < memory.needed_gib + copies:
+            yield (
+                f"It fits only if the {training.precision} weights replace the BF16 ones, as with Megatron's "
+                f"--fp8-param-gather, or are not cached. Keeping both takes about {copies:,.0f} GiB more."
+            )
     if 0 < model.context_len < training.seq_len:
         yield f"training.seq_len = {training.seq_len} is longer than the model's context of {model.context_len}."
     if model.heads % model.key_heads:
@@ -83,6 +91,8 @@ def _beyond_the_framework(job: Job) -> Iterator[str]:
     fsdp = scenario.layout.sharding == "fsdp"
     if fsdp and scenario.model.experts and job.mesh.size("dense_replicas") != job.mesh.size("expert_replicas"):
         yield f"{name} cannot give dense and expert weights different replica counts; plain PyTorch can."
+    if scenario.layout.pp > 1 and scenario.layout.schedule not in scenario.stack.supports.schedule:
+        yield f"{name} has no {scenario.layout.schedule} schedule."
     if name == "megatron" and fsdp and scenario.optimizer.name == "muon":
         yield "Megatron rejects Muon with FSDP."
 

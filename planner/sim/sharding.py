@@ -35,7 +35,12 @@ class Traffic:
     def _task(self, unit: Unit, name: str, collective: Collective, role: str, size: float) -> Task | None:
         mesh = "expert" if unit.routed else "dense"
         axis: Axis = f"{mesh}_{role}"  # type: ignore[assignment]
-        return self.costs.exchange(Exchange(f"{mesh} {name}", collective, (axis,), size))
+        share = 1.0
+        if self.layout.sharding != "fsdp" and self.stack.dp_overlap:  # a small block is part of a bucket
+            ranks = self.costs.job.mesh.size("expert_shard" if unit.routed else "dense_shard")
+            ranks *= self.costs.job.mesh.size(axis) if role == "replicas" else 1
+            share = min(1.0, unit.padded / (ranks * self.stack.habits.bucket_params)) or 1.0
+        return self.costs.exchange(Exchange(f"{mesh} {name}", collective, (axis,), size, share=share))
 
     def gather(self, unit: Unit) -> Task | None:
         return self._task(unit, "gather", "all_gather", "shard", unit.padded * self.wire)

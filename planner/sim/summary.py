@@ -137,7 +137,7 @@ def _communication(simulation: Simulation, tally: Tally) -> dict[str, Transfers]
     kinds = {}
     for exchange, task in simulation.costs.exchanges.items():
         if task and tally["calls", (name := exchange.name)]:
-            links = [link for link in LINKS if link in dict(task.load)]
+            links = [link for link in LINKS if link in simulation.costs.links(exchange)]
             figures = tally["sent", name], tally["busy", name], tally["alone", name]
             kinds[name] = Transfers(
                 simulation.costs.placement(exchange.axes).size, links, round(tally["calls", name]), *figures

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 
 import simpy
 
-from planner.machine.collectives import link_bytes, timed
+from planner.machine.collectives import Placement, between, link_bytes, timed
 from planner.sim.costs import Costs, Destination
 from planner.sim.engine import Rank, Task
 from planner.sim.sharing import Load, Sharing
@@ -44,14 +44,24 @@ class Cluster:
         """The members, time alone and load of the group that `rank` is in."""
         if (exchange, rank) not in self._prices:
             members = self.mesh.group(exchange.axes).members(rank)
-            where = self.costs.placement(exchange.axes)
-            _, carried = link_bytes(self.fabric, exchange.collective, exchange.bytes, where, exchange.routing)
-            rates = self.fabric.bytes_per_s
-            wire_s = {link: size / rates[link] / self.health(link, members) for link, size in carried.items()}
-            seconds, link_s = timed(self.costs.system.curves, exchange.collective, where, wire_s)
-            price = members, seconds, self.load({link: s / seconds for link, s in link_s.items()}, members, members)
+            parts = [(members, members, self.costs.placement(exchange.axes))]
+            if exchange.collective == "send":  # a ring, each of whose hops uses the links of its own two ends
+                hops = zip(members, [*members[1:], members[0]], strict=True)
+                parts = [([a], [a, b], between(self.fabric, a, b)) for a, b in hops]
+            times = [self._timed(exchange, where, ends) for _, ends, where in parts]
+            seconds, load = max(alone for alone, _ in times), defaultdict[Hashable, float](float)
+            for (senders, ends, _), (_, link_s) in zip(parts, times, strict=True):
+                for link, share in self.load({link: s / seconds for link, s in link_s.items()}, senders, ends):
+                    load[link] += share
+            price = members, seconds * exchange.share, tuple(load.items())
             self._prices |= {(exchange, member): price for member in members}
         return self._prices[exchange, rank]
+
+    def _timed(self, e: Exchange, where: Placement, ranks: list[int]) -> tuple[float, dict[str, float]]:
+        _, carried = link_bytes(self.fabric, e.collective, e.bytes / e.share, where, e.routing)
+        rates = self.fabric.bytes_per_s
+        wire_s = {link: size / rates[link] / self.health(link, ranks) for link, size in carried.items()}
+        return timed(self.costs.system.curves, e.collective, where, wire_s)
 
     def join(self, task: Task, rank: int, occasion: Hashable) -> simpy.Event:
         """The collective starts when its last member gets here."""

@@ -24,6 +24,7 @@ class Habits(Table):
     ep_chunks: Annotated[int, whole(2, 16)]
     loss_chunk_tokens: Annotated[int, whole(1, 2**24)]
     most_loss_chunks: Annotated[int, whole(1, 256)]
+    bucket_params: Annotated[int, whole(1, 2**32)]
     collective_sms: Annotated[int, whole(0, 32)]
     dispatch_sms: Annotated[int, whole(0, 32)]
 
@@ -45,7 +46,6 @@ class Tuning(Table):
     score_passes: Factor
     full_loss_passes: Factor
     fused_loss_passes: Factor
-    chunked_loss_passes: Factor
     layout_passes: Factor
     in_flight_sort_share: Factor
     dispatch_drag: Annotated[float, real(0, 4)]

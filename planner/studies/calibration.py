@@ -23,7 +23,10 @@ from planner.studies.scoring import score
 from planner.studies.validation import Progress, predictions
 
 OWN_NOISE = 0.02  # a user's runs repeat to about this, since the cluster and the software are theirs
+DOUBT = 0.35  # of a log constant that was fitted to the shipped runs, so that no small term can take up a whole miss
 PULL = 0.05
+SMALL_BYTES = 2**20  # only a message under this says what a link's latency is
+OTHER_CARDS = {"pcie", "nvl"}  # share a shipped GPU's name, but not its clocks or links
 
 
 @dataclass(frozen=True)
@@ -85,19 +88,35 @@ def _one(names: set[str], what: str, remedy: str) -> str:
 def _system_name(inputs: _Inputs, asked: str | None) -> str:
     """The profile to start from: the runs' own, else the one asked for, else the one that the files name."""
     wanted = {str(catalog.anchored("system", asked, Path.cwd()))} if asked else set()
-    if inputs.runs:
-        names = wanted | {run.scenario.cluster.system for run in inputs.runs}
-        return _one(names, "system", "Give the runs of one system at a time.")
     words = {word for row in inputs.collectives for word in re.findall(r"\w+", row.device.lower())}
     devices = {name for name in catalog.names("system") if name.removesuffix("-80gb") in words}
+    if inputs.runs:
+        names = wanted | {run.scenario.cluster.system for run in inputs.runs}
+        like = inputs.runs[0].scenario.system.like
+        others = {name for name in devices if like and not wanted and name not in like}
+        return _one(names | others, "system", "Give the measurements of one system at a time.")
+    devices = set() if words & OTHER_CARDS else devices
     return _one(
         wanted or devices | {row.system for row in inputs.gemms if row.system}, "system", "Choose with --system."
     )
 
 
+def _own_figures(runs: list[Run]) -> Tree:
+    """The hardware figures that the runs override. Curves are shares of those, so the profile has to carry them."""
+    written = (run.scenario.written["cluster"] for run in runs)
+    figures = [{k: v for k, v in each.items() if k not in ("system", "gpus", "usd_per_gpu_hour")} for each in written]
+    if differing := sorted({key for a in figures for key in a | figures[0] if a.get(key) != figures[0].get(key)}):
+        raise ScenarioError(
+            f"The runs differ in cluster.{differing[0]}, so it is not known which cluster the other files are of. "
+            "Give the runs of one cluster at a time."
+        )
+    return figures[0] if figures else {}
+
+
 def _curve_timings(inputs: _Inputs, system: System, notes: list[str]) -> dict[tuple[str, ...], list[Timing]]:
     """The timings for each curve, under the keys of it that they can move."""
     groups: dict[tuple[str, ...], list[Timing]] = defaultdict(list)
+    links: dict[str, list[tuple[float, Timing]]] = defaultdict(list)
     for m in sorted(
         inputs.collectives, key=lambda m: m.gpus > m.per_host
     ):  # NVLink first: rings across nodes use it too
@@ -105,17 +124,27 @@ def _curve_timings(inputs: _Inputs, system: System, notes: list[str]) -> dict[tu
         in_domain = min(m.gpus, system.gpus_per_domain * m.per_host // system.gpus_per_node if racked else m.per_host)
         curve = f"{'nvlink' if in_domain == m.gpus else 'network'}.{curves.link_curve(m.collective)}"
         timing = microbench.collective("", m.collective, m.bytes, m.gpus, in_domain, m.seconds)
-        groups[tuple(f"{curve}.{key}" for key in curves.LINK_KEYS if (m.collective, key) != ("send", "hop_us"))].append(
-            timing
-        )
+        links[curve].append((m.bytes, timing))
+    for curve, rows in links.items():
+        latencies = () if min(size for size, _ in rows) > SMALL_BYTES else ("latency_us", "hop_us")
+        keys = ("efficiency", "ramp_us", *latencies[: 1 if curve.endswith("send") else 2])
+        groups[tuple(f"{curve}.{key}" for key in keys)] = [timing for _, timing in rows]
     ours = [row for row in inputs.gemms if row.system in ("", system.like)]
     if len(ours) < len(inputs.gemms):
         notes.append(f"Left out {len(inputs.gemms) - len(ours)} GEMM timings of systems other than {system.like}.")
     for row in ours:
         if row.dtype not in system.precisions:
             raise ScenarioError(f"A GEMM timing is in {row.dtype}, but {system.like} has {either(system.precisions)}.")
+        if (over := 2e6 * row.m * row.n * row.k / row.time_us / system.peak_flops(row.dtype)) > 1.1:
+            raise ScenarioError(
+                f"The {row.m}×{row.n}×{row.k} GEMM in {row.time_us:g} µs is {over:,.1f} times the {row.dtype} peak of "
+                f"{system.like}. Check the unit of time_us, the dtype and the system."
+            )
         timing = microbench.gemm("", row.m, row.n, row.k, row.dtype, row.time_us / 1e6)
         groups[tuple(f"gemm.{curve_name(row.dtype)}.{key}" for key in curves.GEMM_KEYS)].append(timing)
+    if ours:
+        held = f"{system.sustained_clock:.0%}"
+        notes.append(f"GEMM timings are taken as short bursts; a training run is held to {held} of their rate.")
     if not groups and not inputs.runs:
         raise ScenarioError(f"None of the GEMM timings is of {system.like}.")
     return groups
@@ -128,8 +157,10 @@ def calibrate(
     made = Calibration()
     inputs = _read(paths, made.notes)
     base = _system_name(inputs, system_name)
-    system = validate(System, profiles.profile("system", base, "--system", profiles.shipped_fit()), "system")
-    made.profile["system"], old, fitted = {"base": base}, flattened(system.curves.model_dump()), dict[str, float]()
+    figures = _own_figures(inputs.runs) if inputs.collectives or inputs.gemms else {}
+    shipped = profiles.profile("system", base, "--system", profiles.shipped_fit())
+    system, made.profile["system"] = validate(System, merged(shipped, figures), "system"), {"base": base} | figures
+    old, fitted = flattened(system.curves.model_dump()), dict[str, float]()
     for keys, timings in _curve_timings(inputs, system, made.notes).items():
         fit = curves.fit({"": curves.with_curves(system, fitted)}, keys, timings, PULL)
         made.errors.append(Change(keys[0].rpartition(".")[0].replace(".", " "), fit.rows, fit.before, fit.after))
@@ -151,10 +182,12 @@ def _fit_runs(made: Calibration, runs: list[Run], fitted_curves: dict[str, float
         replace(r, scenario=replace(r.scenario, system=curves.with_curves(r.scenario.system, fitted_curves)))
         for r in runs
     ]
-    values = Fitter(OWN_NOISE, progress).fit(runs)
+    values = Fitter(OWN_NOISE, progress, DOUBT).fit(runs)
     for constant, value in values.items():
         old = next(constant.value(run.scenario) for run in runs if constant.applies(run.scenario))
         made.keep(f"{constant.kind}.{constant.key}", old, value)
+        if value in (constant.low, constant.high):
+            made.notes.append(f"{constant.key} is at its limit, so it may stand in for something else.")
     after = score(
         predictions([replace(run, scenario=with_values(run.scenario, values)) for run in runs], progress, "after")
     )

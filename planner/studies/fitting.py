@@ -85,10 +85,13 @@ def _probe_memory(run: Run) -> Probe:
 
 
 class Fitter:
-    """`noise` is how far a family of runs typically lies from a perfect model. Probes are kept between fits."""
+    """`noise` is how far a family of runs typically lies from a perfect model. Probes are kept between fits.
 
-    def __init__(self, noise: float, progress: Callable[[str], None] = lambda _: None) -> None:
-        self.noise, self.progress = noise, progress
+    A log constant is known to a quarter of its range, or to `doubt` if that is less.
+    """
+
+    def __init__(self, noise: float, progress: Callable[[str], None] = lambda _: None, doubt: float = math.inf) -> None:
+        self.noise, self.progress, self.doubt = noise, progress, doubt
         self._first_probes: dict[tuple[Target, str], Probe] = {}
 
     def fit(self, runs: Sequence[Run]) -> dict[Constant, float]:
@@ -139,7 +142,7 @@ class Fitter:
         within = weights * np.sqrt(same.sum(axis=1)) / 2
         origin, here = np.log(list(start.values())), np.log([now[c] for c in start])
         low, high = np.log([(c.low, c.high) for c in start]).T
-        spread = (high - low) / 4
+        spread = np.minimum((high - low) / 4, self.doubt)
 
         def loss(step: Any) -> tuple[float, Any]:
             grown = np.exp(np.sign(slopes) * step)

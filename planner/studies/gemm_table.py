@@ -75,7 +75,7 @@ def _rows(path: Path, header: list[str], lines: list[tuple[int, list[str]]], del
                 }
                 rows.append(validate(GemmRow, row, "gemm"))
         except ScenarioError as error:
-            raise ScenarioError(f"{path}, line {number}: {error}") from None
+            raise ScenarioError(f"{path}, line {number}: {str(error).replace('direction', 'pass')}") from None
     if not rows:
         raise ScenarioError(f"{path}: there are no timings under the header.")
     return rows

@@ -76,6 +76,8 @@ def read_log(path: Path, text: str) -> tuple[list[Measurement], list[str]]:
         if name not in COLLECTIVES or len(test.hosts) == 1:
             notes.append(f"{path.name}: left out {name} on {len(test.hosts)} GPUs, which training does not use.")
             continue
+        if wrong := sum(row[6].isdigit() and int(row[6]) > 0 for row in test.rows):
+            notes.append(f"{path.name}: {wrong} rows of {name} report wrong values, so check that cluster's links.")
         per_host = min(Counter(test.hosts.values()).values())
         rows = [(float(row[1]), float(row[3]) / 1e6) for row in test.rows]
         found += [

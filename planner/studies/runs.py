@@ -87,6 +87,11 @@ def read_runs(path: Path | None = None, fit: Tree | None = None, profile: Path |
                 raise ScenarioError(f"{path}, line {number}: each line must be one JSON object: {reason}.") from None
     if not runs:
         raise ScenarioError(f"{path}: the file has no runs.")
+    if swaps and not any(
+        set(swaps.values()) & {r.scenario.cluster.system, r.scenario.written["stack"]["name"]} for r in runs.values()
+    ):
+        starts = " and ".join(name for _, name in swaps)
+        raise ScenarioError(f"{profile}: it starts from {starts}, which no run in {path.name} uses.")
     return list(runs.values())
 
 

@@ -64,7 +64,7 @@ class AttentionOps:
             ops.append(b.norm("qk norm", rotated, 0))
         ops.append(self._rotary(rotated, rotated, ()))
         if self.mode == "all-gather":
-            ops += self._gather(b.tokens * self.kv_width, [], ())
+            ops += self._gather(b.tokens * self.kv_width, [], keep=False)
         return ops
 
     def _latent_projections(self) -> list[Op]:
@@ -84,7 +84,7 @@ class AttentionOps:
         )
         q.append(self._rotary(b.tokens * self.q_width, b.tokens * self.q_width, UP))
         gathered = self.mode == "all-gather"
-        ops += self._gather(b.own_tokens * latent, q, ()) if gathered else q
+        ops += self._gather(b.own_tokens * latent, q, keep=True) if gathered else q
         keys = b.tokens * (self.cp if gathered and not self.absorbed else 1)
         width = self.heads * (model.plain_dim + model.v_dim)
         ops.append(b.linear("kv up", keys, model.kv_rank, width, "column", modules=UP, keep=False))
@@ -96,11 +96,11 @@ class AttentionOps:
         sweep = (Sweep("rotary", 2 * moved * BF16, launches=2),)
         return Op(sweep, sweep, kept * BF16, kept * BF16, modules)
 
-    def _gather(self, elements: float, beside: list[Op], modules: tuple[str, ...]) -> list[Op]:
+    def _gather(self, elements: float, beside: list[Op], keep: bool) -> list[Op]:
         size = elements * BF16 * self.cp
         gather = Start("cp", Exchange("cp gather", "all_gather", ("cp",), size))
         scatter = Start("cp", Exchange("cp reduce-scatter", "reduce_scatter", ("cp",), size))
-        return [Op((gather,), (Wait("cp"),)), *beside, Op((Wait("cp"),), (scatter,), size, size, modules)]
+        return [Op((gather,), (Wait("cp"),)), *beside, Op((Wait("cp"),), (scatter,), size, size * keep)]
 
     def _indexer(self) -> list[Op]:
         """It scores every earlier key to choose some, and learns only from those that it chose."""
@@ -150,11 +150,15 @@ class AttentionOps:
         if blocks > 1:
             size = b.tokens * self.kv_width * BF16
             forward, backward = self._ring(forward, size, output), self._ring(backward, 2 * size, output + size)
+        if self.mode == "all-gather" and not model.latent:  # a rank saves only its own keys and values
+            size = b.tokens * self.kv_width * BF16 * self.cp
+            backward = (Exchange("cp gather", "all_gather", ("cp",), size), *backward)
         transposed = b.stack.habits.sequence_first and b.stack.attention in ("flash2", "flash3")
         projected = output / BF16 / self.v_dim * model.v_dim * b.saved  # as the output projection saves it
         copy = projected if transposed or self.absorbed or b.saved < BF16 else 0
+        lends = copy or output * (self.mode != "all-to-all")
         keeps = output + copy + 4 * queries + scores * b.stack.tuning.score_bytes
-        return Op(forward, backward, output, keeps, ("attention",), "costly", workspace=scores * BF16)
+        return Op(forward, backward, output, keeps, ("attention",), "costly", scores * BF16, lends)
 
     def _unfused(self, queries: float, keys: float) -> tuple[Steps, Steps]:
         """Batched GEMMs over the whole square of scores, which goes through memory."""

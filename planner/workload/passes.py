@@ -42,7 +42,7 @@ def _per_op(ops: Sequence[Op]) -> Iterator[float]:
 def fates_of(ops: Sequence[Op], policy: Policy, stack: Stack) -> list[Fate]:
     if policy not in ("full", "per-op"):
         again = [policy != "none" and not set(op.modules).isdisjoint(policy) for op in ops]
-        return [(redo, 0.0 if redo else op.keeps) for op, redo in zip(ops, again, strict=True)]
+        return [(redo, op.lends if redo else op.keeps) for op, redo in zip(ops, again, strict=True)]
     shares = [1.0] * len(ops) if policy == "full" else list(_per_op(ops))
     fates = [(share, (1 - share) * op.output) for op, share in zip(ops, shares, strict=True)]
     if stack.habits.recompute_stops_early:  # PyTorch's checkpoint stops once it has all that the backward pass needs

@@ -100,6 +100,7 @@ class Exchange:
     axes: tuple[Axis, ...]
     bytes: float
     routing: Routing | None = None
+    share: float = 1.0  # of a bucket that travels as one collective, and so of its latency
 
 
 @dataclass(frozen=True, slots=True)
@@ -145,6 +146,7 @@ class Op:
     modules: tuple[str, ...] = ()  # the `training.recompute` modules that run it again
     role: Literal["", "costly", "exchange", "shared"] = ""
     workspace: float = 0
+    lends: float = 0  # of what it keeps, what a later op saves too, so that recomputing this one does not free it
     matmuls: tuple[float, ...] = ()  # the widths of the linear layers that this one fuses
 
 

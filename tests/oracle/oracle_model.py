@@ -74,7 +74,13 @@ class GroupedAttention(Attention):
 
     def project(self, x):
         m = self.m
-        kv = self.gathered(torch.cat([self.k(x), self.v(x)], -1)).unflatten(-1, (-1, m.head_dim))
+        own = torch.cat([self.k(x), self.v(x)], -1)
+        kv = self.gathered(own).unflatten(-1, (-1, m.head_dim))
+
+        def gather_again(_):  # as Transformer Engine does, which saves only a rank's own keys and values
+            self.gathered(own.detach())
+
+        kv.register_hook(gather_again)
         k, v = kv.repeat_interleave(m.heads // m.kv_heads, 2).chunk(2, 2)
         return self.q(x).unflatten(-1, (m.heads, -1)), k, v
 
