@@ -1,0 +1,91 @@
+"""The search's space against brute force, and its bounds against the simulation."""
+
+import itertools
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jobs import DENSE, MLA, MOE, keys
+
+import planner
+from planner.mesh.rules import legal_job
+from planner.sim import schedules
+from planner.studies.layouts.explorer import Explorer
+from planner.studies.layouts.hunt import needs
+from planner.studies.layouts.screen import Limits
+from planner.studies.support import is_supported
+
+EVERYTHING = Limits(1e9)
+
+
+def explorer(model, gpus=8, batch=16, **changes):
+    job = {"model": model, "cluster": {"system": "h100", "gpus": gpus}}
+    return Explorer(job | {"training": {"seq_len": 2048, "global_batch": batch}}, keys(**changes), None)
+
+
+@settings(max_examples=16)
+@given(st.data())
+def test_no_bound_exceeds_the_simulation(data):
+    def pick(*options):
+        return data.draw(st.sampled_from(options))
+
+    sparse = MLA | {"index_heads": 8, "index_dim": 64, "index_top_k": 512}
+    gpus = pick(8, 12, 16)
+    hunt = explorer(
+        pick(DENSE, MOE, MLA, sparse, MOE | {"tied_embeddings": True, "layers": 7}),
+        gpus,
+        gpus * pick(1, 3, 4),
+        cluster__system=pick("h100", "gb200"),
+        training__precision=pick("bf16", "fp8"),
+        training__mtp_layers=pick(0, 1),
+        optimizer={"name": pick("adamw", "muon"), "distribution": pick("auto", "owner", "redundant")},
+        stack={"name": pick("custom", "megatron", "torchtitan"), "loss": pick("fused", "chunked", "full")},
+        stack__dispatcher=pick("all-to-all", "deepep"),
+        stack__ep_overlap=pick(False, True),
+        stack__dp_overlap=pick(True, False),
+        search={"cp_mode": pick("all-gather", "ring", "all-to-all"), "mesh": pick("independent", "shared")},
+        search__tp=[1, 2],
+        search__ep=[1, 4],
+    ).hunt(gpus, EVERYTHING)
+    for index in np.random.default_rng(0).integers(hunt.all.bounds.shape[1], size=20):
+        simulated = np.array(needs(hunt.simulate(int(index))))
+        assert (hunt.all.bounds[:, index] <= simulated * (1 + 1e-9)).all(), hunt.all.settings(index)
+
+
+@pytest.mark.parametrize("stack", ["custom", "megatron", "torchtitan"])
+def test_the_space_is_every_layout_that_is_legal_and_that_the_stack_runs(stack):
+    model = MOE | {"layers": 3, "heads": 2, "kv_heads": 2, "experts": 6, "top_k": 2}
+    found = explorer(model, 4, 4, stack__name=stack, search__recompute="full")
+    screened = found.hunt(4, EVERYTHING).all
+    axes = dict.fromkeys(("tp", "pp", "cp", "ep", "dense_shard", "expert_shard", "micro_batch"), (1, 2, 4))
+    axes |= {"vpp": (1, 2), "sharding": ("fsdp", "zero1", "ddp")}
+    axes |= {"schedule": ("1f1b", "interleaved", "gpipe", "zero-bubble", "dualpipe")}
+    legal = set()
+    for values in itertools.product(*axes.values()):
+        layout = dict(zip(axes, values, strict=True))
+        training = {"micro_batch": layout.pop("micro_batch"), "recompute": "full"}
+        one_name = layout["schedule"] == "1f1b" or layout["pp"] > 1  # and "interleaved" is for several chunks
+        if not one_name or (layout["schedule"] == "interleaved") != (layout["vpp"] > 1) or layout["cp"] > 2:
+            continue
+        scenario, tables = found.scenario, {"layout": layout, "training": training}
+        with suppress(planner.ScenarioError):
+            parts = {name: getattr(scenario, name).model_copy(update=new) for name, new in tables.items()}
+            legal |= {values} if is_supported(legal_job(replace(scenario, **parts))) else set()
+    listed = [tuple(screened.settings(i)[axis] for axis in axes) for i in range(screened.screened)]
+    assert len(listed) == len(set(listed)) > 20
+    assert set(listed) == legal
+
+
+@pytest.mark.parametrize("paired", [False, True])
+@pytest.mark.parametrize(
+    ("schedule", "vpp"), [("1f1b", 1), ("gpipe", 1), ("gpipe", 2), ("interleaved", 2), ("interleaved", 3)]
+)
+def test_the_passes_counted_in_flight_are_those_that_the_schedule_runs(schedule, vpp, paired):
+    for stage, microbatches in itertools.product(range(4), (1, 4, 6, 8, 24)):
+        actions = schedules.actions(schedule, stage, 4, vpp, microbatches, paired)
+        ahead = [action.forward.chunk for action in itertools.takewhile(lambda action: not action.backward, actions)]
+        counts = [ahead.count(chunk) for chunk in schedules.chunks_of(schedule, stage, 4, vpp)]
+        assert schedules.in_flight(schedule, stage, 4, vpp, microbatches, paired) == counts

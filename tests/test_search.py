@@ -1,0 +1,142 @@
+"""`search`, `size` and the advice, against simulating everything."""
+
+import json
+import math
+
+import pytest
+from jobs import DENSE, MLA, MOE, changed, keys, small
+
+import planner
+from planner.studies.layouts.explorer import Explorer
+from planner.studies.layouts.screen import Limits
+
+FLAGS = ("--model", "qwen3-0.6b", "--system", "h100", "--seq-len", "2k", "--global-batch", 16)
+FSDP, PIPED = {"pp": 1, "sharding": "fsdp"}, {"pp": [2, 4], "sharding": "zero1", "dense_shard": {"min": 4}}
+TWO = {"recompute": ["none", "full"], "cp": 1}
+SPACES = {
+    "dense, FSDP": (DENSE, FSDP | TWO | {"cp": [1, 2], "tp": [1, 2]}, {"cluster__memory_gib": 10}),
+    "dense, pipelined": (DENSE, PIPED | TWO | {"tp": [1, 2], "micro_batch": [1, 2]}, {"cluster__memory_gib": 9}),
+    "MoE, FSDP": (MOE, FSDP | TWO | {"tp": 1, "dense_shard": [8, 16]}, {"cluster__memory_gib": 14}),
+    "MoE, pipelined": (MOE, PIPED | TWO | {"tp": 1, "ep": [1, 4]}, {"stack__name": "megatron"}),
+    "MLA, Muon": (
+        MLA,
+        {"pp": [1, 2], "tp": 1, "cp": 1, "ep": [4, 8], "dense_shard": 8, "recompute": "none", "vpp": 1},
+        {"optimizer__name": "muon", "stack__dispatcher": "deepep", "stack__ep_overlap": True},
+    ),
+}
+
+
+def job(model=DENSE, gpus=16, batch=64):
+    cluster, training = {"system": "h100", "gpus": gpus}, {"seq_len": 4096, "global_batch": batch}
+    return {"model": model, "cluster": cluster, "training": training}
+
+
+def every_result(source, overrides):
+    """Every layout that is legal, with no regard to its bounds."""
+    explorer = Explorer(source, overrides, None)
+    hunt = explorer.hunt(explorer.scenario.cluster.gpus, Limits(1e9))
+    return [hunt.simulate(index) for index in range(hunt.all.screened)]
+
+
+@pytest.mark.parametrize("space", SPACES)
+def test_the_winner_is_within_one_percent_of_simulating_everything(space):
+    model, pins, changes = SPACES[space]
+    overrides = keys(search=pins, **changes)
+    found, results = planner.search(job(model), overrides, top=1, budget=20), every_result(job(model), overrides)
+    best = min(result.step.time_s for result in results if result.memory.needed_gib <= found.limit_gib)
+    assert found.simulated < len(results) / 3
+    assert best <= found.best[0].step.time_s <= 1.01 * best
+
+
+def test_every_layout_returned_runs_to_the_same_numbers_and_changes_only_the_layout():
+    found = planner.search(job(MOE), keys(search__tp=1, search__pp={"max": 2}, layout__ep=4), budget=15)
+    times = [result.step.time_s for result in found.best]
+    assert len(times) == 5 and times == sorted(times)
+    for result in json.loads(json.dumps(found.to_dict()))["best"]:
+        scenario = planner.load(result["scenario"])
+        assert planner.simulate(scenario).to_dict() == result
+        assert (scenario.cluster.gpus, scenario.training.global_batch, scenario.training.precision) == (16, 64, "bf16")
+        assert scenario.layout.ep == 4 and scenario.layout.pp <= 2
+        assert result["memory"]["needed_gib"] <= 0.9 * result["memory"]["capacity_gib"]
+    for faster, leaner in zip(found.tradeoff, found.tradeoff[1:], strict=False):
+        assert leaner.step.time_s >= faster.step.time_s and leaner.memory.needed_gib < faster.memory.needed_gib
+
+
+def test_flags_alone_will_do_and_the_saved_winner_runs(cli):
+    status, out, _ = cli("search", *FLAGS, "--gpus", 8, "--budget", 6, "--set", "search.tp=1", "-o", "w.toml", "--json")
+    assert status == 0
+    assert json.loads(cli("run", "w.toml", "--json")[1]) == json.loads(out)["best"][0]
+    assert "fits" in cli("run", *FLAGS, "--gpus", 8)[1]
+    status, _, error = cli("search", *FLAGS)
+    assert status == 2 and "--gpus" in error
+
+
+def test_when_nothing_fits_the_closest_is_named_with_a_fix_that_works():
+    overrides = keys(search={"pp": 1, "tp": 1, "cp": 1, "sharding": "fsdp"})
+    found = planner.search(job("llama-3.1-70b", 8), overrides, budget=8)
+    assert not found.best and not found.closest.fits
+    least = min(result.memory.needed_gib for result in every_result(job("llama-3.1-70b", 8), overrides))
+    assert found.closest.memory.needed_gib == pytest.approx(least)
+    assert "it fits on 32," in " ".join(found.fixes)
+    assert planner.search(job("llama-3.1-70b", 32), overrides, budget=4).best
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ({"search.tpp": 2}, "search.tp"),
+        ({"search.pp": {"min": 4, "max": 2}}, "min is above max"),
+        ({"search.schedule": "dualpipe", "stack.name": "megatron"}, "does not run it"),
+        ({"cluster.gpus": 13}, "No layout"),
+        ({"layout.stage_layers": [4, 4]}, "Set it on the winner"),
+        (
+            {"model": "kimi-k2.5", "cluster.gpus": 46080, "training.global_batch": 46080, "search.etp.max": 64},
+            "layouts, and the limit is 500,000,000",
+        ),
+    ],
+)
+def test_a_search_that_cannot_be_done_is_refused(overrides, message):
+    with pytest.raises(planner.ScenarioError, match=message):
+        planner.search(job(), overrides)
+
+
+PINS = {"tp": 1, "cp": 1, "pp": 1, "sharding": "fsdp", "micro_batch": 1, "recompute": "full"}
+
+
+@pytest.mark.parametrize("target", [{}, {"days": 0.4}, {"optimizer_time_s": 0.012}])
+def test_size_finds_what_trying_every_count_finds(target):
+    source, overrides = job("qwen3-32b", batch=120), keys(search=PINS, training__tokens="2B")
+    sizing, works = planner.size(source, overrides, **target), {}
+    for gpus in (8, 24, 40, 120):  # 120 sequences spread over no other whole number of nodes
+        works[gpus] = [
+            result.run.gpu_hours
+            for result in every_result(source, overrides | {"cluster.gpus": gpus})
+            if result.memory.needed_gib <= 0.9 * result.memory.capacity_gib
+            and result.run.days <= target.get("days", math.inf)
+            and result.optimizer.time_s <= target.get("optimizer_time_s", math.inf)
+        ]
+    assert sizing.gpus == min(gpus for gpus in works if works[gpus]) >= 24 + bool(target)
+    assert sizing.smallest_fit.scenario.cluster.gpus == 24
+    assert sizing.cheapest.run.gpu_hours == pytest.approx(min(h for hours in works.values() for h in hours), rel=0.01)
+
+
+def test_size_says_when_no_count_will_do(cli):
+    status, out, _ = cli("size", *FLAGS, "--set", "search.pp=1", "--tokens", "1T", "--days", 0.01)
+    assert status == 0 and "No GPU count" in out
+    status, _, error = cli("size", *FLAGS, "--days", 1)
+    assert status == 2 and "training.tokens" in error
+
+
+def test_advice_is_three_changes_whose_gains_are_simulated():
+    scenario = small(MOE, layout__ep=8, training__recompute="full", stack__name="torchtitan")
+    advice, before = planner.advise(scenario), planner.simulate(scenario).step.time_s
+    gains = [before / changed(scenario, one.changes).step.time_s - 1 for one in advice]
+    assert len(gains) == 3 and gains == sorted(gains, reverse=True) and gains[-1] > 0
+    assert [one.gain for one in advice] == pytest.approx(gains)
+
+
+def test_advice_for_a_job_that_does_not_fit_makes_it_fit():
+    scenario = small("llama-3.1-8b", training__micro_batch=4, training__seq_len=8192)
+    advice = planner.advise(scenario)
+    assert advice and not planner.simulate(scenario).fits
+    assert all(changed(scenario, one.changes).fits for one in advice)
