@@ -103,8 +103,8 @@ class Costs:
 
     def _sweep(self, s: Sweep) -> Price:
         tuning = self.tuning
-        loss = "fused_loss" if self.stack.loss == "fused" else "full_loss"  # chunks do the full loss's arithmetic
-        passes: float = getattr(tuning, f"{loss if s.traffic == 'loss' else s.traffic}_passes", 1)
+        traffic = f"{self.stack.loss}_loss" if s.traffic == "loss" else s.traffic
+        passes: float = getattr(tuning, f"{traffic}_passes", 1)
         unfused = tuning.eager_passes if s.traffic in ("elementwise", "cast", "routing") and not self.stack.fused else 1
         launches = s.launches * unfused * (tuning.cast_launches if s.traffic == "cast" else 1)
         seconds = self.kernels.sweep_s(s.bytes * passes * unfused, launches)

@@ -49,6 +49,7 @@ class Tuning(Table):
     layout_passes: Factor
     in_flight_sort_share: Factor
     dispatch_drag: Annotated[float, real(0, 4)]
+    chunked_loss_passes: Factor
     bias_passes: Factor
     gemm_efficiency: Factor
     attention_efficiency: Factor
