@@ -134,7 +134,7 @@ def test_every_figure_of_a_profile_moves_some_result():
         DEEPEP | FULL | {"stack.loss": "chunked", "stack.ep_overlap": True, "model.head_dim": 32, "cluster.gpus": 32},
         TWO_UNITS | {"training.tokens": "1B"},
         {"layout.sharding": "zero1", "cluster.gpus": 128, "training.global_batch": 256},
-        MEGATRON | {"stack.attention": "flash2"},
+        MEGATRON | {"stack.attention": "flash2", "layout.pp": 2},
         {"stack.name": "torchtitan", "stack.loss": "chunked", "training.micro_batch": 4},
     ]
     scenario = small(MLA, **BASE)

@@ -109,3 +109,14 @@ def test_the_slowest_stage_sets_the_pace():
     assert uneven.step.breakdown_s["compute"] / even.step.breakdown_s["compute"] == pytest.approx(14 / 8, rel=0.01)
     assert uneven.memory.stage == 1
     assert ideal(stage_layers=[0, 16, 16, 0]).step.time_s > uneven.step.time_s
+
+
+def test_pytorchs_pipelining_keeps_a_receive_buffer_for_every_microbatch():
+    def needed(stack, batch):
+        result = run(
+            DENSE, layout={"pp": 4, "stage_layers": [0, 8, 0, 0]}, stack__name=stack, training__global_batch=batch
+        )
+        return result.memory.needed_gib * 2**30
+
+    assert needed("torchtitan", 128) - needed("torchtitan", 64) == pytest.approx(16 * 2 * 4096 * DENSE["hidden"] * 2)
+    assert needed("megatron", 128) == pytest.approx(needed("megatron", 64))

@@ -15,7 +15,6 @@ from planner.sim.passes import Passes, Work
 from planner.sim.replay import Replays
 from planner.sim.schedules import Action, Pass
 from planner.sim.sharding import Replicated, Turn, joined
-from planner.workload.basics import BF16
 from planner.workload.blocks import Block, Blocks
 from planner.workload.passes import pairs_microbatches
 from planner.workload.steps import Exchange
@@ -68,7 +67,7 @@ class Pipeline:
         scenario = self.costs.job.scenario
         self.layout, self.schedule = scenario.layout, scenario.layout.schedule or "1f1b"
         self.paired = pairs_microbatches(scenario)
-        size = blocks.b.tokens * scenario.model.hidden * BF16 / self.layout.tp
+        size = blocks.b.boundary
         self._boundary, self._send = Exchange("pp send", "send", ("pp",), size), cache(self._send_task)
         self._works: dict[Hashable, tuple[Work, Task | None]] = {}
 
@@ -80,6 +79,17 @@ class Pipeline:
     def blocks_of(self, stage: int) -> list[Block]:
         held = schedules.chunks_of(self.schedule, stage, self.layout.pp, self.layout.vpp)
         return [block for chunk in held for block in self.chunks[chunk]]
+
+    def receive_bytes(self, stage: int) -> float:
+        """The buffers that a stage keeps for its neighbours' sends, if it has them for every microbatch."""
+        if not self.costs.stack.habits.keeps_receives:
+            return 0.0
+        microbatches = self.layout.microbatches_per_flush or self.costs.job.microbatches
+        return (
+            schedules.receives(self.schedule, stage, self.layout.pp, self.layout.vpp)
+            * microbatches
+            * self._boundary.bytes
+        )
 
     def outcome(self, shorten: bool) -> Outcome:
         """With `shorten`, long runs of microbatches and of flushes are extrapolated."""

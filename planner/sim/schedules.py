@@ -29,6 +29,12 @@ def stage_of(schedule: str, chunk: int, microbatch: int, pp: int) -> int:
     return pp - 1 - chunk if schedule == "dualpipe" and microbatch % 2 else chunk % pp
 
 
+def receives(schedule: str, stage: int, pp: int, vpp: int) -> float:
+    """The activations and gradients that a stage receives for each microbatch of the step."""
+    count = sum((chunk > 0) + (chunk < pp * vpp - 1) for chunk in chunks_of(schedule, stage, pp, vpp))
+    return count / 2 if schedule == "dualpipe" else count
+
+
 def steady_state(schedule: str, pp: int, vpp: int, paired: bool) -> tuple[int, int]:
     """The microbatches that it takes to reach the steady state, and that state's period."""
     if vpp == 1 and not paired and schedule != "dualpipe":

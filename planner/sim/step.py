@@ -66,7 +66,9 @@ class Simulation:
     def resident(self, stage: int) -> dict[str, float]:
         """The bytes that a stage's ranks hold between steps. The ledgers count from here."""
         workspace, update = self.job.scenario.stack.tuning.workspace_gib * 2**30, self.updates[stage]
-        state = dict(update.state(self.pipeline.blocks_of(stage)), buffers=workspace)
+        state = dict(
+            update.state(self.pipeline.blocks_of(stage)), buffers=workspace + self.pipeline.receive_bytes(stage)
+        )
         return state | {"optimizer": state["optimizer"] + update.uneven_bytes()}
 
     @cached_property

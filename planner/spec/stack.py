@@ -20,6 +20,7 @@ class Habits(Table):
     fsdp_copies: Flag
     tp_regathers: Flag
     sequence_first: Flag
+    keeps_receives: Flag
     ep_overlap_by: Annotated[Literal["chunks", "microbatches"], NAME]
     ep_chunks: Annotated[int, whole(2, 16)]
     loss_chunk_tokens: Annotated[int, whole(1, 2**24)]

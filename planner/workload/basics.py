@@ -23,6 +23,7 @@ class Basics:
         self.tokens = self.training.micro_batch * self.training.seq_len / self.layout.cp
         self.own_tokens = self.tokens / self.tp if self.layout.sequence_parallel else self.tokens
         self.residual = self.own_tokens * self.model.hidden * BF16
+        self.boundary = self.tokens / self.tp * self.model.hidden * BF16  # what a rank sends to the next stage
         self.dtype = self.training.precision
         self.saved = ELEMENT_BYTES[self.dtype]  # a GEMM keeps its input in its own precision
         self.fsdp = self.layout.sharding == "fsdp"

@@ -95,8 +95,9 @@ class Stages:
                 rise, freed = np.maximum(rise, ops[kind, c.RISE] - freed), freed + ops[kind, c.KEPT]
             gathered, gradients, shards = (held @ sharding[:, i] for i in (c.GATHERED, c.GRADIENTS, c.SHARDS))
             pools = np.maximum(gathered, sharding[held > 0, c.GATHERING].max(axis=0, initial=0))
+            received = schedules.receives(self.schedule, stage, self.pp, self.vpp) * m * ops[0, c.RECEIVED]
             peaks.append(
-                (1 + tuning.slack) * (activations + rise)[:, None]
+                ((1 + tuning.slack) * (activations + rise) + received)[:, None]
                 + np.where(together[:, None], gradients, shards)
                 + tuning.slack * steady[:, None] * gradients
                 + (self._state(stage, sharding) + pools + tuning.slack * gathered * (self.pp > 1))

@@ -38,6 +38,7 @@ FORWARD, BACKWARD, FIRST_FORWARD, LAST_BACKWARD = (slice(i * _R, (i + 1) * _R) f
     LATE,  # what a split backward pass leaves for later
     KEPT,  # activations, from the forward pass to the backward pass
     RISE,  # and the most that the block adds to them for a moment
+    RECEIVED,  # a stage's buffer for one send, where it keeps one for every microbatch
     HELD,  # weights, and gradients that stay
     OWNED,  # optimizer state
     GATHERED,  # weights that stay gathered after the forward pass
@@ -47,7 +48,7 @@ FORWARD, BACKWARD, FIRST_FORWARD, LAST_BACKWARD = (slice(i * _R, (i + 1) * _R) f
     UPDATE_COMPUTE,
     UPDATE_LINKS,
     COLUMNS,
-) = range(4 * _R, 4 * _R + 12)
+) = range(4 * _R, 4 * _R + 13)
 
 
 def _add_transfer(loads: list[float], task: Task) -> None:
@@ -111,7 +112,7 @@ class OpLoads:
         experts = costs.placement(("ep",)), costs.placement(("etp",)), pairs_microbatches(job.scenario)
         loads = np.zeros((len(self.kinds), COLUMNS, len(self.policies)))
         for row, kind in zip(loads, self.kinds, strict=True):
-            row[KEPT] = blocks.input_bytes(kind)
+            row[KEPT], row[RECEIVED] = blocks.input_bytes(kind), blocks.b.boundary * costs.stack.habits.keeps_receives
             for index, part in enumerate(kind.parts):
                 key = kind, part, common, {"attention": context, "windowed": context, "moe": experts}.get(part)
                 if key not in self._parts:
