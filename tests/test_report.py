@@ -123,7 +123,8 @@ def numbers(scenario):
 
 
 def test_uploads_give_the_numbers_that_the_same_files_give_as_paths(tmp_path):
-    job = 'extends = "one-node"\nmodel = "config.json"\nlayout.ep = 1\ncluster.system = "ours.toml"\nstack.name = "ours.toml"'
+    job = 'extends = "one-node"\nmodel = "config.json"\nlayout.ep = 1\n'
+    job += 'cluster.system = "ours.toml"\nstack.name = "ours.toml"'
     profile = (
         '[system]\nbase = "h200"\nbf16_tflops = 500\n[stack]\nbase = "megatron"\nloss = "full"\ntuning.launch_us = 40'
     )

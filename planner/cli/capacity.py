@@ -66,6 +66,7 @@ def size(
     ] = None,
     budget: Budget = None,
     output: Save = None,
+    report: ReportFile = None,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
@@ -75,8 +76,10 @@ def size(
     """
     if output:
         check_writable(output, ".toml", force)
+    check_report(report, force)
     with progress() as say:
         overrides = _overrides(asked, budget)
         sizing = planner.size(asked.source, overrides, days=days, optimizer_time_s=optimizer_time, progress=say)
     answer(as_json, sizing.to_dict(), lambda: size_screen(sizing))
     _save(output, sizing.result)
+    write_report(report, "size", sizing)

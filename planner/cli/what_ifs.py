@@ -11,6 +11,7 @@ from typing import Annotated
 import typer
 
 from planner.cli.options import AsJson, Force, Settings, answer, progress
+from planner.cli.report import ReportFile, check_report, write_report
 from planner.spec.errors import ScenarioError
 from planner.spec.files import check_writable, write_text
 from planner.spec.loading import parse_settings
@@ -39,6 +40,7 @@ def sweep(
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the rows to a .csv or .json file.")
     ] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
+    report: ReportFile = None,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
@@ -54,10 +56,11 @@ def sweep(
         if output.suffix.lower() not in (".csv", ".json"):
             raise ScenarioError(f"{output}: the name must end in .csv or .json.")
         check_writable(output, output.suffix.lower(), force)
+    check_report(report, force)
     if not over and (stored := read_sweep(Path(scenario))):
         if settings or search or scheduler is not None:
             raise ScenarioError(f"{scenario} is a stored sweep, which --set, --search and --scheduler cannot change.")
-        _deliver(stored, output, as_json)
+        _deliver(stored, output, report, as_json)
         return
     with progress():
         plan = Plan.of(scenario, parse_over(over or ()), parse_settings(settings or ()), search)
@@ -65,11 +68,11 @@ def sweep(
     journal = Journal(output.parent if output else _cache(), plan.digest())
     _greet(journal, len(plan.scenarios), beside_output=bool(output))
     try:
-        with _bar("Points") as report:
-            found = plan.run(journal, scheduler, report)
+        with _bar("Points") as advance:
+            found = plan.run(journal, scheduler, advance)
         if output:
             check_writable(output, output.suffix.lower(), force)  # it may have appeared meanwhile
-        _deliver(found, output, as_json)
+        _deliver(found, output, report, as_json)
     except BaseException:
         if kept := len(journal.rows()):
             _say(f"Kept {kept:,} of {plural(len(plan.scenarios), 'row')} in {journal.path}")
@@ -92,11 +95,12 @@ def _greet(journal: Journal, total: int, beside_output: bool) -> None:
             _say(f"Not resuming from {other}: its scenario, keys or planner version differ.")
 
 
-def _deliver(found: Sweep, output: Path | None, as_json: bool) -> None:
+def _deliver(found: Sweep, output: Path | None, report: Path | None, as_json: bool) -> None:
     if output:
         is_csv = output.suffix.lower() == ".csv"
         write_text(output, sweep_csv(found) if is_csv else json.dumps(found.to_dict(), allow_nan=False) + "\n")
         _say(f"Wrote {plural(len(found.rows), 'row')} to {output}.")
+    write_report(report, "sweep", found)
     brief = output and len(found.rows) > LONG
     answer(as_json, found.to_dict(), lambda: sweep_summary(found) if brief else sweep_screen(found, console().width))
 
@@ -109,6 +113,8 @@ def compare(
     settings: Settings = None,
     search: Search = False,
     size: Annotated[bool, typer.Option("--size", help="Also find the fewest GPUs that each fits on.")] = False,
+    report: ReportFile = None,
+    force: Force = False,
     as_json: AsJson = False,
 ) -> None:
     """Set alternatives side by side, with their differences.
@@ -118,8 +124,10 @@ def compare(
     A shipped study: planner compare base-models
     """
     axes, overrides = parse_over(over or ()), parse_settings(settings or ())
-    with _bar("Comparing") as report:
-        found = run_comparison(scenarios, axes, overrides, search=search, size=size, progress=report)
+    check_report(report, force)
+    with _bar("Comparing") as advance:
+        found = run_comparison(scenarios, axes, overrides, search=search, size=size, progress=advance)
+    write_report(report, "compare", found)
     answer(as_json, found.to_dict(), lambda: compare_screen(found, console().width))
 
 

@@ -165,7 +165,7 @@ def make_app(offered: Offered, first: State, version: str) -> Dash:
     server.config |= {"TRUSTED_HOSTS": ["127.0.0.1", "localhost"], "MAX_CONTENT_LENGTH": 4 * MAX_BYTES}
     app = Dash(
         __name__,
-        server=server,
+        server=server,  # type: ignore[arg-type]  # Dash documents a Flask app here, but its annotation leaves it out
         title="moe-planner",
         update_title=None,
         external_stylesheets=["/static/page.css"],

@@ -16,7 +16,7 @@ from planner.spec.values import canonical
 
 DEFAULT = "composer-2.5"
 KINDS: tuple[Kind, ...] = ("scenario", "model", "system", "stack")
-NAMING: dict[str, Kind] = {"extends": "scenario", "model": "model"} | {".".join(k): v for k, v in REFERENCES.items()}
+NAMING: dict[str, Kind] = {"extends": "scenario", "model": "model", **{".".join(k): v for k, v in REFERENCES.items()}}
 PROFILES: dict[Kind, tuple[str, str]] = {"system": ("cluster", "system"), "stack": ("stack", "name")}
 
 Offered = Mapping[str, Tree]

@@ -55,7 +55,7 @@ def side_by_side(results: Mapping[str, Result], prefix: str) -> list[Panel]:
         _stack([m.breakdown_gib for m in memories], MEMORY, "GiB"),
     )
     bars = {"array": [s.time_high_s - s.time_s for s in steps], "arrayminus": [s.time_s - s.time_low_s for s in steps]}
-    interval = {
+    interval: Spec = {
         "type": "scatter",
         "mode": "markers",
         "marker": {"color": INK},
@@ -79,7 +79,7 @@ def side_by_side(results: Mapping[str, Result], prefix: str) -> list[Panel]:
             "The whisker is the step's 80% interval.",
             time,
             wide=False,
-            legend={TIME_LABELS.get(bar["name"], bar["name"]): TIME[bar["name"]] for bar in times},
+            legend={TIME_LABELS.get(name, name): TIME[name] for name in (str(bar["name"]) for bar in times)},
         ),
         Panel(
             f"{prefix}-memory",
@@ -94,8 +94,8 @@ def side_by_side(results: Mapping[str, Result], prefix: str) -> list[Panel]:
 
 def cards(found: Comparison) -> list[Card]:
     """Each alternative's speed, against the first of its case."""
-    made = []
-    for case, one in ((case, one) for case in found.cases for one in case.alternatives):
+    made: list[Card] = []
+    for case, one in [(each, one) for each in found.cases for one in each.alternatives]:
         label, rate = ", ".join(filter(None, (one.name, case.name))), one.figures.get("tokens_per_s_per_gpu", 0)
         if one.result and one.result.fits:
             change = "baseline" if one.name == case.baseline else percent_change(one.ratios["tokens_per_s_per_gpu"], 1)

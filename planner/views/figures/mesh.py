@@ -63,7 +63,7 @@ def smallest(result: Result) -> Panel | None:
         return None
     degrees = {name: getattr(layout, name) for name in ("tp", "cp", "etp", "ep", "pp")}
     sides = both_ways(dict(degrees), None)
-    axes: list[Axis] = [name for name in ("tp", "cp", "etp", "ep", "pp") if degrees[name] > 1]  # type: ignore[misc]
+    axes: list[Axis] = [name for name in ("tp", "cp", "etp", "ep", "pp") if degrees[name] > 1]
     width = min(MOST_IN_A_ROW, max(side.min_gpus for side in sides.values()))
     labels, traces, titles = [""], [], []
     for (kind, side), name in zip(sides.items(), ("Independent meshes", "One shared mesh"), strict=True):

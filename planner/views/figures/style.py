@@ -90,7 +90,7 @@ def axis(title: str = "", **more: Any) -> Spec:
 
 def rows_axis(labels: Sequence[str], **more: Any) -> Spec:
     """Row 0 is at the top. Rows are numbered, so that two with one label stay apart."""
-    ticks = {"tickvals": list(range(len(labels))), "ticktext": list(labels), "ticklabelstandoff": 6}
+    ticks: Spec = {"tickvals": list(range(len(labels))), "ticktext": list(labels), "ticklabelstandoff": 6}
     return axis(range=[len(labels) - 0.5, -0.5], showgrid=False, fixedrange=True, **ticks) | more
 
 

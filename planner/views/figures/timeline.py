@@ -117,7 +117,7 @@ def _thinned(moments: list[tuple[float, dict[str, float]]], end_s: float) -> lis
 def memory_over_time(result: Result, lanes: list[Lane]) -> Panel:
     lane, capacity = lanes[_fullest(result, lanes)], result.memory.capacity_gib
     moments = _thinned(lane.record.memory, result.step.time_s)
-    times, traces = [round(at, 6) for at, _ in moments], []
+    times, traces = [round(at, 6) for at, _ in moments], list[Spec]()
     for name in sorted(LIVE_MEMORY, key=lambda name: name not in ("weights", "optimizer")):
         sizes = [round(held[name] / GIB, 3) for _, held in moments]
         area = {

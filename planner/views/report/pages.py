@@ -8,14 +8,17 @@ import tomli_w
 
 from planner.sim.result import Result
 from planner.spec.files import Tree
+from planner.spec.scenario import Scenario
 from planner.studies.advice import Advice
 from planner.studies.comparison import Comparison
 from planner.studies.search import Search
+from planner.studies.size import Sizing
 from planner.studies.sweep_result import Sweep
 from planner.studies.validation import Validation
 from planner.views.figures import accuracy, answer
 from planner.views.figures import compare as comparisons
 from planner.views.figures import search as searches
+from planner.views.figures import size as sizes
 from planner.views.figures import sweep as sweeps
 from planner.views.figures.style import Panel
 from planner.views.figures.views import VIEWS, overview
@@ -38,6 +41,11 @@ def _scenario(tree: Tree, title: str = "The resolved scenario", number: int = 0)
     return Panel(f"scenario-{number}", title, caption, code=tomli_w.dumps(tree), folded=True)
 
 
+def _asked(scenario: Scenario) -> dict[str, Sequence[Panel]]:
+    """With no answer there is nothing resolved, so a report holds the question."""
+    return {"Scenario": [Panel("asked", "The scenario", code=tomli_w.dumps(scenario.written))]}
+
+
 def _step(result: Result) -> dict[str, Sequence[Panel]]:
     return {name: view(result) for name, view in VIEWS.items()} | {"Scenario": [_scenario(result.scenario.to_dict())]}
 
@@ -51,11 +59,24 @@ def search(found: Search) -> Report:
     """The search, and then the winner or the closest layout in full."""
     sections, result = {"Search": searches.panels(found)}, found.best[0] if found.best else found.closest
     if result is None:
-        return Report("search", Headline("No layout was found"), sections)
+        return Report("search", Headline("No layout was found"), sections | _asked(found.scenario))
     top = replace(
         headline(result), title=f"The {'best' if found.best else 'closest'} layout for {answer.title(result)}"
     )
     return Report("search", top, sections | _step(result))
+
+
+def size(sizing: Sizing) -> Report:
+    """The counts side by side, and then the answer in full, or else the smallest that fits."""
+    result, notes = sizing.result or sizing.smallest_fit, [("Note", note) for note in sizing.notes]
+    if result is None:
+        return Report(
+            "size", Headline(sizes.verdict(sizing), sizing.scenario.model.name, notes=notes), _asked(sizing.scenario)
+        )
+    top = headline(result)
+    shown = top.title if sizing.result else f"The smallest that fits is {top.title}"
+    top = replace(top, title=sizes.verdict(sizing), subtitle=f"{shown} · {top.subtitle}", notes=[*notes, *top.notes])
+    return Report("size", top, {"Size": sizes.panels(sizing)} | _step(result))
 
 
 def sweep(found: Sweep) -> Report:

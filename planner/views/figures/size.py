@@ -1,0 +1,47 @@
+"""How many GPUs: the smallest mesh, the fewest that fit, the fewest that meet a target, and the cheapest."""
+
+from planner.sim.result import Result
+from planner.studies.size import Sizing
+from planner.views.figures import answer
+from planner.views.figures.compare import side_by_side
+from planner.views.figures.style import Panel, Table
+from planner.views.text import count, plural
+
+
+def verdict(sizing: Sizing) -> str:
+    wishes = [f"fit with {sizing.scenario.search.headroom:.0%} headroom"]
+    if sizing.days:
+        wishes.append(f"train on {count(sizing.scenario.training.tokens or 0)} tokens in {sizing.days:g} days")
+    if sizing.optimizer_time_s:
+        wishes.append(f"bring the optimizer step under {sizing.optimizer_time_s:g} s")
+    start = f"{sizing.gpus:,} GPUs are the fewest that" if sizing.gpus else "No GPU count will"
+    return f"{start} {' and '.join(wishes)}"
+
+
+def counts(sizing: Sizing) -> dict[str, Result]:
+    targeted = sizing.result if sizing.days or sizing.optimizer_time_s else None
+    named = {"Smallest that fits": sizing.smallest_fit, "Meets the target": targeted, "Cheapest": sizing.cheapest}
+    return {name: result for name, result in named.items() if result}
+
+
+def _cells(result: Result) -> dict[str, str]:
+    cards = {card.label: card.value for card in answer.cards(result) if card.id != "memory" and card.value != "–"}
+    return {
+        "GPUs": f"{result.scenario.cluster.gpus:,} in {plural(result.cluster.nodes, 'node')}",
+        "Memory": f"{result.memory.needed_gib:,.1f} of {result.memory.capacity_gib:,.1f} GiB",
+        **cards,
+        "Layout": answer.layout_words(result),
+    }
+
+
+def panels(sizing: Sizing) -> list[Panel]:
+    results = counts(sizing)
+    if not results:
+        return []
+    columns = [_cells(result) for result in results.values()]
+    table = Table(["", *results], [[label, *(column[label] for column in columns)] for label in columns[0]])
+    caption = "The cheapest takes the fewest GPU-hours."
+    if sizing.smallest_mesh:
+        caption += f" The smallest mesh is {plural(sizing.smallest_mesh, 'GPU')}, which says nothing about memory."
+    bars = {f"{name}: {result.scenario.cluster.gpus:,} GPUs": result for name, result in results.items()}
+    return [Panel("counts", "How many GPUs", caption, table=table), *side_by_side(bars, "counts")]
