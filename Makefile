@@ -4,13 +4,17 @@ ORACLE := .venv-oracle
 FRAMEWORKS := $(ORACLE)/frameworks
 PIP := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: run test lint oracle frameworks refit bench clean
+.PHONY: run test browser lint oracle frameworks refit bench bench-dashboard clean
 
 run: $(VENV)/.run
 	@$(VENV)/bin/planner run composer-2.5
 
 test: $(VENV)/.test
-	$(VENV)/bin/python -m pytest -q
+	$(VENV)/bin/python -m pytest -q -m 'not thorough'
+
+# Every test of the pages, in Chromium. Here a missing browser is a failure, and not a reason to skip.
+browser: $(VENV)/.test
+	PLANNER_NEED_BROWSER=1 $(VENV)/bin/python -m pytest -q tests/browser
 
 lint: $(VENV)/.lint
 	$(VENV)/bin/ruff check .
@@ -31,6 +35,9 @@ refit: $(VENV)/.run
 
 bench: $(VENV)/.run
 	$(VENV)/bin/python benchmarks/speed.py
+
+bench-dashboard: $(VENV)/.test
+	$(VENV)/bin/python benchmarks/dashboard.py
 
 clean:
 	rm -rf $(VENV) $(ORACLE) build *.egg-info

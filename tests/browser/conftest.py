@@ -23,7 +23,9 @@ def browser():
 
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        yield playwright.chromium.launch(
+            executable_path=path, args=["--disable-gpu"]
+        )  # an emulated GPU is slower than none
 
 
 @contextmanager
