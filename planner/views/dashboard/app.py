@@ -45,7 +45,7 @@ def _layout() -> html.Div:
         sidebar += [html.H2(group), *(_field(key, label) for key, label in fields.items())]
     sidebar += [
         html.Div([html.Label("Any other keys", htmlFor=_id(controls.OTHERS)), others], className="field wide"),
-        html.P(f"{controls.CONFLICT} needs another change as well.", className="small"),
+        html.P(f"{controls.CONFLICT} This value needs a second change.", className="small"),
     ]
     stores = [dcc.Store(id=name) for name in ("page", "shown", "ask", "reply")]
     return html.Div(

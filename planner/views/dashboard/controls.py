@@ -13,7 +13,7 @@ from planner.spec.loading import parse_settings
 from planner.spec.scenario import Scenario
 from planner.studies.choices import choices
 from planner.views.dashboard.state import NAMING, Offered, State, is_shipped, spelt
-from planner.views.text import count
+from planner.views.text import count, plural
 
 GROUPS = {
     "Job": {
@@ -62,7 +62,9 @@ def _text(state: State, scenario: Scenario, key: str) -> str:
 def _label(key: str, value: Any) -> str:
     if key == "training.tokens":
         return count(value) if value else "not set"
-    return f"{value:,}" if isinstance(value, int) else "+".join(value) if isinstance(value, tuple) else spelt(value)
+    if isinstance(value, tuple):  # modules to recompute, which the line under the title names
+        return value[0] if len(value) == 1 else plural(len(value), "module")
+    return f"{value:,}" if isinstance(value, int) else spelt(value)
 
 
 def _own(state: State, scenario: Scenario, key: str, offered: Offered) -> list[Option]:

@@ -6,7 +6,7 @@ import tomli_w
 
 from planner.sim.result import Result
 from planner.spec.files import flattened
-from planner.studies.advice import advise
+from planner.studies.advice import advice_on
 from planner.views.dashboard.pages import Pages
 from planner.views.dashboard.searches import Searches
 from planner.views.dashboard.state import State
@@ -19,7 +19,7 @@ INVITATION = "It chooses the mesh, the micro-batch and the recompute policy, and
 
 
 def advice(site: Pages, state: State) -> str:
-    found = advise(site.result(state).scenario)
+    found = advice_on(site.result(state))
     return html.part("panels", [answer.advice(found, [state.changed(one.changes).query for one in found])])
 
 
@@ -57,7 +57,7 @@ def download(site: Pages, state: State, what: str, version: str) -> tuple[str, s
     if what == "scenario":
         return "scenario.toml", tomli_w.dumps(result.scenario.to_dict())
     if what == "report":
-        report = pages.run(result, advise(result.scenario), site.baseline(state))
+        report = pages.run(result, advice_on(result), site.baseline(state))
         return "report.html", html.document(replace(report, command="dashboard"), version)
     made = export(result.scenario, what)
     return made.filename, made.text

@@ -8,6 +8,7 @@ from planner.spec.files import flattened
 from planner.studies.advice import Advice
 from planner.views.figures.style import Card, Panel, Table
 from planner.views.run import OPTIMIZERS
+from planner.views.settings import value_text
 from planner.views.text import count, figure, plural, seconds
 
 # Each card's quantity, and whether more of it is better.
@@ -96,9 +97,17 @@ def _against(card: Card, result: Result, baseline: Result) -> Card:
 
 
 def advice(found: Sequence[Advice], links: Sequence[str] = ()) -> Panel:
-    rows = [[one.text, seconds(one.result.step.time_s), f"{one.result.memory.needed_gib:,.1f} GiB"] for one in found]
+    rows = [
+        [
+            one.text,
+            seconds(one.result.step.time_s),
+            percent_change(1 + one.gain, 1),
+            f"{one.result.memory.needed_gib:,.1f} GiB",
+        ]
+        for one in found
+    ]
     caption = "Each change was simulated." if found else "No single change that was tried helps."
-    return Panel("advice", "Advice", caption, table=Table(["Change", ">Step", ">Needs"], rows, links))
+    return Panel("advice", "Advice", caption, table=Table(["Change", ">Step", ">Throughput", ">Needs"], rows, links))
 
 
 def _differing_keys(results: list[Result]) -> list[list[str]]:
@@ -107,7 +116,7 @@ def _differing_keys(results: list[Result]) -> list[list[str]]:
     if len({r.model.name for r in results}) == 1:
         trees = [t | flattened(r.scenario.model.model_dump(), "model.") for t, r in zip(trees, results, strict=True)]
     keys = dict.fromkeys(key for tree in trees for key in tree)
-    rows = [[key, *(str(tree.get(key, "–")) for tree in trees)] for key in keys]
+    rows = [[key, *(value_text(tree[key]) if key in tree else "–" for tree in trees)] for key in keys]
     return [row for row in rows if len(set(row[1:])) > 1]
 
 

@@ -8,8 +8,8 @@ from planner.views.figures.answer import layout_words
 from planner.views.figures.style import (
     ACCENT,
     ALARM,
-    BASELINE,
     INK,
+    MUTED,
     Panel,
     Spec,
     Table,
@@ -40,7 +40,9 @@ def speed_against_memory(found: Search, link: Link | None = None, current: Resul
     frontier = sorted(found.tradeoff, key=lambda result: result.memory.needed_gib)
     line = {"mode": "lines+markers", "line": {"color": ACCENT, "width": 1.5, "shape": "hv"}}
     traces = [
-        _points("does not fit", [r for r in found.results if not r.fits], link, color=BASELINE, symbol="x-thin-open"),
+        _points(
+            "does not fit", [r for r in found.results if not r.fits], link, color=MUTED, symbol="x-thin-open", size=8
+        ),
         _points("fits", [r for r in found.results if r.fits], link, color=tint(ACCENT, 0.4), size=8),
         _points("fastest for its memory", frontier, link, color=ACCENT, size=8, symbol="diamond") | line,
         _points("best", found.best[:1], link, color=ACCENT, symbol="star", size=17),
@@ -64,10 +66,29 @@ def _row(result: Result) -> list[str]:
     return [layout_words(result), *times, *speed, f"{result.memory.needed_gib:,.1f} GiB"]
 
 
+def _verdict(found: Search) -> str:
+    """How far the order can be trusted."""
+    words = [
+        f"A layout may need {found.limit_gib:,.1f} GiB, which leaves {found.scenario.search.headroom:.0%} headroom."
+    ]
+    if found.too_close:
+        words.append(f"The first {found.too_close + 1} are too close to call: time them on the cluster.")
+    if found.unexplored:
+        words.append(
+            f"Bounds do not rule out {plural(found.unexplored, 'other')}; a larger search.budget simulates more."
+        )
+    return " ".join(words)
+
+
 def panels(found: Search, link: Link | None = None, current: Result | None = None) -> list[Panel]:
     listed = found.best or ([found.closest] if found.closest else [])
     headers = ["Layout", ">Step", ">80% interval", ">Tokens/s/GPU", ">MFU", ">Needs"]
     table = Table(headers, [_row(result) for result in listed], [link(result) for result in listed] if link else ())
     title = "The best layouts" if found.best else "Nothing fits" + "; the closest layout" * bool(listed)
     picture = [speed_against_memory(found, link, current)] if found.results else []
-    return [*picture, Panel("best", title, " ".join(found.notes), table=table)]
+    fixes = [Panel("fixes", "What would make it fit", notes=[("Fix", fix) for fix in found.fixes])] * bool(found.fixes)
+    return [
+        *fixes,
+        *picture,
+        Panel("best", title, _verdict(found), table=table, notes=[("Note", n) for n in found.notes]),
+    ]

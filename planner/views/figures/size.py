@@ -43,5 +43,8 @@ def panels(sizing: Sizing) -> list[Panel]:
     caption = "The cheapest takes the fewest GPU-hours."
     if sizing.smallest_mesh:
         caption += f" The smallest mesh is {plural(sizing.smallest_mesh, 'GPU')}, which says nothing about memory."
-    bars = {f"{name}: {result.scenario.cluster.gpus:,} GPUs": result for name, result in results.items()}
-    return [Panel("counts", "How many GPUs", caption, table=table), *side_by_side(bars, "counts")]
+    bars = {f"{result.scenario.cluster.gpus:,} GPUs: {name.lower()}": result for name, result in results.items()}
+    return [
+        Panel("counts", "How many GPUs", caption, table=table, notes=[("Note", note) for note in sizing.notes]),
+        *side_by_side(bars, "counts"),
+    ]

@@ -82,9 +82,8 @@ def memory(result: Result, baseline: Result | None = None) -> Panel:
     drawn = chart(traces, x, rows, HEIGHT, barmode="overlay", shapes=shapes, annotations=marks)
     drawn["layout"]["margin"]["r"] = 72
     cached = held.peak_gib - held.needed_gib >= 0.1
-    caption = f"The peak is {held.peak_gib:,.1f} GiB" + (
-        "; slack past what it needs would give way." if cached else "."
-    )
+    caption = f"The peak is {held.peak_gib:,.1f} GiB."
+    caption += " Slack beyond the dotted line is cache, which the allocator frees when memory is short." * cached
     return Panel("memory", "Where the memory goes", caption + _grey(baseline), drawn, wide=False)
 
 

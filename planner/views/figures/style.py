@@ -70,6 +70,7 @@ class Panel:
     folded: bool = False
     download: str = ""
     legend: Mapping[str, str] = field(default_factory=dict)
+    notes: Sequence[tuple[str, str]] = ()
     wide: bool = True
 
 
@@ -85,6 +86,7 @@ def tint(colour: str, strength: float) -> str:
 
 def axis(title: str = "", **more: Any) -> Spec:
     lines = {"gridcolor": RULE, "linecolor": RULE, "zeroline": False, "automargin": True, "ticks": ""}
+    lines |= {"separatethousands": True, "ticklabelstandoff": 2}
     return {"title": {"text": title, "standoff": 8, "font": {"size": 12, "color": MUTED}}, **lines, **more}
 
 

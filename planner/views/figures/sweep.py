@@ -110,6 +110,13 @@ def _curves(sweep: Sweep, grid: Grid, measure: str) -> Spec:
     return drawn
 
 
+def _range(values: list[Any], measure: str) -> Spec:
+    """Brighter is better, and the scale spans at least a tenth, so that a small difference looks small."""
+    low, high = min(values, default=0), max(values, default=0)
+    pad = max(0, 0.1 * high - (high - low)) / 2
+    return {"zmin": low - pad, "zmax": high + pad, "reversescale": measure != "tokens_per_s_per_gpu"}
+
+
 def _heat_map(sweep: Sweep, grid: Grid, measure: str) -> Spec:
     assert grid.y
     xs, ys = sweep.over[grid.x], sweep.over[grid.y]
@@ -124,8 +131,10 @@ def _heat_map(sweep: Sweep, grid: Grid, measure: str) -> Spec:
             "title": {"text": MEASURES[measure][1], "side": "right", "font": {"size": 12}},
             "thickness": 10,
             "outlinewidth": 0,
+            "separatethousands": True,
         }
-        scale = {"type": "heatmap", "colorscale": "Viridis", "colorbar": bar, "hoverongaps": False}
+        scale: Spec = {"type": "heatmap", "colorscale": "Viridis", "colorbar": bar, "hoverongaps": False}
+        scale |= _range([value for line in z for value in line if value is not None], measure)
         labels = {"text": text, "texttemplate": "%{text}"} if len(xs) <= 8 and len(ys) <= MOST_LABELLED else {}
         if any(any(line) for line in rows):
             traces.append(
@@ -140,7 +149,10 @@ def sections(sweep: Sweep) -> dict[str, list[Panel]]:
     others = [key for key, values in sweep.over.items() if key not in grid[:2] and len(values) > 1]
     chosen = f" Each is the best over {', '.join(others)}." if others else ""
     some = f" Not every {grid.y} is drawn." * (len(grid.best) > len(SERIES))
-    hollow, grey = f"A hollow point does not fit.{chosen}{some}", f"A grey cell does not fit.{chosen}"
+    hollow, grey = (
+        f"A hollow point does not fit.{chosen}{some}",
+        f"Brighter is better; a grey cell does not fit or is illegal.{chosen}",
+    )
     return {
         "Curves": [Panel(f"curve-{m}", MEASURES[m][0], hollow, _curves(sweep, grid, m), wide=False) for m in measures],
         "Heat maps": [

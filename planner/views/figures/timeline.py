@@ -28,8 +28,14 @@ from planner.views.text import seconds
 
 PASSES = "schedule"
 MOST_LANES, PIXELS = 64, 600
-COLOURS = TIME | {"waiting": TIME["bubble"]}
-LEGEND = {"backward": "backward pass", "bubble": "idle", "waiting": "idle", "dp": "dp and FSDP"}
+COLOURS = TIME | {"waiting": TIME["bubble"], "repeat": MUTED}
+LEGEND = {
+    "backward": "backward pass",
+    "bubble": "idle",
+    "waiting": "idle",
+    "dp": "dp and FSDP",
+    "repeat": "a repeated pass",
+}
 # A margin that Plotly had to work out would make it paint every row twice.
 FIXED = {"automargin": False}
 MARGIN = {"l": 104, "r": 16, "t": 22, "b": 44}
@@ -60,12 +66,27 @@ def _hairlines(row: int, spans: list[Span], end_s: float) -> Spec:
     return {"type": "path", "path": path, "line": {"color": COLOURS[spans[0].account], "width": 0.4}}
 
 
+def _by_pass(spans: list[Span]) -> tuple[list[Span], dict[int, list[Span]]]:
+    """The passes in order, and the compute stream by place: 2n + 1 is inside pass n, and an even place is between."""
+    whole = sorted((span for span in spans if span.stream == PASSES), key=attrgetter("start_s"))
+    edges = [edge for span in whole for edge in (span.start_s, span.start_s + span.seconds)]
+    places = defaultdict(list)
+    for span in spans:
+        if span.stream == MAIN and span.seconds:
+            places[bisect_right(edges, span.start_s + span.seconds / 2)].append(span)
+    return [span._replace(account="backward") if span.name.startswith("backward") else span for span in whole], places
+
+
 def _passes(spans: list[Span]) -> list[Span]:
     """Each pass as one block, and whatever else the compute stream did between them."""
-    whole = sorted((span for span in spans if span.stream == PASSES), key=lambda span: span.start_s)
-    edges = [edge for span in whole for edge in (span.start_s, span.start_s + span.seconds)]
-    between = [s for s in spans if s.stream == MAIN and bisect_right(edges, s.start_s + s.seconds / 2) % 2 == 0]
-    return between + [span._replace(account="backward") if span.name.startswith("backward") else span for span in whole]
+    whole, places = _by_pass(spans)
+    return whole + [span for place, some in places.items() if place % 2 == 0 for span in some]
+
+
+def _repeats(spans: list[Span]) -> list[Span]:
+    """The passes whose ops were shown earlier. Without them the compute stream would look idle."""
+    whole, places = _by_pass(spans)
+    return [span._replace(account="repeat") for n, span in enumerate(whole) if 2 * n + 1 not in places]
 
 
 def _rows(lanes: list[Lane], fullest: int) -> dict[str, list[Span]]:
@@ -74,7 +95,7 @@ def _rows(lanes: list[Lane], fullest: int) -> dict[str, list[Span]]:
     rows = {lanes[i].name: _passes(lanes[i].record.spans) for i in shown} if len(lanes) > 1 else {}
     if len(lanes) == 1 and sum(span.stream == PASSES for span in lanes[0].record.spans) > 1:
         rows["passes"] = _passes(lanes[0].record.spans)
-    streams: dict[str, list[Span]] = defaultdict(list, {MAIN: []})
+    streams: dict[str, list[Span]] = defaultdict(list, {MAIN: _repeats(lanes[fullest].record.spans)})
     for span in lanes[fullest].record.spans:
         streams[span.stream].append(span)
     return rows | {stream: spans for stream, spans in streams.items() if spans and stream != PASSES}
@@ -98,7 +119,9 @@ def streams(result: Result, lanes: list[Lane]) -> Panel:
     if above := list(rows).index(MAIN):
         shapes.append(rule("y", above - 0.5, MUTED, "solid"))
         caption += f" Below the line are the streams of {lanes[fullest].name}"
-        caption += "." if result.scenario.simulation.unfolded else "; a pass that repeats shows its ops only once."
+        caption += (
+            "." if result.scenario.simulation.unfolded else "; a repeated pass has the ops and transfers of its first."
+        )
     x, y = axis("time in the step (s)", range=[0, result.step.time_s], **FIXED), rows_axis(list(rows), **FIXED)
     drawn = chart(traces, x, y, 66 + len(rows) * (26 if len(rows) <= 16 else 17), margin=MARGIN, shapes=shapes)
     return Panel("streams", "Streams and stages", caption, drawn, legend=legend)

@@ -68,14 +68,15 @@ def search(found: Search) -> Report:
 
 def size(sizing: Sizing) -> Report:
     """The counts side by side, and then the answer in full, or else the smallest that fits."""
-    result, notes = sizing.result or sizing.smallest_fit, [("Note", note) for note in sizing.notes]
+    result = sizing.result or sizing.smallest_fit
     if result is None:
+        notes = [("Note", note) for note in sizing.notes]
         return Report(
             "size", Headline(sizes.verdict(sizing), sizing.scenario.model.name, notes=notes), _asked(sizing.scenario)
         )
     top = headline(result)
     shown = top.title if sizing.result else f"The smallest that fits is {top.title}"
-    top = replace(top, title=sizes.verdict(sizing), subtitle=f"{shown} · {top.subtitle}", notes=[*notes, *top.notes])
+    top = replace(top, title=sizes.verdict(sizing), subtitle=f"{shown} · {top.subtitle}")
     return Report("size", top, {"Size": sizes.panels(sizing)} | _step(result))
 
 
