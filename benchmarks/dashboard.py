@@ -70,7 +70,7 @@ def main() -> None:
         try:
             address = re.search(r"http://[\d.:]+/", server.stdout.readline())[0]
             path = os.environ.get("PLANNER_CHROMIUM") or shutil.which("chromium")
-            browser = playwright.chromium.launch(executable_path=path)
+            browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
             print(f"Chromium {browser.version}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
             measure(browser.new_page(viewport={"width": 1280, "height": 800}), address)
         finally:

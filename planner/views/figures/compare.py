@@ -84,7 +84,7 @@ def side_by_side(results: Mapping[str, Result], prefix: str) -> list[Panel]:
         Panel(
             f"{prefix}-memory",
             "Where the memory goes",
-            "The black mark is what it needs, and the red one its capacity.",
+            "The short black mark is what it needs, and the tall red one its capacity.",
             memory,
             wide=False,
             legend=MEMORY,
@@ -92,11 +92,15 @@ def side_by_side(results: Mapping[str, Result], prefix: str) -> list[Panel]:
     ]
 
 
+def label_of(one: Alternative, case: Case) -> str:
+    return " · ".join(filter(None, (one.name, case.name)))
+
+
 def cards(found: Comparison) -> list[Card]:
     """Each alternative's speed, against the first of its case."""
     made: list[Card] = []
     for case, one in [(each, one) for each in found.cases for one in each.alternatives]:
-        label, rate = ", ".join(filter(None, (one.name, case.name))), one.figures.get("tokens_per_s_per_gpu", 0)
+        label, rate = label_of(one, case), one.figures.get("tokens_per_s_per_gpu", 0)
         if one.result and one.result.fits:
             change = "baseline" if one.name == case.baseline else percent_change(one.ratios["tokens_per_s_per_gpu"], 1)
             price = f"tokens/s/GPU, at ${figure(one.figures['usd_per_billion_tokens'])} a billion tokens"
@@ -115,7 +119,7 @@ def _figure(one: Alternative, key: str, baseline: str | None) -> str:
 
 def _table(case: Case, some: list[Alternative]) -> Table:
     rows = [
-        [key, *("–" if one.settings[key] is None else value_text(one.settings[key])[-40:] for one in some)]
+        [key, *("–" if one.settings[key] is None else value_text(one.settings[key]) for one in some)]
         for key in some[0].settings
     ]
     verdicts = ["Fits", *("illegal" if not one.result else "yes" if one.result.fits else "no" for one in some)]

@@ -48,7 +48,9 @@ def speed_against_memory(found: Search, link: Link | None = None, current: Resul
         _points("best", found.best[:1], link, color=ACCENT, symbol="star", size=17),
     ]
     if current:
-        ring = _points("this layout", [current], None, color=INK, symbol="circle-open", size=20, line={"width": 2})
+        ring = _points(
+            "the scenario's layout", [current], None, color=INK, symbol="circle-open", size=20, line={"width": 2}
+        )
         traces.append(ring | {"hoverinfo": "skip"})
     capacity = found.results[0].memory.capacity_gib
     mark = note(f"capacity {capacity:,.1f}", capacity, 0, yref="paper", xanchor="right", font={"color": ALARM})

@@ -57,7 +57,10 @@ def run(result: Result, advice: Sequence[Advice], baseline: Result | None = None
 
 def search(found: Search) -> Report:
     """The search, and then the winner or the closest layout in full."""
-    sections, result = {"Search": searches.panels(found)}, found.best[0] if found.best else found.closest
+    sections, result = (
+        {"Search": searches.panels(found, current=found.own)},
+        found.best[0] if found.best else found.closest,
+    )
     if result is None:
         return Report("search", Headline("No layout was found"), sections | _asked(found.scenario))
     top = replace(
@@ -105,7 +108,7 @@ def sweep(found: Sweep) -> Report:
 
 def compare(found: Comparison) -> Report:
     named = [(case, one, one.result) for case in found.cases for one in case.alternatives if one.result]
-    labels = [", ".join(filter(None, (one.name, case.name))) for case, one, _ in named]
+    labels = [comparisons.label_of(one, case) for case, one, _ in named]
     results = dict(zip(labels, (result for *_, result in named), strict=True))
     notes = [("Note", note) for note in found.notes] + [("Assumed", ", ".join(found.assumed))] * bool(found.assumed)
     for warning in dict.fromkeys(warning for result in results.values() for warning in result.warnings):
@@ -117,7 +120,9 @@ def compare(found: Comparison) -> Report:
     scenarios = [_scenario(r.scenario.to_dict(), label, n) for n, (label, r) in enumerate(results.items())]
     title = " against ".join(one.name for one in found.cases[0].alternatives[:4])
     title += " and others" * (len(found.cases[0].alternatives) > 4)
-    words = found.description + " Each has the best layout that the search found for it." * found.search
+    words = " · ".join(
+        filter(None, (found.description, "Each has the best layout that the search found" * found.search))
+    )
     top = Headline(title, words, comparisons.cards(found), "", notes)
     return Report("compare", top, sections | {"Resolved scenarios": scenarios})
 
