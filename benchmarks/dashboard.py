@@ -6,6 +6,7 @@ import shutil
 import statistics
 import subprocess
 import sys
+from collections.abc import Sequence
 
 from playwright.sync_api import Page, sync_playwright
 
@@ -23,13 +24,17 @@ CHANGES = [
     ("layout-ep", "16"),
     ("training-seq_len", "65,536"),
 ]
-# From the click on an option until the frame after the last figure was drawn.
-STOPWATCH = """() => { window.elapsed = new Promise((done) => {
-  document.addEventListener("pointerdown", (click) => new MutationObserver((_, observer) => {
-    observer.disconnect();
-    requestAnimationFrame(() => setTimeout(() => done(performance.now() - click.timeStamp)));
-  }).observe(document.body, { attributeFilter: ["data-drawn"] }), { once: true, capture: true });
-}); }"""
+# From the click on an option until the frame after the page was drawn, and after its slow part was.
+STOPWATCH = """() => {
+  const until = (attribute) => new Promise((done) => {
+    document.addEventListener("pointerdown", (click) => new MutationObserver((_, observer) => {
+      observer.disconnect();
+      requestAnimationFrame(() => setTimeout(() => done(performance.now() - click.timeStamp)));
+    }).observe(document.body, { attributeFilter: [attribute], subtree: true }), { once: true, capture: true });
+  });
+  window.elapsed = { page: until("data-drawn"), later: until("aria-busy") };
+}"""
+LATER = {"overview": "advice", "timeline": "timeline"}
 ZOOM = """async (end) => {
   const start = performance.now();
   await Plotly.relayout("plot-streams", { "xaxis.range": [0, end] });
@@ -38,30 +43,39 @@ ZOOM = """async (end) => {
 }"""
 
 
-def change_ms(page: Page, control: str, label: str) -> float:
+def change_ms(page: Page, control: str, label: str, parts: list[str]) -> list[float]:
     page.click(f"#control-{control}")
     option = page.get_by_role("option", name=label, exact=True)
     option.hover()
     page.evaluate(STOPWATCH)
     option.click()
-    elapsed = page.evaluate("elapsed")
+    elapsed = [page.evaluate(f"elapsed.{part}") for part in parts]
     if page.locator("#problem").count():
         sys.exit(page.inner_text("#problem"))
     return elapsed
 
 
+def visit(page: Page, address: str) -> None:
+    page.goto(address)
+    page.wait_for_selector("body[data-drawn]:not(:has([aria-busy=true]))")
+
+
+def show(label: str, times: Sequence[float], target: bool = False) -> None:
+    verdict = f"  target {TARGET_MS}" + " MISSED" * (max(times) > TARGET_MS) if target else ""
+    print(f"{label:<42}{statistics.median(times):>8.0f}{max(times):>8.0f}{verdict}", flush=True)
+
+
 def measure(page: Page, address: str) -> None:
     print(f"{'a control changed, by tab (ms)':<42}{'median':>8}{'worst':>8}")
     for number, tab in enumerate(TABS, 1):
-        page.goto(f"{address}?scenario=composer-2.5&training.tokens={number}T&view={tab}")
-        page.wait_for_selector("body[data-drawn]")
-        times = [change_ms(page, *change) for change in CHANGES]
-        missed = "" if statistics.median(times) <= TARGET_MS else "MISSED"
-        print(f"{tab:<42}{statistics.median(times):>8.0f}{max(times):>8.0f}  target {TARGET_MS} {missed}")
-    page.goto(f"{address}?scenario=composer-2.5-256k&view=timeline")
-    page.wait_for_selector("body[data-drawn]")
-    times = [page.evaluate(ZOOM, end_s) for end_s in (40, 20, 10, 5, 2, 1, 0.1)]
-    print(f"{'zooming the timeline of composer-2.5-256k':<42}{statistics.median(times):>8.0f}{max(times):>8.0f}")
+        visit(page, f"{address}?scenario=composer-2.5&training.tokens={number}T&view={tab}")
+        parts = ["page", "later"] if tab in LATER else ["page"]
+        first, *later = zip(*(change_ms(page, *change, parts) for change in CHANGES), strict=True)
+        show(tab, first, target=True)
+        for times in later:
+            show(f"  until its {LATER[tab]} has followed", times)
+    visit(page, f"{address}?scenario=composer-2.5-256k&view=timeline")
+    show("zooming the timeline of composer-2.5-256k", [page.evaluate(ZOOM, end) for end in (40, 20, 10, 5, 2, 1, 0.1)])
 
 
 def main() -> None:

@@ -1,5 +1,6 @@
 """The live page. Dash is imported only when it runs."""
 
+import gc
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Annotated
@@ -33,5 +34,8 @@ def dashboard(
         name = PurePath(scenario).name + " (changed)" * is_shipped("scenario", PurePath(scenario).name)
         first, offered = State(name), {name: written}
     with listening(make_app(offered, first, planner.__version__), port) as server, suppress(KeyboardInterrupt):
+        # A timeline makes objects by the hundred thousand, and each collection would walk all of Dash again.
+        gc.freeze()
+        gc.set_threshold(100_000)
         print(f"The dashboard is at http://{HOST}:{server.port}/{first.query}\nCtrl-C stops it.", flush=True)
         server.serve_forever()

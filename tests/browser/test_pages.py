@@ -8,6 +8,7 @@ import pytest
 import planner
 
 expect = pytest.importorskip("playwright.sync_api", reason="no browser driver: install playwright").expect
+thorough = pytest.mark.thorough
 
 TABS = ("Overview", "Timeline", "Optimizer", "Mesh", "Network", "Search", "Launch")
 CONFIG = {
@@ -98,6 +99,7 @@ def test_a_changed_control_changes_the_figures_to_the_numbers_of_the_command(pag
     expect(page.locator("#plot-time")).to_contain_text(f"{result['step']['breakdown_s']['compute']:.1f} s")
 
 
+@thorough
 def test_an_illegal_combination_gives_the_commands_message_and_keeps_the_view(page, site, cli):
     visit(page, site)
     choose(page, "training.micro_batch", "2")
@@ -132,6 +134,7 @@ def test_an_address_restores_the_state_on_another_server(page, site, serve):
     assert "tiny on 8 × b300" in seen and "Groups in the racks" in seen
 
 
+@thorough
 def test_the_back_button_undoes_a_change(page, site):
     visit(page, site + "?scenario=one-node")
     before = bars(page, "time")
@@ -156,6 +159,7 @@ def test_a_bad_upload_gives_a_message_and_no_upload_names_a_file(page, site, tmp
     expect(page.locator("#problem")).to_contain_text("this page reads no paths")
 
 
+@thorough
 def test_a_file_from_the_command_line_may_name_files(page, serve, cli, tmp_path):
     Path("tiny.json").write_text(json.dumps(CONFIG))
     Path("job.toml").write_text('extends = "one-node"\nlayout.ep = 1\nmodel = "tiny.json"')
@@ -167,7 +171,9 @@ def test_a_file_from_the_command_line_may_name_files(page, serve, cli, tmp_path)
         page.goto("about:blank")
 
 
-@pytest.mark.parametrize("name", ["<script>alert(1)</script>", "</script><img src=x onerror=alert(1)>"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("<script>alert(1)</script>", marks=thorough), "</script><img src=x onerror=alert(1)>"]
+)
 def test_a_name_stays_text(page, site, tmp_path, name):
     visit(page, site)
     scenario = {"extends": "one-node", "model": {"name": name, "layers": 3}, "about": {"description": name}}
@@ -182,6 +188,7 @@ def test_a_name_stays_text(page, site, tmp_path, name):
     assert page.title().startswith(name) and page.locator("img").count() == 0
 
 
+@thorough
 def test_a_search_shows_progress_and_a_click_loads_that_layout(page, site):
     visit(page, site + "?scenario=one-node&view=search&search.budget=12")
     page.get_by_role("button", name="Run a search").click()
@@ -195,13 +202,14 @@ def test_a_search_shows_progress_and_a_click_loads_that_layout(page, site):
     memory, speed = page.evaluate("[at.x, at.y]")
     with redrawn(page):
         points.last.click(force=True)
-    expect(page.locator("#plot-search")).to_be_visible()
+    expect(page.locator("#later:not([aria-busy]) #plot-search")).to_be_visible()
     with page.expect_download() as download:
         page.get_by_role("link", name="Scenario").click()
     loaded = planner.simulate(planner.load(tomllib.loads(download.value.path().read_text())))
     assert (loaded.memory.needed_gib, loaded.step.tokens_per_s_per_gpu) == (memory, speed)
 
 
+@thorough
 def test_advice_loads_and_launch_settings_are_the_commands(page, site, cli):
     visit(page, site + "?scenario=one-node&training.recompute=full")
     promised = page.locator("#advice tbody tr").first.locator("td").nth(1).inner_text()
@@ -214,8 +222,20 @@ def test_advice_loads_and_launch_settings_are_the_commands(page, site, cli):
     assert download.value.path().read_text() == cli("export", "one-node", "--to", "pytorch")[1]
 
 
+@thorough
+def test_the_timeline_follows_a_change(page, site, cli):
+    visit(page, site + "?scenario=one-node&view=timeline")
+    expect(page.locator("#plot-streams")).to_be_visible()
+    choose(page, "training.recompute", "full")
+    expect(page.locator("#later[aria-busy]")).to_have_count(0)
+    end = page.evaluate("document.getElementById('plot-streams').layout.xaxis.range[1]")
+    assert end == run(cli, "one-node", "training.recompute=full")["step"]["time_s"]
+
+
+@thorough
 def test_the_timeline_zooms_and_names_an_op(page, site):
     visit(page, site + "?scenario=composer-2.5-256k&view=timeline")
+    expect(page.locator("#later[aria-busy]")).to_have_count(0)
     area = page.locator("#plot-streams .nsewdrag")
     area.scroll_into_view_if_needed()
     box, (_, end) = area.bounding_box(), page.evaluate("document.getElementById('plot-streams').layout.xaxis.range")
@@ -231,11 +251,13 @@ def test_the_timeline_zooms_and_names_an_op(page, site):
 
 
 @pytest.mark.parametrize("width", [1280, 1920])
+@thorough
 def test_nothing_is_clipped_or_overlaps(page, site, width):
     page.set_viewport_size({"width": width, "height": 900})
     visit(page, site + "?training.tokens=15T")
     for tab in TABS:
         follow(page, tab)
+        expect(page.locator("#later[aria-busy]")).to_have_count(0)
         expect(page.locator(".panel").first).to_be_visible()
         assert page.evaluate(BLEMISHES) == [], tab
 
@@ -244,9 +266,13 @@ def test_nothing_is_clipped_or_overlaps(page, site, width):
     "words",
     [
         "run composer-2.5 --set layout.pp=4 --set layout.expert_shard=16",
-        "sweep one-node --over cluster.gpus=8,16,32 --over training.micro_batch=1,8",
-        "compare one-node --over cluster.system=b300,a100-80gb",
-        "validate runs.jsonl",
+        pytest.param("search one-node --budget 4", marks=thorough),
+        pytest.param(
+            "size one-node --budget 3 --set model.layers=3 --set search.pp=1 --set search.tp=1", marks=thorough
+        ),
+        pytest.param("sweep one-node --over cluster.gpus=8,16,32 --over training.micro_batch=1,8", marks=thorough),
+        pytest.param("compare one-node --over cluster.system=b300,a100-80gb", marks=thorough),
+        pytest.param("validate runs.jsonl", marks=thorough),
     ],
 )
 def test_a_report_draws_with_the_network_blocked(page, cli, words):

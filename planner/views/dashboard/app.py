@@ -119,7 +119,7 @@ def _callbacks(app: Dash, pages: Pages, first: State) -> None:
 
 
 def _slow_callbacks(app: Dash, pages: Pages) -> None:
-    searches, turn = Searches(), threading.Lock()
+    searches, turns = Searches(), {name: threading.Lock() for name in slow.PARTS}
 
     @app.callback(Output("reply", "data"), Input("ask", "data"), prevent_initial_call=True)
     def reply(ask: dict[str, str]) -> dict[str, str]:
@@ -127,9 +127,9 @@ def _slow_callbacks(app: Dash, pages: Pages) -> None:
             state, progress = State.parse(ask["query"]), ""
             if ask["part"] == "search":
                 text, progress = slow.searching(pages, searches, state, ask["command"])
-            elif turn.acquire(timeout=0.1):
+            elif (turn := turns[ask["part"]]).acquire(timeout=0.1):
                 try:
-                    text = (slow.advice if ask["part"] == "advice" else slow.launch)(pages, state)
+                    text = slow.PARTS[ask["part"]](pages, state)
                 finally:
                     turn.release()
             else:  # the browser asks again if it still wants this, so work for states gone by does not pile up

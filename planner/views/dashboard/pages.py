@@ -99,6 +99,8 @@ class Pages:
         if state.view == "overview":
             meanwhile = Panel("waiting", "Advice", "Simulating changes…")
             return overview(result, baseline), Later("advice", shown.query, [meanwhile])
+        if state.view == "timeline":
+            return (), Later("timeline", shown.query, [Panel("waiting", "Streams and stages", "Tracing the step…")])
         if state.view == "search":
             return (), Later("search", state.query)
         if state.view == "launch":

@@ -1,4 +1,4 @@
-"""The parts that take too long for a redraw: advice, a search and launch settings. And the files to download."""
+"""The parts that take too long for a redraw: advice, the timeline, a search, launch settings and downloads."""
 
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ from planner.views.dashboard.state import State
 from planner.views.export import TARGETS, export
 from planner.views.figures import answer, search
 from planner.views.figures.style import Panel
+from planner.views.figures.views import along_time
 from planner.views.report import html, pages
 
 INVITATION = "It chooses the mesh, the micro-batch and the recompute policy, and keeps everything else."
@@ -23,12 +24,19 @@ def advice(site: Pages, state: State) -> str:
     return html.part("panels", [answer.advice(found, [state.changed(one.changes).query for one in found])])
 
 
+def timeline(site: Pages, state: State) -> str:
+    return html.part("panels", along_time(site.result(state)))
+
+
 def launch(site: Pages, state: State) -> str:
     panels = []
     for to, target in TARGETS.items():
         made, address = export(site.result(state).scenario, to), f"/download/{to}{state.job.query}"
         panels.append(Panel(f"launch-{to}", target.title, made.filename, code=made.summary, download=address))
     return html.part("panels", panels)
+
+
+PARTS = {"advice": advice, "timeline": timeline, "launch": launch}
 
 
 def searching(site: Pages, searches: Searches, state: State, command: str) -> tuple[str, str]:
