@@ -98,7 +98,7 @@ def optimizer_step(simulation: Simulation) -> OptimizerStep:
         name=settings.name,
         time_s=end,
         compute_s=compute_s,
-        communication_s=max(busy_s, end - compute_s),  # waiting for a slower rank happens inside a collective
+        communication_s=busy_s,
         expert_ns_flops=muon.expert_ns_flops((b for chunk in simulation.blocks.chunks for b in chunk), settings),
         all_to_all_bytes_per_gpu=experts + totals["sent", "muon dense all-to-all"],
         expert_all_to_all_bytes_per_gpu=experts,
@@ -137,7 +137,7 @@ def _communication(simulation: Simulation, tally: Tally) -> dict[str, Transfers]
     kinds = {}
     for exchange, task in simulation.costs.exchanges.items():
         if task and tally["calls", (name := exchange.name)]:
-            links = [link for link in LINKS if link in dict(task.load)]
+            links = [link for link in LINKS if link in simulation.costs.links(exchange)]
             figures = tally["sent", name], tally["busy", name], tally["alone", name]
             kinds[name] = Transfers(
                 simulation.costs.placement(exchange.axes).size, links, round(tally["calls", name]), *figures
