@@ -86,6 +86,13 @@ def test_each_stage_starts_after_the_one_before_and_shows_every_forward_pass(dra
     assert all(early[0][1] <= late[0][0] for early, late in pairwise(forwards))
 
 
+def test_a_stages_compute_stream_is_busy_through_its_repeated_passes(drawn):
+    result, panels = drawn["pipeline"]
+    rows = (intervals(panels["streams"], row) for row in ("compute", f"stage {result.memory.stage}"))
+    stream, stage = (sum(end - start for start, end, _ in row) for row in rows)
+    assert result.mesh.microbatches > 2 and stream == pytest.approx(stage, rel=0.01)
+
+
 @pytest.mark.parametrize("job", ["composer", "one gpu"])
 def test_memory_over_the_step_keeps_its_peak(drawn, job):
     result, panels = drawn[job]
@@ -150,6 +157,12 @@ def test_a_heat_map_has_each_point_in_its_place():
     alone = planner.simulate(planner.load("one-node", SMALL | {"training.micro_batch": 1, "layout.ep": 8}))
     assert fitting["z"][0][2] == alone.step.tokens_per_s_per_gpu
     assert others["text"] == [["", "illegal", ""]] * 2
+
+
+def test_a_heat_map_does_not_spread_a_small_difference_over_its_whole_scale():
+    found = sweep("one-node", {"cluster.usd_per_gpu_hour": [5, 5.01], "stack.loss": ["fused", "full"]}, SMALL)
+    (trace,) = next(p for p in sweep_figures.sections(found)["Heat maps"] if p.title == "Optimizer step").figure["data"]
+    assert trace["zmin"] < 0.96 * trace["z"][0][0] and trace["zmax"] > 1.04 * trace["z"][0][0]
 
 
 # Machado, Oliveira and Fernandes (2009), at full severity, on linear RGB.

@@ -17,6 +17,7 @@ import planner
 from planner.spec.files import flattened, nested
 from planner.spec.loading import HOMES, read_scenario
 from planner.views.dashboard import controls
+from planner.views.dashboard.pages import Pages
 from planner.views.dashboard.state import State
 from planner.views.dashboard.uploads import with_uploads
 
@@ -76,6 +77,24 @@ def test_a_report_holds_the_version_and_a_scenario_that_gives_its_numbers(cli, w
     assert sum(tag == "script" for tag, _ in page.tags) == len(page.figures) + 3
 
 
+def test_a_size_report_sets_the_counts_side_by_side(cli):
+    target = ["--tokens", "100B", "--days", "0.5", "--report", "out.html", "--json"]
+    sizing, page = json.loads(cli("size", "one-node", *SMALL, *NARROW, *target)[1]), Page("out.html")
+    assert sizing["gpus"] > sizing["smallest_fit"]["scenario"]["cluster"]["gpus"]
+    assert f"{sizing['gpus']} GPUs are the fewest that fit" in page.text and "tokens in 0.5 days" in page.text
+    steps = [sizing[key]["step"]["time_s"] for key in ("smallest_fit", "result", "cheapest")]
+    assert page.figures["counts-time"]["data"][-1]["x"] == steps
+
+
+def test_a_report_says_when_nothing_fits(cli):
+    small = ["one-node", *SMALL, *NARROW, "--set", "cluster.memory_gib=1"]
+    fixes = json.loads(cli("search", *small, "--report", "search.html", "--json")[1])["fixes"]
+    assert fixes and all(words in Page("search.html").text for words in ("Nothing fits", *fixes))
+    assert cli("size", *small, "--report", "size.html")[0] == 0
+    page = Page("size.html")
+    assert "No GPU count will fit" in page.text and page.scenarios[0]["cluster"]["memory_gib"] == 1
+
+
 def test_each_validated_point_names_its_source(cli):
     scenario = {"extends": "one-node", "model": {"layers": 3}}
     runs = [
@@ -109,6 +128,11 @@ def test_a_busy_port_gets_a_message(cli):
         port = taken.getsockname()[1]
         status, _, error = cli("dashboard", "--port", port)
     assert status == 2 and f"--port = {port}: another program is using it" in error and "--port 0" in error
+
+
+def test_an_unknown_tab_gets_a_message():
+    text, _ = Pages({}).html(State("one-node", view="Search"), [], "")
+    assert "no such tab" in text and "Where the time goes" in text
 
 
 def uploaded(state=None, **files):

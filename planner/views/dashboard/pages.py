@@ -76,8 +76,8 @@ class Pages:
             baseline = self.baseline(state)
         except ScenarioError as error:
             problem = problem or str(error)
-        if state.view.title() not in TABS:
-            problem = problem or str(refuse("view", state.view, "no such tab", [tab.lower() for tab in TABS]))
+        if state.view not in (views := [tab.lower() for tab in TABS]):
+            problem = problem or str(refuse("view", state.view, "no such tab", views))
             state = replace(state, view=State.view)
         assert result
         return part("live", self._page(state, good.job, result, baseline, problem)), good.job

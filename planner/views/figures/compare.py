@@ -27,6 +27,7 @@ from planner.views.settings import value_text
 from planner.views.text import figure
 
 COLUMNS, MOST_CARDS = 4, 12
+FROM_ZERO: Spec = {"rangemode": "tozero", "fixedrange": True}
 
 
 def _stack(parts: list[dict[str, float]], colours: Mapping[str, str], unit: str) -> list[Spec]:
@@ -68,9 +69,9 @@ def side_by_side(results: Mapping[str, Result], prefix: str) -> list[Panel]:
         _marks([m.capacity_gib for m in memories], "capacity", ALARM, 34),
     ]
     height = 70 + 50 * len(results)
-    time = chart([*times, interval], axis("time in one step (s)", fixedrange=True), rows, height, barmode="stack")
+    time = chart([*times, interval], axis("time in one step (s)", **FROM_ZERO), rows, height, barmode="stack")
     memory = chart(
-        [*sizes, *marks], axis("memory on the fullest GPU (GiB)", fixedrange=True), rows, height, barmode="stack"
+        [*sizes, *marks], axis("memory on the fullest GPU (GiB)", **FROM_ZERO), rows, height, barmode="stack"
     )
     return [
         Panel(

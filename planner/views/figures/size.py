@@ -40,7 +40,7 @@ def panels(sizing: Sizing) -> list[Panel]:
         return []
     columns = [_cells(result) for result in results.values()]
     table = Table(["", *results], [[label, *(column[label] for column in columns)] for label in columns[0]])
-    caption = "The cheapest takes the fewest GPU-hours."
+    caption = "The cheapest takes the fewest GPU-hours." if sizing.cheapest else ""
     if sizing.smallest_mesh:
         caption += f" The smallest mesh is {plural(sizing.smallest_mesh, 'GPU')}, which says nothing about memory."
     bars = {f"{result.scenario.cluster.gpus:,} GPUs: {name.lower()}": result for name, result in results.items()}

@@ -23,6 +23,7 @@ from planner.views.figures import sweep as sweeps
 from planner.views.figures.style import Panel
 from planner.views.figures.views import VIEWS, overview
 from planner.views.report.html import Headline, Report
+from planner.views.settings import key_names
 from planner.views.text import figure, plural, seconds
 
 MOST_WARNINGS = 4
@@ -31,7 +32,7 @@ MOST_WARNINGS = 4
 def headline(result: Result, baseline: Result | None = None) -> Headline:
     about = result.scenario.about
     notes = [("Warning", warning) for warning in result.warnings]
-    notes += [("Assumed", ", ".join(key.rpartition(".")[2] for key in about.assumed))] * bool(about.assumed)
+    notes += [("Assumed", ", ".join(key_names(about.assumed)))] * bool(about.assumed)
     cards = answer.cards(result, baseline)
     return Headline(answer.title(result), answer.subtitle(result), cards, result.bottleneck, notes)
 
@@ -89,8 +90,10 @@ def sweep(found: Sweep) -> Report:
     tally = (
         f"{sum(row.fits for row in rows):,} of {plural(len(rows), 'point')} fit; {len(rows) - len(results):,} illegal"
     )
-    warnings = Counter(warning for result in results for warning in result["warnings"]).most_common(MOST_WARNINGS)
+    warnings = Counter(warning for result in results for warning in result["warnings"]).most_common()
     notes = [("Warning", f"{warning} ({plural(times, 'point')})") for warning, times in warnings]
+    if len(notes) > MOST_WARNINGS:
+        notes[MOST_WARNINGS:] = [("Warning", f"And {len(notes) - MOST_WARNINGS} more, which --output writes.")]
     sections, lead = sweeps.sections(found), "No point fits."
     if best and best.result:
         sections["Scenario"] = [
