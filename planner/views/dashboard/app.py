@@ -45,7 +45,7 @@ def _layout() -> html.Div:
         sidebar += [html.H2(group), *(_field(key, label) for key, label in fields.items())]
     sidebar += [
         html.Div([html.Label("Any other keys", htmlFor=_id(controls.OTHERS)), others], className="field wide"),
-        html.P(f"{controls.CONFLICT} needs another change as well.", className="small"),
+        html.P(f"{controls.CONFLICT} This value needs a second change.", className="small"),
     ]
     stores = [dcc.Store(id=name) for name in ("page", "shown", "ask", "reply")]
     return html.Div(
@@ -119,7 +119,7 @@ def _callbacks(app: Dash, pages: Pages, first: State) -> None:
 
 
 def _slow_callbacks(app: Dash, pages: Pages) -> None:
-    searches, turn = Searches(), threading.Lock()
+    searches, turns = Searches(), {name: threading.Lock() for name in slow.PARTS}
 
     @app.callback(Output("reply", "data"), Input("ask", "data"), prevent_initial_call=True)
     def reply(ask: dict[str, str]) -> dict[str, str]:
@@ -127,9 +127,9 @@ def _slow_callbacks(app: Dash, pages: Pages) -> None:
             state, progress = State.parse(ask["query"]), ""
             if ask["part"] == "search":
                 text, progress = slow.searching(pages, searches, state, ask["command"])
-            elif turn.acquire(timeout=0.1):
+            elif (turn := turns[ask["part"]]).acquire(timeout=0.1):
                 try:
-                    text = (slow.advice if ask["part"] == "advice" else slow.launch)(pages, state)
+                    text = slow.PARTS[ask["part"]](pages, state)
                 finally:
                     turn.release()
             else:  # the browser asks again if it still wants this, so work for states gone by does not pile up
@@ -165,7 +165,7 @@ def make_app(offered: Offered, first: State, version: str) -> Dash:
     server.config |= {"TRUSTED_HOSTS": ["127.0.0.1", "localhost"], "MAX_CONTENT_LENGTH": 4 * MAX_BYTES}
     app = Dash(
         __name__,
-        server=server,
+        server=server,  # type: ignore[arg-type]  # Dash documents a Flask app here, but its annotation leaves it out
         title="moe-planner",
         update_title=None,
         external_stylesheets=["/static/page.css"],

@@ -1,4 +1,4 @@
-"""The parts that take too long for a redraw: advice, a search and launch settings. And the files to download."""
+"""The parts that take too long for a redraw: advice, the timeline, a search, launch settings and downloads."""
 
 from dataclasses import replace
 
@@ -6,21 +6,26 @@ import tomli_w
 
 from planner.sim.result import Result
 from planner.spec.files import flattened
-from planner.studies.advice import advise
+from planner.studies.advice import advice_on
 from planner.views.dashboard.pages import Pages
 from planner.views.dashboard.searches import Searches
 from planner.views.dashboard.state import State
 from planner.views.export import TARGETS, export
 from planner.views.figures import answer, search
 from planner.views.figures.style import Panel
+from planner.views.figures.views import along_time
 from planner.views.report import html, pages
 
 INVITATION = "It chooses the mesh, the micro-batch and the recompute policy, and keeps everything else."
 
 
 def advice(site: Pages, state: State) -> str:
-    found = advise(site.result(state).scenario)
+    found = advice_on(site.result(state))
     return html.part("panels", [answer.advice(found, [state.changed(one.changes).query for one in found])])
+
+
+def timeline(site: Pages, state: State) -> str:
+    return html.part("panels", along_time(site.result(state)))
 
 
 def launch(site: Pages, state: State) -> str:
@@ -29,6 +34,9 @@ def launch(site: Pages, state: State) -> str:
         made, address = export(site.result(state).scenario, to), f"/download/{to}{state.job.query}"
         panels.append(Panel(f"launch-{to}", target.title, made.filename, code=made.summary, download=address))
     return html.part("panels", panels)
+
+
+PARTS = {"advice": advice, "timeline": timeline, "launch": launch}
 
 
 def searching(site: Pages, searches: Searches, state: State, command: str) -> tuple[str, str]:
@@ -57,7 +65,7 @@ def download(site: Pages, state: State, what: str, version: str) -> tuple[str, s
     if what == "scenario":
         return "scenario.toml", tomli_w.dumps(result.scenario.to_dict())
     if what == "report":
-        report = pages.run(result, advise(result.scenario), site.baseline(state))
+        report = pages.run(result, advice_on(result), site.baseline(state))
         return "report.html", html.document(replace(report, command="dashboard"), version)
     made = export(result.scenario, what)
     return made.filename, made.text

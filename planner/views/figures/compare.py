@@ -27,6 +27,7 @@ from planner.views.settings import value_text
 from planner.views.text import figure
 
 COLUMNS, MOST_CARDS = 4, 12
+FROM_ZERO: Spec = {"rangemode": "tozero", "fixedrange": True}
 
 
 def _stack(parts: list[dict[str, float]], colours: Mapping[str, str], unit: str) -> list[Spec]:
@@ -55,7 +56,7 @@ def side_by_side(results: Mapping[str, Result], prefix: str) -> list[Panel]:
         _stack([m.breakdown_gib for m in memories], MEMORY, "GiB"),
     )
     bars = {"array": [s.time_high_s - s.time_s for s in steps], "arrayminus": [s.time_s - s.time_low_s for s in steps]}
-    interval = {
+    interval: Spec = {
         "type": "scatter",
         "mode": "markers",
         "marker": {"color": INK},
@@ -68,9 +69,9 @@ def side_by_side(results: Mapping[str, Result], prefix: str) -> list[Panel]:
         _marks([m.capacity_gib for m in memories], "capacity", ALARM, 34),
     ]
     height = 70 + 50 * len(results)
-    time = chart([*times, interval], axis("time in one step (s)", fixedrange=True), rows, height, barmode="stack")
+    time = chart([*times, interval], axis("time in one step (s)", **FROM_ZERO), rows, height, barmode="stack")
     memory = chart(
-        [*sizes, *marks], axis("memory on the fullest GPU (GiB)", fixedrange=True), rows, height, barmode="stack"
+        [*sizes, *marks], axis("memory on the fullest GPU (GiB)", **FROM_ZERO), rows, height, barmode="stack"
     )
     return [
         Panel(
@@ -79,12 +80,12 @@ def side_by_side(results: Mapping[str, Result], prefix: str) -> list[Panel]:
             "The whisker is the step's 80% interval.",
             time,
             wide=False,
-            legend={TIME_LABELS.get(bar["name"], bar["name"]): TIME[bar["name"]] for bar in times},
+            legend={TIME_LABELS.get(name, name): TIME[name] for name in (str(bar["name"]) for bar in times)},
         ),
         Panel(
             f"{prefix}-memory",
             "Where the memory goes",
-            "The black mark is what it needs, and the red one its capacity.",
+            "The short black mark is what it needs, and the tall red one its capacity.",
             memory,
             wide=False,
             legend=MEMORY,
@@ -92,11 +93,15 @@ def side_by_side(results: Mapping[str, Result], prefix: str) -> list[Panel]:
     ]
 
 
+def label_of(one: Alternative, case: Case) -> str:
+    return " · ".join(filter(None, (one.name, case.name)))
+
+
 def cards(found: Comparison) -> list[Card]:
     """Each alternative's speed, against the first of its case."""
-    made = []
-    for case, one in ((case, one) for case in found.cases for one in case.alternatives):
-        label, rate = ", ".join(filter(None, (one.name, case.name))), one.figures.get("tokens_per_s_per_gpu", 0)
+    made: list[Card] = []
+    for case, one in [(each, one) for each in found.cases for one in each.alternatives]:
+        label, rate = label_of(one, case), one.figures.get("tokens_per_s_per_gpu", 0)
         if one.result and one.result.fits:
             change = "baseline" if one.name == case.baseline else percent_change(one.ratios["tokens_per_s_per_gpu"], 1)
             price = f"tokens/s/GPU, at ${figure(one.figures['usd_per_billion_tokens'])} a billion tokens"
@@ -115,7 +120,7 @@ def _figure(one: Alternative, key: str, baseline: str | None) -> str:
 
 def _table(case: Case, some: list[Alternative]) -> Table:
     rows = [
-        [key, *("–" if one.settings[key] is None else value_text(one.settings[key])[-40:] for one in some)]
+        [key, *("–" if one.settings[key] is None else value_text(one.settings[key]) for one in some)]
         for key in some[0].settings
     ]
     verdicts = ["Fits", *("illegal" if not one.result else "yes" if one.result.fits else "no" for one in some)]

@@ -70,6 +70,7 @@ class Panel:
     folded: bool = False
     download: str = ""
     legend: Mapping[str, str] = field(default_factory=dict)
+    notes: Sequence[tuple[str, str]] = ()
     wide: bool = True
 
 
@@ -85,12 +86,13 @@ def tint(colour: str, strength: float) -> str:
 
 def axis(title: str = "", **more: Any) -> Spec:
     lines = {"gridcolor": RULE, "linecolor": RULE, "zeroline": False, "automargin": True, "ticks": ""}
+    lines |= {"separatethousands": True, "ticklabelstandoff": 2}
     return {"title": {"text": title, "standoff": 8, "font": {"size": 12, "color": MUTED}}, **lines, **more}
 
 
 def rows_axis(labels: Sequence[str], **more: Any) -> Spec:
     """Row 0 is at the top. Rows are numbered, so that two with one label stay apart."""
-    ticks = {"tickvals": list(range(len(labels))), "ticktext": list(labels), "ticklabelstandoff": 6}
+    ticks: Spec = {"tickvals": list(range(len(labels))), "ticktext": list(labels), "ticklabelstandoff": 6}
     return axis(range=[len(labels) - 0.5, -0.5], showgrid=False, fixedrange=True, **ticks) | more
 
 

@@ -8,18 +8,22 @@ import tomli_w
 
 from planner.sim.result import Result
 from planner.spec.files import Tree
+from planner.spec.scenario import Scenario
 from planner.studies.advice import Advice
 from planner.studies.comparison import Comparison
 from planner.studies.search import Search
+from planner.studies.size import Sizing
 from planner.studies.sweep_result import Sweep
 from planner.studies.validation import Validation
 from planner.views.figures import accuracy, answer
 from planner.views.figures import compare as comparisons
 from planner.views.figures import search as searches
+from planner.views.figures import size as sizes
 from planner.views.figures import sweep as sweeps
 from planner.views.figures.style import Panel
 from planner.views.figures.views import VIEWS, overview
 from planner.views.report.html import Headline, Report
+from planner.views.settings import key_names
 from planner.views.text import figure, plural, seconds
 
 MOST_WARNINGS = 4
@@ -28,7 +32,7 @@ MOST_WARNINGS = 4
 def headline(result: Result, baseline: Result | None = None) -> Headline:
     about = result.scenario.about
     notes = [("Warning", warning) for warning in result.warnings]
-    notes += [("Assumed", ", ".join(key.rpartition(".")[2] for key in about.assumed))] * bool(about.assumed)
+    notes += [("Assumed", ", ".join(key_names(about.assumed)))] * bool(about.assumed)
     cards = answer.cards(result, baseline)
     return Headline(answer.title(result), answer.subtitle(result), cards, result.bottleneck, notes)
 
@@ -36,6 +40,11 @@ def headline(result: Result, baseline: Result | None = None) -> Headline:
 def _scenario(tree: Tree, title: str = "The resolved scenario", number: int = 0) -> Panel:
     caption = "Save this as a .toml file, and planner run gives the same numbers."
     return Panel(f"scenario-{number}", title, caption, code=tomli_w.dumps(tree), folded=True)
+
+
+def _asked(scenario: Scenario) -> dict[str, Sequence[Panel]]:
+    """With no answer there is nothing resolved, so a report holds the question."""
+    return {"Scenario": [Panel("asked", "The scenario", code=tomli_w.dumps(scenario.written))]}
 
 
 def _step(result: Result) -> dict[str, Sequence[Panel]]:
@@ -49,13 +58,30 @@ def run(result: Result, advice: Sequence[Advice], baseline: Result | None = None
 
 def search(found: Search) -> Report:
     """The search, and then the winner or the closest layout in full."""
-    sections, result = {"Search": searches.panels(found)}, found.best[0] if found.best else found.closest
+    sections, result = (
+        {"Search": searches.panels(found, current=found.own)},
+        found.best[0] if found.best else found.closest,
+    )
     if result is None:
-        return Report("search", Headline("No layout was found"), sections)
+        return Report("search", Headline("No layout was found"), sections | _asked(found.scenario))
     top = replace(
         headline(result), title=f"The {'best' if found.best else 'closest'} layout for {answer.title(result)}"
     )
     return Report("search", top, sections | _step(result))
+
+
+def size(sizing: Sizing) -> Report:
+    """The counts side by side, and then the answer in full, or else the smallest that fits."""
+    result = sizing.result or sizing.smallest_fit
+    if result is None:
+        notes = [("Note", note) for note in sizing.notes]
+        return Report(
+            "size", Headline(sizes.verdict(sizing), sizing.scenario.model.name, notes=notes), _asked(sizing.scenario)
+        )
+    top = headline(result)
+    shown = top.title if sizing.result else f"The smallest that fits is {top.title}"
+    top = replace(top, title=sizes.verdict(sizing), subtitle=f"{shown} · {top.subtitle}")
+    return Report("size", top, {"Size": sizes.panels(sizing)} | _step(result))
 
 
 def sweep(found: Sweep) -> Report:
@@ -64,8 +90,10 @@ def sweep(found: Sweep) -> Report:
     tally = (
         f"{sum(row.fits for row in rows):,} of {plural(len(rows), 'point')} fit; {len(rows) - len(results):,} illegal"
     )
-    warnings = Counter(warning for result in results for warning in result["warnings"]).most_common(MOST_WARNINGS)
+    warnings = Counter(warning for result in results for warning in result["warnings"]).most_common()
     notes = [("Warning", f"{warning} ({plural(times, 'point')})") for warning, times in warnings]
+    if len(notes) > MOST_WARNINGS:
+        notes[MOST_WARNINGS:] = [("Warning", f"And {len(notes) - MOST_WARNINGS} more, which --output writes.")]
     sections, lead = sweeps.sections(found), "No point fits."
     if best and best.result:
         sections["Scenario"] = [
@@ -83,7 +111,7 @@ def sweep(found: Sweep) -> Report:
 
 def compare(found: Comparison) -> Report:
     named = [(case, one, one.result) for case in found.cases for one in case.alternatives if one.result]
-    labels = [", ".join(filter(None, (one.name, case.name))) for case, one, _ in named]
+    labels = [comparisons.label_of(one, case) for case, one, _ in named]
     results = dict(zip(labels, (result for *_, result in named), strict=True))
     notes = [("Note", note) for note in found.notes] + [("Assumed", ", ".join(found.assumed))] * bool(found.assumed)
     for warning in dict.fromkeys(warning for result in results.values() for warning in result.warnings):
@@ -95,7 +123,9 @@ def compare(found: Comparison) -> Report:
     scenarios = [_scenario(r.scenario.to_dict(), label, n) for n, (label, r) in enumerate(results.items())]
     title = " against ".join(one.name for one in found.cases[0].alternatives[:4])
     title += " and others" * (len(found.cases[0].alternatives) > 4)
-    words = found.description + " Each has the best layout that the search found for it." * found.search
+    words = " · ".join(
+        filter(None, (found.description, "Each has the best layout that the search found" * found.search))
+    )
     top = Headline(title, words, comparisons.cards(found), "", notes)
     return Report("compare", top, sections | {"Resolved scenarios": scenarios})
 
