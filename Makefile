@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 ORACLE := .venv-oracle
 FRAMEWORKS := $(ORACLE)/frameworks
+RIVAL := .venv-llm-analysis
 PIP := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
 .PHONY: run test browser lint oracle frameworks refit bench bench-dashboard clean
@@ -33,16 +34,17 @@ frameworks: $(FRAMEWORKS)/.ready
 refit: $(VENV)/.run
 	$(VENV)/bin/python -m planner.studies.refit
 
-bench: $(VENV)/.run
+bench: $(VENV)/.run $(RIVAL)/.ready
 	$(VENV)/bin/python benchmarks/speed.py
+	$(VENV)/bin/python benchmarks/search.py $(RIVAL)/bin/python
 
 bench-dashboard: $(VENV)/.test
 	$(VENV)/bin/python benchmarks/dashboard.py
 
 clean:
-	rm -rf $(VENV) $(ORACLE) build *.egg-info
+	rm -rf $(VENV) $(ORACLE) $(RIVAL) build *.egg-info
 
-$(VENV)/pyvenv.cfg $(ORACLE)/pyvenv.cfg:
+$(VENV)/pyvenv.cfg $(ORACLE)/pyvenv.cfg $(RIVAL)/pyvenv.cfg:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: make PYTHON=...")'
 	$(PYTHON) -m venv $(@D)
 
@@ -56,6 +58,10 @@ $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.run
 
 $(ORACLE)/.ready: pyproject.toml constraints.txt tests/oracle/requirements.txt | $(ORACLE)/pyvenv.cfg
 	$(ORACLE)/bin/python $(PIP) --editable '.[test]' --requirement tests/oracle/requirements.txt
+	@touch $@
+
+$(RIVAL)/.ready: | $(RIVAL)/pyvenv.cfg
+	$(RIVAL)/bin/python -m pip install --quiet --disable-pip-version-check llm-analysis==0.2.2
 	@touch $@
 
 $(FRAMEWORKS)/.ready: tests/frameworks/requirements.txt tests/frameworks/requirements-py312.txt | $(ORACLE)/.ready

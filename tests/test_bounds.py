@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from jobs import DENSE, MLA, MOE, keys
 
@@ -16,7 +16,7 @@ from planner.sim import schedules
 from planner.studies.layouts.explorer import Explorer
 from planner.studies.layouts.hunt import needs
 from planner.studies.layouts.screen import Limits
-from planner.studies.support import is_supported
+from planner.studies.support import is_supported, obstacles
 
 EVERYTHING = Limits(1e9)
 
@@ -50,6 +50,7 @@ def test_no_bound_exceeds_the_simulation(data):
         search__tp=[1, 2],
         search__ep=[1, 4],
     ).hunt(gpus, EVERYTHING)
+    assume(hunt.all.screened)
     for index in np.random.default_rng(0).integers(hunt.all.bounds.shape[1], size=20):
         simulated = np.array(needs(hunt.simulate(int(index))))
         assert (hunt.all.bounds[:, index] <= simulated * (1 + 1e-9)).all(), hunt.all.settings(index)
@@ -59,7 +60,7 @@ def test_no_bound_exceeds_the_simulation(data):
 def test_the_space_is_every_layout_that_is_legal_and_that_the_stack_runs(stack):
     model = MOE | {"layers": 3, "heads": 2, "kv_heads": 2, "experts": 6, "top_k": 2}
     found = explorer(model, 4, 4, stack__name=stack, search__recompute="full")
-    screened = found.hunt(4, EVERYTHING).all
+    screened = (hunt := found.hunt(4, EVERYTHING)).all
     axes = dict.fromkeys(("tp", "pp", "cp", "ep", "dense_shard", "expert_shard", "micro_batch"), (1, 2, 4))
     axes |= {"vpp": (1, 2), "sharding": ("fsdp", "zero1", "ddp")}
     axes |= {"schedule": ("1f1b", "interleaved", "gpipe", "zero-bubble", "dualpipe")}
@@ -74,7 +75,8 @@ def test_the_space_is_every_layout_that_is_legal_and_that_the_stack_runs(stack):
         with suppress(planner.ScenarioError):
             parts = {name: getattr(scenario, name).model_copy(update=new) for name, new in tables.items()}
             legal |= {values} if is_supported(legal_job(replace(scenario, **parts))) else set()
-    listed = [tuple(screened.settings(i)[axis] for axis in axes) for i in range(screened.screened)]
+    offered = [i for i in range(screened.screened) if not obstacles(legal_job(hunt.scenario_of(i)))]
+    listed = [tuple(screened.settings(i)[axis] for axis in axes) for i in offered]
     assert len(listed) == len(set(listed)) > 20
     assert set(listed) == legal
 

@@ -7,6 +7,8 @@ import pytest
 from jobs import DENSE, MLA, MOE, changed, keys, small
 
 import planner
+from planner.mesh.rules import legal_job
+from planner.studies import launch
 from planner.studies.layouts.explorer import Explorer
 from planner.studies.layouts.screen import Limits
 
@@ -88,6 +90,9 @@ def test_when_nothing_fits_the_closest_is_named_with_a_fix_that_works():
         ({"search.pp": {"min": 4, "max": 2}}, "min is above max"),
         ({"search.schedule": "dualpipe", "stack.name": "megatron"}, "does not run it"),
         ({"cluster.gpus": 13}, "No layout"),
+        ({"search.tp": 3}, "freeing search.tp"),
+        ({"search.pp": 1, "search.schedule": "zero-bubble"}, "freeing"),
+        ({"search.tp": 16, "stack.name": "torchtitan"}, "must divide the 8 KV heads"),
         ({"layout.stage_layers": [4, 4]}, "Set it on the winner"),
         (
             {"model": "kimi-k2.5", "cluster.gpus": 46080, "training.global_batch": 46080, "search.etp.max": 64},
@@ -101,6 +106,20 @@ def test_a_search_that_cannot_be_done_is_refused(overrides, message):
 
 
 PINS = {"tp": 1, "cp": 1, "pp": 1, "sharding": "fsdp", "micro_batch": 1, "recompute": "full"}
+
+
+def test_a_search_offers_only_layouts_that_export_can_launch_and_names_choices_that_it_dropped():
+    overrides = keys(stack__name="torchtitan", optimizer__name="muon", search__ep=[7, 8, 16])
+    found = planner.search(job("moonlight-16b-a3b", batch=16), overrides, budget=8)
+    gaps = {gap.key for result in found.results for gap in launch.gaps(legal_job(result.scenario), "torchtitan")}
+    assert found.best and gaps == {"stack.attention"}
+    assert "search.ep = 7" in found.notes[0] and "stack.attention" in found.notes[1]
+
+
+def test_size_refuses_a_gpu_count_and_a_pin_that_no_count_allows():
+    for overrides, message in (({"cluster.gpus": 64}, "chooses it"), ({"search.tp": 3}, "Free search.tp")):
+        with pytest.raises(planner.ScenarioError, match=message):
+            planner.size(job(), overrides)
 
 
 @pytest.mark.parametrize("target", [{}, {"days": 0.4}, {"optimizer_time_s": 0.012}])
@@ -140,3 +159,12 @@ def test_advice_for_a_job_that_does_not_fit_makes_it_fit():
     advice = planner.advise(scenario)
     assert advice and not planner.simulate(scenario).fits
     assert all(changed(scenario, one.changes).fits for one in advice)
+
+
+def test_advice_adds_gpus_beyond_the_batch_and_leaves_out_needless_changes():
+    scenario = small("llama-3.1-70b", cluster__gpus=8, training={"seq_len": 8192, "global_batch": 8})
+    (one,) = planner.advise(scenario)
+    assert changed(scenario, one.changes).fits and one.changes["cluster.gpus"] > 8
+    if "optimizer.state_dtype" in one.changes:
+        memory = changed(scenario, one.changes | {"optimizer.state_dtype": "fp32"}).memory
+        assert memory.needed_gib > 0.95 * memory.capacity_gib

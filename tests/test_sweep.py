@@ -128,7 +128,7 @@ def test_the_table_gives_reasons_in_80_columns(cli):
     status, out, err = cli("sweep", "job.json", "--over", "layout.ep=3,4", "--over", "cluster.memory_gib=1,200")
     assert (status, err) == (0, "") and max(map(len, out.splitlines())) <= 80
     assert "must divide the model's 64 experts" in out and "4: 1 fit, 1 over memory, 2 illegal" in out
-    assert "Fastest ep=4 memory_gib=200" in " ".join(out.split())
+    assert "Best rate ep=4 memory_gib=200" in " ".join(out.split())
 
 
 def test_csv_has_the_results_numbers_and_no_formulas(cli):

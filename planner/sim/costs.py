@@ -129,8 +129,8 @@ class Costs:
 
     def links(self, e: Exchange) -> set[Hashable]:
         """The kinds of link that it has used."""
-        tasks = [task for (sent, _), task in self._sends.items() if sent == e] or [self.exchange(e)]
-        return {link for task in tasks if task for link, _ in task.load}
+        sends: list[Task | None] = [task for (sent, _), task in self._sends.items() if sent == e]
+        return {link for task in sends or [self.exchanges[e]] if task for link, _ in task.load}
 
     def skew_s(self, e: Exchange) -> float:
         """A rank that blocks on a collective cannot go on until the slowest of its group has arrived."""

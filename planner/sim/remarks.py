@@ -75,6 +75,8 @@ def warnings(job: Job, memory: Memory) -> Iterator[str]:
         if axis not in ("dp", "world") and job.mesh.gpus > domain and not group.aligns(domain)
     ]:
         yield f"The {', '.join(uneven)} groups lie unevenly across NVLink domains; each is costed as the worst."
+    if domain < (whole := scenario.system.nvlink_gpus) and job.mesh.gpus % whole == 0 < job.mesh.gpus % domain:
+        yield f"The job uses {domain} GPUs of each NVLink domain. To use all, set cluster.gpus_per_domain = {whole}."
     if layout.cp_mode == "all-to-all" and model.heads // layout.tp % layout.cp:
         yield f"All-to-all CP pads a rank's {model.heads // layout.tp} heads to a multiple of cp = {layout.cp}."
     if layout.sharding == "fsdp" and layout.expert_split == "rows" and model.experts:

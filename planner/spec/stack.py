@@ -75,6 +75,7 @@ class Supports(Table):
     two_replica_counts: Flag
     pipelined_fsdp: Flag
     muon_with_fsdp: Flag
+    limits_of: Literal["", "megatron", "torchtitan"]
 
 
 class Switches(Table):

@@ -75,12 +75,22 @@ def to_fit(result: Result, limit_gib: float, layout: bool = True) -> list[Advice
     for step in range(MOST_STEPS):
         tried = list(_tried(result, now.result, now.changes, moves.smaller(now.result, limit_gib, layout)))
         if enough := [one for one in tried if one.result.memory.needed_gib <= limit_gib]:
-            return [max(enough, key=lambda one: one.gain)] if step else _distinct(enough)
+            return [_pared(result, max(enough, key=lambda one: one.gain), limit_gib)] if step else _distinct(enough)
         least = min(tried, key=lambda one: one.result.memory.needed_gib, default=now)
         if least.result.memory.needed_gib > (1 - WORTHWHILE) * now.result.memory.needed_gib:
             break
         now = least
     return [now] if now.result.fits and now.changes else []
+
+
+def _pared(first: Result, advice: Advice, limit_gib: float) -> Advice:
+    """The advice without the changes that later ones made needless, those that change rounding first."""
+    for key in sorted(advice.changes, key=lambda key: key not in NUMERICS):
+        rest = {other: value for other, value in advice.changes.items() if other != key}
+        for one in _tried(first, first, {}, [rest]):
+            if one.result.memory.needed_gib <= limit_gib and (key in NUMERICS or one.gain >= advice.gain):
+                advice = one
+    return advice
 
 
 def _tried(first: Result, now: Result, earlier: Changes, options: list[Changes]) -> Iterator[Advice]:
@@ -98,8 +108,11 @@ def _legal(scenario: Scenario, changes: Changes) -> tuple[Changes, Scenario] | N
     """The changes, with keys that they make illegal set back to their defaults, as few as will do."""
     layout = scenario.written["layout"]
     follow = [f"layout.{key}" for key in ("expert_shard", "dense_shard", "stage_layers", "schedule") if key in layout]
-    for resets in ([], *([key] for key in follow), follow[:2], follow):
-        whole = changes | {key: "auto" for key in resets if key not in changes}
+    ways: list[Changes] = [dict.fromkeys(keys, "auto") for keys in ([], *([key] for key in follow), follow[:2], follow)]
+    if "cluster.gpus" in changes:  # where the batch has no more sequences to spread, cut them
+        ways += [way | {"layout.cp": 2 * scenario.layout.cp} for way in ways]
+    for way in ways:
+        whole = changes | {key: value for key, value in way.items() if key not in changes}
         with suppress(ScenarioError):
             job = legal_job(changed(scenario, whole))
             return (whole, job.scenario) if is_supported(job) or not is_supported(legal_job(scenario)) else None

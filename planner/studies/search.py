@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from planner.mesh.rules import legal_job
 from planner.sim.result import Result
 from planner.sim.summary import simulate
 from planner.spec.errors import ScenarioError, either, nearest
@@ -14,6 +15,7 @@ from planner.studies import advice
 from planner.studies.layouts.explorer import Explorer
 from planner.studies.layouts.hunt import Hunt, Progress, needs, within
 from planner.studies.layouts.screen import Limits
+from planner.studies.support import is_supported
 
 MAX_TOP = 100
 CLOSE = 0.03  # about the mean regret on measured sweeps: the planner cannot order layouts that are closer
@@ -85,6 +87,11 @@ def search(
         hunt.fastest(leaner, min(budget * TRADE_SHARE, budget - hunt.spent))
     best = hunt.fastest(limits, budget - hunt.spent, top)
     closest = None if best else hunt.smallest(max(1, budget / 4))
+    if not best and not closest:
+        raise _nothing_legal(explorer)
+    own = simulate(explorer.own) if explorer.own else None
+    if closest and own and not explorer.pins and is_supported(legal_job(own.scenario)):
+        closest = min(closest, own, key=needs)
     if closest and within(closest, limits):
         best, closest = [closest], None
     return Search(
@@ -95,10 +102,10 @@ def search(
         best=best,
         tradeoff=_tradeoff(hunt, limits),
         unexplored=len(hunt.open(limits)) + bool(best and hunt.all.dropped_s < best[0].step.time_s),
-        own=simulate(explorer.own) if explorer.own else None,
+        own=own,
         closest=closest,
         fixes=list(_fixes(explorer, closest)) if closest else [],
-        notes=list(explorer.notes()),
+        notes=list(explorer.notes(best[0] if best else closest)),
     )
 
 
@@ -114,16 +121,18 @@ def _tradeoff(hunt: Hunt, limits: Limits) -> list[Result]:
 def _nothing_legal(explorer: Explorer) -> ScenarioError:
     scenario = explorer.scenario
     gpus, node, space = scenario.cluster.gpus, scenario.system.gpus_per_node, explorer.space(scenario.cluster.gpus)
+    pins = explorer.pins
     around = [count for step in range(-32, 33) if (count := (gpus // node + step) * node) > 0]
     working = nearest(gpus, filter(explorer.is_legal, around))
-    remedies = [f"cluster.gpus = {either(working)}"] * bool(working) + [
-        f"freeing {either(explorer.pins or [''])}"
-    ] * bool(explorer.pins)
+    remedies = [f"{words} {either(some)}" for words, some in (("cluster.gpus =", working), ("freeing", pins)) if some]
     if not any(space.shard_widths(branch) for branch in space.branches()) and space.refusal:
         return space.refusal
+    if not any(space.launches(b, shape) for b in space.branches() for shape in b.shapes) and space.barred:
+        return space.barred
     return ScenarioError(
         f"No layout of {scenario.model.name} is legal on cluster.gpus = {gpus} with training.global_batch = "
-        f"{scenario.training.global_batch}: gpus = tp·cp·dp·pp, and dp must divide the batch. "
+        f"{scenario.training.global_batch}: gpus = tp·cp·dp·pp, dp·micro_batch must divide the batch, "
+        f"tp the {scenario.model.heads} heads and ep the {scenario.model.experts} experts. "
         f"Try {either([*remedies, 'another batch'])}."
     )
 

@@ -11,7 +11,7 @@ from planner.mesh.mesh import min_gpus
 from planner.mesh.shards import ceil_div
 from planner.sim.result import Result
 from planner.sim.summary import DAY_S
-from planner.spec.errors import ScenarioError
+from planner.spec.errors import ScenarioError, either
 from planner.spec.loading import Source
 from planner.spec.model import divisors
 from planner.spec.scenario import FORMAT, MAX_GPUS, Scenario
@@ -33,6 +33,7 @@ class Sizing:
     optimizer_time_s: float | None
     result: Result | None  # on the fewest GPUs that fit and meet the targets
     smallest_mesh: int | None  # for the degrees of the scenario's own layout, or else of `smallest_fit`
+    mesh_degrees: dict[str, int]  # those that are over 1
     smallest_fit: Result | None
     cheapest: Result | None  # the fewest GPU-hours, with the targets met
     notes: list[str]
@@ -45,7 +46,10 @@ class Sizing:
         results = {key: getattr(self, key) for key in ("result", "smallest_fit", "cheapest")}
         return {
             "format": FORMAT,
-            **{key: getattr(self, key) for key in ("gpus", "days", "optimizer_time_s", "smallest_mesh", "notes")},
+            **{
+                key: getattr(self, key)
+                for key in ("gpus", "days", "optimizer_time_s", "smallest_mesh", "mesh_degrees", "notes")
+            },
             **{key: result and result.to_dict() for key, result in results.items()},
         }
 
@@ -69,6 +73,7 @@ class _Sizer:
     def __init__(self, explorer: Explorer) -> None:
         self.explorer, self.budget = explorer, explorer.scenario.search.budget
         self.counts, self.totals = _counts(explorer.scenario), explorer.tables.totals()
+        self.unsettled: set[int] = set()  # no layout was found on them, but their bounds leave room for one
 
     def _roundest(self, counts: Iterable[int]) -> Iterable[int]:
         """In each doubling, the legal count with most factors of two, which has the most layouts."""
@@ -78,13 +83,15 @@ class _Sizer:
 
     def _first(self, counts: Iterable[int], limits: Limits) -> Hunt | None:
         for count in counts:
-            if (hunt := self.explorer.hunt(count, limits)).any_within(limits, self.budget * PROBE_SHARE):
+            if (hunt := self.explorer.hunt(count, limits)).any_within(limits, self.budget * PROBE_SHARE, self.budget):
                 return hunt
+            if len(hunt.open(limits)):
+                self.unsettled.add(count)
         return None
 
     def fewest(self, limits: Limits, least: int = 0) -> Result | None:
         least = max(least, *(math.floor(total / limit) for total, limit in zip(self.totals, limits, strict=True)))
-        counts = [count for count in self.counts if count >= least]
+        counts, self.unsettled = [count for count in self.counts if count >= least], set()
         enough = self._first(self._roundest(counts), limits)
         if enough is None:
             return None
@@ -121,6 +128,9 @@ def size(
     )
     explorer = Explorer(source, overrides, progress, any_count=True)
     scenario, sizer = explorer.scenario, _Sizer(explorer)
+    if not any(map(explorer.is_legal, sizer.counts)):
+        remedy = f"Free {either(explorer.pins)}" if explorer.pins else "Try another training.global_batch"
+        raise ScenarioError(f"No layout of {scenario.model.name} is legal on any whole number of nodes. {remedy}.")
     fitting = Limits(explorer.memory_gib)
     targets = Limits(
         explorer.memory_gib, _step_limit_s(scenario, days) if days else math.inf, optimizer_time_s or math.inf
@@ -128,12 +138,13 @@ def size(
     result = smallest = sizer.fewest(fitting)
     if smallest and targets != fitting:
         result = sizer.fewest(targets, smallest.scenario.cluster.gpus)
-    notes = list(explorer.notes())
+    notes = list(explorer.notes(result))
+    if unsettled := sorted(n for n in sizer.unsettled if not result or n < result.scenario.cluster.gpus):
+        counts = either(f"{count:,}" for count in unsettled)
+        notes.insert(0, f"No layout was found on {counts} GPUs, but bounds do not rule one out; --budget tries more.")
     if result is None:
-        what = "meets the targets" if smallest else "fits"
-        batch, most = scenario.training.global_batch, max(sizer.counts, default=0)
-        reach = f"A batch of {batch:,} sequences spreads over at most {most:,} GPUs"
-        notes.insert(0, f"No GPU count {what}. {reach}, and each doubling up to there was ruled out.")
+        what, batch = "meets the targets" if smallest else "fits", scenario.training.global_batch
+        notes.insert(0, f"No GPU count {what}, in any doubling over which a batch of {batch:,} sequences can spread.")
     degrees = explorer.own_layout or (smallest and smallest.scenario.layout)
     return Sizing(
         scenario=scenario,
@@ -141,6 +152,7 @@ def size(
         optimizer_time_s=optimizer_time_s,
         result=result,
         smallest_mesh=min_gpus(degrees) if degrees else None,
+        mesh_degrees={a: getattr(degrees, a) for a in ("tp", "cp", "ep", "etp", "pp") if getattr(degrees, a, 1) > 1},
         smallest_fit=smallest,
         cheapest=result and sizer.cheapest(result, targets),
         notes=notes,

@@ -2,6 +2,8 @@
 
 from planner.mesh.rules import Job
 from planner.spec.scenario import RECOMPUTE_MODULES, Scenario
+from planner.studies import launch
+from planner.studies.launch_gaps import Gap
 from planner.workload.passes import Policy
 
 
@@ -31,6 +33,17 @@ def policies(scenario: Scenario) -> list[Policy]:
     return [policy for policy in every if runs_policy(scenario, policy)]
 
 
+def gaps(job: Job) -> list[Gap]:
+    """What the stack's framework cannot express, if its limits are known."""
+    framework = job.scenario.stack.supports.limits_of
+    return launch.gaps(job, framework) if framework else []
+
+
+def obstacles(job: Job) -> list[Gap]:
+    """The gaps that lie in the layout. The framework chooses `expert_split` for itself."""
+    return [gap for gap in gaps(job) if gap.key.startswith("layout.") and gap.key != "layout.expert_split"]
+
+
 def is_supported(job: Job) -> bool:
     scenario, size = job.scenario, job.mesh.size
     layout, supports = scenario.layout, scenario.stack.supports
@@ -41,4 +54,5 @@ def is_supported(job: Job) -> bool:
         and (layout.pp == 1 or layout.schedule in supports.schedule)
         and whole_rounds(layout.pp, layout.vpp, job.microbatches)
         and (alike or supports.two_replica_counts)
+        and not obstacles(job)
     )

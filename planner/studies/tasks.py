@@ -58,8 +58,8 @@ def version() -> str:
 def build() -> str:
     """The version, and a digest of the code and constants behind a result: a checkout changes under one version."""
     digest = hashlib.sha256()
-    code = sorted(Path(str(resources.files("planner"))).glob("*/*.py"), key=Path.as_posix)
+    code = sorted(Path(str(resources.files("planner"))).rglob("*.py"), key=Path.as_posix)
     data = map(catalog.data_path, (profiles.CURVES_FILE, profiles.CONSTANTS_FILE, INTERVALS_FILE))
-    for path in (*(path for path in code if path.parent.name not in ("views", "cli")), *data):
+    for path in (*(path for path in code if not {"views", "cli"} & set(path.parts[-3:-1])), *data):
         digest.update(path.read_text(encoding="utf-8").encode())
     return f"{version()}+{digest.hexdigest()[:8]}"

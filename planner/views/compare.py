@@ -8,6 +8,9 @@ from rich.table import Table
 from rich.text import Text
 
 from planner.studies.comparison import Alternative, Case, Comparison
+from planner.studies.layouts.explorer import CHOSEN
+from planner.studies.search import CLOSE
+from planner.views.layouts import described
 from planner.views.settings import key_names, value_text
 from planner.views.text import columns, data, figure, labelled, seconds
 
@@ -34,7 +37,7 @@ def compare_screen(found: Comparison, width: int) -> RenderableType:
     parts: list[RenderableType] = [Text(found.description, style="bold"), ""] if found.description else []
     for case in found.cases:
         for group in _groups(case, max(2, (width - LABEL_WIDTH) // COLUMN_WIDTH)):
-            parts += [_table(case, group), ""]
+            parts += [_table(case, group, found.search), ""]
         if remarks := list(_remarks(case, found.size)):
             parts += [labelled(remarks), ""]
     return Group(*parts, labelled(_notes(found)))
@@ -47,10 +50,13 @@ def _groups(case: Case, most: int) -> Iterator[list[Alternative]]:
         yield [first, *others[start : start + most - 1]]
 
 
-def _table(case: Case, group: list[Alternative]) -> Table:
+def _table(case: Case, group: list[Alternative], searched: bool) -> Table:
     table = columns("", *(f">{one.name}" for one in group))
     table.columns[0].header = case.name
-    keys = group[0].settings
+    keys = [key for key in group[0].settings if not (searched and key in CHOSEN)]
+    if searched:
+        layouts = ("\n".join(described(one.result)) if one.result else "-" for one in group)
+        table.add_row("Layout", *layouts, style="cyan")
     for key, name in zip(keys, key_names(keys), strict=True):
         table.add_row(name, *(_setting(one.settings[key]) for one in group), style="cyan")
     table.add_row("Fits", *map(_verdict, group))
@@ -96,6 +102,9 @@ def _interval(one: Alternative) -> str:
 
 
 def _remarks(case: Case, sized: bool) -> Iterator[tuple[str, str | Text]]:
+    rates = [one.ratios.get("tokens_per_s_per_gpu", 1) for one in case.alternatives]
+    if close := [one.name for one, rate in zip(case.alternatives, rates, strict=True) if 0 < abs(rate - 1) <= CLOSE]:
+        yield "Ties", f"{case.baseline} against {', '.join(close)}: too close in speed to call."
     for one in case.alternatives:
         if one.result is None:
             yield "Illegal", f"{one.name}: {one.error}"

@@ -98,7 +98,7 @@ def search_screen(found: "Search") -> RenderableType:
     return Group(*parts, "", labelled([*_verdicts(found), *notes]))
 
 
-def _targets(sizing: "Sizing") -> str:
+def targets(sizing: "Sizing") -> str:
     wishes = [f"fit with {sizing.scenario.search.headroom:.0%} headroom"]
     if sizing.days:
         wishes.append(f"train on {count(sizing.scenario.training.tokens or 0)} tokens in {sizing.days:g} days")
@@ -123,12 +123,13 @@ def size_screen(sizing: "Sizing") -> RenderableType:
         rows["Cost"] = lambda r: f"${figure(r.run.cost_usd if r.run else 0)}"
     table = columns("", "Smallest mesh", *results)
     mesh = {"GPUs": f"{sizing.smallest_mesh:,}" if sizing.smallest_mesh else "", "Memory": "not counted"}
+    mesh["Layout"] = " ".join(f"{axis}={degree}" for axis, degree in sizing.mesh_degrees.items())
     for label, cell in (rows | {"Layout": lambda r: "\n".join(described(r))}).items():
         table.add_row(Text(label, style="bold"), mesh.get(label, ""), *map(cell, results.values()))
     if sizing.gpus:
-        answer = Text.assemble((f"{sizing.gpus:,} GPUs", "bold green"), f" are the fewest that {_targets(sizing)}.")
+        answer = Text.assemble((f"{sizing.gpus:,} GPUs", "bold green"), f" are the fewest that {targets(sizing)}.")
     else:
-        answer = Text.assemble(("No GPU count", "bold red"), f" will {_targets(sizing)}.")
+        answer = Text.assemble(("No GPU count", "bold red"), f" will {targets(sizing)}.")
     notes = list(sizing.notes)
     if sizing.scenario.training.tokens:
         assumed = "" if "usd_per_gpu_hour" in sizing.scenario.written["cluster"] else " (assumed)"

@@ -40,7 +40,9 @@ def _letter(number: int) -> str:
 
 def mesh_screen(sides: dict[str, Side]) -> RenderableType:
     independent, shared = (plural(sides[kind].min_gpus, "GPU") for kind in TITLES)
-    other = f", against {shared} with a shared one" if sides["shared"].possible else "; no shared mesh has these degrees"
+    other = (
+        f", against {shared} with a shared one" if sides["shared"].possible else "; no shared mesh has these degrees"
+    )
     parts: list[RenderableType] = [Text(f"Smallest mesh: {independent} with independent meshes{other}.", "bold")]
     for kind, side in sides.items():
         on = f" on {plural(side.mesh.gpus, 'GPU')}" if side.mesh else ""

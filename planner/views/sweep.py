@@ -66,7 +66,7 @@ def sweep_summary(found: Sweep) -> RenderableType:
     if fitting:
         fastest = max(fitting, key=lambda row: row.figures["tokens_per_s_per_gpu"])
         cheapest = min(fitting, key=lambda row: row.figures["usd_per_billion_tokens"])
-        rows.append(("Fastest", f"{_point(fastest)}: {figure(fastest.figures['tokens_per_s_per_gpu'])} tokens/s/GPU"))
+        rows.append(("Best rate", f"{_point(fastest)}: {figure(fastest.figures['tokens_per_s_per_gpu'])} tokens/s/GPU"))
         if cheapest.figures["usd_per_billion_tokens"] < fastest.figures["usd_per_billion_tokens"]:
             cost = figure(cheapest.figures["usd_per_billion_tokens"])
             rows.append(("Cheapest", f"{_point(cheapest)}: ${cost} for a billion tokens"))

@@ -6,11 +6,13 @@ from dataclasses import replace
 from typing import Any
 
 from planner.mesh.rules import legal_job
+from planner.sim.result import Result
 from planner.spec.errors import ScenarioError, either, refuse
 from planner.spec.files import flattened
 from planner.spec.loading import Source, changed, read_scenario
 from planner.spec.scenario import Layout, Scenario
 from planner.spec.search import AXES, KEYS, VARIANTS
+from planner.studies import support
 from planner.studies.layouts import space as defaults
 from planner.studies.layouts.hunt import Hunt, Progress
 from planner.studies.layouts.screen import Limits, screen
@@ -44,6 +46,8 @@ class Explorer:
         progress: Progress | None,
         any_count: bool = False,
     ) -> None:
+        if any_count and "cluster.gpus" in (overrides or {}):
+            raise ScenarioError("cluster.gpus: `size` chooses it. Leave it out, or use `search` for a given count.")
         overrides = _as_pins(overrides or {}) | ({"cluster.gpus": 1} if any_count else {})
         given = changed(source, overrides) if isinstance(source, Scenario) else read_scenario(source, overrides)
         if asked := [key for key, value in given.simulation if value]:
@@ -66,7 +70,11 @@ class Explorer:
         space = self.space(gpus)
         return any(
             space.shard_widths(b)
-            and any(space.runs(b.pp, p, s.microbatches) for p in space.pipes(b.pp) for s in b.shapes)
+            and any(
+                space.runs(b.pp, p, s.microbatches) and space.launches(b, s)
+                for p in space.pipes(b.pp)
+                for s in b.shapes
+            )
             for b in space.branches()
         )
 
@@ -99,7 +107,13 @@ class Explorer:
         if self.pins:
             yield f"what {either(self.pins)} rules out"
 
-    def notes(self) -> Iterator[str]:
+    def notes(self, winner: Result | None) -> Iterator[str]:
+        if winner:
+            for axis, value in self.space(gpus := winner.scenario.cluster.gpus).unmet():
+                yield f"No legal layout on {gpus:,} GPUs has search.{axis} = {value}."
+            if switches := [gap.key for gap in support.gaps(legal_job(winner.scenario))]:
+                framework = self.scenario.stack.supports.limits_of
+                yield f"{framework} cannot express {either(switches)} as set here; `planner export` says what that costs."
         if self.replaced:
             keys = ", ".join(key.partition(".")[2] for key in self.replaced)
             yield f"The scenario's own {keys} did not bind the search. To pin one, set it under [search]."

@@ -79,8 +79,9 @@ class _Screen:
     def _pipes(self, b: Branch) -> Iterator[tuple[Pipe, list[Shape], Array]]:
         """Each pipeline with the shapes that it runs, less those whose ops alone take too long."""
         made: dict[tuple[object, ...], tuple[list[Shape], Array]] = {}
+        offered = [shape for shape in b.shapes if self.space.launches(b, shape)]
         for pipe in self.space.pipes(b.pp):
-            shapes = [shape for shape in b.shapes if self.space.runs(b.pp, pipe, shape.microbatches)]
+            shapes = [shape for shape in offered if self.space.runs(b.pp, pipe, shape.microbatches)]
             if shapes and (key := (self.tables.paired(b, pipe), *shapes)) not in made:
                 ops = np.array([self.tables.ops(self.space, b, shape, pipe) for shape in shapes])
                 quick = self.tables.least_passes_s(ops) * [s.microbatches / b.pp for s in shapes] <= self.limits.time_s

@@ -23,6 +23,8 @@ MOST_TP = 16
 MOST_VPP = 16
 LEAST_CP_TOKENS = 1024  # of a sequence, on one rank
 MOST_TOKENS = 2**18  # of a microbatch of several sequences, on one rank
+DEGREES = [f"layout.{key}" for key in ("tp", "etp", "pp", "cp", "mesh", "cp_mode", "sequence_parallel")]
+OUTER = ("tp", "etp", "ep", "pp", "cp", "vpp", "micro_batch", "sharding", "schedule")
 
 Settings = tuple[tuple[str, Any], ...]
 Widths = list[tuple[int, int | None]]
@@ -72,7 +74,9 @@ class Space:
             if not support.runs_policy(scenario, policy):
                 raise self._not_run("recompute", policy)
         self.shapes, self.pipes, self.runs = cache(self._shapes), cache(self._pipes), cache(self._runs)
-        self.refusal: ScenarioError | None = None
+        self.refusal: ScenarioError | None = None  # why some branch is not legal
+        self.barred: ScenarioError | None = None  # why the stack does not run some
+        self._launches: dict[tuple[object, ...], bool] = {}
 
     def _supported(self, axis: str) -> tuple[str, ...]:
         offered: tuple[str, ...] = getattr(self.scenario.stack.supports, axis)
@@ -144,6 +148,20 @@ class Space:
         whole = [cp for cp in cps if self.gpus % min_gpus(Layout.model_construct(cp=cp, **degrees)) == 0]
         return [tuple(shape for shape in shapes if shape.cp == cp) for cp in whole]
 
+    def unmet(self) -> Iterator[tuple[str, object]]:
+        """The user's choices that no layout has, whatever its shard widths."""
+        if not any(isinstance(getattr(self.search, axis), tuple) for axis in OUTER):
+            return
+        found: set[tuple[str, object]] = set()
+        for b in self.branches():
+            found.update(b.layout.items())
+            for shape, pipe in product(b.shapes, self.pipes(b.pp)):
+                if self.runs(b.pp, pipe, shape.microbatches):
+                    found.update(zip((*shape._fields, *pipe._fields), (*shape, *pipe), strict=True))
+        for axis in OUTER if found else ():
+            given = getattr(self.search, axis)
+            yield from ((axis, v) for v in (given if isinstance(given, tuple) else ()) if (axis, v) not in found)
+
     def check_size(self) -> None:
         """Counts every pair of shard widths with every schedule, so some of what it counts is not legal."""
         ways = cache(lambda ranks: len(divisors(ranks)))
@@ -173,6 +191,17 @@ class Space:
                 training=scenario.training.model_copy(update={"micro_batch": shape.micro_batch}),
             )
         )
+
+    def launches(self, branch: Branch, shape: Shape) -> bool:
+        """Whether the framework has these degrees. Its limits on widths and schedules are met layout by layout."""
+        if not self.scenario.stack.supports.limits_of:
+            return True
+        if (key := (*branch.layout.values(), shape.cp)) not in self._launches:
+            barred = [gap for gap in support.obstacles(self.job(branch, shape)) if gap.key in DEGREES]
+            self._launches[key] = not barred
+            for gap in barred[:1]:
+                self.barred = refuse(gap.key, gap.value, f"{self.scenario.stack.like} does not run it: {gap.reason}")
+        return self._launches[key]
 
     def shard_widths(self, branch: Branch) -> Widths:
         """The legal pairs of dense and expert shard widths, narrowest first. A dense model has no expert width."""

@@ -5,17 +5,13 @@ from planner.studies.size import Sizing
 from planner.views.figures import answer
 from planner.views.figures.compare import side_by_side
 from planner.views.figures.style import Panel, Table
-from planner.views.text import count, plural
+from planner.views.layouts import targets
+from planner.views.text import plural
 
 
 def verdict(sizing: Sizing) -> str:
-    wishes = [f"fit with {sizing.scenario.search.headroom:.0%} headroom"]
-    if sizing.days:
-        wishes.append(f"train on {count(sizing.scenario.training.tokens or 0)} tokens in {sizing.days:g} days")
-    if sizing.optimizer_time_s:
-        wishes.append(f"bring the optimizer step under {sizing.optimizer_time_s:g} s")
     start = f"{sizing.gpus:,} GPUs are the fewest that" if sizing.gpus else "No GPU count will"
-    return f"{start} {' and '.join(wishes)}"
+    return f"{start} {targets(sizing)}"
 
 
 def counts(sizing: Sizing) -> dict[str, Result]:
