@@ -113,7 +113,7 @@ class Explorer:
                 yield f"No legal layout on {gpus:,} GPUs has search.{axis} = {value}."
             if switches := [gap.key for gap in support.gaps(legal_job(winner.scenario))]:
                 framework = self.scenario.stack.supports.limits_of
-                yield f"{framework} cannot express {either(switches)} as set here; `planner export` says what that costs."
+                yield f"{framework} cannot express {either(switches)} as set here; `planner export` gives the cost."
         if self.replaced:
             keys = ", ".join(key.partition(".")[2] for key in self.replaced)
             yield f"The scenario's own {keys} did not bind the search. To pin one, set it under [search]."
