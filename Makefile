@@ -11,7 +11,7 @@ run: $(VENV)/.run
 	@$(VENV)/bin/planner run composer-2.5
 
 test: $(VENV)/.test
-	$(VENV)/bin/python -m pytest -q -m 'not thorough'
+	$(VENV)/bin/python -m pytest -q -m 'not thorough' --numprocesses 2 --dist loadfile
 
 # Every test of the pages, in Chromium. Here a missing browser is a failure, and not a reason to skip.
 browser: $(VENV)/.test

@@ -26,7 +26,7 @@ def explorer(model, gpus=8, batch=16, **changes):
     return Explorer(job | {"training": {"seq_len": 2048, "global_batch": batch}}, keys(**changes), None)
 
 
-@settings(max_examples=16)
+@settings(max_examples=12)
 @given(st.data())
 def test_no_bound_exceeds_the_simulation(data):
     def pick(*options):

@@ -201,3 +201,12 @@ def test_each_system_has_its_sources():
     for name in catalog.names("system"):
         assert {"rates", "memory_gib", "fabric"} <= planner.load(TABLE, {"cluster.system": name}).system.sources.keys()
         assert read_table(catalog.shipped("system")[name])["description"]
+
+
+def test_a_saved_scenario_moves_to_another_system_and_a_resolved_one_warns_that_it_does_not():
+    scenario, moved = planner.load("one-node"), {"cluster.system": "gb200"}
+    direct, saved, resolved = (
+        planner.simulate(planner.load(source, moved)) for source in ("one-node", scenario.to_file(), scenario.to_dict())
+    )
+    assert (saved.scenario.system, saved.warnings) == (direct.scenario.system, direct.warnings)
+    assert "[cluster] overrides gb200 with the NVLink domain, NIC and price of b300." in resolved.warnings

@@ -27,7 +27,7 @@ def _save(path: Path | None, result: planner.Result | None) -> None:
     import tomli_w
 
     if path and result:
-        write_text(path, tomli_w.dumps(result.scenario.to_dict()))
+        write_text(path, tomli_w.dumps(result.scenario.to_file()))
     if path:
         said = f"Wrote {path}. Next: planner run {path}" if result else f"There is no winner to write to {path}."
         console(stderr=True).print(said, soft_wrap=True)

@@ -10,7 +10,7 @@ import simpy
 
 from planner.sim import schedules
 from planner.sim.costs import Costs
-from planner.sim.engine import Process, Rank, Record, Tally, Task
+from planner.sim.engine import Process, Rank, Record, Span, Tally, Task
 from planner.sim.passes import Passes, Work
 from planner.sim.replay import Replays
 from planner.sim.schedules import Action, Pass
@@ -158,7 +158,10 @@ class Pipeline:
                     if 0 <= chunk - way <= last and not (letter := mail[flush, chunk, microbatch, way]).triggered:
                         yield from self._receive(rank, letter)
                 if replay is None:
+                    start = rank.env.now
                     yield from self.passes.run(rank, dp, work)
+                    if rank.record and pp > 1:
+                        rank.record.spans.append(Span("schedule", work.name, "compute", start, rank.env.now - start))
                 else:
                     yield from self.replays.traced(rank, replay) if self.replays and rank.record else rank.run(replay)
                 for (chunk, microbatch), way in ends:

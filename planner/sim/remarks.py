@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from planner.mesh.rules import Job, usual_split
 from planner.sim.result import Memory, Step
-from planner.spec import profiles
+from planner.spec import catalog, profiles
 from planner.spec.scenario import Scenario
 from planner.spec.stack import Stack
 from planner.workload.basics import BF16, ELEMENT_BYTES
 
 TIGHT = 0.95  # of capacity: closer than this, the memory estimate's own error decides
+TELLING = ("gpus_per_domain", "nic_gbps", "usd_per_gpu_hour")
 KERNELS = {
     "gemm": "dense GEMMs",
     "experts": "expert GEMMs",
@@ -85,7 +86,20 @@ def warnings(job: Job, memory: Memory) -> Iterator[str]:
             yield f"expert_shard = {width} does not divide the experts' rows. They are padded here; FSDP2 refuses to."
     if scenario.stack.like in ("megatron", "torchtitan", "automodel"):
         yield from _beyond_the_framework(job)
+    yield from _figures_of_another_system(scenario)
     yield from _without_effect(job)
+
+
+def _figures_of_another_system(scenario: Scenario) -> Iterator[str]:
+    """A resolved scenario holds its system's figures, which go on overriding when the system is changed."""
+    like, figures = scenario.system.like, {key: getattr(scenario.system, key) for key in TELLING}
+
+    def has_them(name: str) -> bool:
+        return figures.items() <= profiles.profile("system", name, "cluster.system", {}).items()
+
+    if like and figures.keys() <= scenario.written["cluster"].keys() and not has_them(like):
+        for name in [name for name in catalog.names("system") if has_them(name)][:1]:
+            yield f"[cluster] overrides {like} with the NVLink domain, NIC and price of {name}."
 
 
 def _beyond_the_framework(job: Job) -> Iterator[str]:

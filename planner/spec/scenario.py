@@ -163,3 +163,7 @@ class Scenario:
             **({"search": self.written["search"]} if self.written["search"] else {}),
         }
         return dict(plain(tree))
+
+    def to_file(self) -> dict[str, Any]:
+        """As `to_dict`, less the figures that are the system's own, so that the file can move to another system."""
+        return self.to_dict() | {"cluster": plain(self.written["cluster"] | self.cluster.model_dump())}

@@ -13,7 +13,7 @@ from planner.spec.scenario import FORMAT, MAX_GPUS, Scenario
 from planner.spec.values import check, whole
 from planner.studies import advice
 from planner.studies.layouts.explorer import Explorer
-from planner.studies.layouts.hunt import Hunt, Progress, needs, within
+from planner.studies.layouts.hunt import Progress, needs, within
 from planner.studies.layouts.screen import Limits
 from planner.studies.support import is_supported
 
@@ -90,17 +90,20 @@ def search(
     if not best and not closest:
         raise _nothing_legal(explorer)
     own = simulate(explorer.own) if explorer.own else None
-    if closest and own and not explorer.pins and is_supported(legal_job(own.scenario)):
-        closest = min(closest, own, key=needs)
+    results = list(hunt.results.values())
+    if own and not explorer.pins and is_supported(legal_job(own.scenario)):  # it may use keys that were not searched
+        closest = closest and min(closest, own, key=needs)
+        if best and within(own, limits) and own.step.time_s < best[0].step.time_s:
+            best, results = [own, *best][:top], [*results, own]
     if closest and within(closest, limits):
         best, closest = [closest], None
     return Search(
         scenario=scenario,
         limit_gib=limits.memory_gib,
         screened=hunt.all.screened,
-        results=list(hunt.results.values()),
+        results=results,
         best=best,
-        tradeoff=_tradeoff(hunt, limits),
+        tradeoff=_tradeoff(results, limits),
         unexplored=len(hunt.open(limits)) + bool(best and hunt.all.dropped_s < best[0].step.time_s),
         own=own,
         closest=closest,
@@ -109,10 +112,10 @@ def search(
     )
 
 
-def _tradeoff(hunt: Hunt, limits: Limits) -> list[Result]:
+def _tradeoff(results: list[Result], limits: Limits) -> list[Result]:
     """Each step saves at least a tenth of the memory."""
     front: list[Result] = []
-    for result in sorted(hunt.results.values(), key=lambda result: needs(result)[1::-1]):
+    for result in sorted(results, key=lambda result: needs(result)[1::-1]):
         if result.memory.needed_gib <= (0.9 * front[-1].memory.needed_gib if front else limits.memory_gib):
             front.append(result)
     return front

@@ -114,6 +114,24 @@ def test_an_illegal_combination_gives_the_commands_message_and_keeps_the_view(pa
     expect(page.locator("#card-memory .value")).to_have_text("Does not fit")
 
 
+@thorough
+def test_an_error_can_be_undone_or_mended_with_one_click(page, site, cli):
+    visit(page, site)
+    choose(page, "cluster.gpus", "128 △")
+    follow(page, "Back to it")
+    expect(control(page, "cluster.gpus")).to_have_text("512")
+    choose(page, "cluster.gpus", "1,024 △")
+    follow(page, "Set micro_batch = 2")
+    with redrawn(page):
+        control(page, "others").fill("training.seq_len=-1")
+        control(page, "others").press("Enter")
+    expect(page.locator("#problem")).to_contain_text("training.seq_len = -1")
+    follow(page, "Overview")
+    expect(page.locator("#problem")).to_have_count(0)
+    assert bars(page, "time") == times(run(cli, "composer-2.5", "cluster.gpus=1024", "training.micro_batch=2"))
+
+
+@thorough
 def test_an_address_restores_the_state_on_another_server(page, site, serve):
     visit(page, site + "?scenario=one-node")
     choose(page, "layout.ep", "1")
@@ -146,6 +164,7 @@ def test_the_back_button_undoes_a_change(page, site):
     expect(control(page, "training.recompute")).to_have_text("none")
 
 
+@thorough
 def test_a_bad_upload_gives_a_message_and_no_upload_names_a_file(page, site, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(CONFIG))
     visit(page, site + "?scenario=one-node")
@@ -171,9 +190,8 @@ def test_a_file_from_the_command_line_may_name_files(page, serve, cli, tmp_path)
         page.goto("about:blank")
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param("<script>alert(1)</script>", marks=thorough), "</script><img src=x onerror=alert(1)>"]
-)
+@thorough
+@pytest.mark.parametrize("name", ["<script>alert(1)</script>", "</script><img src=x onerror=alert(1)>"])
 def test_a_name_stays_text(page, site, tmp_path, name):
     visit(page, site)
     scenario = {"extends": "one-node", "model": {"name": name, "layers": 3}, "about": {"description": name}}

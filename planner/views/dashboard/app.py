@@ -45,7 +45,7 @@ def _layout() -> html.Div:
         sidebar += [html.H2(group), *(_field(key, label) for key, label in fields.items())]
     sidebar += [
         html.Div([html.Label("Any other keys", htmlFor=_id(controls.OTHERS)), others], className="field wide"),
-        html.P(f"{controls.CONFLICT} This value needs a second change.", className="small"),
+        html.P(f"In a menu, {controls.CONFLICT} marks a value that needs a second change.", className="small"),
     ]
     stores = [dcc.Store(id=name) for name in ("page", "shown", "ask", "reply")]
     return html.Div(
@@ -71,7 +71,10 @@ def _next(query: str, values: dict[str, Any], shown: dict[str, Any], files: Any,
             return state, ""
         # Against what was shown, not by what fired: Dash drops a request that a later one overtakes.
         moved = {name: value for name, value in values.items() if value not in (None, shown.get(name, value))}
-        return controls.moved(state, moved), ""
+        after = controls.moved(state, moved)
+        if controls.OTHERS in moved:  # no control could show or undo a value that cannot be read
+            after.read(offered)
+        return after, ""
     except ScenarioError as error:
         return state, str(error)
 

@@ -1,6 +1,7 @@
 """The main area for a state: the answer, and the panels of one tab."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -9,7 +10,8 @@ from planner.mesh.rules import legal_job
 from planner.sim.result import Result
 from planner.sim.summary import simulate
 from planner.spec.errors import ScenarioError, refuse
-from planner.views.dashboard.state import Offered, State
+from planner.studies.choices import repair
+from planner.views.dashboard.state import Offered, State, spelt
 from planner.views.figures.style import Panel
 from planner.views.figures.views import VIEWS, overview
 from planner.views.report.html import Headline, part
@@ -29,6 +31,7 @@ class Later(NamedTuple):
 @dataclass(frozen=True)
 class Page:
     problem: str
+    remedy: dict[str, str]  # words, and the address that applies them
     headline: Headline
     actions: dict[str, str]
     downloads: dict[str, str]
@@ -90,8 +93,17 @@ class Pages:
         actions |= {"Unpin": replace(state, baseline="").query} if state.baseline else {}
         downloads = {name: f"/download/{name.lower()}{shown.query}" for name in ("Scenario", "Report")}
         tabs = {tab: replace(state, view=tab.lower()).query for tab in TABS}
+        remedy = self._remedy(state) if good != state.job else {}
         panels, later = self._tab(state, shown, result, baseline)
-        return Page(problem, headline(result, baseline), actions, downloads, state.view, tabs, panels, later)
+        return Page(problem, remedy, headline(result, baseline), actions, downloads, state.view, tabs, panels, later)
+
+    def _remedy(self, state: State) -> dict[str, str]:
+        """What else would make the latest change legal."""
+        with suppress(ScenarioError):
+            if changes := repair(state.read(self.offered), next(reversed(list(state.changes)), "")):
+                words = ", ".join(f"{key.partition('.')[2]} = {spelt(value)}" for key, value in changes.items())
+                return {f"Set {words}": state.changed(changes).query}
+        return {}
 
     def _tab(
         self, state: State, shown: State, result: Result, baseline: Result | None

@@ -63,7 +63,7 @@ def download(site: Pages, state: State, what: str, version: str) -> tuple[str, s
     """A file's name and text. `what` is "scenario", "report" or a launch target."""
     result = site.result(state)
     if what == "scenario":
-        return "scenario.toml", tomli_w.dumps(result.scenario.to_dict())
+        return "scenario.toml", tomli_w.dumps(result.scenario.to_file())
     if what == "report":
         report = pages.run(result, advice_on(result), site.baseline(state))
         return "report.html", html.document(replace(report, command="dashboard"), version)

@@ -93,7 +93,8 @@ def _against(card: Card, result: Result, baseline: Result) -> Card:
     change = percent_change(value, base)
     trend = "" if change == "no change" else "good" if (value > base) == more_is_better else "bad"
     real = card.id == "memory" or (result.fits and baseline.fits)  # a speed that cannot be had is no better
-    return card._replace(change=change, trend=trend if real else "")
+    alike = card.id != "step" or result.step.tokens == baseline.step.tokens  # nor is a step that does less
+    return card._replace(change=change, trend=trend if real and alike else "")
 
 
 def advice(found: Sequence[Advice], links: Sequence[str] = ()) -> Panel:

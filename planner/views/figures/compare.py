@@ -133,8 +133,8 @@ def _table(case: Case, some: list[Alternative]) -> Table:
 
 
 def panels(case: Case, prefix: str) -> list[Panel]:
-    """A table has as many columns as there is room for, with the first repeated."""
-    first, *others = case.alternatives
+    """A table has as many columns as there is room for, with the baseline repeated."""
+    first, *others = sorted(case.alternatives, key=lambda one: one.name != case.baseline)
     results = {one.name: one.result for one in case.alternatives if one.result}
     tables = [_table(case, [first, *others[start : start + COLUMNS]]) for start in range(0, len(others) or 1, COLUMNS)]
     errors = " ".join(f"{one.name}: {one.error}" for one in case.alternatives if one.error)

@@ -138,7 +138,7 @@ def _replicas(where: Placement, title: str, name: Axis, across: int, down: int) 
     for start in range(0, mesh.gpus, down):
         end = min(start + down, mesh.gpus) - 1
         ends = [where.copy_of(name, rank) for rank in (start, end)]
-        numbers.append(seen.setdefault(ends[0][1], len(seen)))
+        numbers.append(seen.setdefault(ends[0][1 if mesh.size(name) > 1 else 0], len(seen)))
         named = (f"stage {stage}, " * (mesh.size("pp") > 1) + f"replica {replica:,}" for stage, replica in ends)
         words.append(f"GPUs {start:,} to {end:,}<br>{' to '.join(dict.fromkeys(named))}")
     rows, columns = ceil_div(min(column, mesh.gpus), down), ceil_div(mesh.gpus, column)
@@ -165,6 +165,8 @@ def replicas(result: Result, where: Placement) -> Panel:
     caption = (
         f"All {plural(racks, 'rack')}; a cell is {plural(nodes // rows, 'node')}, shaded by its first GPU. "
         "The full colour is a stage's first replica: the GPUs that share one copy of its state."
+        + " With one replica, the shades are the stages."
+        * (where.mesh.size("pp") > 1)
     )
     height = min(176, max(36, 17 * len(plots[0][0].trace["z"])))
     return Panel("replicas", "Replicas across the cluster", caption, _grid(plots, [height]))

@@ -63,7 +63,7 @@ def shard_widths(result: Result, steps: dict[int, OptimizerStep]) -> Panel:
     drawn = chart(traces, x, y | {"fixedrange": True}, 300, showlegend=True)
     caption = "The same GPUs at other widths; a narrow one may not fit in memory."
     if muon:
-        mark = note(f"published: {PUBLISHED_S} s", 0, log10(PUBLISHED_S), xref="paper", font={"color": MUTED})
+        mark = note(f"published for 1T: {PUBLISHED_S} s", 0, log10(PUBLISHED_S), xref="paper", font={"color": MUTED})
         drawn["layout"] |= {"shapes": [rule("y", PUBLISHED_S, MUTED)], "annotations": [mark]}
         caption += (
             f" Cursor gives {PUBLISHED_S} s for its 1T model, with no GPU count: a check, and not a fitted point."

@@ -75,6 +75,10 @@ def _verdict(found: Search) -> str:
     ]
     if found.too_close:
         words.append(f"The first {found.too_close + 1} are too close to call: time them on the cluster.")
+    if found.best and (own := found.own):
+        words.append(
+            f"The scenario's own layout {f'takes {seconds(own.step.time_s)}' if own.fits else 'does not fit'}."
+        )
     if found.unexplored:
         words.append(
             f"Bounds do not rule out {plural(found.unexplored, 'other')}; a larger search.budget simulates more."
