@@ -39,7 +39,7 @@ def main() -> None:
     found, search_s, search_mb = command("search", "composer-2.5")
     _, size_s, size_mb = command("size", "composer-2.5")
     _, days_s, days_mb = command("size", "composer-2.5", "--tokens", "1T", "--days", "30")
-    longer, _, _ = command("search", "composer-2.5", "--budget", "800")
+    longer, _, _ = command("search", "composer-2.5", "--budget", "600")
     gain = found["best"][0]["step"]["time_s"] / longer["best"][0]["step"]["time_s"] - 1
     theirs = float(subprocess.check_output([sys.argv[1], Path(__file__).with_name("llm_analysis_rate.py")]))
     ours = screened_per_s()

@@ -1,15 +1,18 @@
 """The planner's own speed and memory against their targets. Run with `make bench` on an idle machine."""
 
+import compileall
 import os
 import platform
 import statistics
 import subprocess
 import sys
 import time
+import timeit
 
 import planner
 from planner.studies.runs import read_runs
 
+LOOP = "sum(i * i for i in range(10**6))"  # says how fast the machine is just now
 MILLION = {"cluster.gpus": 2**20, "training.global_batch": 2**21}
 
 
@@ -40,6 +43,7 @@ def cold(overrides: dict[str, int]) -> tuple[float, float]:
 
 
 def main() -> None:
+    compileall.compile_dir(planner.__path__[0], quiet=1)  # as pip does for a wheel
     (cold_s, cold_mb), (million_s, million_mb) = cold({}), cold(MILLION)  # first, while this process is still small
     composer_s = warm_s(planner.load("composer-2.5"), 21)
     scenarios = [run.scenario for run in read_runs()]
@@ -60,6 +64,7 @@ def main() -> None:
         ("10 times the microbatches: median ratio", statistics.median(ratios), 2),
     ]
     print(f"Python {platform.python_version()} on {platform.machine()}, {os.cpu_count()} cores")
+    print(f"A plain loop over a million squares: {1000 * min(timeit.repeat(LOOP, number=1)):.0f} ms")
     for name, value, target in rows:
         print(f"{name:<46}{value:>8.2f}  target {target:<5}{'' if value <= target else 'MISSED'}")
     over = sum(ratio > 2 for ratio in ratios)

@@ -15,12 +15,10 @@ from planner.cli.report import ReportFile, check_report, write_report
 from planner.spec.errors import ScenarioError
 from planner.spec.files import check_writable, write_text
 from planner.spec.loading import parse_settings
-from planner.studies.compare import compare as run_comparison
 from planner.studies.grid import parse_over
 from planner.studies.journal import PATTERN, Journal, read_sweep
 from planner.studies.sweep import Plan
 from planner.studies.sweep_result import Sweep
-from planner.views.compare import compare_screen
 from planner.views.sweep import sweep_csv, sweep_screen, sweep_summary
 from planner.views.text import console, plural
 
@@ -123,6 +121,9 @@ def compare(
     Example: planner compare composer-2.5 --over cluster.system=b300,gb300
     A shipped study: planner compare base-models
     """
+    from planner.studies.compare import compare as run_comparison
+    from planner.views.compare import compare_screen
+
     axes, overrides = parse_over(over or ()), parse_settings(settings or ())
     check_report(report, force)
     with _bar("Comparing") as advance:

@@ -85,22 +85,26 @@ class Sharing:
         return max(0.1, 1 - self.taken[gpu])
 
     def _reshare(self, changed: Flow, sms: float) -> None:
-        loads = tuple(flow.load for flow in self.transfers)
-        if len(loads) > 1 and loads not in self._speeds:
-            self._speeds[loads] = fair_speeds(loads)
-        for flow, speed in zip(self.transfers, self._speeds[loads] if len(loads) > 1 else (1.0,), strict=False):
-            if speed != flow.speed:
-                self._retime(flow, speed)
+        flows = self.transfers
+        if len(flows) > 1:
+            loads = tuple([flow.load for flow in flows])
+            speeds = self._speeds.get(loads) or self._speeds.setdefault(loads, fair_speeds(loads))
+            for flow, speed in zip(flows, speeds, strict=True):
+                if speed != flow.speed:
+                    self._retime(flow, speed)
+        elif flows and flows[0].speed != 1:
+            self._retime(flows[0], 1.0)
         for gpu in changed.gpus if sms else ():
             self.taken[gpu] += sms
             if gpu in self.kernels:
                 self._retime(self.kernels[gpu], self._free_sms(gpu))
 
     def _retime(self, flow: Flow, speed: float) -> None:
-        now = self.now
-        flow.left = max(0.0, flow.left - (now - flow.since) * flow.speed)
-        flow.speed, flow.since = speed, now
-        flow.timer = self.env.timeout(now - self.env.now + flow.left / speed, flow)
+        clock = self.env.now
+        now = clock if clock > self.resumes else self.resumes
+        left = flow.left - (now - flow.since) * flow.speed
+        flow.left, flow.speed, flow.since = left if left > 0 else 0.0, speed, now
+        flow.timer = simpy.Timeout(self.env, now - clock + flow.left / speed, flow)
         flow.timer.callbacks.append(self._finish)
 
     def _finish(self, timer: simpy.Event) -> None:

@@ -67,7 +67,7 @@ class Search(Table):
     expert_split: Any = None
     reshard_after_forward: Any = None
     headroom: Annotated[float, real(0, 0.9)] = 0.1
-    budget: Annotated[int, whole(1, MAX_BUDGET)] = 80
+    budget: Annotated[int, whole(1, MAX_BUDGET)] = 60
 
     @field_validator(*AXES)
     @classmethod

@@ -102,7 +102,10 @@ class _Sizer:
         gpus = best.scenario.cluster.gpus
         for count in self._roundest(count for count in self.counts if gpus < count <= gpus << CHEAPER_DOUBLINGS):
             cheaper = limits._replace(time_s=min(limits.time_s, best.step.time_s * best.scenario.cluster.gpus / count))
-            best = [*self.explorer.hunt(count, cheaper).fastest(cheaper, self.budget * FINAL_SHARE), best][0]
+            found = self.explorer.hunt(count, cheaper).fastest(cheaper, self.budget * FINAL_SHARE)
+            if not found and count >= 2 * best.scenario.cluster.gpus:
+                break
+            best = [*found, best][0]
         return best
 
 
