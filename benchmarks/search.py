@@ -15,7 +15,7 @@ from planner.studies.layouts.screen import Limits
 
 
 def command(*words: str) -> tuple[dict, float, float]:
-    """The answer, the seconds and the peak megabytes of a whole command."""
+    """The answer, the seconds and the peak megabytes (of its largest process) of a whole command."""
     start = time.perf_counter()
     process = subprocess.Popen([sys.executable, "-m", "planner", *words, "--json"], stdout=subprocess.PIPE)
     answer = process.stdout.read()
@@ -34,13 +34,13 @@ def screened_per_s() -> float:
 
 
 def main() -> None:
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     found, search_s, search_mb = command("search", "composer-2.5")
     _, size_s, size_mb = command("size", "composer-2.5")
     _, days_s, days_mb = command("size", "composer-2.5", "--tokens", "1T", "--days", "30")
     longer, _, _ = command("search", "composer-2.5", "--budget", "600")
     gain = found["best"][0]["step"]["time_s"] / longer["best"][0]["step"]["time_s"] - 1
+    if hasattr(os, "sched_setaffinity"):  # the two rates are for one core
+        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     theirs = float(subprocess.check_output([sys.argv[1], Path(__file__).with_name("llm_analysis_rate.py")]))
     ours = screened_per_s()
     print(f"{'layouts screened a second':<46}{ours:>10,.0f}  target 50,000 {'' if ours >= 50_000 else 'MISSED'}")

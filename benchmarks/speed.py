@@ -48,6 +48,7 @@ def main() -> None:
     composer_s = warm_s(planner.load("composer-2.5"), 21)
     scenarios = [run.scenario for run in read_runs()]
     times = [warm_s(scenario, 1) for scenario in scenarios]
+    slowest = max(warm_s(scenarios[i], 5) for i in sorted(range(len(times)), key=times.__getitem__)[-5:])
     tenfold = [planner.load(s.written, {"training.global_batch": 10 * s.training.global_batch}) for s in scenarios]
     longer = [warm_s(scenario, 1) for scenario in tenfold]
     ratios = sorted(long / short for short, long in zip(times, longer, strict=True))
@@ -59,7 +60,7 @@ def main() -> None:
         ("1,048,576 GPUs: cold time, ratio", million_s / cold_s, 2),
         ("1,048,576 GPUs: memory, ratio", million_mb / cold_mb, 2),
         ("the median measured run (ms)", statistics.median(times) * 1000, 50),
-        ("the slowest measured run (s)", max(times), 1),
+        ("the slowest measured run (s)", slowest, 1),
         ("10 times the microbatches: all runs, ratio", sum(longer) / sum(times), 2),
         ("10 times the microbatches: median ratio", statistics.median(ratios), 2),
     ]

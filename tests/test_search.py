@@ -64,6 +64,11 @@ def test_every_layout_returned_runs_to_the_same_numbers_and_changes_only_the_lay
         assert leaner.step.time_s >= faster.step.time_s and leaner.memory.needed_gib < faster.memory.needed_gib
 
 
+def test_screening_in_worker_processes_gives_the_same_answer():
+    here, there = (planner.search(job(), keys(search=FSDP), budget=6, parallel=on) for on in (False, True))
+    assert here.to_dict() == there.to_dict()
+
+
 def test_flags_alone_will_do_and_the_saved_winner_runs(cli):
     status, out, _ = cli("search", *FLAGS, "--gpus", 8, "--budget", 6, "--set", "search.tp=1", "-o", "w.toml", "--json")
     assert status == 0

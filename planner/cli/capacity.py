@@ -51,7 +51,7 @@ def search(
         check_writable(output, ".toml", force)
     check_report(report, force)
     with progress() as say:
-        found = planner.search(asked.source, _overrides(asked, budget), top=top, progress=say)
+        found = planner.search(asked.source, _overrides(asked, budget), top=top, progress=say, parallel=True)
     answer(as_json, found.to_dict(), lambda: search_screen(found))
     _save(output, found.best[0] if found.best else None)
     write_report(report, "search", found)

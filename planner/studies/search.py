@@ -66,10 +66,12 @@ def search(
     top: int = 5,
     budget: int | None = None,
     progress: Progress | None = None,
+    parallel: bool = False,
 ) -> Search:
     """Choose `[layout]`, `micro_batch` and `recompute`, within the pins and limits of `[search]`.
 
     An override of one of those keys pins it. `budget` overrides `search.budget`. `progress` is given lines of text.
+    `parallel` screens in worker processes, for the same answer.
     """
     top = check("top", top, whole(1, MAX_TOP))
     explorer = Explorer(
@@ -77,7 +79,7 @@ def search(
     )
     scenario, limits = explorer.scenario, Limits(explorer.memory_gib)
     budget, gpus = scenario.search.budget, scenario.cluster.gpus
-    hunt = explorer.hunt(gpus, limits, near=True)
+    hunt = explorer.hunt(gpus, limits, near=True, parallel=parallel)
     if not hunt.all.screened:
         raise _nothing_legal(explorer)
     if not hunt.fastest(limits, budget * (1 - TRADE_SHARE * len(LEANER)), top):

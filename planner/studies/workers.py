@@ -15,15 +15,20 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def each(function: Callable[[A], B], inputs: Sequence[A]) -> Iterator[B]:
-    """The results in order. Only this process answers Ctrl-C, and it drops the work that has not begun."""
-    if len(inputs) <= FEW or cores() == 1:
+def each(function: Callable[[A], B], inputs: Sequence[A], heavy: bool = False) -> Iterator[B]:
+    """The results in order. Only this process answers Ctrl-C, and it drops the work that has not begun.
+
+    `heavy` inputs are worth handing out however few they are.
+    """
+    if len(inputs) <= (1 if heavy else FEW) or cores() == 1:
         yield from map(function, inputs)
         return
     pool = ProcessPoolExecutor(
-        min(cores(), len(inputs) // 4), initializer=signal.signal, initargs=(signal.SIGINT, signal.SIG_IGN)
+        min(cores(), len(inputs) // (1 if heavy else 4)),
+        initializer=signal.signal,
+        initargs=(signal.SIGINT, signal.SIG_IGN),
     )
     try:
-        yield from pool.map(function, inputs, chunksize=2)
+        yield from pool.map(function, inputs, chunksize=1 if heavy else 2)
     finally:
         pool.shutdown(cancel_futures=True)

@@ -78,12 +78,12 @@ class Explorer:
             for b in space.branches()
         )
 
-    def hunt(self, gpus: int, limits: Limits, near: bool = False) -> Hunt:
+    def hunt(self, gpus: int, limits: Limits, near: bool = False, parallel: bool = False) -> Hunt:
         space = self.space(gpus)
         space.check_size()
         self.progress(f"{gpus:,} GPUs: screening")
         scenario = changed(self.scenario, {"cluster.gpus": gpus})
-        return Hunt(scenario, screen(space, self.tables, limits, near), self.progress)
+        return Hunt(scenario, screen(space, self.tables, limits, near, parallel), self.progress)
 
     @property
     def pins(self) -> list[str]:

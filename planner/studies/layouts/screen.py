@@ -3,15 +3,18 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from planner.spec.scenario import Scenario
 from planner.studies.layouts.bounds import Grid
 from planner.studies.layouts.loads import Array
 from planner.studies.layouts.space import Branch, Pipe, Shape, Space, Widths
 from planner.studies.layouts.tables import Tables
+from planner.studies.workers import each
 
 # Layouts of one family differ only in the last two.
 AXES = (
@@ -42,15 +45,31 @@ class Candidates:
     bounds: Array
     screened: int
     dropped_s: float  # the least time bound of those that there was no room to keep
+    most_gib: float  # that a memory bound could be
 
     def settings(self, index: int) -> dict[str, Any]:
         values = {axis: self.values[axis][code] for axis, code in zip(AXES, self.codes[:, index], strict=True)}
         return dict(values.pop("variant")) | {axis: value for axis, value in values.items() if value is not None}
 
 
-def screen(space: Space, tables: Tables, limits: Limits, near: bool = False) -> Candidates:
-    """The layouts whose bounds are within the limits and, with `near`, those that need the least memory."""
-    return _Screen(space, tables, limits, near).candidates()
+def screen(space: Space, tables: Tables, limits: Limits, near: bool = False, parallel: bool = False) -> Candidates:
+    """The layouts whose bounds are within the limits and, with `near`, those that need the least memory.
+
+    Each TP degree has ops of its own, so it is screened apart, and the answer is the same on any number of cores.
+    """
+    whole, tps = _Screen(space, tables, limits, near), list(dict.fromkeys(b.tp for b in space.branches()))
+    if parallel:
+        parts = each(partial(_screen_afresh, space.scenario, limits, near), tps, heavy=True)
+    else:
+        parts = (_Screen(space, tables, limits, near).of_degree(tp) for tp in tps)
+    for part in parts:
+        whole.add(part)
+    return whole.candidates()
+
+
+def _screen_afresh(scenario: Scenario, limits: Limits, near: bool, tp: int) -> Candidates:
+    space = Space(scenario)
+    return _Screen(space, Tables(space), limits, near).of_degree(tp)
 
 
 class _Screen:
@@ -62,8 +81,20 @@ class _Screen:
         self.screened, self.dropped_s = 0, math.inf
 
     def candidates(self) -> Candidates:
+        values = {axis: list(places) for axis, places in self.places.items()}
+        return Candidates(values, *self._thinned(), self.screened, self.dropped_s, self.most_gib)
+
+    def add(self, part: Candidates) -> None:
+        self.screened, self.dropped_s = self.screened + part.screened, min(self.dropped_s, part.dropped_s)
+        self.most_gib = min(self.most_gib, part.most_gib)
+        if part.codes.size:
+            places = [self._codes((axis,), [(value,) for value in part.values[axis]])[0] for axis in AXES]
+            codes = [place.astype(np.int16)[row] for place, row in zip(places, part.codes, strict=True)]
+            self.found.append((np.array(codes), part.bounds))
+
+    def of_degree(self, tp: int) -> Candidates:
         space, tables = self.space, self.tables
-        branches = [(b, pairs) for b in space.branches() if (pairs := space.shard_widths(b))]
+        branches = [(b, pairs) for b in space.branches() if b.tp == tp and (pairs := space.shard_widths(b))]
         states = [tables.least_state_gib(space, b, pairs[-1]) for b, pairs in branches]
         size = 0
         for state, (b, pairs) in sorted(zip(states, branches, strict=True), key=lambda branch: branch[0]):
@@ -73,8 +104,7 @@ class _Screen:
                 size += self._grid(b, pairs, pipe, shapes, ops)
             if size > BANDS * KEPT:
                 self.found, size = [self._thinned()], 0
-        values = {axis: list(places) for axis, places in self.places.items()}
-        return Candidates(values, *self._thinned(), self.screened, self.dropped_s)
+        return self.candidates()
 
     def _pipes(self, b: Branch) -> Iterator[tuple[Pipe, list[Shape], Array]]:
         """Each pipeline with the shapes that it runs, less those whose ops alone take too long."""
