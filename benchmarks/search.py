@@ -34,7 +34,8 @@ def screened_per_s() -> float:
 
 
 def main() -> None:
-    found, search_s, search_mb = command("search", "composer-2.5")
+    searches = sorted((command("search", "composer-2.5") for _ in range(3)), key=lambda run: run[1])
+    found, search_s, search_mb = searches[1]
     _, size_s, size_mb = command("size", "composer-2.5")
     _, days_s, days_mb = command("size", "composer-2.5", "--tokens", "1T", "--days", "30")
     longer, _, _ = command("search", "composer-2.5", "--budget", "600")
@@ -43,10 +44,11 @@ def main() -> None:
         os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     theirs = float(subprocess.check_output([sys.argv[1], Path(__file__).with_name("llm_analysis_rate.py")]))
     ours = screened_per_s()
+    print(f"three searches: {', '.join(f'{seconds:.1f} s' for _, seconds, _ in searches)}")
     print(f"{'layouts screened a second':<46}{ours:>10,.0f}  target 50,000 {'' if ours >= 50_000 else 'MISSED'}")
     print(f"{'llm-analysis, layouts a second':<46}{theirs:>10,.0f}")
     for name, value, target in (
-        (f"search, {found['screened']:,} layouts screened (s)", search_s, 15),
+        (f"search, {found['screened']:,} layouts screened: median (s)", search_s, 15),
         ("size (s)", size_s, 45),
         ("size, with a deadline (s)", days_s, 45),
         ("the most memory of those (MB)", max(search_mb, size_mb, days_mb), 1000),

@@ -26,6 +26,11 @@ def warm_s(scenario: planner.Scenario, repeats: int) -> float:
     return statistics.median(times)
 
 
+def best_s(scenario: planner.Scenario) -> float:
+    """The best of five, since the slowest of many single timings mostly measures the machine's worst moment."""
+    return min(warm_s(scenario, 1) for _ in range(5))
+
+
 def cold(overrides: dict[str, int]) -> tuple[float, float]:
     """The median seconds and peak megabytes of the whole command, each time in a new process."""
     settings = [word for key, value in overrides.items() for word in ("--set", f"{key}={value}")]
@@ -48,7 +53,7 @@ def main() -> None:
     composer_s = warm_s(planner.load("composer-2.5"), 21)
     scenarios = [run.scenario for run in read_runs()]
     times = [warm_s(scenario, 1) for scenario in scenarios]
-    slowest = max(warm_s(scenarios[i], 5) for i in sorted(range(len(times)), key=times.__getitem__)[-5:])
+    slowest = max(best_s(scenarios[i]) for i in sorted(range(len(times)), key=times.__getitem__)[-8:])
     tenfold = [planner.load(s.written, {"training.global_batch": 10 * s.training.global_batch}) for s in scenarios]
     longer = [warm_s(scenario, 1) for scenario in tenfold]
     ratios = sorted(long / short for short, long in zip(times, longer, strict=True))

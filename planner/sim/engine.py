@@ -63,31 +63,31 @@ class Stream:
         self.queue: deque[tuple[Task, simpy.Event | None, simpy.Event]] = deque()
         self.flow: simpy.Event | None = None
         self.takes_sms = False
-        self._wake: simpy.Event | None = None
-        rank.env.process(self._serve())
 
     def push(self, task: Task, after: simpy.Event | None, done: simpy.Event) -> simpy.Event:
         self.queue.append((task, after, done))
         self.takes_sms |= task.sms > 0
-        if self._wake is not None:
-            self._wake.succeed()
-            self._wake = None
+        if len(self.queue) == 1:
+            self._start()
         return done
 
-    def _serve(self) -> Process:
-        while True:
-            if not self.queue:
-                self._wake = self.rank.env.event()
-                yield self._wake
-            task, after, done = self.queue[0]
-            if after is not None and not after.triggered:
-                yield after
+    def _start(self, _: simpy.Event | None = None) -> None:
+        """Callbacks, since a process would cost one more event for each task to wake it."""
+        task, after, _ = self.queue[0]
+        if after is not None and not after.triggered:
+            after.callbacks.append(self._start)
+        else:
             self.flow = self.rank.begin(task, self.name)
-            seconds = yield self.flow
-            self.rank.note(task, self.name, seconds)
-            self.flow = None
-            self.queue.popleft()
-            done.succeed(seconds)
+            self.flow.callbacks.append(self._end)
+
+    def _end(self, flow: simpy.Event) -> None:
+        task, _, done = self.queue.popleft()
+        seconds: float = flow.value  # type: ignore[assignment]
+        self.rank.note(task, self.name, seconds)
+        self.flow = None
+        done.succeed(seconds)
+        if self.queue:
+            self._start()
 
 
 class Rank:
@@ -113,7 +113,10 @@ class Rank:
 
     def rivals(self, task: Task) -> bool:
         """Whether a side stream has work that could slow a task."""
-        return any(s.queue and (task.load or s.takes_sms) for s in self.streams.values())
+        for stream in self.streams.values():  # noqa: SIM110  (the hottest test of a simulation)
+            if stream.queue and (task.load or stream.takes_sms):
+                return True
+        return False
 
     def run(self, task: Task) -> Process:
         """Run a task on the compute stream, once the host has launched enough of it."""

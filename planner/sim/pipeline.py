@@ -143,20 +143,19 @@ class Pipeline:
         last, pp = len(self.chunks) - 1, self.layout.pp
         done: dict[tuple[int, int], int] = defaultdict(int)
 
-        def count(kind: int, step: Pass | None) -> tuple[int, bool, bool] | None:
-            if step is None:
-                return None
+        def count(kind: int, step: Pass) -> tuple[int, bool, bool]:
             passes = done[kind, step.chunk] = done[kind, step.chunk] + 1
             return step.chunk, passes == 1, passes == each
 
         for flush in range(flushes):
             for forward, backward, weights, split in actions:
-                key = count(0, forward), count(1, backward), count(2, None if split else backward or weights)
+                made = None if split else backward or weights
+                key = forward and count(0, forward), backward and count(1, backward), made and count(2, made)
                 work, replay = self._works.get(key) or self._work(*key)
-                ends = [(step, way) for step, way in ((forward, 1), (backward, -1)) if step]
-                for (chunk, microbatch), way in ends:
-                    if 0 <= chunk - way <= last and not (letter := mail[flush, chunk, microbatch, way]).triggered:
-                        yield from self._receive(rank, letter)
+                if forward and forward.chunk and not (letter := mail[flush, forward, 1]).triggered:
+                    yield from self._receive(rank, letter)
+                if backward and backward.chunk < last and not (letter := mail[flush, backward, -1]).triggered:
+                    yield from self._receive(rank, letter)
                 if replay is None:
                     start = rank.env.now
                     yield from self.passes.run(rank, dp, work)
@@ -164,10 +163,10 @@ class Pipeline:
                         rank.record.spans.append(Span("schedule", work.name, "compute", start, rank.env.now - start))
                 else:
                     yield from self.replays.traced(rank, replay) if self.replays and rank.record else rank.run(replay)
-                for (chunk, microbatch), way in ends:
-                    if 0 <= chunk + way <= last:
-                        send = self._send(rank.stage, schedules.stage_of(self.schedule, chunk + way, microbatch, pp))
-                        letter = mail[flush, chunk + way, microbatch, way]
+                for step, way in ((forward, 1), (backward, -1)):
+                    if step and 0 <= (chunk := step.chunk + way) <= last:
+                        send = self._send(rank.stage, schedules.stage_of(self.schedule, chunk, step.microbatch, pp))
+                        letter = mail[flush, (chunk, step.microbatch), way]
                         if self.schedule == "1f1b" and not self.paired:  # plain 1F1B exchanges between its passes
                             start = rank.env.now
                             yield from rank.run(send)
