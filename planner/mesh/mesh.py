@@ -8,7 +8,7 @@ from typing import Literal, Self
 from planner.mesh.groups import Group
 from planner.spec.errors import ScenarioError, either, nearest, refuse
 from planner.spec.model import divisors
-from planner.spec.scenario import Layout
+from planner.spec.scenario import MESH_DEGREES, Layout, split_by
 
 Axis = Literal[
     "tp", "cp", "dp", "pp", "ep", "etp", "dense_shard", "dense_replicas", "expert_shard", "expert_replicas", "world"
@@ -70,9 +70,7 @@ def check_gpus(layout: Layout, gpus: int, workable: Iterable[int] = ()) -> None:
         raise refuse("layout.etp", layout.etp, rule, nearest(layout.etp, divisors(layout.tp * layout.cp)))
     least = min_gpus(layout)
     if gpus % least:
-        degrees = ", ".join(
-            f"{a}={getattr(layout, a)}" for a in ("tp", "cp", "ep", "etp", "pp") if getattr(layout, a) > 1
-        )
+        degrees = ", ".join(f"{axis}={degree}" for axis, degree in split_by(dict(layout), MESH_DEGREES).items())
         rule = f"must be a multiple of {least}, the smallest {layout.mesh} mesh for {degrees}"
         below = gpus // least * least
         raise refuse("cluster.gpus", gpus, rule, nearest(gpus, workable) or [n for n in (below, below + least) if n])

@@ -31,6 +31,7 @@ class Update:
         self.stored = sum(unit.stored for unit in self.units)
         self.adamw = max(0.0, self.stored - sum(task.elements for task in self.tasks))
         self.master, self.moment = traffic.master, DTYPE_BYTES[self.settings.state_dtype]
+        self.master_copy = self.master if self.master > BF16 else 0  # without FSDP, beside the BF16 weights
         self.grad = self.master if self.fsdp else traffic.grad
         # What each pass reads and writes for one element.
         self.adamw_bytes = self.grad + 2 * self.master + 4 * self.moment
@@ -42,7 +43,7 @@ class Update:
         if self.fsdp:
             return ("weights", sum(unit.stored for unit in joined(held)) * self.master), ("optimizer", moments)
         whole = sum(unit.padded for unit in joined(held))
-        master = self.stored * self.master if self.master > BF16 else 0
+        master = self.stored * self.master_copy
         return ("weights", whole * BF16), ("gradients", whole * self.grad), ("optimizer", master + moments)
 
     def uneven_bytes(self) -> float:
@@ -52,7 +53,7 @@ class Update:
             return 0.0
         ranks = {False: job.mesh.size("dense_shard"), True: job.mesh.size("expert_shard")}
         extra = sum(task.owned * ranks[task.matrix.routed] * task.matrix.shard - task.elements for task in self.tasks)
-        return max(0.0, extra) * (self.moment + self.master * (self.master > BF16))
+        return max(0.0, extra) * (self.moment + self.master_copy)
 
     def _sweep(self, name: str, size: float) -> Task:
         return Task(name, ACCOUNT, self.costs.kernels.sweep_s(size))

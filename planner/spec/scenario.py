@@ -1,5 +1,6 @@
 """A scenario: one model, on one cluster, in one layout."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -96,6 +97,14 @@ class Layout(Table):
     microbatches_per_flush: Annotated[int, whole(1, 2**20)] | None = None
     sequence_parallel: Flag = True
     cp_mode: Annotated[Literal["all-gather", "ring", "all-to-all"], NAME] = "all-gather"
+
+
+MESH_DEGREES = ("tp", "cp", "ep", "etp", "pp")
+
+
+def split_by(layout: Mapping[str, Any], axes: tuple[str, ...] = (*MESH_DEGREES, "vpp")) -> dict[str, int]:
+    """The degrees that are over 1."""
+    return {axis: layout[axis] for axis in axes if layout[axis] > 1}
 
 
 class Optimizer(Table):

@@ -14,7 +14,7 @@ from planner.sim.summary import DAY_S
 from planner.spec.errors import ScenarioError, either
 from planner.spec.loading import Source
 from planner.spec.model import divisors
-from planner.spec.scenario import FORMAT, MAX_GPUS, Scenario
+from planner.spec.scenario import FORMAT, MAX_GPUS, MESH_DEGREES, Scenario, split_by
 from planner.spec.values import check, real
 from planner.studies.layouts.explorer import Explorer
 from planner.studies.layouts.hunt import Hunt, Progress
@@ -155,7 +155,7 @@ def size(
         optimizer_time_s=optimizer_time_s,
         result=result,
         smallest_mesh=min_gpus(degrees) if degrees else None,
-        mesh_degrees={a: getattr(degrees, a) for a in ("tp", "cp", "ep", "etp", "pp") if getattr(degrees, a, 1) > 1},
+        mesh_degrees=split_by(dict(degrees), MESH_DEGREES) if degrees else {},
         smallest_fit=smallest,
         cheapest=result and sizer.cheapest(result, targets),
         notes=notes,

@@ -11,6 +11,7 @@ from rich.text import Text
 from planner.sim.result import Result
 from planner.spec.scenario import Scenario
 from planner.spec.search import VARIANTS
+from planner.views.settings import degree_words
 from planner.views.text import columns, count, figure, labelled, plural, seconds
 
 if TYPE_CHECKING:
@@ -20,8 +21,7 @@ if TYPE_CHECKING:
 
 def degrees(result: Result) -> str:
     layout = result.scenario.layout
-    words = [f"{a}={getattr(layout, a)}" for a in ("tp", "cp", "ep", "etp", "pp", "vpp") if getattr(layout, a) > 1]
-    return " ".join([*words, f"dp={result.mesh.dp}", *[f"{layout.schedule}"] * (layout.pp > 1)])
+    return " ".join([*degree_words(dict(layout), result.mesh.dp), *[f"{layout.schedule}"] * (layout.pp > 1)])
 
 
 def described(result: Result) -> list[str]:
@@ -107,10 +107,14 @@ def targets(sizing: "Sizing") -> str:
     return " and ".join(wishes)
 
 
+def counts(sizing: "Sizing") -> dict[str, Result]:
+    targeted = sizing.result if sizing.days or sizing.optimizer_time_s else None
+    named = {"Smallest that fits": sizing.smallest_fit, "Meets the target": targeted, "Cheapest": sizing.cheapest}
+    return {name: result for name, result in named.items() if result}
+
+
 def size_screen(sizing: "Sizing") -> RenderableType:
-    targeted = sizing.days or sizing.optimizer_time_s
-    named = {"Smallest that fits": sizing.smallest_fit, "Meets the target": sizing.result if targeted else None}
-    results = {name: result for name, result in (named | {"Cheapest": sizing.cheapest}).items() if result}
+    results = counts(sizing)
     rows: dict[str, Callable[[Result], str]] = {
         "GPUs": lambda r: f"{r.scenario.cluster.gpus:,} in {plural(r.cluster.nodes, 'node')}",
         "Memory": lambda r: f"{figure(r.memory.needed_gib)} of {figure(r.memory.capacity_gib)} GiB",

@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection
 
 from planner.spec.files import Tree
+from planner.spec.scenario import split_by
 
 
 def key_names(keys: Collection[str]) -> list[str]:
@@ -25,11 +26,14 @@ def value_text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
+def degree_words(layout: Tree, dp: int) -> list[str]:
+    return [f"{axis}={degree}" for axis, degree in (split_by(layout) | {"dp": dp}).items()]
+
+
 def layout_text(result: Tree) -> str:
     """What a search chose."""
     layout, training = result["scenario"]["layout"], result["scenario"]["training"]
-    degrees = [f"{axis}={layout[axis]}" for axis in ("tp", "cp", "ep", "etp", "pp", "vpp") if layout[axis] > 1]
-    degrees += [f"dp={result['mesh']['dp']}"] + [layout["schedule"]] * (layout["pp"] > 1)
+    degrees = degree_words(layout, result["mesh"]["dp"]) + [layout["schedule"]] * (layout["pp"] > 1)
     widths = [layout["dense_shard"]] + [layout["expert_shard"]] * bool(result["model"]["routed_expert_params"])
     batch = f"micro_batch {training['micro_batch']}, recompute {value_text(training['recompute'])}"
     return f"{' '.join(degrees)}, {layout['sharding']} {'/'.join(map(str, widths))}, {batch}"

@@ -8,7 +8,7 @@ from planner.spec.files import flattened
 from planner.studies.advice import Advice
 from planner.views.figures.style import Card, Panel, Table
 from planner.views.run import OPTIMIZERS
-from planner.views.settings import value_text
+from planner.views.settings import degree_words, value_text
 from planner.views.text import count, figure, plural, seconds
 
 # Each card's quantity, and whether more of it is better.
@@ -30,10 +30,9 @@ def title(result: Result) -> str:
 
 def layout_words(result: Result) -> str:
     layout, training, mesh = result.scenario.layout, result.scenario.training, result.mesh
-    degrees = [f"{a}={getattr(layout, a)}" for a in ("tp", "cp", "ep", "etp", "pp", "vpp") if getattr(layout, a) > 1]
     widths = f"{mesh.dense_shard:,}" + (f"/{mesh.expert_shard:,}" if result.model.routed_expert_params else "")
     recompute = training.recompute if isinstance(training.recompute, str) else "+".join(training.recompute)
-    parts = [" ".join([*degrees, f"dp={mesh.dp}"]), *[str(layout.schedule)] * (layout.pp > 1)]
+    parts = [" ".join(degree_words(dict(layout), mesh.dp)), *[str(layout.schedule)] * (layout.pp > 1)]
     return ", ".join(
         [*parts, f"{layout.sharding} {widths} wide", f"micro-batch {training.micro_batch}", f"recompute {recompute}"]
     )

@@ -5,19 +5,13 @@ from planner.studies.size import Sizing
 from planner.views.figures import answer
 from planner.views.figures.compare import side_by_side
 from planner.views.figures.style import Panel, Table
-from planner.views.layouts import targets
+from planner.views.layouts import counts, targets
 from planner.views.text import plural
 
 
 def verdict(sizing: Sizing) -> str:
     start = f"{sizing.gpus:,} GPUs are the fewest that" if sizing.gpus else "No GPU count will"
     return f"{start} {targets(sizing)}"
-
-
-def counts(sizing: Sizing) -> dict[str, Result]:
-    targeted = sizing.result if sizing.days or sizing.optimizer_time_s else None
-    named = {"Smallest that fits": sizing.smallest_fit, "Meets the target": targeted, "Cheapest": sizing.cheapest}
-    return {name: result for name, result in named.items() if result}
 
 
 def _cells(result: Result) -> dict[str, str]:
