@@ -124,7 +124,7 @@ def test_a_changed_key_loses_its_mark():
         (keys(layout__pp=2, layout__stage_layers=[30, 30]), "must be pp·vpp = 2 numbers that sum to the model's 61"),
         (keys(layout__pp=2, layout__schedule="dualpipe"), "at least 2·pp = 4, and has 2. Try 2048."),
         (keys(simulation__unfolded=True), "stops at 256 GPUs"),
-        (keys(phase__name="a"), "phase: a programme of phases is not built yet."),
+        (keys(phase__name="a"), "phase: there are no phases to change."),
         (keys(layout=3), "layout = 3: must be a table."),
     ],
 )

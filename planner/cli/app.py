@@ -14,7 +14,7 @@ from planner.cli.options import AsJson, Force, ScenarioName, Settings, answer, l
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.mesh.comparison import both_ways
 from planner.sim.timeline import timeline
-from planner.spec.files import check_writable, write_text
+from planner.spec.writing import check_writable, write_text
 from planner.studies.advice import advice_on
 from planner.views import catalog
 from planner.views.mesh import mesh_screen

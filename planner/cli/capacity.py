@@ -9,7 +9,7 @@ import planner
 from planner.cli.flags import Asked, takes_scenario
 from planner.cli.options import AsJson, Force, answer, progress
 from planner.cli.report import ReportFile, check_report, write_report
-from planner.spec.files import check_writable, write_text
+from planner.spec.writing import check_writable, write_text
 from planner.views.layouts import search_screen, size_screen
 from planner.views.text import console
 

@@ -8,7 +8,7 @@ import typer
 
 from planner.cli.options import AsJson, Force, ScenarioName, Settings, answer, load
 from planner.spec.errors import either, refuse
-from planner.spec.files import check_writable, write_text
+from planner.spec.writing import check_writable, write_text
 
 
 def export(

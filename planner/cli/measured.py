@@ -9,7 +9,7 @@ import typer
 from planner.cli.options import AsJson, Force, answer, progress
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.spec.errors import ScenarioError
-from planner.spec.files import check_writable, write_text
+from planner.spec.writing import check_writable, write_text
 
 
 def validate(

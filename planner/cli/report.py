@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import planner
-from planner.spec.files import check_writable, write_text
+from planner.spec.writing import check_writable, write_text
 from planner.views.text import console
 
 ReportFile = Annotated[

@@ -13,8 +13,8 @@ import typer
 from planner.cli.options import AsJson, Force, Settings, answer, progress
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.spec.errors import ScenarioError
-from planner.spec.files import check_writable, write_text
 from planner.spec.loading import parse_settings
+from planner.spec.writing import check_writable, write_text
 from planner.studies.grid import parse_over
 from planner.studies.journal import PATTERN, Journal, read_sweep
 from planner.studies.sweep import Plan

@@ -6,21 +6,36 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from planner.spec import catalog, profiles
+from planner.spec import catalog, phases, profiles
 from planner.spec.catalog import Kind
 from planner.spec.errors import ScenarioError, did_you_mean, refuse
 from planner.spec.files import Tree, flattened, merged, nested, plain, read_table
+from planner.spec.inference import Inference
 from planner.spec.model import REQUIRED, Model
+from planner.spec.programme import Checkpoints, Failures, Rl
 from planner.spec.scenario import CLUSTER_KEYS, About, Cluster, Layout, Optimizer, Scenario, Simulation, Training
 from planner.spec.search import Search
 from planner.spec.stack import Stack, Switches
 from planner.spec.system import System
-from planner.spec.values import unknown_key, validate
+from planner.spec.values import Table, unknown_key, validate
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 
-SECTIONS = ("about", "model", "cluster", "training", "layout", "optimizer", "stack", "simulation", "search")
-NOT_BUILT = {"phase": "a programme of phases"}
+SECTIONS: dict[str, type[Table]] = {
+    "about": About,
+    "model": Model,
+    "cluster": System,
+    "training": Training,
+    "layout": Layout,
+    "optimizer": Optimizer,
+    "stack": Stack,
+    "simulation": Simulation,
+    "search": Search,
+    "failures": Failures,
+    "checkpoints": Checkpoints,
+    "inference": Inference,
+    "rl": Rl,
+}
 REFERENCES: dict[tuple[str, str], Kind] = {
     ("model", "base"): "model",
     ("cluster", "system"): "system",
@@ -29,6 +44,7 @@ REFERENCES: dict[tuple[str, str], Kind] = {
 HOMES = {
     key: f"{section}.{key}"
     for section, keys in {
+        **{section: SECTIONS[section].model_fields for section in ("rl", "inference", "checkpoints", "failures")},
         "search": Search.model_fields,
         "simulation": Simulation.model_fields,
         "model": Model.model_fields,
@@ -65,7 +81,18 @@ def read_scenario(
     `fit` replaces the shipped fitted constants. Paths in the source start from `folder`, or the working one.
     """
     tree = _overridden(_gather(source, "scenario", folder or Path.cwd(), ()), overrides)
-    return _build(tree, profiles.shipped_fit() if fit is None else fit)
+    scenario = _build(phases.completed(tree), profiles.shipped_fit() if fit is None else fit)
+    phases_of(scenario)
+    return scenario
+
+
+def phases_of(scenario: Scenario) -> dict[str, Scenario]:
+    """Each `[[phase]]` laid over the base, by name."""
+    base, built = {key: value for key, value in scenario.written.items() if key != "phase"}, {}
+    for name, phase in phases.named(scenario.written.get("phase")).items():
+        with phases.inside(name):
+            built[name] = _build(_without_auto(_laid_over(base, phase)), profiles.shipped_fit(), scenario)
+    return built
 
 
 def _overridden(tree: Tree, overrides: Mapping[str, Any] | None) -> Tree:
@@ -104,11 +131,15 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
     for (section, key), kind in REFERENCES.items():
         if isinstance(tree.get(section), dict) and key in tree[section]:
             tree = merged(tree, {section: {key: catalog.anchored(kind, tree[section][key], folder)}})
+    if "phase" in tree:
+        tree = tree | {"phase": phases.each(tree["phase"], lambda phase: _anchored(phase, folder))}
     return tree
 
 
 def _laid_over(base: Tree, over: Tree) -> Tree:
     """`over` on `base`. A changed key loses its published or assumed mark."""
+    if isinstance(over.get("phase"), dict):
+        over = over | {"phase": phases.amended(base.get("phase"), over["phase"], _laid_over)}
     model = over.get("model")
     if isinstance(model, dict) and "model" in base:
         if all(key in model for key in REQUIRED) and "base" not in model:
@@ -139,10 +170,8 @@ def _without_auto(tree: Tree, prefix: str = "") -> Tree:
 
 def _is_key(dotted: str) -> bool:
     section, *path = dotted.split(".")
-    tables: dict[str, Any] = {"about": About, "model": Model, "cluster": System, "training": Training, "stack": Stack}
-    tables |= {"layout": Layout, "optimizer": Optimizer, "simulation": Simulation, "search": Search}
-    table: Any = tables.get(section)
-    if (section, ".".join(path)) in (*REFERENCES, ("cluster", "gpus")):
+    table: Any = SECTIONS.get(section)
+    if (section, ".".join(path)) in (*REFERENCES, ("cluster", "gpus"), ("phase", "")):
         return True
     for part in path:
         if hasattr(table, "model_fields"):
@@ -154,11 +183,9 @@ def _is_key(dotted: str) -> bool:
 
 def _build(tree: Tree, fit: Tree, earlier: Scenario | None = None) -> Scenario:
     for key, value in tree.items():
-        if key in NOT_BUILT:
-            raise ScenarioError(f"{key}: {NOT_BUILT[key]} is not built yet. Remove the table.")
-        if key not in SECTIONS:
-            raise unknown_key("", key, [*SECTIONS, "extends"], HOMES)
-        if key != "model" and not isinstance(value, dict):
+        if key not in (*SECTIONS, "phase"):
+            raise unknown_key("", key, [*SECTIONS, "phase", "extends"], HOMES)
+        if key not in ("model", "phase") and not isinstance(value, dict):
             raise refuse(key, value, "must be a table", [f"{key}.name"] if key in ("optimizer", "stack") else [])
     if "model" not in tree:
         raise ScenarioError("model is required: a preset's name, a path to a config.json, or a table.")
@@ -194,6 +221,10 @@ def _build(tree: Tree, fit: Tree, earlier: Scenario | None = None) -> Scenario:
         stack=earlier.stack if earlier and same("stack") else stack(),
         simulation=validate(Simulation, tree["simulation"], "simulation", HOMES),
         search=validate(Search, tree["search"], "search", HOMES),
+        failures=validate(Failures, tree["failures"], "failures", HOMES),
+        checkpoints=validate(Checkpoints, tree["checkpoints"], "checkpoints", HOMES),
+        inference=validate(Inference, tree["inference"], "inference", HOMES),
+        rl=validate(Rl, tree["rl"], "rl", HOMES) if tree["rl"] else None,
         written=tree,
     )
 

@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import PlainValidator
 
 from planner.spec.errors import either
-from planner.spec.files import Tree, merged, plain
+from planner.spec.files import Tree, flattened, merged, nested, plain
+from planner.spec.inference import Inference
 from planner.spec.model import Model
+from planner.spec.programme import Checkpoints, Failures, Rl
 from planner.spec.stack import Stack, Switches
 from planner.spec.system import Precision, System
 from planner.spec.values import BINARY, DECIMAL, FLAG, NAME, Table, canonical, real, whole
@@ -20,6 +22,7 @@ FORMAT = 1
 MAX_GPUS = 2**24
 RECOMPUTE_POLICIES = ("none", "full", "per-op")
 RECOMPUTE_MODULES = ("attention", "mla_up_proj", "layernorm", "moe_act", "moe", "mlp")
+AS_WRITTEN = ("search", "failures", "checkpoints", "inference", "rl")  # the tables that a step does not depend on
 CLUSTER_KEYS = ("nic_gbps", "oversubscription", "gpus_per_domain", "usd_per_gpu_hour")
 
 Flag = Annotated[bool, FLAG]
@@ -148,6 +151,10 @@ class Scenario:
     stack: Stack
     simulation: Simulation
     search: "Search"
+    failures: Failures
+    checkpoints: Checkpoints
+    inference: Inference
+    rl: Rl | None
     written: Tree = field(repr=False)
     """The keys as the user gave them, after `extends` and overrides, with paths made absolute."""
 
@@ -169,9 +176,19 @@ class Scenario:
             "optimizer": self.optimizer.model_dump(exclude_none=True),
             "stack": merged(self.written["stack"], switches),
             **({"simulation": self.simulation.model_dump(exclude_defaults=True)} if self.simulation.unfolded else {}),
-            **({"search": self.written["search"]} if self.written["search"] else {}),
+            **{section: self.written[section] for section in AS_WRITTEN if self.written[section]},
         }
+        if "phase" in self.written:
+            tree["phase"] = [merged(self._resets(tree), phase) for phase in self.written["phase"]]
         return dict(plain(tree))
+
+    def _resets(self, resolved: Tree) -> Tree:
+        """Keeps a phase from taking, as its own, the defaults that were worked out for the base."""
+        resets: Tree = {}
+        for key in flattened(resolved):
+            if key not in flattened(self.written) and key.startswith(("layout.", "optimizer.", "stack.", "cluster.")):
+                resets = merged(resets, nested(key, "auto"))
+        return resets
 
     def to_file(self) -> dict[str, Any]:
         """As `to_dict`, less the figures that are the system's own, so that the file can move to another system."""

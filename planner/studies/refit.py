@@ -10,8 +10,9 @@ import tomli_w
 
 from planner.sim import interval
 from planner.spec.catalog import data_path
-from planner.spec.files import Tree, merged, write_text
+from planner.spec.files import Tree, merged
 from planner.spec.profiles import CONSTANTS_FILE, CURVES_FILE
+from planner.spec.writing import write_text
 from planner.studies.constants import Constant, as_tree, register
 from planner.studies.curves import ShippedFit, rounded
 from planner.studies.fitting import Fitter
