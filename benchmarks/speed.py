@@ -32,14 +32,16 @@ def best_s(scenario: planner.Scenario) -> float:
 
 
 def cold(overrides: dict[str, int]) -> tuple[float, float]:
-    """The median seconds and peak megabytes of the whole command, each time in a new process."""
     settings = [word for key, value in overrides.items() for word in ("--set", f"{key}={value}")]
+    return command_cost("run", "composer-2.5", *settings)
+
+
+def command_cost(*words: str) -> tuple[float, float]:
+    """The median seconds and peak megabytes of the whole command, each time in a new process."""
     runs = []
     for _ in range(5):
         start = time.perf_counter()
-        process = subprocess.Popen(
-            [sys.executable, "-m", "planner", "run", "composer-2.5", *settings], stdout=subprocess.DEVNULL
-        )
+        process = subprocess.Popen([sys.executable, "-m", "planner", *words], stdout=subprocess.DEVNULL)
         _, status, usage = os.wait4(process.pid, 0)
         if status:
             sys.exit("the command failed")

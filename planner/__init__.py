@@ -21,6 +21,7 @@ from planner.studies.advice import advise
 
 if TYPE_CHECKING:
     from planner.studies.compare import compare
+    from planner.studies.programme import plan
     from planner.studies.search import search
     from planner.studies.size import size
     from planner.studies.sweep import sweep
@@ -34,6 +35,7 @@ __all__ = [
     "advise",
     "compare",
     "load",
+    "plan",
     "search",
     "simulate",
     "size",
@@ -42,6 +44,7 @@ __all__ = [
 
 # Imported when first used, so that one simulation does not wait for NumPy.
 _LAZY = {name: f"planner.studies.{name}" for name in ("compare", "search", "size", "sweep")}
+_LAZY["plan"] = "planner.studies.programme"
 
 
 def __getattr__(name: str) -> Any:

@@ -88,6 +88,17 @@ def warnings(job: Job, memory: Memory) -> Iterator[str]:
         yield from _beyond_the_framework(job)
     yield from _figures_of_another_system(scenario)
     yield from _without_effect(job)
+    yield from for_other_commands(scenario)
+
+
+def for_other_commands(scenario: Scenario) -> Iterator[str]:
+    """The tables that one step does not read."""
+    if "phase" in scenario.written:
+        yield "This is the base scenario, without its phases. `planner plan` takes them all, and --phase picks one."
+    elif tables := [f"[{name}]" for name in ("failures", "checkpoints", "rl") if scenario.written[name]]:
+        yield f"{', '.join(tables)}: no effect on one step. `planner plan` reads them."
+    elif scenario.written["inference"]:
+        yield "[inference]: no effect on one step. `planner inference` reads it."
 
 
 def _figures_of_another_system(scenario: Scenario) -> Iterator[str]:

@@ -17,7 +17,13 @@ from planner.views.figures.views import VIEWS, overview
 from planner.views.report.html import Headline, part
 from planner.views.report.pages import headline
 
-TABS = (*VIEWS, "Search", "Launch")
+TABS = (*VIEWS, "Plan", "Serving", "Search", "Launch")
+WAITING = {  # the tabs that are slow as a whole
+    "timeline": ("Streams and stages", "Tracing the step…"),
+    "plan": ("The programme", "Simulating the calendar…"),
+    "serving": ("Serving", "Simulating prefill and decode…"),
+    "launch": ("Launch settings", "Writing them…"),
+}
 
 
 class Later(NamedTuple):
@@ -111,10 +117,8 @@ class Pages:
         if state.view == "overview":
             meanwhile = Panel("waiting", "Advice", "Simulating changes…")
             return overview(result, baseline), Later("advice", shown.query, [meanwhile])
-        if state.view == "timeline":
-            return (), Later("timeline", shown.query, [Panel("waiting", "Streams and stages", "Tracing the step…")])
+        if state.view in WAITING:
+            return (), Later(state.view, shown.query, [Panel("waiting", *WAITING[state.view])])
         if state.view == "search":
             return (), Later("search", state.query)
-        if state.view == "launch":
-            return (), Later("launch", shown.query, [Panel("waiting", "Launch settings", "Writing them…")])
         return VIEWS[state.view.title()](result), None

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl, quote, urlencode
 
-from planner.spec import catalog
+from planner.spec import catalog, phases
 from planner.spec.catalog import Kind
 from planner.spec.errors import ScenarioError, did_you_mean, refuse, shown
 from planner.spec.files import Tree, merged, nested, plain
@@ -42,6 +42,7 @@ def check_no_paths(tree: Tree) -> Tree:
             hint = did_you_mean(str(value)[:80], catalog.names(kind))
             rule = f"not a shipped {kind}, and this page reads no paths. Use a shipped name, or upload the file"
             raise ScenarioError(f"{key} = {shown(value)}: {rule}.{hint}")
+    phases.each(tree.get("phase", "auto"), check_no_paths)
     return tree
 
 

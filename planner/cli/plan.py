@@ -1,0 +1,50 @@
+"""The command that plans a whole programme."""
+
+from datetime import datetime
+from typing import Annotated
+
+import typer
+
+import planner
+from planner.cli.flags import Asked, takes_scenario
+from planner.cli.options import AsJson, Force, answer, progress
+from planner.cli.report import ReportFile, check_report, write_report
+from planner.spec.loading import parse_settings
+
+
+def _what_if(asked: Asked, change: str) -> Asked:
+    """Another scenario under the same settings, or the same scenario with one more."""
+    if "=" in change:
+        return Asked(asked.source, asked.overrides | parse_settings([change]))
+    return Asked(change, asked.overrides)
+
+
+@takes_scenario()
+def plan(
+    asked: Asked,
+    versus: Annotated[
+        list[str] | None,
+        typer.Option(metavar="WHAT", help="Also plan another scenario, or this one with a KEY=VALUE. Repeatable."),
+    ] = None,
+    start: Annotated[
+        datetime | None, typer.Option(formats=["%Y-%m-%d"], metavar="DATE", help="Give end dates from this day on.")
+    ] = None,
+    report: ReportFile = None,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Plan a whole programme: its days, failures, cost and power.
+
+    Example: planner plan composer-2.5-programme --versus phase.rl.rl.feedback_share=0
+    """
+    from planner.views.plan import end_date, plan_screen
+
+    check_report(report, force)
+    with progress() as say:
+        found = planner.plan(*asked, progress=say)
+        others = {change: planner.plan(*_what_if(asked, change), progress=say) for change in versus or ()}
+    tree, day = found.to_dict(), start.date() if start else None
+    tree |= {"versus": {change: other.to_dict() for change, other in others.items()}} if others else {}
+    tree |= {"end_p50": end_date(day, found.days_p50), "end_p90": end_date(day, found.days_p90)} if day else {}
+    answer(as_json, tree, lambda: plan_screen(found, others, day))
+    write_report(report, "plan", found, others, day)

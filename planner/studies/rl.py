@@ -1,0 +1,251 @@
+"""An RL phase: the trainer, the rollout fleet and the loop between them, at the split of GPUs that finishes soonest."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+
+from planner.mesh.rules import Job, legal_job
+from planner.mesh.shards import ceil_div
+from planner.sim.passes import Work
+from planner.sim.replay import Replays
+from planner.sim.result import Result
+from planner.sim.rollouts import Loop, pace
+from planner.sim.step import Simulation
+from planner.sim.summary import simulate
+from planner.spec.errors import ScenarioError, nearest, refuse
+from planner.spec.model import divisors
+from planner.spec.programme import Rl
+from planner.spec.scenario import Scenario
+from planner.studies.inference import Serving, serve
+
+PROMPT_SHARE = 12 / 80  # of the last context, and
+TAIL = 81 / 5.2  # the 99th percentile of a wait over its median, in the vLLM blog's coding-agent traces (2026-05-06)
+ENVIRONMENTS = 1 / 16, 128  # in batches: the fewest and the most episodes in flight
+MARGIN = 1.3  # episodes in flight, over the fewest that would keep the slower side busy if nothing varied
+MOST_SPLITS = 9
+
+
+@dataclass(frozen=True)
+class Split:
+    """The loop's steady state at one split. A side's `_s` is the step that it could keep up alone."""
+
+    trainer_gpus: int
+    rollout_gpus: int
+    fits: bool
+    step_s: float
+    episodes_per_hour: float
+    trainer_s: float
+    teacher_s: float
+    sync_s: float
+    rollouts_s: float
+    trainer_idle: float
+    rollouts_idle: float
+    environments: int
+    episode_s: float
+    staleness_mean: float
+    staleness_p99: float
+
+
+@dataclass(frozen=True)
+class RlPhase:
+    episodes: int
+    steps: int
+    chosen: Split
+    splits: list[Split]
+    trainer: Result
+    rollouts: Serving
+    warnings: list[str]
+
+    @property
+    def work_s(self) -> float:
+        """The first step waits for one episode to run."""
+        return self.chosen.episode_s + self.steps * self.chosen.step_s
+
+
+def contexts(rl: Rl, seq_len: int) -> list[float]:
+    """The tokens that each turn reads. They grow evenly from the prompt, until the last answer fills the sequence."""
+    last = seq_len - rl.output_tokens
+    most = seq_len - rl.turns * rl.output_tokens
+    if most < 1:
+        rule = f"{rl.turns} turns of it leave no room for a prompt in training.seq_len = {seq_len}"
+        raise refuse("rl.output_tokens", rl.output_tokens, rule, filter(None, [(seq_len - 1) // rl.turns]))
+    first = rl.prompt_tokens or min(most, max(1, round(PROMPT_SHARE * seq_len)))
+    if first > most:
+        rule = f"with {rl.turns} turns of rl.output_tokens, it is longer than training.seq_len = {seq_len}"
+        raise refuse("rl.prompt_tokens", first, rule, [most])
+    return [last - (last - first) * turn / max(1, rl.turns - 1) for turn in reversed(range(rl.turns))]
+
+
+def _deployment(scenario: Scenario, rl: Rl) -> Scenario:
+    """The fleet serves the mean turn and computes each token once, unless `[inference]` says otherwise."""
+    read = contexts(rl, scenario.training.seq_len)
+    fresh = scenario.training.seq_len - rl.turns * rl.output_tokens
+    turn = {
+        "input_len": round(sum(read) / rl.turns),
+        "output_len": rl.output_tokens,
+        "prefix_cache_hits": max(0.0, 1 - fresh / sum(read)),
+    }
+    defaults = {key: value for key, value in turn.items() if key not in scenario.written["inference"]}
+    return replace(scenario, inference=scenario.inference.model_copy(update=defaults))
+
+
+def teacher_s(job: Job, rl: Rl) -> float:
+    """One more forward pass over the context of each turn that gets feedback, packed into the trainer's sequences."""
+    if not rl.feedback_share:
+        return 0.0
+    training, pp = job.scenario.training, job.scenario.layout.pp
+    read = contexts(rl, training.seq_len)
+    document = min(training.document_len or math.inf, round(sum(n * n for n in read) / sum(read)))
+    packed = replace(job.scenario, training=training.model_copy(update={"document_len": document}))
+    simulation = Simulation(replace(job, scenario=packed))
+    replays, chunks = Replays(simulation.pipeline.passes, record=False), simulation.blocks.chunks
+    stages = [sum(replays.task(Work(forward=chunk)).seconds for chunk in chunks[stage::pp]) for stage in range(pp)]
+    return max(stages) * job.microbatches * rl.feedback_share * sum(read) / training.seq_len
+
+
+class Splitter:
+    """The legal ways to share `cluster.gpus` between the trainer and whole rollout instances."""
+
+    def __init__(self, scenario: Scenario, rl: Rl) -> None:
+        self.scenario, self.rl, self.total = scenario, rl, scenario.cluster.gpus
+        served = _deployment(scenario, rl)
+        self.rollouts, self.turn = serve(served), served.inference
+        self.jobs = dict(self._trainers())
+        self.trainer, self.loop = cache(self._trainer), cache(self._loop)
+
+    def _job(self, gpus: int) -> Job:
+        return legal_job(replace(self.scenario, cluster=self.scenario.cluster.model_copy(update={"gpus": gpus})))
+
+    def _trainers(self) -> Iterator[tuple[int, Job]]:
+        layout = self.scenario.layout
+        for dp in divisors(self.scenario.training.global_batch):
+            if (gpus := dp * layout.tp * layout.cp * layout.pp) <= self.total - self.rollouts.gpus:
+                with suppress(ScenarioError):
+                    yield gpus, self._job(gpus)
+
+    def fleet_gpus(self, trainer_gpus: int) -> int:
+        return (self.total - trainer_gpus) // self.rollouts.gpus * self.rollouts.gpus
+
+    def pinned(self) -> int | None:
+        """The trainer's GPUs, if the user has fixed the split. Raises where there is no legal split."""
+        given, instance = self.rl.rollout_gpus, self.rollouts.gpus
+        if not self.jobs:
+            self._job(self.total)  # a layout that is illegal on any count says why
+            rule = f"leaves no legal trainer beside a rollout instance of {instance} GPUs"
+            raise refuse("cluster.gpus", self.total, rule, [self.total + instance])
+        if given and self.total - given not in self.jobs:
+            rule = f"the rest of the {self.total} GPUs must be a legal trainer, and these at least {instance}"
+            raise refuse("rl.rollout_gpus", given, rule, nearest(given, (self.total - gpus for gpus in self.jobs)))
+        return self.total - given if given else None
+
+    def _trainer(self, gpus: int) -> tuple[Result, float]:
+        return simulate(self.jobs[gpus].scenario), teacher_s(self.jobs[gpus], self.rl)
+
+    def _loop(self, gpus: int) -> Loop:
+        rl, served, turn, batch = self.rl, self.rollouts, self.turn, self.scenario.training.global_batch
+        result, teaching_s = self.trainer(gpus)
+        computed = turn.input_len * (1 - turn.prefix_cache_hits)
+        gpu_s = computed / served.prefill_tokens_per_s_per_gpu + turn.output_len / served.decode_tokens_per_s_per_gpu
+        loop = Loop(
+            batch=batch,
+            environments=rl.environments or batch,
+            queue_batches=rl.queue_batches,
+            turns=rl.turns,
+            slots=self.fleet_gpus(gpus) // served.gpus * max(1, served.batch),
+            turn_s=gpu_s * served.gpus * max(1, served.batch),
+            wait_median_s=rl.turn_median_s,
+            wait_p99_s=rl.turn_median_s * TAIL if rl.turn_p99_s is None else rl.turn_p99_s,
+            train_s=result.step.time_s + teaching_s,
+            sync_s=rl.delta_share * served.weight_bytes / rl.sync_gb_per_s / 1e9,
+            swap_s=rl.swap_s,
+        )
+        batches = MARGIN * loop.episode_s / (max(loop.trainer_s, loop.rollouts_s) - loop.swap_s)
+        enough = math.ceil(batch * min(max(batches, ENVIRONMENTS[0]), ENVIRONMENTS[1]))
+        return loop if rl.environments else replace(loop, environments=enough)
+
+    def candidates(self, pinned: int | None) -> list[int]:
+        """All the splits if they are few, or else the ends and those around where the two sides balance."""
+        counts = sorted(self.jobs)
+        if len(counts) <= MOST_SPLITS:
+            return counts
+
+        def ahead(gpus: int) -> bool:
+            return self.trainer(gpus)[0].fits and self.loop(gpus).trainer_s <= self.loop(gpus).rollouts_s
+
+        at, reach = bisect_left(counts, True, key=ahead), (MOST_SPLITS - 2) // 2
+        return sorted({counts[0], counts[-1], *counts[max(0, at - reach) : at + reach + 1], pinned or counts[0]})
+
+    def split(self, gpus: int) -> Split:
+        (result, teaching_s), loop = self.trainer(gpus), self.loop(gpus)
+        steady = pace(loop, self.rl.seed)
+        return Split(
+            trainer_gpus=gpus,
+            rollout_gpus=self.fleet_gpus(gpus),
+            fits=result.fits,
+            step_s=steady.step_s,
+            episodes_per_hour=3600 * loop.batch / steady.step_s,
+            trainer_s=loop.train_s,
+            teacher_s=teaching_s,
+            sync_s=loop.sync_s,
+            rollouts_s=loop.rollouts_s,
+            trainer_idle=max(0.0, 1 - loop.train_s / steady.step_s),
+            rollouts_idle=max(0.0, 1 - loop.rollouts_s / steady.step_s),
+            environments=loop.environments,
+            episode_s=loop.episode_s,
+            staleness_mean=steady.staleness_mean,
+            staleness_p99=steady.staleness_p99,
+        )
+
+
+def _check(rl: Rl, batch: int) -> None:
+    least, most = (math.ceil(batch * batches) for batches in ENVIRONMENTS)
+    if rl.environments and not least <= rl.environments <= most:
+        rule = f"must be from 1/{1 / ENVIRONMENTS[0]:g} to {ENVIRONMENTS[1]} times training.global_batch = {batch}"
+        raise refuse("rl.environments", rl.environments, rule, [min(max(rl.environments, least), most)])
+    if rl.turn_p99_s is not None and not rl.turn_median_s <= rl.turn_p99_s <= 1000 * rl.turn_median_s:
+        raise refuse(
+            "rl.turn_p99_s", rl.turn_p99_s, f"must be 1 to 1,000 times rl.turn_median_s = {rl.turn_median_s:g}"
+        )
+
+
+def _warnings(splitter: Splitter, chosen: Split, best: Split) -> Iterator[str]:
+    scenario, rl = splitter.scenario, splitter.rl
+    yield from (f"Rollouts: {warning}" for warning in splitter.rollouts.warnings)
+    if unused := splitter.total - chosen.trainer_gpus - chosen.rollout_gpus:
+        yield f"{unused} GPUs are left over from whole rollout instances. They are paid for, and idle."
+    if best.step_s < 0.99 * chosen.step_s:
+        gain = chosen.step_s / best.step_s - 1
+        yield f"rl.rollout_gpus = {splitter.total - best.trainer_gpus} would be {gain:.0%} faster."
+    if chosen.sync_s >= max(chosen.trainer_s, chosen.rollouts_s):
+        yield "Sending the weights takes longer than either side's step, and sets the pace."
+    elif min(chosen.trainer_idle, chosen.rollouts_idle) > 0.05:
+        yield f"Both sides wait for the {chosen.environments:,} episodes in flight. Raise rl.environments or the batch."
+    if len(splitter.jobs) == 1 and not rl.rollout_gpus:
+        yield 'Only one split is legal. A global_batch with more divisors, or shard widths of "auto", would allow more.'
+    if scenario.training.tokens:
+        yield "training.tokens: no effect in an RL phase, whose length comes from rl.tasks."
+    if rl.prompt_tokens and rl.turns == 1:
+        yield "rl.prompt_tokens: no effect with one turn, whose prompt is all of the sequence but the answer."
+
+
+def reinforce(scenario: Scenario, rl: Rl) -> RlPhase:
+    """Of splits that are as fast as each other, the one with the freshest policy is taken."""
+    _check(rl, scenario.training.global_batch)
+    splitter = Splitter(scenario, rl)
+    pinned = splitter.pinned()
+    splits = {gpus: splitter.split(gpus) for gpus in splitter.candidates(pinned)}
+    fitting = [split for split in splits.values() if split.fits] or [splits[max(splits)]]
+    best = min(fitting, key=lambda split: (round(split.step_s, 6), split.staleness_mean))
+    chosen, episodes = splits[pinned] if pinned else best, rl.tasks * rl.rollouts_per_task
+    return RlPhase(
+        episodes=episodes,
+        steps=ceil_div(episodes, scenario.training.global_batch),
+        chosen=chosen,
+        splits=list(splits.values()),
+        trainer=splitter.trainer(chosen.trainer_gpus)[0],
+        rollouts=splitter.rollouts,
+        warnings=list(_warnings(splitter, chosen, best)),
+    )

@@ -1,0 +1,116 @@
+import math
+import random
+from dataclasses import replace
+
+import pytest
+from jobs import DENSE, keys, small
+
+import planner
+from planner.mesh.rules import legal_job
+from planner.sim.calendar import Terms, play
+from planner.studies import failures
+from planner.studies.failures import Exposure, best_interval_s, spares_that_pay, spread, steady_goodput
+from planner.workload.checkpoint import checkpoint_bytes, replica_gpus
+
+DAY = 86_400
+
+
+def terms(mtbf_s, stall_s=0.0, restart_s=0.0, **more):
+    """A job that restarts whole, with nodes that are replaced at once."""
+    plain = Terms(1, mtbf_s, 1.0, 1000.0, stall_s, 0.0, restart_s, restart_s, 0.0, 0, 0.0)
+    return replace(plain, **more)
+
+
+def daly_goodput(mtbf, save, restart, interval):
+    """Daly, Future Generation Computer Systems 22 (2006): the expected wall time of a checkpointed job."""
+    return interval / (mtbf * math.exp(restart / mtbf) * math.expm1((interval + save) / mtbf))
+
+
+def daly_interval(mtbf, save):
+    """His higher-order estimate, which holds for save < 2·mtbf."""
+    ratio = save / (2 * mtbf)
+    return math.sqrt(2 * save * mtbf) * (1 + math.sqrt(ratio) / 3 + ratio / 9) - save
+
+
+@pytest.mark.parametrize(("mtbf", "save", "restart"), [(11_000, 30, 600), (3600, 300, 600), (400_000, 130, 700)])
+def test_goodput_at_our_interval_is_within_2_percent_of_dalys_optimum(mtbf, save, restart):
+    ours = best_interval_s(terms(mtbf, save, restart))
+    assert ours == pytest.approx(daly_interval(mtbf, save), rel=0.01)
+    simulated = steady_goodput(terms(mtbf, save, restart, interval_s=ours), 0, 5000)
+    assert simulated == pytest.approx(daly_goodput(mtbf, save, restart, daly_interval(mtbf, save)), rel=0.02)
+
+
+def test_a_poor_interval_loses_what_daly_says():
+    for interval in (100, 8000):
+        simulated = steady_goodput(terms(11_000, 30, 600, interval_s=interval), 0, 4000)
+        assert simulated == pytest.approx(daly_goodput(11_000, 30, 600, interval), rel=0.02)
+
+
+def test_a_checkpoint_counts_only_once_it_is_written():
+    """A failure during the write is as a restart that is longer by the write."""
+    simulated = steady_goodput(terms(3600, 10, interval_s=600, write_s=500), 0, 5000)
+    assert simulated == pytest.approx(daly_goodput(3600, 10, 500, 600), rel=0.02)
+
+
+def test_with_no_spares_a_job_waits_for_each_repair():
+    run = play(terms(10 * DAY, interval_s=1.0, repair_s=DAY), math.inf, 4000, random.Random(0))
+    assert run.spent_s["waiting_for_nodes"] / run.seconds == pytest.approx(1 / 11, rel=0.05)
+    assert sum(run.spent_s.values()) == pytest.approx(run.seconds)
+
+
+def test_replicas_are_each_down_for_their_own_restart_and_all_pause_to_regroup():
+    each = terms(100_000, restart_s=5000, replicas=50, regroup_s=100.0, interval_s=DAY)
+    up = math.exp(-5000 / 100_000)
+    assert steady_goodput(each, 0, 4000) == pytest.approx(up * math.exp(-100 * 50 * up / 100_000), rel=0.005)
+
+
+def test_one_long_run_gives_the_spread_that_many_whole_runs_give(monkeypatch):
+    job, work_s = terms(3600, 60, 300, interval_s=600), 150 * 3600
+    whole = spread(job, work_s, 100, 0).seconds
+    monkeypatch.setattr(failures, "STOPS", 3000)
+    folded = spread(job, work_s, 100, 0).seconds
+    assert folded[500] == pytest.approx(whole[500], rel=0.015)
+    assert folded[900] - folded[100] == pytest.approx(whole[900] - whole[100], rel=0.4)
+
+
+def test_spares_are_kept_only_where_they_cost_less_than_the_waiting():
+    assert spares_that_pay(0.0, 1000) == spares_that_pay(0.0038, 1) == 0
+    assert spares_that_pay(0.243, 64) == 2  # more than one in repair: 2.5% of the time; more than two: 0.2%
+
+
+def test_llama_3_stops_about_419_times_in_54_days_and_trains_over_90_percent_of_the_time():
+    layout = {"tp": 8, "pp": 16, "sharding": "zero1"}
+    base = {"model": "llama-3.1-405b", "cluster": {"system": "h100", "gpus": 16384}, "layout": layout}
+    scenario = planner.load(base | {"training": {"seq_len": 8192, "global_batch": 2048}})
+    job = Exposure.of(legal_job(scenario), step_s=6.0).terms()
+    runs = spread(job, 50 * DAY, 20, 0)
+    assert runs.stops_per_s * 54 * DAY == pytest.approx(419, rel=0.04)
+    assert runs.shares["training"] > 0.9
+
+
+def test_a_checkpoint_is_one_copy_of_the_weights_and_the_moments():
+    total, embeddings = 1_026_408_209_408, 2 * 163_840 * 7168
+    norms = 61 * (2 * 7168 + 1536 + 512) + 7168
+    muon, adamw = (legal_job(planner.load("composer-2.5", {"optimizer.name": name})) for name in ("muon", "adamw"))
+    assert checkpoint_bytes(adamw) == 12 * total
+    assert checkpoint_bytes(muon) == 8 * total + 4 * (embeddings + norms)
+
+
+def test_weights_that_two_stages_hold_are_saved_once():
+    tied = DENSE | {"tied_embeddings": True}
+    one, two = (checkpoint_bytes(legal_job(small(tied, layout__pp=pp, training__mtp_layers=1))) for pp in (1, 2))
+    assert one == two
+
+
+@pytest.mark.parametrize(
+    ("scenario", "gpus"),
+    [
+        (lambda: planner.load("composer-2.5"), 256),
+        (lambda: planner.load("composer-2.5", keys(layout__expert_shard="auto")), 512),
+        (lambda: small(layout={"pp": 2, "tp": 2, "ep": 4, "dense_shard": 1, "expert_shard": 1}), 8),
+        (lambda: small(DENSE, layout__dense_shard=4), 4),
+        (lambda: small(DENSE, layout={"sharding": "ddp", "cp": 2}), 2),
+    ],
+)
+def test_the_smallest_whole_replica(scenario, gpus):
+    assert replica_gpus(legal_job(scenario())) == gpus
