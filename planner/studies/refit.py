@@ -1,14 +1,17 @@
 """Refit everything that ships, from the measurements and the assumed starting values alone.
 
 Run it as `make refit`. It rewrites hardware/fitted and scenarios/fitted, and reads neither's constants.
+`python -m planner.studies.refit serving` refits only the serving constants, on top of the others as they are.
 """
 
+import subprocess
 import sys
 from collections.abc import Sequence
 
 import tomli_w
 
 from planner.sim import interval
+from planner.sim.serving import FITTED_FILE
 from planner.spec.catalog import data_path
 from planner.spec.files import Tree, merged
 from planner.spec.profiles import CONSTANTS_FILE, CURVES_FILE
@@ -18,6 +21,7 @@ from planner.studies.curves import ShippedFit, rounded
 from planner.studies.fitting import Fitter
 from planner.studies.runs import FOLDS, Run, fold_of, read_runs
 from planner.studies.scoring import half_widths
+from planner.studies.serving_fit import fitted_tree
 from planner.studies.validation import FOLDS_FILE, held_out
 
 FAMILY_NOISE = 0.06
@@ -65,7 +69,22 @@ def refit() -> None:
     )
     for what, (rows, error) in curves.summary().items():
         print(f"{what}: {rows} rows, mean error {error:.1%}")
+    # A new process, since this one has cached the constants that it has just replaced.
+    subprocess.run([sys.executable, "-m", "planner.studies.refit", "serving"], check=True)
+
+
+def refit_serving() -> None:
+    tree = fitted_tree()
+    what = "Constants fitted to scenarios/measured/serving-runs.toml, and without each publisher; the error of those."
+    _write(FITTED_FILE, what, tree)
+    print(f"serving: {tree['error']['runs']} runs, cross-validated median error {tree['error']['median']:.1%}")
 
 
 if __name__ == "__main__":
-    refit()
+    match sys.argv[1:]:
+        case []:
+            refit()
+        case ["serving"]:
+            refit_serving()
+        case _:
+            sys.exit("usage: python -m planner.studies.refit [serving]")

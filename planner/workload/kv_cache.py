@@ -2,10 +2,12 @@
 
 from typing import Literal
 
+from planner.mesh.shards import ceil_div
 from planner.spec.model import Model
 
 CacheDtype = Literal["bf16", "fp8"]
 ELEMENT_BYTES: dict[CacheDtype, int] = {"bf16": 2, "fp8": 1}
+USUAL_KV_HEADS = 8  # of GQA in Llama 3, Mixtral, GLM-4.5 and gpt-oss
 
 
 def layer_elements(model: Model) -> int:
@@ -24,3 +26,14 @@ def sequence_bytes(model: Model, tokens: int, dtype: CacheDtype) -> int:
 def bytes_per_token(model: Model, dtype: CacheDtype, context_len: int = 1) -> float:
     """The mean over a context of that length, which matters only once it is longer than a window."""
     return sequence_bytes(model, context_len, dtype) / context_len
+
+
+def rank_share(model: Model, tp: int) -> float:
+    """What each TP rank keeps of a sequence. MLA's latent is whole on every rank, and a key head is never cut."""
+    return 1.0 if model.latent else ceil_div(model.key_heads, tp) / model.key_heads
+
+
+def with_gqa(model: Model) -> Model:
+    """An MLA model as it would be with the usual grouped-query attention, and heads of the same width."""
+    unlatent = dict.fromkeys(("kv_rank", "q_rank", "rope_dim", "index_heads", "index_dim", "index_top_k"), 0)
+    return model.model_copy(update=unlatent | {"kv_heads": min(USUAL_KV_HEADS, model.heads)})
