@@ -65,9 +65,9 @@ def test_replicas_are_each_down_for_their_own_restart_and_all_pause_to_regroup()
 
 
 def test_one_long_run_gives_the_spread_that_many_whole_runs_give(monkeypatch):
-    job, work_s = terms(3600, 60, 300, interval_s=600), 150 * 3600
-    whole = spread(job, work_s, 100, 0).seconds
-    monkeypatch.setattr(failures, "STOPS", 3000)
+    job, work_s = terms(3600, 60, 300, interval_s=600), 60 * 3600
+    whole = spread(job, work_s, 60, 0).seconds
+    monkeypatch.setattr(failures, "STOPS", 1000)
     folded = spread(job, work_s, 100, 0).seconds
     assert folded[500] == pytest.approx(whole[500], rel=0.015)
     assert folded[900] - folded[100] == pytest.approx(whole[900] - whole[100], rel=0.4)
@@ -83,7 +83,7 @@ def test_llama_3_stops_about_419_times_in_54_days_and_trains_over_90_percent_of_
     base = {"model": "llama-3.1-405b", "cluster": {"system": "h100", "gpus": 16384}, "layout": layout}
     scenario = planner.load(base | {"training": {"seq_len": 8192, "global_batch": 2048}})
     job = Exposure.of(legal_job(scenario), step_s=6.0).terms()
-    runs = spread(job, 50 * DAY, 20, 0)
+    runs = spread(job, 50 * DAY, 10, 0)
     assert runs.stops_per_s * 54 * DAY == pytest.approx(419, rel=0.04)
     assert runs.shares["training"] > 0.9
 

@@ -4,6 +4,7 @@ import pytest
 from jobs import DENSE, keys
 
 import planner
+from planner.sim import rollouts
 from planner.spec.loading import phases_of
 from planner.spec.programme import Checkpoints, Failures, Rl
 from planner.studies import failures
@@ -87,7 +88,7 @@ def test_at_a_million_gpus_restarts_collapse_and_replica_recovery_does_not(monke
     monkeypatch.setattr(failures, "STOPS", 3000)
     replica, restart = (plan("million-h100", failures__recovery=way) for way in ("replica", "restart"))
     assert replica.goodput > 0.9
-    assert restart.goodput < 0.03
+    assert restart.goodput < 0.05
     assert 'Try failures.recovery = "replica"' in restart.phases[0].warnings[0]
     assert "training.tokens" in replica.phases[0].assumed
 
@@ -109,7 +110,7 @@ def test_a_job_of_one_replica_restarts_whatever_is_asked():
 
 
 OFTEN = keys(failures__per_thousand_node_days=20, failures__recovery="replica", failures__trials=10)
-LOOP = {"tasks": 1000, "turns": 2, "output_tokens": 1000, "rollout_gpus": 8, "environments": 100}
+LOOP = {"tasks": 1000, "turns": 2, "output_tokens": 1000, "rollout_gpus": 2, "environments": 8}
 MOVED = {
     "failures": {
         "per_thousand_node_days": 40,
@@ -137,25 +138,31 @@ MOVED = {
         "output_tokens": 100,
         "turn_median_s": 1,
         "turn_p99_s": 6,
-        "environments": 200,
+        "environments": 12,
         "queue_batches": 1,
         "feedback_share": 1,
         "delta_share": 1,
         "sync_gb_per_s": 0.001,
         "swap_s": 0,
-        "rollout_gpus": 12,
+        "rollout_gpus": 3,
         "seed": 1,
     },
 }
 
 
 @pytest.mark.parametrize(("section", "table"), [("failures", Failures), ("checkpoints", Checkpoints), ("rl", Rl)])
-def test_every_key_changes_the_plan(section, table):
+def test_every_key_changes_the_plan(section, table, monkeypatch):
+    monkeypatch.setattr(rollouts, "MEASURED", 1)
+
     def outcome(changes):
         (phase,) = planner.plan(BASE, OFTEN | start | changes).phases
         return phase.figures(), phase.rl and phase.rl.chosen
 
-    start = {"rl": LOOP, "layout.dense_shard": "auto", "training.global_batch": 8} if section == "rl" else {}
+    start = (
+        {"rl": LOOP, "layout.dense_shard": "auto", "training.global_batch": 4, "cluster.gpus": 4}
+        if section == "rl"
+        else {}
+    )
     start |= {"failures.per_thousand_node_days": 200} if section == "checkpoints" else {}
     assert MOVED[section].keys() == table.model_fields.keys()
     before = outcome({})

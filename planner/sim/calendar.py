@@ -145,11 +145,14 @@ class Calendar:
                 self.progress.roll_back()
             self.env.process(self._recover())
 
+    def _repaired(self, _: simpy.Event) -> None:
+        self.spares.put(1)
+
     def _recover(self) -> Process:
         """Replace the node and start up, as often as it takes to get through a start without another failure."""
         while True:
             self.marks.append((self.env.now, self.progress.done))
-            self.env.timeout(self.terms.repair_s).callbacks.append(lambda _: self.spares.put(1))
+            self.env.timeout(self.terms.repair_s).callbacks.append(self._repaired)
             if not (node := self.spares.get(1)).triggered:
                 self.waiting += 1
                 yield node

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 import simpy
+from numpy.typing import ArrayLike, NDArray
 
 from planner.sim.engine import Process
 
@@ -69,14 +70,25 @@ class Fleet:
 
     def __init__(self, env: simpy.Environment, slots: int) -> None:
         self.env, self.free_at, self.version = env, deque([0.0] * slots), 0
-        self.turns: list[tuple[float, float]] = []
-        self.swaps: list[tuple[float, float]] = []
+        self.turn_starts: list[float] = []
+        self.swap_starts: list[NDArray[np.float64]] = []
 
-    def book(self, seconds: float, ledger: list[tuple[float, float]]) -> float:
+    def serve(self, seconds: float) -> float:
+        """When a turn that arrives now is done."""
         start = max(self.env.now, self.free_at.popleft())
         self.free_at.append(start + seconds)
-        ledger.append((start, start + seconds))
+        self.turn_starts.append(start)
         return start + seconds
+
+    def swap(self, version: int, seconds: float) -> None:
+        starts = np.maximum(self.free_at, self.env.now)
+        self.swap_starts.append(starts)
+        self.free_at, self.version = deque((starts + seconds).tolist()), version
+
+
+def _within_s(starts: ArrayLike, seconds: float, window: tuple[float, float]) -> float:
+    """How much of some like spans lies in a window."""
+    return float((np.clip(np.add(starts, seconds), *window) - np.clip(starts, *window)).sum())
 
 
 class Run:
@@ -101,20 +113,21 @@ class Run:
         return list(np.add.reduceat(waits, np.arange(self.rounds) * loop.turns // self.rounds).tolist())
 
     def _environment(self, lane: int) -> Process:
+        """The lanes start spread evenly over an episode, as they are in the steady state."""
         env, fleet = self.env, self.fleet
-        yield env.timeout(lane / self.lanes * self.loop.episode_s)
+        done, part = divmod(lane * self.rounds, self.lanes)
+        yield env.timeout((1 - part / self.lanes) * self.loop.episode_s / self.rounds)
         while True:
             version = fleet.version
-            for wait_s in self._waits_s():
-                yield env.timeout(fleet.book(self.round_s, fleet.turns) + wait_s - env.now)
+            for wait_s in self._waits_s()[done:]:
+                yield env.timeout(fleet.serve(self.round_s) + wait_s - env.now)
+            done = 0
             self.born.append(version)
             yield self.queue.put(self.weight)
 
     def _sync(self, version: int) -> Process:
         yield self.env.timeout(self.loop.sync_s)
-        for _ in range(len(self.fleet.free_at)):
-            self.fleet.book(self.loop.swap_s, self.fleet.swaps)
-        self.fleet.version = version
+        self.fleet.swap(version, self.loop.swap_s)
 
     def _trainer(self, steps: int) -> Process:
         taken, sent = 0, self.env.event().succeed()
@@ -138,10 +151,9 @@ class Run:
         start, end = self.ends[first], self.ends[-1]
         counted_s = step_s = (end - start) / steps
         if loop.rollouts_s > loop.trainer_s:
-            turns_s, swaps_s = (
-                float(np.diff(np.clip(booked, start, end)).sum()) for booked in (self.fleet.turns, self.fleet.swaps)
-            )
-            step_s = loop.rollouts_s * (end - start) / (turns_s / self.slots + swaps_s / len(self.fleet.free_at))
+            serving_s = _within_s(self.fleet.turn_starts, self.round_s, (start, end)) / self.slots
+            swapping_s = _within_s(self.fleet.swap_starts, loop.swap_s, (start, end)) / len(self.fleet.free_at)
+            step_s = loop.rollouts_s * (end - start) / (serving_s + swapping_s)
         staleness = [lag for step in self.staleness[first:] for lag in step]
         return Pace(step_s, counted_s, float(np.mean(staleness)), float(np.quantile(staleness, 0.99)))
 

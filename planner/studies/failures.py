@@ -92,7 +92,7 @@ class Exposure:
 def spares_that_pay(in_repair: float, idled_nodes: float) -> int:
     """One more spare pays while the chance that it is needed, times the nodes that would idle, is over one."""
     most = int(in_repair + 10 * math.sqrt(in_repair)) + 20
-    return bisect_left(range(most), True, key=lambda spares: pdtrc(spares, in_repair) * idled_nodes <= 1)
+    return bisect_left(range(most), True, key=lambda spares: float(pdtrc(spares, in_repair)) * idled_nodes <= 1)
 
 
 def best_interval_s(terms: Terms) -> float:

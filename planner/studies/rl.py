@@ -19,13 +19,15 @@ from planner.spec.errors import ScenarioError, nearest, refuse
 from planner.spec.model import divisors
 from planner.spec.programme import Rl
 from planner.spec.scenario import Scenario
-from planner.studies.inference import Serving, serve
+from planner.studies.inference import serve
+from planner.studies.serving_result import Serving
 
 PROMPT_SHARE = 12 / 80  # of the last context, and
 TAIL = 81 / 5.2  # the 99th percentile of a wait over its median, in the vLLM blog's coding-agent traces (2026-05-06)
 ENVIRONMENTS = 1 / 16, 128  # in batches: the fewest and the most episodes in flight
 MARGIN = 1.3  # episodes in flight, over the fewest that would keep the slower side busy if nothing varied
-MOST_SPLITS = 9
+MOST_SPLITS = 7
+IDLE, STALE = 0.25, 16  # past which there is a warning
 
 
 @dataclass(frozen=True)
@@ -147,15 +149,14 @@ class Splitter:
     def _loop(self, gpus: int) -> Loop:
         rl, served, turn, batch = self.rl, self.rollouts, self.turn, self.scenario.training.global_batch
         result, teaching_s = self.trainer(gpus)
-        computed = turn.input_len * (1 - turn.prefix_cache_hits)
-        gpu_s = computed / served.prefill_tokens_per_s_per_gpu + turn.output_len / served.decode_tokens_per_s_per_gpu
+        gpu_s = (turn.input_len + turn.output_len) / served.total_tokens_per_s_per_gpu
         loop = Loop(
             batch=batch,
             environments=rl.environments or batch,
             queue_batches=rl.queue_batches,
             turns=rl.turns,
             slots=self.fleet_gpus(gpus) // served.gpus * max(1, served.batch),
-            turn_s=gpu_s * served.gpus * max(1, served.batch),
+            turn_s=gpu_s / served.gpus * max(1, served.batch),
             wait_median_s=rl.turn_median_s,
             wait_p99_s=rl.turn_median_s * TAIL if rl.turn_p99_s is None else rl.turn_p99_s,
             train_s=result.step.time_s + teaching_s,
@@ -223,8 +224,13 @@ def _warnings(splitter: Splitter, chosen: Split, best: Split) -> Iterator[str]:
         yield "Sending the weights takes longer than either side's step, and sets the pace."
     elif min(chosen.trainer_idle, chosen.rollouts_idle) > 0.05:
         yield f"Both sides wait for the {chosen.environments:,} episodes in flight. Raise rl.environments or the batch."
-    if len(splitter.jobs) == 1 and not rl.rollout_gpus:
-        yield 'Only one split is legal. A global_batch with more divisors, or shard widths of "auto", would allow more.'
+    elif (idle := max(chosen.trainer_idle, chosen.rollouts_idle)) > IDLE and not rl.rollout_gpus:
+        yield f"The best legal split leaves one side {idle:.0%} idle. Another global_batch or shard width allows others."
+    if chosen.staleness_mean > STALE:
+        yield (
+            f"Episodes are {chosen.staleness_mean:.0f} steps stale. A larger global_batch, fewer rl.environments, or "
+            "a floor in inference.min_tokens_per_s_per_user makes them fresher."
+        )
     if scenario.training.tokens:
         yield "training.tokens: no effect in an RL phase, whose length comes from rl.tasks."
     if rl.prompt_tokens and rl.turns == 1:

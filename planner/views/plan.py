@@ -12,7 +12,7 @@ from planner.views.settings import key_names
 from planner.views.text import columns, count, data, figure, labelled, plural, scaled, seconds
 
 Rows = list[tuple[str, str]]
-PHASE_HEADERS = ("Phase", ">GPUs", ">Steps", ">Step", ">Days", ">p90", ">Goodput", ">GPU-hours", ">Cost")
+PHASE_HEADERS = ("Phase", ">GPUs", ">Tokens", ">Steps", ">Step", ">Days", ">p90", ">Goodput", ">GPU-hours", ">Cost")
 POWER_HEADERS = ("Phase", ">Nodes", ">Racks", ">Spares", ">Peak", ">Energy", ">Stops", ">Checkpoint", ">Every")
 VERSUS_HEADERS = ("What if", ">Days", ">p90", ">Goodput", ">GPU-hours", ">Cost", ">Change")
 LAST_DAY = date(9999, 1, 1)
@@ -63,9 +63,14 @@ def _outcome(of: Totals) -> list[str]:
     return [days(of.days_p50), days(of.days_p90), f"{of.goodput:.1%}", amount(of.gpu_hours), dollars(of.cost_usd)]
 
 
+def _sizes(phase: Phase) -> list[str]:
+    sizes = {"cluster.gpus": f"{phase.gpus:,}", "rl.tasks" if phase.rl else "training.tokens": count(phase.tokens)}
+    return [text + "*" * (key in phase.assumed) for key, text in sizes.items()]
+
+
 def phase_rows(plan: Plan) -> list[list[str]]:
-    rows = [[p.name, f"{p.gpus:,}", count(p.steps), seconds(p.step_s), *_outcome(p)] for p in plan.phases]
-    return rows + [["total", f"{plan.gpus:,}", "", "", *_outcome(plan)]] * (len(rows) > 1)
+    rows = [[p.name, *_sizes(p), count(p.steps), seconds(p.step_s), *_outcome(p)] for p in plan.phases]
+    return rows + [["total", "", "", "", "", *_outcome(plan)]] * (len(rows) > 1)
 
 
 def _room(of: Totals) -> list[str]:
@@ -152,7 +157,7 @@ def rl_rows(rl: RlPhase) -> Rows:
 def notes(plan: Plan) -> Rows:
     keys = list(dict.fromkeys(key for phase in plan.phases for key in phase.assumed))
     warnings = [*plan.warnings, *_by_phase(plan, (phase.warnings for phase in plan.phases))]
-    return [("Assumed", ", ".join(key_names(keys)))] * bool(keys) + [("Warning", warning) for warning in warnings]
+    return [("* Assumed", ", ".join(key_names(keys)))] * bool(keys) + [("Warning", warning) for warning in warnings]
 
 
 def _table(headers: Iterable[str], rows: Iterable[Iterable[str]]) -> RenderableType:
@@ -172,4 +177,5 @@ def plan_screen(plan: Plan, others: Mapping[str, Plan], start: date | None) -> R
             parts += ["", Text(f"{phase.name}: the split {best}", style="bold"), labelled(rl_rows(phase.rl))]
     parts += ["", _table(VERSUS_HEADERS, versus_rows(plan, others))] if others else []
     small = [(label, Text(text, style="yellow" * (label == "Warning"))) for label, text in notes(plan)]
-    return Group(*parts, *(["", labelled(small)] if small else []))
+    parts += ["", labelled(small)] if small else []
+    return Group(*parts)
