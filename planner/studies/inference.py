@@ -237,5 +237,5 @@ def _accuracy(measured: list[str]) -> str:
     return (
         (f"The {measured[0]} rate is your own; estimated rates" if measured else "Estimated rates")
         + f" miss {error['runs']} published serving runs by a median of {error['median']:.0%} and at worst"
-        + f" {error['worst']:.0%}, each run predicted with constants fitted without its source."
+        + f" {error['worst']:.0%}, each run predicted with constants fitted without its publisher."
     )

@@ -10,6 +10,7 @@ from planner.spec.profiles import shipped_table
 from planner.studies.constants import Values, from_tree, register, with_values
 from planner.studies.runs import FOLDS, Run, fold_of, read_runs
 from planner.studies.scoring import Prediction, Scores, half_widths, predict, score
+from planner.studies.serving_runs import ServingValidation, validate_serving
 from planner.studies.workers import each
 
 FOLDS_FILE = "scenarios/fitted/folds.toml"
@@ -18,12 +19,13 @@ Progress = Callable[[str], None]
 
 @dataclass(frozen=True)
 class Validation:
-    """For a user's runs, which no fit has seen, there is nothing to cross-validate."""
+    """For a user's runs, which no fit has seen, there is nothing to cross-validate, and nothing about serving."""
 
     fitted: Scores
     cross_validated: Scores | None
     constants: int
     predictions: list[Prediction]
+    serving: ServingValidation | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """`runs` has the cross-validated predictions where there are any."""
@@ -45,7 +47,8 @@ class Validation:
             for p in self.predictions
         ]
         held_out = {"cross_validated": asdict(self.cross_validated)} if self.cross_validated else {}
-        return {**held_out, "fitted": asdict(self.fitted), "constants": self.constants, "runs": runs}
+        serving = {"serving": self.serving.to_dict()} if self.serving else {}
+        return {**held_out, "fitted": asdict(self.fitted), "constants": self.constants, "runs": runs, **serving}
 
 
 def predictions(runs: Sequence[Run], progress: Progress, label: str) -> list[Prediction]:
@@ -77,4 +80,4 @@ def validate(path: Path | None = None, profile: Path | None = None, progress: Pr
     if path or profile:
         return Validation(score(fitted), None, constants, fitted)
     unseen = held_out(runs, shipped_folds(), progress)
-    return Validation(score(fitted), score(unseen), constants, unseen)
+    return Validation(score(fitted), score(unseen), constants, unseen, validate_serving())

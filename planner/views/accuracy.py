@@ -8,10 +8,12 @@ from rich.text import Text
 
 from planner.studies.calibration import Calibration
 from planner.studies.scoring import Scores
+from planner.studies.serving_runs import ServingValidation, by_group
 from planner.studies.validation import Validation
 from planner.views.text import columns, figure, plural
 
 NOTABLE = 0.02  # constants that moved by less than this are counted, not listed
+SERVING_HEADERS = ("Runs of", ">Runs", ">Cross-validated", ">Fitted", ">Worst")
 
 
 def _percent(share: float | None) -> str:
@@ -44,6 +46,31 @@ def _verdicts(kinds: dict[str, Scores]) -> Table:
     return table
 
 
+def serving_rows(serving: ServingValidation) -> list[list[str]]:
+    fitted = by_group(serving.fitted)
+    return [
+        [group, str(unseen.runs), *map(_percent, (unseen.median, fitted[group].median, unseen.worst))]
+        for group, unseen in by_group(serving.cross_validated).items()
+    ]
+
+
+def serving_note(serving: ServingValidation) -> str:
+    return (
+        "The median error in tokens/s per GPU. Cross-validated: with constants fitted without any run of the same "
+        f"publisher, as is the worst. Fitted: with the {serving.constants} serving constants that ship."
+    )
+
+
+def _serving(serving: ServingValidation | None) -> list[RenderableType]:
+    if serving is None:
+        return []
+    table = columns(*SERVING_HEADERS)
+    for row in serving_rows(serving):
+        table.add_row(*row)
+    title = Text(f"Serving, apart from training: {plural(len(serving.fitted), 'published run')}.", style="bold")
+    return ["", title, "", table, "", serving_note(serving)]
+
+
 def validation_screen(validation: Validation) -> RenderableType:
     if validation.cross_validated:
         kinds = {"Cross-validated": validation.cross_validated, "Fitted": validation.fitted}
@@ -69,9 +96,8 @@ def validation_screen(validation: Validation) -> RenderableType:
         *_errors(kinds, "Step time", "time"),
         *_errors(kinds, "Peak memory", "memory"),
     ]
-    return Group(
-        *parts, *(part for table in (_verdicts(kinds), sweeps, worst) if table.rows for part in (table, "")), note
-    )
+    parts += [part for table in (_verdicts(kinds), sweeps, worst) if table.rows for part in (table, "")]
+    return Group(*parts, note, *_serving(validation.serving))
 
 
 def calibration_screen(calibration: Calibration, path: str) -> RenderableType:

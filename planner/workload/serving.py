@@ -161,7 +161,9 @@ class _Experts(ExpertOps):
         return [*local, Op((self.b.tp_exchange("all_reduce", self.b.residual),), ())]
 
     def _received(self) -> float:
-        return self.tokens / self.etp if self.one_group else super()._received()
+        if self.one_group:
+            return self.tokens / self.etp
+        return super()._received() if self.ep > 1 else self.tokens
 
     def _across_etp(self, gather: bool) -> list[Op]:
         return [] if self.one_group else super()._across_etp(gather)

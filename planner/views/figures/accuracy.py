@@ -4,7 +4,9 @@ from math import log10
 from textwrap import wrap
 
 from planner.studies.scoring import Prediction, Scores
+from planner.studies.serving_runs import BASES, Predicted, ServingValidation
 from planner.studies.validation import Validation
+from planner.views.accuracy import SERVING_HEADERS, serving_note, serving_rows
 from planner.views.figures.style import (
     DECADES,
     MUTED,
@@ -22,6 +24,7 @@ from planner.views.figures.style import (
 from planner.views.text import figure, plural
 
 Point = tuple[Prediction, float, float, str]  # measured, predicted, and what of
+Dot = tuple[float, float, str]  # measured, predicted, and its words
 KINDS = {"dense": "dense", "moe": "MoE"}
 
 
@@ -40,20 +43,28 @@ def _words(point: Point, unit: str) -> str:
     return "<br>".join(map(literal, lines))
 
 
-def _against(points: list[Point], quantity: str, unit: str) -> Spec:
-    sizes = [size for _, measured, predicted, _ in points for size in (measured, predicted)]
+def _scatter(groups: dict[str, list[Dot]], quantity: str, unit: str) -> Spec:
+    sizes = [size for dots in groups.values() for measured, predicted, _ in dots for size in (measured, predicted)]
     ends = [min(sizes) / 1.3, max(sizes) * 1.3]
     line = {"line": {"color": MUTED, "width": 1, "dash": "dash"}, "hoverinfo": "skip"}
     traces: list[Spec] = [{"type": "scatter", "mode": "lines", "name": "exact", "x": ends, "y": ends, **line}]
-    for i, (kind, name) in enumerate(KINDS.items()):
-        if some := [point for point in points if point[0].run.kind == kind]:
+    for i, (name, dots) in enumerate(groups.items()):
+        if dots:
             marker = {"color": SERIES[i], "symbol": SYMBOLS[i], "size": 7, "opacity": 0.75}
-            places = {"x": [point[1] for point in some], "y": [point[2] for point in some]}
-            words = hover([_words(point, unit) for point in some])
+            places = {"x": [dot[0] for dot in dots], "y": [dot[1] for dot in dots]}
+            words = hover([dot[2] for dot in dots])
             traces.append({"type": "scatter", "mode": "markers", "name": name, "marker": marker, **places, **words})
     scale = {"type": "log", "range": [log10(end) for end in ends], **DECADES}
     x, y = (axis(f"{side} {quantity} ({unit})", **scale) for side in ("measured", "predicted"))
     return chart(traces, x, y, 440, showlegend=True)
+
+
+def _against(points: list[Point], quantity: str, unit: str) -> Spec:
+    groups = {
+        name: [(point[1], point[2], _words(point, unit)) for point in points if point[0].run.kind == kind]
+        for kind, name in KINDS.items()
+    }
+    return _scatter(groups, quantity, unit)
 
 
 def cards(validation: Validation) -> list[Card]:
@@ -105,4 +116,24 @@ def panels(validation: Validation) -> list[Panel]:
         ),
         *(_errors(kinds, part, f"{title}: mean error") for points, part, title, _ in parts if points),
         *([Panel("worst", "The worst step times", table=table)] if worst else []),
+    ]
+
+
+def _serving_dot(one: Predicted) -> Dot:
+    run, measured, predicted = one.run, one.run.tokens_per_s_per_gpu, one.tokens_per_s_per_gpu
+    rates = f"measured {figure(measured)}, predicted {figure(predicted)} ({one.error:+.0%})"
+    return measured, predicted, "<br>".join(map(literal, [run.id, rates, *wrap(f"source: {run.source}", 64)]))
+
+
+def serving_panels(serving: ServingValidation) -> list[Panel]:
+    groups = {
+        name: [_serving_dot(one) for one in serving.cross_validated if one.run.basis == basis]
+        for basis, name in BASES.items()
+    }
+    drawn, table = _scatter(groups, "rate", "tokens/s/GPU"), Table(SERVING_HEADERS, serving_rows(serving))
+    return [
+        Panel(
+            "measured-serving", "Serving throughput", "Cross-validated. Hover for a run's source.", drawn, wide=False
+        ),
+        Panel("serving-errors", "Serving throughput: error", serving_note(serving), table=table, wide=False),
     ]

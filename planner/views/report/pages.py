@@ -12,11 +12,14 @@ from planner.spec.scenario import Scenario
 from planner.studies.advice import Advice
 from planner.studies.comparison import Comparison
 from planner.studies.search import Search
+from planner.studies.serving_result import Serving
 from planner.studies.size import Sizing
 from planner.studies.sweep_result import Sweep
 from planner.studies.validation import Validation
+from planner.views import inference as serving_words
 from planner.views.figures import accuracy, answer
 from planner.views.figures import compare as comparisons
+from planner.views.figures import inference as servings
 from planner.views.figures import search as searches
 from planner.views.figures import size as sizes
 from planner.views.figures import sweep as sweeps
@@ -37,8 +40,8 @@ def headline(result: Result, baseline: Result | None = None) -> Headline:
     return Headline(answer.title(result), answer.subtitle(result), cards, result.bottleneck, notes)
 
 
-def _scenario(tree: Tree, title: str = "The resolved scenario", number: int = 0) -> Panel:
-    caption = "Save this as a .toml file, and planner run gives the same numbers."
+def _scenario(tree: Tree, title: str = "The resolved scenario", number: int = 0, command: str = "run") -> Panel:
+    caption = f"Save this as a .toml file, and planner {command} gives the same numbers."
     return Panel(f"scenario-{number}", title, caption, code=tomli_w.dumps(tree), folded=True)
 
 
@@ -130,10 +133,21 @@ def compare(found: Comparison) -> Report:
     return Report("compare", top, sections | {"Resolved scenarios": scenarios})
 
 
+def serving_headline(serving: Serving) -> Headline:
+    title, notes = serving_words.title(serving), serving_words.notes(serving)
+    return Headline(title, servings.subtitle(serving), servings.cards(serving), notes=notes)
+
+
+def inference(serving: Serving) -> Report:
+    sections = {"Serving": servings.panels(serving), "Scenario": [_scenario(serving.scenario, command="inference")]}
+    return Report("inference", serving_headline(serving), sections)
+
+
 def validate(validation: Validation) -> Report:
     how = "Nothing was refitted."
     if validation.cross_validated:
         how = "Cross-validated: each run is predicted with constants fitted without its family."
     title = f"Predictions against {plural(len(validation.predictions), 'measured run')}"
     top = Headline(title, how, accuracy.cards(validation))
-    return Report("validate", top, {"Predicted against measured": accuracy.panels(validation)})
+    serving = {"Serving": accuracy.serving_panels(validation.serving)} if validation.serving else {}
+    return Report("validate", top, {"Predicted against measured": accuracy.panels(validation)} | serving)
