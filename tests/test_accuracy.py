@@ -66,6 +66,9 @@ def test_the_screen_keeps_fitted_and_cross_validated_apart(validation):
         screen.print(validation_screen(validation))
     both = [f"{scores.time['moe'].error:.1%}" for scores in (validation.cross_validated, validation.fitted)]
     assert next(line for line in captured.get().splitlines() if line.startswith("moe")).split()[-2:] == both
+    serving = validation.to_dict()["serving"]
+    both = [f"{serving[kind]['overall']['median']:.1%}" for kind in ("cross_validated", "fitted")]
+    assert captured.get().partition("Serving, apart from training")[2].partition("overall")[2].split()[1:3] == both
 
 
 def test_few_bounded_constants_are_fitted_and_each_family_is_held_out_once(validation):

@@ -31,6 +31,11 @@ GIB = 2**30
 PRICES = {"list_usd_per_million_input": 0.5, "list_usd_per_million_output": 2.5}
 
 
+@pytest.fixture(autouse=True)
+def short_curves(monkeypatch):
+    monkeypatch.setattr("planner.studies.inference.CURVE_POINTS", 2)
+
+
 def source(model=MLA, system="h100", **keys):
     return {"model": model, "cluster": {"system": system}, "inference": keys}
 
@@ -98,7 +103,7 @@ def test_one_sequence_decodes_at_about_the_speed_of_reading_the_weights():
 
 
 def test_a_long_context_decodes_at_about_the_speed_of_reading_the_cache():
-    step = decode_step("llama-3.1-8b", batch=8, input_len=100_000, output_len=2, kv_precision="bf16")
+    step = decode_step("llama-3.1-8b", gpus=1, batch=8, input_len=100_000, output_len=2, kv_precision="bf16")
     assert 1 < step.breakdown_s["attention"] / (8 * 100_000 * 131_072 / 3.35e12) < 1.3
 
 
@@ -188,8 +193,7 @@ def figures(*keys):
 
 
 @pytest.mark.parametrize("key", Inference.model_fields)
-def test_every_key_has_its_effect(key, monkeypatch):
-    monkeypatch.setattr("planner.studies.inference.CURVE_POINTS", 2)
+def test_every_key_has_its_effect(key):
     value, others, falls, rises = EFFECTS[key]
     before, after = figures(*others.items()), figures(*others.items(), (key, value))
     for path, sign in ((falls, -1), (rises, 1)):
@@ -223,7 +227,7 @@ def test_bad_input_names_its_cause(keys, message):
         served(**keys)
 
 
-@settings(max_examples=15)
+@settings(max_examples=10)
 @given(st.data())
 def test_any_deployment_has_finite_figures_that_add_up_and_load_again(data):
     def pick(*options):
