@@ -21,6 +21,7 @@ from planner.studies.advice import advise
 
 if TYPE_CHECKING:
     from planner.studies.compare import compare
+    from planner.studies.inference import inference
     from planner.studies.programme import plan
     from planner.studies.search import search
     from planner.studies.size import size
@@ -34,6 +35,7 @@ __all__ = [
     "__version__",
     "advise",
     "compare",
+    "inference",
     "load",
     "plan",
     "search",
@@ -43,7 +45,7 @@ __all__ = [
 ]
 
 # Imported when first used, so that one simulation does not wait for NumPy.
-_LAZY = {name: f"planner.studies.{name}" for name in ("compare", "search", "size", "sweep")}
+_LAZY = {name: f"planner.studies.{name}" for name in ("compare", "inference", "search", "size", "sweep")}
 _LAZY["plan"] = "planner.studies.programme"
 
 

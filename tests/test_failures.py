@@ -40,6 +40,13 @@ def test_goodput_at_our_interval_is_within_2_percent_of_dalys_optimum(mtbf, save
     assert simulated == pytest.approx(daly_goodput(mtbf, save, restart, daly_interval(mtbf, save)), rel=0.02)
 
 
+def test_replicas_that_wait_for_repairs_make_rollbacks_likelier_and_the_interval_shorter():
+    pair = terms(20 * DAY, 20, 600, replicas=2, repair_s=DAY)
+    best = best_interval_s(pair)
+    assert best == pytest.approx(math.sqrt(2 * 20 * 10 * DAY * 20), rel=0.02)  # Young, with the other down 1 in 20
+    assert best_interval_s(replace(pair, spares=1)) > 2 * best
+
+
 def test_a_poor_interval_loses_what_daly_says():
     for interval in (100, 8000):
         simulated = steady_goodput(terms(11_000, 30, 600, interval_s=interval), 0, 4000)

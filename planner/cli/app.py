@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import planner
-from planner.cli import capacity, dashboard, export, measured, plan, what_ifs
+from planner.cli import capacity, dashboard, export, inference, measured, plan, what_ifs
 from planner.cli.flags import Asked, takes_scenario
 from planner.cli.options import AsJson, Force, ScenarioName, Settings, answer, load
 from planner.cli.report import ReportFile, check_report, write_report
@@ -148,6 +148,7 @@ app.command()(capacity.size)
 app.command()(what_ifs.sweep)
 app.command()(what_ifs.compare)
 app.command()(plan.plan)
+app.command()(inference.inference)
 app.command()(export.export)
 app.command()(dashboard.dashboard)
 app.command()(measured.validate)

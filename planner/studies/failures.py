@@ -97,8 +97,11 @@ def spares_that_pay(in_repair: float, idled_nodes: float) -> int:
 
 def best_interval_s(terms: Terms) -> float:
     """The interval T that minimises (e^((T+C)/M) − 1) / T, for a stall of C and a rollback every M."""
-    down = 1 / (1 + terms.replica_mtbf_s / terms.rejoin_s)
-    rollbacks_per_s = terms.replicas / terms.replica_mtbf_s * down ** (terms.replicas - 1)
+    rate, spares = terms.replicas / terms.replica_mtbf_s, terms.spares
+    in_repair = rate * terms.repair_s
+    lacking = in_repair * (pdtrc(spares - 1, in_repair) if spares else 1) - spares * pdtrc(spares, in_repair)
+    down = min(1.0, float(rate * terms.rejoin_s + lacking) / terms.replicas)  # the share of replicas, on average
+    rollbacks_per_s = rate * down ** (terms.replicas - 1)
     if rollbacks_per_s < NEGLIGIBLE:
         return LONGEST_INTERVAL_S
     x = terms.stall_s * rollbacks_per_s

@@ -92,7 +92,7 @@ def versus_rows(plan: Plan, others: Mapping[str, Plan]) -> list[list[str]]:
     """The change is in cost."""
     rows = [["as planned", *_outcome(plan), ""]]
     for name, other in others.items():
-        change = f"{other.cost_usd / plan.cost_usd - 1:+,.0%}" if other.cost_usd and plan.cost_usd else ""
+        change = f"{other.cost_usd / plan.cost_usd - 1:+,.1%}" if other.cost_usd and plan.cost_usd else ""
         rows.append([name + " (does not fit)" * (not other.fits), *_outcome(other), change])
     return rows
 
@@ -111,7 +111,7 @@ def _recovery(phase: Phase) -> list[str]:
     if not recovery.stops_per_day:
         return ["none"]
     if recovery.mode == "replica":
-        return [f"each drops a replica of {plural(recovery.replica_gpus, 'GPU')} for {wait}"]
+        return [f"each drops {plural(recovery.replica_gpus, 'GPU')} for {wait}"]
     return [f"each restarts the job in {wait}"]
 
 
@@ -121,7 +121,7 @@ def answers(plan: Plan, start: date | None) -> Rows:
     else:
         ends = f"in {days(plan.days_p50)} days, and 9 times in 10 within {days(plan.days_p90)}"
         if start and (late := end_date(start, plan.days_p90)):
-            ends += f": on {end_date(start, plan.days_p50)}, or by {late}"
+            ends += f"\non {(usual := end_date(start, plan.days_p50))}" + f", or by {late}" * (late != usual)
         prices = " and ".join(dict.fromkeys(f"${p.scenario.system.usd_per_gpu_hour:.2f}" for p in plan.phases))
         rows = [
             ("Ends", ends + ("" if plan.fits else ", if it had the memory")),
@@ -148,7 +148,7 @@ def rl_rows(rl: RlPhase) -> Rows:
             "Rollouts",
             f"{split.rollout_gpus:,} GPUs, {seconds(split.rollouts_s)} a step, idle {split.rollouts_idle:.0%}",
         ),
-        ("", f"{plural(served.gpus, 'GPU')} an instance; {rates}\n{served.accuracy}"),
+        ("Serving", f"{plural(served.gpus, 'GPU')} an instance; {rates}. {served.accuracy}"),
         ("Episodes", f"{flight}; {figure(split.episodes_per_hour)} an hour"),
         ("Staleness", f"{stale}; weights take {seconds(split.sync_s)} to send"),
     ]

@@ -10,7 +10,7 @@ import planner
 expect = pytest.importorskip("playwright.sync_api", reason="no browser driver: install playwright").expect
 thorough = pytest.mark.thorough
 
-TABS = ("Overview", "Timeline", "Optimizer", "Mesh", "Network", "Search", "Launch")
+TABS = ("Overview", "Timeline", "Optimizer", "Mesh", "Network", "Plan", "Serving", "Search", "Launch")
 CONFIG = {
     "model_type": "llama",
     "num_hidden_layers": 4,
@@ -268,6 +268,17 @@ def test_the_timeline_zooms_and_names_an_op(page, site):
     expect(page.locator("#plot-streams .hovertext")).to_contain_text("attention: ")
 
 
+@thorough
+def test_the_plan_tab_draws_the_commands_programme(page, site, cli):
+    visit(page, site + "?view=plan")
+    expect(page.locator("#refused")).to_contain_text("A plan needs a length")
+    choose(page, "scenario", "composer-2.5-programme")
+    expect(page.locator("#plot-split-3 .scatterlayer")).to_be_visible(timeout=90_000)
+    planned = json.loads(cli("plan", "composer-2.5-programme", "--json")[1])
+    assert sum(bars(page, "calendar")) == pytest.approx(planned["days_p50"])
+    assert page.evaluate(BLEMISHES) == []
+
+
 @pytest.mark.parametrize("width", [1280, 1920])
 @thorough
 def test_nothing_is_clipped_or_overlaps(page, site, width):
@@ -291,6 +302,8 @@ def test_nothing_is_clipped_or_overlaps(page, site, width):
         pytest.param("sweep one-node --over cluster.gpus=8,16,32 --over training.micro_batch=1,8", marks=thorough),
         pytest.param("compare one-node --over cluster.system=b300,a100-80gb", marks=thorough),
         pytest.param("validate runs.jsonl", marks=thorough),
+        pytest.param("plan composer-2.5-programme", marks=thorough),
+        pytest.param("inference kimi-k2.5-serving", marks=thorough),
     ],
 )
 def test_a_report_draws_with_the_network_blocked(page, cli, words):

@@ -1,12 +1,18 @@
-"""The parts that take too long for a redraw: advice, the timeline, a search, launch settings and downloads."""
+"""The parts that take too long for a redraw: advice, the timeline, a plan, serving, a search, launch settings and downloads."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import tomli_w
 
 from planner.sim.result import Result
+from planner.spec.errors import ScenarioError
 from planner.spec.files import flattened
+from planner.spec.scenario import Scenario
+from planner.studies import programme
 from planner.studies.advice import advice_on
+from planner.studies.inference import serve
 from planner.views.dashboard.pages import Pages
 from planner.views.dashboard.searches import Searches
 from planner.views.dashboard.state import State
@@ -36,7 +42,29 @@ def launch(site: Pages, state: State) -> str:
     return html.part("panels", panels)
 
 
-PARTS = {"advice": advice, "timeline": timeline, "launch": launch}
+def _plan_report(scenario: Scenario) -> html.Report:
+    if not (scenario.training.tokens or scenario.rl or "phase" in scenario.written):
+        raise ScenarioError("A plan needs a length. Choose Tokens to train, or the scenario composer-2.5-programme.")
+    return pages.plan(programme.plan(scenario))
+
+
+def _serving_report(scenario: Scenario) -> html.Report:
+    return pages.inference(serve(scenario))
+
+
+OWN_REPORTS = {"plan": _plan_report, "serving": _serving_report}
+
+
+def own_report(view: str, site: Pages, state: State) -> str:
+    """A tab that answers another question than the step does, and so has its own headline."""
+    report = OWN_REPORTS[view](site.result(state).scenario)
+    top = replace(report.headline, cards=[card._replace(id=f"{view}-{card.id}") for card in report.headline.cards])
+    shown = [panel for name, some in report.sections.items() if name != "Scenario" for panel in some]
+    return html.part("inset", top) + html.part("panels", shown)
+
+
+PARTS: dict[str, Callable[[Pages, State], str]] = {"advice": advice, "timeline": timeline, "launch": launch}
+PARTS |= {view: partial(own_report, view) for view in OWN_REPORTS}
 
 
 def searching(site: Pages, searches: Searches, state: State, command: str) -> tuple[str, str]:
@@ -64,6 +92,8 @@ def download(site: Pages, state: State, what: str, version: str) -> tuple[str, s
     result = site.result(state)
     if what == "scenario":
         return "scenario.toml", tomli_w.dumps(result.scenario.to_file())
+    if what == "report" and state.view in OWN_REPORTS:
+        return f"{state.view}.html", html.document(OWN_REPORTS[state.view](result.scenario), version)
     if what == "report":
         report = pages.run(result, advice_on(result), site.baseline(state))
         return "report.html", html.document(replace(report, command="dashboard"), version)

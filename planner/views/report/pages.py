@@ -1,8 +1,9 @@
 """What each command's report holds."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import date
 
 import tomli_w
 
@@ -11,15 +12,18 @@ from planner.spec.files import Tree
 from planner.spec.scenario import Scenario
 from planner.studies.advice import Advice
 from planner.studies.comparison import Comparison
+from planner.studies.plan_result import Plan
 from planner.studies.search import Search
 from planner.studies.serving_result import Serving
 from planner.studies.size import Sizing
 from planner.studies.sweep_result import Sweep
 from planner.studies.validation import Validation
 from planner.views import inference as serving_words
+from planner.views import plan as plan_words
 from planner.views.figures import accuracy, answer
 from planner.views.figures import compare as comparisons
 from planner.views.figures import inference as servings
+from planner.views.figures import plan as plans
 from planner.views.figures import search as searches
 from planner.views.figures import size as sizes
 from planner.views.figures import sweep as sweeps
@@ -141,6 +145,14 @@ def serving_headline(serving: Serving) -> Headline:
 def inference(serving: Serving) -> Report:
     sections = {"Serving": servings.panels(serving), "Scenario": [_scenario(serving.scenario, command="inference")]}
     return Report("inference", serving_headline(serving), sections)
+
+
+def plan(found: Plan, others: Mapping[str, Plan] | None = None, start: date | None = None) -> Report:
+    small = [(label, text.replace("\n", "; ")) for label, text in plan_words.answers(found, start)]
+    words, cards = found.scenario.about.description, plans.cards(found, start)
+    top = Headline(plan_words.title(found), words, cards, "", small + plan_words.notes(found))
+    scenario = _scenario(found.to_dict()["scenario"], "The scenario", command="plan")
+    return Report("plan", top, {"Programme": plans.panels(found, others or {}), "Scenario": [scenario]})
 
 
 def validate(validation: Validation) -> Report:
