@@ -225,7 +225,7 @@ def _warnings(splitter: Splitter, chosen: Split, best: Split) -> Iterator[str]:
     elif min(chosen.trainer_idle, chosen.rollouts_idle) > 0.05:
         yield f"Both sides wait for the {chosen.environments:,} episodes in flight. Raise rl.environments or the batch."
     elif (idle := max(chosen.trainer_idle, chosen.rollouts_idle)) > IDLE and not rl.rollout_gpus:
-        yield f"The best legal split leaves one side {idle:.0%} idle. Another global_batch or shard width allows others."
+        yield f"The best legal split leaves one side {idle:.0%} idle. Another batch or shard width allows others."
     if chosen.staleness_mean > STALE:
         yield (
             f"Episodes are {chosen.staleness_mean:.0f} steps stale. A larger global_batch, fewer rl.environments, or "

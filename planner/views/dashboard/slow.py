@@ -1,4 +1,4 @@
-"""The parts that take too long for a redraw: advice, the timeline, a plan, serving, a search, launch settings and downloads."""
+"""The parts that take too long for a redraw: advice, the slow tabs, and downloads."""
 
 from collections.abc import Callable
 from dataclasses import replace
