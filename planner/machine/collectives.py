@@ -64,8 +64,13 @@ def _traffic(
     return sum(to.values()), {peer: sent for peer, sent in to.items() if sent > 0}
 
 
+def link_curve(collective: Collective) -> str:
+    """The name of the curve that a collective follows."""
+    return "ring" if collective in ("all_gather", "reduce_scatter") else collective
+
+
 def _curve(curves: LinkCurves, collective: Collective) -> LinkCurve:
-    curve: LinkCurve = getattr(curves, "ring" if collective in ("all_gather", "reduce_scatter") else collective)
+    curve: LinkCurve = getattr(curves, link_curve(collective))
     return curve
 
 

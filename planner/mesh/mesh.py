@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 from planner.mesh.groups import Group
 from planner.spec.errors import ScenarioError, either, nearest, refuse
@@ -13,6 +13,23 @@ from planner.spec.scenario import MESH_DEGREES, Layout, split_by
 Axis = Literal[
     "tp", "cp", "dp", "pp", "ep", "etp", "dense_shard", "dense_replicas", "expert_shard", "expert_replicas", "world"
 ]
+
+
+class WeightAxes(NamedTuple):
+    """The axes along which one mesh cuts a weight, shards what is left, and copies it."""
+
+    name: str
+    tensor: Axis
+    shard: Axis
+    replicas: Axis
+
+
+DENSE = WeightAxes("dense", "tp", "dense_shard", "dense_replicas")
+EXPERT = WeightAxes("expert", "etp", "expert_shard", "expert_replicas")
+
+
+def weight_axes(routed: bool) -> WeightAxes:
+    return EXPERT if routed else DENSE
 
 
 def min_gpus(layout: Layout) -> int:
@@ -36,6 +53,14 @@ class Mesh:
     def group(self, axes: tuple[Axis, ...]) -> Group:
         """The groups that span several axes at once."""
         return Group.of(*(part for axis in axes for part in self.groups[axis].axes))
+
+    def pool(self, axes: WeightAxes) -> Group:
+        """The ranks that compute with the same weights, which a shard width divides into shards and replicas."""
+        return self.group((axes.shard, axes.replicas))
+
+    @property
+    def replicas_differ(self) -> bool:
+        return self.size("dense_replicas") != self.size("expert_replicas")
 
     @classmethod
     def build(cls, layout: Layout, gpus: int) -> Self:

@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import simpy
 
+from planner.mesh.mesh import weight_axes
 from planner.sim.costs import Costs
 from planner.sim.engine import Process, Rank, Task
 from planner.sim.ledger import Change
 from planner.sim.sharding import Traffic, joined
 from planner.spec.stack import DTYPE_BYTES
 from planner.workload import muon
-from planner.workload.basics import BF16, ELEMENT_BYTES
+from planner.workload.basics import BF16, ELEMENT_BYTES, cast_bytes
 from planner.workload.blocks import Block
 from planner.workload.steps import Exchange
 
@@ -51,7 +52,7 @@ class Update:
         job = self.costs.job
         if job.scenario.layout.sharding != "zero1" or self.settings.distribution != "owner":
             return 0.0
-        ranks = {False: job.mesh.size("dense_shard"), True: job.mesh.size("expert_shard")}
+        ranks = {routed: job.mesh.size(weight_axes(routed).shard) for routed in (False, True)}
         extra = sum(task.owned * ranks[task.matrix.routed] * task.matrix.shard - task.elements for task in self.tasks)
         return max(0.0, extra) * (self.moment + self.master_copy)
 
@@ -99,7 +100,7 @@ class Update:
             if gather := self.traffic.gather(unit):
                 yield from rank.wait(rank.launch(STREAM, gather), "waiting")
         if ELEMENT_BYTES[dtype] < BF16:
-            yield from rank.run(self._sweep("quantise weights", whole * (BF16 + 2 * ELEMENT_BYTES[dtype])))
+            yield from rank.run(self._sweep("quantise weights", cast_bytes(whole, dtype)))
 
     def _muon(self, rank: Rank) -> Process:
         """Up to `in_flight` tasks are open: the newest on their way out, the oldest on their way back."""

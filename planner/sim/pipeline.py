@@ -66,6 +66,7 @@ class Pipeline:
         self.costs: Costs = passes.costs
         scenario = self.costs.job.scenario
         self.layout, self.schedule = scenario.layout, scenario.layout.schedule or "1f1b"
+        self.flush = self.layout.microbatches_per_flush or self.costs.job.microbatches
         self.paired = pairs_microbatches(scenario)
         size = blocks.b.boundary
         self._boundary, self._send = Exchange("pp send", "send", ("pp",), size), cache(self._send_task)
@@ -84,17 +85,12 @@ class Pipeline:
         """The buffers that a stage keeps for its neighbours' sends, if it has them for every microbatch."""
         if not self.costs.stack.habits.keeps_receives:
             return 0.0
-        microbatches = self.layout.microbatches_per_flush or self.costs.job.microbatches
-        return (
-            schedules.receives(self.schedule, stage, self.layout.pp, self.layout.vpp)
-            * microbatches
-            * self._boundary.bytes
-        )
+        each = schedules.receives(self.schedule, stage, self.layout.pp, self.layout.vpp)
+        return each * self.flush * self._boundary.bytes
 
     def outcome(self, shorten: bool) -> Outcome:
         """With `shorten`, long runs of microbatches and of flushes are extrapolated."""
-        total, pp = self.costs.job.microbatches, self.layout.pp
-        flush = self.layout.microbatches_per_flush or total
+        total, flush, pp = self.costs.job.microbatches, self.flush, self.layout.pp
         if not shorten or (self.replays and total * pp * self.layout.vpp <= CHEAP_PASSES):
             return self._simulate(total // flush, flush)
         least, period = schedules.steady_state(self.schedule, pp, self.layout.vpp, self.paired)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import simpy
 
-from planner.mesh.mesh import Axis
+from planner.mesh.mesh import weight_axes
 from planner.sim.costs import Costs
 from planner.sim.engine import Process, Rank, Task
 from planner.spec.stack import DTYPE_BYTES
@@ -32,24 +32,23 @@ class Traffic:
         self.wire, self.grad = DTYPE_BYTES[self.stack.gather_dtype], DTYPE_BYTES[self.stack.grad_dtype]
         self._copies: dict[tuple[str, float], Task] = {}
 
-    def _task(self, unit: Unit, name: str, collective: Collective, role: str, size: float) -> Task | None:
-        mesh = "expert" if unit.routed else "dense"
-        axis: Axis = f"{mesh}_{role}"  # type: ignore[assignment]
-        share = 1.0
+    def _task(self, unit: Unit, name: str, collective: Collective, size: float) -> Task | None:
+        """An all-reduce is between replicas, and the others are inside a shard group."""
+        mesh, axes, share = self.costs.job.mesh, weight_axes(unit.routed), 1.0
+        axis = axes.replicas if collective == "all_reduce" else axes.shard
         if self.layout.sharding != "fsdp" and self.stack.dp_overlap:  # a small block is part of a bucket
-            ranks = self.costs.job.mesh.size("expert_shard" if unit.routed else "dense_shard")
-            ranks *= self.costs.job.mesh.size(axis) if role == "replicas" else 1
+            ranks = mesh.size(axes.shard) * (mesh.size(axis) if axis == axes.replicas else 1)
             share = min(1.0, unit.padded / (ranks * self.stack.habits.bucket_params)) or 1.0
-        return self.costs.exchange(Exchange(f"{mesh} {name}", collective, (axis,), size, share=share))
+        return self.costs.exchange(Exchange(f"{axes.name} {name}", collective, (axis,), size, share=share))
 
     def gather(self, unit: Unit) -> Task | None:
-        return self._task(unit, "gather", "all_gather", "shard", unit.padded * self.wire)
+        return self._task(unit, "gather", "all_gather", unit.padded * self.wire)
 
     def scatter(self, unit: Unit) -> Task | None:
-        return self._task(unit, "reduce-scatter", "reduce_scatter", "shard", unit.padded * self.grad)
+        return self._task(unit, "reduce-scatter", "reduce_scatter", unit.padded * self.grad)
 
     def all_reduce(self, unit: Unit) -> Task | None:
-        return self._task(unit, "all-reduce", "all_reduce", "replicas", unit.stored * self.grad)
+        return self._task(unit, "all-reduce", "all_reduce", unit.stored * self.grad)
 
     def copy(self, name: str, size: float) -> Task:
         if (name, size) not in self._copies:

@@ -81,3 +81,8 @@ class Simulation:
             process.callbacks.append(lambda _, rank=rank: ends.update({rank: env.now}))  # type: ignore[misc]
         env.run()
         return [(rank, ends[rank]) for rank in ranks]
+
+    @property
+    def slowest_update(self) -> tuple[Rank, float]:
+        """The rank that finishes its update last and, among those, computes longest."""
+        return max(self.optimizer, key=lambda done: (done[1], done[0].tally["time", "optimizer"]))

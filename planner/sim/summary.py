@@ -71,9 +71,8 @@ def step_time_s(simulation: Simulation) -> float:
 
 
 def optimizer_step(simulation: Simulation) -> OptimizerStep:
-    """The figures of the rank that finishes last and, among those, computes longest."""
     settings, costs = simulation.job.scenario.optimizer, simulation.costs
-    rank, end = max(simulation.optimizer, key=lambda done: (done[1], done[0].tally["time", "optimizer"]))
+    rank, end = simulation.slowest_update
     totals = rank.totals()
     by_shape: dict[muon.Matrix, list[muon.Task]] = defaultdict(list)
     for task in simulation.updates[rank.stage].tasks:

@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
+from planner.machine.collectives import link_curve as link_curve
+from planner.machine.kernels import Kernels
 from planner.mesh.rules import legal_job
 from planner.sim.step import Simulation
 from planner.sim.summary import optimizer_step
@@ -98,17 +100,13 @@ def grouped(some: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Ro
     return groups
 
 
-def link_curve(op: str) -> str:
-    return "ring" if op in ("all_gather", "reduce_scatter") else op
-
-
 def newton_schulz_timings(fit: Tree) -> tuple[list[Timing], list[Timing]]:
     """The published kernels, and the published optimizer steps, which are predicted by simulating them."""
     data = tomllib.loads(catalog.data_path("hardware/microbench/newton-schulz.toml").read_text())
 
     def kernel(row: Tree) -> Timing:
         def predict(bench: Bench, _: float) -> float:
-            kernels = type(bench.kernels)(bench.system)  # these ran long enough to be throttled
+            kernels = Kernels(bench.system)  # these ran long enough to be throttled
             work = [(n, m, count, count * ns_flops(n, m, 5, "standard")) for count, n, m in row["matrices"]]
             return sum(kernels.newton_schulz_s(*batch, symmetric=False) for batch in work)
 

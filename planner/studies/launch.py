@@ -16,6 +16,7 @@ from planner.spec.scenario import Scenario
 from planner.studies import launch_gaps as shared
 from planner.studies import launch_megatron, launch_torchtitan
 from planner.studies.launch_gaps import Gap, Gaps
+from planner.workload.params import pads_expert_rows
 
 MOST_VISITED = 400
 MOST_SIMULATED = 12
@@ -34,7 +35,7 @@ LIGHTER: tuple[Tree, ...] = ({"training.micro_batch": 1}, FULL_RECOMPUTE, FULL_R
 def _pytorch_gaps(job: Job) -> Gaps:
     yield from shared.fully_shard_only(job)
     yield from shared.only(job, "stack.gather_dtype", "fully_shard has no FP8 gather", "bf16", "fp16", "fp32")
-    if shared.uneven_rows(job):
+    if pads_expert_rows(job):
         yield shared.gap(job, "layout.expert_split", "FSDP2 cannot pad the experts' rows", "experts")
     yield from shared.torch_pipelining(job)
 

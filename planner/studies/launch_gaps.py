@@ -7,6 +7,7 @@ from operator import attrgetter
 from typing import Any
 
 from planner.mesh.groups import Group
+from planner.mesh.mesh import DENSE, EXPERT
 from planner.mesh.rules import Job
 from planner.spec.files import Tree
 from planner.spec.model import divisors
@@ -56,16 +57,15 @@ def with_degrees(job: Job, **degrees: int) -> Tree:
     changes["training.micro_batch"] = math.gcd(training.micro_batch, training.global_batch // dp)
     changes["layout.microbatches_per_flush"] = "auto"
     if layout.sharding != "ddp":
-        for mesh, pool in (("dense", stage // layout.tp), ("expert", experts)):
-            replicas = job.mesh.size("dense_replicas" if mesh == "dense" else "expert_replicas")
-            changes[f"layout.{mesh}_shard"] = pool // math.gcd(pool, replicas)
+        for axes, pool in ((DENSE, stage // layout.tp), (EXPERT, experts)):
+            changes[f"layout.{axes.shard}"] = pool // math.gcd(pool, job.mesh.size(axes.replicas))
     return changes | (PLAIN_PIPELINE | {"layout.reshard_after_forward": "auto"} if layout.pp == 1 else {})
 
 
 def with_replicas(job: Job, multiple_of_cp: bool = False) -> list[Tree]:
     """Overrides that give both meshes one replica count: near the dense one, near the experts', and one."""
     mesh, moe = job.mesh, job.scenario.model.experts > 0
-    dense, experts = mesh.group(("dense_shard", "dense_replicas")), mesh.group(("expert_shard", "expert_replicas"))
+    dense, experts = mesh.pool(DENSE), mesh.pool(EXPERT)
     common = math.gcd(mesh.size("dp") if multiple_of_cp else dense.size, experts.size if moe else 0)
     wanted = [mesh.size("expert_replicas"), mesh.size("dense_replicas")] if moe else [mesh.size("dense_replicas")]
     counts = [max(count for count in divisors(common) if count <= most) for most in (*wanted, 1)]
@@ -76,7 +76,7 @@ def with_replicas(job: Job, multiple_of_cp: bool = False) -> list[Tree]:
 
 
 def two_replica_counts(job: Job) -> bool:
-    return job.scenario.model.experts > 0 and job.mesh.size("dense_replicas") != job.mesh.size("expert_replicas")
+    return job.scenario.model.experts > 0 and job.mesh.replicas_differ
 
 
 def replicas_gap(job: Job, rule: str, multiple_of_cp: bool = False) -> Gap:
@@ -97,13 +97,6 @@ def fully_shard_only(job: Job) -> Gaps:
         ways = (fsdp | {"layout.reshard_after_forward": reshard} for reshard in (False, True))
         yield gap(job, "layout.sharding", "it keeps all weights under fully_shard", *ways)
     yield from only(job, "stack.dp_overlap", "fully_shard always prefetches", True)
-
-
-def uneven_rows(job: Job) -> bool:
-    """FSDP2 pads only dimension 0."""
-    model, layout, width = job.scenario.model, job.scenario.layout, job.mesh.size("expert_shard")
-    cut = model.experts and layout.sharding == "fsdp" and layout.expert_split == "rows"
-    return bool(cut and (model.hidden % width or model.expert_ffn % (width * layout.etp)))
 
 
 def torch_schedule(job: Job) -> str:

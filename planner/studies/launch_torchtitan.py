@@ -4,12 +4,15 @@ import math
 from functools import cache
 from typing import NamedTuple
 
+from planner.mesh.mesh import DENSE, EXPERT
 from planner.mesh.rules import Job
 from planner.spec.files import Tree
 from planner.spec.model import Model, divisors
 from planner.spec.profiles import load_model
 from planner.studies import launch_gaps as shared
 from planner.studies.launch_gaps import Gaps, gap, only, with_degrees
+from planner.workload.blocks import most_layers
+from planner.workload.params import pads_expert_rows
 
 
 class Flavor(NamedTuple):
@@ -146,7 +149,7 @@ def _shards(job: Job) -> Gaps:
     if mesh.size("expert_shard") > 1:
         reason = f"it cuts rows if and only if the ranks that share them ({ranks}) outnumber the experts"
         yield from only(job, "layout.expert_split", reason, split)
-    if shared.uneven_rows(job):
+    if pads_expert_rows(job):
         even = math.gcd(mesh.size("expert_shard"), model.hidden, model.expert_ffn // layout.etp)
         ways = _narrowed(job, even) + _narrowed(job, model.experts // layout.ep)
         yield gap(job, "layout.expert_shard", "FSDP2 cannot pad the experts' rows", *ways)
@@ -154,18 +157,16 @@ def _shards(job: Job) -> Gaps:
 
 def _narrowed(job: Job, most: int) -> list[Tree]:
     """The widest shards, with one replica count, that cut the experts at most `most` ways."""
-    dense = job.mesh.size("dense_shard") * job.mesh.size("dense_replicas")
-    experts = job.mesh.size("expert_shard") * job.mesh.size("expert_replicas")
+    dense, experts = job.mesh.pool(DENSE).size, job.mesh.pool(EXPERT).size
     counts = [count for count in divisors(math.gcd(job.mesh.size("dp"), experts)) if experts // count <= most]
     return [{"layout.dense_shard": dense // count, "layout.expert_shard": experts // count} for count in counts[:1]]
 
 
 def _training(job: Job) -> Gaps:
-    model, layout, training = job.scenario.model, job.scenario.layout, job.scenario.training
+    model, training = job.scenario.model, job.scenario.training
     if isinstance(training.recompute, tuple):
         yield gap(job, "training.recompute", "it has no list of modules", "per-op", "full")
-    held = max(sum((layout.stage_layers or (model.layers,))[stage :: layout.pp]) for stage in range(layout.pp))
-    if 0 < (training.recompute_layers or 0) < held:
+    if 0 < (training.recompute_layers or 0) < most_layers(job.scenario):
         yield gap(job, "training.recompute_layers", "it recomputes every layer or none", "auto")
     if training.precision in ("fp16", "fp8-block"):
         nearest = "bf16" if training.precision == "fp16" else "fp8"

@@ -10,6 +10,7 @@ from planner.machine.fabric import Fabric, fabric_of
 from planner.machine.kernels import US, Kernels
 from planner.spec.catalog import data_path
 from planner.spec.system import System
+from planner.workload.basics import ELEMENT_BYTES
 from planner.workload.steps import Attention, Collective, Routing
 
 Row = dict[str, str]
@@ -129,7 +130,9 @@ def collective_row(row: Row) -> Timing:
 def deepep_row(row: Row) -> Timing:
     """FP8 dispatch and BF16 combine. A logical rate counts each token once for each place that it goes."""
     ep, routing = int(row["ep"]), Routing(DEEPEP_EXPERTS, int(row["topk"]))
-    size = int(row["tokens"]) * int(row["hidden"]) * (1 + 4 / 128 if row["phase"] == "dispatch" else 2)
+    size = (
+        int(row["tokens"]) * int(row["hidden"]) * ELEMENT_BYTES["fp8-block" if row["phase"] == "dispatch" else "bf16"]
+    )
     where = Placement(ep, min(ep, 8), ep)
     places = ep if row["link"] == "nvlink" else ep // 8
     logical = size * places * routing.reaches(1 / places)

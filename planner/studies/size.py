@@ -19,6 +19,7 @@ from planner.spec.values import check, real
 from planner.studies.layouts.explorer import Explorer
 from planner.studies.layouts.hunt import Hunt, Progress
 from planner.studies.layouts.screen import Limits
+from planner.studies.layouts.space import MOST_PP
 
 PROBE_SHARE, FINAL_SHARE = 0.15, 0.4  # of the budget: to see whether a count will do, and to lay it out well
 CHEAPER_DOUBLINGS = 3  # beyond the answer, in which a cheaper count is looked for
@@ -61,7 +62,7 @@ def _counts(scenario: Scenario) -> list[int]:
         among("tp", divisors(scenario.model.heads)),
         among("cp", divisors(max(1, training.seq_len // 2))),
         divisors(training.global_batch),
-        among("pp", range(1, scenario.model.layers + 3), 256),
+        among("pp", range(1, scenario.model.layers + 3), MOST_PP),
     ):
         counts = {count * factor for count in counts for factor in factors if count * factor <= MAX_GPUS}
     return sorted(count for count in counts if count % scenario.system.gpus_per_node == 0)

@@ -3,7 +3,7 @@
 from planner.mesh.rules import Job
 from planner.spec.scenario import RECOMPUTE_MODULES, Scenario
 from planner.studies import launch
-from planner.studies.launch_gaps import Gap
+from planner.studies.launch_gaps import Gap, two_replica_counts
 from planner.workload.passes import Policy
 
 
@@ -45,14 +45,13 @@ def obstacles(job: Job) -> list[Gap]:
 
 
 def is_supported(job: Job) -> bool:
-    scenario, size = job.scenario, job.mesh.size
+    scenario = job.scenario
     layout, supports = scenario.layout, scenario.stack.supports
-    alike = size("dense_replicas") == size("expert_replicas") or layout.sharding == "ddp" or not scenario.model.experts
     return (
         runs_policy(scenario, scenario.training.recompute)
         and runs_sharding(scenario, layout.sharding, layout.pp)
         and (layout.pp == 1 or layout.schedule in supports.schedule)
         and whole_rounds(layout.pp, layout.vpp, job.microbatches)
-        and (alike or supports.two_replica_counts)
+        and (supports.two_replica_counts or layout.sharding == "ddp" or not two_replica_counts(job))
         and not obstacles(job)
     )

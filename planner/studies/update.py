@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from planner.mesh.mesh import EXPERT
 from planner.mesh.rules import legal_job
 from planner.sim.engine import Span
 from planner.sim.result import OptimizerStep
@@ -17,15 +18,14 @@ MOST_WIDTHS = 10
 
 def spans(scenario: Scenario) -> list[Span]:
     """Those of the rank that finishes last, counted from the start of the update."""
-    finished = Simulation(legal_job(scenario), Options(record=True)).optimizer
-    rank, _ = max(finished, key=lambda done: (done[1], done[0].tally["time", "optimizer"]))
+    rank, _ = Simulation(legal_job(scenario), Options(record=True)).slowest_update
     return rank.record.spans if rank.record else []
 
 
 def by_expert_shard(scenario: Scenario) -> dict[int, OptimizerStep]:
     """At legal widths on the same GPUs, whether or not they fit. On a shared mesh the dense width follows."""
     mesh, own = legal_job(scenario).mesh, scenario.layout.expert_shard or 1
-    widths = divisors(mesh.size("expert_shard") * mesh.size("expert_replicas"))
+    widths = divisors(mesh.pool(EXPERT).size)
     widths = widths[:: -((len(widths) - 1) // MOST_WIDTHS + 1)]
     follows = {"layout.dense_shard": "auto"} if scenario.layout.mesh == "shared" else {}
     steps = {}

@@ -12,6 +12,11 @@ BF16 = 2
 ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp8": 1, "fp8-block": 1 + 4 / 128, "mxfp8": 1 + 1 / 32, "nvfp4": 1 / 2 + 1 / 16}
 
 
+def cast_bytes(elements: float, dtype: str) -> float:
+    """Quantising reads a tensor once, and writes it by rows and by columns, as a linear layer's three GEMMs need."""
+    return elements * (BF16 + 2 * ELEMENT_BYTES[dtype])
+
+
 class Basics:
     """Builds ops for one microbatch on one rank."""
 
@@ -34,10 +39,9 @@ class Basics:
         return ceil_div(width, self.tp)
 
     def cast(self, elements: float, dtype: str, routed: bool = False) -> Steps:
-        """Quantise a tensor by rows and by columns, as the three GEMMs of a linear layer need."""
         if ELEMENT_BYTES[dtype] == BF16:
             return ()
-        return (Sweep("quantise", elements * (BF16 + 2 * ELEMENT_BYTES[dtype]), "cast", routed=routed),)
+        return (Sweep("quantise", cast_bytes(elements, dtype), "cast", routed=routed),)
 
     def cast_weight(self, elements: float, dtype: str) -> Steps:
         """FSDP gathers a weight afresh for each pass. One that stays is quantised once, by the optimizer."""

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
+from planner.mesh.mesh import weight_axes
 from planner.mesh.rules import Job
 from planner.spec.scenario import Scenario
 from planner.workload import params
@@ -77,6 +78,12 @@ def chunk_kinds(scenario: Scenario, counts: Sequence[int], schedule: str | None 
     return chunks
 
 
+def most_layers(scenario: Scenario) -> int:
+    """The layers of the stage that has most."""
+    counts, pp = scenario.layout.stage_layers or (scenario.model.layers,), scenario.layout.pp
+    return max(sum(counts[stage::pp]) for stage in range(pp))
+
+
 def bare_block(kind: Kind, job: Job, meshes: tuple[bool, ...] = (False, True)) -> Block:
     """A block's weights, without its passes. `meshes` says which: the non-expert ones, the routed ones, or both."""
     model, unpiped = job.scenario.model, job.scenario.layout.pp == 1
@@ -92,7 +99,7 @@ def bare_block(kind: Kind, job: Job, meshes: tuple[bool, ...] = (False, True)) -
     for routed in meshes:
         if some := [p for p in weights if p.routed == routed]:
             stored = sum(params.stored_elements(p, job) for p in some)
-            ranks = job.mesh.size("expert_shard" if routed else "dense_shard")
+            ranks = job.mesh.size(weight_axes(routed).shard)
             units.append(Unit(routed, stored, stored * ranks, sum(params.local(p, job).elements for p in some)))
     return Block(kind.name, weights, tuple(units), Passes((), (), ()), stays)
 
@@ -174,13 +181,11 @@ class Blocks:
         backward = replace(forward, bytes=2 * forward.bytes)
         live = logits * (stack.tuning.fused_loss_bytes if stack.loss == "fused" else stack.tuning.full_loss_bytes)
         ahead, back = (*head.forward, forward), (backward, *head.backward)
+        norm = b.norm("norm", b.residual / BF16, BF16)
         if stack.loss == "chunked":
             chunks = min(stack.habits.most_loss_chunks, math.ceil(b.tokens / stack.habits.loss_chunk_tokens))
             summed = 4 * vocab * model.hidden * b.fsdp  # the head's gradient, added up in FP32 over the chunks
             add = Sweep("head gradient", 2.5 * summed, "copy")
             both = (*(piece(step, chunks) for step in (*ahead, *back)), add) * chunks
-            return [
-                b.norm("norm", b.residual / BF16, BF16),
-                Op(both, (), 0, b.residual, workspace=live / chunks + summed),
-            ]
-        return [b.norm("norm", b.residual / BF16, BF16), Op(ahead, back, 0, live / 2, workspace=live / 2)]
+            return [norm, Op(both, (), 0, b.residual, workspace=live / chunks + summed)]
+        return [norm, Op(ahead, back, 0, live / 2, workspace=live / 2)]

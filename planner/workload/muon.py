@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from planner.mesh.mesh import Axis
+from planner.mesh.mesh import Axis, weight_axes
 from planner.mesh.rules import Job
 from planner.mesh.shards import ceil_div
 from planner.spec.scenario import Optimizer
@@ -35,6 +35,14 @@ class Matrix:
     routed: bool
     shard: float  # the elements of it that one rank stores
     spread: tuple[Axis, ...]  # the axes over which it is cut; none if one rank has it whole
+
+    @property
+    def tensor_axes(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in self.spread if axis == weight_axes(self.routed).tensor)
+
+    @property
+    def shard_axes(self) -> tuple[Axis, ...]:
+        return tuple(axis for axis in self.spread if axis == weight_axes(self.routed).shard)
 
     def flops(self, optimizer: Optimizer) -> int:
         return self.blocks * ns_flops(self.rows // self.blocks, self.columns, optimizer.ns_steps, optimizer.ns_variant)
@@ -80,17 +88,17 @@ def expert_ns_flops(blocks: Iterable[Block], optimizer: Optimizer) -> int:
 def _matrices(p: Param, job: Job) -> tuple[Matrix, int]:
     """A weight as matrices of one kind, and how many of them one group of ranks has."""
     optimizer, layout, size = job.scenario.optimizer, job.scenario.layout, job.mesh.size
-    tensor, data = ("etp", "expert_shard") if p.routed else ("tp", "dense_shard")
-    axes: tuple[Axis, ...] = (tensor, data)  # type: ignore[assignment]
+    _, tensor, shard, _ = weight_axes(p.routed)
+    axes: tuple[Axis, ...] = (tensor, shard)
     part, stored = params.local(p, job), params.stored_elements(p, job)
     rows, columns = p.shape[-2:]
     count, heads = part.shape[0] if p.routed else 1, p.heads if optimizer.per_head else 1
     in_place = layout.sharding == "fsdp" and optimizer.distribution != "redundant"
     if p.routed and in_place and layout.expert_split == "experts":
-        count, axes = ceil_div(count, size(axes[1])), axes[:1]
-    elif heads > 1 and heads % size(axes[0]) == 0:  # TP cuts between heads, and FSDP may too
-        ways = size(axes[0]) * size(axes[1])
-        ways, axes = (ways, ()) if in_place and heads % ways == 0 else (size(axes[0]), axes[1:])
+        count, axes = ceil_div(count, size(shard)), (tensor,)
+    elif heads > 1 and heads % size(tensor) == 0:  # TP cuts between heads, and FSDP may too
+        ways = size(tensor) * size(shard)
+        ways, axes = (ways, ()) if in_place and heads % ways == 0 else (size(tensor), (shard,))
         rows, heads = rows // ways, heads // ways
     spread = tuple(axis for axis in axes if size(axis) > 1)
     return Matrix(rows, columns, heads, p.routed, stored / count, spread), count
@@ -125,7 +133,7 @@ def plan(job: Job, blocks: Sequence[Block]) -> list[Task]:
 def _replicas(job: Job, matrix: Matrix) -> tuple[Axis, ...]:
     """The replicas that split the work. With DDP they are the only ranks that there are to deal to."""
     optimizer, sharding = job.scenario.optimizer, job.scenario.layout.sharding
-    axis: Axis = "expert_replicas" if matrix.routed else "dense_replicas"
+    axis = weight_axes(matrix.routed).replicas
     split = optimizer.share_across_replicas or (sharding == "ddp" and optimizer.distribution == "owner")
     return (axis,) if split and job.mesh.size(axis) > 1 else ()
 
@@ -133,7 +141,7 @@ def _replicas(job: Job, matrix: Matrix) -> tuple[Axis, ...]:
 def _dealt_over(job: Job, matrix: Matrix) -> tuple[Axis, ...]:
     """The axes along which ranks take different matrices. An owner's TP peers repeat its work."""
     distribution = job.scenario.optimizer.distribution
-    ways = {"all-to-all": matrix.spread, "owner": tuple(a for a in matrix.spread if a not in ("tp", "etp"))}
+    ways = {"all-to-all": matrix.spread, "owner": matrix.shard_axes}
     return (*ways.get(distribution or "", ()), *_replicas(job, matrix))
 
 
@@ -166,25 +174,27 @@ def task_of(job: Job, matrix: Matrix, count: int, owned: int) -> Task:
     name = "muon experts" if matrix.routed else "muon dense"
     replicas, group = _replicas(job, matrix), job.mesh.group
     taken = ceil_div(count, group(replicas).size)
-    ranks = group(matrix.spread).size
+
+    def all_gather(what: str, axes: tuple[Axis, ...]) -> Exchange:
+        return Exchange(f"{name} {what}", "all_gather", axes, taken * group(axes).size * matrix.shard * BF16)
+
+    def all_to_all(what: str, axes: tuple[Axis, ...]) -> Exchange:
+        ranks = group(axes).size
+        return Exchange(f"{name} {what}", "all_to_all", axes, ceil_div(taken, ranks) * ranks * matrix.shard * BF16)
+
     out: list[Exchange] = []
     back: list[Exchange] = []
     if distribution == "redundant":
-        out.append(Exchange(f"{name} gather", "all_gather", matrix.spread, taken * ranks * matrix.shard * BF16))
+        out.append(all_gather("gather", matrix.spread))
     elif distribution == "all-to-all":
-        size = ceil_div(taken, ranks) * ranks * matrix.shard * BF16
-        out.append(Exchange(f"{name} all-to-all", "all_to_all", matrix.spread, size))
+        out.append(all_to_all("all-to-all", matrix.spread))
         back.append(out[0])
     else:
         if layout.sharding == "fsdp":  # under ZeRO-1 an owner is given whole gradients to begin with
-            data = tuple(axis for axis in matrix.spread if axis not in ("tp", "etp"))
-            size = ceil_div(taken, group(data).size) * group(data).size * matrix.shard * BF16
-            out.append(Exchange(f"{name} to owner", "all_to_all", data, size))
+            out.append(all_to_all("to owner", matrix.shard_axes))
             back.append(replace(out[0], name=f"{name} from owner"))
-        tensor = tuple(axis for axis in matrix.spread if axis in ("tp", "etp"))
-        out.append(Exchange(f"{name} gather", "all_gather", tensor, owned * matrix.rows * matrix.columns * BF16))
-    back.append(
-        Exchange(f"{name} to replicas", "all_gather", replicas, taken * group(replicas).size * matrix.shard * BF16)
-    )
+        whole = owned * matrix.rows * matrix.columns * BF16
+        out.append(Exchange(f"{name} gather", "all_gather", matrix.tensor_axes, whole))
+    back.append(all_gather("to replicas", replicas))
     out, back = ([e for e in trip if e.axes and e.bytes] for trip in (out, back))
     return Task(matrix, count, owned, count * matrix.shard, tuple(out), tuple(back))

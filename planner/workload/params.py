@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from planner.mesh.mesh import weight_axes
 from planner.mesh.rules import Job
 from planner.mesh.shards import shard_elements, shard_shape
 from planner.spec.model import Model
@@ -114,10 +115,9 @@ def count(model: Model) -> Counts:
 
 def local(param: Param, job: Job) -> Param:
     """The part of a weight that one rank computes with, after expert and tensor parallelism."""
-    layout = job.scenario.layout
-    shape = shard_shape(param.shape, 0, layout.ep) if param.routed else param.shape
+    shape = shard_shape(param.shape, 0, job.scenario.layout.ep) if param.routed else param.shape
     if param.tp_dim is not None:
-        shape = shard_shape(shape, param.tp_dim, layout.etp if param.routed else layout.tp)
+        shape = shard_shape(shape, param.tp_dim, job.mesh.size(weight_axes(param.routed).tensor))
     return replace(param, shape=shape)
 
 
@@ -126,9 +126,16 @@ def shard_dim(param: Param, job: Job) -> int:
     return int(param.routed and job.scenario.layout.expert_split == "rows")
 
 
+def pads_expert_rows(job: Job) -> bool:
+    """FSDP2 refuses this: it pads only dimension 0."""
+    model, layout, width = job.scenario.model, job.scenario.layout, job.mesh.size("expert_shard")
+    cut = model.experts and layout.sharding == "fsdp" and layout.expert_split == "rows"
+    return bool(cut and (model.hidden % width or model.expert_ffn % (width * layout.etp)))
+
+
 def stored_elements(param: Param, job: Job) -> int:
     """The elements of one rank's shard, with padding. ZeRO-1 cuts a flat buffer, so it pads next to nothing."""
-    part, ranks = local(param, job), job.mesh.size("expert_shard" if param.routed else "dense_shard")
+    part, ranks = local(param, job), job.mesh.size(weight_axes(param.routed).shard)
     if job.scenario.layout.sharding == "fsdp":
         return shard_elements(part.shape, shard_dim(param, job), ranks)
     return shard_elements((part.elements,), 0, ranks)

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
-from planner.mesh.mesh import min_gpus, widths
+from planner.mesh.mesh import DENSE, EXPERT, min_gpus, widths
 from planner.mesh.rules import MAX_MICROBATCHES, Job, check_hardware, legal_job
 from planner.mesh.stages import check_pipeline
 from planner.spec.errors import ScenarioError, refuse
@@ -20,6 +20,7 @@ from planner.workload.passes import Policy
 MAX_LAYOUTS = 500_000_000
 # The default limits, which any pin or limit on the axis replaces.
 MOST_TP = 16
+MOST_PP = 256
 MOST_VPP = 16
 LEAST_CP_TOKENS = 1024  # of a sequence, on one rank
 MOST_TOKENS = 2**18  # of a microbatch of several sequences, on one rank
@@ -127,7 +128,7 @@ class Space:
     def branches(self, variants: list[Settings] | None = None) -> Iterator[Branch]:
         model, among, parts = self.scenario.model, self.search.among, divisors(self.gpus)
         widest = min(MOST_TP, self.scenario.system.gpus_per_domain)
-        tps, pps = among("tp", divisors(model.heads), widest), among("pp", parts, 256)
+        tps, pps = among("tp", divisors(model.heads), widest), among("pp", parts, MOST_PP)
         eps, etps = among("ep", divisors(model.experts or 1)), among("etp", parts if model.experts else [1], 1)
         for tp, pp in product(tps, pps):
             if self.gpus % (tp * pp) or not self.pipes(pp):
@@ -210,7 +211,7 @@ class Space:
         except ScenarioError as error:
             self.refusal = error
             return []
-        dense, expert = mesh.group(("dense_shard", "dense_replicas")), mesh.group(("expert_shard", "expert_replicas"))
+        dense, expert = mesh.pool(DENSE), mesh.pool(EXPERT)
         ddp = branch.sharding == "ddp"
         wide = self.search.among("dense_shard", [1] if ddp else widths(dense))
         if not self.scenario.model.experts:

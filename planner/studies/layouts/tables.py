@@ -7,6 +7,7 @@ from functools import cache
 
 import numpy as np
 
+from planner.mesh.mesh import weight_axes
 from planner.mesh.rules import Job, legal_job
 from planner.spec.scenario import Cluster
 from planner.studies.layouts import loads as c
@@ -62,8 +63,8 @@ class Tables:
 
     def _update(self, job: Job, routed: bool, weights: Hashable) -> Array:
         """The replicas matter only where they split Muon's work, or where groups cut across NVLink domains."""
-        layout = job.scenario.layout
-        even = job.mesh.group(("etp", "expert_shard") if routed else ("tp", "dense_shard")).aligns(self.domain)
+        layout, axes = job.scenario.layout, weight_axes(routed)
+        even = job.mesh.group((axes.tensor, axes.shard)).aligns(self.domain)
         alone = even and layout.sharding != "ddp" and not self.scenario.optimizer.share_across_replicas
         key = "update", weights, layout.pp == 1 and not routed, alone or (job.mesh.gpus, layout.pp)
         if key not in self._made:
