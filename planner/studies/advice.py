@@ -1,7 +1,6 @@
 """The changes that would help a job most, each simulated. None touches the model, the batch or the precision."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,11 +8,11 @@ from planner.mesh.rules import legal_job
 from planner.sim.remarks import TIGHT
 from planner.sim.result import Result
 from planner.sim.summary import effort, simulate
-from planner.spec.errors import ScenarioError, shown
-from planner.spec.loading import changed
+from planner.spec.errors import shown
 from planner.spec.scenario import Scenario
 from planner.studies import moves
 from planner.studies.moves import Changes
+from planner.studies.resets import fewest_first, legal_ways, resets
 from planner.studies.support import is_supported
 
 SHOWN = 3
@@ -106,14 +105,9 @@ def _tried(first: Result, now: Result, earlier: Changes, options: list[Changes])
 
 def _legal(scenario: Scenario, changes: Changes) -> tuple[Changes, Scenario] | None:
     """The changes, with keys that they make illegal set back to their defaults, as few as will do."""
-    layout = scenario.written["layout"]
-    follow = [f"layout.{key}" for key in ("expert_shard", "dense_shard", "stage_layers", "schedule") if key in layout]
-    ways: list[Changes] = [dict.fromkeys(keys, "auto") for keys in ([], *([key] for key in follow), follow[:2], follow)]
-    if "cluster.gpus" in changes:  # where the batch has no more sequences to spread, cut them
+    ways = [changes | way for way in fewest_first([reset for reset in resets(scenario) if reset[0] not in changes])]
+    if "cluster.gpus" in changes and "layout.cp" not in changes:  # where the batch cannot spread further, cut sequences
         ways += [way | {"layout.cp": 2 * scenario.layout.cp} for way in ways]
-    for way in ways:
-        whole = changes | {key: value for key, value in way.items() if key not in changes}
-        with suppress(ScenarioError):
-            job = legal_job(changed(scenario, whole))
-            return (whole, job.scenario) if is_supported(job) or not is_supported(legal_job(scenario)) else None
+    for whole, job in legal_ways(scenario, ways):
+        return (whole, job.scenario) if is_supported(job) or not is_supported(legal_job(scenario)) else None
     return None

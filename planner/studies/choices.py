@@ -5,17 +5,17 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
-from itertools import combinations
 from typing import Any, NamedTuple, get_args
 
 from planner.mesh.rules import legal_job
 from planner.spec import catalog
 from planner.spec.errors import ScenarioError
 from planner.spec.files import flattened
-from planner.spec.loading import changed, read_scenario
+from planner.spec.loading import read_scenario
 from planner.spec.model import Model, divisors
 from planner.spec.profiles import load_model
 from planner.spec.scenario import RECOMPUTE_POLICIES, Layout, Scenario
+from planner.studies.resets import FOLLOWERS, fewest_first, legal_ways, resets
 
 POWERS = [2**n for n in range(22)]
 ROUND = sorted(POWERS + [3 * power for power in POWERS[3:15]])
@@ -59,20 +59,16 @@ def choices(scenario: Scenario, key: str) -> list[Choice]:
 def repair(scenario: Scenario, keep: str) -> dict[str, Any]:
     """The fewest further changes that make a scenario legal, or none if it takes more than five. `keep` stays."""
     layout, training, written = scenario.layout, scenario.training, flattened(scenario.written)
-    resets = [f"layout.{key}" for key in ("dense_shard", "expert_shard", "stage_layers", "schedule", "vpp")]
-    ways: list[tuple[str, Any]] = [(key, None) for key in resets if key in written]
+    ways = resets(scenario, (*FOLLOWERS, "layout.vpp"))
     spread = max(1, scenario.cluster.gpus // (layout.tp * layout.cp * layout.pp))
     ways += [("training.micro_batch", math.gcd(training.micro_batch, max(1, training.global_batch // spread)))]
     if training.precision not in (have := scenario.system.precisions):
         ways += [("training.precision", "fp8" if "fp8" in have else "bf16")]
-    ways += [(f"layout.{axis}", None) for axis in ("etp", "ep", "cp", "tp", "pp") if getattr(layout, axis) > 1]
+    ways += [(f"layout.{axis}", "auto") for axis in ("etp", "ep", "cp", "tp", "pp") if getattr(layout, axis) > 1]
     ways += [("training.global_batch", math.lcm(training.global_batch, spread))]
     ways = [(key, value) for key, value in ways if key != keep and value != written.get(key)]
-    for changes in (dict(some) for size in range(1, 6) for some in combinations(ways, size)):
-        with suppress(ScenarioError):
-            legal_job(changed(scenario, {key: value or "auto" for key, value in changes.items()}))
-            return changes
-    return {}
+    found = next((changes for changes, _ in legal_ways(scenario, fewest_first(ways))), {})
+    return {key: None if value == "auto" else value for key, value in found.items()}
 
 
 def _names(scenario: Scenario, key: str) -> list[str | None]:

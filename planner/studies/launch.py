@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 
@@ -16,6 +15,7 @@ from planner.spec.scenario import Scenario
 from planner.studies import launch_gaps as shared
 from planner.studies import launch_megatron, launch_torchtitan
 from planner.studies.launch_gaps import Gap, Gaps
+from planner.studies.resets import legal_ways
 from planner.workload.params import pads_expert_rows
 
 MOST_VISITED = 400
@@ -91,7 +91,7 @@ def launch(scenario: Scenario, to: str) -> Launch:
         raise refuse(first.key, first.value, rule, ["another layout, or --to pytorch"])
     best = min(results, key=distance)
     if original.fits and not best.fits:
-        lighter = _simulated(list(_changes(legal_job(best.scenario), LIGHTER)), to)
+        lighter = _simulated(_changes(legal_job(best.scenario), LIGHTER), to)
         best = min([best, *(result for result in lighter if result.fits)], key=distance)
     found, kernel = legal_job(best.scenario), scenario.stack.attention
     kept = (
@@ -103,13 +103,12 @@ def launch(scenario: Scenario, to: str) -> Launch:
 
 
 def _changed(job: Job, overrides: Tree) -> Job:
+    """Every default is written out first, so that only the overrides move."""
     return legal_job(read_scenario(job.scenario.to_dict(), overrides))
 
 
-def _changes(job: Job, ways: tuple[Tree, ...]) -> Iterator[Job]:
-    for overrides in ways:
-        with suppress(ScenarioError):
-            yield _changed(job, overrides)
+def _changes(job: Job, ways: tuple[Tree, ...]) -> list[Job]:
+    return [other for _, other in legal_ways(read_scenario(job.scenario.to_dict()), ways)]
 
 
 def _simulated(starts: list[Job], to: str) -> list[Result]:

@@ -1,0 +1,35 @@
+"""Making a scenario legal again after a change, with as few further changes as will do."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import combinations
+from typing import Any
+
+from planner.mesh.rules import Job, legal_job
+from planner.spec.errors import ScenarioError
+from planner.spec.files import Tree, flattened
+from planner.spec.loading import changed
+from planner.spec.scenario import Scenario
+
+Setting = tuple[str, Any]
+# Their defaults follow the degrees and the GPU count, so a written value is the first thing that a change breaks.
+FOLLOWERS = ("layout.expert_shard", "layout.dense_shard", "layout.stage_layers", "layout.schedule")
+MOST_SETTINGS = 5
+
+
+def resets(scenario: Scenario, keys: Iterable[str] = FOLLOWERS) -> list[Setting]:
+    """Those of the keys that the scenario gives a value, each set back to its default."""
+    written = flattened(scenario.written)
+    return [(key, "auto") for key in keys if key in written]
+
+
+def fewest_first(settings: Sequence[Setting]) -> list[Tree]:
+    """Each way to pick at most `MOST_SETTINGS` of them."""
+    return [dict(some) for size in range(MOST_SETTINGS + 1) for some in combinations(settings, size)]
+
+
+def legal_ways(scenario: Scenario, ways: Iterable[Tree]) -> Iterator[tuple[Tree, Job]]:
+    """The sets of overrides under which the scenario is legal, each with its job."""
+    for overrides in ways:
+        with suppress(ScenarioError):
+            yield overrides, legal_job(changed(scenario, overrides))
