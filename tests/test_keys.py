@@ -1,14 +1,28 @@
 """Every key moves the result, and in the direction that it does in a real framework."""
 
-from functools import reduce
+import json
+from functools import cache, reduce
+from itertools import product
+from typing import get_args
 
 import pytest
-from jobs import DENSE, MLA, changed, run, small
+from jobs import DENSE, MLA, MOE, changed, run, small
 
 import planner
-from planner.spec.scenario import Layout, Optimizer, Simulation, Training
-from planner.spec.stack import Habits, Switches, Tuning
+from planner.machine.collectives import Placement, transfer
+from planner.machine.fabric import fabric_of
+from planner.machine.kernels import Kernels
+from planner.mesh.rules import legal_job
+from planner.sim.timeline import timeline
+from planner.spec.files import flattened
+from planner.spec.model import Model
+from planner.spec.scenario import Cluster, Layout, Optimizer, Simulation, Training
+from planner.spec.search import KEYS, Search
+from planner.spec.stack import Habits, Supports, Switches, Tuning
 from planner.spec.system import System
+from planner.studies.curves import with_curves
+from planner.studies.support import is_supported
+from planner.workload.steps import Collective, Routing
 
 BASE = {"cluster__system": "b300", "training__micro_batch": 2, "layout__ep": 4, "optimizer__name": "muon"}
 TIME, PEAK, ACTIVATIONS = "step.time_s", "memory.peak_gib", "memory.breakdown_gib.activations"
@@ -17,9 +31,33 @@ TP, PP, CP = {"layout.tp": 2}, {"layout.pp": 2}, {"layout.cp": 2}
 MEGATRON, FP8, DEEPEP = {"stack.name": "megatron"}, {"training.precision": "mxfp8"}, {"stack.dispatcher": "deepep"}
 SHORT, LARGE = {"training.seq_len": 128}, {"training.seq_len": 32768}
 FULL, TWO_UNITS = {"training.recompute": "full"}, {"cluster.domains_per_unit": 1, "layout.ep": 16}
+PARAMS, ACTIVE, ATTENTION = "model.total_params", "model.active_params", "step.kernels_s.attention"
+GQA, WINDOW = {"model": MOE}, {"model.window": 1024}
+SPARSE = {"model.index_heads": 8, "model.index_dim": 64, "model.index_top_k": 512}
+DISPATCHED = "step.communication.ep dispatch.sent_bytes_per_gpu"
+WIDER = {"layers": 9, "hidden": 2560, "heads": 32, "head_dim": 192, "ffn": 9216, "vocab": 65536, "experts": 64}
+WIDER |= {"expert_ffn": 2048, "shared_ffn": 2048, "q_rank": 1024, "kv_rank": 1024, "rope_dim": 128, "v_head_dim": 256}
+EXTRAS = ("qkv_bias", "out_bias", "mlp_bias", "expert_bias", "router_bias", "attention_sinks", "shared_gate")
 
 # key, value, the other keys that let it matter, the figures that must fall, and those that must rise
 EFFECTS = [
+    *((f"model.{key}", value, {}, [], [PARAMS, PEAK]) for key, value in WIDER.items()),
+    *((f"model.{key}", True, {}, [], [PARAMS, PEAK]) for key in EXTRAS),
+    ("model.kv_heads", 2, GQA, [PARAMS, ACTIVATIONS], []),
+    ("model.qk_norm", "head", GQA, [], [PARAMS, ACTIVATIONS]),
+    ("model.qk_norm", "layer", GQA | {"model.qk_norm": "head"}, [], [PARAMS]),
+    ("model.norms_per_layer", 4, {}, [], [PARAMS, ACTIVATIONS]),
+    ("model.gated", False, {}, [PARAMS, ACTIVATIONS], []),
+    ("model.tied_embeddings", True, {}, [PARAMS, "memory.breakdown_gib.weights"], []),
+    ("model.top_k", 8, {}, [], [ACTIVE, DISPATCHED]),
+    ("model.dense_layers", 4, {}, [PARAMS, DISPATCHED], []),
+    ("model.moe_pattern", "DM", {}, [PARAMS, DISPATCHED], []),
+    ("model.expert_groups", 4, DEEPEP, [DISPATCHED], []),
+    ("model.top_groups", 2, DEEPEP | {"model.expert_groups": 4}, [], [DISPATCHED]),
+    ("model.window", 1024, {}, [ATTENTION], []),
+    ("model.window_kind", "chunked", WINDOW, [ATTENTION], []),
+    ("model.window_pattern", "WF", WINDOW, [], [ATTENTION]),
+    *((key, 2 * value, SPARSE, [], [ATTENTION]) for key, value in SPARSE.items()),
     ("training.seq_len", 8192, {}, [], [TIME, PEAK]),
     ("training.global_batch", 128, {}, [], [TIME]),
     ("training.micro_batch", 1, {}, [ACTIVATIONS], [TIME]),
@@ -85,11 +123,13 @@ EFFECTS = [
     ("stack.fp8_attention", True, {}, ["step.kernels_s.attention"], []),
     ("stack.grad_dtype", "bf16", {}, ["step.communication.dense reduce-scatter.sent_bytes_per_gpu"], []),
     ("stack.gather_dtype", "fp8", FP8, ["step.communication.dense gather.sent_bytes_per_gpu"], []),
-    ("simulation.unfolded", True, {}, [], []),
+    ("stack.habits.ep_overlap_by", "microbatches", {"stack.ep_overlap": True}, [], [ACTIVATIONS]),
     ("simulation.slow_gpus", {"3": 0.5}, LARGE, [], [TIME]),
     ("simulation.slow_nics", {"3": 0.1}, {}, [], ["step.breakdown_s.dp"]),
     ("simulation.slow_nvlinks", {"3": 0.1}, {}, [], [TIME]),
     ("simulation.hot_expert", 6, LARGE, [], [TIME, PEAK]),
+    ("cluster.system", "h100", {}, ["memory.capacity_gib"], [TIME]),
+    ("cluster.gpus", 32, {}, [TIME, PEAK], []),
     ("cluster.nic_gbps", 100, {}, [], [TIME]),
     ("cluster.oversubscription", 4, TWO_UNITS, [], [TIME]),
     ("cluster.gpus_per_domain", 4, {"layout.ep": 8}, [], ["step.breakdown_s.ep"]),
@@ -101,25 +141,39 @@ def figure(result, path):
     return reduce(dict.__getitem__, path.split("."), result.to_dict())
 
 
-@pytest.mark.parametrize(("key", "value", "setting", "falls", "rises"), [e for e in EFFECTS if e[3] or e[4]], ids=str)
+@cache
+def with_setting(setting):
+    return changed(small(MLA, **BASE), json.loads(setting))
+
+
+@pytest.mark.parametrize(("key", "value", "setting", "falls", "rises"), EFFECTS, ids=str)
 def test_the_effect_of_a_key(key, value, setting, falls, rises):
-    scenario = small(MLA, **BASE)
-    before, after = changed(scenario, setting), changed(scenario, setting | {key: value})
+    before, after = with_setting(json.dumps(setting)), changed(small(MLA, **BASE), setting | {key: value})
     assert [path for path in falls if figure(after, path) >= figure(before, path)] == []
     assert [path for path in rises if figure(after, path) <= figure(before, path)] == []
 
 
 def test_no_key_is_missing_from_the_table_of_effects():
     tables = {
+        "model": Model,
+        "cluster": Cluster,
         "training": Training,
         "layout": Layout,
         "optimizer": Optimizer,
         "stack": Switches,
         "simulation": Simulation,
     }
-    assert {f"{name}.{key}" for name, table in tables.items() for key in table.model_fields} <= {
-        row[0] for row in EFFECTS
-    }
+    keys = {f"{name}.{key}" for name, table in tables.items() for key in table.model_fields}
+    words, tested_below = (
+        {"model.name", "model.description", "model.source"},
+        {"model.context_len", "simulation.unfolded"},
+    )
+    assert keys - {row[0] for row in EFFECTS} == words | tested_below
+
+
+def test_unfolded_simulates_every_rank():
+    job = {"cluster__gpus": 2, "training__global_batch": 2}
+    assert [len(timeline(small(DENSE, **job, simulation__unfolded=on))) for on in (False, True)] == [1, 2]
 
 
 def test_every_figure_of_a_profile_moves_some_result():
@@ -156,6 +210,69 @@ def test_every_figure_of_a_profile_moves_some_result():
 
 
 @pytest.mark.parametrize(
+    ("key", "value", "changes"),
+    [("precisions", ["bf16"], {"training__precision": "fp8"}), ("nvlink_gpus", 4, {})],
+)
+def test_a_figure_that_moves_no_result_decides_what_is_legal(key, value, changes):
+    small(**changes)
+    with pytest.raises(planner.ScenarioError, match=f"does not have it|cluster.{key}"):
+        small(**changes, cluster={"system": "h100", "gpus": 16, key: value})
+
+
+def test_every_constant_of_a_curve_moves_some_price():
+    def prices(system):
+        kernels, fabric, routing = Kernels(system), fabric_of(system, 64), Routing(64, 4)
+        gemms = product(system.curves.gemm, (False, True))
+        attentions = product(("bf16", "fp8"), (False, True), (False, True))
+        collectives = product(get_args(Collective), (Placement(8, 8, 8), Placement(32, 8, 32)))
+        return [
+            *(kernels.grouped_gemm_s(4096, 4096, 4096, dtype, 8, 2, looped) for dtype, looped in gemms),
+            *(kernels.attention_s(1e12, 2048, *kind) for kind in attentions),
+            *(kernels.newton_schulz_s(1024, 1024, 1, 1e12, symmetric) for symmetric in (False, True)),
+            *(
+                transfer(system.curves, fabric, c, 1e8, at, routing if c == "dispatch" else None)
+                for c, at in collectives
+            ),
+        ]
+
+    system = small(cluster__system="b300").system
+    constants, before = flattened(system.curves.model_dump(exclude={"attention_kernels"})), prices(system)
+    idle = {key for key, old in constants.items() if prices(with_curves(system, {key: 0.9 * old or 1})) == before}
+    only_for_nvlink = {key for key in constants if key.startswith("network.") and key.endswith(".few_peers")}
+    assert idle == only_for_nvlink | {"nvlink.send.hop_us", "network.send.hop_us"}
+
+
+def test_every_key_of_supports_bars_some_layout():
+    barred = {
+        "sharding": (["zero1"], {}),
+        "schedule": (["gpipe"], PP),
+        "recompute": (["full"], {}),
+        "two_replica_counts": (False, {"layout.dense_shard": 8}),
+        "pipelined_fsdp": (False, PP),
+        "muon_with_fsdp": (False, {}),
+        "limits_of": ("torchtitan", {"layout.etp": 2}),
+    }
+    assert barred.keys() == Supports.model_fields.keys()
+    for key, (value, setting) in barred.items():
+        both = (setting, setting | {f"stack.supports.{key}": value})
+        jobs = [legal_job(planner.load(small(MLA, **BASE).written, overrides)) for overrides in both]
+        assert list(map(is_supported, jobs)) == [True, False], key
+
+
+def test_every_key_of_search_binds_the_answer():
+    pins = dict.fromkeys(("tp", "pp", "vpp", "cp", "ep", "etp", "expert_shard", "micro_batch"), 2)
+    pins |= {"dense_shard": 4, "sharding": "fsdp", "schedule": "gpipe", "recompute": "full", "mesh": "shared"}
+    pins |= {"cp_mode": "ring", "sequence_parallel": False, "expert_split": "rows", "reshard_after_forward": True}
+    assert {*pins, "headroom", "budget"} == Search.model_fields.keys()
+    found = planner.search(small(cluster__gpus=32, search=pins | {"headroom": 0.5}))
+    assert found.limit_gib == found.scenario.system.memory_gib / 2
+    assert {axis: figure(found.best[0], f"scenario.{KEYS[axis]}") for axis in pins} == pins
+    free = {key: value for key, value in pins.items() if key not in ("micro_batch", "recompute")}
+    counts = [planner.search(small(cluster__gpus=32, search=free | {"budget": n})).simulated for n in (1, 3)]
+    assert counts == [1, 3]
+
+
+@pytest.mark.parametrize(
     ("changes", "warning"),
     [
         ({"optimizer__ns_steps": 3}, "optimizer.ns_steps: no effect with AdamW."),
@@ -167,12 +284,48 @@ def test_every_figure_of_a_profile_moves_some_result():
         ({"layout__expert_split": "experts"}, "layout.expert_split: no effect with a dense model."),
         ({"layout__microbatches_per_flush": 2}, "layout.microbatches_per_flush: no effect with pp = 1."),
         ({"layout__sharding": "ddp", "stack__gather_dtype": "fp32"}, "stack.gather_dtype: no effect with ddp."),
+        (
+            {"layout": {"sharding": "zero1", "dense_shard": 1}, "stack__gather_dtype": "fp32"},
+            "stack.gather_dtype: no effect with zero1 over one rank.",
+        ),
+        ({"layout__stage_layers": [8]}, "layout.stage_layers: no effect with pp = 1."),
+        ({"layout__schedule": "interleaved"}, "layout.schedule: no effect with pp = 1."),
         ({"model__context_len": 1024}, "training.seq_len = 4096 is longer than the model's context of 1024."),
     ],
 )
 def test_a_key_that_cannot_matter_gets_a_warning(changes, warning):
     assert run(DENSE).warnings == run(DENSE, stack__name="megatron").warnings == []
     assert [text for text in run(DENSE, **changes).warnings if "published" not in text] == [warning]
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "setting", "idle"),
+    [
+        ("layout.mesh", "shared", {}, True),
+        ("layout.mesh", "shared", {"layout.ep": 1, "layout.dense_shard": 4}, False),
+        ("layout.expert_split", "rows", {"layout.expert_shard": 1}, True),
+        ("layout.microbatches_per_flush", 1, {"layout.schedule": "gpipe"}, False),
+        ("training.recompute_layers", 6, FULL | PP, True),
+        ("training.recompute_layers", 3, FULL | PP, False),
+        ("optimizer.share_across_replicas", True, {"layout.sharding": "ddp"}, True),
+        ("stack.ep_overlap", True, MEGATRON | {"training.global_batch": 32}, True),
+        ("stack.compile", True, {"stack.name": "automodel"}, True),
+        ("stack.compile", True, GQA | {"stack.name": "automodel", "training.recompute": "per-op"}, False),
+        ("cluster.oversubscription", 4, {}, True),
+        ("cluster.oversubscription", 4, TWO_UNITS, False),
+        (
+            "simulation.slow_nics",
+            {"1": 0.1},
+            {"cluster.gpus": 4, "training.global_batch": 8, "simulation.unfolded": True},
+            True,
+        ),
+    ],
+    ids=str,
+)
+def test_a_key_is_said_to_have_no_effect_only_where_it_has_none(key, value, setting, idle):
+    before, after = with_setting(json.dumps(setting)), changed(small(MLA, **BASE), setting | {key: value})
+    assert all(figure(before, path) == figure(after, path) for path in (TIME, PEAK, "step.communication")) == idle
+    assert any(text.startswith(f"{key}: no effect") for text in after.warnings) == idle
 
 
 def test_activations_are_those_of_korthikanti_et_al():
@@ -256,6 +409,7 @@ def test_recomputing_fused_attention_frees_only_its_softmax_statistics():
     [
         ({"cluster__nic_gbps": 25}, "H100 with nic_gbps = 25"),
         ({"layout": {"pp": 2, "schedule": "dualpipe"}, "stack__name": "megatron"}, "megatron has no dualpipe"),
+        ({"layout__pp": 2, "stack__supports": {"schedule": ["gpipe"]}}, "custom has no 1f1b"),
         ({"layout__sharding": "zero1", "training__precision": "fp8", "cluster__memory_gib": 9}, "fp8-param-gather"),
     ],
 )

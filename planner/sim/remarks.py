@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 
-from planner.mesh.rules import Job, usual_split
+from planner.mesh.rules import Job
+from planner.sim import idle_keys
 from planner.sim.result import Memory, Step
 from planner.spec import catalog, profiles
 from planner.spec.scenario import Scenario
-from planner.spec.stack import Stack
 from planner.workload.basics import BF16, ELEMENT_BYTES
+from planner.workload.params import pads_expert_rows
 
 TIGHT = 0.95  # of capacity: closer than this, the memory estimate's own error decides
 TELLING = ("gpus_per_domain", "nic_gbps", "usd_per_gpu_hour")
@@ -80,14 +81,12 @@ def warnings(job: Job, memory: Memory) -> Iterator[str]:
         yield f"The job uses {domain} GPUs of each NVLink domain. To use all, set cluster.gpus_per_domain = {whole}."
     if layout.cp_mode == "all-to-all" and model.heads // layout.tp % layout.cp:
         yield f"All-to-all CP pads a rank's {model.heads // layout.tp} heads to a multiple of cp = {layout.cp}."
-    if layout.sharding == "fsdp" and layout.expert_split == "rows" and model.experts:
+    if pads_expert_rows(job):
         width = job.mesh.size("expert_shard")
-        if model.hidden % width or model.expert_ffn % (width * layout.etp):
-            yield f"expert_shard = {width} does not divide the experts' rows. They are padded here; FSDP2 refuses to."
-    if scenario.stack.like in ("megatron", "torchtitan", "automodel"):
-        yield from _beyond_the_framework(job)
+        yield f"expert_shard = {width} does not divide the experts' rows. They are padded here; FSDP2 refuses to."
+    yield from _beyond_the_framework(job)
     yield from _figures_of_another_system(scenario)
-    yield from _without_effect(job)
+    yield from idle_keys.warnings(job)
 
 
 def _figures_of_another_system(scenario: Scenario) -> Iterator[str]:
@@ -103,78 +102,11 @@ def _figures_of_another_system(scenario: Scenario) -> Iterator[str]:
 
 
 def _beyond_the_framework(job: Job) -> Iterator[str]:
-    scenario, name = job.scenario, job.scenario.stack.like
-    fsdp = scenario.layout.sharding == "fsdp"
-    if fsdp and scenario.model.experts and job.mesh.size("dense_replicas") != job.mesh.size("expert_replicas"):
+    scenario, supports = job.scenario, job.scenario.stack.supports
+    name, fsdp = scenario.stack.like or "this stack", scenario.layout.sharding == "fsdp"
+    if fsdp and scenario.model.experts and job.mesh.replicas_differ and not supports.two_replica_counts:
         yield f"{name} cannot give dense and expert weights different replica counts; plain PyTorch can."
-    if scenario.layout.pp > 1 and scenario.layout.schedule not in scenario.stack.supports.schedule:
+    if scenario.layout.pp > 1 and scenario.layout.schedule not in supports.schedule:
         yield f"{name} has no {scenario.layout.schedule} schedule."
-    if name == "megatron" and fsdp and scenario.optimizer.name == "muon":
-        yield "Megatron rejects Muon with FSDP."
-
-
-def _without_effect(job: Job) -> Iterator[str]:
-    """Keys that were moved off their defaults where they cannot matter."""
-    scenario = job.scenario
-    model, layout, training, stack = scenario.model, scenario.layout, scenario.training, scenario.stack
-    muon_keys = "ns_steps ns_variant in_flight fuse_gate_up share_across_replicas per_head layers_per_task"
-    fsdp, modules = layout.sharding == "fsdp", training.recompute if isinstance(training.recompute, tuple) else ()
-    one_replica = job.mesh.size("dense_replicas") == job.mesh.size("expert_replicas") == 1
-    narrowed = job.mesh.size("expert_replicas") > 1 and layout.sharding != "ddp"
-    split = ["layout.expert_split"] * (layout.expert_split != usual_split(scenario, job.mesh))
-    all_moe = all(model.is_moe(layer) for layer in range(model.layers))
-    idle: list[tuple[bool, str, list[str]]] = [
-        (scenario.optimizer.name != "muon", "AdamW", _moved(scenario, "optimizer", muon_keys)),
-        (
-            scenario.optimizer.name != "muon"
-            and scenario.optimizer.distribution != ("all-to-all" if fsdp else "owner"),
-            "AdamW",
-            ["optimizer.distribution"],
-        ),
-        (not model.gated, "an MLP that has no gate", _moved(scenario, "optimizer", "fuse_gate_up")),
-        (not model.experts, "a dense model", _moved(scenario, "training", "expert_forward_precision")),
-        (not model.experts and stack.fused_moe, "a dense model", ["stack.fused_moe"]),
-        (layout.ep == 1, "ep = 1", _moved(scenario, "training", "routing") + _moved(scenario, "layout", "mesh")),
-        (layout.ep == 1 and stack.ep_overlap, "ep = 1", ["stack.ep_overlap"]),
-        (layout.ep == 1 and stack.dispatcher != "all-to-all", "ep = 1", ["stack.dispatcher"]),
-        (layout.cp == 1, "cp = 1", _moved(scenario, "layout", "cp_mode")),
-        (layout.tp == 1, "tp = 1", _moved(scenario, "layout", "sequence_parallel")),
-        (
-            layout.tp > 1 and stack.tp_overlap and not layout.sequence_parallel,
-            "sequence_parallel = false",
-            ["stack.tp_overlap"],
-        ),
-        (
-            not fsdp and layout.reshard_after_forward != (layout.pp == 1),
-            layout.sharding,
-            ["layout.reshard_after_forward"],
-        ),
-        (stack.compile and stack.habits.fused_kernels, "kernels that are already fused", ["stack.compile"]),
-        ((training.document_len or 0) > training.seq_len, "a shorter seq_len", ["training.document_len"]),
-        ("mla_up_proj" in modules and not model.latent, "a model that has no MLA", ["recomputing mla_up_proj"]),
-        (not model.experts, "a dense model", [f"recomputing {name}" for name in modules if name.startswith("moe")]),
-        ("mlp" in modules and all_moe, "a model that has no dense layer", ["recomputing mlp"]),
-        (
-            layout.tp == 1 and stack.tp_overlap and not _on_as_shipped(stack, "tp_overlap"),
-            "tp = 1",
-            ["stack.tp_overlap"],
-        ),
-        (not model.experts and narrowed and layout.mesh != "shared", "a dense model", ["layout.expert_shard"]),
-        (not model.experts, "a dense model", split),
-        (bool(model.experts) and not fsdp, layout.sharding, split),
-        (layout.sharding == "ddp" and stack.gather_dtype != "bf16", "ddp", ["stack.gather_dtype"]),
-        (one_replica, "one replica", _moved(scenario, "optimizer", "share_across_replicas")),
-        (layout.pp == 1, "pp = 1", _moved(scenario, "layout", "microbatches_per_flush")),
-    ]
-    for applies, reason, keys in idle:
-        if applies and keys:
-            yield f"{', '.join(keys)}: no effect with {reason}."
-
-
-def _on_as_shipped(stack: Stack, switch: str) -> bool:
-    return bool(stack.like and profiles.profile("stack", stack.like, "stack.name", {})[switch])
-
-
-def _moved(scenario: Scenario, section: str, keys: str) -> list[str]:
-    table = getattr(scenario, section)
-    return [f"{section}.{key}" for key in keys.split() if getattr(table, key) != type(table).model_fields[key].default]
+    if fsdp and scenario.optimizer.name == "muon" and not supports.muon_with_fsdp:
+        yield f"{name.capitalize()} rejects Muon with FSDP."
