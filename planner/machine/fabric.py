@@ -62,7 +62,7 @@ class Fabric:
             for rank in range(first, first + self.domain) if count > 0 else ():
                 place = self.place(rank)
                 gpu, leaf = ("gpu", rank), ("leaf", place.unit * self.rails + place.rail)
-                graph.add_node(gpu, count=count, **place._asdict())
+                graph.add_node(gpu, count=count)
                 graph.add_edge(
                     gpu, ("switch", place.domain), link="nvlink", gb_per_s=self.nvlink_gb_per_s, gpus=1, cost=1
                 )

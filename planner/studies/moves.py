@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from planner.mesh.rules import legal_job
+from planner.mesh.shards import ceil_div
 from planner.sim.result import Result
 from planner.studies.support import policies
 from planner.workload.blocks import Blocks
@@ -57,7 +58,7 @@ def _faster(result: Result, room_gib: float) -> Iterator[Move]:
         for policy in [policy for policy, gib in more.items() if 0 < gib < spare][:2]:
             yield s["recompute"], "training.recompute", policy
         if training.recompute == "full" and more.get("none", 0) > spare > 0:
-            layers = min(training.recompute_layers or model.layers, -(-model.layers // layout.pp))
+            layers = min(training.recompute_layers or model.layers, ceil_div(model.layers, layout.pp))
             fewer = int(layers * spare / more["none"])
             yield s["recompute"] * fewer / layers, "training.recompute_layers", layers - fewer
     overheads = s["host"] + s["dp"] + 0.05 * s["compute"]
