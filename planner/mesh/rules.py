@@ -8,10 +8,12 @@ from planner.mesh.mesh import Mesh, check_gpus, min_gpus
 from planner.mesh.stages import check_pipeline
 from planner.spec.errors import ScenarioError, either, nearest, refuse
 from planner.spec.model import divisors
+from planner.spec.origins import placed
 from planner.spec.scenario import MAX_GPUS, Scenario
 
 MAX_MICROBATCHES = 2**20
 MAX_UNFOLDED_GPUS = 256
+MOST_TRIED = 64  # GPU counts on each side of an illegal one, in search of a suggestion
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,13 @@ class Job:
 
 def legal_job(scenario: Scenario) -> Job:
     """The job for a scenario, or a `ScenarioError` that names the first rule it breaks."""
+    try:
+        return _job(scenario)
+    except ScenarioError as error:
+        raise placed(error, scenario.origins) from None
+
+
+def _job(scenario: Scenario) -> Job:
     _check_model(scenario)
     check_hardware(scenario)
     _check_training(scenario)
@@ -52,13 +61,16 @@ def usual_split(scenario: Scenario, mesh: Mesh) -> str:
 
 
 def _workable_counts(scenario: Scenario) -> Iterator[int]:
-    """The GPU counts at which the rest of the scenario is legal as it stands."""
-    layout = scenario.layout
-    for dp in divisors(scenario.training.global_batch):
-        if (gpus := layout.tp * layout.cp * layout.pp * dp) % min_gpus(layout) == 0 and gpus <= MAX_GPUS:
+    """The nearest GPU counts, below and above, at which the rest of the scenario is legal as it stands."""
+    layout, given, least = scenario.layout, scenario.cluster.gpus, min_gpus(scenario.layout)
+    counts = [layout.tp * layout.cp * layout.pp * dp for dp in divisors(scenario.training.global_batch)]
+    counts = [gpus for gpus in counts if gpus % least == 0 and gpus <= MAX_GPUS]
+    for side in ([gpus for gpus in reversed(counts) if gpus < given], [gpus for gpus in counts if gpus > given]):
+        for gpus in side[:MOST_TRIED]:
             with suppress(ScenarioError):
-                legal_job(replace(scenario, cluster=scenario.cluster.model_copy(update={"gpus": gpus})))
+                _job(replace(scenario, cluster=scenario.cluster.model_copy(update={"gpus": gpus})))
                 yield gpus
+                break
 
 
 def _unfolded(scenario: Scenario) -> bool:

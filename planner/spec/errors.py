@@ -8,12 +8,20 @@ from collections.abc import Iterable
 class ScenarioError(ValueError):
     """Bad input. The message names the key, the value, the rule and what would work."""
 
+    place = ""
+
+    def at(self, place: object) -> "ScenarioError":
+        """The same error, after the name of the file that it is about."""
+        error = ScenarioError(f"{place}: {self}")
+        error.place = str(place)
+        return error
+
 
 def shown(value: object) -> str:
     """A value as a user would write it, cut short if it is long."""
     try:
         text = json.dumps(value, ensure_ascii=False, default=str)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, RecursionError):
         text = type(value).__name__
     return text if len(text) <= 120 else text[:40] + "..." + text[-77:]
 
@@ -32,7 +40,7 @@ def nearest(value: float, legal: Iterable[int]) -> list[int]:
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the closest known words, or nothing if none is close."""
-    close = difflib.get_close_matches(word.lower(), list(known), n=2, cutoff=0.6)
+    close = difflib.get_close_matches(word[:80].lower(), list(known), n=2, cutoff=0.6)
     return f" Did you mean {either(close)}?" if close else ""
 
 

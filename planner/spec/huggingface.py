@@ -9,6 +9,8 @@ from typing import Any
 
 from planner.spec.errors import ScenarioError, refuse
 from planner.spec.files import Tree
+from planner.spec.model import LAYERS, MAX_LAYERS
+from planner.spec.values import check, whole
 
 
 class Config:
@@ -25,9 +27,7 @@ class Config:
         for name in names:
             value = self.keys.get(name)
             if value is not None:
-                if isinstance(value, bool) or not isinstance(value, int | float) or not value >= 0 or value % 1:
-                    raise refuse(name, value, "must be a whole number")
-                return int(value)
+                return int(check(name, value, whole(0, 2**31)))
         if default is None:
             raise ScenarioError(f"{names[0]} is missing.")
         return 0 if names[0] in self.keys else default
@@ -40,16 +40,14 @@ class Config:
 
     def listed(self, name: str) -> list[Any]:
         value = self.keys.get(name) or []
-        if not isinstance(value, list):
-            raise refuse(name, value, "must be a list")
+        if not isinstance(value, list) or len(value) > MAX_LAYERS:
+            raise refuse(name, value, f"must be a list, of at most {MAX_LAYERS:,} layers")
         return value
 
     @property
     def layers(self) -> range:
         count = self.count("num_hidden_layers")
-        if count > 2048:
-            raise refuse("num_hidden_layers", count, "must be at most 2,048")
-        return range(count)
+        return range(check("num_hidden_layers", count, LAYERS))
 
 
 def _pattern(letters: list[str]) -> str:

@@ -1,7 +1,6 @@
 """From a name, a file or a mapping, through `extends` and overrides, to a `Scenario`."""
 
 import os
-import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -9,12 +8,14 @@ from typing import Any
 from planner.spec import catalog, phases, profiles
 from planner.spec.catalog import Kind
 from planner.spec.errors import ScenarioError, did_you_mean, refuse
-from planner.spec.files import Tree, flattened, merged, nested, plain, read_table
+from planner.spec.files import Tree, flattened, merged, nested, parse_toml, plain, read_table
 from planner.spec.inference import Inference
 from planner.spec.model import REQUIRED, Model
+from planner.spec.origins import Origins, given_by, placed
 from planner.spec.programme import Checkpoints, Failures, Rl
 from planner.spec.scenario import CLUSTER_KEYS, About, Cluster, Layout, Optimizer, Scenario, Simulation, Training
 from planner.spec.search import Search
+from planner.spec.spellings import SPELLINGS, TITAN_TABLE, respelt, respelt_overrides
 from planner.spec.stack import Stack, Switches
 from planner.spec.system import System
 from planner.spec.values import Table, unknown_key, validate
@@ -41,7 +42,7 @@ REFERENCES: dict[tuple[str, str], Kind] = {
     ("cluster", "system"): "system",
     ("stack", "name"): "stack",
 }
-HOMES = {
+HOMES = SPELLINGS | {
     key: f"{section}.{key}"
     for section, keys in {
         **{section: SECTIONS[section].model_fields for section in ("rl", "inference", "checkpoints", "failures")},
@@ -58,19 +59,48 @@ HOMES = {
 }
 
 
+class Written(dict[str, Any]):
+    """A scenario's keys, from any number of files, with the file that gave each."""
+
+    def __init__(self, tree: Tree, origins: Origins) -> None:
+        super().__init__(tree)
+        self.origins = origins
+
+    def under(self, layer: Tree, folder: Path, place: str = "") -> "Written":
+        """These keys with a layer over them, which came from `place` and whose paths start at `folder`."""
+        try:
+            layer, spelt = respelt(layer)
+            tree = _laid_over(self, _anchored(layer, folder))
+        except ScenarioError as error:
+            raise placed(error, {"": place}) from None
+        aliases = {key: f"{place}, at {name}" if place else name for key, name in spelt.items()}
+        origins = {**self.origins, **given_by(place, layer), **aliases}
+        if isinstance(self.get("model"), str) and "model.base" not in origins:
+            origins["model.base"] = self.origins.get("model", "")
+        if isinstance(layer.get("phase"), dict):  # changes to some phases leave the rest where it was
+            origins["phase"] = self.origins.get("phase", "")
+        return Written(tree, origins)
+
+
+def parse_value(text: str) -> Any:
+    """A value on the command line: TOML where it can be, and text otherwise."""
+    try:
+        (value,) = parse_toml(f"value = {text}").values()
+    except (ValueError, RecursionError):
+        return {"true": True, "false": False}.get(text.lower(), text)
+    return plain(value)
+
+
 def parse_settings(settings: Iterable[str]) -> Tree:
-    """`key=value` words as overrides. A value is TOML where it can be, and text otherwise."""
+    """`key=value` words as overrides, under our names for the keys."""
     overrides: Tree = {}
     for setting in settings:
         key, equals, text = (part.strip() for part in setting.partition("="))
         if not (key and equals and text):
             raise ScenarioError(f"--set {setting}: must be key=value, such as layout.ep=16.")
         overrides.pop(key, None)  # the last word on a key takes its place in the order
-        try:
-            (overrides[key],) = tomllib.loads(f"value = {text}").values()
-        except (ValueError, RecursionError):
-            overrides[key] = {"true": True, "false": False}.get(text.lower(), text)
-    return overrides
+        overrides[key] = parse_value(text)
+    return respelt_overrides(overrides)
 
 
 def read_scenario(
@@ -80,48 +110,80 @@ def read_scenario(
 
     `fit` replaces the shipped fitted constants. Paths in the source start from `folder`, or the working one.
     """
-    tree = _overridden(_gather(source, "scenario", folder or Path.cwd(), ()), overrides)
-    scenario = _build(phases.completed(tree), profiles.shipped_fit() if fit is None else fit)
+    written = _overridden(gather(source, folder or Path.cwd()), overrides)
+    written = Written(phases.completed(written), _phase_origins(written, 0) | dict(written.origins))
+    scenario = _built(written, profiles.shipped_fit() if fit is None else fit)
     phases_of(scenario)
     return scenario
 
 
 def phases_of(scenario: Scenario) -> dict[str, Scenario]:
     """Each `[[phase]]` laid over the base, by name."""
-    base, built = {key: value for key, value in scenario.written.items() if key != "phase"}, {}
-    for name, phase in phases.named(scenario.written.get("phase")).items():
+    whole, built = Written(scenario.written, scenario.origins), {}
+    base = {key: value for key, value in whole.items() if key != "phase"}
+    for number, (name, phase) in enumerate(phases.named(whole.get("phase")).items()):
         with phases.inside(name):
-            built[name] = _build(_without_auto(_laid_over(base, phase)), profiles.shipped_fit(), scenario)
+            tree, origins = _without_auto(_laid_over(base, phase)), {**whole.origins, **_phase_origins(whole, number)}
+            built[name] = _built(Written(tree, origins), profiles.shipped_fit(), scenario)
     return built
 
 
-def _overridden(tree: Tree, overrides: Mapping[str, Any] | None) -> Tree:
-    for key, value in plain(overrides or {}).items():
+def _phase_origins(written: Written, number: int) -> dict[str, str]:
+    """A phase's keys are from where the phases are, unless one was changed by the phase's name."""
+    origins = written.origins
+    return {
+        key: origins.get(f"phase.{name}.{key}", origins.get("phase", ""))
+        for name, phase in list(phases.named(written.get("phase")).items())[number : number + 1]
+        for key in given_by("", phase)
+    }
+
+
+def _overridden(written: Written, overrides: Mapping[str, Any] | None) -> Written:
+    if not isinstance(overrides, Mapping | None):
+        raise refuse("overrides", overrides, "must map dotted keys to values")
+    folder = Path.cwd()
+    for key, value in respelt_overrides(plain(overrides or {})).items():
         if key in ("extends", "format"):
             raise refuse(key, value, "belongs in a scenario file, and cannot be overridden")
-        tree = _laid_over(tree, _anchored(nested(key, value), Path.cwd()))
-    return _without_auto(tree)
+        written = written.under(nested(key, value), folder)
+    return Written(_without_auto(written), written.origins)
 
 
 def changed(scenario: Scenario, overrides: Mapping[str, Any]) -> Scenario:
     """The scenario as it would have loaded with these further overrides. Files that they leave alone are not read."""
-    return _build(_overridden(scenario.written, overrides), profiles.shipped_fit(), scenario)
+    return _built(_overridden(Written(scenario.written, scenario.origins), overrides), profiles.shipped_fit(), scenario)
 
 
-def _gather(source: object, key: str, folder: Path, chain: tuple[Path, ...]) -> Tree:
-    """The keys of a source over those of what it extends."""
-    if isinstance(source, Mapping) and key == "scenario":
-        table = profiles.check_format(plain(source))
-    else:
-        reference = catalog.anchored("scenario", plain(source), folder)
+def gather(source: object, folder: Path, place: str = "") -> Written:
+    """The keys of a source over those of what it extends. `place` is the file that a mapping was read from."""
+    if isinstance(source, Written):
+        return source
+    if isinstance(source, Mapping):
+        return _extended(plain(source), folder, place, place, ())
+    return _from_file(plain(source), "scenario", folder, "", "", ())
+
+
+def _from_file(reference: object, key: str, folder: Path, holder: str, top: str, chain: tuple[Path, ...]) -> Written:
+    """`holder` is the file that names this one, and `top` the first of the user's own."""
+    reference = catalog.anchored("scenario", reference, folder)
+    try:
         path = catalog.locate("scenario", reference, key)
-        if path in chain or len(chain) > 32:
-            raise refuse(key, reference, "the scenarios extend each other in a circle")
-        folder, chain = path.parent, (*chain, path)
-        with profiles.inside(path):
-            table = profiles.check_format(read_table(path))
-    parent = _gather(table.pop("extends"), "extends", folder, chain) if "extends" in table else {}
-    return _laid_over(parent, _anchored(table, folder))
+        profiles.check_chain(key, path, chain)
+    except ScenarioError as error:
+        raise placed(error, {"": holder}) from None
+    own = "" if reference in catalog.shipped("scenario") else str(path)
+    place = f"{reference}, which {Path(top).name} extends" if top else own
+    return _extended(read_table(path), path.parent, place, top or own, (*chain, path))
+
+
+def _extended(table: Tree, folder: Path, place: str, top: str, chain: tuple[Path, ...]) -> Written:
+    try:
+        table = profiles.check_format(table)
+    except ScenarioError as error:
+        raise placed(error, {"": place}) from None
+    if "extends" not in table:
+        return Written({}, {"": top}).under(table, folder, place)
+    return _from_file(table.pop("extends"), "extends", folder, place, top, chain).under(table, folder, place)
 
 
 def _anchored(tree: Tree, folder: Path) -> Tree:
@@ -132,7 +194,7 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
         if isinstance(tree.get(section), dict) and key in tree[section]:
             tree = merged(tree, {section: {key: catalog.anchored(kind, tree[section][key], folder)}})
     if "phase" in tree:
-        tree = tree | {"phase": phases.each(tree["phase"], lambda phase: _anchored(phase, folder))}
+        tree = tree | {"phase": phases.each(tree["phase"], lambda phase: _anchored(respelt(phase)[0], folder))}
     return tree
 
 
@@ -163,12 +225,12 @@ def _without_auto(tree: Tree, prefix: str = "") -> Tree:
     for key, value in tree.items():
         if isinstance(value, dict):
             kept[key] = _without_auto(value, f"{prefix}{key}.")
-        elif not (isinstance(value, str) and value.lower() == "auto" and _is_key(prefix + key)):
+        elif not (isinstance(value, str) and value.lower() == "auto" and is_key(prefix + key)):
             kept[key] = value
     return kept
 
 
-def _is_key(dotted: str) -> bool:
+def is_key(dotted: str) -> bool:
     section, *path = dotted.split(".")
     table: Any = SECTIONS.get(section)
     if (section, ".".join(path)) in (*REFERENCES, ("cluster", "gpus"), ("phase", "")):
@@ -181,8 +243,19 @@ def _is_key(dotted: str) -> bool:
     return table is not None
 
 
-def _build(tree: Tree, fit: Tree, earlier: Scenario | None = None) -> Scenario:
+def _built(written: Written, fit: Tree, earlier: Scenario | None = None) -> Scenario:
+    try:
+        return _build(written, written.origins, fit, earlier)
+    except ScenarioError as error:
+        raise placed(error, written.origins) from None
+
+
+def _build(tree: Tree, origins: Origins, fit: Tree, earlier: Scenario | None) -> Scenario:
     for key, value in tree.items():
+        if key == TITAN_TABLE and isinstance(value, dict) and value:
+            name = next(iter(value))
+            hint = did_you_mean(name, SPELLINGS) or " Our own keys go under [layout]."
+            raise ScenarioError(f"{key}.{name}: unknown key.{hint}")
         if key not in (*SECTIONS, "phase"):
             raise unknown_key("", key, [*SECTIONS, "phase", "extends"], HOMES)
         if key not in ("model", "phase") and not isinstance(value, dict):
@@ -202,13 +275,11 @@ def _build(tree: Tree, fit: Tree, earlier: Scenario | None = None) -> Scenario:
         return repr(old | {"gpus": 0}) == repr(new | {"gpus": 0}) if section == "cluster" else repr(old) == repr(new)
 
     def system() -> System:
-        profile = profiles.profile("system", cluster.system, "cluster.system", fit)
-        return validate(System, merged(profile, figures), "cluster", HOMES)
+        return profiles.overlaid(System, "system", cluster.system, "cluster.system", fit, figures, HOMES)
 
     def stack() -> Stack:
-        profile = profiles.profile("stack", tree["stack"]["name"], "stack.name", fit)
         switches = {key: value for key, value in tree["stack"].items() if key != "name"}
-        return validate(Stack, merged(profile, switches), "stack", HOMES)
+        return profiles.overlaid(Stack, "stack", tree["stack"]["name"], "stack.name", fit, switches, HOMES)
 
     return Scenario(
         about=_about(tree["about"]),
@@ -226,12 +297,13 @@ def _build(tree: Tree, fit: Tree, earlier: Scenario | None = None) -> Scenario:
         inference=validate(Inference, tree["inference"], "inference", HOMES),
         rl=validate(Rl, tree["rl"], "rl", HOMES) if tree["rl"] else None,
         written=tree,
+        origins=origins,
     )
 
 
 def _about(table: Tree) -> About:
     about = validate(About, table, "about")
     for key in (*about.published, *about.assumed):
-        if not _is_key(key):
-            raise ScenarioError(f"about marks {key}, which is not a key.{did_you_mean(key, HOMES.values())}")
+        if not is_key(key):
+            raise ScenarioError(f"about marks {key}, which is not a key.{did_you_mean(key, set(HOMES.values()))}")
     return about

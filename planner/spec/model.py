@@ -12,6 +12,8 @@ Width = Annotated[int, whole(1, 2**24)]
 OptionalWidth = Annotated[int, whole(0, 2**24)]
 Flag = Annotated[bool, FLAG]
 
+MAX_LAYERS = 2048
+LAYERS = whole(1, MAX_LAYERS)
 REQUIRED = ("layers", "hidden", "heads", "vocab")
 
 
@@ -31,7 +33,7 @@ class Model(Table):
     description: str = ""
     source: str = ""
 
-    layers: Annotated[int, whole(1, 2048)]
+    layers: Annotated[int, LAYERS]
     hidden: Width
     heads: Annotated[int, whole(1, 2**16)]
     kv_heads: OptionalWidth = 0

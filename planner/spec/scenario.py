@@ -10,10 +10,11 @@ from planner.spec.errors import either
 from planner.spec.files import Tree, flattened, merged, nested, plain
 from planner.spec.inference import Inference
 from planner.spec.model import Model
+from planner.spec.origins import Origins
 from planner.spec.programme import Checkpoints, Failures, Rl
 from planner.spec.stack import Stack, Switches
 from planner.spec.system import Precision, System
-from planner.spec.values import BINARY, DECIMAL, FLAG, NAME, Table, canonical, real, whole
+from planner.spec.values import BINARY, DECIMAL, FLAG, NAME, Table, canonical, choice, real, whole
 
 if TYPE_CHECKING:
     from planner.spec.search import Search
@@ -22,6 +23,7 @@ FORMAT = 1
 MAX_GPUS = 2**24
 RECOMPUTE_POLICIES = ("none", "full", "per-op")
 RECOMPUTE_MODULES = ("attention", "mla_up_proj", "layernorm", "moe_act", "moe", "mlp")
+MEGATRON_ATTENTION = "core_attn"
 AS_WRITTEN = ("search", "failures", "checkpoints", "inference", "rl")  # the tables that a step does not depend on
 CLUSTER_KEYS = ("nic_gbps", "oversubscription", "gpus_per_domain", "usd_per_gpu_hour")
 
@@ -32,12 +34,19 @@ Length = Annotated[int, whole(1, 2**26, BINARY)]
 StateDtype = Annotated[Literal["fp32", "bf16"], NAME]
 
 
+def recompute_module(word: object) -> str:
+    name = str(canonical(word)).replace("-", "_")
+    return "attention" if name == MEGATRON_ATTENTION else name
+
+
 def _recompute(value: object) -> str | tuple[str, ...]:
-    if canonical(value) in RECOMPUTE_POLICIES:
-        return str(canonical(value))
+    if choice(value) in RECOMPUTE_POLICIES:
+        return str(choice(value))
+    if choice(value) == "selective":
+        raise ValueError("means two things. Write per-op for torchtitan's, or [\"attention\"] for Megatron's")
     words = value.strip("[]").split(",") if isinstance(value, str) else value
     if isinstance(words, list | tuple):
-        modules = {str(word).strip().lower() for word in words}
+        modules = {recompute_module(word) for word in words}
         if modules <= set(RECOMPUTE_MODULES):
             return tuple(module for module in RECOMPUTE_MODULES if module in modules) or "none"
     raise ValueError(f"must be {', '.join(RECOMPUTE_POLICIES)}, or a list of {either(RECOMPUTE_MODULES)}")
@@ -157,6 +166,8 @@ class Scenario:
     rl: Rl | None
     written: Tree = field(repr=False)
     """The keys as the user gave them, after `extends` and overrides, with paths made absolute."""
+    origins: Origins = field(default_factory=dict, repr=False, compare=False)
+    """The file that gave each of those keys."""
 
     def to_dict(self) -> dict[str, Any]:
         """The scenario with every default written out. It loads again and gives the same result."""

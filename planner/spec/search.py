@@ -8,10 +8,11 @@ from pydantic import ValidationInfo, field_validator
 
 from planner.spec.errors import refuse
 from planner.spec.files import Tree
-from planner.spec.scenario import RECOMPUTE_MODULES, Layout, Training
+from planner.spec.scenario import RECOMPUTE_MODULES, Layout, Training, recompute_module
 from planner.spec.values import Table, real, validate, whole
 
 MAX_BUDGET = 100_000
+MAX_CHOICES = 1_000
 NUMBERS = ("tp", "pp", "vpp", "cp", "ep", "etp", "dense_shard", "expert_shard", "micro_batch")
 VARIANTS = ("mesh", "cp_mode", "sequence_parallel", "expert_split", "reshard_after_forward")
 AXES = (*NUMBERS, "sharding", "schedule", "recompute", *VARIANTS)
@@ -33,7 +34,10 @@ def _listed(axis: str, value: object) -> list[object]:
         return [values]
     if not values:
         raise refuse(f"search.{axis}", value, "must have at least one value")
-    return [values] if axis == "recompute" and all(item in RECOMPUTE_MODULES for item in values) else list(values)
+    if len(values) > MAX_CHOICES:
+        raise refuse(f"search.{axis}", value, f"must have at most {MAX_CHOICES:,} values. Give min and max instead")
+    one_policy = axis == "recompute" and all(recompute_module(item) in RECOMPUTE_MODULES for item in values)
+    return [values] if one_policy else list(values)
 
 
 def _limits(axis: str, table: Tree) -> dict[str, int]:

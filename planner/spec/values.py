@@ -14,54 +14,75 @@ from planner.spec.errors import ScenarioError, either, refuse, shown
 
 BINARY = {"k": 2**10, "m": 2**20}
 DECIMAL = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
-_NUMBER = re.compile(r"([-+]?(?:\d{1,3}(?:,\d{3})+|\d[\d_]*)(?:\.\d+)?(?:e[-+]?\d{1,3})?) ?([a-z]?)", re.ASCII)
+NUMERAL = r"[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+|\d[\d_]*)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?"
+_NUMBER = re.compile(rf"({NUMERAL}) ?([a-z]?)", re.ASCII)
+
+# Other words for a choice. Like the choices themselves, they may have any case, and `-`, `_` or a space anywhere.
+SYNONYMS = {
+    "all-to-all": ("a2a", "all2all"),
+    "all-gather": (),
+    "ring": ("p2p",),
+    "bf16": ("bfloat16",),
+    "fp16": ("float16",),
+    "fp32": ("float32",),
+    "fp8-block": ("fp8-blockwise",),
+    "fsdp": ("fsdp2", "zero3"),
+    "interleaved": ("interleaved-1f1b",),
+    "zero-bubble": ("zb-h1",),
+    "adamw": ("adam",),
+    "flash2": ("fa2", "flash-attention-2"),
+    "flash3": ("fa3", "flash-attention-3"),
+    "flex": ("flex-attention",),
+    **dict.fromkeys(("per-op", "zero1", "gpipe", "dualpipe", "deepep", "hybridep", "mxfp8", "nvfp4"), ()),
+}
+_SEPARATOR = re.compile("[-_ ]")
+_MEANINGS = {word.replace("-", ""): name for name, others in SYNONYMS.items() for word in (name, *others)}
 
 
 def _number(value: object, suffixes: Mapping[str, int]) -> Decimal | None:
     if isinstance(value, str):
-        match = _NUMBER.fullmatch(value.strip().lower())
+        match = _NUMBER.fullmatch(value.strip().lower()) if len(value) < 100 else None
         if not match or (match[2] and match[2] not in suffixes):
             return None
         return Decimal(re.sub("[,_]", "", match[1])) * suffixes.get(match[2], 1)
     if isinstance(value, bool) or not hasattr(value, "__float__"):
         return None
-    if hasattr(value, "__index__"):
-        return Decimal(value.__index__())
     try:
-        return Decimal(float(value)) if math.isfinite(value) else None
-    except (TypeError, ValueError):
+        if not math.isfinite(value):
+            return None
+        return Decimal(value.__index__() if hasattr(value, "__index__") else float(value))
+    except (TypeError, ValueError, OverflowError):
         return None
+
+
+class Range:
+    """The rule of `whole` or `real`, which is their validator's `func`."""
+
+    def __init__(self, low: float, high: float, is_whole: bool, suffixes: Mapping[str, int]) -> None:
+        self.low, self.high, self.is_whole, self.suffixes = low, high, is_whole, suffixes
+
+    def __call__(self, value: object) -> float:
+        number, low, high, hint = _number(value, self.suffixes), self.low, self.high, ""
+        if number is not None and self.is_whole:
+            if low <= number <= high and number == int(number):
+                return int(number)
+            hint = either(sorted({min(max(v, low), high) for v in (math.floor(number), math.ceil(number))}))
+        elif number is not None:
+            if low <= float(number) <= high:
+                return float(number)
+            hint = f"{min(max(float(number), low), high):g}"
+        rule = f"a whole number from {low:,} to {high:,}" if self.is_whole else f"a number from {low:g} to {high:g}"
+        raise ValueError(f"must be {rule}" + f". Try {hint}" * bool(hint))
 
 
 def whole(low: int, high: int, suffixes: Mapping[str, int] | None = None) -> BeforeValidator:
     """A whole number from `low` to `high`. `8.0`, `"4,096"` and the given suffixes are understood."""
-
-    def checked(value: object) -> int:
-        number = _number(value, suffixes or {})
-        rule = f"must be a whole number from {low:,} to {high:,}"
-        if number is None:
-            raise ValueError(rule)
-        if not low <= number <= high or number != int(number):
-            options = sorted({min(max(v, low), high) for v in (math.floor(number), math.ceil(number))})
-            raise ValueError(f"{rule}. Try {either(options)}")
-        return int(number)
-
-    return BeforeValidator(checked)
+    return BeforeValidator(Range(low, high, True, suffixes or {}))
 
 
 def real(low: float, high: float) -> BeforeValidator:
     """A finite number from `low` to `high`."""
-
-    def checked(value: object) -> float:
-        number = _number(value, {})
-        rule = f"must be a number from {low:g} to {high:g}"
-        if number is None:
-            raise ValueError(rule)
-        if not low <= float(number) <= high:
-            raise ValueError(f"{rule}. Try {min(max(float(number), low), high):g}")
-        return float(number)
-
-    return BeforeValidator(checked)
+    return BeforeValidator(Range(low, high, False, {}))
 
 
 def check(key: str, value: object, rule: BeforeValidator) -> Any:
@@ -83,12 +104,17 @@ def canonical(name: object) -> object:
     return re.sub("[ _]", "-", name.strip().lower()) if isinstance(name, str) else name
 
 
+def choice(word: object) -> object:
+    """One of a key's few values, in our spelling."""
+    return _MEANINGS.get(_SEPARATOR.sub("", word.lower()), canonical(word)) if isinstance(word, str) else word
+
+
 FLAG = BeforeValidator(_flag)
-NAME = BeforeValidator(canonical)
+NAME = BeforeValidator(choice)
 
 
 class Table(BaseModel):
-    """A frozen table in which an unknown key is an error."""
+    """A frozen table in which an unknown key is an error. The string under a key describes it, for `schema.py`."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, protected_namespaces=())
 
@@ -110,9 +136,12 @@ def unknown_key(prefix: str, word: str, known: list[str], elsewhere: Mapping[str
     """The error for a key that the table `prefix` does not have."""
     dot = f"{prefix}." if prefix else ""
     homes = {**elsewhere, **{key: dot + key for key in known}}
-    close = difflib.get_close_matches(word.lower(), homes, n=1) or [key for key in known if word.lower() in key][:1]
+    lower = word[:80].lower()
+    close = difflib.get_close_matches(lower, homes, n=1) or [key for key in known if lower in key][:1]
+    if "." in word and word in homes.values():
+        return ScenarioError(f"{dot}{word}: unknown key. In a file, a dotted key is a key inside a table.")
     hint = f"Did you mean {homes[close[0]]}?" if close else f"Known keys: {', '.join(known)}."
-    return ScenarioError(f"{dot}{word}: unknown key. {hint}")
+    return ScenarioError(f"{dot}{word if word.isprintable() else shown(word)}: unknown key. {hint}")
 
 
 def _explain(table: type[Table], error: ErrorDetails, prefix: str, elsewhere: Mapping[str, str]) -> ScenarioError:
@@ -125,7 +154,7 @@ def _explain(table: type[Table], error: ErrorDetails, prefix: str, elsewhere: Ma
             return ScenarioError(f"{key} is required.")
         case "literal_error":
             choices = re.findall(r"'([^']*)'", error["ctx"]["expected"])
-            close = difflib.get_close_matches(str(value), choices, n=1)
+            close = difflib.get_close_matches(shown(value).strip('"'), choices, n=1)
             return refuse(key, value, f"must be {either(choices) if choices else error['ctx']['expected']}", close)
         case "value_error":
             reason = error["ctx"]["error"]
@@ -133,7 +162,7 @@ def _explain(table: type[Table], error: ErrorDetails, prefix: str, elsewhere: Ma
         case "model_type" | "dict_type":
             return refuse(key, value, "must be a table")
         case "tuple_type":
-            return refuse(key, value, "must be a list")
+            return refuse(key, value, "must be a list, in square brackets")
     return ScenarioError(f"{key} = {shown(value)}: {error['msg'].lower()}.")
 
 

@@ -4,13 +4,15 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import replace
 from itertools import product
 from typing import Any
 
 from planner.spec.errors import ScenarioError, refuse
 from planner.spec.files import Tree, flattened, nested, plain
-from planner.spec.loading import Source, _is_key, parse_settings, read_scenario
+from planner.spec.loading import Source, is_key, parse_value, read_scenario
 from planner.spec.scenario import Scenario
+from planner.spec.spellings import respelt_override, respelt_overrides, twice
 from planner.studies.figures import is_searched
 
 Over = Mapping[str, Sequence[Any]]
@@ -31,7 +33,7 @@ def parse_over(words: Iterable[str]) -> Axes:
             raise ScenarioError(f"--over {word}: commas separate values, so write 1024 and not 1,024.")
         if key in over:
             raise ScenarioError(f"--over {key} is given twice. Put all its values in one list.")
-        over[key] = [parse_settings([f"{key}={value}"])[key] for value in values]
+        over[key] = [parse_value(value) for value in values]
     return over
 
 
@@ -61,7 +63,7 @@ def size(over: Over) -> int:
 
 def checked_axes(over: Over, overrides: Tree, search: bool, sized: bool = False) -> Axes:
     """The values in the form that JSON stores, once it is sure that none would be ignored."""
-    axes = {str(key): [_storable(value) for value in values] for key, values in over.items()}
+    axes = _respelt({str(key): [_storable(value) for value in values] for key, values in over.items()})
     taken = dict.fromkeys(leaves(overrides), "--set")
     for key, values in axes.items():
         if len({json.dumps(value) for value in values}) < len(values):
@@ -75,16 +77,31 @@ def checked_axes(over: Over, overrides: Tree, search: bool, sized: bool = False)
     return axes
 
 
+def _respelt(given: Axes) -> Axes:
+    """The axes under our names for their keys. One whose values are tables keeps its name."""
+    axes: Axes = {}
+    spelt: dict[str, str] = {}
+    for key, values in given.items():
+        pairs = [pair for value in values for pair in respelt_override(key, value).items()]
+        ours, read = pairs[0][0], [value for _, value in pairs]
+        if len(pairs) != len(values) or any(isinstance(value, dict) for value in values):
+            ours, read = key, values
+        if ours in axes:
+            raise twice(f"--over {spelt[ours]}", f"--over {key}")
+        axes[ours], spelt[ours] = read, key
+    return axes
+
+
 def leaves(settings: Tree) -> list[str]:
-    """The dotted keys that these settings give a value."""
-    return [leaf for key, value in settings.items() for leaf in flattened(nested(key, value))]
+    """The dotted keys that these settings give a value, under our names."""
+    return [leaf for key, value in respelt_overrides(settings).items() for leaf in flattened(nested(key, value))]
 
 
 def check_effect(keys: Iterable[str], search: bool, sized: bool) -> None:
     for key in keys:
         if search and is_searched(key):
             pin = f"search.{key.rpartition('.')[2]}"
-            hint = f"To fix it, use {pin}." if _is_key(pin) else "Remove it, or do without the search."
+            hint = f"To fix it, use {pin}." if is_key(pin) else "Remove it, or do without the search."
             raise ScenarioError(f"{key}: the layout search chooses it, so it would have no effect. {hint}")
         if not (search or sized) and key.startswith("search."):
             raise ScenarioError(f"{key}: has no effect unless the layout is searched. Add --search.")
@@ -104,7 +121,7 @@ def read_points(source: Source, axes: Axes, overrides: Tree) -> Iterator[Scenari
     """Each point's scenario, or why it has none. A fault that is not one point's own is raised."""
     for key, values in axes.items():
         for value in values:
-            if unknown := [leaf for leaf in leaves({key: value}) if not _is_key(leaf)]:
+            if unknown := [leaf for leaf in leaves({key: value}) if not is_key(leaf)]:
                 read_scenario(source, overrides | {key: value})  # its message offers the nearest key
                 raise ScenarioError(f"{unknown[0]}: unknown key.")
     base = _read(source, overrides)
@@ -121,8 +138,9 @@ def read_points(source: Source, axes: Axes, overrides: Tree) -> Iterator[Scenari
 
 
 def _read(source: Source, overrides: Tree) -> Scenario | str:
+    """A layout that is illegal at some point is the point's doing, so that message names no file."""
     try:
-        return read_scenario(source, overrides)
+        return replace(read_scenario(source, overrides), origins={})
     except ScenarioError as error:
         return str(error)
 

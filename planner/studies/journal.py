@@ -9,10 +9,14 @@ from typing import Any
 
 from planner.spec import profiles
 from planner.spec.errors import ScenarioError
-from planner.spec.files import Tree
+from planner.spec.files import Tree, flattened, parse_json, read_bytes, read_text
+from planner.spec.origins import placed
+from planner.studies.figures import CHOSEN, PATHS
 from planner.studies.sweep_result import Row, Sweep
 
 PATTERN = "planner-sweep-{}.partial"
+MAX_STORED_BYTES = 2**28
+_WORDS = ("layout.schedule", "layout.sharding", "layout.mesh", "training.recompute")
 
 
 class Journal:
@@ -71,31 +75,57 @@ def _row(entry: Tree) -> Row:
 
 def read_sweep(path: Path) -> Sweep | None:
     """The sweep in a JSON result, or the finished part of one in a journal. None if the file is neither."""
-    try:
-        raw = path.read_bytes() if path.suffix.lower() in (".json", ".partial") else b""
-        heads: list[Any] = _entries(raw) if path.suffix == ".partial" else [json.loads(raw)]
-    except (OSError, ValueError, RecursionError):
+    ending, raw = path.suffix.lower(), b""
+    if ending not in (".json", ".partial") or not os.path.isfile(path):  # noqa: PTH113 - an impossible name is no error
         return None
+    try:
+        if ending == ".partial":
+            heads: list[Any] = _entries(raw := read_bytes(path, MAX_STORED_BYTES))
+        else:
+            heads = [parse_json(read_text(path, MAX_STORED_BYTES))]
+    except (ValueError, RecursionError) as error:
+        reason = error if isinstance(error, ScenarioError) else ScenarioError(f"is not whole JSON: {error}.")
+        raise placed(reason, {"": str(path)}) from None
     head = next((head for head in heads if isinstance(head, dict) and "rows" in head), None)
     if head is None:
         return None
     with profiles.inside(path):
         profiles.check_format(head)
         try:
-            kept = sorted(_rows(raw).items()) if path.suffix == ".partial" else []
+            kept = sorted(_rows(raw).items())
             rows = [*map(_row, head["rows"]), *(row for _, row in kept)]
             found = Sweep(head["version"], head["over"], head["search"], rows)
             if _is_whole(found):
                 return found
-        except (KeyError, TypeError, AttributeError, ArithmeticError):
+        except (KeyError, TypeError, AttributeError, ArithmeticError, ValueError, RecursionError):
             pass
         raise ScenarioError("is not a sweep as `planner sweep` stores one: a key is missing or has the wrong type.")
 
 
 def _is_whole(found: Sweep) -> bool:
-    return all(isinstance(values, list) for values in found.over.values()) and all(
-        row.point.keys() == found.over.keys()
-        and (row.result.keys() >= {"fits", "warnings"} if row.result else isinstance(row.error, str))
-        and all(map(math.isfinite, row.figures.values()))
-        for row in found.rows
+    """Whether it has all that a table, a CSV file or a report of it shows."""
+    json.dumps(found.to_dict(), allow_nan=False)
+    return (
+        isinstance(found.version, str)
+        and isinstance(found.search, bool)
+        and bool(found.over)
+        and all(isinstance(values, list) and values for values in found.over.values())
+        and all(row.point.keys() == found.over.keys() for row in found.rows)
+        and all(value in found.over[key] for row in found.rows for key, value in row.point.items())
+        and all(isinstance(row.error, str) if row.result is None else _has_result(row) for row in found.rows)
+    )
+
+
+def _has_result(row: Row) -> bool:
+    result, numbers = row.result or {}, row.figures
+    settings = flattened(result["scenario"])
+    return (
+        row.error is None
+        and isinstance(result["fits"], bool)
+        and isinstance(result["warnings"], list)
+        and all(isinstance(words, str) for words in (result["bottleneck"], *result["warnings"]))
+        and numbers.keys() >= {name for name, (part, _) in PATHS.items() if part != "run"}
+        and all(0 <= number < math.inf for number in numbers.values())
+        and min(numbers["time_s"], numbers["time_high_s"]) > 0
+        and all(isinstance(settings[key], str | list if key in _WORDS else int) for key in CHOSEN)
     )

@@ -9,13 +9,14 @@ from planner.mesh.rules import legal_job
 from planner.spec import profiles
 from planner.spec.catalog import Kind, data_path
 from planner.spec.errors import ScenarioError, refuse
-from planner.spec.files import Tree, parse_json, read_table, read_text
+from planner.spec.files import Tree, parse_json, plain, read_table, read_text
 from planner.spec.loading import read_scenario
 from planner.spec.scenario import Scenario
 from planner.spec.values import FLAG, Table, real, validate
 
 SHIPPED_RUNS = "scenarios/measured/runs.jsonl"
 FOLDS = 5
+MAX_RUNS = 10_000
 
 Positive = Annotated[float, real(1e-6, 1e9)]
 Score = Literal["time", "memory", "fit"]
@@ -74,10 +75,13 @@ def read_runs(path: Path | None = None, fit: Tree | None = None, profile: Path |
     path = path or data_path(SHIPPED_RUNS)
     runs: dict[str, Run] = {}
     swaps = _swaps(profile) if profile else {}
-    for number, text in enumerate(read_text(path).split("\n"), 1):
+    lines = read_text(path).split("\n")
+    if len(lines) - lines.count("") > MAX_RUNS:
+        raise ScenarioError(f"{path}: a file of runs is limited to {MAX_RUNS:,} lines.")
+    for number, text in enumerate(lines, 1):
         if text.strip():
             try:
-                run = _run(parse_json(text), f"{path.name}:{number}", path.absolute().parent, fit, swaps)
+                run = _run(plain(parse_json(text)), f"{path.name}:{number}", path.absolute().parent, fit, swaps)
                 if runs.setdefault(run.id, run) is not run:
                     raise refuse("run.id", run.id, "an earlier line has it too")
             except ScenarioError as error:
@@ -110,6 +114,8 @@ def _swaps(path: Path) -> dict[tuple[str, str], str]:
 
 
 def _run(table: object, place: str, folder: Path, fit: Tree | None, swaps: dict[tuple[str, str], str]) -> Run:
+    if not isinstance(table, dict):
+        raise ScenarioError("each line must be one JSON object.")
     line = validate(Line, table, "run")
     scenario = read_scenario(line.scenario, fit=fit, folder=folder)
     likes = (("cluster.system", scenario.system.like), ("stack.name", scenario.stack.like))

@@ -10,10 +10,13 @@ from typing import Any
 from planner.spec import catalog, profiles
 from planner.spec.errors import ScenarioError, did_you_mean, refuse
 from planner.spec.files import Tree, nested, plain, read_table
-from planner.spec.loading import Source, _anchored, _gather, _laid_over
+from planner.spec.loading import Source, Written, gather
 from planner.spec.scenario import Flag
+from planner.spec.spellings import respelt_overrides
 from planner.spec.values import Table, canonical, validate
 from planner.studies import grid
+
+MAX_ALTERNATIVES = 64
 
 
 class StudyTable(Table):
@@ -52,9 +55,9 @@ def read_study(sources: Sequence[Source]) -> Study:
         raise ScenarioError("a study has alternatives of its own, so it must be the only thing to compare.")
     ((table, path),) = tables
     if path is None:
-        return _study(table, Path.cwd())
+        return _study(table, Path.cwd(), "")
     with profiles.inside(path):
-        return _study(table, path.parent)
+        return _study(table, path.parent, "" if path in shipped().values() else str(path))
 
 
 def _table(source: Source) -> tuple[Tree, Path | None]:
@@ -79,14 +82,16 @@ def _names(sources: Sequence[Source]) -> list[str]:
     return next(names for names in (short, given, numbered) if len(set(names)) == len(names))
 
 
-def _study(table: Tree, folder: Path) -> Study:
+def _study(table: Tree, folder: Path, place: str) -> Study:
     table = profiles.check_format(table)
     study = validate(StudyTable, table.pop("study"), "study")
     alternatives, cases = _named(study.alternatives, "study.alternatives"), _named(study.cases, "study.cases")
     if len(alternatives) < 2:
         raise refuse("study.alternatives", list(alternatives), "must be two or more")
+    if (count := len(alternatives) * max(1, len(cases))) > MAX_ALTERNATIVES:
+        raise ScenarioError(f"study: it has {count:,} alternatives in all, and the limit is {MAX_ALTERNATIVES}.")
     sources: dict[str, dict[str, Source]] = {
-        case: {name: _layered(table, (keys, conditions), folder) for name, keys in alternatives.items()}
+        case: {name: _layered(table, (keys, conditions), folder, place) for name, keys in alternatives.items()}
         for case, conditions in (cases or {"": {}}).items()
     }
     of_alternatives, of_cases = ({k for keys in t.values() for k in grid.leaves(keys)} for t in (alternatives, cases))
@@ -100,15 +105,15 @@ def _study(table: Tree, folder: Path) -> Study:
 
 def _named(tables: Sequence[Tree], key: str) -> dict[str, Tree]:
     names = [table.get("name") for table in tables]
-    if not all(isinstance(name, str) and name.strip() and names.count(name) == 1 for name in names):
+    if not all(isinstance(name, str) and name.strip() for name in names) or len(set(names)) < len(names):
         raise refuse(f"{key}.name", names, "each needs a name of its own")
-    return {table["name"]: {k: value for k, value in table.items() if k != "name"} for table in tables}
+    return {table["name"]: respelt_overrides({k: v for k, v in table.items() if k != "name"}) for table in tables}
 
 
-def _layered(table: Tree, layers: Sequence[Tree], folder: Path) -> Tree:
+def _layered(table: Tree, layers: Sequence[Tree], folder: Path, place: str) -> Written:
     """One scenario. A layer's `extends` takes the place of the file's."""
     parents = [layer["extends"] for layer in layers if "extends" in layer]
-    tree = _gather(table | ({"extends": parents[-1]} if parents else {}), "scenario", folder, ())
+    written = gather(table | ({"extends": parents[-1]} if parents else {}), folder, place)
     for key, value in (item for layer in layers for item in layer.items() if item[0] != "extends"):
-        tree = _laid_over(tree, _anchored(nested(key, value), folder))
-    return tree
+        written = written.under(nested(key, value), folder, place)
+    return written
