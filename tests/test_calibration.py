@@ -113,10 +113,47 @@ def test_a_log_may_be_prefixed_interrupted_and_cut_short():
         "GEMMs on our nodes\n\nM;N;K;Time_US\n;;;\n4.096;4096;4096;200,5\n",
         'time us,k,n,m\n200.5,"4,096",4096,4096.0',
         CSV.replace(",", "\t"),
+        "sep=;\nm;n;k;Time (µs)\n4 096;4'096;4096,000;200,500\n",
+        "m,n,k,time_us\n4096.000,4096.0,4.096e3,2.005E+02\n",
     ],
 )
 def test_gemm_timings_as_spreadsheets_save_them(text):
     assert read_gemms(Path("g.csv"), text) == read_gemms(Path("g.csv"), CSV)
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cells", "times"),
+    [
+        (";", ["1.234", "20,5"], [1234, 20.5]),
+        (";", ["1.234", "20.5"], [1.234, 20.5]),
+        (";", ["1,234", "1,234.5"], [1234, 1234.5]),
+        (",", ['"1,234"', '"20,5"'], [1.234, 20.5]),
+        (",", ["1.234"], [1.234]),
+        (";", ["1.234"], None),
+        (",", ['"1,234"'], None),
+        ("\t", ["1,234"], None),
+    ],
+)
+def test_the_other_times_say_what_a_mark_means(delimiter, cells, times):
+    text = "\n".join(map(delimiter.join, [("m", "n", "k", "time_us"), *(("8", "8", "8", cell) for cell in cells)]))
+    if times:
+        assert [row.time_us for row in read_gemms(Path("g.csv"), text)] == times
+    else:
+        with pytest.raises(planner.ScenarioError, match=r"line 2: time_us = .* Try 1234 or 1.2340"):
+            read_gemms(Path("g.csv"), text)
+
+
+def test_what_a_log_loses_is_listed():
+    lines = log().split("\n")
+    lines[20] = lines[20].replace("-1 ", "-1 host0:1:1 [0] NCCL INFO Connected\n")
+    found, notes = read_log(Path("a.log"), "\n".join(lines) + "\n" + log("all_reduce")[:200])
+    assert [row.bytes for row in found] == [2**power for power in range(26, 34) if power != 28]
+    assert notes == [
+        "a.log: left out line 21: cut short, or broken by other output.",
+        "a.log: the test at line 28 has no timings.",
+    ]
+    assert read_log(Path("a.log"), log().replace("\n", "\x1b[0m\n\x1b[32m")) == (read_log(Path("a.log"), log())[0], [])
+    assert "algbw is not size over time" in read_log(Path("a.log"), log().replace("100.00", "50.00"))[1][0]
 
 
 @pytest.mark.parametrize(
@@ -126,6 +163,7 @@ def test_gemm_timings_as_spreadsheets_save_them(text):
         ("g.csv", CSV.replace("200.5", "-1"), "line 2: gemm.time_us"),
         ("g.csv", CSV.replace("us\n", "us,dtpye\n").replace(".5", ".5,fp8"), "Did you mean gemm.dtype?"),
         ("g.csv", "hello", "not measured runs"),
+        ("g.csv", CSV.replace("_us", "_ms"), "has no column time_us"),
         ("r.jsonl", "{", "line 1: each line must be one JSON object"),
         (
             "r.jsonl",
@@ -139,7 +177,7 @@ def test_gemm_timings_as_spreadsheets_save_them(text):
             "several systems",
         ),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_measurements_are_named_and_nothing_is_written(cli, name, text, message):
     Path(name).write_text(text)

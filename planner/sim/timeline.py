@@ -11,6 +11,7 @@ from planner.spec.scenario import Scenario
 
 MAX_PASSES = 100_000
 MAX_UNFOLDED_LAYER_PASSES = 10_000
+MAX_LAYERS = 512  # each adds some hundreds of spans
 
 
 class Lane(NamedTuple):
@@ -21,13 +22,16 @@ class Lane(NamedTuple):
 def timeline(scenario: Scenario) -> list[Lane]:
     """A lane for each simulated rank. An action shows its ops the first time, and is one span after that."""
     job = legal_job(scenario)
-    layout, simulation = scenario.layout, Simulation(job, Options(record=True))
+    layout = scenario.layout
+    if scenario.model.layers > MAX_LAYERS:
+        raise refuse("model.layers", scenario.model.layers, f"a trace is limited to {MAX_LAYERS} layers")
     passes, limit = job.microbatches * layout.pp * layout.vpp, MAX_PASSES
-    if simulation.unfolded:
+    if job.scenario.simulation.unfolded:
         passes, limit = job.microbatches * scenario.model.layers * job.mesh.gpus // layout.pp, MAX_UNFOLDED_LAYER_PASSES
     if passes > limit:
         rule = f"a trace of it would hold {passes:,} passes, and the limit is {limit:,}"
         raise refuse("training.global_batch", scenario.training.global_batch, rule, ["a smaller batch"])
+    simulation = Simulation(job, Options(record=True))
     first, lanes = simulation.microbatches, []
     for index, (passes_record, (rank, _)) in enumerate(zip(first.records, simulation.optimizer, strict=True)):
         update, state = rank.record or Record(), simulation.resident(rank.stage)

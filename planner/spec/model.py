@@ -17,64 +17,107 @@ LAYERS = whole(1, MAX_LAYERS)
 REQUIRED = ("layers", "hidden", "heads", "vocab")
 
 
-def _letters(allowed: str, meaning: str) -> AfterValidator:
-    def check(pattern: str) -> str:
-        if not re.fullmatch(f"[{allowed}]+", pattern):
-            raise ValueError(f"must be a string of {meaning}")
-        return pattern
+class Letters:
+    """The rule for a pattern of layers."""
 
-    return AfterValidator(check)
+    def __init__(self, allowed: str, meaning: str) -> None:
+        self.pattern, self.meaning = f"^[{allowed}]+$", meaning
+
+    def __call__(self, text: str) -> str:
+        if not re.fullmatch(self.pattern, text):
+            raise ValueError(f"must be a string of {self.meaning}")
+        return text
 
 
 class Model(Table):
     """A dense or MoE transformer. A width of 0 means that the part is absent."""
 
     name: str = "custom"
+    """The model's name, for the reader."""
     description: str = ""
+    """What the model is, for the reader."""
     source: str = ""
+    """Where its figures come from."""
 
     layers: Annotated[int, LAYERS]
+    """Transformer layers. Required without a base."""
     hidden: Width
+    """The width of the residual stream. Required without a base."""
     heads: Annotated[int, whole(1, 2**16)]
+    """Query heads. Required without a base."""
     kv_heads: OptionalWidth = 0
+    """Key and value heads. 0 stands for `heads`."""
     head_dim: OptionalWidth = 0
+    """The width of a head, less MLA's rotary part. 0 stands for `hidden / heads`."""
     ffn: OptionalWidth = 0
+    """The width of a dense layer's MLP."""
     gated: Flag = True
+    """Whether an MLP has a gate matrix, as SwiGLU does."""
     vocab: Width
+    """Tokens in the vocabulary. Required without a base."""
     tied_embeddings: Flag = False
+    """Whether the embedding and the head share their weights."""
     context_len: Annotated[int, whole(0, 2**30, BINARY)] = 0
+    """The model's context. A longer `training.seq_len` gets a warning."""
 
     experts: Annotated[int, whole(0, 2**16)] = 0
+    """Routed experts in an MoE layer."""
     top_k: OptionalWidth = 0
+    """How many routed experts a token takes."""
     expert_ffn: OptionalWidth = 0
+    """The width of a routed expert."""
     shared_ffn: OptionalWidth = 0
+    """The width of all shared experts together."""
     dense_layers: OptionalWidth = 0
-    moe_pattern: Annotated[str, _letters("DM", "D (dense) and M (MoE)")] = "M"
+    """Dense layers at the start."""
+    moe_pattern: Annotated[str, AfterValidator(Letters("DM", "D (dense) and M (MoE)"))] = "M"
+    """A repeating string of `D` (dense) and `M` (MoE)."""
     expert_groups: Width = 1
+    """The groups of group-limited routing."""
     top_groups: Width = 1
+    """How many of those groups a token keeps to."""
 
     q_rank: OptionalWidth = 0
+    """The rank of MLA's query latent."""
     kv_rank: OptionalWidth = 0
+    """The rank of MLA's key and value latent, which turns MLA on."""
     rope_dim: OptionalWidth = 0
+    """The width of the rotary part of an MLA head."""
     v_head_dim: OptionalWidth = 0
+    """The width of a value head. 0 stands for `head_dim`."""
 
     window: Annotated[int, whole(0, 2**30, BINARY)] = 0
+    """The size of the attention window."""
     window_kind: Annotated[Literal["sliding", "chunked"], NAME] = "sliding"
-    window_pattern: Annotated[str, _letters("WF", "W (windowed) and F (full)")] = "W"
+    """Whether the window moves with each query, or is a fixed chunk."""
+    window_pattern: Annotated[str, AfterValidator(Letters("WF", "W (windowed) and F (full)"))] = "W"
+    """A repeating string of `W` (windowed) and `F` (full)."""
 
     index_heads: OptionalWidth = 0
+    """Heads of the indexer of sparse attention."""
     index_dim: OptionalWidth = 0
+    """The width of the indexer's heads."""
     index_top_k: OptionalWidth = 0
+    """Keys that the indexer picks for a query."""
 
     qk_norm: Annotated[Literal["none", "head", "layer"], NAME] = "none"
+    """Whether queries and keys are normalised: head by head, or over the whole layer."""
     norms_per_layer: Annotated[int, whole(2, 4)] = 2
+    """Norms of the residual stream's width in a layer."""
     qkv_bias: Flag = False
+    """Whether the query, key and value projections have biases."""
     out_bias: Flag = False
+    """Whether attention's output projection has a bias."""
     mlp_bias: Flag = False
+    """Whether a dense MLP has biases."""
     expert_bias: Flag = False
+    """Whether the routed experts have biases."""
     router_bias: Flag = False
+    """Whether the router has a bias."""
     attention_sinks: Flag = False
+    """Whether each head has a learned sink."""
     shared_gate: Flag = False
+    """Whether a learned scalar gates the shared experts."""
 
     @property
     def kind(self) -> str:

@@ -54,24 +54,43 @@ class Search(Table):
     """An axis is None where it is free, a tuple of its choices, or a table of `min` and `max`."""
 
     tp: Any = None
+    """Choices of `layout.tp`."""
     pp: Any = None
+    """Choices of `layout.pp`."""
     vpp: Any = None
+    """Choices of `layout.vpp`."""
     cp: Any = None
+    """Choices of `layout.cp`."""
     ep: Any = None
+    """Choices of `layout.ep`."""
     etp: Any = None
+    """Choices of `layout.etp`."""
     dense_shard: Any = None
+    """Choices of `layout.dense_shard`."""
     expert_shard: Any = None
+    """Choices of `layout.expert_shard`."""
     micro_batch: Any = None
+    """Choices of `training.micro_batch`."""
     sharding: Any = None
+    """Choices of `layout.sharding`."""
     schedule: Any = None
+    """Choices of `layout.schedule`."""
     recompute: Any = None
+    """Choices of `training.recompute`."""
     mesh: Any = None
+    """Choices of `layout.mesh`."""
     cp_mode: Any = None
+    """Choices of `layout.cp_mode`."""
     sequence_parallel: Any = None
+    """Choices of `layout.sequence_parallel`."""
     expert_split: Any = None
+    """Choices of `layout.expert_split`."""
     reshard_after_forward: Any = None
+    """Choices of `layout.reshard_after_forward`."""
     headroom: Annotated[float, real(0, 0.9)] = 0.1
+    """The share of GPU memory that must stay free."""
     budget: Annotated[int, whole(1, MAX_BUDGET)] = 60
+    """Simulations to spend. A deep pipeline counts as several."""
 
     @field_validator(*AXES)
     @classmethod

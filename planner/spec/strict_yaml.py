@@ -18,7 +18,7 @@ class _Loader(yaml.SafeLoader):
         self.depth += 1
         if self.depth > self.most_depth + 1:
             raise ValueError(f"line {line}: nested more than {self.most_depth} deep")
-        is_alias = self.check_event(yaml.AliasEvent)  # type: ignore[no-untyped-call]
+        is_alias = self.check_event(yaml.AliasEvent)
         node = super().compose_node(parent, index)
         self.depth -= 1
         if is_alias and id(node) not in self.sizes:
@@ -42,7 +42,7 @@ class _Loader(yaml.SafeLoader):
         if node.tag.endswith((":int", ":float")) and re.match(r"[-+]?(0[\d_]+$|\d+:)", str(node.value)):
             return node.value
         try:
-            return super().construct_object(node, deep)  # type: ignore[no-untyped-call]
+            return super().construct_object(node, deep)
         except (LookupError, AttributeError, TypeError, ValueError):  # PyYAML trusts a tag, and a date's digits
             raise yaml.YAMLError(f"line {node.start_mark.line + 1}: not a valid {node.tag.split(':')[-1]}") from None
 

@@ -122,6 +122,7 @@ def _has_result(row: Row) -> bool:
     return (
         row.error is None
         and isinstance(result["fits"], bool)
+        and all(isinstance(count, int) for count in (result["mesh"]["dp"], result["model"]["routed_expert_params"]))
         and isinstance(result["warnings"], list)
         and all(isinstance(words, str) for words in (result["bottleneck"], *result["warnings"]))
         and numbers.keys() >= {name for name, (part, _) in PATHS.items() if part != "run"}
