@@ -179,7 +179,7 @@ def _gpt_oss(c: Config) -> Tree:
 
 def _grouped_experts(c: Config) -> Tree:
     """Routing as DeepSeek has it: dense first layers, shared experts, and a limit on groups."""
-    if c.keys.get("moe_layer_freq") not in (None, 1):
+    if c.keys.get("moe_layer_freq") not in (None, 1, "1"):
         raise refuse("moe_layer_freq", c.keys["moe_layer_freq"], "only 1 is supported")
     kinds = c.listed("mlp_layer_types")
     sparse = [kind == "sparse" for kind in kinds] or [i >= c.count("first_k_dense_replace") for i in c.layers]

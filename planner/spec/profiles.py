@@ -32,7 +32,7 @@ def inside(path: Path) -> Iterator[None]:
 def check_format(table: Tree) -> Tree:
     """The table without an editor's `$schema`, or its optional `format`, which must be one that this release reads."""
     version = table.get("format", FORMAT)
-    if version != FORMAT or isinstance(version, bool):
+    if version not in (FORMAT, str(FORMAT)) or isinstance(version, bool):
         raise refuse("format", version, f"this release reads format {FORMAT}; a later one needs a newer moe-planner")
     return {key: value for key, value in table.items() if key not in ("format", "$schema")}
 

@@ -51,7 +51,7 @@ def json_schema() -> dict[str, Any]:
     by_name = {"type": "object", "additionalProperties": {"$ref": "#/definitions/phase"}}
     file = {
         "$schema": {"description": "Where an editor finds this schema.", "type": "string"},
-        "format": {"description": "The format of the file. A later one is refused.", "const": FORMAT},
+        "format": {"description": "The format of the file. A later one is refused.", "enum": [FORMAT, str(FORMAT)]},
         "extends": {"description": "A shipped scenario or a path, to start from.", "anyOf": _reference("scenario")},
         "phase": _key("The phases of a programme, each laid over the rest of the file.", [phases, by_name]),
         "study": {"description": "The alternatives that `planner compare` sets side by side.", "type": "object"},

@@ -137,7 +137,8 @@ def unknown_key(prefix: str, word: str, known: list[str], elsewhere: Mapping[str
     dot = f"{prefix}." if prefix else ""
     homes = {**elsewhere, **{key: dot + key for key in known}}
     lower = word[:80].lower()
-    close = difflib.get_close_matches(lower, homes, n=1) or [key for key in known if lower in key][:1]
+    close = difflib.get_close_matches(lower, homes, n=1, cutoff=0.75) or difflib.get_close_matches(lower, known, n=1)
+    close = close or [key for key in known if lower in key]
     if "." in word and word in homes.values():
         return ScenarioError(f"{dot}{word}: unknown key. In a file, a dotted key is a key inside a table.")
     hint = f"Did you mean {homes[close[0]]}?" if close else f"Known keys: {', '.join(known)}."

@@ -18,13 +18,15 @@ from planner.spec.values import NAME, Table, real, validate, whole
 
 Size = Annotated[int, whole(1, 2**26)]
 REQUIRED = {"m", "n", "k", "time_us"}
+# Columns that cannot change what a row means. Any other might, as `batch` or `precision` would, and is refused.
+LABELS = {"id", "name", "date", "host", "note", "notes", "comment", "comments", "remarks", "tflops", "gflops"}
 MAX_LINES = 100_000
 MAX_TITLE_LINES = 100
 MAX_COLUMNS = 100
 
 Line = tuple[int, list[str]]
 _TWO_WAYS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
-_GROUPED = r"([1-9]\d{{0,2}}(?:[{groups}'’\s]\d{{3}})+|\d*)(?:[{point}](\d*))?([eE][-+]?\d+)?"
+_GROUPED = r"([1-9]\d{{0,2}}([{groups}'’\s])\d{{3}}(?:\2\d{{3}})*|\d*)(?:[{point}](\d*))?([eE][-+]?\d+)?"
 _OTHER = {".": ",", ",": "."}
 
 
@@ -50,9 +52,8 @@ def _columns(cells: list[str]) -> list[str]:
 def _read_as(cell: str, point: str) -> str | None:
     """The number in plain form, if the cell is one where `point` marks decimals and the other mark thousands."""
     match = re.fullmatch(_GROUPED.format(point=point, groups=_OTHER[point]), cell)
-    if not match or not (match[1] or match[2]):
-        return None
-    return (re.sub(r"\D", "", match[1]) or "0") + (f".{match[2]}" if match[2] else "") + (match[3] or "")
+    units, _, fraction, exponent = match.groups("") if match else ("",) * 4
+    return (re.sub(r"\D", "", units) or "0") + f".{fraction or 0}{exponent}" if units or fraction else None
 
 
 def _points(cell: str, is_count: bool) -> list[str]:
@@ -63,7 +64,7 @@ def _points(cell: str, is_count: bool) -> list[str]:
 
 def _number(name: str, cell: str, known: str | None, delimiter: str) -> str:
     """`known` is the decimal mark, if other cells show it. A time that could be read two ways is refused."""
-    if cell.isdecimal():
+    if re.fullmatch(r"\d+", cell):
         return cell
     points, usual = _points(cell, name != "time_us"), "," if delimiter == ";" else "."
     if len(points) == 2 and (mark := _TWO_WAYS.fullmatch(cell)):
@@ -116,7 +117,7 @@ def _rows(path: Path, header: list[str], lines: list[Line], delimiter: str) -> l
                 raise ScenarioError("a value has no column above it.")
             if filled and _columns(cells) != header:
                 row = {key: _number(key, cell, known, delimiter) if key in REQUIRED else cell for key, cell in filled}
-                rows.append(validate(GemmRow, row, "gemm"))
+                rows.append(validate(GemmRow, {key: row[key] for key in row if key not in LABELS}, "gemm"))
         except ScenarioError as error:
             raise ScenarioError(f"{path}, line {number}: {str(error).replace('direction', 'pass')}") from None
     if not rows:

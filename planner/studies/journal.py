@@ -122,11 +122,13 @@ def _has_result(row: Row) -> bool:
     return (
         row.error is None
         and isinstance(result["fits"], bool)
-        and all(isinstance(count, int) for count in (result["mesh"]["dp"], result["model"]["routed_expert_params"]))
+        and all(
+            isinstance(count, int | float) for count in (result["mesh"]["dp"], result["model"]["routed_expert_params"])
+        )
         and isinstance(result["warnings"], list)
         and all(isinstance(words, str) for words in (result["bottleneck"], *result["warnings"]))
         and numbers.keys() >= {name for name, (part, _) in PATHS.items() if part != "run"}
         and all(0 <= number < math.inf for number in numbers.values())
         and min(numbers["time_s"], numbers["time_high_s"]) > 0
-        and all(isinstance(settings[key], str | list if key in _WORDS else int) for key in CHOSEN)
+        and all(isinstance(settings[key], str | list if key in _WORDS else int | float) for key in CHOSEN)
     )

@@ -12,7 +12,7 @@ from planner.spec.errors import ScenarioError, refuse
 from planner.spec.files import Tree, parse_json, plain, read_table, read_text
 from planner.spec.loading import read_scenario
 from planner.spec.scenario import Scenario
-from planner.spec.values import FLAG, Table, real, validate
+from planner.spec.values import FLAG, NAME, Table, real, validate
 
 SHIPPED_RUNS = "scenarios/measured/runs.jsonl"
 FOLDS = 5
@@ -37,7 +37,7 @@ class Line(Table):
     id: str = ""
     family: str = ""
     sweep: str | None = None
-    score: tuple[Score, ...] | None = None
+    score: tuple[Annotated[Score, NAME], ...] | None = None
     scenario: Any
     measured: Measured
     assumed: tuple[str, ...] = ()
