@@ -198,6 +198,7 @@ def test_a_name_that_means_something_else_says_what_to_write():
     assert "dense_shard = this · cp" in refusal(read_scenario, JOB, {"parallelism.data_parallel_shard_degree": 8})
     assert "training.micro_batch" in refusal(read_scenario, JOB, {"training.local_batch_size": 8})
     assert "must be a whole number" in refusal(read_scenario, JOB | {"expert_tensor_parallel_size": None})
+    assert "must be a whole number" in refusal(read_scenario, JOB, {"expert_parallel_degree": {}})
     assert "Did you mean training.micro_batch?" in refusal(read_scenario, JOB, {"layout.micro_batch_size": 2})
 
 

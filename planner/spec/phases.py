@@ -42,6 +42,7 @@ def each(written: object, change: Callable[[Tree], Tree]) -> object:
         return {name: change(phase) if isinstance(phase, dict) else phase for name, phase in written.items()}
     if written == "auto":
         return written
+    written = [] if written is None else written
     return [{"name": name} | change(phase) for name, phase in named(written).items()]
 
 

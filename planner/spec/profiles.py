@@ -100,7 +100,7 @@ def overlaid(table: type[T], kind: Kind, reference: object, key: str, fit: Tree,
     try:
         return validate(table, merged(keys, changes), TABLES[kind], homes)
     except ScenarioError as error:
-        origins |= {"": str(reference)} if origins else {}
+        origins |= {} if reference in catalog.shipped(kind) else {"": str(reference)}
         raise placed(error, origins | given_by("", changes, f"{TABLES[kind]}.")) from None
 
 

@@ -140,7 +140,11 @@ def respelt_override(key: str, value: object) -> Tree:
     tree, written = respelt(nested(key, value))
     if not written:
         return {key: value}
-    return tree if list(tree) == [key] else flattened(tree)
+    if not isinstance(value, dict):
+        return flattened(tree)
+    if list(tree) == [key]:
+        return tree
+    return {f"{table}.{name}": item for table, keys in tree.items() for name, item in keys.items()}
 
 
 def respelt_overrides(overrides: Mapping[str, Any]) -> Tree:

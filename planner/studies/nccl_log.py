@@ -52,7 +52,7 @@ def _lines(text: str) -> list[tuple[int, str]]:
 
 
 def is_log(text: str) -> bool:
-    return bool(re.search(r"#[ \t]*+(Rank\s++\d++\s[^\n]{0,200}\bdevice\s|nThread\s|Collective test starting:)", text))
+    return bool(re.search(r"#[ \t]*+(Rank\s++\d++\s[^\n#]{0,200}\bdevice\s|nThread\s|Collective test starting:)", text))
 
 
 def _tests(text: str) -> list[_Test]:
