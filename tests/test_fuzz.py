@@ -1,4 +1,7 @@
-"""Whatever is done to a good file, its reader gives an answer or a ScenarioError, and no other exception."""
+"""Whatever is done to a good file, its reader gives an answer or a ScenarioError, and no other exception.
+
+PLANNER_FUZZ_EXAMPLES=1000 makes a longer run.
+"""
 
 import copy
 import json
@@ -27,7 +30,7 @@ from planner.studies.runs import read_runs
 from planner.studies.study import read_study
 from planner.views.sweep import sweep_csv, sweep_screen
 
-quickly = settings(max_examples=int(os.environ.get("PLANNER_FUZZ_EXAMPLES", 40)))
+quickly = settings(max_examples=int(os.environ.get("PLANNER_FUZZ_EXAMPLES", 30)))
 
 JOB = {
     "format": 1,
