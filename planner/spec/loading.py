@@ -110,11 +110,15 @@ def read_scenario(
 
     `fit` replaces the shipped fitted constants. Paths in the source start from `folder`, or the working one.
     """
-    written = _overridden(gather(source, folder or Path.cwd()), overrides)
-    written = Written(phases.completed(written), _phase_origins(written, 0) | dict(written.origins))
-    scenario = _built(written, profiles.shipped_fit() if fit is None else fit)
+    scenario = _built(read_keys(source, overrides, folder), profiles.shipped_fit() if fit is None else fit)
     phases_of(scenario)
     return scenario
+
+
+def read_keys(source: Source, overrides: Mapping[str, Any] | None = None, folder: Path | None = None) -> Written:
+    """The keys of a source after `extends` and overrides, with their values not yet checked. It is a source itself."""
+    written = _overridden(gather(source, folder or Path.cwd()), overrides)
+    return Written(phases.completed(written), _phase_origins(written, 0) | dict(written.origins))
 
 
 def phases_of(scenario: Scenario) -> dict[str, Scenario]:

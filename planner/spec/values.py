@@ -135,7 +135,8 @@ def validate(table: type[T], data: object, prefix: str, elsewhere: Mapping[str, 
 def unknown_key(prefix: str, word: str, known: list[str], elsewhere: Mapping[str, str]) -> ScenarioError:
     """The error for a key that the table `prefix` does not have."""
     dot = f"{prefix}." if prefix else ""
-    homes = {**elsewhere, **{key: dot + key for key in known}}
+    own = {key: dot + key for key in known}
+    homes = {name: own.get(home.rpartition(".")[2], home) for name, home in elsewhere.items()} | own
     lower = word[:80].lower()
     close = difflib.get_close_matches(lower, homes, n=1, cutoff=0.75) or difflib.get_close_matches(lower, known, n=1)
     close = close or [key for key in known if lower in key]
