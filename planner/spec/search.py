@@ -8,10 +8,11 @@ from pydantic import ValidationInfo, field_validator
 
 from planner.spec.errors import refuse
 from planner.spec.files import Tree
-from planner.spec.scenario import RECOMPUTE_MODULES, Layout, Training
+from planner.spec.scenario import RECOMPUTE_MODULES, Layout, Training, recompute_module
 from planner.spec.values import Table, real, validate, whole
 
 MAX_BUDGET = 100_000
+MAX_CHOICES = 1_000
 NUMBERS = ("tp", "pp", "vpp", "cp", "ep", "etp", "dense_shard", "expert_shard", "micro_batch")
 VARIANTS = ("mesh", "cp_mode", "sequence_parallel", "expert_split", "reshard_after_forward")
 AXES = (*NUMBERS, "sharding", "schedule", "recompute", *VARIANTS)
@@ -33,7 +34,10 @@ def _listed(axis: str, value: object) -> list[object]:
         return [values]
     if not values:
         raise refuse(f"search.{axis}", value, "must have at least one value")
-    return [values] if axis == "recompute" and all(item in RECOMPUTE_MODULES for item in values) else list(values)
+    if len(values) > MAX_CHOICES:
+        raise refuse(f"search.{axis}", value, f"must have at most {MAX_CHOICES:,} values. Give min and max instead")
+    one_policy = axis == "recompute" and all(recompute_module(item) in RECOMPUTE_MODULES for item in values)
+    return [values] if one_policy else list(values)
 
 
 def _limits(axis: str, table: Tree) -> dict[str, int]:
@@ -50,24 +54,43 @@ class Search(Table):
     """An axis is None where it is free, a tuple of its choices, or a table of `min` and `max`."""
 
     tp: Any = None
+    """Choices of `layout.tp`."""
     pp: Any = None
+    """Choices of `layout.pp`."""
     vpp: Any = None
+    """Choices of `layout.vpp`."""
     cp: Any = None
+    """Choices of `layout.cp`."""
     ep: Any = None
+    """Choices of `layout.ep`."""
     etp: Any = None
+    """Choices of `layout.etp`."""
     dense_shard: Any = None
+    """Choices of `layout.dense_shard`."""
     expert_shard: Any = None
+    """Choices of `layout.expert_shard`."""
     micro_batch: Any = None
+    """Choices of `training.micro_batch`."""
     sharding: Any = None
+    """Choices of `layout.sharding`."""
     schedule: Any = None
+    """Choices of `layout.schedule`."""
     recompute: Any = None
+    """Choices of `training.recompute`."""
     mesh: Any = None
+    """Choices of `layout.mesh`."""
     cp_mode: Any = None
+    """Choices of `layout.cp_mode`."""
     sequence_parallel: Any = None
+    """Choices of `layout.sequence_parallel`."""
     expert_split: Any = None
+    """Choices of `layout.expert_split`."""
     reshard_after_forward: Any = None
+    """Choices of `layout.reshard_after_forward`."""
     headroom: Annotated[float, real(0, 0.9)] = 0.1
+    """The share of GPU memory that must stay free."""
     budget: Annotated[int, whole(1, MAX_BUDGET)] = 60
+    """Simulations to spend. A deep pipeline counts as several."""
 
     @field_validator(*AXES)
     @classmethod
