@@ -1,12 +1,10 @@
 """A scenario that is only served, and so needs neither `[training]` nor a count of GPUs."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
-from planner.spec import phases
 from planner.spec.files import flattened, merged
-from planner.spec.loading import Source, _gather, _overridden, read_scenario
+from planner.spec.loading import Source, Written, read_keys, read_scenario
 from planner.spec.scenario import Scenario
 
 STAND_INS = {"cluster": {"gpus": 1}, "training": {"seq_len": 1, "global_batch": 1}}
@@ -21,8 +19,8 @@ def read_served(source: Source, overrides: Mapping[str, Any] | None = None) -> t
 
     Those are overrides of other tables, and any other table of a scenario that trains nothing.
     """
-    tree = phases.completed(_overridden(_gather(source, "scenario", Path.cwd(), ()), overrides))
-    scenario = read_scenario(merged(STAND_INS, tree))
+    tree = read_keys(source, overrides)
+    scenario = read_scenario(Written(merged(STAND_INS, tree), tree.origins))
     trains = "phase" in tree or "seq_len" in tree.get("training", {})
     given = flattened(dict(overrides or {}) if trains else tree)
     return scenario, [key for key in given if not bears_on_serving(key)]

@@ -13,12 +13,11 @@ from planner.spec.scenario import Scenario
 from planner.studies import grid
 from planner.studies.comparison import Alternative, Case, Comparison
 from planner.studies.figures import figures, is_searched
-from planner.studies.study import Study, read_study
+from planner.studies.study import MAX_ALTERNATIVES, Study, read_study
 from planner.studies.sweep import Progress
 from planner.studies.tasks import Answer, Question, Task
 from planner.workload import kv_cache
 
-MAX_ALTERNATIVES = 64
 Cells = dict[tuple[str, str], Scenario | str]
 """For a case's name and an alternative's, the scenario or why there is none."""
 

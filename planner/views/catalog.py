@@ -42,7 +42,8 @@ def list_screen(everything: dict[str, dict[str, str]]) -> RenderableType:
 
 def item(reference: str) -> dict[str, Any]:
     """A shipped item: its kind, its name and all its keys."""
-    name = str(canonical(reference))
+    meant = (catalog.shipped_name(kind, reference) for kind in catalog.FOLDERS)
+    name = next(filter(None, meant), str(canonical(reference)))
     if name in study.shipped():
         return {"kind": "study", "name": name, "keys": read_table(study.shipped()[name])}
     kind = next((kind for kind in catalog.FOLDERS if name in catalog.names(kind)), None)

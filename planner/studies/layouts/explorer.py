@@ -8,10 +8,11 @@ from typing import Any
 from planner.mesh.rules import legal_job
 from planner.sim.result import Result
 from planner.spec.errors import ScenarioError, either, refuse
-from planner.spec.files import flattened
+from planner.spec.files import flattened, plain
 from planner.spec.loading import Source, changed, read_scenario
 from planner.spec.scenario import Layout, Scenario
 from planner.spec.search import AXES, KEYS, VARIANTS
+from planner.spec.spellings import respelt_overrides
 from planner.studies import support
 from planner.studies.layouts import space as defaults
 from planner.studies.layouts.hunt import Hunt, Progress
@@ -46,9 +47,10 @@ class Explorer:
         progress: Progress | None,
         any_count: bool = False,
     ) -> None:
-        if any_count and "cluster.gpus" in (overrides or {}):
+        overrides = respelt_overrides(plain(overrides or {}))
+        if any_count and "cluster.gpus" in overrides:
             raise ScenarioError("cluster.gpus: `size` chooses it. Leave it out, or use `search` for a given count.")
-        overrides = _as_pins(overrides or {}) | ({"cluster.gpus": 1} if any_count else {})
+        overrides = _as_pins(overrides) | ({"cluster.gpus": 1} if any_count else {})
         given = changed(source, overrides) if isinstance(source, Scenario) else read_scenario(source, overrides)
         if asked := [key for key, value in given.simulation if value]:
             raise ScenarioError(f"simulation.{asked[0]}: a search does not simulate every rank. Set it on the winner.")

@@ -150,16 +150,19 @@ class Space:
         return [tuple(shape for shape in shapes if shape.cp == cp) for cp in whole]
 
     def unmet(self) -> Iterator[tuple[str, object]]:
-        """The user's choices that no layout has, whatever its shard widths."""
-        if not any(isinstance(getattr(self.search, axis), tuple) for axis in OUTER):
+        """The user's choices that no layout has."""
+        shards = ("dense_shard", "expert_shard")[: 1 + bool(self.scenario.model.experts)]
+        if not any(isinstance(getattr(self.search, axis), tuple) for axis in (*OUTER, *shards)):
             return
         found: set[tuple[str, object]] = set()
         for b in self.branches():
             found.update(b.layout.items())
+            if self.search.dense_shard or self.search.expert_shard:
+                found.update(item for pair in self.shard_widths(b) for item in zip(shards, pair, strict=False))
             for shape, pipe in product(b.shapes, self.pipes(b.pp)):
                 if self.runs(b.pp, pipe, shape.microbatches):
                     found.update(zip((*shape._fields, *pipe._fields), (*shape, *pipe), strict=True))
-        for axis in OUTER if found else ():
+        for axis in (*OUTER, *shards) if found else ():
             given = getattr(self.search, axis)
             yield from ((axis, v) for v in (given if isinstance(given, tuple) else ()) if (axis, v) not in found)
 
