@@ -7,15 +7,12 @@ from dataclasses import replace
 from functools import cache, reduce
 
 import pytest
-import typer
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from jobs import DENSE, MLA, MOE
 from test_accuracy import documented
 
 import planner
-from planner.cli.app import app
-from planner.cli.inference import inference as command
 from planner.sim import serving as simulated
 from planner.sim.periods import repeat
 from planner.sim.serving import FITTED_FILE, shipped_constants
@@ -254,9 +251,6 @@ def test_training_has_no_bearing_on_serving():
 
 
 def test_the_command_shows_the_error_and_the_assumptions(cli, monkeypatch, tmp_path):
-    if "inference" not in typer.main.get_command(app).commands:
-        monkeypatch.setattr(app, "registered_commands", list(app.registered_commands))
-        app.command()(command)
     status, screen, _ = cli("inference", "kimi-k2.5-serving", "--report", "out.html")
     assert status == 0
     assert max(map(len, screen.splitlines())) <= 80

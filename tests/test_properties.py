@@ -121,3 +121,11 @@ def test_simulating_every_rank_agrees_with_folding_within_one_percent(scenario):
     folded, unfolded = planner.simulate(scenario), changed(scenario, {"simulation.unfolded": True})
     assert unfolded.step.time_s == pytest.approx(folded.step.time_s, rel=0.01)
     assert unfolded.memory.peak_gib == pytest.approx(folded.memory.peak_gib, rel=0.01)
+
+
+def test_keys_that_change_nothing_leave_the_interval_and_the_recompute_alone():
+    plain = run(training__mtp_layers=1).step
+    idle = run(training__mtp_layers=1, training__document_len=8192, cluster__oversubscription=4).step
+    none = run(training__mtp_layers=1, training__recompute="full", training__recompute_layers=0).step
+    assert idle.time_high_s == plain.time_high_s
+    assert none.breakdown_s["recompute"] == 0

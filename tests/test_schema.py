@@ -13,8 +13,6 @@ from planner.spec.schema import json_schema
 from planner.studies import study
 from planner.views.reference import current_pages
 
-UNDESCRIBED = {"failures", "checkpoints", "inference", "rl"}
-
 
 @cache
 def validator():
@@ -36,7 +34,7 @@ def test_every_key_is_in_the_schema_with_a_line_about_it():
     tables = json_schema()["definitions"]
     for section, table in SECTIONS.items():
         assert tables[section]["properties"].keys() >= table.model_fields.keys()
-        assert section in UNDESCRIBED or list(undescribed(tables[section])) == []
+        assert list(undescribed(tables[section])) == []
 
 
 def test_the_ends_of_a_range_are_the_loader_s():

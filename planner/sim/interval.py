@@ -27,13 +27,14 @@ def traits(scenario: Scenario) -> Iterator[str]:
     yield f"{'an MoE' if scenario.model.experts else 'a dense'} model on {system}"
     yield f"the stack {stack.like or 'of this profile'}"
     yield training.precision
+    unit = scenario.system.gpus_per_domain * scenario.system.domains_per_unit
     optional = {
         f"the {layout.schedule} schedule": layout.pp > 1,
         "sparse attention": scenario.model.index_heads,
-        "packed documents": training.document_len,
+        "packed documents": (training.document_len or math.inf) < training.seq_len,
         "ETP": layout.etp > 1,
         "NVFP4 experts in the forward pass": training.expert_forward_precision and scenario.model.experts,
-        "an oversubscribed spine": scenario.system.oversubscription > 1,
+        "an oversubscribed spine": scenario.system.oversubscription > 1 and scenario.cluster.gpus > unit,
     }
     yield from (name for name, present in optional.items() if present)
     shipped = profile("system", scenario.system.like, "cluster.system", {}) if scenario.system.like else {}

@@ -79,6 +79,8 @@ def warnings(job: Job, memory: Memory) -> Iterator[str]:
         yield f"The {', '.join(uneven)} groups lie unevenly across NVLink domains; each is costed as the worst."
     if domain < (whole := scenario.system.nvlink_gpus) and job.mesh.gpus % whole == 0 < job.mesh.gpus % domain:
         yield f"The job uses {domain} GPUs of each NVLink domain. To use all, set cluster.gpus_per_domain = {whole}."
+    if scenario.stack.cuda_graphs == "full" and layout.ep > 1 and scenario.stack.dispatcher != "hybridep":
+        yield "A full CUDA graph is taken to hold the dispatch. The frameworks can capture only HybridEP's."
     if layout.cp_mode == "all-to-all" and model.heads // layout.tp % layout.cp:
         yield f"All-to-all CP pads a rank's {model.heads // layout.tp} heads to a multiple of cp = {layout.cp}."
     if pads_expert_rows(job):

@@ -117,7 +117,8 @@ class Blocks:
         again = [training.recompute_layers or 0] * layout.pp
 
         def block(kind: Kind, stage: int) -> Block:
-            spared = kind.role == "layer" and training.recompute_layers is not None and again[stage] <= 0
+            used_up = kind.role == "layer" and training.recompute_layers is not None and again[stage] <= 0
+            spared = used_up or training.recompute_layers == 0
             again[stage] -= kind.role == "layer"
             return self._block(kind, "none" if spared else kind.policy(training.recompute))
 

@@ -4,7 +4,7 @@ from itertools import accumulate
 
 from planner.studies.serving_result import PoolStep, Serving
 from planner.views import inference as words
-from planner.views.figures.step import _bars
+from planner.views.figures.step import row_bars
 from planner.views.figures.style import (
     ACCENT,
     ALARM,
@@ -76,7 +76,9 @@ def batches(serving: Serving) -> Panel:
         "name": "estimate, by batch",
         "x": [p.served_tokens_per_s_per_user for p in curve],
         "y": [p.decode_tokens_per_s_per_gpu for p in curve],
-        "text": [f" {p.batch:,}" for p in curve],
+        "text": [
+            f" {p.batch:,}" * (p.batch == serving.batch or not 0.6 < p.batch / serving.batch < 1.7) for p in curve
+        ],
         "textposition": "top right",
         "textfont": {"color": MUTED},
         "cliponaxis": False,
@@ -109,7 +111,7 @@ def prices(serving: Serving) -> Panel:
     if cost.list_usd_per_million_input is not None and cost.list_usd_per_million_output is not None:
         sides.append(("list price", BASELINE, [cost.list_usd_per_million_input, cost.list_usd_per_million_output]))
     traces = [
-        _bars(values, colour, [words.usd(v) for v in values], name=name, width=0.3) for name, colour, values in sides
+        row_bars(values, colour, [words.usd(v) for v in values], name=name, width=0.3) for name, colour, values in sides
     ]
     x = axis("US dollars per million tokens", range=[0, 1.2 * max(max(v) for *_, v in sides) or 1], fixedrange=True)
     drawn = chart(traces, x, rows_axis(["input", "output"]), 320, showlegend=True, barmode="group", bargap=0.4)
@@ -124,7 +126,7 @@ def memory(serving: Serving) -> Panel:
     )
     sizes = [pool.memory_gib[part] for part in HELD]
     starts, labels = [0, *accumulate(sizes[:-1])], [f"{size:,.1f} GiB" for size in sizes]
-    bars = _bars(sizes, list(HELD.values()), labels, base=starts, textposition="none")
+    bars = row_bars(sizes, list(HELD.values()), labels, base=starts, textposition="none")
     rows = rows_axis([f"{words.MEMORY_LABELS[part]} <b>{pool.memory_gib[part]:,.1f}</b>" for part in HELD])
     x = axis(
         "memory on the fullest GPU (GiB)", range=[0, 1.05 * max(pool.capacity_gib, pool.needed_gib)], fixedrange=True
@@ -151,7 +153,7 @@ def _step(pool: PoolStep, side: str, work: str) -> Panel:
     parts = words.step_parts(pool)
     labels = [f"{seconds(value)} · {value / pool.step_s:.0%}" for value in parts.values()]
     colours = [TIME.get(name, TIME["compute"]) for name in parts]
-    bars = _bars([1000 * value for value in parts.values()], colours, labels)
+    bars = row_bars([1000 * value for value in parts.values()], colours, labels)
     x = axis("time in one step (ms)", range=[0, 1400 * max(parts.values())], fixedrange=True, showgrid=False)
     drawn = chart([bars], x, rows_axis([words.STEP_LABELS.get(name, name) for name in parts]), HEIGHT)
     caption = f"An estimated {seconds(pool.step_s)} for {work}" + ", in two halves that take turns" * pool.ep_overlap

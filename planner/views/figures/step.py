@@ -26,7 +26,7 @@ LINKS = {"nvlink": "NVLink", "nic": "NIC", "spine": "spine"}
 HEIGHT = 290
 
 
-def _bars(values: list[float], colours: list[str] | str, labels: list[str], **more: object) -> Spec:
+def row_bars(values: list[float], colours: list[str] | str, labels: list[str], **more: object) -> Spec:
     text = {"text": labels, "textposition": "outside", "cliponaxis": False, "constraintext": "none"}
     shape = {"type": "bar", "orientation": "h", "width": 0.56, "marker": {"color": colours}}
     return {"x": values, "y": list(range(len(values))), **shape, **text, **hover(labels), **more}
@@ -34,7 +34,7 @@ def _bars(values: list[float], colours: list[str] | str, labels: list[str], **mo
 
 def _shadow(values: list[float], labels: list[str], **more: object) -> Spec:
     """The baseline, as a thin bar under each row."""
-    return _bars(values, BASELINE, labels, name="baseline", width=0.14, offset=0.32, textposition="none", **more)
+    return row_bars(values, BASELINE, labels, name="baseline", width=0.14, offset=0.32, textposition="none", **more)
 
 
 def _grey(baseline: Result | None) -> str:
@@ -46,7 +46,7 @@ def time(result: Result, baseline: Result | None = None) -> Panel:
     names = [name for name, value in step.breakdown_s.items() if value or was.get(name)]
     values, before = [step.breakdown_s[name] for name in names], [was.get(name, 0) for name in names]
     labels = [f"{seconds(value)} · {value / step.time_s:.1%}" for value in values]
-    traces = [_bars(values, [TIME[name] for name in names], labels)]
+    traces = [row_bars(values, [TIME[name] for name in names], labels)]
     traces += [_shadow(before, [f"baseline: {seconds(value)}" for value in before])] if baseline else []
     x = axis("time in one step (s)", range=[0, 1.4 * max(values + before)], fixedrange=True, showgrid=False)
     kernels = sorted(step.kernels_s.items(), key=lambda item: -item[1])
@@ -63,7 +63,9 @@ def _stacked(result: Result) -> tuple[list[float], list[float]]:
 
 def memory(result: Result, baseline: Result | None = None) -> Panel:
     held, (sizes, starts) = result.memory, _stacked(result)
-    traces = [_bars(sizes, list(MEMORY.values()), [f"{s:,.1f} GiB" for s in sizes], base=starts, textposition="none")]
+    traces = [
+        row_bars(sizes, list(MEMORY.values()), [f"{s:,.1f} GiB" for s in sizes], base=starts, textposition="none")
+    ]
     rows = rows_axis([f"{name} <b>{size:,.1f}</b>" for name, size in zip(MEMORY, sizes, strict=True)])
     if baseline:
         sizes, starts = _stacked(baseline)
@@ -91,7 +93,7 @@ def links(result: Result) -> Panel:
     step = result.step
     busy = [step.link_busy_s[link] for link in LINKS]
     labels = [f"{value / step.time_s:.1%} · {seconds(value)}" for value in busy]
-    bars = _bars([100 * value / step.time_s for value in busy], MUTED, labels)
+    bars = row_bars([100 * value / step.time_s for value in busy], MUTED, labels)
     x = axis("time at full rate (% of the step)", range=[0, 115], tickvals=[0, 25, 50, 75, 100], fixedrange=True)
     rows = [
         [
