@@ -4,8 +4,11 @@ ORACLE := .venv-oracle
 FRAMEWORKS := $(ORACLE)/frameworks
 RIVAL := .venv-llm-analysis
 PIP := -m pip install --quiet --disable-pip-version-check --constraint constraints.txt
+# Little of PyTorch and the frameworks is ever imported, so a module is compiled when it first is, and then kept.
+ORACLE_PIP := $(ORACLE)/bin/python $(PIP) --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test browser lint oracle frameworks refit bench bench-dashboard clean
+.PHONY: run test browser lint oracle frameworks package downloads refit bench bench-dashboard clean
 
 run: $(VENV)/.run
 	@$(VENV)/bin/planner run composer-2.5
@@ -28,8 +31,15 @@ oracle: $(ORACLE)/.ready
 	$(ORACLE)/bin/python -m pytest -q tests/oracle
 
 # The exports, against torchtitan and Megatron-Core. They borrow the oracle's PyTorch.
-frameworks: $(FRAMEWORKS)/.ready
+frameworks: $(FRAMEWORKS)/.ready $(ORACLE)/.ready
 	PYTHONPATH=tests/oracle:$(FRAMEWORKS):$(FRAMEWORKS)/py312 $(ORACLE)/bin/python -m pytest -q tests/frameworks
+
+# A wheel of this folder, and its last commit by `pip install git+file://`, each run from a clean environment.
+package: $(VENV)/.test
+	$(VENV)/bin/python -m pytest -q tests/package
+
+# The large installs. They write nothing that another install does, so they can go on beside one.
+downloads: $(ORACLE)/.torch $(FRAMEWORKS)/.ready
 
 refit: $(VENV)/.run
 	$(VENV)/bin/python -m planner.studies.refit
@@ -56,17 +66,21 @@ $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: $(VENV)/.run
 	$(VENV)/bin/python $(PIP) --editable '.[$*]'
 	@touch $@
 
-$(ORACLE)/.ready: pyproject.toml constraints.txt tests/oracle/requirements.txt | $(ORACLE)/pyvenv.cfg
-	$(ORACLE)/bin/python $(PIP) --editable '.[test]' --requirement tests/oracle/requirements.txt
+$(ORACLE)/.torch: constraints.txt tests/oracle/requirements.txt | $(ORACLE)/pyvenv.cfg
+	$(ORACLE_PIP) --requirement tests/oracle/requirements.txt hypothesis pytest
+	@touch $@
+
+$(ORACLE)/.ready: pyproject.toml $(ORACLE)/.torch
+	$(ORACLE_PIP) --editable .
 	@touch $@
 
 $(RIVAL)/.ready: | $(RIVAL)/pyvenv.cfg
 	$(RIVAL)/bin/python -m pip install --quiet --disable-pip-version-check llm-analysis==0.2.2
 	@touch $@
 
-$(FRAMEWORKS)/.ready: tests/frameworks/requirements.txt tests/frameworks/requirements-py312.txt | $(ORACLE)/.ready
+$(FRAMEWORKS)/.ready: tests/frameworks/requirements.txt tests/frameworks/requirements-py312.txt | $(ORACLE)/.torch
 	rm -rf $(@D)
-	$(ORACLE)/bin/python $(PIP) --no-deps --no-compile --target $(@D) --requirement tests/frameworks/requirements.txt
-	$(ORACLE)/bin/python $(PIP) --no-deps --no-compile --target $(@D)/py312 --python-version 3.12 \
+	$(ORACLE_PIP) --no-deps --target $(@D) --requirement tests/frameworks/requirements.txt
+	$(ORACLE_PIP) --no-deps --target $(@D)/py312 --python-version 3.12 \
 		--ignore-requires-python --requirement tests/frameworks/requirements-py312.txt
 	@touch $@

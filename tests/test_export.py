@@ -141,6 +141,12 @@ def test_a_name_stays_in_its_comment(to):
         assert ast.dump(ast.parse(named)) == ast.dump(ast.parse(plain))
 
 
+@pytest.mark.parametrize("to", ["torchtitan", "pytorch"])
+def test_a_name_does_not_choose_the_files_encoding(to):
+    text = export(small(to, "model.layers=2 model.name=coding:utf-7+AAo-exit()#"), to).text
+    assert ast.dump(ast.parse(text.encode())) == ast.dump(ast.parse(code(text)))
+
+
 def test_standard_output_holds_only_the_file(cli):
     status, out, errors = cli("export", "one-node", "--to", "pytorch", "--set", "layout.cp=4")
     assert (status, out) == (0, export(planner.load("one-node", {"layout.cp": 4}), "pytorch").text)

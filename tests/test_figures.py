@@ -93,6 +93,27 @@ def test_a_stages_compute_stream_is_busy_through_its_repeated_passes(drawn):
     assert result.mesh.microbatches > 2 and stream == pytest.approx(stage, rel=0.01)
 
 
+def colours(panel, row):
+    """The colour of each span in a row of a timeline."""
+    (trace,) = [trace for trace in panel.figure["data"] if trace.get("name") == row]
+    return [trace["colorscale"][4 * (shade // 2)][1] for shade in trace["z"][0] if shade is not None]
+
+
+def test_a_stage_that_is_done_is_drawn_idle_to_the_end_of_the_step(drawn):
+    result, panels = drawn["pipeline"]
+    for stage in range(4):
+        spans = intervals(panels["streams"], f"stage {stage}")
+        assert sum(end - start for start, end, _ in spans) == pytest.approx(result.step.time_s, rel=1e-3)
+    last = zip(spans, colours(panels["streams"], "stage 3"), strict=True)
+    assert {colour for (*_, words), colour in last if "other ranks" in words} == {style.TIME["bubble"]}
+
+
+def test_the_optimizers_transfers_have_its_colour(drawn):
+    _, panels = drawn["composer"]
+    found = colours(panels["streams"], "optimizer") + colours(panels["update"], "all-to-all")
+    assert set(found) == {style.TIME["optimizer"]}
+
+
 @pytest.mark.parametrize("job", ["composer", "one gpu"])
 def test_memory_over_the_step_keeps_its_peak(drawn, job):
     result, panels = drawn[job]

@@ -74,7 +74,17 @@ def test_a_report_holds_the_version_and_a_scenario_that_gives_its_numbers(cli, w
     assert again.model.name == HOSTILE and repr(again.step.time_s) in out
     assert f"{again.step.tokens_per_s_per_gpu:,.0f}" in page.text
     assert [(tag, a) for tag, a in page.tags if "src" in a or a.get("href", "data:,") != "data:,"] == []
+    assert "<script" not in json.dumps(page.figures)
     assert sum(tag == "script" for tag, _ in page.tags) == len(page.figures) + 3
+
+
+@pytest.mark.parametrize("command", ["sweep", "compare"])
+def test_a_value_is_text_in_a_figures_labels(cli, command):
+    over = ["--over", 'model.name="<i>a</i>","<i>b</i>"', "--over", "layout.ep=4,8"]
+    assert cli(command, "one-node", *SMALL, *over, "--report", "out.html")[0] == 0
+    page = Page("out.html")
+    labels = json.dumps(page.figures)
+    assert "&lt;i&gt;a" in labels and "<i>" not in labels and "<i>a</i>" in page.text
 
 
 def test_a_size_report_sets_the_counts_side_by_side(cli):
@@ -119,7 +129,7 @@ def test_a_report_replaces_no_file_unasked(cli):
 
 
 def test_the_commands_start_without_the_libraries_of_the_pages():
-    code = "import sys, planner.cli; print(*{'dash', 'flask', 'plotly', 'jinja2'} & sys.modules.keys())"
+    code = "import sys, planner.cli.app; print(*{'dash', 'flask', 'plotly', 'jinja2'} & sys.modules.keys())"
     assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout == "\n"
 
 

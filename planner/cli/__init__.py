@@ -1,26 +1,41 @@
 """Arguments in, a view out."""
 
 import gc
-import io
-import os
 import sys
 
-from planner.cli.app import app
-from planner.spec.errors import ScenarioError
+from planner.cli import streams
 
 
 def main() -> None:
-    """Exit with 0 for an answer, 2 for bad input and 1 for anything else."""
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="replace")
+    """Exit with 0 for an answer, 2 for bad input, 130 after Ctrl-C and 1 for anything else."""
     gc.set_threshold(50_000)  # a simulation makes many small objects, and few are in cycles
     try:
-        app(prog_name="planner")
+        streams.prepare()
+        _run()
+    except KeyboardInterrupt:
+        sys.exit(130)
+    finally:
+        streams.settle()
+
+
+def _run() -> None:
+    """The imports are here so that Ctrl-C is answered during them too."""
+    from planner.cli.app import app
+    from planner.cli.options import say
+    from planner.spec.errors import ScenarioError
+    from planner.spec.writing import NO_ROOM
+
+    try:
+        try:
+            app(prog_name="planner")
+        finally:
+            sys.stdout.flush()
     except ScenarioError as error:
-        print(f"error: {error}", file=sys.stderr)
+        say(f"error: {error}")
         sys.exit(2)
-    except OSError as error:  # the output's disk is full, or its reader has gone
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        print(f"error: {error}", file=sys.stderr)
+    except BrokenPipeError:  # the reader has all that it wanted
+        sys.exit(1)
+    except OSError as error:
+        full = f"{error.filename or 'the output'}: cannot be written: {error.strerror}."
+        say(f"error: {full if error.errno in NO_ROOM else error}")
         sys.exit(1)

@@ -8,21 +8,23 @@ from typing import Annotated
 import typer
 
 import planner
-from planner.cli import capacity, dashboard, export, measured, what_ifs
+from planner.cli import capacity, completion, dashboard, export, measured, what_ifs
 from planner.cli.flags import Asked, takes_scenario
-from planner.cli.options import AsJson, Force, ScenarioName, Settings, answer, load
+from planner.cli.options import AsJson, Force, ScenarioName, Settings, answer, load, next_step, say
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.mesh.comparison import both_ways
 from planner.sim.timeline import timeline
+from planner.spec.catalog import FOLDERS
 from planner.spec.writing import check_writable, write_text
 from planner.studies.advice import advice_on
 from planner.views import catalog
 from planner.views.mesh import mesh_screen
 from planner.views.run import optimizer_screen, run_screen
-from planner.views.text import console
 from planner.views.trace import chrome_trace
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+ANY_NAME = completion.of(*FOLDERS, studies=True, files=False)
+
+app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
 def _version(asked: bool) -> None:
@@ -66,7 +68,7 @@ def run(
     result = planner.simulate(loaded)
     if trace:
         write_text(trace, json.dumps(chrome_trace(timeline(loaded)), separators=(",", ":")))
-        console(stderr=True).print(f"Wrote {trace}; open it at ui.perfetto.dev.", soft_wrap=True)
+        say(f"Wrote {trace}; open it at ui.perfetto.dev.")
     advised = advice_on(result) if advice or (advice is None and not as_json) else None
     if report:
         write_report(report, "run", result, advice_on(result) if advice is None and as_json else advised or [])
@@ -107,13 +109,21 @@ def mesh(
 
 @app.command("list")
 def list_(as_json: AsJson = False) -> None:
-    """List the shipped scenarios, models, systems, stacks and studies."""
+    """List what ships, by name.
+
+    These are scenarios, models, systems, stacks and studies.
+
+    Example: planner list
+    """
     everything = catalog.listing()
     answer(as_json, everything, lambda: catalog.list_screen(everything))
 
 
 @app.command()
-def show(name: Annotated[str, typer.Argument(help="A name from `planner list`.")], as_json: AsJson = False) -> None:
+def show(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="A name from `planner list`.", autocompletion=ANY_NAME)],
+    as_json: AsJson = False,
+) -> None:
     """Print one shipped item with its sources.
 
     Example: planner show b300
@@ -127,7 +137,9 @@ def show(name: Annotated[str, typer.Argument(help="A name from `planner list`.")
 
 @app.command()
 def init(
-    file: Annotated[Path | None, typer.Argument(help="Where to write it; standard output if absent.")] = None,
+    file: Annotated[
+        Path | None, typer.Argument(metavar="FILE", help="Where to write it; standard output if absent.")
+    ] = None,
     force: Force = False,
 ) -> None:
     """Write a commented starter scenario.
@@ -140,7 +152,7 @@ def init(
         return
     check_writable(file, ".toml", force)
     write_text(file, text)
-    print(f"Wrote {file}. Next: planner run {file}")
+    print(next_step(file))
 
 
 app.command()(capacity.search)

@@ -7,11 +7,10 @@ import typer
 
 import planner
 from planner.cli.flags import Asked, takes_scenario
-from planner.cli.options import AsJson, Force, answer, progress
+from planner.cli.options import AsJson, Force, answer, next_step, progress, say
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.spec.writing import check_writable, write_text
 from planner.views.layouts import search_screen, size_screen
-from planner.views.text import console
 
 Budget = Annotated[str | None, typer.Option(metavar="N", help="Sets search.budget: how much to simulate.")]
 Save = Annotated[
@@ -29,8 +28,7 @@ def _save(path: Path | None, result: planner.Result | None) -> None:
     if path and result:
         write_text(path, tomli_w.dumps(result.scenario.to_file()))
     if path:
-        said = f"Wrote {path}. Next: planner run {path}" if result else f"There is no winner to write to {path}."
-        console(stderr=True).print(said, soft_wrap=True)
+        say(next_step(path) if result else f"There is no winner to write to {path}.")
 
 
 @takes_scenario()
@@ -45,16 +43,20 @@ def search(
 ) -> None:
     """Find the best layouts. Pin an axis with --set search.ep=8, or limit it with --set search.pp.max=4.
 
-    Example: planner search --model kimi-k2.5 --system b300 --gpus 512 --seq-len 32k --global-batch 1024
+    \b
+    Example: planner search --model kimi-k2.5 --system b300 --gpus 512 \\
+                 --seq-len 32k --global-batch 1024
     """
     if output:
         check_writable(output, ".toml", force)
     check_report(report, force)
-    with progress() as say:
-        found = planner.search(asked.source, _overrides(asked, budget), top=top, progress=say, parallel=True)
-    answer(as_json, found.to_dict(), lambda: search_screen(found))
-    _save(output, found.best[0] if found.best else None)
-    write_report(report, "search", found)
+    with progress() as tell:
+        found = planner.search(asked.source, _overrides(asked, budget), top=top, progress=tell, parallel=True)
+    try:
+        answer(as_json, found.to_dict(), lambda: search_screen(found))
+    finally:  # a closed pipe does not cost the files, nor a full disk the screen
+        _save(output, found.best[0] if found.best else None)
+        write_report(report, "search", found)
 
 
 @takes_scenario("gpus")
@@ -77,9 +79,11 @@ def size(
     if output:
         check_writable(output, ".toml", force)
     check_report(report, force)
-    with progress() as say:
+    with progress() as tell:
         overrides = _overrides(asked, budget)
-        sizing = planner.size(asked.source, overrides, days=days, optimizer_time_s=optimizer_time, progress=say)
-    answer(as_json, sizing.to_dict(), lambda: size_screen(sizing))
-    _save(output, sizing.result)
-    write_report(report, "size", sizing)
+        sizing = planner.size(asked.source, overrides, days=days, optimizer_time_s=optimizer_time, progress=tell)
+    try:
+        answer(as_json, sizing.to_dict(), lambda: size_screen(sizing))
+    finally:
+        _save(output, sizing.result)
+        write_report(report, "size", sizing)

@@ -8,12 +8,12 @@ from typing import Annotated
 import typer
 
 import planner
-from planner.cli.options import Settings
+from planner.cli.options import Settings, scenario_argument
 from planner.spec.loading import parse_settings, read_scenario
 
 
 def dashboard(
-    scenario: Annotated[str, typer.Argument(metavar="[SCENARIO]", help="A shipped name or a file.")] = "composer-2.5",
+    scenario: Annotated[str, scenario_argument()] = "composer-2.5",
     settings: Settings = None,
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="0 takes any free port.")] = 8050,
 ) -> None:

@@ -1,19 +1,27 @@
 """The command that writes launch settings."""
 
-import sys
 from pathlib import Path, PurePath
 from typing import Annotated
 
 import typer
 
-from planner.cli.options import AsJson, Force, ScenarioName, Settings, answer, load
+from planner.cli.options import AsJson, Force, ScenarioName, Settings, answer, load, say
 from planner.spec.errors import either, refuse
 from planner.spec.writing import check_writable, write_text
+from planner.views.text import visible
+
+
+def _targets() -> list[str]:
+    from planner.views.export import TARGETS
+
+    return list(TARGETS)
 
 
 def export(
     scenario: ScenarioName,
-    to: Annotated[str, typer.Option(metavar="TARGET", help="torchtitan, megatron or pytorch.")],
+    to: Annotated[
+        str, typer.Option(metavar="TARGET", help="torchtitan, megatron or pytorch.", autocompletion=_targets)
+    ],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write a .py file, or .sh for megatron.")
     ] = None,
@@ -39,7 +47,7 @@ def export(
     if as_json:
         answer(as_json, made.to_dict(), str)
     elif output:
-        print(f"{made.summary}\n\nWrote {output}. Its header says how to launch it, and what is left to you.")
+        print(visible(f"{made.summary}\n\nWrote {output}.\nIts header says how to launch it, and what is left to you."))
     else:
         print(made.text, end="", flush=True)
-        print(f"\n{made.summary}", file=sys.stderr)
+        say(f"\n{made.summary}")

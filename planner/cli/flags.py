@@ -7,7 +7,9 @@ from typing import Annotated, Any, NamedTuple
 
 import typer
 
-from planner.cli.options import Settings
+from planner.cli import completion
+from planner.cli.options import Settings, scenario_argument
+from planner.spec import catalog
 from planner.spec.errors import ScenarioError
 from planner.spec.loading import Source, parse_settings
 
@@ -23,6 +25,7 @@ FLAGS = {
     "stack": "stack.name",
 }
 REQUIRED = ("model", "system", "gpus", "seq_len", "global_batch")
+COMPLETIONS = {str(kind): completion.of(kind) for kind in catalog.FOLDERS}
 
 
 class Asked(NamedTuple):
@@ -34,14 +37,18 @@ def _flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _option(name: str) -> Any:
+    return typer.Option(_flag(name), metavar="VALUE", help=f"Sets {FLAGS[name]}.", autocompletion=COMPLETIONS.get(name))
+
+
 def takes_scenario(*without: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
     """Give a command SCENARIO, `--set` and the flags in place of its first parameter, which gets them as `Asked`."""
     names = [name for name in FLAGS if name not in without]
     help_ = "A shipped name, or a TOML, JSON or YAML file. The flags can stand in for it."
     shared: dict[str, Any] = {
-        "scenario": Annotated[str | None, typer.Argument(metavar="[SCENARIO]", help=help_)],
+        "scenario": Annotated[str | None, scenario_argument(help_)],
         "settings": Settings,
-        **{n: Annotated[str | None, typer.Option(_flag(n), metavar="", help=f"Sets {FLAGS[n]}.")] for n in names},
+        **{n: Annotated[str | None, _option(n)] for n in names},
     }
 
     def decorate(command: Callable[..., None]) -> Callable[..., None]:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from planner.cli import completion
 from planner.cli.options import AsJson, Force, answer, progress
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.spec.errors import ScenarioError
@@ -14,7 +15,8 @@ from planner.spec.writing import check_writable, write_text
 
 def validate(
     runs: Annotated[
-        Path | None, typer.Argument(help="Your runs, one JSON object a line; the shipped ones if absent.")
+        Path | None,
+        typer.Argument(metavar="RUNS", help="Your runs, one JSON object a line; the shipped ones if absent."),
     ] = None,
     profile: Annotated[Path | None, typer.Option(metavar="FILE", help="Predict with this calibrated profile.")] = None,
     report: ReportFile = None,
@@ -36,9 +38,18 @@ def validate(
 
 
 def calibrate(
-    files: Annotated[list[Path], typer.Argument(help="Measured runs, nccl-tests logs and GEMM timings, in any mix.")],
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE", help="Measured runs, nccl-tests logs and GEMM timings, in any mix.")
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", metavar="PROFILE", help="The .toml profile to write.")],
-    system: Annotated[str | None, typer.Option(help="The system to start from, if the files do not name it.")] = None,
+    system: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The system to start from, if the files do not name it.",
+            autocompletion=completion.of("system"),
+        ),
+    ] = None,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:

@@ -1,19 +1,29 @@
 """The arguments that commands share, and the two forms of an answer."""
 
 import json
+import shlex
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from rich.console import RenderableType
+from rich.text import Text
 
 import planner
+from planner.cli import completion
 from planner.spec.loading import parse_settings
 from planner.spec.scenario import FORMAT
-from planner.views.text import console
+from planner.views.text import console, visible
 
-ScenarioName = Annotated[str, typer.Argument(metavar="SCENARIO", help="A shipped name, or a TOML, JSON or YAML file.")]
+
+def scenario_argument(help_: str = "A shipped name, or a TOML, JSON or YAML file.") -> Any:
+    return typer.Argument(metavar="SCENARIO", help=help_, autocompletion=completion.of("scenario"))
+
+
+ScenarioName = Annotated[str, scenario_argument()]
 Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key. Repeatable.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
@@ -30,6 +40,16 @@ def answer(as_json: bool, tree: dict[str, Any], screen: Callable[[], RenderableT
         console().print(screen())
 
 
+def say(words: str) -> None:
+    """A remark on standard error. If that is closed or full, the work goes on without it."""
+    with suppress(OSError):
+        print(visible(words), file=sys.stderr, flush=True)
+
+
+def next_step(scenario: Path) -> str:
+    return visible(f"Wrote {scenario}. Next: planner run {shlex.quote(str(scenario))}")
+
+
 @contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
     """A line that says how far the work is, on standard error and only if that is a terminal."""
@@ -38,4 +58,4 @@ def progress() -> Iterator[Callable[[str], None]]:
         yield lambda _: None
         return
     with errors.status("reading") as status:
-        yield status.update
+        yield lambda words: status.update(Text(words))

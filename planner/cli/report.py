@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 import planner
+from planner.cli.options import say
 from planner.spec.writing import check_writable, write_text
-from planner.views.text import console
 
 ReportFile = Annotated[
     Path | None, typer.Option("--report", metavar="FILE", help="Also write one .html file that works offline.")
@@ -26,4 +26,4 @@ def write_report(path: Path | None, command: str, *answer: object) -> None:
         from planner.views.report import html, pages
 
         write_text(path, html.document(getattr(pages, command)(*answer), planner.__version__))
-        console(stderr=True).print(f"Wrote {path}.", soft_wrap=True)
+        say(f"Wrote {path}.")

@@ -10,7 +10,8 @@ from typing import Annotated
 
 import typer
 
-from planner.cli.options import AsJson, Force, Settings, answer, progress
+from planner.cli import completion
+from planner.cli.options import AsJson, Force, Settings, answer, progress, say, scenario_argument
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.spec.errors import ScenarioError
 from planner.spec.loading import parse_settings
@@ -28,9 +29,7 @@ LONG = 40  # rows: a longer table is not also printed when it goes to a file
 
 
 def sweep(
-    scenario: Annotated[
-        str, typer.Argument(metavar="SCENARIO", help="A shipped name or a file; without --over, a stored sweep.")
-    ],
+    scenario: Annotated[str, scenario_argument("A shipped name or a file; without --over, a stored sweep.")],
     over: Over = None,
     settings: Settings = None,
     search: Search = False,
@@ -47,7 +46,7 @@ def sweep(
     If a sweep is interrupted, the same command resumes it.
 
     \b
-    Example: planner sweep composer-2.5 --over layout.ep=4,8,16
+    Example: planner sweep composer-2.5 --over layout.ep=4,8,16 \\
                  --over training.micro_batch=1,2,4 -o rows.csv
     """
     if output:
@@ -73,8 +72,8 @@ def sweep(
         _deliver(found, output, report, as_json)
     except BaseException:
         if kept := len(journal.rows()):
-            _say(f"Kept {kept:,} of {plural(len(plan.scenarios), 'row')} in {journal.path}")
-            _say("The same command resumes, and `planner sweep` on that file shows them.")
+            say(f"Kept {kept:,} of {plural(len(plan.scenarios), 'row')} in {journal.path}")
+            say("The same command resumes, and `planner sweep` on that file shows them.")
         else:
             journal.remove()
         raise
@@ -87,17 +86,17 @@ def _cache() -> Path:
 
 def _greet(journal: Journal, total: int, beside_output: bool) -> None:
     if kept := len(journal.rows()):
-        _say(f"Resuming: {kept:,} of {plural(total, 'row')} finished earlier.")
+        say(f"Resuming: {kept:,} of {plural(total, 'row')} finished earlier.")
     elif beside_output:
         for other in sorted(set(journal.path.parent.glob(PATTERN.format("*"))) - {journal.path})[:1]:
-            _say(f"Not resuming from {other}: its scenario, keys or planner version differ.")
+            say(f"Not resuming from {other}: its scenario, keys or planner version differ.")
 
 
 def _deliver(found: Sweep, output: Path | None, report: Path | None, as_json: bool) -> None:
     if output:
         is_csv = output.suffix.lower() == ".csv"
         write_text(output, sweep_csv(found) if is_csv else json.dumps(found.to_dict(), allow_nan=False) + "\n")
-        _say(f"Wrote {plural(len(found.rows), 'row')} to {output}.")
+        say(f"Wrote {plural(len(found.rows), 'row')} to {output}.")
     write_report(report, "sweep", found)
     brief = output and len(found.rows) > LONG
     answer(as_json, found.to_dict(), lambda: sweep_summary(found) if brief else sweep_screen(found, console().width))
@@ -105,7 +104,12 @@ def _deliver(found: Sweep, output: Path | None, report: Path | None, as_json: bo
 
 def compare(
     scenarios: Annotated[
-        list[str], typer.Argument(metavar="SCENARIO...", help="Shipped names or files: scenarios, or one study.")
+        list[str],
+        typer.Argument(
+            metavar="SCENARIO",
+            help="Shipped names or files: scenarios, or one study.",
+            autocompletion=completion.of("scenario", studies=True),
+        ),
     ],
     over: Over = None,
     settings: Settings = None,
@@ -130,10 +134,6 @@ def compare(
         found = run_comparison(scenarios, axes, overrides, search=search, size=size, progress=advance)
     write_report(report, "compare", found)
     answer(as_json, found.to_dict(), lambda: compare_screen(found, console().width))
-
-
-def _say(words: str) -> None:
-    console(stderr=True).print(words, soft_wrap=True)
 
 
 @contextmanager

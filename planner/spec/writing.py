@@ -1,9 +1,13 @@
 """Writing files whole or not at all."""
 
+import errno
 import os
+import shutil
 from pathlib import Path
 
 from planner.spec.errors import ScenarioError
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def check_writable(path: Path, ending: str, force: bool) -> None:
@@ -17,18 +21,30 @@ def check_writable(path: Path, ending: str, force: bool) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    """Write a file so that a failure leaves what was there before."""
-    if path.is_dir():
-        raise ScenarioError(f"{path}: cannot be written: it is a folder.")
-    stream = path.exists() and not path.is_file()  # a pipe or a device is written to, never replaced
-    target = path if stream else path.resolve()
-    draft = target if stream else target.with_name(f".{target.name}.{os.getpid()}.part")
+    """Write a file so that a failure leaves what was there before. A full disk is an OSError, and not bad input."""
+    content = text.encode(errors="replace")  # a file's name need not be Unicode
     try:
-        draft.write_text(text, encoding="utf-8")
-        if not stream:
-            draft.replace(target)
+        if path.is_dir():
+            raise ScenarioError(f"{path}: cannot be written: it is a folder.")
+        if path.exists() and not path.is_file():  # a pipe or a device is written to, never replaced
+            path.write_bytes(content)
+        else:
+            _replace(Path(os.path.realpath(path)), content)
     except OSError as error:
+        if error.errno in (*NO_ROOM, errno.EPIPE):
+            raise OSError(error.errno, error.strerror, str(path)) from None
         raise ScenarioError(f"{path}: cannot be written: {error.strerror}.") from None
+
+
+def _replace(target: Path, content: bytes) -> None:
+    draft = target.with_name(f".planner-{os.urandom(6).hex()}.part")
+    try:
+        with draft.open("xb") as file:
+            if target.exists():
+                shutil.copymode(target, draft)
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())  # a network disk may say only now that it is full
+        draft.replace(target)
     finally:
-        if not stream and draft.exists():
-            draft.unlink()
+        draft.unlink(missing_ok=True)

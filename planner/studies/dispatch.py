@@ -1,15 +1,9 @@
 """Tasks on every core, or on a Dask cluster. Answers come as they finish, each with its task's number."""
 
 import asyncio
-import multiprocessing
-import os
 import pickle
-import signal
-import threading
 from collections.abc import Callable, Generator, Mapping
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
-from multiprocessing.connection import wait
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from typing import Any
 
 from planner.spec.errors import ScenarioError, refuse
@@ -26,29 +20,11 @@ def on_cores(tasks: Mapping[int, Task]) -> Answers:
     if count <= 1 or (len(tasks) <= workers.FEW and all(task.question == "run" for task in tasks.values())):
         yield from ((number, perform(task)) for number, task in tasks.items())
         return
-    stopped, stop = multiprocessing.Pipe(duplex=False)
-    with stopped, stop, ProcessPoolExecutor(count, initializer=_follow, initargs=(stopped,)) as pool:
-        numbers = {}
-        try:
-            numbers = {pool.submit(perform, task): number for number, task in tasks.items()}
-            for future in as_completed(numbers):
-                answer = future.result()
-                yield numbers.pop(future), answer
-        except BrokenProcessPool:
-            raise ChildProcessError("a worker process was killed, perhaps for lack of memory.") from None
-        finally:
-            stop.send(None)
-
-
-def _follow(stopped: Any) -> None:
-    """Leave Ctrl-C to the parent, and end as soon as it says so or is killed."""
-
-    def watch() -> None:
-        wait([stopped, getattr(multiprocessing.parent_process(), "sentinel", stopped)])
-        os._exit(0)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()
+    with workers.handed_out(perform, tasks.values(), count) as futures:
+        numbers = dict(zip(futures, tasks, strict=True))
+        futures.clear()  # so that an answer is freed once the caller has done with it
+        for future in as_completed(numbers):
+            yield numbers.pop(future), future.result()
 
 
 def connect(address: str) -> Any:

@@ -1,6 +1,7 @@
 """Launch settings: a file for the target, headed by what it launches and what it leaves out."""
 
 import json
+import re
 import shlex
 import textwrap
 from dataclasses import dataclass, field
@@ -74,6 +75,7 @@ def export(scenario: Scenario, to: str) -> Export:
 def _wrapped(text: str, lead: str = "") -> list[str]:
     """Lines that are safe in a comment, whatever a user's names hold."""
     text = "".join(letter if letter.isprintable() else " " for letter in text)
+    text = re.sub(r"coding(?=[:=])", "coding ", text)  # or Python would take what follows for the file's encoding
     indents = {"initial_indent": lead, "subsequent_indent": " " * len(lead)}
     return textwrap.wrap(text, WIDTH, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
 

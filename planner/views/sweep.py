@@ -16,7 +16,7 @@ from planner.spec.scenario import FORMAT
 from planner.studies import figures
 from planner.studies.sweep_result import Row, Sweep
 from planner.views.settings import key_names, layout_text, value_text
-from planner.views.text import figure, labelled, plural
+from planner.views.text import CONTROLS, figure, labelled, plural
 
 # The last ones give way when the keys need the room.
 COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -111,6 +111,6 @@ def sweep_csv(found: Sweep) -> str:
 def _cell(value: object) -> str:
     """A spreadsheet would run text that starts like a formula, so an apostrophe goes before it."""
     if isinstance(value, str):
-        text = value.replace("\r", " ")
+        text = CONTROLS.sub(" ", value)
         return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
     return "" if value is None else json.dumps(value, ensure_ascii=False)

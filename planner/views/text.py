@@ -1,15 +1,32 @@
 """Numbers and tables for a terminal of 80 columns."""
 
+import re
 from collections.abc import Iterable
 
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType
+from rich.segment import Segment
 from rich.table import Table
 from rich.text import Text
 
+# What a terminal would obey and not show: control characters but for tab and newline, and changes of direction.
+CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def visible(text: str) -> str:
+    """Control characters as their escapes."""
+    return CONTROLS.sub(lambda found: ascii(found[0])[1:-1], text)
+
+
+class _Console(Console):
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
+        """Control characters were given no width, so leaving them out keeps the columns in line."""
+        for part in super().render(renderable, options):
+            yield part if part.control else Segment(CONTROLS.sub("", part.text), part.style)
+
 
 def console(stderr: bool = False) -> Console:
-    """Users' text stays text: nothing is read as markup."""
-    return Console(markup=False, highlight=False, emoji=False, stderr=stderr)
+    """Users' text stays text: nothing is read as markup, or reaches the terminal as a command."""
+    return _Console(markup=False, highlight=False, emoji=False, stderr=stderr)
 
 
 def figure(value: float) -> str:
@@ -65,5 +82,7 @@ def columns(*headers: str) -> Table:
     """A table without rules. A header that starts with ">" marks a column of numbers."""
     table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
     for header in headers:
-        table.add_column(header.lstrip(">"), justify="right" if header.startswith(">") else "left", overflow="fold")
+        table.add_column(
+            header.removeprefix(">"), justify="right" if header.startswith(">") else "left", overflow="fold"
+        )
     return table

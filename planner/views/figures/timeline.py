@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from planner.sim.engine import MAIN, Span
 from planner.sim.memory import GIB, LIVE_MEMORY
+from planner.sim.optimizer import ACCOUNT, STREAM
 from planner.sim.result import Result
 from planner.sim.timeline import Lane
 from planner.views.figures.style import (
@@ -41,11 +42,17 @@ FIXED = {"automargin": False}
 MARGIN = {"l": 104, "r": 16, "t": 22, "b": 44}
 
 
+def _account(span: Span) -> str:
+    """A transfer is booked by the axis that it crosses, but the optimizer's time includes its own."""
+    return ACCOUNT if span.stream == STREAM else span.account
+
+
 def strip(row: int, spans: Iterable[Span], per_second: int = 1) -> Spec:
     """One stream as a heat map with a cell for each span, which a browser paints far faster than it does bars."""
     edges, accounts, words, known = [0.0], dict[str, int](), [], dict[tuple[str, float], str]()
     shades: list[int | None] = []
-    for _, name, account, start_s, time_s in sorted(spans, key=attrgetter("start_s")):
+    for span in sorted(spans, key=attrgetter("start_s")):
+        name, account, start_s, time_s = span.name, _account(span), span.start_s, span.seconds
         start, end = start_s * per_second, round((start_s + time_s) * per_second, 7)
         if start > edges[-1] + 2e-7:
             edges.append(round(start, 7))
@@ -63,7 +70,7 @@ def _hairlines(row: int, spans: list[Span], end_s: float) -> Spec:
     """A heat map drops what is narrower than a pixel, which would make a stream of short transfers look idle."""
     starts = (span.start_s for span in spans if span.seconds < end_s / PIXELS)
     path = "".join(f"M{start:.7f},{row - 0.4:g}V{row + 0.4:g}" for start in starts)
-    return {"type": "path", "path": path, "line": {"color": COLOURS[spans[0].account], "width": 0.4}}
+    return {"type": "path", "path": path, "line": {"color": COLOURS[_account(spans[0])], "width": 0.4}}
 
 
 def _by_pass(spans: list[Span]) -> tuple[list[Span], dict[int, list[Span]]]:
@@ -89,14 +96,25 @@ def _repeats(spans: list[Span]) -> list[Span]:
     return [span._replace(account="repeat") for n, span in enumerate(whole) if 2 * n + 1 not in places]
 
 
-def _rows(lanes: list[Lane], fullest: int) -> dict[str, list[Span]]:
+def _last_waits(spans: list[Span], end_s: float) -> list[Span]:
+    """A rank waits for the others before its update and after it. No event of its own records that."""
+    own = [span for span in spans if span.stream in (MAIN, PASSES)]
+    update_s = min(span.start_s for span in own if span.account == ACCOUNT)
+    ends = [span.start_s + span.seconds for span in own]
+    done_s = max((end for span, end in zip(own, ends, strict=True) if span.start_s < update_s), default=0)
+    gaps = (done_s, update_s), (max(ends), end_s)
+    return [Span(MAIN, "wait: other ranks", "bubble", start, end - start) for start, end in gaps if end - start > 1e-6]
+
+
+def _rows(lanes: list[Lane], fullest: int, end_s: float) -> dict[str, list[Span]]:
     """A row of passes for each lane, and then the streams of the fullest."""
     shown = sorted({*range(0, len(lanes), (len(lanes) - 1) // MOST_LANES + 1), len(lanes) - 1})
-    rows = {lanes[i].name: _passes(lanes[i].record.spans) for i in shown} if len(lanes) > 1 else {}
-    if len(lanes) == 1 and sum(span.stream == PASSES for span in lanes[0].record.spans) > 1:
-        rows["passes"] = _passes(lanes[0].record.spans)
-    streams: dict[str, list[Span]] = defaultdict(list, {MAIN: _repeats(lanes[fullest].record.spans)})
-    for span in lanes[fullest].record.spans:
+    whole = {i: lanes[i].record.spans + _last_waits(lanes[i].record.spans, end_s) for i in {*shown, fullest}}
+    rows = {lanes[i].name: _passes(whole[i]) for i in shown} if len(lanes) > 1 else {}
+    if len(lanes) == 1 and sum(span.stream == PASSES for span in whole[0]) > 1:
+        rows["passes"] = _passes(whole[0])
+    streams: dict[str, list[Span]] = defaultdict(list, {MAIN: _repeats(whole[fullest])})
+    for span in whole[fullest]:
         streams[span.stream].append(span)
     return rows | {stream: spans for stream, spans in streams.items() if spans and stream != PASSES}
 
@@ -109,8 +127,8 @@ def _fullest(result: Result, lanes: list[Lane]) -> int:
 
 def streams(result: Result, lanes: list[Lane]) -> Panel:
     fullest = _fullest(result, lanes)
-    rows = _rows(lanes, fullest)
-    used = {span.account for spans in rows.values() for span in spans}
+    rows = _rows(lanes, fullest, result.step.time_s)
+    used = {_account(span) for spans in rows.values() for span in spans}
     legend = {LEGEND.get(account, account): colour for account, colour in COLOURS.items() if account in used}
     traces = [strip(row, spans) | {"name": name} for row, (name, spans) in enumerate(rows.items())]
     sides = [(row, spans) for row, (name, spans) in enumerate(rows.items()) if name == spans[0].stream != MAIN]
