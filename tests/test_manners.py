@@ -38,7 +38,7 @@ QUICK = {
     "run": "job.json --no-advice",
     "muon": "job.json --set optimizer.name=muon",
     "search": f"job.json {NARROW}",
-    "size": f"job.json {NARROW}",
+    "size": f"job.json {NARROW} --global-batch 8",
     "sweep": "job.json --over layout.tp=1,2,3",
     "compare": "job.json --over layout.tp=1,2,3",
     "export": "job.json --to pytorch",
@@ -124,11 +124,11 @@ def test_colour_and_progress_are_there_to_be_turned_off(cli, quick, monkeypatch)
 
 
 def test_a_sweep_of_long_values_keeps_its_columns(cli, quick):
-    over = ["stack.attention=cudnn,flash3", "optimizer.share_across_replicas=false", f"model.name={'n' * 90}"]
+    over = ["stack.attention=cudnn,flash3", "optimizer.share_across_replicas=false", f"model.name={'n' * 30}"]
     out = cli("sweep", "job.json", *(word for one in over for word in ("--over", one)))[1]
     head, *rows = (line for line in out.splitlines() if " Fits " in line or " yes " in line)
     assert [row.index(" yes ") for row in rows] == [head.index("Fits")] * 2 and len(head) <= 80
-    assert "Tok/s/GPU" in head and "n" * 90 in "".join(out.split())
+    assert "Tok/s/GPU" in head and "attention" in head and "n" * 30 in out.partition("Points")[0]
 
 
 def test_messages_show_control_characters_and_quote_a_command(cli):

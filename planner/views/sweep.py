@@ -28,7 +28,7 @@ COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "optimizer_time_s": ("Optim s", figure),
     "mfu": ("MFU", "{:.1%}".format),
 }
-MOST_WARNINGS = 4
+LEAST_ANSWERS, MOST_WARNINGS = 4, 4
 
 
 def sweep_screen(found: Sweep, width: int) -> RenderableType:
@@ -36,23 +36,32 @@ def sweep_screen(found: Sweep, width: int) -> RenderableType:
 
 
 def _table(found: Sweep, width: int) -> Iterator[RenderableType]:
-    """Laid out here, since a reason or a layout runs across the columns."""
-    keys, numbers = len(found.over), [row.figures for row in found.rows]
-    names = [name for name in COLUMNS if any(name in row for row in numbers)]
-    lines = [[*key_names(found.over), "Fits", *(COLUMNS[name][0] for name in names)]]
-    for row, values in zip(found.rows, numbers, strict=True):
-        verdict = "yes" if row.fits else "no" if row.result else "illegal"
-        cells = (COLUMNS[name][1](values[name]) if name in values else "" for name in names)
-        lines.append([*(value_text(row.point[key]) for key in found.over), verdict, *cells])
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    while sum(widths) + 2 * (len(widths) - 1) > width and len(widths) > keys + 4:
-        widths.pop()
-    texts = ["  ".join(map(str.rjust, line, widths)).rstrip() for line in lines]
+    """Laid out here, since a reason or a layout runs across the columns. Keys that have no room go above their rows."""
+    numbers, labels = [row.figures for row in found.rows], dict(zip(found.over, key_names(found.over), strict=True))
+    keys = {key: [label, *(value_text(row.point[key]) for row in found.rows)] for key, label in labels.items()}
+    answers = [["Fits", *("yes" if row.fits else "no" if row.result else "illegal" for row in found.rows)]]
+    for name, (label, show) in COLUMNS.items():
+        if any(name in row for row in numbers):
+            answers.append([label, *(show(row[name]) if name in row else "" for row in numbers)])
+    while keys and _width([*keys.values(), *answers[:LEAST_ANSWERS]]) > width:
+        del keys[max(keys, key=lambda key: (len(found.over[key]) == 1, _width([keys[key]])))]
+    while len(answers) > LEAST_ANSWERS and _width([*keys.values(), *answers]) > width:
+        answers.pop()
+    table = [*keys.values(), *answers]
+    widths = [_width([column]) for column in table]
+    texts = ["  ".join(map(str.rjust, line, widths)).rstrip() for line in zip(*table, strict=True)]
     yield Text(texts[0], style="bold")
+    above = ""
     for row, text in zip(found.rows, texts[1:], strict=True):
+        if above != (words := " ".join(f"{labels[k]}={value_text(row.point[k])}" for k in labels if k not in keys)):
+            yield Text(above := words, style="cyan")
         yield Text(text, style="" if row.fits else "red" if row.result else "yellow")
         if remark := row.error or (found.search and row.result and layout_text(row.result)):
             yield Padding(Text(remark, style="dim"), (0, 0, 0, 4), expand=False)
+
+
+def _width(table: list[list[str]]) -> int:
+    return sum(max(map(len, column)) + 2 for column in table) - 2
 
 
 def sweep_summary(found: Sweep) -> RenderableType:
