@@ -42,20 +42,21 @@ QUICK = {
     "sweep": "job.json --over layout.tp=1,2,3",
     "compare": "job.json --over layout.tp=1,2,3",
     "export": "job.json --to pytorch",
+    "plan": "job.json --tokens 1B",
     "init": "",
     "validate": "runs.jsonl",
     "calibrate": "gemm.csv --system h100 -o ours.toml --force",
 }
 FILES = {
-    "run": ["--trace out.json", "--report out.html"],
-    "init": ["out.toml"],
-    "search": ["-o out.toml"],
-    "size": ["-o out.toml"],
-    "sweep": ["-o out.csv"],
-    "export": ["-o out.py"],
-    "calibrate": ["-o out.toml"],
+    "run": "--trace out.json",
+    "init": "out.toml",
+    "search": "-o out.toml",
+    "size": "-o out.toml",
+    "sweep": "-o out.csv",
+    "export": "-o out.py",
+    "calibrate": "-o out.toml",
 }
-PRINT_FILES = {"show", "init", "export", "schema"}  # their output is a file's text, and not a screen
+PRINT_FILES = {"show", "export", "schema"}  # their output is a file's text, and not a screen
 NAME = "[/b]:x:\x1b]0;title\x07\x9b2J\r\u202e"
 STYLE = re.compile(r"\x1b\[([\d;]*)m")
 START = "import signal as s, planner.cli as c; s.signal(s.SIGINT, s.default_int_handler); c.main()"
@@ -198,9 +199,9 @@ def test_a_full_disk_as_standard_output_gets_a_message(cli, quick, command):
     assert status == 1 and errors.endswith("error: the output: cannot be written: No space left on device.\n")
 
 
-@pytest.mark.parametrize("command", FILES)
+@pytest.mark.parametrize("command", [name for name in COMMANDS if name in FILES or "--report" in flags(name)])
 def test_a_closed_pipe_costs_no_file(cli, quick, command):
-    files = " ".join(FILES[command]).split()
+    files = FILES.get(command, "").split() + ["--report", "out.html"] * ("--report" in flags(command))
     with going_to(closed_pipe(), "stdout", "stderr"):
         status = cli(*quick(command), *files)[0]
     assert status in (0, 1) and all(Path(name).stat().st_size for name in files if name.startswith("out."))
@@ -219,7 +220,7 @@ def room_for(size):
             resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-@pytest.mark.parametrize(("command", "file"), [(command, file) for command in FILES for file in FILES[command]])
+@pytest.mark.parametrize(("command", "file"), [*FILES.items(), ("run", "--report out.html")])
 def test_a_full_disk_leaves_the_file_that_was_there(cli, quick, command, file):
     words, path = [*quick(command), *file.split(), "--force"], Path(file.split()[-1])
     path.write_text("mine")
