@@ -202,8 +202,9 @@ def test_a_full_disk_as_standard_output_gets_a_message(cli, quick, command):
 @pytest.mark.parametrize("command", [name for name in COMMANDS if name in FILES or "--report" in flags(name)])
 def test_a_closed_pipe_costs_no_file(cli, quick, command):
     files = FILES.get(command, "").split() + ["--report", "out.html"] * ("--report" in flags(command))
+    words = quick(command) + files
     with going_to(closed_pipe(), "stdout", "stderr"):
-        status = cli(*quick(command), *files)[0]
+        status = cli(*words)[0]
     assert status in (0, 1) and all(Path(name).stat().st_size for name in files if name.startswith("out."))
 
 

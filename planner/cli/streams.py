@@ -11,9 +11,9 @@ def prepare() -> None:
             setattr(sys, name, open(os.devnull, "w"))  # noqa: PTH123, SIM115
         if isinstance(stream := getattr(sys, name), io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    if sys.stdout is sys.__stdout__ and isinstance(sys.stdout.buffer, io.RawIOBase):
+    if (out := sys.__stdout__) and out is sys.stdout and isinstance(out.buffer, io.RawIOBase):
         # With PYTHONUNBUFFERED, Python drops the rest of a write that a full disk cuts short, and says nothing.
-        sys.stdout = open(1, "w", encoding=sys.stdout.encoding, errors="replace", closefd=False)  # noqa: SIM115
+        sys.stdout = open(1, "w", encoding=out.encoding, errors="replace", closefd=False)  # noqa: SIM115
 
 
 def settle() -> None:
