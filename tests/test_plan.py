@@ -60,6 +60,13 @@ def test_a_phase_is_changed_by_name_and_a_setting_that_cannot_reach_it_says_so()
     assert found.warnings == ["cluster.gpus does not reach long, where the phase sets it. Set phase.long.cluster.gpus."]
 
 
+def test_any_command_takes_one_phase_by_name_under_its_other_settings():
+    long = planner.load(BASE | {"phase": PHASES}, {"cluster.gpus": 32, "phase": "long"})
+    assert (long.training.seq_len, long.cluster.gpus, "phase" in long.to_dict()) == (32768, 32, False)
+    with pytest.raises(planner.ScenarioError, match="Did you mean long"):
+        planner.load(BASE | {"phase": PHASES}, {"phase": "lnog"})
+
+
 def test_the_base_may_leave_out_what_every_phase_gives():
     phases = [{"training": {"seq_len": length, "global_batch": 16, "tokens": "1B"}} for length in (1024, 2048)]
     found = planner.plan({"model": DENSE, "cluster": BASE["cluster"], "phase": phases})

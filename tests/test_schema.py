@@ -3,6 +3,7 @@
 from functools import cache
 from pathlib import Path
 
+import jsonschema
 import pytest
 
 import planner
@@ -16,7 +17,7 @@ from planner.views.reference import current_pages
 
 @cache
 def validator():
-    return pytest.importorskip("jsonschema").Draft7Validator(json_schema())
+    return jsonschema.Draft7Validator(json_schema())
 
 
 def test_the_manual_s_tables_are_current():

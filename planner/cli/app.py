@@ -155,6 +155,17 @@ def init(
     print(next_step(file))
 
 
+@app.command()
+def schema() -> None:
+    """Print the JSON Schema of a scenario, for editors.
+
+    Example: planner schema > scenario.schema.json
+    """
+    from planner.spec.schema import json_schema
+
+    print(json.dumps(json_schema(), indent=2), flush=True)
+
+
 app.command()(capacity.search)
 app.command()(capacity.size)
 app.command()(what_ifs.sweep)

@@ -46,5 +46,5 @@ def plan(
     tree, day = found.to_dict(), start.date() if start else None
     tree |= {"versus": {change: other.to_dict() for change, other in others.items()}} if others else {}
     tree |= {"end_p50": end_date(day, found.days_p50), "end_p90": end_date(day, found.days_p90)} if day else {}
-    answer(as_json, tree, lambda: plan_screen(found, others, day))
     write_report(report, "plan", found, others, day)
+    answer(as_json, tree, lambda: plan_screen(found, others, day))

@@ -95,7 +95,7 @@ def warnings(job: Job, memory: Memory) -> Iterator[str]:
 def for_other_commands(scenario: Scenario) -> Iterator[str]:
     """The tables that one step does not read."""
     if "phase" in scenario.written:
-        yield "This is the base scenario, without its phases. `planner plan` takes them all, and --phase picks one."
+        yield "This is the base scenario, without its phases. `planner plan` takes all; --set phase=NAME picks one."
     elif tables := [f"[{name}]" for name in ("failures", "checkpoints", "rl") if scenario.written[name]]:
         yield f"{', '.join(tables)}: no effect on one step. `planner plan` reads them."
     elif scenario.written["inference"]:

@@ -124,12 +124,16 @@ def read_keys(source: Source, overrides: Mapping[str, Any] | None = None, folder
 def phases_of(scenario: Scenario) -> dict[str, Scenario]:
     """Each `[[phase]]` laid over the base, by name."""
     whole, built = Written(scenario.written, scenario.origins), {}
-    base = {key: value for key, value in whole.items() if key != "phase"}
+    base = _without_phases(whole)
     for number, (name, phase) in enumerate(phases.named(whole.get("phase")).items()):
         with phases.inside(name):
             tree, origins = _without_auto(_laid_over(base, phase)), {**whole.origins, **_phase_origins(whole, number)}
             built[name] = _built(Written(tree, origins), profiles.shipped_fit(), scenario)
     return built
+
+
+def _without_phases(tree: Tree) -> Tree:
+    return {key: value for key, value in tree.items() if key != "phase"}
 
 
 def _phase_origins(written: Written, number: int) -> dict[str, str]:
@@ -145,8 +149,11 @@ def _phase_origins(written: Written, number: int) -> dict[str, str]:
 def _overridden(written: Written, overrides: Mapping[str, Any] | None) -> Written:
     if not isinstance(overrides, Mapping | None):
         raise refuse("overrides", overrides, "must map dotted keys to values")
-    folder = Path.cwd()
-    for key, value in respelt_overrides(plain(overrides or {})).items():
+    folder, changes = Path.cwd(), respelt_overrides(plain(overrides or {}))
+    if phases.is_name(changes.get("phase")):  # the other overrides are for the phase that is picked
+        first = [*(key for key in changes if key.startswith("phase.")), "phase"]
+        changes = {key: changes[key] for key in (*first, *changes)}
+    for key, value in changes.items():
         if key in ("extends", "format"):
             raise refuse(key, value, "belongs in a scenario file, and cannot be overridden")
         written = written.under(nested(key, value), folder)
@@ -204,6 +211,9 @@ def _anchored(tree: Tree, folder: Path) -> Tree:
 
 def _laid_over(base: Tree, over: Tree) -> Tree:
     """`over` on `base`. A changed key loses its published or assumed mark."""
+    if phases.is_name(over.get("phase")):
+        base = _laid_over(_without_phases(base), phases.one(base.get("phase"), str(over["phase"])))
+        over = _without_phases(over)
     if isinstance(over.get("phase"), dict):
         over = over | {"phase": phases.amended(base.get("phase"), over["phase"], _laid_over)}
     model = over.get("model")

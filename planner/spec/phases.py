@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from planner.spec.errors import ScenarioError, did_you_mean, refuse
+from planner.spec.errors import ScenarioError, did_you_mean, refuse, shown
 from planner.spec.files import Tree, flattened, merged, nested
 
 MAX_PHASES = 32
@@ -40,10 +40,23 @@ def each(written: object, change: Callable[[Tree], Tree]) -> object:
     """A list of phases, or a table of changes to phases, with `change` made to each."""
     if isinstance(written, dict):
         return {name: change(phase) if isinstance(phase, dict) else phase for name, phase in written.items()}
-    if written == "auto":
+    if isinstance(written, str | int):
         return written
     written = [] if written is None else written
     return [{"name": name} | change(phase) for name, phase in named(written).items()]
+
+
+def is_name(value: object) -> bool:
+    """Whether the value of `phase` picks one phase."""
+    return isinstance(value, str | int) and str(value).lower() != "auto"
+
+
+def one(written: object, name: str) -> Tree:
+    phases = named(written)
+    if name not in phases:
+        hint = did_you_mean(name, phases) or f" The phases are {', '.join(phases)}." * bool(phases)
+        raise ScenarioError(f"phase: none is named {shown(name)}.{hint or ' The scenario has no [[phase]] tables.'}")
+    return phases[name]
 
 
 def amended(written: object, changes: Tree, laid_over: Callable[[Tree, Tree], Tree]) -> list[Tree]:
@@ -52,12 +65,10 @@ def amended(written: object, changes: Tree, laid_over: Callable[[Tree, Tree], Tr
     if not phases:
         raise ScenarioError("phase: there are no phases to change. Start each phase with [[phase]], in two brackets.")
     for name, change in changes.items():
-        if name not in phases:
-            hint = did_you_mean(name, phases) or f" The phases are {', '.join(phases)}."
-            raise ScenarioError(f"phase.{name}: no such phase.{hint}")
+        phase = one(written, name)
         if not isinstance(change, dict):
             raise refuse(f"phase.{name}", change, f"must be a table, as in phase.{name}.training.tokens=1T")
-        phases[name] = laid_over(phases[name], change)
+        phases[name] = laid_over(phase, change)
     return [{"name": name} | phase for name, phase in phases.items()]
 
 

@@ -26,6 +26,9 @@ Forms = list[Tree]
 _PLAIN_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 _AUTO = {"$ref": "#/definitions/auto"}
 _BASE = "A preset or a path that the other keys override. Changing `hidden` or `heads` keeps the base's `head_dim`."
+_PHASE = (
+    "The phases of a programme, each laid over the rest; changes to some by name; or the name of one to take alone."
+)
 _STACK = "A shipped stack, or a path to a profile. `custom` is an in-house PyTorch stack with torchtitan's constants."
 
 
@@ -53,7 +56,7 @@ def json_schema() -> dict[str, Any]:
         "$schema": {"description": "Where an editor finds this schema.", "type": "string"},
         "format": {"description": "The format of the file. A later one is refused.", "enum": [FORMAT, str(FORMAT)]},
         "extends": {"description": "A shipped scenario or a path, to start from.", "anyOf": _reference("scenario")},
-        "phase": _key("The phases of a programme, each laid over the rest of the file.", [phases, by_name]),
+        "phase": _key(_PHASE, [phases, by_name, {"type": "string"}]),
         "study": {"description": "The alternatives that `planner compare` sets side by side.", "type": "object"},
     }
     anywhere = {"patternProperties": _other_names("")}
