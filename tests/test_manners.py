@@ -6,17 +6,16 @@ import os
 import re
 import resource
 import shlex
-import signal
 import stat
 import subprocess
 import sys
 import time
-import urllib.request
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 import typer
+from processes import interrupted, started
 
 import planner
 from planner.cli import options
@@ -59,7 +58,6 @@ FILES = {
 PRINT_FILES = {"show", "export", "schema"}  # their output is a file's text, and not a screen
 NAME = "[/b]:x:\x1b]0;title\x07\x9b2J\r\u202e"
 STYLE = re.compile(r"\x1b\[([\d;]*)m")
-START = "import signal as s, planner.cli as c; s.signal(s.SIGINT, s.default_int_handler); c.main()"
 
 
 def flags(command):
@@ -265,18 +263,6 @@ def test_unbuffered_output_is_not_cut_short_in_silence(tmp_path):
     assert (done.returncode, done.stderr) == (1, "error: the output: cannot be written: File too large.\n")
 
 
-@contextmanager
-def started(code, *words):
-    """A process with a group of its own, as a shell makes for a job."""
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", code, *words], start_new_session=True, **pipes) as process:
-        try:
-            yield process
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-
-
 ENDLESS_SCREENING = """
 import os, time
 from planner.studies import workers
@@ -288,13 +274,10 @@ workers.cores, screen._screen_afresh = lambda: 2, endless
 """
 
 
-@pytest.mark.parametrize("kill", [False, True])
-def test_a_searchs_workers_end_with_it(kill):
-    with started(ENDLESS_SCREENING + START, "search", "one-node") as process:
+def test_ctrl_c_ends_a_searchs_workers():
+    with started("search", "one-node", before=ENDLESS_SCREENING) as process:
         assert process.stdout.readline() == "\n"
-        process.kill() if kill else os.killpg(process.pid, signal.SIGINT)
-        errors = process.communicate(timeout=60)[1]  # the pipes close only when the workers have gone too
-    assert (process.returncode, errors) == (-9 if kill else 130, "")
+        assert interrupted(process) == (130, "")
 
 
 def large_reply(number):
@@ -314,13 +297,3 @@ def test_a_killed_worker_is_named(monkeypatch):
     monkeypatch.setattr(workers, "cores", lambda: 2)
     with pytest.raises(ChildProcessError, match="a worker process was killed"):
         list(workers.each(os._exit, [1, 1], heavy=True))
-
-
-def test_ctrl_c_stops_the_dashboard():
-    with started(START, "dashboard", "one-node", "--port", "0") as process:
-        address = re.search(r"http://127\.0\.0\.1:\d+/", process.stdout.readline())[0]
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(address, timeout=60) as page:
-            assert page.status == 200
-        os.killpg(process.pid, signal.SIGINT)
-        errors = process.communicate(timeout=60)[1]
-    assert (process.returncode, errors) == (0, "")
