@@ -71,8 +71,9 @@ def example(text):
 
 
 @pytest.fixture
-def quick(cli):
+def quick(cli, monkeypatch, tmp_path):
     """The words of a quick use of a command."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     run = {"id": NAME, "family": NAME, "scenario": JOB, "measured": {"step_time_s": 0.1}}
     Path("job.json").write_text(json.dumps(JOB))
     Path("runs.jsonl").write_text(json.dumps(run))
