@@ -11,15 +11,13 @@ from collections.abc import Mapping
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from planner.mesh.rules import legal_job
-from planner.sim.result import Result
-from planner.sim.summary import simulate
-from planner.spec.errors import ScenarioError
-from planner.spec.loading import Source, read_scenario
-from planner.spec.scenario import Scenario
-from planner.studies.advice import advise
-
 if TYPE_CHECKING:
+    from planner.sim.result import Result
+    from planner.sim.summary import simulate
+    from planner.spec.errors import ScenarioError
+    from planner.spec.loading import Source
+    from planner.spec.scenario import Scenario
+    from planner.studies.advice import advise
     from planner.studies.compare import compare
     from planner.studies.inference import inference
     from planner.studies.programme import plan
@@ -44,20 +42,34 @@ __all__ = [
     "sweep",
 ]
 
-# Imported when first used, so that one simulation does not wait for NumPy.
-_LAZY = {name: f"planner.studies.{name}" for name in ("compare", "inference", "search", "size", "sweep")}
-_LAZY["plan"] = "planner.studies.programme"
+# Imported when first used, so that one simulation does not wait for NumPy, and Ctrl-C is answered at once.
+_LAZY = {
+    "Result": "sim.result",
+    "Scenario": "spec.scenario",
+    "ScenarioError": "spec.errors",
+    "advise": "studies.advice",
+    "plan": "studies.programme",
+    "simulate": "sim.summary",
+    **{name: f"studies.{name}" for name in ("compare", "inference", "search", "size", "sweep")},
+}
+
+
+def __dir__() -> list[str]:
+    return [*globals(), *_LAZY]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'planner' has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    return getattr(import_module(f"planner.{_LAZY[name]}"), name)
 
 
-def load(source: Source, overrides: Mapping[str, Any] | None = None) -> Scenario:
+def load(source: "Source", overrides: Mapping[str, Any] | None = None) -> "Scenario":
     """A checked scenario from a shipped name, a path or a mapping.
 
     `overrides` maps dotted keys to values, as `--set` does. Bad input raises `ScenarioError`.
     """
+    from planner.mesh.rules import legal_job
+    from planner.spec.loading import read_scenario
+
     return legal_job(read_scenario(source, overrides)).scenario

@@ -100,7 +100,7 @@ def test_the_trace_covers_the_step_and_no_slices_overlap(cli, words):
 
 def test_everything_listed_can_be_shown_and_used_again_as_a_file(cli):
     listed = json.loads(cli("list", "--json")[1])
-    assert [len(listed[f"{kind}s"]) for kind in catalog.FOLDERS] == [4, 25, 9, 4]
+    assert [len(listed[f"{kind}s"]) for kind in catalog.FOLDERS] == [9, 25, 9, 4]
     for name in (name for kind in catalog.FOLDERS for name in listed[f"{kind}s"]):
         status, out, _ = cli("show", name)
         assert status == 0

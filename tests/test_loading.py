@@ -11,7 +11,7 @@ from jobs import DENSE, keys
 import planner
 from planner.spec import catalog
 from planner.spec.files import flattened, read_table
-from planner.spec.loading import HOMES, parse_settings
+from planner.spec.loading import HOMES, parse_settings, phases_of
 
 TOML = 'model = "qwen3-8b"\n[cluster]\nsystem = "h100"\ngpus = 8\n[training]\nseq_len = 4096\nglobal_batch = 8\n'
 TABLE = {
@@ -73,9 +73,10 @@ def test_settings_are_toml_where_they_can_be():
 def test_each_shipped_scenario_fits_and_marks_every_setting(name):
     scenario = planner.load(name)
     assert planner.simulate(scenario).fits
-    written = flattened({key: value for key, value in scenario.written.items() if key != "about"})
-    assert {*scenario.about.published, *scenario.about.assumed} == set(written)
-    assert not set(scenario.about.published) & set(scenario.about.assumed)
+    for one in (scenario, *phases_of(scenario).values()):
+        written = flattened({key: value for key, value in one.written.items() if key not in ("about", "phase")})
+        assert {*one.about.published, *one.about.assumed} == set(written)
+        assert not set(one.about.published) & set(one.about.assumed)
 
 
 def test_a_changed_key_loses_its_mark():

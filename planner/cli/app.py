@@ -159,7 +159,7 @@ def init(
 def schema() -> None:
     """Print the JSON Schema of a scenario, for editors.
 
-    Example: planner schema > scenario.schema.json
+    Example: planner schema
     """
     from planner.spec.schema import json_schema
 

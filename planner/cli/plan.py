@@ -35,7 +35,7 @@ def plan(
 ) -> None:
     """Plan a whole programme: its days, failures, cost and power.
 
-    Example: planner plan composer-2.5-programme --versus phase.rl.rl.feedback_share=0
+    Example: planner plan composer-2.5-programme --versus composer-2.5-25x-tasks
     """
     from planner.views.plan import end_date, plan_screen
 
