@@ -8,13 +8,21 @@ PIP := -m pip install --quiet --disable-pip-version-check --constraint constrain
 ORACLE_PIP := $(ORACLE)/bin/python $(PIP) --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test browser lint oracle frameworks package downloads refit bench bench-dashboard clean
+.PHONY: run test thorough manual browser lint oracle frameworks package downloads refit bench bench-dashboard clean
 
 run: $(VENV)/.run
 	@$(VENV)/bin/planner run composer-2.5
 
 test: $(VENV)/.test
 	$(VENV)/bin/python -m pytest -q -m 'not thorough' --numprocesses 2 --dist loadfile
+
+# The slow tests that need no browser: accuracy on every measured run, and searches against trying everything.
+thorough: $(VENV)/.test
+	$(VENV)/bin/python -m pytest -q -m thorough --ignore tests/browser --numprocesses 2 --dist loadfile
+
+# Every command and example in the README and docs/, and the output that they show.
+manual: $(VENV)/.test
+	$(VENV)/bin/python -m pytest -q tests/manual
 
 # Every test of the pages, in Chromium. Here a missing browser is a failure, and not a reason to skip.
 browser: $(VENV)/.test

@@ -48,6 +48,7 @@ def validation():
         ("Runs inside the 80% interval", lambda s: s.interval_coverage),
     ],
 )
+@pytest.mark.thorough
 def test_the_docs_give_todays_figures(validation, label, error):
     measured = [error(validation.cross_validated), error(validation.fitted)]
     assert documented("docs/accuracy.md", label) == pytest.approx(measured, abs=0.00051)
@@ -55,12 +56,14 @@ def test_the_docs_give_todays_figures(validation, label, error):
         assert documented("README.md", label) == pytest.approx(measured[:1], abs=0.00051)
 
 
+@pytest.mark.thorough
 def test_the_shipped_interval_is_that_of_the_cross_validated_errors(validation):
     assert shipped_table(interval.INTERVALS_FILE)["half_width"] == pytest.approx(
         half_widths(validation.predictions), rel=0.02
     )
 
 
+@pytest.mark.thorough
 def test_the_screen_keeps_fitted_and_cross_validated_apart(validation):
     with (screen := console()).capture() as captured:
         screen.print(validation_screen(validation))
@@ -71,6 +74,7 @@ def test_the_screen_keeps_fitted_and_cross_validated_apart(validation):
     assert captured.get().partition("Serving, apart from training")[2].partition("overall")[2].split()[1:3] == both
 
 
+@pytest.mark.thorough
 def test_few_bounded_constants_are_fitted_and_each_family_is_held_out_once(validation):
     constants = [*register("time"), *register("memory")]
     assert len(constants) <= 60
@@ -87,6 +91,7 @@ def test_the_shipped_runs_are_the_published_ones_unedited(data):
     assert all(run.source for run in read_runs())
 
 
+@pytest.mark.thorough
 def test_the_shipped_curves_are_what_the_microbenchmarks_give():
     fit = ShippedFit()
     fit.newton_schulz(shipped_table("scenarios/fitted/constants.toml"))

@@ -28,6 +28,7 @@ def explorer(model, gpus=8, batch=16, **changes):
 
 @settings(max_examples=12)
 @given(st.data())
+@pytest.mark.thorough
 def test_no_bound_exceeds_the_simulation(data):
     def pick(*options):
         return data.draw(st.sampled_from(options))

@@ -176,6 +176,7 @@ def test_unfolded_simulates_every_rank():
     assert [len(timeline(small(DENSE, **job, simulation__unfolded=on))) for on in (False, True)] == [1, 2]
 
 
+@pytest.mark.thorough
 def test_every_figure_of_a_profile_moves_some_result():
     settings = [
         {"stack.loss": "full", "stack.attention": "unfused", "stack.compile": False, "training.precision": "nvfp4"},

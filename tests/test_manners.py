@@ -199,6 +199,7 @@ def test_a_full_disk_as_standard_output_gets_a_message(cli, quick, command):
 
 
 @pytest.mark.parametrize("command", [name for name in COMMANDS if name in FILES or "--report" in flags(name)])
+@pytest.mark.thorough
 def test_a_closed_pipe_costs_no_file(cli, quick, command):
     files = FILES.get(command, "").split() + ["--report", "out.html"] * ("--report" in flags(command))
     words = quick(command) + files

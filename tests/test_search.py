@@ -41,6 +41,7 @@ def every_result(source, overrides):
 
 
 @pytest.mark.parametrize("space", SPACES)
+@pytest.mark.thorough
 def test_the_winner_is_within_one_percent_of_simulating_everything(space):
     model, pins, changes = SPACES[space]
     overrides = keys(search=pins, **changes)

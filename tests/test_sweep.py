@@ -172,6 +172,7 @@ def test_rows_of_another_sweep_are_neither_used_nor_lost(monkeypatch, change):
 
 
 @pytest.mark.parametrize("kill", [False, True])
+@pytest.mark.thorough
 def test_the_same_command_resumes_after_ctrl_c_or_a_kill(cli, kill):
     words = ["sweep", "job.json", "--over", "cluster.nic_gbps=" + ",".join(map(str, range(100, 160))), "-o", "r.json"]
     start = "import signal as s, planner.cli as c; s.signal(s.SIGINT, s.default_int_handler); c.main()"
@@ -202,6 +203,7 @@ def test_a_sweep_stored_in_format_1_opens(cli):
         assert status == 2 and message in err
 
 
+@pytest.mark.thorough
 def test_search_gives_each_point_its_best_layout():
     from planner.studies.search import search
 
@@ -222,6 +224,7 @@ def scheduler():
 
 
 @pytest.mark.parametrize("search", [False, True])
+@pytest.mark.thorough
 def test_dask_gives_the_same_rows_without_the_users_files(scheduler, search):
     files = {"m.toml": 'base = "qwen3-0.6b"\nlayers = 2', "gpu.toml": 'base = "h100"\nhbm_tb_per_s = 2'}
     files |= {"stack.toml": 'base = "megatron"', "ours.json": json.dumps(SMALL)}
