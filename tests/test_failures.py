@@ -71,25 +71,50 @@ def test_replicas_are_each_down_for_their_own_restart_and_all_pause_to_regroup()
     assert steady_goodput(each, 0, 4000) == pytest.approx(up * math.exp(-100 * 50 * up / 100_000), rel=0.005)
 
 
-def test_one_long_run_gives_the_spread_that_many_whole_runs_give(monkeypatch):
+def test_a_few_runs_give_the_spread_that_many_whole_runs_give(monkeypatch):
     job, work_s = terms(3600, 60, 300, interval_s=600), 60 * 3600
     whole = spread(job, work_s, 60, 0).seconds
-    monkeypatch.setattr(failures, "STOPS", 1000)
+    monkeypatch.setattr(failures, "STOPS", 200)
     folded = spread(job, work_s, 100, 0).seconds
-    assert folded[500] == pytest.approx(whole[500], rel=0.015)
+    assert folded[500] == pytest.approx(whole[500], rel=0.03)
     assert folded[900] - folded[100] == pytest.approx(whole[900] - whole[100], rel=0.4)
 
 
+def test_a_run_that_ends_before_its_spares_do_never_waits():
+    job = terms(1e5, replicas=100, spares=1300, repair_s=1e9, interval_s=DAY)
+    runs = spread(job, 1.1e6, 10, 0)  # 1,100 failures
+    assert runs.shares["waiting_for_nodes"] == 0
+    assert runs.seconds[500] == pytest.approx(1.1e6, rel=0.001)
+
+
+def test_a_run_that_is_cut_short_goes_on_as_it_would_have(monkeypatch):
+    job = terms(1e5, replicas=100, spares=100, repair_s=2e5, interval_s=DAY)
+    whole = spread(job, 1.5e6, 1, 0)
+    monkeypatch.setattr(failures, "STOPS", 1000)
+    assert spread(job, 1.5e6, 10, 0).seconds[500] == pytest.approx(whole.seconds[500], rel=0.04)
+
+
+def test_a_trainer_with_time_in_hand_loses_nothing_with_a_replica():
+    job = terms(1e5, restart_s=5000, replicas=20, interval_s=DAY)
+    assert steady_goodput(replace(job, slack=2.0), 0, 500) > 0.999 > 0.97 > steady_goodput(job, 0, 500)
+
+
+def test_the_default_rate_is_for_each_gpu_whatever_a_node_holds():
+    jobs = (legal_job(small(cluster__system=system)) for system in ("h100", "gb200"))
+    assert len({Exposure.of(job, 1.0, DAY).terms().replica_mtbf_s for job in jobs}) == 1
+
+
 def test_spares_are_kept_only_where_they_cost_less_than_the_waiting():
-    assert spares_that_pay(0.0, 1000) == spares_that_pay(0.0038, 1) == 0
-    assert spares_that_pay(0.243, 64) == 2  # more than one in repair: 2.5% of the time; more than two: 0.2%
+    assert spares_that_pay(0.0, 1, math.inf, 1000) == spares_that_pay(0.0038, 1, math.inf, 1) == 0
+    assert spares_that_pay(0.243, 1, math.inf, 64) == 2  # more than one in repair: 2.5% of the time; two: 0.2%
+    assert spares_that_pay(0.243, 30, 1.8, 64) == 2  # a short run has 0.4 failures, however long a repair takes
 
 
 def test_llama_3_stops_about_419_times_in_54_days_and_trains_over_90_percent_of_the_time():
     layout = {"tp": 8, "pp": 16, "sharding": "zero1"}
     base = {"model": "llama-3.1-405b", "cluster": {"system": "h100", "gpus": 16384}, "layout": layout}
     scenario = planner.load(base | {"training": {"seq_len": 8192, "global_batch": 2048}})
-    job = Exposure.of(legal_job(scenario), step_s=6.0).terms()
+    job = Exposure.of(legal_job(scenario), step_s=6.0, work_s=50 * DAY).terms()
     runs = spread(job, 50 * DAY, 10, 0)
     assert runs.stops_per_s * 54 * DAY == pytest.approx(419, rel=0.04)
     assert runs.shares["training"] > 0.9

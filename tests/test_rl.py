@@ -54,14 +54,15 @@ def test_the_loop_never_beats_its_slower_side(environments, slots, train_s, p99_
     loop = replace(STEADY, environments=environments, slots=slots, train_s=train_s, wait_p99_s=p99_s)
     steady = pace(replace(loop, queue_batches=queue), 0)
     assert steady.step_s >= max(train_s, 64 * 4 * 10 / slots + 1) * (1 - 1e-9)
-    assert steady.counted_step_s == pytest.approx(steady.step_s, rel=0.05)
+    assert steady.counted_step_s == pytest.approx(steady.step_s, rel=0.1)
 
 
 def test_a_long_tail_starves_both_sides_unless_more_episodes_are_in_flight():
     tailed = replace(STEADY, wait_p99_s=500.0, swap_s=0.0)
     assert tailed.episode_s == pytest.approx(4 * (10 + 5 * 7.096), rel=1e-3)  # e^(σ²/2) with σ = ln 100 / 2.326
     few, many = (pace(replace(tailed, environments=n), 0) for n in (200, 1600))
-    assert few.step_s == pytest.approx(64 * tailed.episode_s / 200, rel=0.15)  # Little's law
+    assert few.step_s >= 64 * tailed.episode_s / 200
+    assert few.counted_step_s == pytest.approx(64 * tailed.episode_s / 200, rel=0.1)  # Little's law
     assert many.step_s == pytest.approx(20, rel=0.01)
     assert many.staleness_mean > few.staleness_mean
     assert few.staleness_p99 > 2 * few.staleness_mean
@@ -102,6 +103,14 @@ def test_measured_rates_set_the_fleets_pace_and_a_given_split_is_kept():
     assert (found.chosen.trainer_gpus, found.chosen.rollout_gpus, found.steps) == (6, 2, 134)
     assert found.chosen.step_s == pytest.approx(60 * ((4096 - 800) / 8000 + 800 / 100) / 2 + 0.01, rel=0.002)
     assert any("rl.rollout_gpus = 6 would be" in warning for warning in found.warnings)
+
+
+def test_a_short_phase_has_no_more_in_flight_or_stale_than_there_is():
+    short = scenario(rl__tasks=15, rl__environments=600, rl__rollout_gpus=4, inference__utilisation=0.5)
+    found = reinforce(short, short.rl)
+    assert (found.steps, found.chosen.environments, found.chosen.staleness_mean) == (2, 120, 0.5)
+    assert found.step_low_s < found.chosen.step_s < found.step_high_s
+    assert "too short" in str(found.warnings) and "inference.utilisation: no effect" in str(found.warnings)
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import simpy
 from planner.sim.engine import Process
 
 ACCOUNTS = ("training", "checkpoints", "lost_work", "recovering", "waiting_for_nodes")
+START_UP_EFFORT = 0.25  # to simulate a failure during a start, against one during training
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Terms:
     regroup_s: float  # for which the others stop when one drops out
     spares: int
     repair_s: float
+    slack: float = 1.0  # how much faster than the job's pace all the replicas together could go
 
 
 class Outcome(NamedTuple):
@@ -36,7 +38,9 @@ class Outcome(NamedTuple):
     finished: bool
     seconds: float
     stops: int
+    effort: float
     spent_s: dict[str, float]
+    halfway_s: dict[str, float]  # as `spent_s` was when half of the effort allowed had been spent
     marks: list[tuple[float, float]]  # the time and the work done, after each stop
 
 
@@ -99,9 +103,9 @@ class Progress:
 class Calendar:
     """One seeded run. A replica can fail while it trains or starts up, but not while it waits for a node."""
 
-    def __init__(self, terms: Terms, work_s: float, most_stops: int, rng: random.Random) -> None:
-        self.terms, self.most_stops, self.rng, self.env = terms, most_stops, rng, simpy.Environment()
-        self.spent_s = dict.fromkeys(ACCOUNTS, 0.0)
+    def __init__(self, terms: Terms, work_s: float, most_effort: float, rng: random.Random) -> None:
+        self.terms, self.most_effort, self.rng, self.env = terms, most_effort, rng, simpy.Environment()
+        self.spent_s, self.halfway_s, self.effort = dict.fromkeys(ACCOUNTS, 0.0), dict[str, float](), 0.0
         self.progress, self.marks = Progress(terms, work_s, self.spent_s), list[tuple[float, float]]()
         self.spares = simpy.Container(self.env, init=terms.spares)
         self.up, self.waiting, self.counted_s = terms.replicas, 0, 0.0
@@ -109,7 +113,15 @@ class Calendar:
 
     def outcome(self) -> Outcome:
         self.env.run(self.over)
-        return Outcome(self.progress.finished, self.counted_s, len(self.marks), self.spent_s, self.marks)
+        return Outcome(
+            self.progress.finished,
+            self.counted_s,
+            len(self.marks),
+            self.effort,
+            self.spent_s,
+            self.halfway_s,
+            self.marks,
+        )
 
     def _life_s(self, replicas: int) -> float:
         return self.rng.expovariate(1) * self.terms.replica_mtbf_s / replicas if replicas else math.inf
@@ -119,11 +131,14 @@ class Calendar:
         if self.over.triggered:
             return False
         start, until, replicas = self.counted_s, self.env.now, self.terms.replicas
-        self.counted_s = self.progress.advance(start, until - start, self.up / replicas) if self.up else until
-        each_s = (self.counted_s - start) / replicas
+        share = min(1.0, self.terms.slack * self.up / replicas)
+        self.counted_s = self.progress.advance(start, until - start, share) if self.up else until
+        each_s = (self.counted_s - start) * (1 - share) / max(1, replicas - self.up)
         self.spent_s["waiting_for_nodes"] += each_s * self.waiting
         self.spent_s["recovering"] += each_s * (replicas - self.up - self.waiting)
-        if self.progress.finished or len(self.marks) >= self.most_stops:
+        if self.effort >= self.most_effort / 2 and not self.halfway_s:
+            self.halfway_s = dict(self.spent_s)
+        if self.progress.finished or self.effort >= self.most_effort:
             self.over.succeed()
         return not self.over.triggered
 
@@ -136,7 +151,7 @@ class Calendar:
                 continue
             if not self._catch_up():
                 return
-            self.up -= 1
+            self.up, self.effort = self.up - 1, self.effort + 1
             if self.up:
                 in_flight_s = self.rng.random() * self.terms.step_s / self.terms.replicas
                 self.progress.lose(min(in_flight_s, self.progress.done - self.progress.safe))
@@ -166,8 +181,9 @@ class Calendar:
                 self.up += 1
                 self.job.interrupt()
                 return
+            self.effort += START_UP_EFFORT
 
 
-def play(terms: Terms, work_s: float, most_stops: int, rng: random.Random) -> Outcome:
-    """Run until `work_s` seconds of training are done, or there have been `most_stops` failures."""
-    return Calendar(terms, work_s, most_stops, rng).outcome()
+def play(terms: Terms, work_s: float, most_effort: float, rng: random.Random) -> Outcome:
+    """Run until `work_s` seconds of training are done, or `most_effort` failures have been simulated."""
+    return Calendar(terms, work_s, most_effort, rng).outcome()

@@ -5,12 +5,15 @@ A few simulated episodes stand for all, each with the weight of many.
 
 import math
 from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 import simpy
 from numpy.typing import ArrayLike, NDArray
+from scipy.special import ndtr, ndtri
 
 from planner.sim.engine import Process
 
@@ -18,6 +21,7 @@ LANES = 24, 96  # simulated episodes in flight: at least, and enough
 IN_A_BATCH = 8, 24  # simulated episodes in a batch: likewise
 MOST_ROUNDS = 40  # a longer episode takes its turns several at a time
 MEASURED = 800  # simulated episodes, at least
+PACK = 2048
 Z_99 = 2.3263
 
 
@@ -41,9 +45,18 @@ class Loop:
         return math.log(self.wait_p99_s / self.wait_median_s) / Z_99 if self.wait_median_s else 0.0
 
     @property
+    def wait_s(self) -> float:
+        return self.wait_median_s * math.exp(self.sigma**2 / 2)
+
+    @property
     def episode_s(self) -> float:
         """The mean, if it never queues."""
-        return self.turns * (self.turn_s + self.wait_median_s * math.exp(self.sigma**2 / 2))
+        return self.turns * (self.turn_s + self.wait_s)
+
+    @property
+    def environments_s(self) -> float:
+        """The step that the episodes in flight can keep up, by Little's law."""
+        return self.batch * self.episode_s / self.environments
 
     @property
     def trainer_s(self) -> float:
@@ -102,15 +115,21 @@ class Run:
         self.rounds = min(loop.turns, MOST_ROUNDS)
         rounding = self.slots * self.weight / loop.slots  # so that the fleet's rate stays what it was
         self.round_s = loop.turn_s * loop.turns / self.rounds * rounding
+        self.draws_s, self.round_turns = (
+            self._draws_s(),
+            np.diff(np.arange(self.rounds + 1) * loop.turns // self.rounds).tolist(),
+        )
         self.queue = simpy.Container(self.env, capacity=loop.queue_batches * loop.batch + self.weight)
         self.born: deque[int] = deque()  # the version that each queued episode began with
         self.ends: list[float] = []
         self.staleness: list[list[int]] = []
 
-    def _waits_s(self) -> list[float]:
-        loop = self.loop
-        waits = loop.wait_median_s * np.exp(loop.sigma * self.rng.standard_normal(loop.turns))
-        return list(np.add.reduceat(waits, np.arange(self.rounds) * loop.turns // self.rounds).tolist())
+    def _draws_s(self) -> Iterator[float]:
+        """Waits are dealt from a shuffled pack whose mean is exact, so that a long tail weighs what it should."""
+        edges = ndtri(np.linspace(0, 1, PACK + 1))
+        pack = self.loop.wait_s * PACK * np.diff(ndtr(edges - self.loop.sigma))
+        while True:
+            yield from self.rng.permutation(pack).tolist()
 
     def _environment(self, lane: int) -> Process:
         """The lanes start spread evenly over an episode, as they are in the steady state."""
@@ -119,7 +138,8 @@ class Run:
         yield env.timeout((1 - part / self.lanes) * self.loop.episode_s / self.rounds)
         while True:
             version = fleet.version
-            for wait_s in self._waits_s()[done:]:
+            for turns in self.round_turns[done:]:
+                wait_s = sum(islice(self.draws_s, turns))
                 yield env.timeout(fleet.serve(self.round_s) + wait_s - env.now)
             done = 0
             self.born.append(version)
@@ -155,6 +175,7 @@ class Run:
             swapping_s = _within_s(self.fleet.swap_starts, loop.swap_s, (start, end)) / len(self.fleet.free_at)
             step_s = loop.rollouts_s * (end - start) / (serving_s + swapping_s)
         staleness = [lag for step in self.staleness[first:] for lag in step]
+        step_s = max(step_s, loop.environments_s)  # a short window sees too few of the longest waits end
         return Pace(step_s, counted_s, float(np.mean(staleness)), float(np.quantile(staleness, 0.99)))
 
 

@@ -11,8 +11,8 @@ Seed = Annotated[int, whole(0, 2**63 - 1)]
 
 
 class Failures(Table):
-    per_thousand_node_days: Annotated[float, real(0, 1e6)] = 3.8
-    """How often nodes fail. The default is Llama 3's (arXiv 2407.21783), for nodes of 8 H100."""
+    per_thousand_node_days: Annotated[float, real(0, 1e6)] | None = None
+    """How often nodes fail. By default Llama 3's rate for each GPU (arXiv 2407.21783): 3.8 for a node of 8."""
     recovery: Annotated[Literal["restart", "replica"], NAME] = "restart"
     """Whether a failure restarts the job, or drops the smallest whole replica while the rest go on."""
     restart_s: Seconds = 600.0

@@ -4,12 +4,11 @@ import math
 import random
 from bisect import bisect_left
 from dataclasses import dataclass, replace
-from statistics import NormalDist
 from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import lambertw, pdtrc
+from scipy.special import lambertw, ndtri, pdtrc
 
 from planner.mesh.rules import Job
 from planner.mesh.shards import ceil_div
@@ -19,10 +18,11 @@ from planner.spec.scenario import Scenario
 from planner.workload.checkpoint import checkpoint_bytes, replica_gpus
 
 STOPS = 20_000  # the most failures that are simulated for one answer
-FEWEST_TRIALS = 20  # with fewer than this, one long run stands in for them
-WINDOWS = 20
+FEWEST_TRIALS = 20  # whole runs, for their percentiles to be read off
+WINDOWS = 40
 HOPELESS = 0.001  # the goodput below which a job is said never to finish
 NEGLIGIBLE = 1e-13  # failures a second
+PER_THOUSAND_GPU_DAYS = 3.8 / 8  # Llama 3's stops (arXiv 2407.21783)
 LONGEST_INTERVAL_S = DAY_S  # replicas can also be lost together, which is not simulated
 STORAGE_GB_PER_S = 1.0, 4.0, 2000.0  # assumed: for each node, at least, and at most
 LEVELS = (np.arange(1001) + 0.5) / 1001
@@ -37,10 +37,12 @@ class Exposure:
     replica_gpus: int
     state_bytes: int
     step_s: float
+    work_s: float = math.inf
+    slack: float = 1.0
 
     @classmethod
-    def of(cls, job: Job, step_s: float) -> Self:
-        return cls(job.scenario, job.mesh.gpus, replica_gpus(job), checkpoint_bytes(job), step_s)
+    def of(cls, job: Job, step_s: float, work_s: float, slack: float = 1.0) -> Self:
+        return cls(job.scenario, job.mesh.gpus, replica_gpus(job), checkpoint_bytes(job), step_s, work_s, slack)
 
     @property
     def node_gpus(self) -> int:
@@ -66,7 +68,8 @@ class Exposure:
 
     def terms(self) -> Terms:
         failures, saving = self.scenario.failures, self.scenario.checkpoints
-        rate = failures.per_thousand_node_days / 1000 / DAY_S * self.nodes
+        given = failures.per_thousand_node_days
+        rate = (PER_THOUSAND_GPU_DAYS * self.node_gpus if given is None else given) / 1000 / DAY_S * self.nodes
         storage_s, shard = self.state_bytes / self.storage_gb_per_s / 1e9, self.state_bytes / self.replica_gpus
         blocking, copy_s = saving.mode == "blocking", shard / saving.copy_gb_per_s / 1e9
         stall_s = copy_s + storage_s * blocking if saving.save_s is None else saving.save_s
@@ -82,17 +85,24 @@ class Exposure:
             regroup_s=failures.regroup_s,
             spares=failures.spare_nodes or 0,
             repair_s=failures.repair_hours * 3600,
+            slack=self.slack,
         )
         if failures.spare_nodes is None:
-            terms = replace(terms, spares=spares_that_pay(rate * terms.repair_s, self.nodes / self.replicas))
+            terms = replace(
+                terms, spares=spares_that_pay(rate, terms.repair_s, self.work_s, self.nodes / self.replicas)
+            )
         steps = round((saving.interval_s or best_interval_s(terms)) / self.step_s)
         return replace(terms, interval_s=max(1, steps, math.ceil(terms.write_s / self.step_s)) * self.step_s)
 
 
-def spares_that_pay(in_repair: float, idled_nodes: float) -> int:
-    """One more spare pays while the chance that it is needed, times the nodes that would idle, is over one."""
-    most = int(in_repair + 10 * math.sqrt(in_repair)) + 20
-    return bisect_left(range(most), True, key=lambda spares: float(pdtrc(spares, in_repair)) * idled_nodes <= 1)
+def spares_that_pay(rate: float, repair_s: float, work_s: float, idled_nodes: float) -> int:
+    """One more spare pays while the chance that it is needed, times the nodes that would idle, is over one.
+
+    The chance is the mean over the run, which starts with no node in repair.
+    """
+    in_repair = rate * np.minimum(repair_s, work_s * LEVELS[25::50])
+    most = int(in_repair[-1] + 10 * math.sqrt(in_repair[-1])) + 20
+    return bisect_left(range(most), True, key=lambda spares: float(pdtrc(spares, in_repair).mean()) * idled_nodes <= 1)
 
 
 def best_interval_s(terms: Terms) -> float:
@@ -118,14 +128,40 @@ class Spread(NamedTuple):
 
 
 def spread(terms: Terms, work_s: float, trials: int, seed: int) -> Spread:
-    """Whole runs while they are cheap. A run with more failures ends as a sum of many like stretches does."""
-    rng, runs, stops = random.Random(seed), list[Outcome](), 0
-    while len(runs) < trials and stops < STOPS:
-        runs.append(play(terms, work_s, STOPS // (1 if runs else FEWEST_TRIALS), rng))
-        stops += runs[-1].stops
-        if not runs[-1].finished:
-            return _from_one_long_run(play(terms, math.inf, STOPS, rng), work_s)
-    return Spread(*_rates(runs), np.quantile([run.seconds for run in runs], LEVELS))
+    """As many whole runs as can be afforded. If few, each has so many failures that its end is normal."""
+    rng = random.Random(seed)
+    played = [play(terms, work_s, STOPS, rng)]
+    while len(played) < trials and sum(run.effort for run in played) + played[-1].effort <= STOPS:
+        played.append(play(terms, work_s, STOPS, rng))
+    shares, stops_per_s = _rates(played)
+    if shares["training"] < HOPELESS or not all(spent := [_to_the_end(run, work_s) for run in played]):
+        return Spread(shares, stops_per_s, None)
+    seconds = np.array([sum(each.values()) for each in spent])
+    shares = {name: max(0.0, sum(each[name] for each in spent) / float(seconds.sum())) for name in ACCOUNTS}
+    if len(played) >= min(trials, FEWEST_TRIALS):
+        return Spread(shares, stops_per_s, np.quantile(seconds, LEVELS))
+    longest = max(played, key=lambda run: run.stops)
+    deviation_s = seconds.std(ddof=1) if len(played) > 4 else _deviation_s(longest, seconds.mean()) / shares["training"]
+    unsure = math.sqrt(1 + seconds.mean() / sum(run.seconds for run in played))  # the mean is itself a sample's
+    return Spread(shares, stops_per_s, np.maximum(work_s, seconds.mean() + deviation_s * unsure * ndtri(LEVELS)))
+
+
+def _to_the_end(run: Outcome, work_s: float) -> dict[str, float]:
+    """A run that was cut short goes on as its second half did, by when its spares had settled. Empty if hopeless."""
+    if run.finished:
+        return run.spent_s
+    late = {name: run.spent_s[name] - run.halfway_s[name] for name in ACCOUNTS}
+    if late["training"] < HOPELESS * sum(late.values()):
+        return {}
+    halves = (work_s - run.spent_s["training"]) / late["training"]
+    return {name: run.spent_s[name] + halves * late[name] for name in ACCOUNTS}
+
+
+def _deviation_s(run: Outcome, seconds: float) -> float:
+    """Of the work that is done in that long, from how it differs between neighbouring windows of one run."""
+    times, done = np.array([*run.marks, (run.seconds, run.spent_s["training"])]).T
+    gains = np.diff(np.interp(np.linspace(0, run.seconds, WINDOWS + 1), times, done))
+    return math.sqrt(np.mean(np.diff(gains) ** 2) / 2 * seconds * WINDOWS / run.seconds)
 
 
 def steady_goodput(terms: Terms, seed: int, stops: int = STOPS) -> float:
@@ -141,18 +177,6 @@ def _rates(runs: list[Outcome]) -> tuple[dict[str, float], float]:
     return shares, sum(run.stops for run in runs) / seconds
 
 
-def _from_one_long_run(run: Outcome, work_s: float) -> Spread:
-    shares, stops_per_s = _rates([run])
-    if (goodput := shares["training"]) < HOPELESS:
-        return Spread(shares, stops_per_s, None)
-    times, done = np.array(run.marks).T
-    gains = np.diff(np.interp(np.linspace(0, run.seconds, WINDOWS + 1), times, done))
-    mean_s = work_s / goodput
-    deviation_s = gains.std(ddof=1) * math.sqrt(mean_s * WINDOWS / run.seconds) / goodput
-    normal = np.array([NormalDist().inv_cdf(level) for level in LEVELS])
-    return Spread(shares, stops_per_s, np.maximum(work_s, mean_s + deviation_s * normal))
-
-
 def goodput_by_size(exposure: Exposure, most_gpus: int = 2**20, points: int = 7) -> dict[str, dict[int, float]]:
     """For each way to recover, the goodput of the job with fewer or more replicas at the same step time."""
     scenario, own = exposure.scenario, exposure.gpus // exposure.replica_gpus
@@ -166,6 +190,6 @@ def goodput_by_size(exposure: Exposure, most_gpus: int = 2**20, points: int = 7)
             spares = scenario.failures.spare_nodes
             changes = {"recovery": recovery, "spare_nodes": spares and round(spares * gpus / exposure.gpus)}
             other = replace(scenario, failures=scenario.failures.model_copy(update=changes))
-            terms = replace(exposure, scenario=other, gpus=gpus).terms()
+            terms = replace(exposure, scenario=other, gpus=gpus, work_s=math.inf).terms()
             curves[recovery][gpus] = steady_goodput(terms, scenario.failures.seed, STOPS // 10)
     return curves

@@ -8,6 +8,7 @@ from typing import Any
 from planner.sim.serving import FITTED_FILE, StepTime, shipped_constants
 from planner.spec.errors import refuse
 from planner.spec.files import Tree
+from planner.spec.inference import Inference
 from planner.spec.loading import Source
 from planner.spec.profiles import shipped_table
 from planner.spec.scenario import FORMAT, Scenario
@@ -34,9 +35,9 @@ def serve(scenario: Scenario) -> Serving:
     """The deployment that the scenario's `[inference]` table describes, on its system."""
     deployment, asked = Deployment(scenario, shipped_constants()), scenario.inference
     _check_prices(scenario)
-    prefill_rate = asked.measured_prefill_tokens_per_s_per_gpu or deployment.prefill_rate()
-    batch = asked.batch or _chosen_batch(deployment, prefill_rate)
-    decode_rate = asked.measured_decode_tokens_per_s_per_gpu or deployment.decode_rate(batch)
+    batch, prefill_rate, decode_rate = _operating(deployment, 1.0)
+    error = 1 + shipped_table(FITTED_FILE)["error"]["p80"]
+    slow_s, fast_s = (_request_s(asked, *_operating(deployment, speed)[1:]) for speed in (1 / error, error))
     point = _point(deployment, batch, prefill_rate, decode_rate)
     prefill_s, decode_s = asked.computed_len / prefill_rate, asked.output_len / decode_rate
     first, second = deployment.prefill, deployment.decode
@@ -58,13 +59,15 @@ def serve(scenario: Scenario) -> Serving:
         tokens_per_s_per_user=point.tokens_per_s_per_user,
         served_tokens_per_s_per_user=point.served_tokens_per_s_per_user,
         total_tokens_per_s_per_gpu=(asked.input_len + asked.output_len) / (prefill_s + decode_s),
+        total_low_tokens_per_s_per_gpu=(asked.input_len + asked.output_len) / slow_s,
+        total_high_tokens_per_s_per_gpu=(asked.input_len + asked.output_len) / fast_s,
         prefill_share=prefill_s / (prefill_s + decode_s),
         first_token_s=_first_token_s(deployment, prefill_rate),
         weight_bytes=second.server.weight_bytes(whole=True),
         kv_cache=_kv_cache(deployment),
         prefill=prefill,
         decode=decode,
-        cost=_cost(scenario, prefill_s, decode_s),
+        cost=_cost(scenario, prefill_s, decode_s, (slow_s, fast_s)),
         curve=[_point(deployment, n, prefill_rate, deployment.decode_rate(n)) for n in _curve_batches(second, batch)],
         measured=measured,
         assumed=_assumed(scenario),
@@ -96,18 +99,30 @@ def _point(deployment: Deployment, batch: int, prefill_rate: float, decode_rate:
     return Point(batch, decode_rate, alone, alone / (1 + stopped), _usd(deployment.scenario, MILLION / decode_rate))
 
 
-def _chosen_batch(deployment: Deployment, prefill_rate: float) -> int:
-    """The largest that fits and keeps to the floor, with as many sequences in each attention group; at least one."""
+def _request_s(asked: Inference, prefill_rate: float, decode_rate: float) -> float:
+    return asked.computed_len / prefill_rate + asked.output_len / decode_rate
+
+
+def _operating(deployment: Deployment, speed: float) -> tuple[int, float, float]:
+    """The batch and the two rates, if steps were `speed` times as fast as estimated.
+
+    The batch is the largest that fits and keeps to the floor, with as many in each attention group; at least one.
+    """
     asked, groups = deployment.asked, deployment.decode.instance.dp
     most, floor = max(1, deployment.decode.largest_batch // groups), asked.min_tokens_per_s_per_user
+    prefill_rate = asked.measured_prefill_tokens_per_s_per_gpu or speed * deployment.prefill_rate()
+
+    def decode_rate(batch: int) -> float:
+        return asked.measured_decode_tokens_per_s_per_gpu or speed * deployment.decode_rate(batch)
 
     def too_slow(each: int) -> bool:
-        rate = asked.measured_decode_tokens_per_s_per_gpu or deployment.decode_rate(each * groups)
-        return _point(deployment, each * groups, prefill_rate, rate).served_tokens_per_s_per_user < (floor or 0)
+        point = _point(deployment, each * groups, prefill_rate, decode_rate(each * groups))
+        return point.served_tokens_per_s_per_user < (floor or 0)
 
-    if floor and too_slow(most):
+    if floor and not asked.batch and too_slow(most):
         most = max(1, bisect_left(range(1, most), True, key=too_slow))
-    return most * groups
+    batch = asked.batch or most * groups
+    return batch, prefill_rate, decode_rate(batch)
 
 
 def _curve_batches(pool: Pool, batch: int) -> list[int]:
@@ -144,8 +159,8 @@ def _kv_cache(deployment: Deployment) -> KvCache:
     return KvCache(own, other, on_a_gpu, other * kv_cache.rank_share(kv_cache.with_gqa(model), tp))
 
 
-def _cost(scenario: Scenario, prefill_s: float, decode_s: float) -> Cost:
-    """From the GPU-seconds that one request takes on each side."""
+def _cost(scenario: Scenario, prefill_s: float, decode_s: float, ends_s: tuple[float, float]) -> Cost:
+    """From the GPU-seconds that one request takes on each side, and in all at the slow and the fast end."""
     asked, request = scenario.inference, _usd(scenario, prefill_s + decode_s)
     sides = (
         _usd(scenario, prefill_s) / asked.input_len * MILLION,
@@ -154,12 +169,13 @@ def _cost(scenario: Scenario, prefill_s: float, decode_s: float) -> Cost:
     own = (scenario.system.usd_per_gpu_hour, *sides, request)
     fresh, cached, output = (getattr(asked, f"list_usd_per_million_{side}") for side in ("input", "cached", "output"))
     if fresh is None:
-        return Cost(*own, None, None, None, None, None)
+        return Cost(*own, *[None] * 7)
     blended = fresh if cached is None else fresh + (cached - fresh) * asked.prefix_cache_hits
     listed = (blended * asked.input_len + output * asked.output_len) / MILLION
     if not listed:
-        return Cost(*own, blended, output, listed, None, None)
-    return Cost(*own, blended, output, listed, 1 - request / listed, asked.utilisation * request / listed)
+        return Cost(*own, blended, output, listed, *[None] * 4)
+    low, high = (1 - _usd(scenario, gpu_s) / listed for gpu_s in ends_s)
+    return Cost(*own, blended, output, listed, 1 - request / listed, low, high, asked.utilisation * request / listed)
 
 
 def _resolved(deployment: Deployment) -> Tree:

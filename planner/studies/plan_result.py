@@ -26,6 +26,8 @@ class Totals:
     gpu_hours: float | None
     cost_usd: float | None
     cost_p90_usd: float | None
+    cost_low_usd: float | None
+    cost_high_usd: float | None
     energy_mwh: float | None
     peak_power_kw: float
     gpus: int

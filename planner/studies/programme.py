@@ -22,10 +22,11 @@ from planner.studies.plan_result import Phase, Plan, Recovery, Saving
 from planner.studies.rl import reinforce
 
 Days = NDArray[np.float64]
-SUMMED = ("days_low", "days_high", "stops", "gpu_hours", "cost_usd", "energy_mwh")
+SUMMED = ("days_low", "days_high", "stops", "gpu_hours", "cost_usd", "cost_low_usd", "cost_high_usd", "energy_mwh")
 LARGEST = ("peak_power_kw", "gpus", "nodes", "racks", "spare_nodes")
 ASSUMED_UNLESS_GIVEN = (
     "cluster.usd_per_gpu_hour",
+    "failures.per_thousand_node_days",
     "failures.restart_s",
     "failures.repair_hours",
     "checkpoints.storage_gb_per_s",
@@ -57,7 +58,8 @@ def _phase(name: str, scenario: Scenario, number: int) -> tuple[Phase, Days | No
     result = rl.trainer if rl else simulate(scenario)
     steps = rl.steps if rl else result.run.steps if result.run else 0
     step_s = rl.chosen.step_s if rl else result.step.time_s
-    exposure, work_s = Exposure.of(legal_job(result.scenario), step_s), rl.work_s if rl else steps * step_s
+    work_s, slack = (rl.work_s, step_s / rl.chosen.trainer_s) if rl else (steps * step_s, 1.0)
+    exposure = Exposure.of(legal_job(result.scenario), step_s, work_s, slack)
     terms, failures = exposure.terms(), scenario.failures
     runs = spread(terms, work_s, failures.trials, failures.seed + number)
     days = None if runs.seconds is None else runs.seconds / DAY_S
@@ -65,7 +67,8 @@ def _phase(name: str, scenario: Scenario, number: int) -> tuple[Phase, Days | No
     last = fabric_of(system, gpus).place(gpus - 1)
     power_kw, paid_gpus = (last.node + 1) * system.node_kw, gpus + terms.spares * exposure.node_gpus
     p10, p50, p90 = _percentiles(days)
-    error, silent = result.step.time_high_s / result.step.time_s, set(remarks.for_other_commands(scenario))
+    low_s, high_s = (rl.step_low_s, rl.step_high_s) if rl else (result.step.time_low_s, result.step.time_high_s)
+    usd_per_day, silent = 24 * paid_gpus * system.usd_per_gpu_hour, set(remarks.for_other_commands(scenario))
     phase = Phase(
         name=name,
         fits=result.fits and (rl is None or rl.rollouts.fits),
@@ -74,13 +77,15 @@ def _phase(name: str, scenario: Scenario, number: int) -> tuple[Phase, Days | No
         days_p10=p10,
         days_p50=p50,
         days_p90=p90,
-        days_low=_times(p50, 1 / error),
-        days_high=_times(p50, error),
+        days_low=_times(p50, low_s / step_s),
+        days_high=_times(p50, high_s / step_s),
         goodput=runs.shares["training"],
         stops=None if days is None else runs.stops_per_s * work_s / runs.shares["training"],
         gpu_hours=_times(p50, 24 * paid_gpus),
-        cost_usd=_times(p50, 24 * paid_gpus * system.usd_per_gpu_hour),
-        cost_p90_usd=_times(p90, 24 * paid_gpus * system.usd_per_gpu_hour),
+        cost_usd=_times(p50, usd_per_day),
+        cost_low_usd=_times(p50, usd_per_day * low_s / step_s),
+        cost_high_usd=_times(p50, usd_per_day * high_s / step_s),
+        cost_p90_usd=_times(p90, usd_per_day),
         energy_mwh=_times(p50, 24 * power_kw / 1000),
         peak_power_kw=power_kw,
         gpus=gpus,

@@ -27,6 +27,8 @@ TAIL = 81 / 5.2  # the 99th percentile of a wait over its median, in the vLLM bl
 ENVIRONMENTS = 1 / 16, 128  # in batches: the fewest and the most episodes in flight
 MARGIN = 1.3  # episodes in flight, over the fewest that would keep the slower side busy if nothing varied
 MOST_SPLITS = 7
+TIE = 1.01  # steps closer than this differ by the loop's noise
+NOT_FOR_ROLLOUTS = ("utilisation", *(f"list_usd_per_million_{side}" for side in ("input", "cached", "output")))
 IDLE, STALE = 0.25, 16  # past which there is a warning
 
 
@@ -59,6 +61,8 @@ class RlPhase:
     splits: list[Split]
     trainer: Result
     rollouts: Serving
+    step_low_s: float
+    step_high_s: float
     warnings: list[str]
 
     @property
@@ -115,6 +119,8 @@ class Splitter:
         self.scenario, self.rl, self.total = scenario, rl, scenario.cluster.gpus
         served = _deployment(scenario, rl)
         self.rollouts, self.turn = serve(served), served.inference
+        self.episodes = rl.tasks * rl.rollouts_per_task
+        self.steps = ceil_div(self.episodes, scenario.training.global_batch)
         self.jobs = dict(self._trainers())
         self.trainer, self.loop = cache(self._trainer), cache(self._loop)
 
@@ -194,11 +200,30 @@ class Splitter:
             rollouts_s=loop.rollouts_s,
             trainer_idle=max(0.0, 1 - loop.train_s / steady.step_s),
             rollouts_idle=max(0.0, 1 - loop.rollouts_s / steady.step_s),
-            environments=loop.environments,
+            environments=min(loop.environments, self.episodes),
             episode_s=loop.episode_s,
-            staleness_mean=steady.staleness_mean,
-            staleness_p99=steady.staleness_p99,
+            staleness_mean=_within(steady.staleness_mean, self.steps),
+            staleness_p99=min(steady.staleness_p99, self.steps - 1),
         )
+
+    def interval_s(self, split: Split) -> list[float]:
+        """The step with both sides at each end of their 80% intervals."""
+        loop, served = self.loop(split.trainer_gpus), self.rollouts
+        step, rate = self.trainer(split.trainer_gpus)[0].step, served.total_tokens_per_s_per_gpu
+
+        def slowest_s(time_s: float, other_rate: float) -> float:
+            one = replace(loop, train_s=loop.train_s * time_s / step.time_s, turn_s=loop.turn_s * rate / other_rate)
+            return max(one.trainer_s, one.rollouts_s, one.environments_s if self.rl.environments else 0)
+
+        low_s = slowest_s(step.time_low_s, served.total_high_tokens_per_s_per_gpu)
+        high_s = slowest_s(step.time_high_s, served.total_low_tokens_per_s_per_gpu)
+        return [split.step_s * end_s / slowest_s(step.time_s, rate) for end_s in (low_s, high_s)]
+
+
+def _within(staleness: float, steps: int) -> float:
+    """The mean over a phase, whose step i can be at most i steps stale."""
+    rising = min(steps, math.floor(staleness) + 1)
+    return (rising * (rising - 1) / 2 + (steps - rising) * staleness) / steps
 
 
 def _check(rl: Rl, batch: int) -> None:
@@ -213,17 +238,26 @@ def _check(rl: Rl, batch: int) -> None:
 
 
 def _warnings(splitter: Splitter, chosen: Split, best: Split) -> Iterator[str]:
-    scenario, rl = splitter.scenario, splitter.rl
-    yield from (f"Rollouts: {warning}" for warning in splitter.rollouts.warnings)
+    scenario, rl, served = splitter.scenario, splitter.rl, splitter.rollouts
+    batch = scenario.training.global_batch
+    for pool in [pool for pool in (served.decode, served.prefill) if not pool.fits][:1]:
+        needs = f"{pool.needed_gib:,.1f} of {pool.capacity_gib:,.1f} GiB a GPU"
+        yield f"A rollout instance does not fit: it needs {needs}. Raise inference.gpus, or lower inference.batch."
+    if idle_keys := [f"inference.{key}" for key in NOT_FOR_ROLLOUTS if key in scenario.written["inference"]]:
+        yield f"{', '.join(idle_keys)}: no effect on rollouts, whose idle time the loop finds."
+    if splitter.episodes < 2 * (chosen.environments + rl.queue_batches * batch):
+        yield "The phase is too short to reach the steady state that its pace, idle times and staleness are from."
+    yield from (f"Rollouts: {warning}" for warning in served.warnings)
     if unused := splitter.total - chosen.trainer_gpus - chosen.rollout_gpus:
         yield f"{unused} GPUs are left over from whole rollout instances. They are paid for, and idle."
-    if best.step_s < 0.99 * chosen.step_s:
+    if best.step_s * TIE < chosen.step_s:
         gain = chosen.step_s / best.step_s - 1
         yield f"rl.rollout_gpus = {splitter.total - best.trainer_gpus} would be {gain:.0%} faster."
     if chosen.sync_s >= max(chosen.trainer_s, chosen.rollouts_s):
         yield "Sending the weights takes longer than either side's step, and sets the pace."
     elif min(chosen.trainer_idle, chosen.rollouts_idle) > 0.05:
-        yield f"Both sides wait for the {chosen.environments:,} episodes in flight. Raise rl.environments or the batch."
+        more = "rl.environments" if chosen.environments < ENVIRONMENTS[1] * batch else "training.global_batch"
+        yield f"Both sides wait for the {chosen.environments:,} episodes in flight. Raise {more}."
     elif (idle := max(chosen.trainer_idle, chosen.rollouts_idle)) > IDLE and not rl.rollout_gpus:
         yield f"The best legal split leaves one side {idle:.0%} idle. Another batch or shard width allows others."
     if chosen.staleness_mean > STALE:
@@ -238,20 +272,24 @@ def _warnings(splitter: Splitter, chosen: Split, best: Split) -> Iterator[str]:
 
 
 def reinforce(scenario: Scenario, rl: Rl) -> RlPhase:
-    """Of splits that are as fast as each other, the one with the freshest policy is taken."""
+    """Of splits that are about as fast as each other, the one whose slower side has most in hand is taken."""
     _check(rl, scenario.training.global_batch)
     splitter = Splitter(scenario, rl)
     pinned = splitter.pinned()
     splits = {gpus: splitter.split(gpus) for gpus in splitter.candidates(pinned)}
     fitting = [split for split in splits.values() if split.fits] or [splits[max(splits)]]
-    best = min(fitting, key=lambda split: (round(split.step_s, 6), split.staleness_mean))
-    chosen, episodes = splits[pinned] if pinned else best, rl.tasks * rl.rollouts_per_task
+    fastest = [split for split in fitting if split.step_s <= TIE * min(split.step_s for split in fitting)]
+    best = min(fastest, key=lambda split: sorted((split.trainer_s, split.rollouts_s), reverse=True))
+    chosen = splits[pinned] if pinned else best
+    low_s, high_s = splitter.interval_s(chosen)
     return RlPhase(
-        episodes=episodes,
-        steps=ceil_div(episodes, scenario.training.global_batch),
+        episodes=splitter.episodes,
+        steps=splitter.steps,
         chosen=chosen,
         splits=list(splits.values()),
         trainer=splitter.trainer(chosen.trainer_gpus)[0],
         rollouts=splitter.rollouts,
+        step_low_s=low_s,
+        step_high_s=high_s,
         warnings=list(_warnings(splitter, chosen, best)),
     )

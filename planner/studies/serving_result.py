@@ -47,6 +47,8 @@ class Cost:
     list_usd_per_million_output: float | None
     list_usd_per_request: float | None
     margin: float | None
+    margin_low: float | None
+    margin_high: float | None
     break_even_utilisation: float | None
 
 
@@ -76,6 +78,8 @@ class Serving:
     tokens_per_s_per_user: float
     served_tokens_per_s_per_user: float
     total_tokens_per_s_per_gpu: float
+    total_low_tokens_per_s_per_gpu: float
+    total_high_tokens_per_s_per_gpu: float
     prefill_share: float
     first_token_s: float
     weight_bytes: float

@@ -1,5 +1,6 @@
 """Predictions against published serving runs: with the shipped constants, and with those fitted without each source."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from statistics import mean, median
@@ -35,6 +36,7 @@ class Errors:
     runs: int
     median: float
     mean: float
+    p80: float
     worst: float
 
 
@@ -93,7 +95,7 @@ def predict(run: ServingRun, constants: Constants) -> Predicted:
 
 def errors(predictions: Sequence[Predicted]) -> Errors:
     sizes = [abs(one.error) for one in predictions]
-    return Errors(len(sizes), median(sizes), mean(sizes), max(sizes))
+    return Errors(len(sizes), median(sizes), mean(sizes), sorted(sizes)[math.ceil(0.8 * len(sizes)) - 1], max(sizes))
 
 
 def by_group(predictions: Sequence[Predicted]) -> dict[str, Errors]:

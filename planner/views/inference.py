@@ -80,7 +80,8 @@ def margin_words(serving: Serving) -> str:
     if cost.margin is None or cost.break_even_utilisation is None:
         return ""
     even = cost.break_even_utilisation
-    return f"breaks even at {even:.0%} utilisation" if even <= 1 else "loses money at any utilisation"
+    ends = f"80% interval {cost.margin_low:.0%} to {cost.margin_high:.0%}; " * (cost.margin_low != cost.margin_high)
+    return ends + (f"breaks even at {even:.0%} utilisation" if even <= 1 else "loses money at any utilisation")
 
 
 def own(serving: Serving, side: str) -> str:
@@ -105,11 +106,13 @@ def _speeds(serving: Serving) -> Rows:
     if serving.settings["pools"] == "together":
         user += f", or {figure(serving.served_tokens_per_s_per_user)} with the stops for prefill"
     both = f"{figure(serving.total_tokens_per_s_per_gpu)} tokens/s/GPU in and out"
+    low, high = serving.total_low_tokens_per_s_per_gpu, serving.total_high_tokens_per_s_per_gpu
+    ends = f" (80% interval {figure(low)} to {figure(high)})" * (low != high)
     return [
         ("Memory", Text.assemble(verdict, f": {memory_words(serving)}")),
         ("Prefill", Text.assemble((prefill, "bold"), f", {seconds(serving.first_token_s)} to the first token")),
         ("Decode", Text.assemble((decode, "bold"), user)),
-        ("Overall", f"{both}; prefill takes {serving.prefill_share:.0%} of GPU time"),
+        ("Overall", f"{both}{ends}; prefill takes {serving.prefill_share:.0%} of GPU time"),
     ]
 
 
@@ -122,7 +125,7 @@ def _costs(serving: Serving) -> Rows:
         listed = f"{usd(keys['list_usd_per_million_input'])} in"
         if cost.list_usd_per_million_input != keys["list_usd_per_million_input"]:
             listed += f" ({usd(cost.list_usd_per_million_input)} with cache hits)"
-        margin = "" if cost.margin is None else f"\na margin of {cost.margin:.0%}; it {margin_words(serving)}"
+        margin = "" if cost.margin is None else f"\na margin of {cost.margin:.0%}: {margin_words(serving)}"
         rows.append(("List price", f"{listed}, {usd(cost.list_usd_per_million_output)} out{margin}"))
     return rows
 

@@ -115,18 +115,23 @@ def _recovery(phase: Phase) -> list[str]:
     return [f"each restarts the job in {wait}"]
 
 
+def _when(value: float | None, start: date | None) -> str:
+    day = end_date(start, value) if start else None
+    return f"{days(value)} days" + (f" ({day})" if day else "")
+
+
 def answers(plan: Plan, start: date | None) -> Rows:
     if plan.days_p50 is None:
         rows = [("Ends", "never: " + ", ".join(p.name for p in plan.phases if not p.finishes) + " makes no headway")]
     else:
-        ends = f"in {days(plan.days_p50)} days, and 9 times in 10 within {days(plan.days_p90)}"
-        if start and (late := end_date(start, plan.days_p90)):
-            ends += f"\non {(usual := end_date(start, plan.days_p50))}" + f", or by {late}" * (late != usual)
         prices = " and ".join(dict.fromkeys(f"${p.scenario.system.usd_per_gpu_hour:.2f}" for p in plan.phases))
+        usual, late, slow = (_when(value, start) for value in (plan.days_p50, plan.days_p90, plan.days_high))
+        costs = f"{dollars(plan.cost_low_usd)} to {dollars(plan.cost_high_usd)}"
         rows = [
-            ("Ends", ends + ("" if plan.fits else ", if it had the memory")),
-            ("Range", f"{days(plan.days_low)} to {days(plan.days_high)} days over the step time's 80% interval"),
+            ("Ends", f"in {usual}" + ("" if plan.fits else ", if it had the memory")),
             ("Cost", f"{dollars(plan.cost_usd)} for {amount(plan.gpu_hours)} GPU-hours at {prices}, with the spares"),
+            ("Our error", f"{days(plan.days_low)} to {slow} and {costs}, over the step time's 80% interval"),
+            ("Bad luck", f"{late} at the 90th percentile, from failures alone"),
         ]
     rows.append(("Failures", "\n".join(_by_phase(plan, map(_recovery, plan.phases)))))
     return rows

@@ -57,7 +57,7 @@ def cards(serving: Serving) -> list[Card]:
         ),
     ]
     if cost.margin is not None:
-        tone = "good" if cost.margin > 0 else "bad"
+        tone = "good" if (cost.margin_low or 0) > 0 else "" if cost.margin > 0 else "bad"
         made.append(Card("margin", "Margin", f"{cost.margin:.0%}", words.margin_words(serving), tone))
     return made
 

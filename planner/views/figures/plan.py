@@ -39,15 +39,20 @@ RECOVERIES = {"replica": "drop a replica", "restart": "restart the job"}
 
 
 def cards(plan: Plan, start: date | None) -> list[Card]:
-    late = f"{words.days(plan.days_p90)} at the 90th percentile" if plan.finishes else "it makes no headway"
+    late = (
+        f"80% interval {words.days(plan.days_low)} to {words.days(plan.days_high)}"
+        if plan.finishes
+        else "it makes no headway"
+    )
     ends = words.end_date(start, plan.days_p50) if start else None
     stops = "" if plan.stops is None else f"{figure(plan.stops)} stops expected"
+    costs = f"{words.dollars(plan.cost_low_usd)} to {words.dollars(plan.cost_high_usd)}"
     room = f"{plural(plan.nodes, 'node')} in {plural(plan.racks, 'rack')}"
     return [
         *([] if plan.fits else [Card("memory", "Memory", "Does not fit", "see the warnings", "bad")]),
         Card("days", "Days", words.days(plan.days_p50), late, "" if plan.finishes else "bad"),
         *([Card("ends", "Ends", ends, f"from {start}")] if ends else []),
-        Card("cost", "Cost", words.dollars(plan.cost_usd), f"{words.amount(plan.gpu_hours)} GPU-hours"),
+        Card("cost", "Cost", words.dollars(plan.cost_usd), f"80% interval {costs}" * plan.finishes),
         Card("goodput", "Goodput", f"{plan.goodput:.1%}", stops),
         Card("power", "Peak power", words.power(plan.peak_power_kw), room),
         Card("energy", "Energy", words.energy(plan.energy_mwh), "at the nodes' rated power"),
