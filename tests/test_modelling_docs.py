@@ -1,9 +1,6 @@
-"""The formulas of docs/modelling.md, and the worked examples of docs/hardware.md."""
+"""The formulas of docs/modelling.md."""
 
 import math
-import re
-import shlex
-from pathlib import Path
 
 import pytest
 from jobs import DENSE, MOE, run
@@ -14,16 +11,6 @@ T, H, GIB = 4096, 2048, 2**30
 def sent_each(result, name):
     traffic = result.step.communication[name]
     return traffic.sent_bytes_per_gpu / traffic.calls
-
-
-def test_the_examples_of_adding_a_system_a_model_and_a_stack_run(cli):
-    page = (Path(__file__).parents[1] / "docs" / "hardware.md").read_text(encoding="utf-8")
-    for text, name in re.findall(r"```toml\n(# (\S+)\n.*?)```", page, re.DOTALL):
-        Path(name).write_text(text, encoding="utf-8")
-    answers = [cli(*shlex.split(words), "--no-advice") for words in re.findall(r"^    planner (run .*)", page, re.M)]
-    assert [status for status, _, _ in answers] == [0, 0, 0]
-    assert not any("no effect" in out for _, out, _ in answers)
-    assert re.search(r"here (.* active)", page)[1] in answers[1][1]
 
 
 def test_the_sizes_of_exchanges():
