@@ -12,9 +12,9 @@ from planner.sim import interval
 from planner.spec.files import flattened
 from planner.spec.profiles import CURVES_FILE, shipped_table
 from planner.studies.constants import register
-from planner.studies.curves import ShippedFit
 from planner.studies.runs import Measured, Run, fold_of, read_runs
 from planner.studies.scoring import Prediction, half_widths, score
+from planner.studies.shipped_curves import ShippedFit
 from planner.studies.validation import FOLDS_FILE, shipped_folds, validate
 from planner.views.accuracy import validation_screen
 from planner.views.text import console

@@ -3,8 +3,8 @@ from jobs import MLA, composer, run
 
 import planner
 from planner.spec import profiles
-from planner.studies.curves import newton_schulz_timings
 from planner.studies.microbench import Bench
+from planner.studies.shipped_curves import newton_schulz_timings
 
 
 @pytest.fixture(scope="module")

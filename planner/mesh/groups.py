@@ -49,6 +49,11 @@ class Group:
             ranks = [base + step * stride for step in range(size) for base in ranks]
         return ranks
 
+    def numbers(self, gpus: int) -> list[int]:
+        """For each of the first ranks, its group's number, counted in order of appearance."""
+        seen: dict[int, int] = {}
+        return [seen.setdefault(self.first(rank), len(seen)) for rank in range(gpus)]
+
     def aligns(self, enclosure: int) -> bool:
         """With `enclosure` consecutive ranks to a box, whether every group has the same share of each of its boxes."""
         edges = (edge for size, stride in self.axes for edge in (stride, size * stride))

@@ -24,6 +24,11 @@ class Job:
     mesh: Mesh
     microbatches: int
 
+    @property
+    def flush(self) -> int:
+        """The microbatches in one run of the pipeline's schedule."""
+        return self.scenario.layout.microbatches_per_flush or self.microbatches
+
 
 def legal_job(scenario: Scenario) -> Job:
     """The job for a scenario, or a `ScenarioError` that names the first rule it breaks."""

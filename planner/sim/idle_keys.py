@@ -65,12 +65,11 @@ def _kernels(job: Job) -> Rules:
     model, training, stack = job.scenario.model, job.scenario.training, job.scenario.stack
     modules = training.recompute if isinstance(training.recompute, tuple) else ()
     prunes = training.recompute == "per-op" and stack.habits.recompute_stops_early  # compiled, it saves less
-    all_moe = all(map(model.is_moe, range(model.layers)))
     yield stack.habits.fused_kernels and not prunes, "kernels that are already fused", ["stack.compile"] * stack.compile
     yield (training.document_len or 0) > training.seq_len, "a shorter seq_len", ["training.document_len"]
     yield "mla_up_proj" in modules and not model.latent, "a model that has no MLA", ["recomputing mla_up_proj"]
     yield not model.experts, "a dense model", [f"recomputing {name}" for name in modules if name.startswith("moe")]
-    yield "mlp" in modules and all_moe, "a model that has no dense layer", ["recomputing mlp"]
+    yield "mlp" in modules and not model.has_dense_layers, "a model that has no dense layer", ["recomputing mlp"]
 
 
 def _sharding(job: Job) -> Rules:
@@ -93,7 +92,7 @@ def _pipeline(job: Job) -> Rules:
     scenario = job.scenario
     layout, held, paired = scenario.layout, most_layers(scenario), pairs_microbatches(scenario)
     in_turn = layout.schedule in ("1f1b", "interleaved") and not paired  # else a flush decides what is in flight
-    single = (layout.microbatches_per_flush or job.microbatches) == 1
+    single = job.flush == 1
     yield layout.pp == 1 and in_turn, "pp = 1", _moved(scenario, "layout", "microbatches_per_flush")
     yield layout.pp == 1, "pp = 1", _moved(scenario, "layout", "stage_layers")
     yield layout.pp == 1 and layout.schedule == "interleaved", "pp = 1", ["layout.schedule"]

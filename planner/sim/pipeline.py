@@ -66,7 +66,7 @@ class Pipeline:
         self.costs: Costs = passes.costs
         scenario = self.costs.job.scenario
         self.layout, self.schedule = scenario.layout, scenario.layout.schedule or "1f1b"
-        self.flush = self.layout.microbatches_per_flush or self.costs.job.microbatches
+        self.flush = self.costs.job.flush
         self.paired = pairs_microbatches(scenario)
         size = blocks.b.boundary
         self._boundary, self._send = Exchange("pp send", "send", ("pp",), size), cache(self._send_task)

@@ -3,7 +3,6 @@
 from collections import defaultdict
 
 from planner.mesh.rules import legal_job
-from planner.mesh.shards import ceil_div
 from planner.sim import interval, remarks
 from planner.sim.engine import Tally
 from planner.sim.memory import peak_memory
@@ -111,7 +110,7 @@ def _step(simulation: Simulation, optimizer: OptimizerStep) -> Step:
     tally, update = tallies[busiest], simulation.optimizer[busiest][0].totals()
     time_s = step_time_s(simulation)
     breakdown = {name: seconds if (seconds := tally["time", name]) > 1e-10 * time_s else 0.0 for name in TIME_ACCOUNTS}
-    tokens = scenario.training.global_batch * scenario.training.seq_len
+    tokens = scenario.training.step_tokens
     rate = tokens / time_s / scenario.cluster.gpus
     flops = rate * model_flops_per_token(scenario)
     both: Tally = defaultdict(float, {key: tally[key] + update[key] for key in tally | update})
@@ -145,8 +144,7 @@ def _communication(simulation: Simulation, tally: Tally) -> dict[str, Transfers]
 
 
 def _whole_run(scenario: Scenario, step: Step) -> WholeRun | None:
-    if scenario.training.tokens is None:
+    if (steps := scenario.training.steps) is None:
         return None
-    steps = ceil_div(scenario.training.tokens, step.tokens)
     gpu_hours = steps * step.time_s / 3600 * scenario.cluster.gpus
     return WholeRun(steps, steps * step.time_s / DAY_S, gpu_hours, gpu_hours * scenario.system.usd_per_gpu_hour)

@@ -6,11 +6,10 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, model_validator
 
 from planner.spec.errors import ScenarioError, nearest, refuse
-from planner.spec.values import BINARY, FLAG, NAME, Table, whole
+from planner.spec.values import BINARY, NAME, Flag, Table, whole
 
 Width = Annotated[int, whole(1, 2**24)]
 OptionalWidth = Annotated[int, whole(0, 2**24)]
-Flag = Annotated[bool, FLAG]
 
 MAX_LAYERS = 2048
 LAYERS = whole(1, MAX_LAYERS)
@@ -145,6 +144,10 @@ class Model(Table):
     def v_dim(self) -> int:
         return self.v_head_dim or self.plain_dim
 
+    @property
+    def has_dense_layers(self) -> bool:
+        return not all(map(self.is_moe, range(self.layers)))
+
     def is_moe(self, layer: int) -> bool:
         return self.experts > 0 and layer >= self.dense_layers and _at(self.moe_pattern, layer) == "M"
 
@@ -161,7 +164,7 @@ class Model(Table):
         self._needs("kv_rank", "q_rank", "rope_dim", "index_heads")
         self._needs("window", "window_kind", "window_pattern")
         self._needs("index_heads", "index_dim", "index_top_k")
-        if not self.ffn and not all(self.is_moe(layer) for layer in range(self.layers)):
+        if not self.ffn and self.has_dense_layers:
             raise ScenarioError("model.ffn is required: the model has dense layers.")
         return self
 

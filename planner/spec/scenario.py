@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import PlainValidator
@@ -14,7 +15,7 @@ from planner.spec.origins import Origins
 from planner.spec.programme import Checkpoints, Failures, Rl
 from planner.spec.stack import Stack, Switches
 from planner.spec.system import Precision, System
-from planner.spec.values import BINARY, DECIMAL, FLAG, NAME, Table, canonical, choice, real, whole
+from planner.spec.values import BINARY, DECIMAL, NAME, Flag, Length, Table, canonical, choice, real, whole
 
 if TYPE_CHECKING:
     from planner.spec.search import Search
@@ -29,10 +30,8 @@ MEGATRON_ATTENTION = "core_attn"
 AS_WRITTEN = ("search", "failures", "checkpoints", "inference", "rl")  # the tables that a step does not depend on
 CLUSTER_KEYS = ("nic_gbps", "oversubscription", "gpus_per_domain", "usd_per_gpu_hour")
 
-Flag = Annotated[bool, FLAG]
 Gpus = Annotated[int, whole(1, MAX_GPUS)]
 Degree = Annotated[int, whole(1, 4096)]
-Length = Annotated[int, whole(1, 2**26, BINARY)]
 StateDtype = Annotated[Literal["fp32", "bf16"], NAME]
 
 
@@ -82,6 +81,11 @@ class Cluster(Table):
     gpus: Gpus
     """How many GPUs the job has."""
 
+    @property
+    def system_name(self) -> str:
+        """Without a profile's folders."""
+        return PurePath(self.system).name
+
 
 class Training(Table):
     seq_len: Length
@@ -106,6 +110,15 @@ class Training(Table):
     """How evenly tokens reach the experts. A number is the busiest EP rank's load over the mean."""
     mtp_layers: Annotated[int, whole(0, 16)] = 0
     """Layers of multi-token prediction."""
+
+    @property
+    def step_tokens(self) -> int:
+        return self.global_batch * self.seq_len
+
+    @property
+    def steps(self) -> int | None:
+        """Of the whole run, if its tokens are given. The last step is a full one."""
+        return None if self.tokens is None else -(-self.tokens // self.step_tokens)
 
 
 class Layout(Table):
@@ -220,6 +233,11 @@ class Scenario:
     """The keys as the user gave them, after `extends` and overrides, with paths made absolute."""
     origins: Origins = field(default_factory=dict, repr=False, compare=False)
     """The file that gave each of those keys."""
+
+    @property
+    def price_is_assumed(self) -> bool:
+        """Whether the price of a GPU-hour is the system's, and not the scenario's own."""
+        return "usd_per_gpu_hour" not in self.written["cluster"]
 
     def to_dict(self) -> dict[str, Any]:
         """The scenario with every default written out. It loads again and gives the same result."""

@@ -3,9 +3,7 @@
 from typing import Annotated, Literal
 
 from planner.spec.system import Amount, AttentionKernel, Factor
-from planner.spec.values import FLAG, NAME, Table, real, whole
-
-Flag = Annotated[bool, FLAG]
+from planner.spec.values import NAME, Flag, Table, real, whole
 
 DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
 

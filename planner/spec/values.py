@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
@@ -111,6 +111,9 @@ def choice(word: object) -> object:
 
 FLAG = BeforeValidator(_flag)
 NAME = BeforeValidator(choice)
+
+Flag = Annotated[bool, FLAG]
+Length = Annotated[int, whole(1, 2**26, BINARY)]
 
 
 class Table(BaseModel):

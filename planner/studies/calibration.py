@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from planner.machine.collectives import link_curve
 from planner.spec import catalog, profiles
 from planner.spec.errors import ScenarioError, either
 from planner.spec.files import Tree, flattened, merged, nested, read_text
@@ -122,7 +123,7 @@ def _curve_timings(inputs: _Inputs, system: System, notes: list[str]) -> dict[tu
     ):  # NVLink first: rings across nodes use it too
         racked = system.gpus_per_domain > system.gpus_per_node
         in_domain = min(m.gpus, system.gpus_per_domain * m.per_host // system.gpus_per_node if racked else m.per_host)
-        curve = f"{'nvlink' if in_domain == m.gpus else 'network'}.{curves.link_curve(m.collective)}"
+        curve = f"{'nvlink' if in_domain == m.gpus else 'network'}.{link_curve(m.collective)}"
         timing = microbench.collective("", m.collective, m.bytes, m.gpus, in_domain, m.seconds)
         links[curve].append((m.bytes, timing))
     for curve, rows in links.items():

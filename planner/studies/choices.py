@@ -1,6 +1,5 @@
 """The values that one key can take while the others stay as they are. `legal_job` is the only judge."""
 
-import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -10,12 +9,10 @@ from typing import Any, NamedTuple, get_args
 from planner.mesh.rules import legal_job
 from planner.spec import catalog
 from planner.spec.errors import ScenarioError
-from planner.spec.files import flattened
 from planner.spec.loading import read_scenario
 from planner.spec.model import Model, divisors
 from planner.spec.profiles import load_model
 from planner.spec.scenario import RECOMPUTE_POLICIES, Layout, Scenario
-from planner.studies.resets import FOLLOWERS, fewest_first, legal_ways, resets
 
 POWERS = [2**n for n in range(22)]
 ROUND = sorted(POWERS + [3 * power for power in POWERS[3:15]])
@@ -54,21 +51,6 @@ def choices(scenario: Scenario, key: str) -> list[Choice]:
         elif key in ("model", "cluster.system", "cluster.gpus") or _legal(simplest, key, value):
             found.append(Choice(value, False))
     return found
-
-
-def repair(scenario: Scenario, keep: str) -> dict[str, Any]:
-    """The fewest further changes that make a scenario legal, or none if it takes more than five. `keep` stays."""
-    layout, training, written = scenario.layout, scenario.training, flattened(scenario.written)
-    ways = resets(scenario, (*FOLLOWERS, "layout.vpp"))
-    spread = max(1, scenario.cluster.gpus // (layout.tp * layout.cp * layout.pp))
-    ways += [("training.micro_batch", math.gcd(training.micro_batch, max(1, training.global_batch // spread)))]
-    if training.precision not in (have := scenario.system.precisions):
-        ways += [("training.precision", "fp8" if "fp8" in have else "bf16")]
-    ways += [(f"layout.{axis}", "auto") for axis in ("etp", "ep", "cp", "tp", "pp") if getattr(layout, axis) > 1]
-    ways += [("training.global_batch", math.lcm(training.global_batch, spread))]
-    ways = [(key, value) for key, value in ways if key != keep and value != written.get(key)]
-    found = next((changes for changes, _ in legal_ways(scenario, fewest_first(ways))), {})
-    return {key: None if value == "auto" else value for key, value in found.items()}
 
 
 def _names(scenario: Scenario, key: str) -> list[str | None]:

@@ -20,7 +20,8 @@ PATHS = {
 }
 NAMES = (*PATHS, "usd_per_billion_tokens")
 LAYOUT_AXES = ("tp", "cp", "ep", "etp", "pp", "vpp", "schedule", "sharding", "dense_shard", "expert_shard", "mesh")
-CHOSEN = (*(f"layout.{axis}" for axis in LAYOUT_AXES), "training.micro_batch", "training.recompute")
+# What a searched row reports of its layout. The search decides more keys than these: see `is_searched`.
+REPORTED = (*(f"layout.{axis}" for axis in LAYOUT_AXES), "training.micro_batch", "training.recompute")
 
 
 def figures(result: Tree) -> dict[str, float]:
@@ -32,4 +33,4 @@ def figures(result: Tree) -> dict[str, float]:
 
 def is_searched(key: str) -> bool:
     """Whether the layout search chooses this key, and so ignores what a scenario says of it."""
-    return key.partition(".")[0] == "layout" or key in (*CHOSEN, "training.recompute_layers")
+    return key.partition(".")[0] == "layout" or key in (*REPORTED, "training.recompute_layers")

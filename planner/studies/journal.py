@@ -11,7 +11,7 @@ from planner.spec import profiles
 from planner.spec.errors import ScenarioError
 from planner.spec.files import Tree, flattened, parse_json, read_bytes, read_text
 from planner.spec.origins import placed
-from planner.studies.figures import CHOSEN, PATHS
+from planner.studies.figures import PATHS, REPORTED
 from planner.studies.sweep_result import Row, Sweep
 
 PATTERN = "planner-sweep-{}.partial"
@@ -130,5 +130,5 @@ def _has_result(row: Row) -> bool:
         and numbers.keys() >= {name for name, (part, _) in PATHS.items() if part != "run"}
         and all(0 <= number < math.inf for number in numbers.values())
         and min(numbers["time_s"], numbers["time_high_s"]) > 0
-        and all(isinstance(settings[key], str | list if key in _WORDS else int | float) for key in CHOSEN)
+        and all(isinstance(settings[key], str | list if key in _WORDS else int | float) for key in REPORTED)
     )

@@ -43,11 +43,6 @@ def only(job: Job, key: str, reason: str, *values: Any) -> Gaps:
         yield gap(job, key, reason, "auto" if values[0] is None else values[0])
 
 
-def flush(job: Job) -> int:
-    """The microbatches in one run of the pipeline's schedule."""
-    return job.scenario.layout.microbatches_per_flush or job.microbatches
-
-
 def with_degrees(job: Job, **degrees: int) -> Tree:
     """Overrides for new degrees, with the shard widths and micro-batch cut to what still divides."""
     layout, training = job.scenario.layout.model_copy(update=degrees), job.scenario.training
@@ -110,7 +105,7 @@ def torch_schedule(job: Job) -> str:
 
 
 def torch_pipelining(job: Job) -> Gaps:
-    layout, count, name = job.scenario.layout, flush(job), torch_schedule(job)
+    layout, count, name = job.scenario.layout, job.flush, torch_schedule(job)
     if layout.pp == 1:
         return
     rounds, smaller = max(1, count // layout.pp), {"training.micro_batch": 1, "layout.microbatches_per_flush": "auto"}

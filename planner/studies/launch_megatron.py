@@ -24,7 +24,7 @@ def all_biased(model: Model) -> bool:
 
 
 def _unbiased(model: Model) -> list[str]:
-    dense = model.shared_ffn or not all(map(model.is_moe, range(model.layers)))
+    dense = model.shared_ffn or model.has_dense_layers
     keys = ["qkv_bias", "out_bias"] + ["mlp_bias"] * bool(dense) + ["expert_bias", "router_bias"] * bool(model.experts)
     return [key for key in keys if not getattr(model, key)]
 
@@ -142,7 +142,7 @@ def _pipeline(job: Job) -> Gaps:
     if layout.schedule not in ("1f1b", "interleaved"):
         ways = ["interleaved"] if layout.vpp > 1 else ["1f1b", TWO_CHUNKS]
         yield gap(job, "layout.schedule", "it has 1F1B and interleaved 1F1B", *ways)
-    if shared.flush(job) != job.microbatches:
+    if job.flush != job.microbatches:
         yield gap(job, "layout.microbatches_per_flush", "it flushes once a step", "auto")
     if layout.vpp > 1 and job.microbatches < layout.pp:
         reason = f"interleaving needs {layout.pp} microbatches, not {job.microbatches}"

@@ -22,12 +22,6 @@ def placement(scenario: Scenario) -> Placement:
     return Placement(legal_job(scenario).mesh, fabric_of(scenario.system, scenario.cluster.gpus))
 
 
-def group_numbers(group: Group, gpus: int) -> list[int]:
-    """For each of the first ranks, its group's number, counted in order of appearance."""
-    numbers: dict[int, int] = {}
-    return [numbers.setdefault(group.first(rank), len(numbers)) for rank in range(gpus)]
-
-
 def _position(group: Group, rank: int) -> int:
     position = 0
     for size, stride in reversed(group.axes):

@@ -17,11 +17,12 @@ from planner.spec.files import Tree, merged
 from planner.spec.profiles import CONSTANTS_FILE, CURVES_FILE
 from planner.spec.writing import write_text
 from planner.studies.constants import Constant, as_tree, register
-from planner.studies.curves import ShippedFit, rounded
+from planner.studies.curves import rounded
 from planner.studies.fitting import Fitter
 from planner.studies.runs import FOLDS, Run, fold_of, read_runs
 from planner.studies.scoring import half_widths
 from planner.studies.serving_fit import fitted_tree
+from planner.studies.shipped_curves import ShippedFit
 from planner.studies.validation import FOLDS_FILE, held_out
 
 FAMILY_NOISE = 0.06

@@ -12,7 +12,7 @@ from planner.spec.errors import ScenarioError, refuse
 from planner.spec.files import Tree, parse_json, plain, read_table, read_text
 from planner.spec.loading import read_scenario
 from planner.spec.scenario import Scenario
-from planner.spec.values import FLAG, NAME, Table, real, validate
+from planner.spec.values import NAME, Flag, Table, real, validate
 
 SHIPPED_RUNS = "scenarios/measured/runs.jsonl"
 FOLDS = 5
@@ -23,7 +23,7 @@ Score = Literal["time", "memory", "fit"]
 
 
 class Measured(Table):
-    fits: Annotated[bool, FLAG] = True
+    fits: Flag = True
     step_time_s: Positive | None = None
     allocated_gib: Positive | None = None
     reserved_gib: Positive | None = None

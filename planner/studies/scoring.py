@@ -161,7 +161,7 @@ def _sweeps(predictions: Sequence[Prediction]) -> dict[str, Sweep]:
     rates: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for p in predictions:
         if p.run.sweep and p.run.measured.step_time_s:
-            tokens = p.run.scenario.training.global_batch * p.run.scenario.training.seq_len
+            tokens = p.run.scenario.training.step_tokens
             rates[p.run.sweep].append((tokens / p.time_s, tokens / p.run.measured.step_time_s))
     return {name: _ranking(*zip(*pairs, strict=True)) for name, pairs in sorted(rates.items()) if len(pairs) > 1}
 

@@ -8,7 +8,6 @@ from itertools import groupby
 from typing import Any
 
 from planner.mesh.mesh import min_gpus
-from planner.mesh.shards import ceil_div
 from planner.sim.result import Result
 from planner.sim.summary import DAY_S
 from planner.spec.errors import ScenarioError, either
@@ -111,10 +110,9 @@ class _Sizer:
 
 
 def _step_limit_s(scenario: Scenario, days: float) -> float:
-    training = scenario.training
-    if training.tokens is None:
+    if (steps := scenario.training.steps) is None:
         raise ScenarioError(f"days = {days:g}: needs training.tokens. Add --tokens 1T, or the run's real total.")
-    return days * DAY_S / ceil_div(training.tokens, training.global_batch * training.seq_len)
+    return days * DAY_S / steps
 
 
 def size(

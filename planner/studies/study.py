@@ -11,9 +11,8 @@ from planner.spec import catalog, profiles
 from planner.spec.errors import ScenarioError, did_you_mean, refuse
 from planner.spec.files import Tree, nested, plain, read_table
 from planner.spec.loading import Source, Written, gather
-from planner.spec.scenario import Flag
 from planner.spec.spellings import respelt_overrides
-from planner.spec.values import Table, canonical, validate
+from planner.spec.values import Flag, Table, canonical, validate
 from planner.studies import grid
 
 MAX_ALTERNATIVES = 64

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from planner.studies.comparison import Alternative, Case, Comparison
-from planner.studies.layouts.explorer import CHOSEN
+from planner.studies.figures import is_searched
 from planner.studies.search import CLOSE
 from planner.views.layouts import described
 from planner.views.settings import key_names, value_text
@@ -53,7 +53,7 @@ def _groups(case: Case, most: int) -> Iterator[list[Alternative]]:
 def _table(case: Case, group: list[Alternative], searched: bool) -> Table:
     table = columns("", *(f">{one.name}" for one in group))
     table.columns[0].header = case.name
-    keys = [key for key in group[0].settings if not (searched and key in CHOSEN)]
+    keys = [key for key in group[0].settings if not (searched and is_searched(key))]
     if searched:
         layouts = ("\n".join(described(one.result)) if one.result else "-" for one in group)
         table.add_row("Layout", *layouts, style="cyan")
@@ -119,7 +119,7 @@ def _notes(found: Comparison) -> Iterator[tuple[str, str | Text]]:
     results = [(one.name, case.name, one.result) for case in found.cases for one in case.alternatives if one.result]
     if found.search:
         yield "Layouts", "each is the best that the search found for it"
-    default_price = any("usd_per_gpu_hour" not in result.scenario.written["cluster"] for *_, result in results)
+    default_price = any(result.scenario.price_is_assumed for *_, result in results)
     assumed = dict.fromkeys([*found.assumed, *["cluster.usd_per_gpu_hour"] * default_price])
     if assumed:
         yield "Assumed", ", ".join(key_names(assumed))

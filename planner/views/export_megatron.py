@@ -8,7 +8,7 @@ from planner.mesh.rules import Job
 from planner.spec.model import Model
 from planner.studies.launch_gaps import two_replica_counts
 from planner.studies.launch_megatron import all_biased, needs_fsdp_v2, recomputed, recomputes_fully
-from planner.views.export_parts import Target, common_notes, named, stages, steps, torchrun
+from planner.views.export_parts import Target, common_notes, named, stages, torchrun
 
 Flags = dict[str, object]
 """A flag is left out if its value is None or False, and stands alone if it is True."""
@@ -144,7 +144,7 @@ def _training(job: Job) -> Flags:
         "seq-length": training.seq_len,
         "micro-batch-size": training.micro_batch,
         "global-batch-size": training.global_batch,
-        "train-iters": steps(job),
+        "train-iters": job.scenario.training.steps,
         "dataloader-inter-document-masking": (training.document_len or training.seq_len) < training.seq_len,
         "no-create-attention-mask-in-dataloader": job.scenario.stack.attention != "unfused",
         "fp16" if training.precision == "fp16" else "bf16": True,
@@ -207,7 +207,12 @@ def _kernels(job: Job) -> Flags:
 
 
 def _placeholders(job: Job) -> Flags:
-    return {"mock-data": True, "tokenizer-type": "NullTokenizer", "lr": "1e-4", "train-iters": not steps(job) and 20}
+    return {
+        "mock-data": True,
+        "tokenizer-type": "NullTokenizer",
+        "lr": "1e-4",
+        "train-iters": not job.scenario.training.steps and 20,
+    }
 
 
 def _array(name: str, flags: Flags) -> str:

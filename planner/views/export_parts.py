@@ -48,11 +48,6 @@ def stages(job: Job) -> list[range]:
     return [range(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True)]
 
 
-def steps(job: Job) -> int | None:
-    training = job.scenario.training
-    return -(-training.tokens // (training.global_batch * training.seq_len)) if training.tokens else None
-
-
 def named(job: Job, keys: str) -> str:
     """Each of these dotted keys with its value."""
     return ", ".join(f"{key} = {shown(value_of(job, key))}" for key in keys.split())

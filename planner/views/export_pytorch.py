@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from planner.mesh.rules import Job
-from planner.studies.launch_gaps import flush, torch_schedule
-from planner.views.export_parts import Target, common_notes, how_to_launch, named, stages, steps
+from planner.studies.launch_gaps import torch_schedule
+from planner.views.export_parts import Target, common_notes, how_to_launch, named, stages
 
 FILENAME = "launch_pytorch.py"
 DTYPES = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.float16"}
@@ -155,13 +155,13 @@ def _constants(job: Job) -> str:
         "",
         "# For your loop: set_requires_all_reduce(True) only on the last microbatch.",
         f"SEQ_LEN, MICRO_BATCH, MICROBATCHES = {training.seq_len}, {training.micro_batch}, {job.microbatches}",
-        *([f"STEPS = {steps(job)}"] if training.tokens else []),
+        *([f"STEPS = {training.steps}"] if training.tokens else []),
     ]
     if layout.pp > 1:
         lines += [
             "",
             "# For torch.distributed.pipelining. Chunk i runs on stage i % PP.",
-            f'SCHEDULE, MICROBATCHES_PER_FLUSH = "{torch_schedule(job)}", {flush(job)}',
+            f'SCHEDULE, MICROBATCHES_PER_FLUSH = "{torch_schedule(job)}", {job.flush}',
             "CHUNK_LAYERS = [",
             *(f"    {layers}," for layers in stages(job)),
             "]",

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 
 from planner.mesh.rules import Job
-from planner.studies.launch_gaps import flush, torch_schedule
+from planner.studies.launch_gaps import torch_schedule
 from planner.studies.launch_torchtitan import KIMI, Flavor, flavor
-from planner.views.export_parts import Target, common_notes, how_to_launch, named, stages, steps
+from planner.views.export_parts import Target, common_notes, how_to_launch, named, stages
 
 FILENAME = "launch_torchtitan.py"
 CHECKPOINTS = {"full": "checkpointing.FullAC.Config()", "per-op": "checkpointing.SelectiveAC.Config()"}
@@ -139,9 +139,9 @@ def _training(job: Job) -> list[str]:
     layout, training, stack = job.scenario.layout, job.scenario.training, job.scenario.stack
     batches: dict[str, object] = {
         "seq_len": training.seq_len,
-        "local_batch_size": training.micro_batch * (flush(job) if layout.pp > 1 else 1),
+        "local_batch_size": training.micro_batch * (job.flush if layout.pp > 1 else 1),
         "global_batch_size": training.global_batch,
-        "steps": steps(job) or "config.training.steps",
+        "steps": training.steps or "config.training.steps",
         "dtype": '"float32"' if job.scenario.optimizer.master_dtype == "fp32" else '"bfloat16"',
         "mixed_precision_param": '"bfloat16"',
         "mixed_precision_reduce": '"float32"',

@@ -24,9 +24,8 @@ def _drawing(side: Side) -> Iterator[Text]:
         yield Text("  rank".ljust(14) + "".join(f"{rank:>4}" for rank in ranks), style="bold")
         for axis in AXES:
             group = side.mesh.groups[axis]
-            firsts = list(dict.fromkeys(group.first(rank) for rank in range(drawn)))
-            numbers = [firsts.index(group.first(rank)) for rank in ranks]
             if group.size > 1:
+                numbers = group.numbers(ranks.stop)[start:]
                 yield Text.assemble(
                     f"  {axis}".ljust(14), *((f"{_letter(n):>4}", COLOURS[n % len(COLOURS)]) for n in numbers)
                 )

@@ -102,7 +102,7 @@ def _caveats(legal: list[Row]) -> Iterator[tuple[str, str | Text]]:
 
 def sweep_csv(found: Sweep) -> str:
     """Every sweep has the same columns after its own keys; a search adds the keys that it chose."""
-    chosen = figures.CHOSEN if found.search else ()
+    chosen = figures.REPORTED if found.search else ()
     text = io.StringIO()
     names = [*found.over, "fits", "error", *figures.NAMES, *chosen, "bottleneck", "warnings", "version", "format"]
     writer = csv.writer(text, lineterminator="\n")

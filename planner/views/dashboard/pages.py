@@ -10,7 +10,7 @@ from planner.mesh.rules import legal_job
 from planner.sim.result import Result
 from planner.sim.summary import simulate
 from planner.spec.errors import ScenarioError, refuse
-from planner.studies.choices import repair
+from planner.studies.resets import repair
 from planner.views.dashboard.state import Offered, State, spelt
 from planner.views.figures.style import Panel
 from planner.views.figures.views import VIEWS, overview

@@ -7,7 +7,7 @@ from planner.mesh.comparison import both_ways
 from planner.mesh.mesh import Axis
 from planner.mesh.shards import ceil_div
 from planner.sim.result import Result
-from planner.studies.placement import Placement, group_numbers
+from planner.studies.placement import Placement
 from planner.views.figures.style import MEMORY, TIME, Panel, Spec, axis, cells, chart, note, rows_axis, tint
 from planner.views.text import plural
 
@@ -72,7 +72,7 @@ def smallest(result: Result) -> Panel | None:
         heading = f"<b>{name}: {plural(side.min_gpus, 'GPU')}</b>{cut}{chosen}"
         titles.append(note(heading, -0.5, len(labels) - 0.5))
         for each in axes if side.mesh else ():
-            numbers = group_numbers(side.mesh.groups[each], gpus) if side.mesh else []
+            numbers = side.mesh.groups[each].numbers(gpus) if side.mesh else []
             words = [f"GPU {rank}: {each} group {number}" for rank, number in enumerate(numbers)]
             shape: Spec = {"y": [len(labels) - 0.5, len(labels) + 0.5], "ygap": 3}
             if width <= MOST_LETTERED:
@@ -102,7 +102,7 @@ def _racks(where: Placement, title: str, name: Axis, gpus: int) -> Plot:
     racks, nodes, pitch = ceil_div(gpus, fabric.rack), ceil_div(min(gpus, fabric.rack), fabric.rails), fabric.rails + 1
     numbers: list[list[int | None]] = [[None] * (racks * pitch - 1) for _ in range(nodes)]
     words = [[""] * (racks * pitch - 1) for _ in range(nodes)]
-    for rank, number in enumerate(group_numbers(group, gpus)):
+    for rank, number in enumerate(group.numbers(gpus)):
         place = fabric.place(rank)
         row, column = rank % fabric.rack // fabric.rails, place.rack * pitch + place.rail
         numbers[row][column] = number
