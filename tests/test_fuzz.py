@@ -20,7 +20,8 @@ from test_calibration import log
 
 import planner
 from planner.spec import huggingface, spellings
-from planner.spec.loading import HOMES, SECTIONS, parse_settings, read_scenario
+from planner.spec.keys import HOMES, SECTIONS
+from planner.spec.loading import parse_settings, read_scenario
 from planner.spec.profiles import load_model
 from planner.studies import grid
 from planner.studies.gemm_table import read_gemms

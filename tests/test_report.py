@@ -15,7 +15,8 @@ import pytest
 
 import planner
 from planner.spec.files import flattened, nested
-from planner.spec.loading import HOMES, read_scenario
+from planner.spec.keys import HOMES
+from planner.spec.loading import read_scenario
 from planner.views.dashboard import controls
 from planner.views.dashboard.pages import Pages
 from planner.views.dashboard.state import State

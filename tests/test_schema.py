@@ -9,7 +9,8 @@ import pytest
 import planner
 from planner.spec import catalog
 from planner.spec.files import nested, read_table
-from planner.spec.loading import SECTIONS, read_scenario
+from planner.spec.keys import SECTIONS
+from planner.spec.loading import read_scenario
 from planner.spec.schema import json_schema
 from planner.studies import study
 from planner.views.reference import current_pages

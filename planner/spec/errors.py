@@ -1,8 +1,9 @@
-"""The one exception for bad input, and the pieces that its messages are made of."""
+"""The exception for bad input, and the pieces that its messages are made of."""
 
 import difflib
 import json
 from collections.abc import Iterable
+from typing import Self
 
 
 class ScenarioError(ValueError):
@@ -10,11 +11,15 @@ class ScenarioError(ValueError):
 
     place = ""
 
-    def at(self, place: object) -> "ScenarioError":
+    def at(self, place: object) -> Self:
         """The same error, after the name of the file that it is about."""
-        error = ScenarioError(f"{place}: {self}")
+        error = type(self)(f"{place}: {self}")
         error.place = str(place)
         return error
+
+
+class UnknownKey(ScenarioError):
+    """A key that its table does not have, which no other key's value can put right."""
 
 
 def shown(value: object) -> str:

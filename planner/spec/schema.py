@@ -15,7 +15,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from planner.spec import catalog, scenario, search, spellings
 from planner.spec.catalog import Kind
 from planner.spec.files import Tree
-from planner.spec.loading import SECTIONS
+from planner.spec.keys import SECTIONS
 from planner.spec.model import Letters
 from planner.spec.phases import MAX_PHASES
 from planner.spec.scenario import FORMAT, Cluster

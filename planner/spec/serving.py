@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from planner.spec.files import flattened, merged
-from planner.spec.loading import Source, Written, read_keys, read_scenario
+from planner.spec.loading import Source, read_keys, read_scenario
+from planner.spec.overlay import Written
 from planner.spec.scenario import Scenario
 
 STAND_INS = {"cluster": {"gpus": 1}, "training": {"seq_len": 1, "global_batch": 1}}

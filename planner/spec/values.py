@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
-from planner.spec.errors import ScenarioError, either, refuse, shown
+from planner.spec.errors import ScenarioError, UnknownKey, either, refuse, shown
 
 BINARY = {"k": 2**10, "m": 2**20}
 DECIMAL = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
@@ -135,7 +135,7 @@ def validate(table: type[T], data: object, prefix: str, elsewhere: Mapping[str, 
         raise _explain(table, first, prefix, elsewhere or {}) from None
 
 
-def unknown_key(prefix: str, word: str, known: list[str], elsewhere: Mapping[str, str]) -> ScenarioError:
+def unknown_key(prefix: str, word: str, known: list[str], elsewhere: Mapping[str, str]) -> UnknownKey:
     """The error for a key that the table `prefix` does not have."""
     dot = f"{prefix}." if prefix else ""
     own = {key: dot + key for key in known}
@@ -144,9 +144,9 @@ def unknown_key(prefix: str, word: str, known: list[str], elsewhere: Mapping[str
     close = difflib.get_close_matches(lower, homes, n=1, cutoff=0.75) or difflib.get_close_matches(lower, known, n=1)
     close = close or [key for key in known if lower in key]
     if "." in word and word in homes.values():
-        return ScenarioError(f"{dot}{word}: unknown key. In a file, a dotted key is a key inside a table.")
+        return UnknownKey(f"{dot}{word}: unknown key. In a file, a dotted key is a key inside a table.")
     hint = f"Did you mean {homes[close[0]]}?" if close else f"Known keys: {', '.join(known)}."
-    return ScenarioError(f"{dot}{word if word.isprintable() else shown(word)}: unknown key. {hint}")
+    return UnknownKey(f"{dot}{word if word.isprintable() else shown(word)}: unknown key. {hint}")
 
 
 def _explain(table: type[Table], error: ErrorDetails, prefix: str, elsewhere: Mapping[str, str]) -> ScenarioError:

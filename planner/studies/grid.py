@@ -8,9 +8,10 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from planner.spec.errors import ScenarioError, refuse
+from planner.spec.errors import ScenarioError, UnknownKey, refuse
 from planner.spec.files import Tree, flattened, nested, plain
-from planner.spec.loading import Source, is_key, parse_value, read_scenario
+from planner.spec.keys import is_key
+from planner.spec.loading import Source, parse_value, read_scenario
 from planner.spec.scenario import Scenario
 from planner.spec.spellings import respelt_override, respelt_overrides, twice
 from planner.studies.figures import is_searched
@@ -123,26 +124,29 @@ def read_points(source: Source, axes: Axes, overrides: Tree) -> Iterator[Scenari
         for value in values:
             if unknown := [leaf for leaf in leaves({key: value}) if not is_key(leaf)]:
                 read_scenario(source, overrides | {key: value})  # its message offers the nearest key
-                raise ScenarioError(f"{unknown[0]}: unknown key.")
+                raise UnknownKey(f"{unknown[0]}: unknown key.")
     base = _read(source, overrides)
-    if isinstance(base, str) and ": unknown key." in base:
-        raise ScenarioError(base)
+    if isinstance(base, UnknownKey):
+        raise base
     faults = []
     for point in (everywhere := points(axes)):
         first = {"model": point["model"]} if "model" in point else {}  # or it would undo `model.layers`
         found = _read(source, first | overrides | point)
-        faults += [found] if isinstance(found, str) else []
-        yield found
-    if isinstance(base, str) and len(faults) == len(everywhere):
+        if isinstance(found, ScenarioError):
+            faults.append(str(found))
+            yield str(found)
+        else:
+            yield found
+    if isinstance(base, ScenarioError) and len(faults) == len(everywhere):
         raise ScenarioError(faults[0])
 
 
-def _read(source: Source, overrides: Tree) -> Scenario | str:
+def _read(source: Source, overrides: Tree) -> Scenario | ScenarioError:
     """A layout that is illegal at some point is the point's doing, so that message names no file."""
     try:
         return replace(read_scenario(source, overrides), origins={})
     except ScenarioError as error:
-        return str(error)
+        return error
 
 
 def as_read(axes: Axes, scenarios: Sequence[Scenario | str]) -> Axes:

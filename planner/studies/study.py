@@ -10,7 +10,8 @@ from typing import Any
 from planner.spec import catalog, profiles
 from planner.spec.errors import ScenarioError, did_you_mean, refuse
 from planner.spec.files import Tree, nested, plain, read_table
-from planner.spec.loading import Source, Written, gather
+from planner.spec.loading import Source
+from planner.spec.overlay import Written, gather
 from planner.spec.spellings import respelt_overrides
 from planner.spec.values import Flag, Table, canonical, validate
 from planner.studies import grid

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
 
+from planner.sim import idle_keys
 from planner.sim.result import Result
 from planner.spec.errors import shown
 from planner.spec.files import plain
@@ -114,7 +115,7 @@ def _table(results: dict[str, Result]) -> list[str]:
 
 def _notes(made: Launch) -> list[str]:
     """Keys that do nothing in this plan, or that no launch could set."""
-    notes = [warning for warning in made.nearest.warnings if ": no effect with " in warning]
+    notes = list(idle_keys.warnings(made.job))
     if made.job.scenario.simulation.unfolded:
         notes.append("The [simulation] table describes your cluster's faults.")
     return notes

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from planner.spec import spellings
 from planner.spec.files import Tree
-from planner.spec.loading import SECTIONS
+from planner.spec.keys import SECTIONS
 from planner.spec.schema import json_schema
 from planner.spec.values import SYNONYMS
 from planner.spec.writing import write_text

@@ -10,7 +10,8 @@ from planner.spec import catalog, phases
 from planner.spec.catalog import Kind
 from planner.spec.errors import ScenarioError, did_you_mean, refuse, shown
 from planner.spec.files import Tree, merged, nested, plain
-from planner.spec.loading import REFERENCES, parse_settings, read_scenario
+from planner.spec.keys import REFERENCES
+from planner.spec.loading import parse_settings, read_scenario
 from planner.spec.scenario import FORMAT, Scenario
 from planner.spec.values import canonical
 
