@@ -31,8 +31,8 @@ def validate(
     from planner.views.accuracy import validation_screen
 
     check_report(report, force)
-    with progress() as say:
-        found = validation.validate(runs, profile, say)
+    with progress() as tell:
+        found = validation.validate(runs, profile, tell)
     write_report(report, "validate", found)
     answer(as_json, found.to_dict(), lambda: validation_screen(found))
 
@@ -63,8 +63,8 @@ def calibrate(
     from planner.views.accuracy import calibration_screen
 
     check_writable(output, ".toml", force)
-    with progress() as say:
-        made = calibration.calibrate(files, system, say)
+    with progress() as tell:
+        made = calibration.calibrate(files, system, tell)
     if str(output.absolute()) in (table.get("base") for table in made.profile.values() if isinstance(table, dict)):
         raise ScenarioError(f"{output}: the new profile starts from this one, so it needs another name.")
     write_text(output, tomli_w.dumps(made.profile))

@@ -59,3 +59,25 @@ def progress() -> Iterator[Callable[[str], None]]:
         return
     with errors.status("reading") as status:
         yield lambda words: status.update(Text(words))
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
+    """A progress bar, on standard error and only if that is a terminal."""
+    errors = console(stderr=True)
+    if not errors.is_terminal:
+        yield lambda done, total: None
+        return
+    from rich import progress as bars
+
+    times = (bars.TimeElapsedColumn(), "left", bars.TimeRemainingColumn())
+    parts = (bars.SpinnerColumn(), label, bars.BarColumn(30), bars.MofNCompleteColumn(), *times)
+    with bars.Progress(*parts, console=errors, transient=True, speed_estimate_period=600) as bar:
+        task = bar.add_task(label, total=None)
+
+        def report(done: int, total: int) -> None:
+            if bar.tasks[0].total is None:  # rows from an earlier run say nothing of the speed
+                bar.reset(task, total=total, completed=done)
+            bar.update(task, completed=done)
+
+        yield report

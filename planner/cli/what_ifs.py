@@ -3,15 +3,13 @@
 import json
 import logging
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from planner.cli import completion
-from planner.cli.options import AsJson, Force, Settings, answer, progress, say, scenario_argument
+from planner.cli.options import AsJson, Force, Settings, answer, progress, progress_bar, say, scenario_argument
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.spec.errors import ScenarioError
 from planner.spec.loading import parse_settings
@@ -65,7 +63,7 @@ def sweep(
     journal = Journal(output.parent if output else _cache(), plan.digest())
     _greet(journal, len(plan.scenarios), beside_output=bool(output))
     try:
-        with _bar("Points") as advance:
+        with progress_bar("Points") as advance:
             found = plan.run(journal, scheduler, advance)
         if output:
             check_writable(output, output.suffix.lower(), force)  # it may have appeared meanwhile
@@ -130,29 +128,7 @@ def compare(
 
     axes, overrides = parse_over(over or ()), parse_settings(settings or ())
     check_report(report, force)
-    with _bar("Comparing") as advance:
+    with progress_bar("Comparing") as advance:
         found = run_comparison(scenarios, axes, overrides, search=search, size=size, progress=advance)
     write_report(report, "compare", found)
     answer(as_json, found.to_dict(), lambda: compare_screen(found, console().width))
-
-
-@contextmanager
-def _bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """A progress bar, on standard error and only if that is a terminal."""
-    errors = console(stderr=True)
-    if not errors.is_terminal:
-        yield lambda done, total: None
-        return
-    from rich import progress as bars
-
-    times = (bars.TimeElapsedColumn(), "left", bars.TimeRemainingColumn())
-    parts = (bars.SpinnerColumn(), label, bars.BarColumn(30), bars.MofNCompleteColumn(), *times)
-    with bars.Progress(*parts, console=errors, transient=True, speed_estimate_period=600) as bar:
-        task = bar.add_task(label, total=None)
-
-        def report(done: int, total: int) -> None:
-            if bar.tasks[0].total is None:  # rows from an earlier run say nothing of the speed
-                bar.reset(task, total=total, completed=done)
-            bar.update(task, completed=done)
-
-        yield report

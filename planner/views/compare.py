@@ -10,8 +10,7 @@ from rich.text import Text
 from planner.studies.comparison import Alternative, Case, Comparison
 from planner.studies.figures import is_searched
 from planner.studies.search import CLOSE
-from planner.views.layouts import described
-from planner.views.settings import key_names, value_text
+from planner.views.settings import described, key_names, value_text
 from planner.views.text import columns, data, figure, labelled, seconds
 
 FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {

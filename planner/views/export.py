@@ -5,7 +5,6 @@ import re
 import shlex
 import textwrap
 from dataclasses import dataclass, field
-from pathlib import PurePath
 from typing import Any
 
 from planner.sim import idle_keys
@@ -16,7 +15,8 @@ from planner.spec.scenario import FORMAT, Scenario
 from planner.studies.launch import NUMERICS, Launch, launch
 from planner.views import export_megatron, export_pytorch, export_torchtitan
 from planner.views.export_parts import Target
-from planner.views.text import figure, seconds
+from planner.views.phrases import interval
+from planner.views.text import seconds
 
 TARGETS: dict[str, Target] = {
     "torchtitan": export_torchtitan.TARGET,
@@ -60,7 +60,7 @@ def export(scenario: Scenario, to: str) -> Export:
     made = launch(scenario, to)
     target = TARGETS[to]
     summary, notes = _summary(made, target), (*target.notes(made.job), *_notes(made))
-    where = f"{scenario.cluster.gpus:,} x {PurePath(scenario.cluster.system).name}"
+    where = f"{scenario.cluster.gpus:,} x {scenario.cluster.system_name}"
     header = [
         *_wrapped(f"moe-planner: {scenario.model.name} on {where}, for {target.title}."),
         "",
@@ -105,11 +105,10 @@ def _table(results: dict[str, Result]) -> list[str]:
     first, *_ = results.values()
     for label, result in results.items():
         step, memory = result.step, result.memory
-        interval = f"{figure(step.time_low_s)} to {figure(step.time_high_s)} s"
         change = "" if result is first else f"{step.time_s / first.step.time_s - 1:+.0%}"
         verdict = "fits" if result.fits else "DOES NOT FIT"
         needs = f"{memory.needed_gib:,.0f} of {memory.capacity_gib:,.0f} GiB, {verdict}"
-        lines.append(f"{label}  {seconds(step.time_s):>8}  {interval:17}  {change:>5}  {needs}")
+        lines.append(f"{label}  {seconds(step.time_s):>8}  {interval(step):17}  {change:>5}  {needs}")
     return lines
 
 

@@ -1,7 +1,6 @@
 """The answers of `search` and `size`, each on one screen."""
 
 from collections.abc import Callable, Iterable
-from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from rich.console import Group, RenderableType
@@ -10,8 +9,8 @@ from rich.text import Text
 
 from planner.sim.result import Result
 from planner.spec.scenario import Scenario
-from planner.spec.search import VARIANTS
-from planner.views.settings import degree_words
+from planner.views.phrases import gpus_and_system, price
+from planner.views.settings import degrees, described
 from planner.views.text import columns, count, figure, labelled, plural, seconds
 
 if TYPE_CHECKING:
@@ -19,29 +18,10 @@ if TYPE_CHECKING:
     from planner.studies.size import Sizing
 
 
-def degrees(result: Result) -> str:
-    layout = result.scenario.layout
-    return " ".join([*degree_words(dict(layout), result.mesh.dp), *[f"{layout.schedule}"] * (layout.pp > 1)])
-
-
-def described(result: Result) -> list[str]:
-    """A layout in four short phrases."""
-    scenario, mesh = result.scenario, result.mesh
-    layout, recompute = scenario.layout, scenario.training.recompute
-    widths = f" {mesh.dense_shard}" + f"/{mesh.expert_shard}" * bool(scenario.model.experts)
-    given = [f"{key}={str(getattr(layout, key)).lower()}" for key in VARIANTS if getattr(scenario.search, key)]
-    return [
-        " ".join([degrees(result), *given]),
-        layout.sharding + widths * (layout.sharding != "ddp"),
-        f"micro_batch={scenario.training.micro_batch}",
-        f"recompute {recompute if isinstance(recompute, str) else ', '.join(recompute)}",
-    ]
-
-
-def _heading(scenario: Scenario, gpus: str) -> Text:
+def _heading(scenario: Scenario, cluster: str) -> Text:
     training = scenario.training
     batch = f"{training.global_batch:,} × {training.seq_len:,} tokens, {training.precision}"
-    return Text(f"{scenario.model.name} on {gpus}{PurePath(scenario.cluster.system).name}: {batch}", style="bold")
+    return Text(f"{scenario.model.name} on {cluster}: {batch}", style="bold")
 
 
 def _table(rows: Iterable[tuple[str, Result]]) -> Table:
@@ -86,7 +66,7 @@ def search_screen(found: "Search") -> RenderableType:
         work += f"Bounds do not rule out {plural(found.unexplored, 'other')}; --budget simulates more."
     else:
         work += "Bounds rule out the rest."
-    heading = _heading(scenario, f"{scenario.cluster.gpus:,} × ")
+    heading = _heading(scenario, gpus_and_system(scenario))
     notes = [("Searched", work), *_notes(found.notes, found.best[0] if found.best else None)]
     if found.closest:
         fixes = labelled([*(("Fix", fix) for fix in found.fixes), *notes])
@@ -136,7 +116,12 @@ def size_screen(sizing: "Sizing") -> RenderableType:
         answer = Text.assemble(("No GPU count", "bold red"), f" will {targets(sizing)}.")
     notes = list(sizing.notes)
     if sizing.scenario.training.tokens:
-        assumed = "" if "usd_per_gpu_hour" in sizing.scenario.written["cluster"] else " (assumed)"
-        notes.insert(0, f"No failures, and ${sizing.scenario.system.usd_per_gpu_hour:.2f} a GPU-hour{assumed}.")
+        notes.insert(0, f"No failures, and {price(sizing.scenario)}.")
     body: list[RenderableType] = ["", table] if results else []
-    return Group(_heading(sizing.scenario, ""), answer, *body, "", labelled(_notes(notes, sizing.result)))
+    return Group(
+        _heading(sizing.scenario, sizing.scenario.cluster.system_name),
+        answer,
+        *body,
+        "",
+        labelled(_notes(notes, sizing.result)),
+    )

@@ -1,15 +1,15 @@
 """One step, and its optimizer update, on one screen each."""
 
 from itertools import zip_longest
-from pathlib import PurePath
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from planner.sim.result import OptimizerStep, Result
+from planner.sim.result import OptimizerStep, Result, Step
 from planner.studies.advice import Advice
-from planner.views.layouts import degrees
+from planner.views.phrases import gpus_and_system, interval, model_size, price
+from planner.views.settings import degrees, value_text
 from planner.views.text import bar, columns, count, data, figure, flops, labelled, plural, seconds
 
 TIME_LABELS = {axis: f"exposed {axis}" for axis in ("tp", "cp", "ep", "pp", "dp")}
@@ -18,10 +18,7 @@ OPTIMIZERS = {"muon": "Muon", "adamw": "AdamW"}
 
 
 def _heading(result: Result) -> Text:
-    model, cluster = result.model, result.scenario.cluster
-    size = f"{count(model.total_params)} parameters"
-    size += f", {count(model.active_params)} active" if model.routed_expert_params else ""
-    return Text(f"{model.name} ({size}) on {cluster.gpus:,} × {PurePath(cluster.system).name}", style="bold")
+    return Text(f"{result.model.name} ({model_size(result)}) on {gpus_and_system(result.scenario)}", style="bold")
 
 
 def _job(result: Result) -> list[tuple[str, str | Text]]:
@@ -29,10 +26,9 @@ def _job(result: Result) -> list[tuple[str, str | Text]]:
     shards = f"{layout.sharding}: dense {mesh.dense_shard:,} wide × {plural(mesh.dense_replicas, 'replica')}"
     if result.model.routed_expert_params:
         shards += f", experts {mesh.expert_shard:,} wide × {plural(mesh.expert_replicas, 'replica')}"
-    recompute = training.recompute if isinstance(training.recompute, str) else "+".join(training.recompute)
     batch = f"{training.global_batch:,} × {training.seq_len:,} tokens"
     batch += f"; {plural(mesh.microbatches, 'microbatch')} of {training.micro_batch}"
-    batch += f"; {training.precision}; recompute {recompute}"
+    batch += f"; {training.precision}; recompute {value_text(training.recompute)}"
     return [
         ("Layout", f"{degrees(result)} (smallest mesh: {plural(mesh.min_gpus, 'GPU')})\n{shards}"),
         ("Batch", batch),
@@ -58,7 +54,7 @@ def _answers(result: Result) -> list[tuple[str, str | Text]]:
     step, scenario = result.step, result.scenario
     time = Text.assemble(
         (seconds(step.time_s), "bold"),
-        f" (80% interval {figure(step.time_low_s)} to {figure(step.time_high_s)} s)",
+        f" (80% interval {interval(step)})",
         "" if result.fits else ", if it had the memory",
     )
     rate = f"{figure(step.tokens_per_s_per_gpu)} tokens/s/GPU, {figure(step.model_tflops_per_gpu)} TFLOP/s/GPU"
@@ -69,12 +65,9 @@ def _answers(result: Result) -> list[tuple[str, str | Text]]:
     ]
     rows.append(_update(result.optimizer))
     if result.run and scenario.training.tokens:
-        given = "usd_per_gpu_hour" in scenario.written["cluster"]
-        price = f"${scenario.system.usd_per_gpu_hour:.2f} a GPU-hour" + ("" if given else " (assumed)")
         days = f"{count(scenario.training.tokens)} tokens in {figure(result.run.days)} days with no failures"
-        rows.append(
-            ("Run", f"{days}\n{figure(result.run.gpu_hours)} GPU-hours, ${figure(result.run.cost_usd)} at {price}")
-        )
+        cost = f"{figure(result.run.gpu_hours)} GPU-hours, ${figure(result.run.cost_usd)} at {price(scenario)}"
+        rows.append(("Run", f"{days}\n{cost}"))
     return [*rows, ("Bottleneck", result.bottleneck)]
 
 
@@ -108,14 +101,16 @@ def _advice(result: Result, advice: list[Advice] | None) -> list[tuple[str, str 
     return [("To fit", "\n".join(lines) or "No few changes would do. Try `planner search` or `planner size`.")]
 
 
+def kernel_shares(step: Step) -> str:
+    total = sum(step.kernels_s.values())
+    kernels = sorted(step.kernels_s.items(), key=lambda item: -item[1])
+    return ", ".join(f"{KERNEL_LABELS[kind]} {value / total:.0%}" for kind, value in kernels if value)
+
+
 def run_screen(result: Result, advice: list[Advice] | None = None) -> RenderableType:
-    total = sum(result.step.kernels_s.values())
-    kernels = sorted(result.step.kernels_s.items(), key=lambda item: -item[1])
-    shares = ", ".join(f"{KERNEL_LABELS[kind]} {value / total:.0%}" for kind, value in kernels if value)
     top = labelled([*_job(result), ("", ""), *_answers(result), *_advice(result, advice)])
-    return Group(
-        _heading(result), top, "", _breakdowns(result), "", labelled([("Kernels".ljust(10), shares), *_notes(result)])
-    )
+    bottom = labelled([("Kernels".ljust(10), kernel_shares(result.step)), *_notes(result)])
+    return Group(_heading(result), top, "", _breakdowns(result), "", bottom)
 
 
 def optimizer_screen(result: Result) -> RenderableType:

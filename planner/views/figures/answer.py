@@ -1,14 +1,14 @@
 """The answer first: the job in a line, the headline figures, and how they differ from a baseline's."""
 
 from collections.abc import Callable, Sequence
-from pathlib import PurePath
 
 from planner.sim.result import Result
 from planner.spec.files import flattened
 from planner.studies.advice import Advice
 from planner.views.figures.style import Card, Panel, Table
+from planner.views.phrases import gpus_and_system, interval, model_size, price
 from planner.views.run import OPTIMIZERS
-from planner.views.settings import degree_words, value_text
+from planner.views.settings import layout_words, value_text
 from planner.views.text import count, figure, plural, seconds
 
 # Each card's quantity, and whether more of it is better.
@@ -24,27 +24,14 @@ MEASURES: dict[str, tuple[Callable[[Result], float | None], bool]] = {
 
 
 def title(result: Result) -> str:
-    cluster = result.scenario.cluster
-    return f"{result.model.name} on {cluster.gpus:,} × {PurePath(cluster.system).name}"
-
-
-def layout_words(result: Result) -> str:
-    layout, training, mesh = result.scenario.layout, result.scenario.training, result.mesh
-    widths = f"{mesh.dense_shard:,}" + (f"/{mesh.expert_shard:,}" if result.model.routed_expert_params else "")
-    recompute = training.recompute if isinstance(training.recompute, str) else "+".join(training.recompute)
-    parts = [" ".join(degree_words(dict(layout), mesh.dp)), *[str(layout.schedule)] * (layout.pp > 1)]
-    return ", ".join(
-        [*parts, f"{layout.sharding} {widths} wide", f"micro-batch {training.micro_batch}", f"recompute {recompute}"]
-    )
+    return f"{result.model.name} on {gpus_and_system(result.scenario)}"
 
 
 def subtitle(result: Result) -> str:
-    model, training, cluster = result.model, result.scenario.training, result.cluster
-    size = f"{count(model.total_params)} parameters"
-    size += f", {count(model.active_params)} active" if model.routed_expert_params else ""
+    training, cluster = result.scenario.training, result.cluster
     batch = f"{training.global_batch:,} × {training.seq_len:,} tokens a step in {training.precision}"
     room = f"{plural(cluster.nodes, 'node')} in {plural(cluster.racks, 'rack')}"
-    return " · ".join([size, batch, room, layout_words(result)])
+    return " · ".join([model_size(result), batch, room, layout_words(result)])
 
 
 def percent_change(value: float, base: float) -> str:
@@ -54,11 +41,11 @@ def percent_change(value: float, base: float) -> str:
 def cards(result: Result, baseline: Result | None = None) -> list[Card]:
     memory, step, optimizer = result.memory, result.step, result.optimizer
     needs = f"needs {memory.needed_gib:,.1f} of {memory.capacity_gib:,.1f} GiB a GPU"
-    interval = f"80% interval {figure(step.time_low_s)} to {figure(step.time_high_s)} s"
+    spread = f"80% interval {interval(step)}"
     busy = f"{seconds(optimizer.communication_s)} communicating"
     made = [
         Card("memory", "Memory", "Fits" if result.fits else "Does not fit", needs, "good" if result.fits else "bad"),
-        Card("step", "Step time", seconds(step.time_s), interval + ("" if result.fits else ", if it had the memory")),
+        Card("step", "Step time", seconds(step.time_s), spread + ("" if result.fits else ", if it had the memory")),
         Card("speed", "Tokens/s/GPU", figure(step.tokens_per_s_per_gpu), f"{count(step.tokens)} tokens a step"),
         Card(
             "mfu",
@@ -76,11 +63,9 @@ def _whole_run(result: Result) -> list[Card]:
     run, scenario = result.run, result.scenario
     if not (run and scenario.training.tokens):
         return [Card("days", "Days and cost", "–", "set training.tokens to see them")]
-    assumed = "" if "usd_per_gpu_hour" in scenario.written["cluster"] else " (assumed)"
-    price = f"at ${scenario.system.usd_per_gpu_hour:.2f} a GPU-hour{assumed}"
     return [
         Card("days", "Days", figure(run.days), f"for {count(scenario.training.tokens)} tokens with no failures"),
-        Card("cost", "Cost", f"${count(run.cost_usd)}", price),
+        Card("cost", "Cost", f"${count(run.cost_usd)}", f"at {price(scenario)}"),
     ]
 
 

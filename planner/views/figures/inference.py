@@ -4,7 +4,6 @@ from itertools import accumulate
 
 from planner.studies.serving_result import PoolStep, Serving
 from planner.views import inference as words
-from planner.views.figures.step import row_bars
 from planner.views.figures.style import (
     ACCENT,
     ALARM,
@@ -22,6 +21,7 @@ from planner.views.figures.style import (
     chart,
     hover,
     note,
+    row_bars,
     rows_axis,
     rule,
 )

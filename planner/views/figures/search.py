@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 
 from planner.sim.result import Result
 from planner.studies.search import Search
-from planner.views.figures.answer import layout_words
 from planner.views.figures.style import (
     ACCENT,
     ALARM,
@@ -20,6 +19,8 @@ from planner.views.figures.style import (
     rule,
     tint,
 )
+from planner.views.phrases import interval
+from planner.views.settings import layout_words
 from planner.views.text import figure, plural, seconds
 
 Link = Callable[[Result], str]
@@ -63,7 +64,7 @@ def speed_against_memory(found: Search, link: Link | None = None, current: Resul
 
 def _row(result: Result) -> list[str]:
     step = result.step
-    times = seconds(step.time_s), f"{figure(step.time_low_s)} to {figure(step.time_high_s)} s"
+    times = seconds(step.time_s), interval(step)
     speed = figure(step.tokens_per_s_per_gpu), f"{step.mfu:.1%}"
     return [layout_words(result), *times, *speed, f"{result.memory.needed_gib:,.1f} GiB"]
 

@@ -6,6 +6,7 @@ from planner.views.figures import answer
 from planner.views.figures.compare import side_by_side
 from planner.views.figures.style import Panel, Table
 from planner.views.layouts import counts, targets
+from planner.views.settings import layout_words
 from planner.views.text import plural
 
 
@@ -20,7 +21,7 @@ def _cells(result: Result) -> dict[str, str]:
         "GPUs": f"{result.scenario.cluster.gpus:,} in {plural(result.cluster.nodes, 'node')}",
         "Memory": f"{result.memory.needed_gib:,.1f} of {result.memory.capacity_gib:,.1f} GiB",
         **cards,
-        "Layout": answer.layout_words(result),
+        "Layout": layout_words(result),
     }
 
 

@@ -14,22 +14,16 @@ from planner.views.figures.style import (
     Table,
     axis,
     chart,
-    hover,
     note,
+    row_bars,
     rows_axis,
     rule,
 )
-from planner.views.run import KERNEL_LABELS, TIME_LABELS
+from planner.views.run import TIME_LABELS, kernel_shares
 from planner.views.text import data, seconds
 
 LINKS = {"nvlink": "NVLink", "nic": "NIC", "spine": "spine"}
 HEIGHT = 290
-
-
-def row_bars(values: list[float], colours: list[str] | str, labels: list[str], **more: object) -> Spec:
-    text = {"text": labels, "textposition": "outside", "cliponaxis": False, "constraintext": "none"}
-    shape = {"type": "bar", "orientation": "h", "width": 0.56, "marker": {"color": colours}}
-    return {"x": values, "y": list(range(len(values))), **shape, **text, **hover(labels), **more}
 
 
 def _shadow(values: list[float], labels: list[str], **more: object) -> Spec:
@@ -49,10 +43,8 @@ def time(result: Result, baseline: Result | None = None) -> Panel:
     traces = [row_bars(values, [TIME[name] for name in names], labels)]
     traces += [_shadow(before, [f"baseline: {seconds(value)}" for value in before])] if baseline else []
     x = axis("time in one step (s)", range=[0, 1.4 * max(values + before)], fixedrange=True, showgrid=False)
-    kernels = sorted(step.kernels_s.items(), key=lambda item: -item[1])
-    shares = ", ".join(f"{KERNEL_LABELS[k]} {s / sum(step.kernels_s.values()):.0%}" for k, s in kernels if s)
     drawn = chart(traces, x, rows_axis([TIME_LABELS.get(name, name) for name in names]), HEIGHT, barmode="overlay")
-    return Panel("time", "Where the time goes", f"Kernels: {shares}.{_grey(baseline)}", drawn, wide=False)
+    return Panel("time", "Where the time goes", f"Kernels: {kernel_shares(step)}.{_grey(baseline)}", drawn, wide=False)
 
 
 def _stacked(result: Result) -> tuple[list[float], list[float]]:

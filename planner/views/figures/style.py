@@ -131,3 +131,9 @@ def cells(colours: Sequence[str]) -> Spec:
     scale = [[(i + edge) / len(colours), colour] for i, colour in enumerate(colours) for edge in (0, 1)]
     limits = {"zmin": -0.5, "zmax": len(colours) - 0.5}
     return {"type": "heatmap", "colorscale": scale, "showscale": False, "hoverongaps": False, **limits}
+
+
+def row_bars(values: list[float], colours: list[str] | str, labels: list[str], **more: object) -> Spec:
+    text = {"text": labels, "textposition": "outside", "cliponaxis": False, "constraintext": "none"}
+    shape = {"type": "bar", "orientation": "h", "width": 0.56, "marker": {"color": colours}}
+    return {"x": values, "y": list(range(len(values))), **shape, **text, **hover(labels), **more}
