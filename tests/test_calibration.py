@@ -1,6 +1,7 @@
 """A user's measurements: reading them, and fitting a profile to them."""
 
 import json
+import shlex
 import tomllib
 from pathlib import Path
 
@@ -87,6 +88,12 @@ def test_real_logs_are_read_whole(cli, data):
     errors = json.loads(cli("calibrate", *logs, "-o", "ours.toml", "--json")[1])["errors"]
     assert len(errors) == 8 and all(change["after"] < change["before"] + 0.005 for change in errors)
     assert sum(change["after"] for change in errors) < 0.6 * sum(change["before"] for change in errors)
+
+
+def test_the_line_that_uses_a_profile_can_be_pasted_into_a_shell(cli):
+    Path("n.log").write_text(log())
+    line = cli("calibrate", "n.log", "-o", "it's a.toml")[1].partition("Use it with:")[2]
+    assert shlex.split(line) == ["--set", "cluster.system=it's a.toml"]
 
 
 def test_a_profile_is_never_replaced_unasked(cli):

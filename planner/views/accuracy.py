@@ -1,5 +1,6 @@
 """Errors against measurements: a validation, and a calibration's before and after."""
 
+import shlex
 from collections.abc import Callable, Iterator
 
 from rich.console import Group, RenderableType
@@ -109,7 +110,9 @@ def calibration_screen(calibration: Calibration, path: str) -> RenderableType:
         if abs(new - old) > NOTABLE * old:
             moved.add_row(key, figure(old), figure(new))
     keys = {"system": "cluster.system", "stack": "stack.name"}
-    uses = " ".join(f"--set {key}={path}" for kind, key in keys.items() if kind in calibration.profile)
+    uses = " ".join(
+        f"--set {shlex.quote(f'{key}={path}')}" for kind, key in keys.items() if kind in calibration.profile
+    )
     slight = len(calibration.moved) - len(moved.rows)
     lines = [f"{plural(slight, 'more constant')} moved by under {NOTABLE:.0%}."] * bool(slight) + calibration.notes
     lines.append("The errors after are on the measurements that were fitted; check others with `planner validate`.")
