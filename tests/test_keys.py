@@ -1,6 +1,7 @@
 """Every key moves the result, and in the direction that it does in a real framework."""
 
 import json
+import re
 from functools import cache, reduce
 from itertools import product
 from typing import get_args
@@ -240,6 +241,8 @@ def test_every_constant_of_a_curve_moves_some_price():
     idle = {key for key, old in constants.items() if prices(with_curves(system, {key: 0.9 * old or 1})) == before}
     only_for_nvlink = {key for key in constants if key.startswith("network.") and key.endswith(".few_peers")}
     assert idle == only_for_nvlink | {"nvlink.send.hop_us", "network.send.hop_us"}
+    warned = run(DENSE, cluster__curves=with_curves(system, dict.fromkeys(idle, 0.5)).curves.model_dump()).warnings
+    assert set(re.findall(r"cluster\.curves\.([\w.]+)", " ".join(warned))) == idle
 
 
 def test_every_key_of_supports_bars_some_layout():

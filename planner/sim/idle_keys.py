@@ -17,7 +17,7 @@ Rules = Iterator[tuple[object, str, list[str]]]
 
 def warnings(job: Job) -> Iterator[str]:
     """They rest on values alone, never on what was written, so a resolved scenario gets the same ones."""
-    for rules in (_optimizer, _experts, _splits, _kernels, _sharding, _pipeline, _network):
+    for rules in (_optimizer, _experts, _splits, _kernels, _sharding, _pipeline, _network, _curves):
         for holds, circumstance, keys in rules(job):
             if holds and keys:
                 yield f"{', '.join(keys)}: no effect with {circumstance}."
@@ -107,6 +107,16 @@ def _network(job: Job) -> Rules:
     spine = ["cluster.oversubscription"] * (system.oversubscription > 1)
     yield gpus <= unit, f"a job inside one fabric unit of {unit:,} GPUs (cluster.domains_per_unit)", spine
     yield gpus <= system.gpus_per_domain, "one NVLink domain", _moved(job.scenario, "simulation", "slow_nics")
+
+
+def _curves(job: Job) -> Rules:
+    """All link curves have one shape, and two of its constants do not apply to every one."""
+    curves = job.scenario.system.curves
+    peers = [f"cluster.curves.network.{name}.few_peers" for name, curve in curves.network if curve.few_peers]
+    sends = {"nvlink": curves.nvlink.send, "network": curves.network.send}
+    hops = [f"cluster.curves.{link}.send.hop_us" for link, curve in sends.items() if curve.hop_us]
+    yield True, "a network curve, since it slows NVLink alone", peers
+    yield True, "a send, whose whole fixed time is latency_us", hops
 
 
 def _on_as_shipped(stack: Stack, switch: str) -> bool:
