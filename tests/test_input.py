@@ -14,6 +14,7 @@ from planner.sim.timeline import timeline
 from planner.spec import catalog, spellings
 from planner.spec.files import flattened, nested, read_table
 from planner.spec.loading import parse_settings, phases_of, read_scenario
+from planner.spec.serving import read_served
 from planner.studies import grid
 from planner.studies.gemm_table import read_gemms
 from planner.studies.journal import read_sweep
@@ -155,6 +156,17 @@ def test_a_framework_s_name_works_wherever_a_key_is_written(files, name):
         assert study.varied == (key,) and setting(read_scenario(study.cases[""]["a"]), key) == ours
     assert getattr(read_scenario(JOB | {"search": {name: [theirs]}}).search, axis) == (ours,)
     assert (read_scenario("a.toml").layout, read_scenario("a.toml").training) == (plain.layout, plain.training)
+
+
+def test_a_framework_s_name_under_inference_is_the_instance_s_and_never_the_layout_s():
+    theirs = {"tensor_parallel_size": 2, "expert-parallel-size": 4}
+    dotted = {f"inference.{name}": value for name, value in theirs.items()}
+    for read in (read_scenario(JOB | {"inference": theirs}), read_scenario(JOB, dotted)):
+        assert (read.inference.tp, read.inference.ep, read.layout.tp, read.layout.ep) == (2, 4, 1, 1)
+    for name in ("pipeline_parallel_size", "data_parallel_size", "enable_expert_parallel", "dp", "pp"):
+        assert "inference.tp and inference.ep alone" in refusal(read_scenario, JOB, {f"inference.{name}": 2})
+    assert "two spellings" in refusal(read_scenario, JOB | {"inference": theirs | {"tp": 2}})
+    assert read_served(JOB, dotted | {"num_layers": 4, "tensor_parallel_size": 2})[1] == ["layout.tp"]
 
 
 def test_the_names_in_an_export_mean_what_the_export_meant(cli):

@@ -7,6 +7,7 @@ from planner.spec.files import flattened, merged
 from planner.spec.loading import Source, read_keys, read_scenario
 from planner.spec.overlay import Written
 from planner.spec.scenario import Scenario
+from planner.spec.spellings import respelt_overrides
 
 STAND_INS = {"cluster": {"gpus": 1}, "training": {"seq_len": 1, "global_batch": 1}}
 
@@ -23,5 +24,5 @@ def read_served(source: Source, overrides: Mapping[str, Any] | None = None) -> t
     tree = read_keys(source, overrides)
     scenario = read_scenario(Written(merged(STAND_INS, tree), tree.origins))
     trains = "phase" in tree or "seq_len" in tree.get("training", {})
-    given = flattened(dict(overrides or {}) if trains else tree)
+    given = flattened(respelt_overrides(overrides or {}) if trains else tree)
     return scenario, [key for key in given if not bears_on_serving(key)]

@@ -77,22 +77,36 @@ _DIFFERENT = {
 DIFFERENT = {name: reason for names, reason in _DIFFERENT.items() for name in names.split()}
 
 TITAN_TABLE = "parallelism"
-_HOMES = {key.partition(".")[0] for key in _NAMES}
+_TABLES = {*(key.partition(".")[0] for key in _NAMES), "search", "inference", TITAN_TABLE}
+_NOT_SERVED = "an instance is split by inference.gpus, inference.tp and inference.ep alone, and its dp is gpus / tp"
 
 
 def our_key(table: str, name: str) -> str | None:
-    """What a framework's name stands for in a table. It may be in our key's own, at the top, or under `[search]`."""
+    """What a framework's name stands for in a table.
+
+    It may be in our key's own, at the top, or under `[search]`. Under `[inference]`, TP and EP are the instance's.
+    """
     key = SPELLINGS.get(name.replace("-", "_"), "")
     home, _, own = key.partition(".")
     if table == "search" and (home == "layout" or own in ("micro_batch", "recompute")):
         return f"search.{own}"
+    if table == "inference" and own in ("tp", "ep"):
+        return f"inference.{own}"
     return key if key and (table in ("", home) or (table, home) == (TITAN_TABLE, "layout")) else None
+
+
+def _why_refused(table: str, name: str) -> str | None:
+    """The reason, for a name that looks like one of our keys and is not."""
+    if table != "inference":
+        return DIFFERENT.get(name.replace("-", "_"))
+    is_degree = "parallel" in name or name in ("dp", "pp", "cp", "etp")
+    return _NOT_SERVED if is_degree and not our_key(table, name) else None
 
 
 def _entries(tree: Tree) -> Iterator[tuple[str, str, Any]]:
     """The table, name and value of each key that could be a framework's."""
     for key, value in tree.items():
-        if isinstance(value, dict) and key in (*_HOMES, "search", TITAN_TABLE):
+        if isinstance(value, dict) and key in _TABLES:
             yield from ((key, name, item) for name, item in value.items())
         else:
             yield "", key, value
@@ -113,7 +127,7 @@ def respelt(tree: Tree) -> tuple[Tree, dict[str, str]]:
     result, written = dict(tree), dict[str, str]()
     for table, name, value in _entries(tree):
         spelt = f"{table}.{name}" if table else name
-        if reason := DIFFERENT.get(name.replace("-", "_")):
+        if reason := _why_refused(table, name):
             raise refuse(spelt, value, reason)
         if not (key := our_key(table, name)):
             continue
