@@ -233,6 +233,29 @@ def test_no_key_of_an_address_or_an_upload_opens_a_file(private):
         assert opened == [], key
 
 
+def test_an_address_takes_names_as_people_write_them_even_beside_files_of_those_names(private):
+    names = {"model": "moonshotai/Kimi-K2.5", "cluster.system": "H100-SXM", "stack.name": "Megatron-LM"}
+    plain = {"model": "kimi-k2.5", "cluster.system": "h100", "stack.name": "megatron"}
+    for name in names.values():
+        Path(name).mkdir(parents=True)
+        Path(name, "config.json").write_text("{}")
+    private[1].clear()
+    tree = {"extends": "One Node"} | {
+        section: keys for item in names.items() for section, keys in nested(*item).items()
+    }
+    for query in ({"scenario": "One Node", **names}, {"upload.scenario": json.dumps(["x", tree])}):
+        assert State.parse(urlencode(query)).read({}) == read_scenario("one-node", plain)
+    programme = State("one-node", changes={"phase": f"[{inline(nested('model', names['model']))}]"}).read({})
+    assert programme.written["phase"][0]["model"] == "kimi-k2.5"
+    assert private[1] == []
+
+
+def test_a_table_of_changes_survives_the_address():
+    state = State("one-node").changed({"layout": {"ep": 4, "mesh": "shared"}})
+    layout = State.parse(state.query).read({}).layout
+    assert (layout.ep, layout.mesh) == (4, "shared")
+
+
 def inline(value):
     """A value as TOML on one line."""
     if isinstance(value, str):

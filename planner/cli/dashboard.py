@@ -29,8 +29,10 @@ def dashboard(
 
     first, offered = State(scenario).changed(overrides), {}
     try:
-        first.read({})
-    except planner.ScenarioError:  # it names files, which the page knows only as this one scenario
+        names_files = first.read({}).written != written  # a file may be called as a shipped model is
+    except planner.ScenarioError:
+        names_files = True
+    if names_files:  # which the page knows only as this one scenario
         name = PurePath(scenario).name + " (changed)" * is_shipped("scenario", PurePath(scenario).name)
         first, offered = State(name), {name: written}
     with listening(make_app(offered, first, planner.__version__), port) as server, suppress(KeyboardInterrupt):

@@ -12,7 +12,7 @@ from planner.spec.errors import ScenarioError, shown
 from planner.spec.loading import parse_settings
 from planner.spec.scenario import Scenario
 from planner.studies.choices import choices
-from planner.views.dashboard.state import NAMING, Offered, State, is_shipped, spelt
+from planner.views.dashboard.state import NAMING, Offered, State, is_shipped, plain_name, spelt
 from planner.views.text import count, plural
 
 GROUPS = {
@@ -95,10 +95,11 @@ def properties(state: State, offered: Offered) -> dict[str, dict[str, Any]]:
     """For each control, its value and its options. Those of the keys are left out if the scenario cannot be read."""
     upload = state.uploads.get("scenario")
     names = {name: name for name in (*offered, *catalog.names("scenario"))} | ({OWN: upload.name} if upload else {})
+    chosen = state.scenario if state.scenario in offered else plain_name("scenario", state.scenario) or state.scenario
     others = (f"{key}={text}" for key, text in state.changes.items() if key not in KEYS)
     made: dict[str, dict[str, Any]] = {
         SCENARIO: {
-            "value": OWN if upload else state.scenario,
+            "value": OWN if upload else chosen,
             "options": [{"value": value, "label": label} for value, label in names.items()],
         },
         OTHERS: {"value": shlex.join(others)},

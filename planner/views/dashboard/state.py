@@ -3,6 +3,8 @@
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl, quote, urlencode
 
@@ -16,7 +18,6 @@ from planner.spec.scenario import FORMAT, Scenario
 from planner.spec.values import canonical
 
 DEFAULT = "composer-2.5"
-KINDS: tuple[Kind, ...] = ("scenario", "model", "system", "stack")
 NAMING: dict[str, Kind] = {"extends": "scenario", "model": "model", **{".".join(k): v for k, v in REFERENCES.items()}}
 PROFILES: dict[Kind, tuple[str, str]] = {"system": ("cluster", "system"), "stack": ("stack", "name")}
 
@@ -29,29 +30,46 @@ class Upload(NamedTuple):
     table: Tree
 
 
+def plain_name(kind: Kind, value: object) -> str | None:
+    """The shipped name that a value means, if any. No file of the user's is looked at, whatever its name."""
+    if not isinstance(value, str):
+        return None
+    exact = (name for name in (value, str(canonical(value))) if name in catalog.shipped(kind))
+    return next(exact, None) or catalog.shipped_name(kind, value)
+
+
 def is_shipped(kind: Kind, value: object) -> bool:
-    return isinstance(value, str) and (value in catalog.shipped(kind) or canonical(value) in catalog.shipped(kind))
+    return plain_name(kind, value) is not None
 
 
-def check_no_paths(tree: Tree) -> Tree:
-    """Refuse any reference that is not a shipped name, in the same words whether or not such a file exists."""
+def shipped_only(tree: Tree) -> Tree:
+    """The tree with each reference as a plain shipped name, which the loader never takes for a path.
+
+    Any other reference is refused, in the same words whether or not such a file exists.
+    """
     for key, kind in NAMING.items():
         section, _, name = key.rpartition(".")
         table = tree.get(section) if section else tree
         value = table.get(name, "auto") if isinstance(table, dict) else "auto"
-        if not (value == "auto" or is_shipped(kind, value) or (key == "model" and isinstance(value, dict))):
+        if found := plain_name(kind, value):
+            tree = merged(tree, nested(key, found))
+        elif not (value == "auto" or (key == "model" and isinstance(value, dict))):
             hint = did_you_mean(str(value)[:80], catalog.names(kind))
             rule = f"not a shipped {kind}, and this page reads no paths. Use a shipped name, or upload the file"
             raise ScenarioError(f"{key} = {shown(value)}: {rule}.{hint}")
-    phases.each(tree.get("phase", "auto"), check_no_paths)
-    return tree
+    return tree | {"phase": phases.each(tree["phase"], shipped_only)} if "phase" in tree else tree
+
+
+def _shipped_only_at(key: str, value: object) -> Any:
+    """The same, for the value of one dotted key."""
+    return reduce(getitem, key.split("."), shipped_only(plain(nested(key, value))))
 
 
 def spelt(value: object) -> str:
     """A value as `--set` takes it."""
     if isinstance(value, str) and parse_settings([f"key={value or 0}"])["key"] == value:
         return value
-    return "auto" if value is None else json.dumps(value, default=str)
+    return "auto" if value is None else json.dumps(value, separators=(", ", " = "), default=str)  # a table as TOML
 
 
 @dataclass(frozen=True)
@@ -69,7 +87,7 @@ class State:
         keys = dict(parse_qsl(query.removeprefix("?"), keep_blank_values=True))
         if (version := keys.pop("format", str(FORMAT))) != str(FORMAT):
             raise refuse("format", version, f"this release reads addresses of format {FORMAT}")
-        uploads = {kind: _upload(keys.pop(f"upload.{kind}")) for kind in KINDS if f"upload.{kind}" in keys}
+        uploads = {kind: _upload(keys.pop(f"upload.{kind}")) for kind in catalog.FOLDERS if f"upload.{kind}" in keys}
         own = {name: keys.pop(name) for name in ("scenario", "view", "baseline") if name in keys}
         return cls(uploads=uploads, changes=keys, **own)
 
@@ -96,9 +114,8 @@ class State:
 
     def read(self, offered: Offered) -> Scenario:
         """The scenario, with each value valid alone. This is the only way from the browser to the loader."""
-        overrides = parse_settings(f"{key}={text}" for key, text in self.changes.items())
-        for key, value in overrides.items():
-            check_no_paths(plain(_nested(key, value)))
+        asked = parse_settings(f"{key}={text}" for key, text in self.changes.items())
+        overrides = {key: _shipped_only_at(key, value) for key, value in asked.items()}
         scenario = read_scenario(self._source(offered), overrides)
         tree = scenario.written
         for kind, (section, key) in PROFILES.items():
@@ -112,7 +129,7 @@ class State:
         named: Tree = {"model": self.uploads["model"].table} if "model" in self.uploads else {}
         for kind, (section, key) in PROFILES.items():
             named |= {section: {key: self.uploads[kind].table.get("base")}} if kind in self.uploads else {}
-        check_no_paths(named)
+        named = shipped_only(named)
         trusted = "scenario" not in self.uploads and self.scenario in offered
         if "scenario" in self.uploads:
             tree = self.uploads["scenario"].table
@@ -121,13 +138,7 @@ class State:
         else:
             raise refuse("scenario", self.scenario, "no such scenario", [*offered, *catalog.names("scenario")])
         tree = merged(tree | {"model": {}} if "model" in named else tree, named)
-        return tree if trusted else check_no_paths(tree)
-
-
-def _nested(key: str, value: object) -> Tree:
-    if key.count(".") > 32:
-        raise ScenarioError(f"{shown(key)}: nested too deeply.")
-    return nested(key, value)
+        return tree if trusted else shipped_only(tree)
 
 
 def _upload(text: str) -> Upload:

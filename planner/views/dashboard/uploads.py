@@ -10,7 +10,7 @@ from planner.spec import huggingface, profiles
 from planner.spec.catalog import Kind
 from planner.spec.errors import ScenarioError
 from planner.spec.files import Tree, flattened, read_table
-from planner.views.dashboard.state import NAMING, PROFILES, Offered, State, Upload, check_no_paths, is_shipped
+from planner.views.dashboard.state import NAMING, PROFILES, Offered, State, Upload, is_shipped, shipped_only
 
 MOST_CHARACTERS = 20_000  # of an address, which may then hold a baseline too
 
@@ -72,4 +72,4 @@ def _parts(name: str, table: Tree) -> dict[Kind, Tree]:
 def _model(name: str, table: Tree) -> Tree:
     stem = PurePosixPath(name).stem
     named = table | {"name": "uploaded model" if stem == "config" else stem}
-    return profiles.load_model(check_no_paths({"model": named})["model"]).model_dump(exclude_defaults=True)
+    return profiles.load_model(shipped_only({"model": named})["model"]).model_dump(exclude_defaults=True)
