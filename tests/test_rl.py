@@ -9,7 +9,8 @@ import planner
 from planner.mesh.rules import legal_job
 from planner.sim.rollouts import Loop, pace
 from planner.spec.loading import read_scenario
-from planner.studies.rl import Splitter, contexts, reinforce, teacher_s
+from planner.studies.episodes import contexts, teacher_s
+from planner.studies.rl import Splitter, reinforce
 
 STEADY = Loop(
     batch=64,

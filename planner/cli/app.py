@@ -66,6 +66,8 @@ def run(
     check_report(report, force)
     loaded = planner.load(*asked)
     result = planner.simulate(loaded)
+    if loaded.written["search"]:
+        say("note: [search] is for `planner search` and `planner size`. This step has the scenario's own layout.")
     if trace:
         write_text(trace, json.dumps(chrome_trace(timeline(loaded)), separators=(",", ":")))
         say(f"Wrote {trace}; open it at ui.perfetto.dev.")
