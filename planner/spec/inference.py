@@ -2,11 +2,10 @@
 
 from typing import Annotated, Literal
 
-from planner.spec.values import BINARY, FLAG, NAME, Table, real, whole
+from planner.spec.values import BINARY, NAME, Flag, Length, Table, real, whole
 
 MAX_INSTANCE_GPUS = 4096
 
-Length = Annotated[int, whole(1, 2**26, BINARY)]
 Gpus = Annotated[int, whole(1, MAX_INSTANCE_GPUS)]
 Weights = Annotated[Literal["bf16", "fp8", "fp8-block", "mxfp8", "nvfp4", "int4"], NAME]
 Rate = Annotated[float, real(1e-3, 1e9)]
@@ -29,7 +28,7 @@ class Inference(Table):
     """Cuts attention and dense layers. By default `gpus` for a dense model, and `gpus / ep` for an MoE."""
     ep: Gpus | None = None
     """Shares out the experts, with copies in any spare slots. By default `gpus`, or 1 if `tp = gpus`."""
-    ep_overlap: Annotated[bool, FLAG] | None = None
+    ep_overlap: Flag | None = None
     """Whether two half batches take turns to compute and to travel. By default whichever is quicker."""
     pools: Annotated[Literal["together", "separate"], NAME] = "together"
     """Whether prefill has instances of its own."""

@@ -16,7 +16,7 @@ def inside(name: str) -> Iterator[None]:
     try:
         yield
     except ScenarioError as error:
-        raise ScenarioError(f"phase {name}: {error}") from None
+        raise type(error)(f"phase {name}: {error}") from None
 
 
 def named(written: object) -> dict[str, Tree]:

@@ -198,7 +198,7 @@ def _resolved(deployment: Deployment) -> Tree:
 
 def _assumed(scenario: Scenario) -> list[str]:
     """What the scenario marks, and the profile's price unless the scenario gives one."""
-    price = ["cluster.usd_per_gpu_hour"] * ("usd_per_gpu_hour" not in scenario.written["cluster"])
+    price = ["cluster.usd_per_gpu_hour"] * scenario.price_is_assumed
     return list(dict.fromkeys([*filter(bears_on_serving, scenario.about.assumed), *price]))
 
 
