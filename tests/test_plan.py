@@ -1,4 +1,5 @@
 import json
+from pathlib import Path
 
 import pytest
 from jobs import DENSE, keys
@@ -196,3 +197,24 @@ def test_the_shipped_programme_marks_its_assumptions_and_its_what_ifs_change_onl
     )
     assert (more["rl"].rl.tasks / base["rl"].rl.tasks, plain["rl"].rl.feedback_share) == (25, 0)
     assert base["sft"].training == more["sft"].training == plain["sft"].training
+
+
+def test_a_what_if_that_changes_nothing_or_is_overridden_says_so(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "300")
+    Path("ours.json").write_text(json.dumps(BASE | {"phase": PHASES[1:]}))
+    Path("theirs.json").write_text(json.dumps(BASE | {"cluster": {"system": "b300", "gpus": 16}}))
+    out = cli("plan", "ours.json", "--system", "h100", "--versus", "training.tokens=1B", "--versus", "theirs.json")[1]
+    assert "With training.tokens=1B: training.tokens does not reach long" in out
+    assert "With theirs.json: The command line replaces its own cluster.system." in out
+    assert cli("plan", "ours.json", "--versus", "layout.tp=3")[2].startswith("error: --versus layout.tp=3: phase long")
+
+
+def test_other_commands_say_what_becomes_of_the_phases(cli):
+    phases = [{"name": "few", "cluster": {"gpus": 2}, "inference": {"gpus": 2}}]
+    pins = {"tp": 1, "pp": 1, "cp": 1, "dense_shard": 16, "budget": 2}
+    Path("job.json").write_text(json.dumps(BASE | {"layout": {}, "search": pins, "phase": phases}))
+    assert "phase few cannot take the winner's layout" in cli("search", "job.json", "-o", "best.toml")[2]
+    assert "without its phases" in cli("export", "job.json", "--to", "pytorch")[1]
+    served = planner.inference("job.json", {"phase": "few"})
+    assert served.gpus == 2 and "No effect" not in str(served.warnings)
+    assert planner.inference(planner.load("job.json", {"phase": "few"})).cost == served.cost

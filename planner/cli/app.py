@@ -1,6 +1,7 @@
 """The commands."""
 
 import json
+import os
 from importlib import resources
 from pathlib import Path
 from typing import Annotated
@@ -15,6 +16,7 @@ from planner.cli.report import ReportFile, check_report, write_report
 from planner.mesh.comparison import both_ways
 from planner.sim.timeline import timeline
 from planner.spec.catalog import FOLDERS
+from planner.spec.errors import ScenarioError
 from planner.spec.writing import check_writable, write_text
 from planner.studies.advice import advice_on
 from planner.views import catalog
@@ -45,6 +47,10 @@ def root(
     """
 
 
+def _is_file(source: object, path: Path) -> bool:
+    return isinstance(source, str) and os.path.realpath(source) == os.path.realpath(path)
+
+
 @app.command()
 @takes_scenario()
 def run(
@@ -65,6 +71,8 @@ def run(
     """
     check_report(report, force)
     loaded = planner.load(*asked)
+    if trace and (trace.suffix.lower() in (".toml", ".yaml", ".yml") or _is_file(asked.source, trace)):
+        raise ScenarioError(f"--trace {trace}: that is a scenario's name. Try trace.json.")
     result = planner.simulate(loaded)
     if loaded.written["search"]:
         say("note: [search] is for `planner search` and `planner size`. This step has the scenario's own layout.")
@@ -98,7 +106,7 @@ def mesh(
     tp: Annotated[int, typer.Option(help="Tensor-parallel degree.")] = 1,
     pp: Annotated[int, typer.Option(help="Pipeline stages.")] = 1,
     etp: Annotated[int, typer.Option(help="Tensor-parallel degree of the experts.")] = 1,
-    gpus: Annotated[int | None, typer.Option(help="Draw this many GPUs, not the smallest mesh.")] = None,
+    gpus: Annotated[str | None, typer.Option(metavar="N", help="Draw this many GPUs, not the smallest mesh.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the smallest mesh and its rank groups.

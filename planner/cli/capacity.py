@@ -9,6 +9,9 @@ import planner
 from planner.cli.flags import Asked, takes_scenario
 from planner.cli.options import AsJson, Force, answer, next_step, progress, say
 from planner.cli.report import ReportFile, check_report, write_report
+from planner.mesh.rules import legal_job
+from planner.spec.errors import ScenarioError
+from planner.spec.loading import phases_of, read_scenario
 from planner.spec.writing import check_writable, write_text
 from planner.views.layouts import search_screen, size_screen
 
@@ -26,7 +29,13 @@ def _save(path: Path | None, result: planner.Result | None) -> None:
     import tomli_w
 
     if path and result:
-        write_text(path, tomli_w.dumps(result.scenario.to_file()))
+        write_text(path, tomli_w.dumps(tree := result.scenario.to_file()))
+        for name, phase in phases_of(read_scenario(tree)).items() if "phase" in tree else ():
+            try:
+                _ = phase.rl or legal_job(phase)  # an RL phase trains on only a part of its GPUs
+            except ScenarioError as error:
+                say(f"warning: in {path}, phase {name} cannot take the winner's layout: {error}")
+                say(f"Search for its own with --set phase={name}, and write that into the phase.")
     if path:
         say(next_step(path) if result else f"There is no winner to write to {path}.")
 

@@ -1,7 +1,9 @@
 """The command that plans a whole programme."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from datetime import datetime
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -9,14 +11,26 @@ import planner
 from planner.cli.flags import Asked, takes_scenario
 from planner.cli.options import AsJson, Force, answer, progress
 from planner.cli.report import ReportFile, check_report, write_report
-from planner.spec.loading import parse_settings
+from planner.spec.errors import ScenarioError
+from planner.spec.files import flattened
+from planner.spec.loading import parse_settings, read_keys
+
+if TYPE_CHECKING:
+    from planner.studies.plan_result import Plan
 
 
-def _what_if(asked: Asked, change: str) -> Asked:
-    """Another scenario under the same settings, or the same scenario with one more."""
-    if "=" in change:
-        return Asked(asked.source, asked.overrides | parse_settings([change]))
-    return Asked(change, asked.overrides)
+def _what_if(asked: Asked, change: str, tell: Callable[[str], None]) -> "Plan":
+    """The same scenario with one more setting, or another scenario under the same settings."""
+    try:
+        if "=" in change:
+            return planner.plan(asked.source, asked.overrides | parse_settings([change]), progress=tell)
+        other, own = planner.plan(change, asked.overrides, progress=tell), flattened(read_keys(change))
+    except ScenarioError as error:
+        raise ScenarioError(f"--versus {change}: {error}") from None
+    now = flattened(other.scenario.written)
+    replaced = [key for key in own if own[key] != now.get(key) and not key.startswith(("about.", "phase"))]
+    warnings = [f"The command line replaces its own {', '.join(replaced)}."] * bool(replaced)
+    return replace(other, warnings=warnings + other.warnings)
 
 
 @takes_scenario()
@@ -42,7 +56,7 @@ def plan(
     check_report(report, force)
     with progress() as say:
         found = planner.plan(*asked, progress=say)
-        others = {change: planner.plan(*_what_if(asked, change), progress=say) for change in versus or ()}
+        others = {change: _what_if(asked, change, say) for change in versus or ()}
     tree, day = found.to_dict(), start.date() if start else None
     tree |= {"versus": {change: other.to_dict() for change, other in others.items()}} if others else {}
     tree |= {"end_p50": end_date(day, found.days_p50), "end_p90": end_date(day, found.days_p90)} if day else {}

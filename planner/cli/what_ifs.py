@@ -14,7 +14,7 @@ from planner.cli.report import ReportFile, check_report, write_report
 from planner.spec.errors import ScenarioError
 from planner.spec.loading import parse_settings
 from planner.spec.writing import check_writable, write_text
-from planner.studies.grid import parse_over
+from planner.studies.grid import Axes, parse_over, split_thousands
 from planner.studies.journal import PATTERN, Journal, read_sweep
 from planner.studies.sweep import Plan
 from planner.studies.sweep_result import Sweep
@@ -24,6 +24,13 @@ from planner.views.text import console, plural
 Over = Annotated[list[str] | None, typer.Option(metavar="KEY=A,B,C", help="A key and its values. Repeatable.")]
 Search = Annotated[bool, typer.Option("--search", help="Give each its own best layout.")]
 LONG = 40  # rows: a longer table is not also printed when it goes to a file
+
+
+def _axes(over: list[str] | None) -> Axes:
+    axes = parse_over(over or ())
+    for warning in split_thousands(over or ()):
+        say(f"warning: {warning}")
+    return axes
 
 
 def sweep(
@@ -58,7 +65,7 @@ def sweep(
         _deliver(stored, output, report, as_json)
         return
     with progress():
-        plan = Plan.of(scenario, parse_over(over or ()), parse_settings(settings or ()), search)
+        plan = Plan.of(scenario, _axes(over), parse_settings(settings or ()), search)
     logging.getLogger("distributed.client").disabled = True  # it logs a traceback for what is reported here in a line
     journal = Journal(output.parent if output else _cache(), plan.digest())
     _greet(journal, len(plan.scenarios), beside_output=bool(output))
@@ -126,7 +133,7 @@ def compare(
     from planner.studies.compare import compare as run_comparison
     from planner.views.compare import compare_screen
 
-    axes, overrides = parse_over(over or ()), parse_settings(settings or ())
+    axes, overrides = _axes(over), parse_settings(settings or ())
     check_report(report, force)
     with progress_bar("Comparing") as advance:
         found = run_comparison(scenarios, axes, overrides, search=search, size=size, progress=advance)

@@ -110,7 +110,7 @@ def _unique(pairs: list[tuple[Any, Any]]) -> Tree:
     table: Tree = {}
     for key, value in pairs:
         if key in table:
-            raise ScenarioError(f"the key {key} appears twice.")
+            raise ScenarioError(f"the key {key} appears twice, in the table whose first key is {pairs[0][0]}.")
         table[key] = value
     return table
 

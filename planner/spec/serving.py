@@ -13,7 +13,7 @@ STAND_INS = {"cluster": {"gpus": 1}, "training": {"seq_len": 1, "global_batch": 
 
 
 def bears_on_serving(key: str) -> bool:
-    return key.partition(".")[0] in ("model", "cluster", "inference", "about") and key != "cluster.gpus"
+    return key.partition(".")[0] in ("model", "cluster", "inference", "about", "phase") and key != "cluster.gpus"
 
 
 def read_served(source: Source, overrides: Mapping[str, Any] | None = None) -> tuple[Scenario, list[str]]:

@@ -38,6 +38,14 @@ def parse_over(words: Iterable[str]) -> Axes:
     return over
 
 
+def split_thousands(words: Iterable[str]) -> Iterator[str]:
+    """Warnings of neighbouring values that read as one length or count, as 32,768 does and 64,128 does not."""
+    for word in words:
+        for whole in re.findall(r"(?<![\w.\"'])(?=(\d{1,3},\d{3})(?![\w.\"']))", word):
+            if (number := int(whole.replace(",", ""))) % 4096 == 0:
+                yield f"--over reads {whole} as two values. For one, write {number}."
+
+
 def _split(text: str) -> Iterator[str]:
     value, depth = "", 0
     for piece in _PIECE.findall(text):

@@ -21,9 +21,9 @@ MILLION, HOUR_S = 1e6, 3600
 CURVE_POINTS = 8
 
 
-def inference(source: Source, overrides: Mapping[str, Any] | None = None) -> Serving:
+def inference(source: Source | Scenario, overrides: Mapping[str, Any] | None = None) -> Serving:
     """Serve a scenario's model. `source` and `overrides` are as for `load`, but `[training]` may be left out."""
-    scenario, idle = read_served(source, overrides)
+    scenario, idle = read_served(source.written if isinstance(source, Scenario) else source, overrides)
     serving = serve(scenario)
     if not idle:
         return serving

@@ -215,6 +215,8 @@ def _without_effect(scenario: Scenario, terms: Terms) -> Iterator[str]:
             ["checkpoints.storage_gb_per_s"],
         ),
     ]
+    if scenario.written["search"]:
+        yield "[search]: no effect on a plan, which keeps the scenario's own layout."
     written = flattened(scenario.written)
     for applies, reason, keys in idle:
         if applies and (given := [key for key in keys if key in written]):

@@ -7,7 +7,7 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
-from planner.sim import idle_keys
+from planner.sim import idle_keys, remarks
 from planner.sim.result import Result
 from planner.spec.errors import shown
 from planner.spec.files import plain
@@ -114,7 +114,7 @@ def _table(results: dict[str, Result]) -> list[str]:
 
 def _notes(made: Launch) -> list[str]:
     """Keys that do nothing in this plan, or that no launch could set."""
-    notes = list(idle_keys.warnings(made.job))
+    notes = [*idle_keys.warnings(made.job), *remarks.for_other_commands(made.original.scenario)]
     if made.job.scenario.simulation.unfolded:
         notes.append("The [simulation] table describes your cluster's faults.")
     return notes

@@ -159,9 +159,15 @@ def rl_rows(rl: RlPhase) -> Rows:
     ]
 
 
-def notes(plan: Plan) -> Rows:
+def _warnings(plan: Plan) -> list[str]:
+    return [*plan.warnings, *_by_phase(plan, (phase.warnings for phase in plan.phases))]
+
+
+def notes(plan: Plan, others: Mapping[str, Plan]) -> Rows:
+    """Of a what-if's warnings, only those that the plan does not have too."""
     keys = list(dict.fromkeys(key for phase in plan.phases for key in phase.assumed))
-    warnings = [*plan.warnings, *_by_phase(plan, (phase.warnings for phase in plan.phases))]
+    own = _warnings(plan)
+    warnings = own + [f"With {name}: {w}" for name, other in others.items() for w in _warnings(other) if w not in own]
     return [("* Assumed", ", ".join(key_names(keys)))] * bool(keys) + [("Warning", warning) for warning in warnings]
 
 
@@ -181,6 +187,6 @@ def plan_screen(plan: Plan, others: Mapping[str, Plan], start: date | None) -> R
             best = "as given" if phase.scenario.rl and phase.scenario.rl.rollout_gpus else "that finishes soonest"
             parts += ["", Text(f"{phase.name}: the split {best}", style="bold"), labelled(rl_rows(phase.rl))]
     parts += ["", _table(VERSUS_HEADERS, versus_rows(plan, others))] if others else []
-    small = [(label, Text(text, style="yellow" * (label == "Warning"))) for label, text in notes(plan)]
+    small = [(label, Text(text, style="yellow" * (label == "Warning"))) for label, text in notes(plan, others)]
     parts += ["", labelled(small)] if small else []
     return Group(*parts)

@@ -150,7 +150,7 @@ def inference(serving: Serving) -> Report:
 def plan(found: Plan, others: Mapping[str, Plan] | None = None, start: date | None = None) -> Report:
     small = [(label, text.replace("\n", "; ")) for label, text in plan_words.answers(found, start)]
     words, cards = found.scenario.about.description, plans.cards(found, start)
-    top = Headline(plan_words.title(found), words, cards, "", small + plan_words.notes(found))
+    top = Headline(plan_words.title(found), words, cards, "", small + plan_words.notes(found, others or {}))
     scenario = _scenario(found.to_dict()["scenario"], "The scenario", command="plan")
     return Report("plan", top, {"Programme": plans.panels(found, others or {}), "Scenario": [scenario]})
 
