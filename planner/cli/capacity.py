@@ -32,7 +32,8 @@ def _save(path: Path | None, result: planner.Result | None) -> None:
         write_text(path, tomli_w.dumps(tree := result.scenario.to_file()))
         for name, phase in phases_of(read_scenario(tree)).items() if "phase" in tree else ():
             try:
-                _ = phase.rl or legal_job(phase)  # an RL phase trains on only a part of its GPUs
+                if not phase.rl:  # an RL phase trains on only a part of its GPUs
+                    legal_job(phase)
             except ScenarioError as error:
                 say(f"warning: in {path}, phase {name} cannot take the winner's layout: {error}")
                 say(f"Search for its own with --set phase={name}, and write that into the phase.")

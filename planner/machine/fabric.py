@@ -89,10 +89,5 @@ _fabric = lru_cache(maxsize=64)(Fabric)
 def fabric_of(system: System, gpus: int) -> Fabric:
     """The fabric of a job. Its graph is built once for all the jobs that have the same one."""
     domain = system.gpus_per_domain
-    sizes = (
-        min(system.gpus_per_node, domain),
-        domain,
-        domain * system.domains_per_rack,
-        domain * system.domains_per_unit,
-    )
+    sizes = system.node_gpus, domain, domain * system.domains_per_rack, system.unit_gpus
     return _fabric(gpus, *sizes, system.nvlink_gb_per_s, system.nic_gbps / 8, system.oversubscription)

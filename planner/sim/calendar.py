@@ -124,7 +124,7 @@ class Calendar:
         )
 
     def _life_s(self, replicas: int) -> float:
-        return self.rng.expovariate(1) * self.terms.replica_mtbf_s / replicas if replicas else math.inf
+        return self.rng.expovariate(1) * self.terms.replica_mtbf_s / replicas
 
     def _catch_up(self) -> bool:
         """Account for the time since the last change of state. False once the run is over."""

@@ -103,7 +103,7 @@ def _pipeline(job: Job) -> Rules:
 
 def _network(job: Job) -> Rules:
     system, gpus = job.scenario.system, job.mesh.gpus
-    unit = system.gpus_per_domain * system.domains_per_unit
+    unit = system.unit_gpus
     spine = ["cluster.oversubscription"] * (system.oversubscription > 1)
     yield gpus <= unit, f"a job inside one fabric unit of {unit:,} GPUs (cluster.domains_per_unit)", spine
     yield gpus <= system.gpus_per_domain, "one NVLink domain", _moved(job.scenario, "simulation", "slow_nics")

@@ -27,7 +27,7 @@ def traits(scenario: Scenario) -> Iterator[str]:
     yield f"{'an MoE' if scenario.model.experts else 'a dense'} model on {system}"
     yield f"the stack {stack.like or 'of this profile'}"
     yield training.precision
-    unit = scenario.system.gpus_per_domain * scenario.system.domains_per_unit
+    unit = scenario.system.unit_gpus
     optional = {
         f"the {layout.schedule} schedule": layout.pp > 1,
         "sparse attention": scenario.model.index_heads,

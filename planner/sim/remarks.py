@@ -64,7 +64,7 @@ def warnings(job: Job, memory: Memory) -> Iterator[str]:
             )
     if 0 < model.context_len < training.seq_len:
         yield f"training.seq_len = {training.seq_len} is longer than the model's context of {model.context_len}."
-    if training.tokens and training.tokens < (step := training.global_batch * training.seq_len):
+    if training.tokens and training.tokens < (step := training.step_tokens):
         yield f"training.tokens is less than one step of {step:,}. training.global_batch counts sequences."
     if model.heads % model.key_heads:
         yield f"model.kv_heads = {model.key_heads} does not divide model.heads = {model.heads}, as GQA kernels need."

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from planner.machine.fabric import fabric_of
 from planner.mesh.rules import legal_job
 from planner.sim import interval, remarks
 from planner.sim.engine import Tally
@@ -43,12 +44,11 @@ def summarise(simulation: Simulation) -> Result:
     optimizer, memory = optimizer_step(simulation), peak_memory(simulation)
     step = _step(simulation, optimizer)
     shards = (size("dense_shard"), size("dense_replicas"), size("expert_shard"), size("expert_replicas"))
-    last = simulation.costs.fabric.place(job.mesh.gpus - 1)
     return Result(
         scenario=scenario,
         model=ModelSize(scenario.model.name, counts.total, counts.routed_experts, counts.active),
         mesh=MeshSize(job.mesh.min_gpus, size("dp"), *shards, job.microbatches),
-        cluster=Footprint(last.node + 1, last.rack + 1, (last.node + 1) * scenario.system.node_kw),
+        cluster=footprint(scenario),
         fits=memory.peak_gib <= memory.capacity_gib,
         memory=memory,
         step=step,
@@ -57,6 +57,12 @@ def summarise(simulation: Simulation) -> Result:
         bottleneck=remarks.bottleneck(memory, step),
         warnings=[*remarks.warnings(job, memory), *interval.warnings(scenario)],
     )
+
+
+def footprint(scenario: Scenario) -> Footprint:
+    system, gpus = scenario.system, scenario.cluster.gpus
+    last = fabric_of(system, gpus).place(gpus - 1)
+    return Footprint(last.node + 1, last.rack + 1, (last.node + 1) * system.node_kw)
 
 
 def effort(result: Result) -> int:

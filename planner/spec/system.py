@@ -155,6 +155,16 @@ class System(Table):
     curves: Curves
     """What kernels and collectives achieve."""
 
+    @property
+    def node_gpus(self) -> int:
+        """Those of a node that a job uses."""
+        return min(self.gpus_per_node, self.gpus_per_domain)
+
+    @property
+    def unit_gpus(self) -> int:
+        """Those that a job uses under one set of leaves."""
+        return self.gpus_per_domain * self.domains_per_unit
+
     def peak_flops(self, dtype: str) -> float:
         """Dense FLOP/s in a training precision."""
         tflops = {"bf16": self.bf16_tflops, "fp16": self.bf16_tflops, "nvfp4": self.fp4_tflops}

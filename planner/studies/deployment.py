@@ -7,13 +7,13 @@ from planner.machine.collectives import between, transfer
 from planner.machine.fabric import fabric_of
 from planner.mesh.instance import Instance, instance_of, instances
 from planner.mesh.shards import ceil_div
+from planner.sim.memory import GIB
 from planner.sim.serving import Constants, Server
 from planner.spec.errors import refuse
 from planner.spec.scenario import Scenario
 from planner.workload import kv_cache
 from planner.workload.serving import WEIGHT_ONLY, Precisions
 
-GIB = 2**30
 MOST_FOR_WEIGHTS = 2 / 3  # of the usable memory, in an instance that is chosen: with less cache, batches are too small
 
 

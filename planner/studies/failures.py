@@ -25,6 +25,7 @@ NEGLIGIBLE = 1e-13  # failures a second
 PER_THOUSAND_GPU_DAYS = 3.8 / 8  # Llama 3's stops (arXiv 2407.21783)
 LONGEST_INTERVAL_S = DAY_S  # replicas can also be lost together, which is not simulated
 STORAGE_GB_PER_S = 1.0, 4.0, 2000.0  # assumed: for each node, at least, and at most
+CURVE_GPUS, CURVE_POINTS = 2**20, 7  # of goodput against size
 LEVELS = (np.arange(1001) + 0.5) / 1001
 
 
@@ -45,19 +46,15 @@ class Exposure:
         return cls(job.scenario, job.mesh.gpus, replica_gpus(job), checkpoint_bytes(job), step_s, work_s, slack)
 
     @property
-    def node_gpus(self) -> int:
-        return min(self.scenario.system.gpus_per_node, self.scenario.system.gpus_per_domain)
-
-    @property
     def nodes(self) -> int:
-        return ceil_div(self.gpus, self.node_gpus)
+        return ceil_div(self.gpus, self.scenario.system.node_gpus)
 
     @property
     def replicas(self) -> int:
         """Those that fail one at a time: replicas that share a node go down together."""
         if self.scenario.failures.recovery == "restart":
             return 1
-        together = math.lcm(self.replica_gpus, self.node_gpus)
+        together = math.lcm(self.replica_gpus, self.scenario.system.node_gpus)
         return max(1, self.gpus // together)
 
     @property
@@ -68,8 +65,8 @@ class Exposure:
 
     def terms(self) -> Terms:
         failures, saving = self.scenario.failures, self.scenario.checkpoints
-        given = failures.per_thousand_node_days
-        rate = (PER_THOUSAND_GPU_DAYS * self.node_gpus if given is None else given) / 1000 / DAY_S * self.nodes
+        given, usual = failures.per_thousand_node_days, PER_THOUSAND_GPU_DAYS * self.scenario.system.node_gpus
+        rate = (usual if given is None else given) / 1000 / DAY_S * self.nodes
         storage_s, shard = self.state_bytes / self.storage_gb_per_s / 1e9, self.state_bytes / self.replica_gpus
         blocking, copy_s = saving.mode == "blocking", shard / saving.copy_gb_per_s / 1e9
         stall_s = copy_s + storage_s * blocking if saving.save_s is None else saving.save_s
@@ -177,11 +174,11 @@ def _rates(runs: list[Outcome]) -> tuple[dict[str, float], float]:
     return shares, sum(run.stops for run in runs) / seconds
 
 
-def goodput_by_size(exposure: Exposure, most_gpus: int = 2**20, points: int = 7) -> dict[str, dict[int, float]]:
+def goodput_by_size(exposure: Exposure) -> dict[str, dict[int, float]]:
     """For each way to recover, the goodput of the job with fewer or more replicas at the same step time."""
     scenario, own = exposure.scenario, exposure.gpus // exposure.replica_gpus
-    least = ceil_div(exposure.node_gpus, exposure.replica_gpus)
-    counts = {round(count) for count in np.geomspace(least, max(most_gpus / exposure.replica_gpus, own), points)}
+    least = ceil_div(scenario.system.node_gpus, exposure.replica_gpus)
+    counts = {round(count) for count in np.geomspace(least, max(CURVE_GPUS / exposure.replica_gpus, own), CURVE_POINTS)}
     sizes = [count * exposure.replica_gpus for count in sorted({own, *(n for n in counts if abs(n / own - 1) > 0.3)})]
     curves: dict[str, dict[int, float]] = {}
     for recovery in ("restart", "replica"):

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from planner.sim.memory import GIB
 from planner.sim.serving import FITTED_FILE, StepTime, shipped_constants
 from planner.spec.errors import refuse
 from planner.spec.files import Tree
@@ -13,7 +14,7 @@ from planner.spec.loading import Source
 from planner.spec.profiles import shipped_table
 from planner.spec.scenario import FORMAT, Scenario
 from planner.spec.serving import bears_on_serving, read_served
-from planner.studies.deployment import GIB, Deployment, Pool
+from planner.studies.deployment import Deployment, Pool
 from planner.studies.serving_result import Cost, KvCache, Point, PoolStep, Serving
 from planner.workload import kv_cache
 
@@ -37,9 +38,9 @@ def serve(scenario: Scenario) -> Serving:
     _check_prices(scenario)
     batch, prefill_rate, decode_rate = _operating(deployment, 1.0)
     error = 1 + shipped_table(FITTED_FILE)["error"]["p80"]
-    slow_s, fast_s = (_request_s(asked, *_operating(deployment, speed)[1:]) for speed in (1 / error, error))
+    slow_s, fast_s = (sum(_sides_s(asked, *_operating(deployment, speed)[1:])) for speed in (1 / error, error))
     point = _point(deployment, batch, prefill_rate, decode_rate)
-    prefill_s, decode_s = asked.computed_len / prefill_rate, asked.output_len / decode_rate
+    prefill_s, decode_s = _sides_s(asked, prefill_rate, decode_rate)
     first, second = deployment.prefill, deployment.decode
     chunk = first.server.prefill_batch(asked.prefill_chunk)
     prefill = _pool_step(first, batch if deployment.together else 1, first.server.step(chunk))
@@ -93,14 +94,15 @@ def _usd(scenario: Scenario, gpu_s: float) -> float:
 
 def _point(deployment: Deployment, batch: int, prefill_rate: float, decode_rate: float) -> Point:
     """Where one pool does both, decoding stops for as long as the prompts take."""
-    asked = deployment.asked
+    prefill_s, decode_s = _sides_s(deployment.asked, prefill_rate, decode_rate)
     alone = decode_rate * deployment.decode.instance.gpus / batch
-    stopped = deployment.together * (asked.computed_len / prefill_rate) / (asked.output_len / decode_rate)
+    stopped = deployment.together * prefill_s / decode_s
     return Point(batch, decode_rate, alone, alone / (1 + stopped), _usd(deployment.scenario, MILLION / decode_rate))
 
 
-def _request_s(asked: Inference, prefill_rate: float, decode_rate: float) -> float:
-    return asked.computed_len / prefill_rate + asked.output_len / decode_rate
+def _sides_s(asked: Inference, prefill_rate: float, decode_rate: float) -> tuple[float, float]:
+    """The GPU-seconds of one request, in prefill and in decode."""
+    return asked.computed_len / prefill_rate, asked.output_len / decode_rate
 
 
 def _operating(deployment: Deployment, speed: float) -> tuple[int, float, float]:
@@ -169,11 +171,11 @@ def _cost(scenario: Scenario, prefill_s: float, decode_s: float, ends_s: tuple[f
     own = (scenario.system.usd_per_gpu_hour, *sides, request)
     fresh, cached, output = (getattr(asked, f"list_usd_per_million_{side}") for side in ("input", "cached", "output"))
     if fresh is None:
-        return Cost(*own, *[None] * 7)
+        return Cost(*own)
     blended = fresh if cached is None else fresh + (cached - fresh) * asked.prefix_cache_hits
     listed = (blended * asked.input_len + output * asked.output_len) / MILLION
     if not listed:
-        return Cost(*own, blended, output, listed, *[None] * 4)
+        return Cost(*own, blended, output, listed)
     low, high = (1 - _usd(scenario, gpu_s) / listed for gpu_s in ends_s)
     return Cost(*own, blended, output, listed, 1 - request / listed, low, high, asked.utilisation * request / listed)
 

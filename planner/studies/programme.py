@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from planner.machine.fabric import fabric_of
 from planner.mesh.rules import legal_job
 from planner.sim import remarks
 from planner.sim.calendar import Terms
-from planner.sim.summary import DAY_S, simulate
+from planner.sim.summary import DAY_S, footprint, simulate
 from planner.spec import phases
 from planner.spec.errors import ScenarioError
 from planner.spec.files import flattened
@@ -56,7 +55,7 @@ def _phase(name: str, scenario: Scenario, number: int) -> tuple[Phase, Days | No
         raise ScenarioError("training.tokens is required for a plan, as in --tokens 1T, or else an [rl] table.")
     rl = reinforce(scenario, scenario.rl) if scenario.rl else None
     result = rl.trainer if rl else simulate(scenario)
-    steps = rl.steps if rl else result.run.steps if result.run else 0
+    steps = rl.steps if rl else scenario.training.steps or 0
     step_s = rl.chosen.step_s if rl else result.step.time_s
     work_s, slack = (rl.work_s, step_s / rl.chosen.trainer_s) if rl else (steps * step_s, 1.0)
     exposure = Exposure.of(legal_job(result.scenario), step_s, work_s, slack)
@@ -64,8 +63,7 @@ def _phase(name: str, scenario: Scenario, number: int) -> tuple[Phase, Days | No
     runs = spread(terms, work_s, failures.trials, failures.seed + number)
     days = None if runs.seconds is None else runs.seconds / DAY_S
     gpus, system = scenario.cluster.gpus, scenario.system
-    last = fabric_of(system, gpus).place(gpus - 1)
-    power_kw, paid_gpus = (last.node + 1) * system.node_kw, gpus + terms.spares * exposure.node_gpus
+    room, paid_gpus = footprint(scenario), gpus + terms.spares * system.node_gpus
     p10, p50, p90 = _percentiles(days)
     low_s, high_s = (rl.step_low_s, rl.step_high_s) if rl else (result.step.time_low_s, result.step.time_high_s)
     usd_per_day, silent = 24 * paid_gpus * system.usd_per_gpu_hour, set(remarks.for_other_commands(scenario))
@@ -86,11 +84,11 @@ def _phase(name: str, scenario: Scenario, number: int) -> tuple[Phase, Days | No
         cost_low_usd=_times(p50, usd_per_day * low_s / step_s),
         cost_high_usd=_times(p50, usd_per_day * high_s / step_s),
         cost_p90_usd=_times(p90, usd_per_day),
-        energy_mwh=_times(p50, 24 * power_kw / 1000),
-        peak_power_kw=power_kw,
+        energy_mwh=_times(p50, 24 * room.power_kw / 1000),
+        peak_power_kw=room.power_kw,
         gpus=gpus,
-        nodes=last.node + 1,
-        racks=last.rack + 1,
+        nodes=room.nodes,
+        racks=room.racks,
         spare_nodes=terms.spares,
         steps=steps,
         step_s=step_s,

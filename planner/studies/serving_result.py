@@ -43,13 +43,13 @@ class Cost:
     usd_per_million_input: float
     usd_per_million_output: float
     usd_per_request: float
-    list_usd_per_million_input: float | None
-    list_usd_per_million_output: float | None
-    list_usd_per_request: float | None
-    margin: float | None
-    margin_low: float | None
-    margin_high: float | None
-    break_even_utilisation: float | None
+    list_usd_per_million_input: float | None = None
+    list_usd_per_million_output: float | None = None
+    list_usd_per_request: float | None = None
+    margin: float | None = None
+    margin_low: float | None = None
+    margin_high: float | None = None
+    break_even_utilisation: float | None = None
 
 
 @dataclass(frozen=True)

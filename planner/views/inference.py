@@ -10,7 +10,7 @@ from rich.text import Text
 from planner.studies.serving_result import PoolStep, Serving
 from planner.views.run import KERNEL_LABELS, TIME_LABELS
 from planner.views.settings import key_names
-from planner.views.text import bar, columns, data, figure, labelled, plural, seconds
+from planner.views.text import bar, columns, data, figure, labelled, plural, seconds, small_print
 
 STEP_LABELS = KERNEL_LABELS | TIME_LABELS
 MEMORY_LABELS = {"weights": "weights", "kv_cache": "KV cache", "activations": "activations", "reserve": "reserve"}
@@ -158,5 +158,5 @@ def inference_screen(serving: Serving) -> RenderableType:
         ("KV cache", cache_words(serving)),
     ]
     top = labelled([*asked, ("", ""), *_speeds(serving), *_costs(serving)])
-    small = labelled((label, Text(text, style="yellow" * (label == "Warning"))) for label, text in notes(serving))
+    small = small_print(notes(serving))
     return Group(Text(title(serving), style="bold"), top, "", _breakdowns(serving), "", _batches(serving), "", small)

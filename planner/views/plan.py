@@ -9,7 +9,7 @@ from rich.text import Text
 from planner.studies.plan_result import Phase, Plan, Totals
 from planner.studies.rl import RlPhase
 from planner.views.settings import key_names
-from planner.views.text import columns, count, data, figure, labelled, plural, scaled, seconds
+from planner.views.text import columns, count, data, figure, labelled, plural, scaled, seconds, small_print
 
 Rows = list[tuple[str, str]]
 PHASE_HEADERS = ("Phase", ">GPUs", ">Tokens", ">Steps", ">Step", ">Days", ">p90", ">Goodput", ">GPU-hours", ">Cost")
@@ -39,13 +39,9 @@ def power(kw: float) -> str:
 
 
 def duration(value_s: float) -> str:
-    return (
-        seconds(value_s)
-        if value_s < 600
-        else f"{figure(value_s / 60)} min"
-        if value_s < 7200
-        else f"{figure(value_s / 3600)} h"
-    )
+    if value_s < 600:
+        return seconds(value_s)
+    return f"{figure(value_s / 60)} min" if value_s < 7200 else f"{figure(value_s / 3600)} h"
 
 
 def end_date(start: date, value: float | None) -> str | None:
@@ -187,6 +183,5 @@ def plan_screen(plan: Plan, others: Mapping[str, Plan], start: date | None) -> R
             best = "as given" if phase.scenario.rl and phase.scenario.rl.rollout_gpus else "that finishes soonest"
             parts += ["", Text(f"{phase.name}: the split {best}", style="bold"), labelled(rl_rows(phase.rl))]
     parts += ["", _table(VERSUS_HEADERS, versus_rows(plan, others))] if others else []
-    small = [(label, Text(text, style="yellow" * (label == "Warning"))) for label, text in notes(plan, others)]
-    parts += ["", labelled(small)] if small else []
+    parts += ["", small_print(small)] if (small := notes(plan, others)) else []
     return Group(*parts)

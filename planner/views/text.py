@@ -78,6 +78,10 @@ def labelled(rows: Iterable[tuple[str, str | Text]]) -> Table:
     return grid
 
 
+def small_print(notes: Iterable[tuple[str, str]]) -> Table:
+    return labelled((label, Text(text, style="yellow" * (label == "Warning"))) for label, text in notes)
+
+
 def columns(*headers: str) -> Table:
     """A table without rules. A header that starts with ">" marks a column of numbers."""
     table = Table(box=None, pad_edge=False, padding=(0, 1), header_style="bold")
