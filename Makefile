@@ -50,7 +50,7 @@ package: $(VENV)/.test
 downloads: $(ORACLE)/.torch $(FRAMEWORKS)/.ready
 
 refit: $(VENV)/.run
-	$(VENV)/bin/python -m planner.studies.refit
+	$(VENV)/bin/python -m planner.studies.accuracy.refit
 
 bench: $(VENV)/.run $(RIVAL)/.ready
 	$(VENV)/bin/python benchmarks/speed.py

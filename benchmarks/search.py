@@ -10,8 +10,8 @@ import sys
 import time
 from pathlib import Path
 
-from planner.studies.layouts.explorer import Explorer
-from planner.studies.layouts.screen import Limits
+from planner.studies.search.problem import Explorer
+from planner.studies.search.screen import Limits
 
 
 def command(*words: str) -> tuple[dict, float, float]:

@@ -10,7 +10,7 @@ import time
 import timeit
 
 import planner
-from planner.studies.runs import read_runs
+from planner.studies.accuracy.data.training_runs import read_runs
 
 LOOP = "sum(i * i for i in range(10**6))"  # says how fast the machine is just now
 MILLION = {"cluster.gpus": 2**20, "training.global_batch": 2**21}

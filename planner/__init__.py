@@ -12,18 +12,18 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from planner.files.errors import ScenarioError
     from planner.sim.result import Result
     from planner.sim.summary import simulate
-    from planner.spec.errors import ScenarioError
-    from planner.spec.loading import Source
+    from planner.spec.loading.scenario import Source
     from planner.spec.scenario import Scenario
-    from planner.studies.advice import advise
-    from planner.studies.compare import compare
-    from planner.studies.inference import inference
-    from planner.studies.programme import plan
-    from planner.studies.search import search
-    from planner.studies.size import size
-    from planner.studies.sweep import sweep
+    from planner.studies.programme.plan import plan
+    from planner.studies.search.search import search
+    from planner.studies.search.size import size
+    from planner.studies.serving.inference import inference
+    from planner.studies.step.advice import advise
+    from planner.studies.sweeps.compare import compare
+    from planner.studies.sweeps.sweep import sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -46,11 +46,15 @@ __all__ = [
 _LAZY = {
     "Result": "sim.result",
     "Scenario": "spec.scenario",
-    "ScenarioError": "spec.errors",
-    "advise": "studies.advice",
-    "plan": "studies.programme",
+    "ScenarioError": "files.errors",
+    "advise": "studies.step.advice",
+    "plan": "studies.programme.plan",
     "simulate": "sim.summary",
-    **{name: f"studies.{name}" for name in ("compare", "inference", "search", "size", "sweep")},
+    "compare": "studies.sweeps.compare",
+    "inference": "studies.serving.inference",
+    "search": "studies.search.search",
+    "size": "studies.search.size",
+    "sweep": "studies.sweeps.sweep",
 }
 
 
@@ -69,7 +73,7 @@ def load(source: "Source", overrides: Mapping[str, Any] | None = None) -> "Scena
 
     `overrides` maps dotted keys to values, as `--set` does. Bad input raises `ScenarioError`.
     """
-    from planner.mesh.rules import legal_job
-    from planner.spec.loading import read_scenario
+    from planner.mesh.job import legal_job
+    from planner.spec.loading.scenario import read_scenario
 
     return legal_job(read_scenario(source, overrides)).scenario

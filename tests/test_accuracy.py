@@ -8,16 +8,16 @@ import pytest
 from jobs import DENSE, small
 
 import planner
-from planner.sim import interval
-from planner.spec.files import flattened
-from planner.spec.profiles import CURVES_FILE, shipped_table
-from planner.studies.constants import register
-from planner.studies.runs import Measured, Run, fold_of, read_runs
-from planner.studies.scoring import Prediction, half_widths, score
-from planner.studies.shipped_curves import ShippedFit
-from planner.studies.validation import FOLDS_FILE, shipped_folds, validate
-from planner.views.accuracy import validation_screen
-from planner.views.text import console
+from planner.files.read import flattened
+from planner.sim.diagnostics import interval
+from planner.spec.loading.profiles import CURVES_FILE, shipped_table
+from planner.studies.accuracy.data.training_runs import Measured, Run, fold_of, read_runs
+from planner.studies.accuracy.fit.parameters import register
+from planner.studies.accuracy.fit.shipped_curves import ShippedFit
+from planner.studies.accuracy.scoring import Prediction, half_widths, score
+from planner.studies.accuracy.validation import FOLDS_FILE, shipped_folds, validate
+from planner.views.format.text import console
+from planner.views.terminal.accuracy import validation_screen
 
 ROOT = Path(__file__).parents[1]
 

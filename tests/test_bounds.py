@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from jobs import DENSE, MLA, MOE, keys
 
 import planner
-from planner.mesh.rules import legal_job
-from planner.sim import schedules
-from planner.studies.layouts.explorer import Explorer
-from planner.studies.layouts.hunt import needs
-from planner.studies.layouts.screen import Limits
-from planner.studies.support import is_supported, obstacles
+from planner.mesh import schedules
+from planner.mesh.job import legal_job
+from planner.studies.frameworks.support import is_supported, obstacles
+from planner.studies.search.branch_and_bound import needs
+from planner.studies.search.problem import Explorer
+from planner.studies.search.screen import Limits
 
 EVERYTHING = Limits(1e9)
 

@@ -10,8 +10,8 @@ from jobs import DENSE
 
 import planner
 from planner.machine.kernels import Kernels
-from planner.studies.gemm_table import read_gemms
-from planner.studies.nccl_log import read_log
+from planner.studies.accuracy.data.gemm_csv import read_gemms
+from planner.studies.accuracy.data.nccl_log import read_log
 
 JOB = {"model": DENSE, "cluster": {"system": "h100", "gpus": 16}, "training": {"seq_len": 8192, "global_batch": 64}}
 PROFILE = {"cluster.system": "ours.toml", "stack.name": "ours.toml"}

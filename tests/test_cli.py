@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import planner
-from planner.spec import catalog
+from planner.spec.loading import catalog
 
 ON_8_GPUS = ["--set", "cluster.gpus=8", "--set", "layout.dense_shard=auto", "--set", "layout.expert_shard=auto"]
 

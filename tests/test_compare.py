@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 import planner
-from planner.spec.loading import read_scenario
-from planner.spec.profiles import load_model
-from planner.studies import study
+from planner.spec.loading.profiles import load_model
+from planner.spec.loading.scenario import read_scenario
+from planner.studies.sweeps import study_file as study
 from planner.workload import kv_cache
 
 SMALL = {

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import planner
-from planner.mesh.rules import legal_job
-from planner.spec.loading import parse_settings
-from planner.studies.launch import gaps
+from planner.mesh.job import legal_job
+from planner.spec.loading.scenario import parse_settings
+from planner.studies.frameworks.nearest_plan import gaps
 from planner.views.export import TARGETS, export
 
 SMALL = {

@@ -6,10 +6,10 @@ import pytest
 from jobs import DENSE, keys, small
 
 import planner
-from planner.mesh.rules import legal_job
-from planner.sim.calendar import Terms, play
-from planner.studies import failures
-from planner.studies.failures import Exposure, best_interval_s, spares_that_pay, spread, steady_goodput
+from planner.mesh.job import legal_job
+from planner.studies.programme import failures
+from planner.studies.programme.failure_sim import Terms, play
+from planner.studies.programme.failures import Exposure, best_interval_s, spares_that_pay, spread, steady_goodput
 from planner.workload.checkpoint import checkpoint_bytes, replica_gpus
 
 DAY = 86_400

@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 
 import planner
-from planner.spec.loading import read_scenario
-from planner.studies.choices import choices
-from planner.studies.sweep import sweep
+from planner.spec.loading.scenario import read_scenario
+from planner.studies.common.legal_values import choices
+from planner.studies.sweeps.sweep import sweep
 from planner.views.dashboard.controls import KEYS
-from planner.views.figures import answer, style
+from planner.views.figures import headline as answer
+from planner.views.figures import style
 from planner.views.figures import sweep as sweep_figures
-from planner.views.figures.views import VIEWS
+from planner.views.figures.tabs import VIEWS
 
 AUTO = {"layout.dense_shard": "auto", "layout.expert_shard": "auto"}
 SMALL = {"model.layers": 4, "model.base": "moonlight-16b-a3b"}

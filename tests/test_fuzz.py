@@ -19,17 +19,18 @@ from jobs import MOE
 from test_calibration import log
 
 import planner
-from planner.spec import huggingface, spellings
-from planner.spec.keys import HOMES, SECTIONS
-from planner.spec.loading import parse_settings, read_scenario
-from planner.spec.profiles import load_model
-from planner.studies import grid
-from planner.studies.gemm_table import read_gemms
-from planner.studies.journal import read_sweep
-from planner.studies.nccl_log import read_log
-from planner.studies.runs import read_runs
-from planner.studies.study import read_study
-from planner.views.sweep import sweep_csv, sweep_screen
+from planner.spec.loading import aliases as spellings
+from planner.spec.loading import huggingface
+from planner.spec.loading.keys import HOMES, SECTIONS
+from planner.spec.loading.profiles import load_model
+from planner.spec.loading.scenario import parse_settings, read_scenario
+from planner.studies.accuracy.data.gemm_csv import read_gemms
+from planner.studies.accuracy.data.nccl_log import read_log
+from planner.studies.accuracy.data.training_runs import read_runs
+from planner.studies.sweeps import grid
+from planner.studies.sweeps.journal import read_sweep
+from planner.studies.sweeps.study_file import read_study
+from planner.views.terminal.sweep import sweep_csv, sweep_screen
 
 quickly = settings(max_examples=int(os.environ.get("PLANNER_FUZZ_EXAMPLES", 30)))
 

@@ -13,15 +13,16 @@ from jobs import DENSE, MLA, MOE
 from test_accuracy import documented
 
 import planner
-from planner.sim import serving as simulated
-from planner.sim.periods import repeat
-from planner.sim.serving import FITTED_FILE, shipped_constants
+from planner.engine.steady_state import repeat
 from planner.spec.inference import Inference
-from planner.spec.profiles import shipped_table
-from planner.spec.serving import read_served
-from planner.studies import serving_fit, serving_runs
-from planner.studies.deployment import Deployment
-from planner.studies.inference import inference, serve
+from planner.spec.loading.profiles import shipped_table
+from planner.spec.loading.serving import read_served
+from planner.studies.accuracy.data import serving_runs
+from planner.studies.accuracy.fit import serving as serving_fit
+from planner.studies.serving import step as simulated
+from planner.studies.serving.deployment import Deployment
+from planner.studies.serving.inference import inference, serve
+from planner.studies.serving.step import FITTED_FILE, shipped_constants
 from planner.views.figures.accuracy import serving_panels
 
 GIB = 2**30
@@ -30,7 +31,7 @@ PRICES = {"list_usd_per_million_input": 0.5, "list_usd_per_million_output": 2.5}
 
 @pytest.fixture(autouse=True)
 def short_curves(monkeypatch):
-    monkeypatch.setattr("planner.studies.inference.CURVE_POINTS", 2)
+    monkeypatch.setattr("planner.studies.serving.inference.CURVE_POINTS", 2)
 
 
 def source(model=MLA, system="h100", **keys):

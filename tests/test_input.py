@@ -10,17 +10,18 @@ import yaml
 from jobs import DENSE, MLA, MOE, keys, run, small
 
 import planner
+from planner.files.read import flattened, nested, read_table
 from planner.sim.timeline import timeline
-from planner.spec import catalog, spellings
-from planner.spec.files import flattened, nested, read_table
-from planner.spec.loading import parse_settings, phases_of, read_scenario
-from planner.spec.serving import read_served
-from planner.studies import grid
-from planner.studies.gemm_table import read_gemms
-from planner.studies.journal import read_sweep
-from planner.studies.nccl_log import read_log
-from planner.studies.runs import read_runs
-from planner.studies.study import read_study
+from planner.spec.loading import aliases as spellings
+from planner.spec.loading import catalog
+from planner.spec.loading.scenario import parse_settings, phases_of, read_scenario
+from planner.spec.loading.serving import read_served
+from planner.studies.accuracy.data.gemm_csv import read_gemms
+from planner.studies.accuracy.data.nccl_log import read_log
+from planner.studies.accuracy.data.training_runs import read_runs
+from planner.studies.sweeps import grid
+from planner.studies.sweeps.journal import read_sweep
+from planner.studies.sweeps.study_file import read_study
 
 JOB = {"model": MOE, "cluster": {"system": "h100", "gpus": 16}, "training": {"seq_len": 4096, "global_batch": 64}}
 START = 'extends = "one-node"\n'

@@ -10,20 +10,20 @@ import pytest
 from jobs import DENSE, MLA, MOE, changed, run, small
 
 import planner
+from planner.files.read import flattened
 from planner.machine.collectives import Placement, transfer
 from planner.machine.fabric import fabric_of
 from planner.machine.kernels import Kernels
-from planner.mesh.rules import legal_job
+from planner.mesh.job import legal_job
 from planner.sim.timeline import timeline
-from planner.spec.files import flattened
 from planner.spec.model import Model
 from planner.spec.scenario import Cluster, Layout, Optimizer, Simulation, Training
 from planner.spec.search import KEYS, Search
 from planner.spec.stack import Habits, Supports, Switches, Tuning
 from planner.spec.system import System
-from planner.studies.curves import with_curves
-from planner.studies.support import is_supported
-from planner.workload.steps import Collective, Routing
+from planner.studies.accuracy.fit.curves import with_curves
+from planner.studies.frameworks.support import is_supported
+from planner.workload.ops import Collective, Routing
 
 BASE = {"cluster__system": "b300", "training__micro_batch": 2, "layout__ep": 4, "optimizer__name": "muon"}
 TIME, PEAK, ACTIVATIONS = "step.time_s", "memory.peak_gib", "memory.breakdown_gib.activations"

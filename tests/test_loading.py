@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from jobs import DENSE, keys
 
 import planner
-from planner.spec import catalog
-from planner.spec.files import flattened, read_table
-from planner.spec.keys import HOMES
-from planner.spec.loading import parse_settings, phases_of
+from planner.files.read import flattened, read_table
+from planner.spec.loading import catalog
+from planner.spec.loading.keys import HOMES
+from planner.spec.loading.scenario import parse_settings, phases_of
 
 TOML = 'model = "qwen3-8b"\n[cluster]\nsystem = "h100"\ngpus = 8\n[training]\nseq_len = 4096\nglobal_batch = 8\n'
 TABLE = {

@@ -20,8 +20,8 @@ from processes import interrupted, started
 import planner
 from planner.cli import options
 from planner.cli.app import app
-from planner.spec.writing import write_text
-from planner.studies import workers
+from planner.files.write import write_text
+from planner.studies.common import workers
 
 GROUP = typer.main.get_command(app)
 COMMANDS = GROUP.commands

@@ -5,8 +5,8 @@ import pytest
 from jobs import DENSE, MOE, run, small
 
 import planner
-from planner.spec import catalog
-from planner.spec.profiles import load_model
+from planner.spec.loading import catalog
+from planner.spec.loading.profiles import load_model
 from planner.workload import params
 from planner.workload.flops import model_flops_per_token
 

@@ -2,9 +2,9 @@ import pytest
 from jobs import MLA, composer, run
 
 import planner
-from planner.spec import profiles
-from planner.studies.microbench import Bench
-from planner.studies.shipped_curves import newton_schulz_timings
+from planner.spec.loading import profiles
+from planner.studies.accuracy.data.microbench import Bench
+from planner.studies.accuracy.fit.shipped_curves import newton_schulz_timings
 
 
 @pytest.fixture(scope="module")

@@ -5,11 +5,11 @@ import pytest
 import simpy
 from jobs import DENSE, composer, run, small
 
+from planner.engine.contention import fair_speeds
+from planner.engine.rank import Rank, Task
 from planner.machine.collectives import Placement, link_bytes
 from planner.machine.fabric import fabric_of
-from planner.sim.engine import Rank, Task
-from planner.sim.sharing import fair_speeds
-from planner.workload.steps import Routing
+from planner.workload.ops import Routing
 
 
 def fabric(gpus, **cluster):

@@ -5,10 +5,10 @@ import pytest
 from jobs import DENSE, keys
 
 import planner
-from planner.sim import rollouts
-from planner.spec.loading import phases_of
+from planner.spec.loading.scenario import phases_of
 from planner.spec.programme import Checkpoints, Failures, Rl
-from planner.studies import failures
+from planner.studies.programme import failures
+from planner.studies.programme.rl import loop_sim as rollouts
 
 BASE = {
     "model": DENSE,

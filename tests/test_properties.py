@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from jobs import MLA, changed, faster, run, scenarios
 
 import planner
-from planner.mesh.rules import legal_job
+from planner.mesh.job import legal_job
 from planner.sim.step import Options, Simulation
 from planner.sim.summary import summarise
 from planner.spec.model import divisors

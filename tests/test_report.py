@@ -14,9 +14,9 @@ from urllib.parse import urlencode
 import pytest
 
 import planner
-from planner.spec.files import flattened, nested
-from planner.spec.keys import HOMES
-from planner.spec.loading import read_scenario
+from planner.files.read import flattened, nested
+from planner.spec.loading.keys import HOMES
+from planner.spec.loading.scenario import read_scenario
 from planner.views.dashboard import controls
 from planner.views.dashboard.pages import Pages
 from planner.views.dashboard.state import State

@@ -6,11 +6,11 @@ from hypothesis import strategies as st
 from jobs import keys, small
 
 import planner
-from planner.mesh.rules import legal_job
-from planner.sim.rollouts import Loop, pace
-from planner.spec.loading import read_scenario
-from planner.studies.episodes import contexts, teacher_s
-from planner.studies.rl import Splitter, reinforce
+from planner.mesh.job import legal_job
+from planner.spec.loading.scenario import read_scenario
+from planner.studies.programme.rl.episodes import contexts, teacher_s
+from planner.studies.programme.rl.loop_sim import Loop, pace
+from planner.studies.programme.rl.split import Splitter, reinforce
 
 STEADY = Loop(
     batch=64,

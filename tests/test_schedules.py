@@ -6,7 +6,7 @@ import pytest
 import simpy
 from jobs import DENSE, run
 
-from planner.sim import schedules
+from planner.mesh import schedules
 
 SHAPES = [(2, 8), (4, 8), (4, 16), (8, 16), (8, 48)]
 

@@ -7,12 +7,12 @@ import jsonschema
 import pytest
 
 import planner
-from planner.spec import catalog
-from planner.spec.files import nested, read_table
-from planner.spec.keys import SECTIONS
-from planner.spec.loading import read_scenario
+from planner.files.read import nested, read_table
+from planner.spec.loading import catalog
+from planner.spec.loading.keys import SECTIONS
+from planner.spec.loading.scenario import read_scenario
 from planner.spec.schema import json_schema
-from planner.studies import study
+from planner.studies.sweeps import study_file as study
 from planner.views.reference import current_pages
 
 

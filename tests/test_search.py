@@ -7,10 +7,10 @@ import pytest
 from jobs import DENSE, MLA, MOE, changed, keys, small
 
 import planner
-from planner.mesh.rules import legal_job
-from planner.studies import launch
-from planner.studies.layouts.explorer import Explorer
-from planner.studies.layouts.screen import Limits
+from planner.mesh.job import legal_job
+from planner.studies.frameworks import nearest_plan as launch
+from planner.studies.search.problem import Explorer
+from planner.studies.search.screen import Limits
 
 FLAGS = ("--model", "qwen3-0.6b", "--system", "h100", "--seq-len", "2k", "--global-batch", 16)
 FSDP, PIPED = {"pp": 1, "sharding": "fsdp"}, {"pp": [2, 4], "sharding": "zero1", "dense_shard": {"min": 4}}

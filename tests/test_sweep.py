@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 
 import planner
-from planner.studies import dispatch, grid, tasks, workers
-from planner.studies import sweep as sweeps
+from planner.studies.common import workers
+from planner.studies.sweeps import executors as dispatch
+from planner.studies.sweeps import grid, tasks
+from planner.studies.sweeps import sweep as sweeps
 
 SMALL = {
     "model": {"base": "moonlight-16b-a3b", "layers": 3},
@@ -205,7 +207,7 @@ def test_a_sweep_stored_in_format_1_opens(cli):
 
 @pytest.mark.thorough
 def test_search_gives_each_point_its_best_layout():
-    from planner.studies.search import search
+    from planner.studies.search.search import search
 
     found = planner.sweep(SMALL | {"layout": {"ep": 3}}, {"cluster.memory_gib": [1, 200]}, PINS, search=True)
     tight, roomy = found.rows

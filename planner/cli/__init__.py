@@ -22,8 +22,8 @@ def _run() -> None:
     """The imports are here so that Ctrl-C is answered during them too."""
     from planner.cli.app import app
     from planner.cli.options import say
-    from planner.spec.errors import ScenarioError
-    from planner.spec.writing import NO_ROOM
+    from planner.files.errors import ScenarioError
+    from planner.files.write import NO_ROOM
 
     try:
         try:

@@ -9,19 +9,23 @@ from typing import Annotated
 import typer
 
 import planner
-from planner.cli import capacity, completion, dashboard, export, inference, measured, plan, what_ifs
+from planner.cli import completion
+from planner.cli.commands import accuracy as measured
+from planner.cli.commands import dashboard, export, inference, plan
+from planner.cli.commands import search as capacity
+from planner.cli.commands import sweep as what_ifs
 from planner.cli.flags import Asked, takes_scenario
 from planner.cli.options import AsJson, Force, ScenarioName, Settings, answer, load, next_step, say
 from planner.cli.report import ReportFile, check_report, write_report
-from planner.mesh.comparison import both_ways
+from planner.files.errors import ScenarioError
+from planner.files.write import check_writable, write_text
+from planner.mesh.shared_vs_independent import both_ways
 from planner.sim.timeline import timeline
-from planner.spec.catalog import FOLDERS
-from planner.spec.errors import ScenarioError
-from planner.spec.writing import check_writable, write_text
-from planner.studies.advice import advice_on
-from planner.views import catalog
-from planner.views.mesh import mesh_screen
-from planner.views.run import optimizer_screen, run_screen
+from planner.spec.loading.catalog import FOLDERS
+from planner.studies.step.advice import advice_on
+from planner.views.terminal import catalog
+from planner.views.terminal.mesh import mesh_screen
+from planner.views.terminal.run import optimizer_screen, run_screen
 from planner.views.trace import chrome_trace
 
 ANY_NAME = completion.of(*FOLDERS, studies=True, files=False)

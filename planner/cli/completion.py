@@ -3,14 +3,14 @@
 import os
 from collections.abc import Callable
 
-from planner.spec import catalog
+from planner.spec.loading import catalog
 
 
 def of(*kinds: catalog.Kind, studies: bool = False, files: bool = True) -> Callable[[str], list[str]]:
     """A shell lists files itself only if nothing is offered, so those that begin like a name are offered with it."""
 
     def complete(incomplete: str) -> list[str]:
-        from planner.studies import study
+        from planner.studies.sweeps import study_file as study
 
         known = [name for kind in kinds for name in catalog.names(kind)] + list(study.shipped() if studies else ())
         names = [name for name in known if name.startswith(incomplete)]

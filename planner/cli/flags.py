@@ -9,9 +9,9 @@ import typer
 
 from planner.cli import completion
 from planner.cli.options import Settings, scenario_argument
-from planner.spec import catalog
-from planner.spec.errors import ScenarioError
-from planner.spec.loading import Source, parse_settings
+from planner.files.errors import ScenarioError
+from planner.spec.loading import catalog
+from planner.spec.loading.scenario import Source, parse_settings
 
 FLAGS = {
     "model": "model",

@@ -14,9 +14,9 @@ from rich.text import Text
 
 import planner
 from planner.cli import completion
-from planner.spec.loading import parse_settings
+from planner.spec.loading.scenario import parse_settings
 from planner.spec.scenario import FORMAT
-from planner.views.text import console, visible
+from planner.views.format.text import console, visible
 
 
 def scenario_argument(help_: str = "A shipped name, or a TOML, JSON or YAML file.") -> Any:

@@ -7,7 +7,7 @@ import typer
 
 import planner
 from planner.cli.options import say
-from planner.spec.writing import check_writable, write_text
+from planner.files.write import check_writable, write_text
 
 ReportFile = Annotated[
     Path | None, typer.Option("--report", metavar="FILE", help="Also write one .html file that works offline.")

@@ -8,7 +8,7 @@ from planner.machine.fabric import Fabric
 from planner.machine.kernels import US, blend
 from planner.mesh.groups import Group
 from planner.spec.system import Curves, LinkCurve, LinkCurves
-from planner.workload.steps import Collective, Routing
+from planner.workload.ops import Collective, Routing
 
 
 class Placement(NamedTuple):

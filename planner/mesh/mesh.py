@@ -5,8 +5,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Self
 
+from planner.files.errors import ScenarioError, either, nearest, refuse
 from planner.mesh.groups import Group
-from planner.spec.errors import ScenarioError, either, nearest, refuse
 from planner.spec.model import divisors
 from planner.spec.scenario import MESH_DEGREES, Layout, split_by
 

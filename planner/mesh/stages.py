@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import Any
 
-from planner.spec.errors import nearest, refuse
+from planner.files.errors import nearest, refuse
 from planner.spec.model import Model, divisors
 from planner.spec.scenario import Scenario
 

@@ -2,11 +2,11 @@
 
 import math
 
+from planner.mesh.job import Job
 from planner.mesh.mesh import Axis
-from planner.mesh.rules import Job
 from planner.sim.result import Memory
 from planner.sim.step import Simulation
-from planner.workload.experts import ragged_bytes
+from planner.workload.layers.moe import ragged_bytes
 
 GIB = 2**30
 LIVE_MEMORY = ("weights", "gradients", "optimizer", "activations", "gathered", "buffers")

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 import simpy
 
+from planner.engine.ledger import Change
+from planner.engine.rank import Process, Rank, Task
 from planner.mesh.mesh import weight_axes
-from planner.sim.costs import Costs
-from planner.sim.engine import Process, Rank, Task
-from planner.sim.ledger import Change
-from planner.sim.sharding import Traffic, joined
+from planner.sim.data_parallel import Traffic, joined
+from planner.sim.pricing import Costs
 from planner.spec.stack import DTYPE_BYTES
 from planner.workload import muon
-from planner.workload.basics import BF16, ELEMENT_BYTES, cast_bytes
 from planner.workload.blocks import Block
-from planner.workload.steps import Exchange
+from planner.workload.builder import BF16, ELEMENT_BYTES, cast_bytes
+from planner.workload.ops import Exchange
 
 ACCOUNT = "optimizer"
 STREAM = "optimizer"

@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import simpy
 
-from planner.sim import schedules
-from planner.sim.costs import Costs
-from planner.sim.engine import Process, Rank, Record, Span, Tally, Task
-from planner.sim.passes import Passes, Work
+from planner.engine.rank import Process, Rank, Record, Span, Tally, Task
+from planner.mesh import schedules
+from planner.mesh.schedules import Action, Pass
+from planner.sim.data_parallel import Replicated, Turn, joined
+from planner.sim.pass_runner import Passes, Work
+from planner.sim.pricing import Costs
 from planner.sim.replay import Replays
-from planner.sim.schedules import Action, Pass
-from planner.sim.sharding import Replicated, Turn, joined
 from planner.workload.blocks import Block, Blocks
-from planner.workload.passes import pairs_microbatches
-from planner.workload.steps import Exchange
+from planner.workload.ops import Exchange
+from planner.workload.recompute import pairs_microbatches
 
 CHEAP_PASSES = 64  # so few replayed passes cost less than a second simulation would
 SETTLED = 1e-3  # of a step's time

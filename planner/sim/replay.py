@@ -2,8 +2,8 @@
 
 import simpy
 
-from planner.sim.engine import Process, Rank, Record, Task
-from planner.sim.passes import Passes, Work
+from planner.engine.rank import Process, Rank, Record, Task
+from planner.sim.pass_runner import Passes, Work
 
 SHARED_LINKS = ("nic", "spine")  # what sends between stages can take from a pass
 

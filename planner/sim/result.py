@@ -3,7 +3,7 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from planner.spec.files import plain
+from planner.files.read import plain
 from planner.spec.scenario import FORMAT, Scenario
 
 

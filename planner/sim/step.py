@@ -6,12 +6,12 @@ from functools import cached_property
 
 import simpy
 
-from planner.mesh.rules import Job
-from planner.sim.costs import Costs
-from planner.sim.engine import Rank
+from planner.engine.rank import Rank
+from planner.mesh.job import Job
 from planner.sim.optimizer import Update
-from planner.sim.passes import Passes
+from planner.sim.pass_runner import Passes
 from planner.sim.pipeline import Outcome, Pipeline
+from planner.sim.pricing import Costs
 from planner.sim.replay import Replays
 from planner.sim.unfolded import every_rank
 from planner.spec.scenario import Scenario

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 
+from planner.engine.rank import Tally
 from planner.machine.fabric import fabric_of
-from planner.mesh.rules import legal_job
-from planner.sim import interval, remarks
-from planner.sim.engine import Tally
+from planner.mesh.job import legal_job
+from planner.sim.diagnostics import interval
+from planner.sim.diagnostics import warnings as remarks
 from planner.sim.memory import peak_memory
 from planner.sim.result import (
     Footprint,

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from planner.mesh.rules import legal_job
-from planner.sim.engine import Record
+from planner.engine.rank import Record
+from planner.files.errors import refuse
+from planner.mesh.job import legal_job
 from planner.sim.memory import LIVE_MEMORY
 from planner.sim.step import Options, Simulation
-from planner.spec.errors import refuse
 from planner.spec.scenario import Scenario
 
 MAX_PASSES = 100_000

@@ -5,12 +5,12 @@ from collections.abc import Hashable
 
 import simpy
 
+from planner.engine.contention import Load, Sharing
+from planner.engine.rank import Rank, Task
 from planner.machine.collectives import Placement, between, link_bytes, timed
-from planner.sim.costs import Costs, Destination
-from planner.sim.engine import Rank, Task
-from planner.sim.sharing import Load, Sharing
-from planner.workload.experts import hot_and_cold
-from planner.workload.steps import Exchange
+from planner.sim.pricing import Costs, Destination
+from planner.workload.layers.moe import hot_and_cold
+from planner.workload.ops import Exchange
 
 
 class Cluster:

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, model_validator
 
-from planner.spec.errors import ScenarioError, nearest, refuse
+from planner.files.errors import ScenarioError, nearest, refuse
 from planner.spec.values import BINARY, NAME, Flag, Table, whole
 
 Width = Annotated[int, whole(1, 2**24)]

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import PlainValidator
 
-from planner.spec.errors import either
-from planner.spec.files import Tree, flattened, merged, nested, plain
+from planner.files.errors import either
+from planner.files.read import Tree, flattened, merged, nested, plain
 from planner.spec.inference import Inference
+from planner.spec.loading.origins import Origins
 from planner.spec.model import Model
-from planner.spec.origins import Origins
 from planner.spec.programme import Checkpoints, Failures, Rl
 from planner.spec.stack import Stack, Switches
 from planner.spec.system import Precision, System

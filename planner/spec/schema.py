@@ -12,12 +12,14 @@ from itertools import pairwise
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from planner.spec import catalog, scenario, search, spellings
-from planner.spec.catalog import Kind
-from planner.spec.files import Tree
-from planner.spec.keys import SECTIONS
+from planner.files.read import Tree
+from planner.spec import scenario, search
+from planner.spec.loading import aliases as spellings
+from planner.spec.loading import catalog
+from planner.spec.loading.catalog import Kind
+from planner.spec.loading.keys import SECTIONS
+from planner.spec.loading.phases import MAX_PHASES
 from planner.spec.model import Letters
-from planner.spec.phases import MAX_PHASES
 from planner.spec.scenario import FORMAT, Cluster
 from planner.spec.values import NAME, NUMERAL, SYNONYMS, Range, Table
 

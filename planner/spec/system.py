@@ -4,7 +4,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import model_validator
 
-from planner.spec.errors import nearest, refuse
+from planner.files.errors import nearest, refuse
 from planner.spec.values import NAME, Table, real, whole
 
 Precision = Annotated[Literal["bf16", "fp16", "fp8", "fp8-block", "mxfp8", "nvfp4"], NAME]

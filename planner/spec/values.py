@@ -10,7 +10,7 @@ from typing import Annotated, Any, TypeVar, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 from pydantic_core import ErrorDetails
 
-from planner.spec.errors import ScenarioError, UnknownKey, either, refuse, shown
+from planner.files.errors import ScenarioError, UnknownKey, either, refuse, shown
 
 BINARY = {"k": 2**10, "m": 2**20}
 DECIMAL = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}

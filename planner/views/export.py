@@ -7,16 +7,19 @@ import textwrap
 from dataclasses import dataclass, field
 from typing import Any
 
-from planner.sim import idle_keys, remarks
+from planner.files.errors import shown
+from planner.files.read import plain
+from planner.sim.diagnostics import unused_keys as idle_keys
+from planner.sim.diagnostics import warnings as remarks
 from planner.sim.result import Result
-from planner.spec.errors import shown
-from planner.spec.files import plain
 from planner.spec.scenario import FORMAT, Scenario
-from planner.studies.launch import NUMERICS, Launch, launch
-from planner.views import export_megatron, export_pytorch, export_torchtitan
-from planner.views.export_parts import Target
-from planner.views.phrases import interval
-from planner.views.text import seconds
+from planner.studies.frameworks.megatron import script as export_megatron
+from planner.studies.frameworks.nearest_plan import NUMERICS, Launch, launch
+from planner.studies.frameworks.pytorch import script as export_pytorch
+from planner.studies.frameworks.script import Target
+from planner.studies.frameworks.torchtitan import script as export_torchtitan
+from planner.views.format.phrases import interval
+from planner.views.format.text import seconds
 
 TARGETS: dict[str, Target] = {
     "torchtitan": export_torchtitan.TARGET,

@@ -9,12 +9,12 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from planner.spec import spellings
-from planner.spec.files import Tree
-from planner.spec.keys import SECTIONS
+from planner.files.read import Tree
+from planner.files.write import write_text
+from planner.spec.loading import aliases as spellings
+from planner.spec.loading.keys import SECTIONS
 from planner.spec.schema import json_schema
 from planner.spec.values import SYNONYMS
-from planner.spec.writing import write_text
 
 PAGES = ("scenarios.md", "input.md")
 MOST_NAMES = 12  # of shipped files, in a cell

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from planner.sim.engine import Record
+from planner.engine.rank import Record
 from planner.sim.timeline import Lane
 
 Event = dict[str, Any]

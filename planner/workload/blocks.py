@@ -7,16 +7,16 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Literal, NamedTuple
 
+from planner.mesh.job import Job
 from planner.mesh.mesh import weight_axes
-from planner.mesh.rules import Job
 from planner.spec.scenario import Scenario
 from planner.workload import params
-from planner.workload.attention import AttentionOps
-from planner.workload.basics import BF16, Basics
-from planner.workload.experts import ExpertOps
+from planner.workload.builder import BF16, Basics
+from planner.workload.layers.attention import AttentionOps
+from planner.workload.layers.moe import ExpertOps
+from planner.workload.ops import Op, Steps, Sweep, piece
 from planner.workload.params import Param
-from planner.workload.passes import Passes, Policy, lay_out
-from planner.workload.steps import Op, Steps, Sweep, piece
+from planner.workload.recompute import Passes, Policy, lay_out
 
 Part = Literal["lookup", "join", "attention", "windowed", "mlp", "moe", "loss"]
 

@@ -2,7 +2,7 @@
 
 import math
 
-from planner.mesh.rules import Job
+from planner.mesh.job import Job
 from planner.spec.stack import DTYPE_BYTES
 from planner.workload.blocks import Blocks
 from planner.workload.muon import orthogonalised

@@ -2,7 +2,7 @@
 
 from planner.spec.scenario import Scenario
 from planner.workload import params
-from planner.workload.attention import attended_keys, causal_keys, document_span
+from planner.workload.layers.attention import attended_keys, causal_keys, document_span
 
 
 def model_flops_per_token(scenario: Scenario) -> float:

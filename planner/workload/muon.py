@@ -6,15 +6,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
+from planner.mesh.job import Job
 from planner.mesh.mesh import Axis, weight_axes
-from planner.mesh.rules import Job
 from planner.mesh.shards import ceil_div
 from planner.spec.scenario import Optimizer
 from planner.workload import params
-from planner.workload.basics import BF16
 from planner.workload.blocks import Block
+from planner.workload.builder import BF16
+from planner.workload.ops import Exchange
 from planner.workload.params import Param
-from planner.workload.steps import Exchange
 
 
 def ns_flops(rows: int, columns: int, steps: int, variant: str) -> int:

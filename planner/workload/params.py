@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from planner.mesh.job import Job
 from planner.mesh.mesh import weight_axes
-from planner.mesh.rules import Job
 from planner.mesh.shards import shard_elements, shard_shape
 from planner.spec.model import Model
 

@@ -4,17 +4,17 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from planner.mesh.instance import Instance
-from planner.mesh.rules import Job
+from planner.mesh.job import Job
+from planner.mesh.serving_instance import Instance
 from planner.spec.scenario import Scenario
 from planner.workload import kv_cache
-from planner.workload.attention import AttentionOps, attended_keys
-from planner.workload.basics import BF16, ELEMENT_BYTES, Basics
 from planner.workload.blocks import Blocks, Kind, Part
-from planner.workload.experts import ExpertOps
+from planner.workload.builder import BF16, ELEMENT_BYTES, Basics
+from planner.workload.layers.attention import AttentionOps, attended_keys
+from planner.workload.layers.moe import ExpertOps
+from planner.workload.ops import Attention, Exchange, Gemm, Op, Routing, Steps, Sweep
 from planner.workload.params import Param
-from planner.workload.passes import interleave
-from planner.workload.steps import Attention, Exchange, Gemm, Op, Routing, Steps, Sweep
+from planner.workload.recompute import interleave
 
 WEIGHT_ONLY = "int4"  # widened as it is read, and multiplied in BF16
 # A block of FP8 weights is 128 by 128, with an FP32 scale. INT4 has a BF16 scale for every 32.

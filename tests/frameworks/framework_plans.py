@@ -1,8 +1,8 @@
 """Scenarios to export, and the job that an export says it launches."""
 
 import planner
-from planner.mesh.rules import legal_job
-from planner.spec.loading import parse_settings
+from planner.mesh.job import legal_job
+from planner.spec.loading.scenario import parse_settings
 from planner.views.export import export
 
 

@@ -19,9 +19,9 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.training import argument_utils, arguments
 from oracle_sharding import fake_world
 
-from planner.mesh.rules import legal_job
-from planner.studies.launch import gaps
-from planner.views.export_megatron import TARGET
+from planner.mesh.job import legal_job
+from planner.studies.frameworks.megatron.script import TARGET
+from planner.studies.frameworks.nearest_plan import gaps
 
 MEGATRON = "stack.name=megatron "
 ZERO1 = MEGATRON + "layout.sharding=zero1 "

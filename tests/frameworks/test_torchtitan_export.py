@@ -20,10 +20,10 @@ from torchtitan.distributed import utils as distributed
 from torchtitan.distributed.flex_shard import dist_muon
 
 import planner
-from planner.mesh.rules import legal_job
-from planner.studies.launch import gaps
-from planner.studies.launch_torchtitan import FLAVORS
-from planner.views.export_torchtitan import TARGET
+from planner.mesh.job import legal_job
+from planner.studies.frameworks.nearest_plan import gaps
+from planner.studies.frameworks.torchtitan.limits import FLAVORS
+from planner.studies.frameworks.torchtitan.script import TARGET
 from planner.workload.blocks import Blocks
 
 TITAN = "stack.name=torchtitan stack.attention=flex "

@@ -22,7 +22,8 @@ from processes import interrupted, started
 import planner
 from planner.cli import main
 from planner.cli.app import app
-from planner.studies import serving_runs, validation
+from planner.studies.accuracy import validation
+from planner.studies.accuracy.data import serving_runs
 
 COMMANDS = typer.main.get_command(app).commands
 ANSWERS = {}  # of commands that name no file of their folder: the status, the output and the files written

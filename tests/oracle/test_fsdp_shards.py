@@ -6,7 +6,7 @@ from oracle_scenarios import MODELS, small_scenario
 from oracle_sharding import fake_world, sharded_model
 
 import planner
-from planner.mesh.rules import legal_job
+from planner.mesh.job import legal_job
 from planner.workload.blocks import Blocks
 from planner.workload.params import stored_elements
 

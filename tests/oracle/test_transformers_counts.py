@@ -7,7 +7,7 @@ import torch
 import transformers
 
 import planner
-from planner.spec.huggingface import FAMILIES
+from planner.spec.loading.huggingface import FAMILIES
 
 # 64 heads, so that every class's default number of key heads divides them.
 PLAIN = {

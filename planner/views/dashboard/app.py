@@ -10,9 +10,10 @@ from dash import ClientsideFunction, Dash, Input, Output, ctx, dcc, html, no_upd
 from dash import State as Now
 from plotly.offline import get_plotlyjs, get_plotlyjs_version
 
-from planner.spec.errors import ScenarioError
-from planner.spec.files import MAX_BYTES
-from planner.views.dashboard import controls, slow
+from planner.files.errors import ScenarioError
+from planner.files.read import MAX_BYTES
+from planner.views.dashboard import controls
+from planner.views.dashboard import deferred as slow
 from planner.views.dashboard.pages import Pages
 from planner.views.dashboard.searches import Searches
 from planner.views.dashboard.state import Offered, State

@@ -6,14 +6,14 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from planner.mesh.rules import legal_job
-from planner.spec import catalog
-from planner.spec.errors import ScenarioError, shown
-from planner.spec.loading import parse_settings
+from planner.files.errors import ScenarioError, shown
+from planner.mesh.job import legal_job
+from planner.spec.loading import catalog
+from planner.spec.loading.scenario import parse_settings
 from planner.spec.scenario import Scenario
-from planner.studies.choices import choices
+from planner.studies.common.legal_values import choices
 from planner.views.dashboard.state import NAMING, Offered, State, is_shipped, plain_name, spelt
-from planner.views.text import count, plural
+from planner.views.format.text import count, plural
 
 GROUPS = {
     "Job": {

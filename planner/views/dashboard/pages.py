@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
 
-from planner.mesh.rules import legal_job
+from planner.files.errors import ScenarioError, refuse
+from planner.mesh.job import legal_job
 from planner.sim.result import Result
 from planner.sim.summary import simulate
-from planner.spec.errors import ScenarioError, refuse
-from planner.studies.resets import repair
+from planner.studies.common.repair import repair
 from planner.views.dashboard.state import Offered, State, spelt
 from planner.views.figures.style import Panel
-from planner.views.figures.views import VIEWS, overview
+from planner.views.figures.tabs import VIEWS, overview
 from planner.views.report.html import Headline, part
 from planner.views.report.pages import headline
 

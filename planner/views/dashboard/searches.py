@@ -4,11 +4,11 @@ import json
 import threading
 from dataclasses import dataclass
 
-from planner.spec.errors import ScenarioError
-from planner.spec.files import flattened
+from planner.files.errors import ScenarioError
+from planner.files.read import flattened
 from planner.spec.scenario import Scenario
-from planner.studies.figures import is_searched
-from planner.studies.search import Search, search
+from planner.studies.common.metrics import is_searched
+from planner.studies.search.search import Search, search
 
 KEPT = 8
 

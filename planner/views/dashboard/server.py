@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dash import Dash
 from werkzeug.serving import BaseWSGIServer, make_server
 
-from planner.spec.errors import refuse
+from planner.files.errors import refuse
 
 HOST = "127.0.0.1"
 

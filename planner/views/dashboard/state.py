@@ -8,12 +8,12 @@ from operator import getitem
 from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl, quote, urlencode
 
-from planner.spec import catalog, phases
-from planner.spec.catalog import Kind
-from planner.spec.errors import ScenarioError, did_you_mean, refuse, shown
-from planner.spec.files import Tree, merged, nested, plain
-from planner.spec.keys import REFERENCES
-from planner.spec.loading import parse_settings, read_scenario
+from planner.files.errors import ScenarioError, did_you_mean, refuse, shown
+from planner.files.read import Tree, merged, nested, plain
+from planner.spec.loading import catalog, phases
+from planner.spec.loading.catalog import Kind
+from planner.spec.loading.keys import REFERENCES
+from planner.spec.loading.scenario import parse_settings, read_scenario
 from planner.spec.scenario import FORMAT, Scenario
 from planner.spec.values import canonical
 

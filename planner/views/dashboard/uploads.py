@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
-from planner.spec import huggingface, profiles
-from planner.spec.catalog import Kind
-from planner.spec.errors import ScenarioError
-from planner.spec.files import Tree, flattened, read_table
+from planner.files.errors import ScenarioError
+from planner.files.read import Tree, flattened, read_table
+from planner.spec.loading import huggingface, profiles
+from planner.spec.loading.catalog import Kind
 from planner.views.dashboard.state import NAMING, PROFILES, Offered, State, Upload, is_shipped, shipped_only
 
 MOST_CHARACTERS = 20_000  # of an address, which may then hold a baseline too

@@ -3,10 +3,9 @@
 from math import log10
 from textwrap import wrap
 
-from planner.studies.scoring import Prediction, Scores
-from planner.studies.serving_runs import BASES, Predicted, ServingValidation
-from planner.studies.validation import Validation
-from planner.views.accuracy import SERVING_HEADERS, serving_note, serving_rows
+from planner.studies.accuracy.data.serving_runs import BASES, Predicted, ServingValidation
+from planner.studies.accuracy.scoring import Prediction, Scores
+from planner.studies.accuracy.validation import Validation
 from planner.views.figures.style import (
     DECADES,
     MUTED,
@@ -21,7 +20,8 @@ from planner.views.figures.style import (
     hover,
     literal,
 )
-from planner.views.text import figure, plural
+from planner.views.format.text import figure, plural
+from planner.views.terminal.accuracy import SERVING_HEADERS, serving_note, serving_rows
 
 Point = tuple[Prediction, float, float, str]  # measured, predicted, and what of
 Dot = tuple[float, float, str]  # measured, predicted, and its words

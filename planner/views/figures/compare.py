@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from textwrap import wrap
 
 from planner.sim.result import Result
-from planner.studies.comparison import Alternative, Case, Comparison
-from planner.views.compare import FIGURES
-from planner.views.figures.answer import percent_change
+from planner.studies.sweeps.compare_result import Alternative, Case, Comparison
+from planner.views.figures.headline import percent_change
 from planner.views.figures.style import (
     ALARM,
     INK,
@@ -22,9 +21,10 @@ from planner.views.figures.style import (
     literal,
     rows_axis,
 )
-from planner.views.run import TIME_LABELS
-from planner.views.settings import value_text
-from planner.views.text import figure
+from planner.views.format.settings import value_text
+from planner.views.format.text import figure
+from planner.views.terminal.compare import FIGURES
+from planner.views.terminal.run import TIME_LABELS
 
 COLUMNS, MOST_CARDS = 4, 12
 FROM_ZERO: Spec = {"rangemode": "tozero", "fixedrange": True}

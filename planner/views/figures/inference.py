@@ -2,8 +2,7 @@
 
 from itertools import accumulate
 
-from planner.studies.serving_result import PoolStep, Serving
-from planner.views import inference as words
+from planner.studies.serving.result import PoolStep, Serving
 from planner.views.figures.style import (
     ACCENT,
     ALARM,
@@ -25,7 +24,8 @@ from planner.views.figures.style import (
     rows_axis,
     rule,
 )
-from planner.views.text import figure, plural, seconds
+from planner.views.format.text import figure, plural, seconds
+from planner.views.terminal import inference as words
 
 HEIGHT = 250
 HELD = {

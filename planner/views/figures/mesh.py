@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from planner.mesh.comparison import both_ways
 from planner.mesh.mesh import Axis
 from planner.mesh.shards import ceil_div
+from planner.mesh.shared_vs_independent import both_ways
 from planner.sim.result import Result
-from planner.studies.placement import Placement
+from planner.studies.step.rank_placement import Placement
 from planner.views.figures.style import MEMORY, TIME, Panel, Spec, axis, cells, chart, note, rows_axis, tint
-from planner.views.text import plural
+from planner.views.format.text import plural
 
 SIDES: dict[str, tuple[Axis, ...]] = {
     "Dense mesh": ("tp", "cp", "dense_shard"),

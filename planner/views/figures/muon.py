@@ -2,7 +2,7 @@
 
 from math import log10
 
-from planner.sim.engine import MAIN, Span
+from planner.engine.rank import MAIN, Span
 from planner.sim.result import OptimizerStep, Result
 from planner.views.figures.style import (
     DECADES,
@@ -19,8 +19,8 @@ from planner.views.figures.style import (
     rule,
 )
 from planner.views.figures.timeline import strip
-from planner.views.run import OPTIMIZERS
-from planner.views.text import data, flops, seconds
+from planner.views.format.text import data, flops, seconds
+from planner.views.terminal.run import OPTIMIZERS
 
 PUBLISHED_S = 0.2  # cursor.com/blog/composer-2-5, for the 1T model, with no GPU count or mesh
 ROWS = ("Newton-Schulz", "momentum, update", "GPU waits", "all-to-all", "other transfers")

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from datetime import date
 
-from planner.studies.failures import goodput_by_size
-from planner.studies.plan_result import Phase, Plan
-from planner.studies.rl import RlPhase
-from planner.views import plan as words
+from planner.studies.programme.failures import goodput_by_size
+from planner.studies.programme.result import Phase, Plan
+from planner.studies.programme.rl.split import RlPhase
 from planner.views.figures.style import (
     ALARM,
     BASELINE,
@@ -26,7 +25,8 @@ from planner.views.figures.style import (
     rows_axis,
     rule,
 )
-from planner.views.text import count, figure, plural
+from planner.views.format.text import count, figure, plural
+from planner.views.terminal import plan as words
 
 SHARES = {
     "training": SERIES[0],

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from planner.sim.result import Result
-from planner.studies.search import Search
+from planner.studies.search.search import Search
 from planner.views.figures.style import (
     ACCENT,
     ALARM,
@@ -19,9 +19,9 @@ from planner.views.figures.style import (
     rule,
     tint,
 )
-from planner.views.phrases import interval
-from planner.views.settings import layout_words
-from planner.views.text import figure, plural, seconds
+from planner.views.format.phrases import interval
+from planner.views.format.settings import layout_words
+from planner.views.format.text import figure, plural, seconds
 
 Link = Callable[[Result], str]
 

@@ -1,13 +1,13 @@
 """How many GPUs: the smallest mesh, the fewest that fit, the fewest that meet a target, and the cheapest."""
 
 from planner.sim.result import Result
-from planner.studies.size import Sizing
-from planner.views.figures import answer
+from planner.studies.search.size import Sizing
+from planner.views.figures import headline as answer
 from planner.views.figures.compare import side_by_side
 from planner.views.figures.style import Panel, Table
-from planner.views.layouts import counts, targets
-from planner.views.settings import layout_words
-from planner.views.text import plural
+from planner.views.format.settings import layout_words
+from planner.views.format.text import plural
+from planner.views.terminal.search import counts, targets
 
 
 def verdict(sizing: Sizing) -> str:

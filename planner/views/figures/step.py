@@ -19,8 +19,8 @@ from planner.views.figures.style import (
     rows_axis,
     rule,
 )
-from planner.views.run import TIME_LABELS, kernel_shares
-from planner.views.text import data, seconds
+from planner.views.format.text import data, seconds
+from planner.views.terminal.run import TIME_LABELS, kernel_shares
 
 LINKS = {"nvlink": "NVLink", "nic": "NIC", "spine": "spine"}
 HEIGHT = 290

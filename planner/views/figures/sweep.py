@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from planner.studies.sweep_result import Row, Sweep
+from planner.studies.sweeps.sweep_result import Row, Sweep
 from planner.views.figures.style import (
     ALARM,
     BASELINE,
@@ -20,9 +20,9 @@ from planner.views.figures.style import (
     rule,
     tint,
 )
-from planner.views.settings import layout_text, value_text
-from planner.views.sweep import COLUMNS
-from planner.views.text import plural
+from planner.views.format.settings import layout_text, value_text
+from planner.views.format.text import plural
+from planner.views.terminal.sweep import COLUMNS
 
 MEASURES = {
     "tokens_per_s_per_gpu": ("Speed", "tokens/s/GPU"),

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from operator import attrgetter
 
-from planner.sim.engine import MAIN, Span
+from planner.engine.rank import MAIN, Span
 from planner.sim.memory import GIB, LIVE_MEMORY
 from planner.sim.optimizer import ACCOUNT, STREAM
 from planner.sim.result import Result
@@ -25,7 +25,7 @@ from planner.views.figures.style import (
     rule,
     tint,
 )
-from planner.views.text import seconds
+from planner.views.format.text import seconds
 
 PASSES = "schedule"
 MOST_LANES, PIXELS = 64, 600

@@ -7,31 +7,32 @@ from datetime import date
 
 import tomli_w
 
+from planner.files.read import Tree
 from planner.sim.result import Result
-from planner.spec.files import Tree
 from planner.spec.scenario import Scenario
-from planner.studies.advice import Advice
-from planner.studies.comparison import Comparison
-from planner.studies.plan_result import Plan
-from planner.studies.search import Search
-from planner.studies.serving_result import Serving
-from planner.studies.size import Sizing
-from planner.studies.sweep_result import Sweep
-from planner.studies.validation import Validation
-from planner.views import inference as serving_words
-from planner.views import plan as plan_words
-from planner.views.figures import accuracy, answer
+from planner.studies.accuracy.validation import Validation
+from planner.studies.programme.result import Plan
+from planner.studies.search.search import Search
+from planner.studies.search.size import Sizing
+from planner.studies.serving.result import Serving
+from planner.studies.step.advice import Advice
+from planner.studies.sweeps.compare_result import Comparison
+from planner.studies.sweeps.sweep_result import Sweep
+from planner.views.figures import accuracy
 from planner.views.figures import compare as comparisons
+from planner.views.figures import headline as answer
 from planner.views.figures import inference as servings
 from planner.views.figures import plan as plans
 from planner.views.figures import search as searches
 from planner.views.figures import size as sizes
 from planner.views.figures import sweep as sweeps
 from planner.views.figures.style import Panel
-from planner.views.figures.views import VIEWS, overview
+from planner.views.figures.tabs import VIEWS, overview
+from planner.views.format.settings import key_names
+from planner.views.format.text import figure, plural, seconds
 from planner.views.report.html import Headline, Report
-from planner.views.settings import key_names
-from planner.views.text import figure, plural, seconds
+from planner.views.terminal import inference as serving_words
+from planner.views.terminal import plan as plan_words
 
 MOST_WARNINGS = 4
 

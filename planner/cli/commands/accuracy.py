@@ -1,0 +1,71 @@
+"""The commands that take measurements. Their studies need SciPy, so they are imported only when run."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from planner.cli import completion
+from planner.cli.options import AsJson, Force, answer, progress
+from planner.cli.report import ReportFile, check_report, write_report
+from planner.files.errors import ScenarioError
+from planner.files.write import check_writable, write_text
+
+
+def validate(
+    runs: Annotated[
+        Path | None,
+        typer.Argument(metavar="RUNS", help="Your runs, one JSON object a line; the shipped ones if absent."),
+    ] = None,
+    profile: Annotated[Path | None, typer.Option(metavar="FILE", help="Predict with this calibrated profile.")] = None,
+    report: ReportFile = None,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Compare predictions with measured runs.
+
+    Example: planner validate my-runs.jsonl
+    """
+    from planner.studies.accuracy import validation
+    from planner.views.terminal.accuracy import validation_screen
+
+    check_report(report, force)
+    with progress() as tell:
+        found = validation.validate(runs, profile, tell)
+    write_report(report, "validate", found)
+    answer(as_json, found.to_dict(), lambda: validation_screen(found))
+
+
+def calibrate(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE", help="Measured runs, nccl-tests logs and GEMM timings, in any mix.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="PROFILE", help="The .toml profile to write.")],
+    system: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="The system to start from, if the files do not name it.",
+            autocompletion=completion.of("system"),
+        ),
+    ] = None,
+    force: Force = False,
+    as_json: AsJson = False,
+) -> None:
+    """Fit a profile to your own measurements.
+
+    Example: planner calibrate my-runs.jsonl all_reduce.log -o ours.toml
+    """
+    import tomli_w
+
+    from planner.studies.accuracy import calibration
+    from planner.views.terminal.accuracy import calibration_screen
+
+    check_writable(output, ".toml", force)
+    with progress() as tell:
+        made = calibration.calibrate(files, system, tell)
+    if str(output.absolute()) in (table.get("base") for table in made.profile.values() if isinstance(table, dict)):
+        raise ScenarioError(f"{output}: the new profile starts from this one, so it needs another name.")
+    write_text(output, tomli_w.dumps(made.profile))
+    answer(as_json, asdict(made), lambda: calibration_screen(made, str(output)))

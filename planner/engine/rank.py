@@ -1,0 +1,201 @@
+"""One rank's timeline: a compute stream, side streams, a host that launches kernels, and a memory ledger.
+
+A program is a generator that plays the compute stream: `yield from rank.run(task)`. Overlap and stalls
+come only from streams waiting for each other. Nothing here knows what a transformer is.
+"""
+
+from collections import defaultdict, deque
+from collections.abc import Generator, Hashable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import simpy
+
+from planner.engine.contention import Flow, Load, Sharing
+from planner.engine.ledger import Change, Ledger
+
+Process = Generator[simpy.Event, Any, None]
+Tally = dict[Hashable, float]
+MAIN = "compute"
+
+
+class Span(NamedTuple):
+    stream: str
+    name: str
+    account: str
+    start_s: float
+    seconds: float
+
+
+@dataclass
+class Record:
+    """What a rank did, for a trace."""
+
+    spans: list[Span] = field(default_factory=list)
+    memory: list[tuple[float, dict[str, float]]] = field(default_factory=list)
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Task:
+    """Kernels, or a transfer if it has a `load`. `seconds` is its time when nothing else runs."""
+
+    name: str
+    account: str  # where its time on the compute stream is charged
+    seconds: float
+    load: Load = ()
+    sms: float = 0.0  # the share of the SMs that a transfer takes
+    launch_s: float = 0.0  # the host's time to launch it
+    launch_bound_s: float = 0.0  # from when the host begins to launch it until it can have ended
+    rise: Change = ()  # memory as it starts
+    fall: Change = ()  # and as it ends
+    highs: Change = ()  # the most by which each category rises while it runs, if that is not `rise`
+    delay_s: float = 0.0  # a wait before it starts
+    counts: tuple[tuple[Hashable, float], ...] = ()  # added to the tally each time that it runs
+    parts: tuple[tuple[str, float], ...] = ()  # the names and seconds of what it is made of
+    detail: Any = None  # for whoever made it
+
+
+class Stream:
+    """A queue of transfers that run in order, beside the compute stream."""
+
+    def __init__(self, rank: "Rank", name: str) -> None:
+        self.rank, self.name = rank, name
+        self.queue: deque[tuple[Task, simpy.Event | None, simpy.Event]] = deque()
+        self.flow: simpy.Event | None = None
+        self.takes_sms = False
+
+    def push(self, task: Task, after: simpy.Event | None, done: simpy.Event) -> simpy.Event:
+        self.queue.append((task, after, done))
+        self.takes_sms |= task.sms > 0
+        if len(self.queue) == 1:
+            self._start()
+        return done
+
+    def _start(self, _: simpy.Event | None = None) -> None:
+        """Callbacks, since a process would cost one more event for each task to wake it."""
+        task, after, _ = self.queue[0]
+        if after is not None and not after.triggered:
+            after.callbacks.append(self._start)
+        else:
+            self.flow = self.rank.begin(task, self.name)
+            self.flow.callbacks.append(self._end)
+
+    def _end(self, flow: simpy.Event) -> None:
+        task, _, done = self.queue.popleft()
+        seconds: float = flow.value  # type: ignore[assignment]
+        self.rank.note(task, self.name, seconds)
+        self.flow = None
+        done.succeed(seconds)
+        if self.queue:
+            self._start()
+
+
+class Rank:
+    """A rank that stands for all those like it: its links carry what its siblings' links carry."""
+
+    def __init__(self, env: simpy.Environment, stage: int = 0, record: bool = False) -> None:
+        self.env, self.stage = env, stage
+        self.peers = 0  # ranks with the same number form one pipeline
+        self.sharing = Sharing(env)
+        self.ledger = Ledger()
+        self.tally: Tally = defaultdict(float)
+        self.streams: dict[str, Stream] = {}
+        self.host_s = 0.0  # when the host is done launching all that has been run
+        self.record = Record() if record else None
+
+    def begin(self, task: Task, stream: str) -> simpy.Event:
+        """Start a task now. The event's value is the time that it took."""
+        if stream == MAIN and not self.rivals(task):  # nothing can change its speed, since only this stream launches
+            return self.env.timeout(task.seconds, task.seconds)
+        if task.load:
+            return self.sharing.transfer(task.seconds, task.load, task.sms, (0,))
+        return self.sharing.kernel(task.seconds, 0)
+
+    def rivals(self, task: Task) -> bool:
+        """Whether a side stream has work that could slow a task."""
+        for stream in self.streams.values():  # noqa: SIM110  (the hottest test of a simulation)
+            if stream.queue and (task.load or stream.takes_sms):
+                return True
+        return False
+
+    def run(self, task: Task) -> Process:
+        """Run a task on the compute stream, once the host has launched enough of it."""
+        env = self.env
+        if task.launch_s:
+            late = self.host_s + task.launch_bound_s - env.now - task.seconds
+            self.host_s += task.launch_s
+            if late > 0:
+                yield from self.wait(env.timeout(late), "host")
+        if task.highs:
+            self.ledger.reach(task.highs)
+        if task.rise:
+            self.hold(task.rise)
+        start = env.now
+        if task.delay_s:
+            yield env.timeout(task.delay_s)
+        seconds = yield self.begin(task, MAIN)
+        self.tally["time", task.account] += env.now - start
+        self.note(task, MAIN, seconds)
+        if task.fall:
+            self.hold(task.fall)
+
+    def launch(
+        self, stream: str, task: Task, after: simpy.Event | None = None, done: simpy.Event | None = None
+    ) -> simpy.Event:
+        """Queue a transfer on a side stream, to start once `after` has happened. Its end triggers `done`."""
+        self.host_s += task.launch_s
+        if stream not in self.streams:
+            self.streams[stream] = Stream(self, stream)
+        return self.streams[stream].push(task, after, done or self.env.event())
+
+    def wait(self, event: simpy.Event | None, account: str) -> Process:
+        """Stall the compute stream until an event has happened."""
+        if event is not None and not event.processed:
+            start = self.env.now
+            yield event
+            self.stalled(account, start, self.env.now - start)
+
+    def stalled(self, account: str, start_s: float, seconds: float) -> None:
+        self.tally["time", account] += seconds
+        if self.record and seconds > 0:
+            self.record.spans.append(Span(MAIN, f"wait: {account}", account, start_s, seconds))
+
+    def sync(self) -> None:
+        """The host waits for the GPU to catch up with it."""
+        self.host_s = max(self.host_s, self.env.now)
+
+    def hold(self, change: Change) -> None:
+        self.ledger.apply(change)
+        if self.record:
+            self.record.memory.append((self.env.now, dict(self.ledger.now)))
+
+    def note(self, task: Task, stream: str, seconds: float) -> None:
+        self.tally[task] += 1
+        if task.load:
+            self.tally["busy", task.name] += seconds
+        if self.record:
+            start = self.env.now - seconds
+            for name, part_s in task.parts or ((task.name, task.seconds),):
+                share = seconds * part_s / task.seconds if task.seconds else 0.0
+                self.record.spans.append(Span(stream, name, task.account, start, share))
+                start += share
+
+    def state(self) -> Hashable:
+        """All that the side streams have left to do."""
+        return tuple(
+            (
+                name,
+                tuple(task for task, _, _ in stream.queue),
+                isinstance(stream.flow, Flow) and round(self.sharing.left(stream.flow), 7),
+            )
+            for name, stream in self.streams.items()
+            if stream.queue
+        )
+
+    def totals(self) -> Tally:
+        """The tally, with each task's runs turned into its counts."""
+        totals: Tally = defaultdict(float)
+        for key, value in self.tally.items():
+            for name, amount in key.counts if isinstance(key, Task) else ((key, 1.0),):
+                totals[name] += value * amount
+        return totals

@@ -1,0 +1,1 @@
+"""From files, shipped names and overrides to a `Scenario`. Start at `scenario.py`."""

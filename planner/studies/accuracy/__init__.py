@@ -1,0 +1,1 @@
+"""Measurements in; errors and fitted constants out."""

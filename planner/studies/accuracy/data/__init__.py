@@ -1,0 +1,1 @@
+"""Readers of measured runs, microbenchmarks and logs."""

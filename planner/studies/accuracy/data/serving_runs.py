@@ -1,0 +1,119 @@
+"""Predictions against published serving runs: with the shipped constants, and with those fitted without each source."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from statistics import mean, median
+from typing import Any, Literal, NamedTuple
+
+from planner.files.read import merged
+from planner.spec.loading.profiles import shipped_table
+from planner.spec.loading.scenario import read_scenario
+from planner.spec.loading.serving import STAND_INS
+from planner.spec.scenario import Scenario
+from planner.studies.serving.deployment import Deployment
+from planner.studies.serving.step import FITTED_FILE, Constants, shipped_constants
+
+RUNS_FILE = "scenarios/measured/serving-runs.toml"
+BASES = {"input": "prefill", "output": "decode", "total": "prefill and decode"}
+
+
+class ServingRun(NamedTuple):
+    """`basis` says which tokens the rate counts. Input tokens include cache hits."""
+
+    id: str
+    publisher: str
+    source: str
+    basis: Literal["input", "output", "total"]
+    tokens_per_s_per_gpu: float
+    scenario: Scenario
+
+
+@dataclass(frozen=True)
+class Errors:
+    """Of the absolute percentage errors of some runs."""
+
+    runs: int
+    median: float
+    mean: float
+    p80: float
+    worst: float
+
+
+class Predicted(NamedTuple):
+    run: ServingRun
+    tokens_per_s_per_gpu: float
+
+    @property
+    def error(self) -> float:
+        return self.tokens_per_s_per_gpu / self.run.tokens_per_s_per_gpu - 1
+
+
+@dataclass(frozen=True)
+class ServingValidation:
+    cross_validated: list[Predicted]
+    fitted: list[Predicted]
+    constants: int = len(Constants._fields)
+
+    def to_dict(self) -> dict[str, Any]:
+        runs = [
+            {key: getattr(unseen.run, key) for key in ("id", "publisher", "source", "basis")}
+            | {
+                "measured_tokens_per_s_per_gpu": unseen.run.tokens_per_s_per_gpu,
+                "predicted_tokens_per_s_per_gpu": unseen.tokens_per_s_per_gpu,
+                "fitted_tokens_per_s_per_gpu": seen.tokens_per_s_per_gpu,
+            }
+            for unseen, seen in zip(self.cross_validated, self.fitted, strict=True)
+        ]
+        scores = {
+            kind: {group: asdict(errors) for group, errors in by_group(getattr(self, kind)).items()}
+            for kind in ("cross_validated", "fitted")
+        }
+        return scores | {"constants": self.constants, "runs": runs}
+
+
+def read_serving_runs() -> list[ServingRun]:
+    runs = []
+    for row in shipped_table(RUNS_FILE)["run"]:
+        tree = {"model": row["model"], "cluster": {"system": row["system"]}, "inference": row["inference"]}
+        scenario = read_scenario(merged(STAND_INS, tree))
+        runs.append(ServingRun._make([*(row[key] for key in ServingRun._fields[:-1]), scenario]))
+    return runs
+
+
+def predict(run: ServingRun, constants: Constants) -> Predicted:
+    """The rate as the source counts it."""
+    deployment, asked = Deployment(run.scenario, constants), run.scenario.inference
+    tokens = gpu_s = 0.0
+    if run.basis != "output":
+        tokens, gpu_s = asked.input_len, asked.computed_len / deployment.prefill_rate()
+    if run.basis != "input":
+        tokens += asked.output_len
+        gpu_s += asked.output_len / deployment.decode_rate(asked.batch or deployment.decode.largest_batch)
+    return Predicted(run, tokens / gpu_s)
+
+
+def errors(predictions: Sequence[Predicted]) -> Errors:
+    sizes = [abs(one.error) for one in predictions]
+    return Errors(len(sizes), median(sizes), mean(sizes), sorted(sizes)[math.ceil(0.8 * len(sizes)) - 1], max(sizes))
+
+
+def by_group(predictions: Sequence[Predicted]) -> dict[str, Errors]:
+    groups = {"overall": list(predictions)}
+    for names in ([BASES[one.run.basis] for one in predictions], [one.run.publisher for one in predictions]):
+        for name, one in zip(names, predictions, strict=True):
+            groups.setdefault(name, []).append(one)
+    return {name: errors(some) for name, some in groups.items()}
+
+
+def held_out(runs: Sequence[ServingRun], without: Mapping[str, Constants]) -> list[Predicted]:
+    return [predict(run, without[run.publisher]) for run in runs]
+
+
+def shipped_folds() -> dict[str, Constants]:
+    return {publisher: Constants(**values) for publisher, values in shipped_table(FITTED_FILE)["without"].items()}
+
+
+def validate_serving() -> ServingValidation:
+    runs = read_serving_runs()
+    return ServingValidation(held_out(runs, shipped_folds()), [predict(run, shipped_constants()) for run in runs])

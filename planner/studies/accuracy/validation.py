@@ -1,0 +1,83 @@
+"""Predictions against measured runs: with the shipped constants, and with those fitted without each run's family."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from math import exp
+from pathlib import Path
+from typing import Any
+
+from planner.spec.loading.profiles import shipped_table
+from planner.studies.accuracy.data.serving_runs import ServingValidation, validate_serving
+from planner.studies.accuracy.data.training_runs import FOLDS, Run, fold_of, read_runs
+from planner.studies.accuracy.fit.parameters import Values, from_tree, register, with_values
+from planner.studies.accuracy.scoring import Prediction, Scores, half_widths, predict, score
+from planner.studies.common.workers import each
+
+FOLDS_FILE = "scenarios/fitted/folds.toml"
+Progress = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Validation:
+    """For a user's runs, which no fit has seen, there is nothing to cross-validate, and nothing about serving."""
+
+    fitted: Scores
+    cross_validated: Scores | None
+    constants: int
+    predictions: list[Prediction]
+    serving: ServingValidation | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """`runs` has the cross-validated predictions where there are any."""
+        runs = [
+            {
+                "id": p.run.id,
+                "family": p.run.family,
+                "source": p.run.source,
+                "score": list(p.run.score),
+                "measured": p.run.measured.model_dump(exclude_none=True),
+                "predicted": {
+                    "fits": p.fits,
+                    "step_time_s": p.time_s,
+                    "time_low_s": p.time_low_s,
+                    "time_high_s": p.time_high_s,
+                }
+                | p.memory_gib,
+            }
+            for p in self.predictions
+        ]
+        held_out = {"cross_validated": asdict(self.cross_validated)} if self.cross_validated else {}
+        serving = {"serving": self.serving.to_dict()} if self.serving else {}
+        return {**held_out, "fitted": asdict(self.fitted), "constants": self.constants, "runs": runs, **serving}
+
+
+def predictions(runs: Sequence[Run], progress: Progress, label: str) -> list[Prediction]:
+    done = []
+    for prediction in each(predict, runs):
+        done.append(prediction)
+        progress(f"{label}: run {len(done)} of {len(runs)}")
+    return done
+
+
+def held_out(runs: Sequence[Run], folds: Sequence[Values], progress: Progress) -> list[Prediction]:
+    """Each run under its fold's constants, with the interval that the other folds' errors give."""
+    unseen = [replace(run, scenario=with_values(run.scenario, folds[fold_of(run.family)])) for run in runs]
+    made = predictions(unseen, progress, "cross-validated")
+    widths = [half_widths(p for p in made if fold_of(p.run.family) != fold) for fold in range(FOLDS)]
+    factors = [exp(widths[fold_of(p.run.family)][p.run.kind]) for p in made]
+    return [p._replace(time_low_s=p.time_s / f, time_high_s=p.time_s * f) for p, f in zip(made, factors, strict=True)]
+
+
+def shipped_folds() -> list[Values]:
+    return [from_tree(fold) for fold in shipped_table(FOLDS_FILE)["fold"]]
+
+
+def validate(path: Path | None = None, profile: Path | None = None, progress: Progress = lambda _: None) -> Validation:
+    """The shipped runs, or those in the file at `path`, under a calibrated `profile` if one is given."""
+    runs = read_runs(path, profile=profile)
+    fitted = predictions(runs, progress, "fitted")
+    constants = len(register("time")) + len(register("memory"))
+    if path or profile:
+        return Validation(score(fitted), None, constants, fitted)
+    unseen = held_out(runs, shipped_folds(), progress)
+    return Validation(score(fitted), score(unseen), constants, unseen, validate_serving())

@@ -1,0 +1,1 @@
+"""All that is known of Megatron, torchtitan and plain PyTorch: one folder for each."""

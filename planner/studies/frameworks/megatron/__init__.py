@@ -1,0 +1,1 @@
+"""Megatron-LM: its limits, and its launch script."""

@@ -1,0 +1,1 @@
+"""Plain PyTorch with FSDP2: its limits, and its launch script."""

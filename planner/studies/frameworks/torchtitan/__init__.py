@@ -1,0 +1,1 @@
+"""torchtitan: its limits, and its launch script."""

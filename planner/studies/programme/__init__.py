@@ -1,0 +1,1 @@
+"""The days and cost of a whole run: phases, failures, checkpoints and RL."""

@@ -1,0 +1,105 @@
+"""The answer for a programme. A run that never finishes has None for all that depends on its length."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from planner.sim.result import Result
+from planner.spec.scenario import FORMAT, Scenario
+from planner.studies.programme.failures import Exposure
+from planner.studies.programme.rl.split import RlPhase
+
+
+@dataclass(frozen=True, kw_only=True)
+class Totals:
+    """Hours, cost and energy are those of the median run. `goodput` and `stops` are means."""
+
+    fits: bool
+    finishes: bool
+    days_ideal: float
+    days_p10: float | None
+    days_p50: float | None
+    days_p90: float | None
+    days_low: float | None
+    days_high: float | None
+    goodput: float
+    stops: float | None
+    gpu_hours: float | None
+    cost_usd: float | None
+    cost_p90_usd: float | None
+    cost_low_usd: float | None
+    cost_high_usd: float | None
+    energy_mwh: float | None
+    peak_power_kw: float
+    gpus: int
+    nodes: int
+    racks: int
+    spare_nodes: int
+
+    def figures(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in Totals.__dataclass_fields__}
+
+
+@dataclass(frozen=True)
+class Recovery:
+    """`mode` is what really happens: a job of one replica restarts whatever was asked."""
+
+    mode: str
+    replica_gpus: int
+    stops_per_day: float
+    restart_s: float
+
+
+@dataclass(frozen=True)
+class Saving:
+    bytes: int
+    storage_gb_per_s: float
+    interval_s: float
+    stall_s: float
+    write_s: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Phase(Totals):
+    name: str
+    steps: int
+    step_s: float
+    tokens: int
+    time_shares: dict[str, float]
+    recovery: Recovery
+    checkpoint: Saving
+    assumed: list[str]
+    warnings: list[str]
+    scenario: Scenario = field(repr=False)
+    result: Result = field(repr=False)
+    rl: RlPhase | None = field(repr=False)
+    exposure: Exposure = field(repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        tree = {"name": self.name, **self.figures(), "steps": self.steps, "step_s": self.step_s, "tokens": self.tokens}
+        tree |= {"time_shares": self.time_shares, "recovery": asdict(self.recovery)}
+        tree |= {"checkpoint": asdict(self.checkpoint), "assumed": self.assumed, "warnings": self.warnings}
+        if self.rl:
+            tree["rl"] = {
+                "episodes": self.rl.episodes,
+                **asdict(self.rl.chosen),
+                "splits": [asdict(split) for split in self.rl.splits],
+                "rollouts": self.rl.rollouts.to_dict(),
+            }
+        return tree | {"result": self.result.to_dict()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan(Totals):
+    """What `planner.plan` returns. The phases run one after another, so the sizes are those of the largest."""
+
+    phases: list[Phase]
+    warnings: list[str]
+    scenario: Scenario = field(repr=False)
+    ends_days: list[tuple[float, float, float]] = field(repr=False)
+    """The 10th, 50th and 90th percentile of when each phase ends, up to the first that does not."""
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, as `planner plan --json` prints them."""
+        written = {section: table for section, table in self.scenario.written.items() if table}
+        phases = [phase.to_dict() for phase in self.phases]
+        return {"format": FORMAT, **self.figures(), "warnings": self.warnings, "phases": phases, "scenario": written}

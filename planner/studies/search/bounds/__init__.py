@@ -1,0 +1,1 @@
+"""Lower bounds on a layout's step time and memory, from the simulator's own op costs."""

@@ -1,0 +1,1 @@
+"""A serving deployment's speed and cost."""

@@ -1,0 +1,1 @@
+"""Further questions about one scenario: advice, the optimizer step, and where the ranks lie."""

@@ -1,0 +1,1 @@
+"""Numbers, phrases and settings as text, for every view."""
