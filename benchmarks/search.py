@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from planner.studies.search.problem import Explorer
+from planner.studies.search.problem import SearchProblem
 from planner.studies.search.screen import Limits
 
 
@@ -29,7 +29,7 @@ def command(*words: str) -> tuple[dict, float, float]:
 def screened_per_s() -> float:
     """From nothing cached, so the time includes pricing the ops. Layouts of pruned branches are not counted."""
     start = time.perf_counter()
-    explorer = Explorer("composer-2.5", None, None)
+    explorer = SearchProblem("composer-2.5", None, None)
     return explorer.hunt(512, Limits(explorer.memory_gib)).all.screened / (time.perf_counter() - start)
 
 

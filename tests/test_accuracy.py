@@ -11,7 +11,7 @@ import planner
 from planner.files.read import flattened
 from planner.sim.diagnostics import interval
 from planner.spec.loading.profiles import CURVES_FILE, shipped_table
-from planner.studies.accuracy.data.training_runs import Measured, Run, fold_of, read_runs
+from planner.studies.accuracy.data.training_runs import Measured, MeasuredRun, fold_of, read_runs
 from planner.studies.accuracy.fit.parameters import register
 from planner.studies.accuracy.fit.shipped_curves import ShippedFit
 from planner.studies.accuracy.scoring import Prediction, half_widths, score
@@ -102,7 +102,7 @@ def test_the_shipped_curves_are_what_the_microbenchmarks_give():
 
 def test_scores_by_hand():
     def prediction(family, measured_s, predicted_s, fits=True, said=True):
-        run = Run(
+        run = MeasuredRun(
             "",
             family,
             family,

@@ -15,7 +15,7 @@ from planner.mesh import schedules
 from planner.mesh.job import legal_job
 from planner.studies.frameworks.support import is_supported, obstacles
 from planner.studies.search.branch_and_bound import needs
-from planner.studies.search.problem import Explorer
+from planner.studies.search.problem import SearchProblem
 from planner.studies.search.screen import Limits
 
 EVERYTHING = Limits(1e9)
@@ -23,7 +23,7 @@ EVERYTHING = Limits(1e9)
 
 def explorer(model, gpus=8, batch=16, **changes):
     job = {"model": model, "cluster": {"system": "h100", "gpus": gpus}}
-    return Explorer(job | {"training": {"seq_len": 2048, "global_batch": batch}}, keys(**changes), None)
+    return SearchProblem(job | {"training": {"seq_len": 2048, "global_batch": batch}}, keys(**changes), None)
 
 
 @settings(max_examples=12)

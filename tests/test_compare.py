@@ -6,7 +6,7 @@ import pytest
 import planner
 from planner.spec.loading.profiles import load_model
 from planner.spec.loading.scenario import read_scenario
-from planner.studies.sweeps import study_file as study
+from planner.studies.sweeps import study_file
 from planner.workload import kv_cache
 
 SMALL = {
@@ -24,19 +24,19 @@ assumed = ["cluster.gpus"]
 [study]
 notes = ["A note."]
 
-[[study.alternatives]]
+[[study_file.alternatives]]
 name = "stock"
 
-[[study.alternatives]]
+[[study_file.alternatives]]
 name = "slow"
 cluster.system = "slow.toml"
 about.assumed = ["cluster.system"]
 
-[[study.cases]]
+[[study_file.cases]]
 name = "short"
 training.seq_len = "1k"
 
-[[study.cases]]
+[[study_file.cases]]
 name = "long"
 training.seq_len = "4k"
 """
@@ -123,7 +123,7 @@ def test_a_users_study_runs_each_alternative_in_each_case(cli, folder):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("notes =", "note =", "Did you mean study.notes"),
+        ("notes =", "note =", "Did you mean study_file.notes"),
         ('name = "slow"', 'name = "stock"', "a name of its own"),
         ('name = "slow"', "", "a name of its own"),
         ("cluster.system =", "cluster.sytem =", "Did you mean cluster.system"),
@@ -168,9 +168,9 @@ def test_a_shared_mesh_needs_16_gpus_where_independent_ones_need_8():
 
 def test_the_shipped_studies_are_listed_and_load(cli):
     assert list(json.loads(cli("list", "--json")[1])["studies"]) == ["base-models", "meshes", "systems"]
-    for name in study.shipped():
+    for name in study_file.shipped():
         Path("copy.toml").write_text(cli("show", name)[1])
-        found = study.read_study([name])
-        assert found == study.read_study(["copy.toml"]) and found.search and found.size
+        found = study_file.read_study([name])
+        assert found == study_file.read_study(["copy.toml"]) and found.search and found.size
         for source in (source for case in found.cases.values() for source in case.values()):
             assert {"cluster.gpus", "training.global_batch"} & set(read_scenario(source).about.assumed)

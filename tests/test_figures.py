@@ -9,8 +9,7 @@ from planner.spec.loading.scenario import read_scenario
 from planner.studies.common.legal_values import choices
 from planner.studies.sweeps.sweep import sweep
 from planner.views.dashboard.controls import KEYS
-from planner.views.figures import headline as answer
-from planner.views.figures import style
+from planner.views.figures import headline, style
 from planner.views.figures import sweep as sweep_figures
 from planner.views.figures.tabs import VIEWS
 
@@ -167,10 +166,10 @@ def test_cards_compare_with_a_baseline_in_the_right_direction():
     slow, fast = (
         planner.simulate(planner.load("one-node", SMALL | {"training.recompute": r})) for r in ("full", "none")
     )
-    cards = {card.id: card for card in answer.cards(slow, fast)}
+    cards = {card.id: card for card in headline.cards(slow, fast)}
     assert cards["step"].change == f"+{100 * (slow.step.time_s - fast.step.time_s) / fast.step.time_s:.1f}%"
     assert [cards[name].trend for name in ("memory", "step", "speed", "optimizer")] == ["good", "bad", "bad", ""]
-    assert answer.differences(slow, fast).table.rows[0] == ["training.recompute", "none", "full", ""]
+    assert headline.differences(slow, fast).table.rows[0] == ["training.recompute", "none", "full", ""]
 
 
 def test_a_heat_map_has_each_point_in_its_place():

@@ -19,8 +19,7 @@ from jobs import MOE
 from test_calibration import log
 
 import planner
-from planner.spec.loading import aliases as spellings
-from planner.spec.loading import huggingface
+from planner.spec.loading import aliases, huggingface
 from planner.spec.loading.keys import HOMES, SECTIONS
 from planner.spec.loading.profiles import load_model
 from planner.spec.loading.scenario import parse_settings, read_scenario
@@ -160,7 +159,7 @@ def test_scenario_files(write, name, texts, data):
         assert planner.load(scenario.to_dict()).layout == scenario.layout
 
 
-KEYS = st.sampled_from([*HOMES.values(), *spellings.SPELLINGS]) | st.lists(
+KEYS = st.sampled_from([*HOMES.values(), *aliases.SPELLINGS]) | st.lists(
     st.sampled_from([*NAMES, "a"]), min_size=1, max_size=4
 ).map(".".join)
 

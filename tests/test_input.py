@@ -12,8 +12,7 @@ from jobs import DENSE, MLA, MOE, keys, run, small
 import planner
 from planner.files.read import flattened, nested, read_table
 from planner.sim.timeline import timeline
-from planner.spec.loading import aliases as spellings
-from planner.spec.loading import catalog
+from planner.spec.loading import aliases, catalog
 from planner.spec.loading.scenario import parse_settings, phases_of, read_scenario
 from planner.spec.loading.serving import read_served
 from planner.studies.accuracy.data.gemm_csv import read_gemms
@@ -176,7 +175,7 @@ def test_the_names_in_an_export_mean_what_the_export_meant(cli):
     scenario = small(MLA, layout=layout, cluster__gpus=48, training__micro_batch=2, training__mtp_layers=1)
     Path("job.json").write_text(json.dumps(scenario.written))
     flags = re.findall(r"^ +--([\w-]+) ([^\s\\]+)", cli("export", "job.json", "--to", "megatron")[1], re.MULTILINE)
-    known = [f"{name}={value}" for name, value in flags if spellings.our_key("", name)]
+    known = [f"{name}={value}" for name, value in flags if aliases.our_key("", name)]
     known.remove("max-position-embeddings=4096")
     start = {"model": {"head_dim": 128, "dense_layers": 1}, "cluster": {"system": "h100", "gpus": 48}}
     back = planner.load(start, parse_settings([*known, "layout.sharding=zero1"]))

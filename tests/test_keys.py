@@ -17,13 +17,13 @@ from planner.machine.kernels import Kernels
 from planner.mesh.job import legal_job
 from planner.sim.timeline import timeline
 from planner.spec.model import Model
-from planner.spec.scenario import Cluster, Layout, Optimizer, Simulation, Training
+from planner.spec.scenario import Cluster, Layout, Optimizer, SimulationSettings, Training
 from planner.spec.search import KEYS, Search
-from planner.spec.stack import Habits, Supports, Switches, Tuning
+from planner.spec.stack import FrameworkBehaviour, Supports, Switches, Tuning
 from planner.spec.system import System
 from planner.studies.accuracy.fit.curves import with_curves
 from planner.studies.frameworks.support import is_supported
-from planner.workload.ops import Collective, Routing
+from planner.workload.ops import CollectiveKind, Routing
 
 BASE = {"cluster__system": "b300", "training__micro_batch": 2, "layout__ep": 4, "optimizer__name": "muon"}
 TIME, PEAK, ACTIVATIONS = "step.time_s", "memory.peak_gib", "memory.breakdown_gib.activations"
@@ -162,7 +162,7 @@ def test_no_key_is_missing_from_the_table_of_effects():
         "layout": Layout,
         "optimizer": Optimizer,
         "stack": Switches,
-        "simulation": Simulation,
+        "simulation": SimulationSettings,
     }
     keys = {f"{name}.{key}" for name, table in tables.items() for key in table.model_fields}
     words, tested_below = (
@@ -195,7 +195,7 @@ def test_every_figure_of_a_profile_moves_some_result():
     ]
     scenario = small(MLA, **BASE)
     bases = [changed(scenario, setting) for setting in settings]
-    tables = {"cluster": System, "stack.habits": Habits, "stack.tuning": Tuning}
+    tables = {"cluster": System, "stack.habits": FrameworkBehaviour, "stack.tuning": Tuning}
     idle = []
     for key in (f"{name}.{key}" for name, table in tables.items() for key in table.model_fields):
         for setting, base in zip(settings, bases, strict=True):
@@ -226,7 +226,7 @@ def test_every_constant_of_a_curve_moves_some_price():
         kernels, fabric, routing = Kernels(system), fabric_of(system, 64), Routing(64, 4)
         gemms = product(system.curves.gemm, (False, True))
         attentions = product(("bf16", "fp8"), (False, True), (False, True))
-        collectives = product(get_args(Collective), (Placement(8, 8, 8), Placement(32, 8, 32)))
+        collectives = product(get_args(CollectiveKind), (Placement(8, 8, 8), Placement(32, 8, 32)))
         return [
             *(kernels.grouped_gemm_s(4096, 4096, 4096, dtype, 8, 2, looped) for dtype, looped in gemms),
             *(kernels.attention_s(1e12, 2048, *kind) for kind in attentions),

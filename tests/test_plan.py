@@ -8,7 +8,7 @@ import planner
 from planner.spec.loading.scenario import phases_of
 from planner.spec.programme import Checkpoints, Failures, Rl
 from planner.studies.programme import failures
-from planner.studies.programme.rl import loop_sim as rollouts
+from planner.studies.programme.rl import loop_sim
 
 BASE = {
     "model": DENSE,
@@ -160,7 +160,7 @@ MOVED = {
 
 @pytest.mark.parametrize(("section", "table"), [("failures", Failures), ("checkpoints", Checkpoints), ("rl", Rl)])
 def test_every_key_changes_the_plan(section, table, monkeypatch):
-    monkeypatch.setattr(rollouts, "MEASURED", 1)
+    monkeypatch.setattr(loop_sim, "MEASURED", 1)
 
     def outcome(changes):
         (phase,) = planner.plan(BASE, OFTEN | start | changes).phases

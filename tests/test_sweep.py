@@ -14,8 +14,7 @@ import pytest
 
 import planner
 from planner.studies.common import workers
-from planner.studies.sweeps import executors as dispatch
-from planner.studies.sweeps import grid, tasks
+from planner.studies.sweeps import executors, grid, tasks
 from planner.studies.sweeps import sweep as sweeps
 
 SMALL = {
@@ -152,7 +151,7 @@ def test_a_resumed_sweep_simulates_only_the_rest_even_after_a_torn_line(monkeypa
     with pytest.raises(KeyboardInterrupt):
         planner.sweep(SMALL, over, keep_in=".", progress=stop_at(3))
     expected, simulated = planner.sweep(SMALL, over), []
-    monkeypatch.setattr(dispatch, "perform", lambda task: simulated.append(task) or tasks.perform(task))
+    monkeypatch.setattr(executors, "perform", lambda task: simulated.append(task) or tasks.perform(task))
     assert resumed_from(SMALL, over) == (3, expected)
     assert [task.scenario.layout.ep for task in simulated] == [8] and not journal.exists()
 
@@ -247,14 +246,14 @@ def test_dask_gives_the_same_rows_without_the_users_files(scheduler, search):
 
 
 def test_workers_with_another_planner_are_refused(scheduler, monkeypatch):
-    monkeypatch.setattr(dispatch, "build", lambda: "9.0.0")
+    monkeypatch.setattr(executors, "build", lambda: "9.0.0")
     with pytest.raises(planner.ScenarioError, match=rf"a worker has moe-planner {planner.__version__}.* 9\.0\.0"):
         planner.sweep(SMALL, {"layout.ep": [1]}, scheduler=scheduler)
 
 
 def test_dask_that_is_unreachable_or_absent_gets_a_message(cli, monkeypatch):
     pytest.importorskip("distributed")
-    monkeypatch.setattr(dispatch, "CONNECT_S", 0.2)
+    monkeypatch.setattr(executors, "CONNECT_S", 0.2)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
         words = [

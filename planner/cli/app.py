@@ -15,7 +15,7 @@ from planner.cli.commands import dashboard, export, inference, plan
 from planner.cli.commands import search as capacity
 from planner.cli.commands import sweep as what_ifs
 from planner.cli.flags import Asked, takes_scenario
-from planner.cli.options import AsJson, Force, ScenarioName, Settings, answer, load, next_step, say
+from planner.cli.options import AsJson, Force, ScenarioName, SetOption, answer, load, next_step, say
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.files.errors import ScenarioError
 from planner.files.write import check_writable, write_text
@@ -91,7 +91,7 @@ def run(
 
 
 @app.command()
-def muon(scenario: ScenarioName, settings: Settings = None, as_json: AsJson = False) -> None:
+def muon(scenario: ScenarioName, settings: SetOption = None, as_json: AsJson = False) -> None:
     """Show the optimizer step in detail.
 
     Example: planner muon composer-2.5 --set layout.expert_shard=64

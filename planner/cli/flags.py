@@ -8,7 +8,7 @@ from typing import Annotated, Any, NamedTuple
 import typer
 
 from planner.cli import completion
-from planner.cli.options import Settings, scenario_argument
+from planner.cli.options import SetOption, scenario_argument
 from planner.files.errors import ScenarioError
 from planner.spec.loading import catalog
 from planner.spec.loading.scenario import Source, parse_settings
@@ -47,7 +47,7 @@ def takes_scenario(*without: str) -> Callable[[Callable[..., None]], Callable[..
     help_ = "A shipped name, or a TOML, JSON or YAML file. The flags can stand in for it."
     shared: dict[str, Any] = {
         "scenario": Annotated[str | None, scenario_argument(help_)],
-        "settings": Settings,
+        "settings": SetOption,
         **{n: Annotated[str | None, _option(n)] for n in names},
     }
 

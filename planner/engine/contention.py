@@ -43,7 +43,7 @@ class Flow(simpy.Event):
         self.timer: simpy.Event | None = None
 
 
-class Sharing:
+class Contention:
     """Transfers share links fairly, and each takes its SMs from the kernels on the GPUs that it involves."""
 
     def __init__(self, env: simpy.Environment) -> None:

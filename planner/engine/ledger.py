@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-Change = tuple[tuple[str, float], ...]
+MemoryChange = tuple[tuple[str, float], ...]
 
 
 class Ledger:
@@ -15,7 +15,7 @@ class Ledger:
         self.at_peak: dict[str, float] = {}
         self.highs: dict[str, float] = defaultdict(float)  # each category's own peak
 
-    def apply(self, change: Change) -> None:
+    def apply(self, change: MemoryChange) -> None:
         """Allocate, or free what is negative, all in one instant."""
         for category, size in change:
             self.now[category] += size
@@ -25,7 +25,7 @@ class Ledger:
         if self.total > self.peak + 1:  # rounding must not move the peak between equal moments
             self.peak, self.at_peak = self.total, dict(self.now)
 
-    def reach(self, highs: Change) -> None:
+    def reach(self, highs: MemoryChange) -> None:
         """Note that each category is about to rise by this much, at moments of its own."""
         for category, size in highs:
             if self.now[category] + size > self.highs[category]:

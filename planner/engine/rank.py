@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 import simpy
 
-from planner.engine.contention import Flow, Load, Sharing
-from planner.engine.ledger import Change, Ledger
+from planner.engine.contention import Contention, Flow, Load
+from planner.engine.ledger import Ledger, MemoryChange
 
 Process = Generator[simpy.Event, Any, None]
 Tally = dict[Hashable, float]
@@ -46,9 +46,9 @@ class Task:
     sms: float = 0.0  # the share of the SMs that a transfer takes
     launch_s: float = 0.0  # the host's time to launch it
     launch_bound_s: float = 0.0  # from when the host begins to launch it until it can have ended
-    rise: Change = ()  # memory as it starts
-    fall: Change = ()  # and as it ends
-    highs: Change = ()  # the most by which each category rises while it runs, if that is not `rise`
+    rise: MemoryChange = ()  # memory as it starts
+    fall: MemoryChange = ()  # and as it ends
+    highs: MemoryChange = ()  # the most by which each category rises while it runs, if that is not `rise`
     delay_s: float = 0.0  # a wait before it starts
     counts: tuple[tuple[Hashable, float], ...] = ()  # added to the tally each time that it runs
     parts: tuple[tuple[str, float], ...] = ()  # the names and seconds of what it is made of
@@ -96,7 +96,7 @@ class Rank:
     def __init__(self, env: simpy.Environment, stage: int = 0, record: bool = False) -> None:
         self.env, self.stage = env, stage
         self.peers = 0  # ranks with the same number form one pipeline
-        self.sharing = Sharing(env)
+        self.sharing = Contention(env)
         self.ledger = Ledger()
         self.tally: Tally = defaultdict(float)
         self.streams: dict[str, Stream] = {}
@@ -164,7 +164,7 @@ class Rank:
         """The host waits for the GPU to catch up with it."""
         self.host_s = max(self.host_s, self.env.now)
 
-    def hold(self, change: Change) -> None:
+    def hold(self, change: MemoryChange) -> None:
         self.ledger.apply(change)
         if self.record:
             self.record.memory.append((self.env.now, dict(self.ledger.now)))

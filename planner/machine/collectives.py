@@ -8,7 +8,7 @@ from planner.machine.fabric import Fabric
 from planner.machine.kernels import US, blend
 from planner.mesh.groups import Group
 from planner.spec.system import Curves, LinkCurve, LinkCurves
-from planner.workload.ops import Collective, Routing
+from planner.workload.ops import CollectiveKind, Routing
 
 
 class Placement(NamedTuple):
@@ -36,7 +36,7 @@ def between(fabric: Fabric, a: int, b: int) -> Placement:
 
 
 def _traffic(
-    fabric: Fabric, collective: Collective, size: float, where: Placement, routing: Routing | None
+    fabric: Fabric, collective: CollectiveKind, size: float, where: Placement, routing: Routing | None
 ) -> tuple[float, dict[int, float]]:
     """The bytes that one GPU sends, and their split between the ranks that stand for each way they go."""
     n, m, u = where
@@ -64,17 +64,17 @@ def _traffic(
     return sum(to.values()), {peer: sent for peer, sent in to.items() if sent > 0}
 
 
-def link_curve(collective: Collective) -> str:
+def link_curve(collective: CollectiveKind) -> str:
     """The name of the curve that a collective follows."""
     return "ring" if collective in ("all_gather", "reduce_scatter") else collective
 
 
-def _curve(curves: LinkCurves, collective: Collective) -> LinkCurve:
+def _curve(curves: LinkCurves, collective: CollectiveKind) -> LinkCurve:
     curve: LinkCurve = getattr(curves, link_curve(collective))
     return curve
 
 
-def _hops(collective: Collective, where: Placement) -> float:
+def _hops(collective: CollectiveKind, where: Placement) -> float:
     """Steps that follow one another. NCCL turns to a tree for an all-reduce, or with one rank in each domain."""
     n, m, _ = where
     tree = m - 1 + 2 * math.log2(n / m)
@@ -84,7 +84,7 @@ def _hops(collective: Collective, where: Placement) -> float:
 
 
 def link_bytes(
-    fabric: Fabric, collective: Collective, size: float, where: Placement, routing: Routing | None = None
+    fabric: Fabric, collective: CollectiveKind, size: float, where: Placement, routing: Routing | None = None
 ) -> tuple[float, dict[str, float]]:
     """The bytes that one GPU sends, and those on its share of each link when its sibling groups do the same."""
     sent, to = _traffic(fabric, collective, size, where, routing)
@@ -96,7 +96,7 @@ def link_bytes(
 
 
 def timed(
-    curves: Curves, collective: Collective, where: Placement, wire_s: dict[str, float]
+    curves: Curves, collective: CollectiveKind, where: Placement, wire_s: dict[str, float]
 ) -> tuple[float, dict[str, float]]:
     """A collective's seconds, and its busy seconds on each link, from its bytes over each link's line rate."""
     local, remote = _curve(curves.nvlink, collective), _curve(curves.network, collective)
@@ -111,7 +111,7 @@ def timed(
 def transfer(
     curves: Curves,
     fabric: Fabric,
-    collective: Collective,
+    collective: CollectiveKind,
     size: float,
     where: Placement,
     routing: Routing | None = None,

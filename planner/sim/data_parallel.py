@@ -10,9 +10,9 @@ from planner.engine.rank import Process, Rank, Task
 from planner.mesh.mesh import weight_axes
 from planner.sim.pricing import Costs
 from planner.spec.stack import DTYPE_BYTES
-from planner.workload.blocks import Block, Unit
+from planner.workload.blocks import Block, WeightGroup
 from planner.workload.builder import BF16
-from planner.workload.ops import Collective, Exchange, Sweep
+from planner.workload.ops import Collective, CollectiveKind, MemoryBoundKernel
 
 
 class Turn(NamedTuple):
@@ -22,7 +22,7 @@ class Turn(NamedTuple):
     last: bool = False
 
 
-class Traffic:
+class DataParallelCosts:
     """The tasks and the bytes of data parallelism, for any set of units."""
 
     def __init__(self, costs: Costs) -> None:
@@ -32,47 +32,49 @@ class Traffic:
         self.wire, self.grad = DTYPE_BYTES[self.stack.gather_dtype], DTYPE_BYTES[self.stack.grad_dtype]
         self._copies: dict[tuple[str, float], Task] = {}
 
-    def _task(self, unit: Unit, name: str, collective: Collective, size: float) -> Task | None:
+    def _task(self, unit: WeightGroup, name: str, collective: CollectiveKind, size: float) -> Task | None:
         """An all-reduce is between replicas, and the others are inside a shard group."""
         mesh, axes, share = self.costs.job.mesh, weight_axes(unit.routed), 1.0
         axis = axes.replicas if collective == "all_reduce" else axes.shard
         if self.layout.sharding != "fsdp" and self.stack.dp_overlap:  # a small block is part of a bucket
             ranks = mesh.size(axes.shard) * (mesh.size(axis) if axis == axes.replicas else 1)
             share = min(1.0, unit.padded / (ranks * self.stack.habits.bucket_params)) or 1.0
-        return self.costs.exchange(Exchange(f"{axes.name} {name}", collective, (axis,), size, share=share))
+        return self.costs.exchange(Collective(f"{axes.name} {name}", collective, (axis,), size, share=share))
 
-    def gather(self, unit: Unit) -> Task | None:
+    def gather(self, unit: WeightGroup) -> Task | None:
         return self._task(unit, "gather", "all_gather", unit.padded * self.wire)
 
-    def scatter(self, unit: Unit) -> Task | None:
+    def scatter(self, unit: WeightGroup) -> Task | None:
         return self._task(unit, "reduce-scatter", "reduce_scatter", unit.padded * self.grad)
 
-    def all_reduce(self, unit: Unit) -> Task | None:
+    def all_reduce(self, unit: WeightGroup) -> Task | None:
         return self._task(unit, "all-reduce", "all_reduce", unit.stored * self.grad)
 
     def copy(self, name: str, size: float) -> Task:
         if (name, size) not in self._copies:
-            self._copies[name, size] = self.costs.kernel_task([Sweep(name, size, "copy", launches=4)], "compute")
+            self._copies[name, size] = self.costs.kernel_task(
+                [MemoryBoundKernel(name, size, "copy", launches=4)], "compute"
+            )
         return self._copies[name, size]
 
 
-def joined(blocks: Iterable[Block]) -> list[Unit]:
+def joined(blocks: Iterable[Block]) -> list[WeightGroup]:
     """The units of several blocks as one flat buffer for each mesh."""
     sums: dict[bool, tuple[int, int, int]] = defaultdict(lambda: (0, 0, 0))
     for unit in (unit for block in blocks for unit in block.units):
         stored, padded, used = sums[unit.routed]
         sums[unit.routed] = stored + unit.stored, padded + unit.padded, used + unit.used
-    return [Unit(routed, *sizes) for routed, sizes in sums.items()]
+    return [WeightGroup(routed, *sizes) for routed, sizes in sums.items()]
 
 
-class Replicated:
+class DataParallel:
     """ZeRO-1 and DDP: weights and a gradient buffer stay on every rank.
 
     With `dp_overlap`, the updated weights are gathered during the next step's first forward pass, and each
     block's gradients are reduced as soon as its last backward pass has made them.
     """
 
-    def __init__(self, rank: Rank, traffic: Traffic) -> None:
+    def __init__(self, rank: Rank, traffic: DataParallelCosts) -> None:
         self.rank, self.traffic, self.overlap = rank, traffic, traffic.stack.dp_overlap
         self.gathers: dict[str, simpy.Event | None] = {}
         self.reductions: dict[str, simpy.Event] = {}
@@ -85,7 +87,7 @@ class Replicated:
         for unit in block.units:
             self.gathers[direction] = self._launch("gather", self.traffic.gather(unit)) or self.gathers[direction]
 
-    def _reduce(self, unit: Unit, across_replicas: bool) -> simpy.Event | None:
+    def _reduce(self, unit: WeightGroup, across_replicas: bool) -> simpy.Event | None:
         scattered = self._launch("reduce-scatter", self.traffic.scatter(unit))
         if scattered:
             self.reductions["reduce-scatter"] = scattered
@@ -125,14 +127,14 @@ class Replicated:
             yield from self.rank.wait(event, "dp")
 
 
-class Fsdp(Replicated):
+class Fsdp(DataParallel):
     """FSDP2: one block is prefetched, and one reduce-scatter is in flight, so a slow one stalls the backward pass.
 
     Each microbatch reduce-scatters, and the last also all-reduces across replicas. Under a pipeline,
     gradients add up unsharded and all reduction waits for the last microbatch.
     """
 
-    def __init__(self, rank: Rank, traffic: Traffic) -> None:
+    def __init__(self, rank: Rank, traffic: DataParallelCosts) -> None:
         super().__init__(rank, traffic)
         self.piped, self.reshard = traffic.layout.pp > 1, traffic.layout.reshard_after_forward
         self.copies = traffic.stack.habits.fsdp_copies

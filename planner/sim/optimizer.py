@@ -4,26 +4,26 @@ from collections.abc import Sequence
 
 import simpy
 
-from planner.engine.ledger import Change
+from planner.engine.ledger import MemoryChange
 from planner.engine.rank import Process, Rank, Task
 from planner.mesh.mesh import weight_axes
-from planner.sim.data_parallel import Traffic, joined
+from planner.sim.data_parallel import DataParallelCosts, joined
 from planner.sim.pricing import Costs
 from planner.spec.stack import DTYPE_BYTES
 from planner.workload import muon
 from planner.workload.blocks import Block
 from planner.workload.builder import BF16, ELEMENT_BYTES, cast_bytes
-from planner.workload.ops import Exchange
+from planner.workload.ops import Collective
 
 ACCOUNT = "optimizer"
 STREAM = "optimizer"
 LARGE_BATCH = 2**20
 
 
-class Update:
+class OptimizerUpdate:
     """The state that one stage stores, and the program that updates it."""
 
-    def __init__(self, traffic: Traffic, blocks: Sequence[Block]) -> None:
+    def __init__(self, traffic: DataParallelCosts, blocks: Sequence[Block]) -> None:
         self.costs: Costs = traffic.costs
         scenario = self.costs.job.scenario
         self.traffic, self.settings, self.units = traffic, scenario.optimizer, joined(blocks)
@@ -38,7 +38,7 @@ class Update:
         self.adamw_bytes = self.grad + 2 * self.master + 4 * self.moment
         self.momentum_bytes, self.update_bytes = self.grad + 2 * self.moment + BF16, BF16 + 2 * self.master
 
-    def state(self, held: Sequence[Block]) -> Change:
+    def state(self, held: Sequence[Block]) -> MemoryChange:
         """What stays allocated between steps on a rank that computes with `held`. Muon has one moment, AdamW two."""
         moments = (self.stored + self.adamw) * self.moment
         if self.fsdp:
@@ -59,7 +59,7 @@ class Update:
     def _sweep(self, name: str, size: float) -> Task:
         return Task(name, ACCOUNT, self.costs.kernels.sweep_s(size))
 
-    def _launch(self, rank: Rank, trip: Sequence[Exchange]) -> simpy.Event | None:
+    def _launch(self, rank: Rank, trip: Sequence[Collective]) -> simpy.Event | None:
         done = None
         for exchange in trip:
             if task := self.costs.exchange(exchange):
@@ -85,7 +85,7 @@ class Update:
     def run(self, rank: Rank) -> Process:
         """Clipping reads the gradients for their norm, agrees on it with every rank, and scales them."""
         yield from rank.run(self._sweep("gradient norm", self.stored * self.grad))
-        yield from rank.wait(self._launch(rank, [Exchange("gradient norm", "all_reduce", ("world",), 4)]), "waiting")
+        yield from rank.wait(self._launch(rank, [Collective("gradient norm", "all_reduce", ("world",), 4)]), "waiting")
         yield from rank.run(self._sweep("clip", 2 * self.stored * self.grad))
         yield from self._muon(rank)
         yield from rank.run(self._sweep("adamw", self.adamw * self.adamw_bytes))
@@ -122,11 +122,11 @@ class Update:
                     yield from rank.run(self._newton_schulz(tasks[middle]))
                 returned[middle] = self._launch(rank, tasks[middle].back)
 
-    def _buffers(self, task: muon.Task) -> float:
+    def _buffers(self, task: muon.MuonTask) -> float:
         """The task's shards, and its whole matrices if they have to be put together."""
         return (task.elements + bool(task.out) * task.owned * task.matrix.rows * task.matrix.columns) * BF16
 
-    def _newton_schulz(self, task: muon.Task) -> Task:
+    def _newton_schulz(self, task: muon.MuonTask) -> Task:
         matrix, settings = task.matrix, self.settings
         rows, count, flops = (
             matrix.rows // matrix.blocks,

@@ -8,14 +8,14 @@ import simpy
 
 from planner.engine.rank import Process, Rank, Task
 from planner.engine.steady_state import repeat
-from planner.sim.data_parallel import Fsdp, Replicated, Traffic, Turn
-from planner.sim.pricing import Costs, Launch, Program
+from planner.sim.data_parallel import DataParallel, DataParallelCosts, Fsdp, Turn
+from planner.sim.pricing import Costs, Program, SideTask
 from planner.workload.blocks import Block
 from planner.workload.builder import BF16
 from planner.workload.ops import Wait
 from planner.workload.recompute import interleave, split_backward
 
-Part = Literal["whole", "inputs", "weights"]
+BackwardPart = Literal["whole", "inputs", "weights"]
 
 
 class Work(NamedTuple):
@@ -25,7 +25,7 @@ class Work(NamedTuple):
     forward_turn: Turn = Turn()
     backward: tuple[Block, ...] = ()  # in model order
     backward_turn: Turn = Turn()
-    part: Part = "whole"
+    part: BackwardPart = "whole"
     gradient_turn: Turn = Turn()
 
     @property
@@ -39,7 +39,7 @@ def play(rank: Rank, program: Program) -> Process:
     for item in program:
         if isinstance(item, Task):
             yield from rank.run(item)
-        elif isinstance(item, Launch):
+        elif isinstance(item, SideTask):
             started[item.stream].append((rank.launch(item.stream, item.task), item.task.account))
         elif isinstance(item, Wait):
             if started[item.stream]:
@@ -48,18 +48,18 @@ def play(rank: Rank, program: Program) -> Process:
             rank.sync()
 
 
-class Passes:
+class PassRunner:
     """Runs actions on any rank of one job."""
 
     def __init__(self, costs: Costs, skip: bool) -> None:
-        self.costs, self.skip, self.traffic = costs, skip, Traffic(costs)
+        self.costs, self.skip, self.traffic = costs, skip, DataParallelCosts(costs)
         self.fsdp = costs.job.scenario.layout.sharding == "fsdp"
-        self._programs: dict[tuple[Block | None, Block | None, Part], tuple[Program, Program]] = {}
+        self._programs: dict[tuple[Block | None, Block | None, BackwardPart], tuple[Program, Program]] = {}
 
-    def sharding(self, rank: Rank) -> Replicated:
-        return (Fsdp if self.fsdp else Replicated)(rank, self.traffic)
+    def sharding(self, rank: Rank) -> DataParallel:
+        return (Fsdp if self.fsdp else DataParallel)(rank, self.traffic)
 
-    def _program(self, ahead: Block | None, back: Block | None, part: Part) -> tuple[Program, Program]:
+    def _program(self, ahead: Block | None, back: Block | None, part: BackwardPart) -> tuple[Program, Program]:
         """The recompute, and then the forward and backward steps, taking turns if there are both."""
         if (ahead, back, part) not in self._programs:
             forward, backward = ahead.passes.forward if ahead else (), back.passes.backward if back else ()
@@ -70,7 +70,7 @@ class Passes:
             self._programs[ahead, back, part] = self.costs.program(again, "recompute"), self.costs.program(steps)
         return self._programs[ahead, back, part]
 
-    def run(self, rank: Rank, dp: Replicated, work: Work) -> Process:
+    def run(self, rank: Rank, dp: DataParallel, work: Work) -> Process:
         slots: list[tuple[Block | None, Block | None]] = list(zip_longest(work.forward, work.backward[::-1]))
         edged = [(None, None), *slots, (None, None)]
         needs_weights, makes_gradients = work.part != "weights", work.part != "inputs"

@@ -11,12 +11,12 @@ import simpy
 from planner.engine.rank import Process, Rank, Record, Span, Tally, Task
 from planner.mesh import schedules
 from planner.mesh.schedules import Action, Pass
-from planner.sim.data_parallel import Replicated, Turn, joined
-from planner.sim.pass_runner import Passes, Work
+from planner.sim.data_parallel import DataParallel, Turn, joined
+from planner.sim.pass_runner import PassRunner, Work
 from planner.sim.pricing import Costs
 from planner.sim.replay import Replays
 from planner.workload.blocks import Block, Blocks
-from planner.workload.ops import Exchange
+from planner.workload.ops import Collective
 from planner.workload.recompute import pairs_microbatches
 
 CHEAP_PASSES = 64  # so few replayed passes cost less than a second simulation would
@@ -26,7 +26,7 @@ MakeRanks = Callable[[simpy.Environment], list[Rank]]
 Mail = dict[Hashable, simpy.Event]
 
 
-class Outcome(NamedTuple):
+class PipelineOutcome(NamedTuple):
     """What the microbatches took. A rank's tally also has its memory: at the `peak`, at the `end`, and each `high`."""
 
     seconds: float
@@ -34,7 +34,7 @@ class Outcome(NamedTuple):
     records: list[Record]
 
 
-def extrapolated(simulate: Callable[[int], Outcome], count: int, least: int, period: int) -> Outcome:
+def extrapolated(simulate: Callable[[int], PipelineOutcome], count: int, least: int, period: int) -> PipelineOutcome:
     """The outcome for `count`, from two short runs whose difference is one period of the steady state.
 
     While a stage's bubble still shrinks, it is catching up on its neighbours and will set a slower pace later.
@@ -50,18 +50,18 @@ def extrapolated(simulate: Callable[[int], Outcome], count: int, least: int, per
     return simulate(count)
 
 
-def _continued(a: Outcome, b: Outcome, periods: int) -> Outcome:
+def _continued(a: PipelineOutcome, b: PipelineOutcome, periods: int) -> PipelineOutcome:
     tallies: list[Tally] = [
         defaultdict(float, {key: x.get(key, 0) + periods * (y.get(key, 0) - x.get(key, 0)) for key in x | y})
         for x, y in zip(a.tallies, b.tallies, strict=True)
     ]
-    return Outcome(a.seconds + periods * (b.seconds - a.seconds), tallies, [])
+    return PipelineOutcome(a.seconds + periods * (b.seconds - a.seconds), tallies, [])
 
 
 class Pipeline:
     """The stages of one job. Without `replays`, every action is simulated at op level."""
 
-    def __init__(self, passes: Passes, blocks: Blocks, make_ranks: MakeRanks, replays: Replays | None) -> None:
+    def __init__(self, passes: PassRunner, blocks: Blocks, make_ranks: MakeRanks, replays: Replays | None) -> None:
         self.passes, self.chunks, self.make_ranks, self.replays = passes, blocks.chunks, make_ranks, replays
         self.costs: Costs = passes.costs
         scenario = self.costs.job.scenario
@@ -69,7 +69,7 @@ class Pipeline:
         self.flush = self.costs.job.flush
         self.paired = pairs_microbatches(scenario)
         size = blocks.b.boundary
-        self._boundary, self._send = Exchange("pp send", "send", ("pp",), size), cache(self._send_task)
+        self._boundary, self._send = Collective("pp send", "send", ("pp",), size), cache(self._send_task)
         self._works: dict[Hashable, tuple[Work, Task | None]] = {}
 
     def _send_task(self, source: int, target: int) -> Task:
@@ -88,19 +88,19 @@ class Pipeline:
         each = schedules.receives(self.schedule, stage, self.layout.pp, self.layout.vpp)
         return each * self.flush * self._boundary.bytes
 
-    def outcome(self, shorten: bool) -> Outcome:
+    def outcome(self, shorten: bool) -> PipelineOutcome:
         """With `shorten`, long runs of microbatches and of flushes are extrapolated."""
         total, flush, pp = self.costs.job.microbatches, self.flush, self.layout.pp
         if not shorten or (self.replays and total * pp * self.layout.vpp <= CHEAP_PASSES):
             return self._simulate(total // flush, flush)
         least, period = schedules.steady_state(self.schedule, pp, self.layout.vpp, self.paired)
 
-        def flushes(count: int) -> Outcome:
+        def flushes(count: int) -> PipelineOutcome:
             return extrapolated(lambda each: self._simulate(count, each), flush, least, period)
 
         return extrapolated(flushes, total // flush, 2, 1)
 
-    def _simulate(self, flushes: int, microbatches: int) -> Outcome:
+    def _simulate(self, flushes: int, microbatches: int) -> PipelineOutcome:
         env, layout = simpy.Environment(), self.layout
         ranks = self.make_ranks(env)
         mails: dict[int, Mail] = defaultdict(lambda: defaultdict(env.event))
@@ -130,10 +130,10 @@ class Pipeline:
             tally["time", "dp"] += dp_s - rank.tally["time", "dp"] + env.now - last_pass
             for moment, sizes in (("peak", rank.ledger.at_peak), ("end", rank.ledger.now), ("high", rank.ledger.highs)):
                 tally.update({(moment, name): size for name, size in sizes.items()})
-        return Outcome(env.now, tallies, [rank.record for rank in ranks if rank.record])
+        return PipelineOutcome(env.now, tallies, [rank.record for rank in ranks if rank.record])
 
     def _follow(
-        self, rank: Rank, dp: Replicated, actions: list[Action], flushes: int, each: int, mail: Mail
+        self, rank: Rank, dp: DataParallel, actions: list[Action], flushes: int, each: int, mail: Mail
     ) -> Process:
         """Each action waits for its inputs, runs, and sends its results on. A chunk has `each` passes of a kind."""
         last, pp = len(self.chunks) - 1, self.layout.pp
@@ -193,7 +193,9 @@ class Pipeline:
         tied = (scenario.model.tied_embeddings or scenario.training.mtp_layers) and stage in (0, self.layout.pp - 1)
         twice = self.chunks[stage] if self.schedule == "dualpipe" else self.chunks[0][:1] if tied else ()
         size = sum(unit.stored for unit in joined(twice)) * self.passes.traffic.grad
-        return self.costs.send(Exchange("pp twin gradients", "send", ("pp",), size), stage, self.layout.pp - 1 - stage)
+        return self.costs.send(
+            Collective("pp twin gradients", "send", ("pp",), size), stage, self.layout.pp - 1 - stage
+        )
 
     def _receive(self, rank: Rank, letter: simpy.Event) -> Process:
         """Of the wait, the transfer's own time is exposed communication, and the rest is bubble."""

@@ -3,7 +3,7 @@
 import simpy
 
 from planner.engine.rank import Process, Rank, Record, Task
-from planner.sim.pass_runner import Passes, Work
+from planner.sim.pass_runner import PassRunner, Work
 
 SHARED_LINKS = ("nic", "spine")  # what sends between stages can take from a pass
 
@@ -11,7 +11,7 @@ SHARED_LINKS = ("nic", "spine")  # what sends between stages can take from a pas
 class Replays:
     """Each keeps its action's duration, its tally, its memory and its mean load on the network."""
 
-    def __init__(self, passes: Passes, record: bool) -> None:
+    def __init__(self, passes: PassRunner, record: bool) -> None:
         self.passes, self.record = passes, record
         self._tasks: dict[Work, Task] = {}
         self._records: dict[Task, Record] = {}

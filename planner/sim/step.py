@@ -8,9 +8,9 @@ import simpy
 
 from planner.engine.rank import Rank
 from planner.mesh.job import Job
-from planner.sim.optimizer import Update
-from planner.sim.pass_runner import Passes
-from planner.sim.pipeline import Outcome, Pipeline
+from planner.sim.optimizer import OptimizerUpdate
+from planner.sim.pass_runner import PassRunner
+from planner.sim.pipeline import Pipeline, PipelineOutcome
 from planner.sim.pricing import Costs
 from planner.sim.replay import Replays
 from planner.sim.unfolded import every_rank
@@ -35,7 +35,7 @@ class Simulation:
         self.job, self.options, self.unfolded = job, options, bool(job.scenario.simulation.unfolded)
         self.costs, self.blocks = Costs(job), blocks or Blocks(job)
         self.shorten = options.shortcuts and not options.record
-        passes = Passes(self.costs, skip=self.shorten and not self.unfolded)
+        passes = PassRunner(self.costs, skip=self.shorten and not self.unfolded)
         replays = None if self.unfolded else Replays(passes, options.record)
         self.pipeline = Pipeline(passes, self.blocks, self._ranks, replays)
 
@@ -51,16 +51,16 @@ class Simulation:
         return [Rank(env, stage, self.options.record) for stage in range(self.job.scenario.layout.pp)]
 
     @cached_property
-    def microbatches(self) -> Outcome:
+    def microbatches(self) -> PipelineOutcome:
         return self.pipeline.outcome(self.shorten)
 
     @cached_property
-    def updates(self) -> list[Update]:
+    def updates(self) -> list[OptimizerUpdate]:
         """For each stage. DualPipe's two copies of a chunk share one optimizer state."""
-        layout, made = self.job.scenario.layout, dict[tuple[Block, ...], Update]()
+        layout, made = self.job.scenario.layout, dict[tuple[Block, ...], OptimizerUpdate]()
         owned = [sum(self.blocks.chunks[stage :: layout.pp], ()) for stage in range(layout.pp)]
         for blocks in dict.fromkeys(owned):
-            made[blocks] = Update(self.pipeline.passes.traffic, blocks)
+            made[blocks] = OptimizerUpdate(self.pipeline.passes.traffic, blocks)
         return [made[blocks] for blocks in owned]
 
     def resident(self, stage: int) -> dict[str, float]:

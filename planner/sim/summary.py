@@ -80,7 +80,7 @@ def optimizer_step(simulation: Simulation) -> OptimizerStep:
     settings, costs = simulation.job.scenario.optimizer, simulation.costs
     rank, end = simulation.slowest_update
     totals = rank.totals()
-    by_shape: dict[muon.Matrix, list[muon.Task]] = defaultdict(list)
+    by_shape: dict[muon.Matrix, list[muon.MuonTask]] = defaultdict(list)
     for task in simulation.updates[rank.stage].tasks:
         by_shape[task.matrix].append(task)
     matrices = [

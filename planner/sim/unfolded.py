@@ -5,24 +5,24 @@ from collections.abc import Hashable
 
 import simpy
 
-from planner.engine.contention import Load, Sharing
+from planner.engine.contention import Contention, Load
 from planner.engine.rank import Rank, Task
 from planner.machine.collectives import Placement, between, link_bytes, timed
 from planner.sim.pricing import Costs, Destination
 from planner.workload.layers.moe import hot_and_cold
-from planner.workload.ops import Exchange
+from planner.workload.ops import Collective
 
 
-class Cluster:
+class UnfoldedCluster:
     """What the ranks of one simulation have in common."""
 
     def __init__(self, env: simpy.Environment, costs: Costs) -> None:
         self.env, self.costs, self.fabric, self.mesh = env, costs, costs.fabric, costs.job.mesh
         self.faults = costs.job.scenario.simulation
-        self.sharing = Sharing(env)
+        self.sharing = Contention(env)
         self.per_stage = self.mesh.gpus // self.mesh.size("pp")
         self._meetings: dict[Hashable, tuple[simpy.Event, int]] = {}
-        self._prices: dict[tuple[Exchange, int], tuple[list[int], float, Load]] = {}
+        self._prices: dict[tuple[Collective, int], tuple[list[int], float, Load]] = {}
 
     def health(self, link: str, ranks: list[int]) -> float:
         slow = {"nic": self.faults.slow_nics, "nvlink": self.faults.slow_nvlinks}.get(link, {})
@@ -40,7 +40,7 @@ class Cluster:
                     load[link, rank] += share * self.health(link, members) / self.health(link, [rank])
         return tuple(load.items())
 
-    def price(self, exchange: Exchange, rank: int) -> tuple[list[int], float, Load]:
+    def price(self, exchange: Collective, rank: int) -> tuple[list[int], float, Load]:
         """The members, time alone and load of the group that `rank` is in."""
         if (exchange, rank) not in self._prices:
             members = self.mesh.group(exchange.axes).members(rank)
@@ -57,7 +57,7 @@ class Cluster:
             self._prices |= {(exchange, member): price for member in members}
         return self._prices[exchange, rank]
 
-    def _timed(self, e: Exchange, where: Placement, ranks: list[int]) -> tuple[float, dict[str, float]]:
+    def _timed(self, e: Collective, where: Placement, ranks: list[int]) -> tuple[float, dict[str, float]]:
         _, carried = link_bytes(self.fabric, e.collective, e.bytes / e.share, where, e.routing)
         rates = self.fabric.bytes_per_s
         wire_s = {link: size / rates[link] / self.health(link, ranks) for link, size in carried.items()}
@@ -86,7 +86,7 @@ class Cluster:
 class OneRank(Rank):
     """A rank that stands only for itself."""
 
-    def __init__(self, cluster: Cluster, number: int, record: bool) -> None:
+    def __init__(self, cluster: UnfoldedCluster, number: int, record: bool) -> None:
         super().__init__(cluster.env, number // cluster.per_stage, record)
         self.cluster, self.number, self.peers = cluster, number, number % cluster.per_stage
         self.speed = cluster.faults.slow_gpus.get(number, 1.0)
@@ -105,5 +105,5 @@ class OneRank(Rank):
 
 
 def every_rank(env: simpy.Environment, costs: Costs, record: bool) -> list[Rank]:
-    cluster = Cluster(env, costs)
+    cluster = UnfoldedCluster(env, costs)
     return [OneRank(cluster, number, record) for number in range(cluster.mesh.gpus)]

@@ -6,9 +6,9 @@ from planner.spec.values import BINARY, NAME, Flag, Length, Table, real, whole
 
 MAX_INSTANCE_GPUS = 4096
 
-Gpus = Annotated[int, whole(1, MAX_INSTANCE_GPUS)]
+InstanceGpus = Annotated[int, whole(1, MAX_INSTANCE_GPUS)]
 Weights = Annotated[Literal["bf16", "fp8", "fp8-block", "mxfp8", "nvfp4", "int4"], NAME]
-Rate = Annotated[float, real(1e-3, 1e9)]
+TokenRate = Annotated[float, real(1e-3, 1e9)]
 Price = Annotated[float, real(0, 1e6)]
 
 
@@ -22,17 +22,17 @@ class Inference(Table):
     prefix_cache_hits: Annotated[float, real(0, 1)] = 0.0
     """The share of the input whose cache is already there."""
 
-    gpus: Gpus | None = None
+    gpus: InstanceGpus | None = None
     """Of one instance. By default the least power of two, times `tp` and `ep`, that the weights fill to 2/3 at most."""
-    tp: Gpus | None = None
+    tp: InstanceGpus | None = None
     """Cuts attention and dense layers. By default `gpus` for a dense model, and `gpus / ep` for an MoE."""
-    ep: Gpus | None = None
+    ep: InstanceGpus | None = None
     """Shares out the experts, with copies in any spare slots. By default `gpus`, or 1 if `tp = gpus`."""
     ep_overlap: Flag | None = None
     """Whether two half batches take turns to compute and to travel. By default whichever is quicker."""
     pools: Annotated[Literal["together", "separate"], NAME] = "together"
     """Whether prefill has instances of its own."""
-    prefill_gpus: Gpus | None = None
+    prefill_gpus: InstanceGpus | None = None
     """Of a separate prefill instance; by default `gpus`. With another count, `ep` takes its default there."""
     prefill_chunk: Annotated[int, whole(16, 2**20, BINARY)] = 8192
     """Prompt tokens in one step of an attention group."""
@@ -48,7 +48,7 @@ class Inference(Table):
 
     batch: Annotated[int, whole(1, 2**30, BINARY)] | None = None
     """Sequences that decode at once in an instance. By default the most that fit and keep to the floor."""
-    min_tokens_per_s_per_user: Rate | None = None
+    min_tokens_per_s_per_user: TokenRate | None = None
     """The floor on a user's rate, with any stops for prefill counted."""
     accepted_len: Annotated[float, real(1, 16)] = 1.0
     """The mean tokens that a sequence gains in a step. Above 1, decoding is speculative."""
@@ -64,9 +64,9 @@ class Inference(Table):
     list_usd_per_million_output: Price | None = None
     """The list price of output."""
 
-    measured_prefill_tokens_per_s_per_gpu: Rate | None = None
+    measured_prefill_tokens_per_s_per_gpu: TokenRate | None = None
     """Your rate of computed tokens, without hits, in place of the estimate."""
-    measured_decode_tokens_per_s_per_gpu: Rate | None = None
+    measured_decode_tokens_per_s_per_gpu: TokenRate | None = None
     """Your rate of output tokens on a GPU that only decodes. Give `batch` with it."""
 
     @property

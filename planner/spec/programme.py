@@ -6,7 +6,7 @@ from planner.spec.values import BINARY, DECIMAL, NAME, Table, real, whole
 
 Seconds = Annotated[float, real(0, 1e7)]
 Bandwidth = Annotated[float, real(1e-3, 1e12)]
-Share = Annotated[float, real(0, 1)]
+Fraction = Annotated[float, real(0, 1)]
 Seed = Annotated[int, whole(0, 2**63 - 1)]
 
 
@@ -65,9 +65,9 @@ class Rl(Table):
     """Episodes in flight, from 1/16 to 128 times the batch. By default enough to keep the slower side busy."""
     queue_batches: Annotated[int, whole(1, 16)] = 2
     """Batches of finished episodes that can wait for the trainer."""
-    feedback_share: Share = 0.0
+    feedback_share: Fraction = 0.0
     """The share of turns that get textual feedback, and so a teacher's forward pass."""
-    delta_share: Share = 0.035
+    delta_share: Fraction = 0.035
     """One step's delta, as a share of the served weights. Fireworks gives 2 to 5%."""
     sync_gb_per_s: Bandwidth = 2.0
     """The rate at which a delta reaches the fleet. Assumed."""

@@ -196,7 +196,7 @@ class Optimizer(Table):
 Speeds = dict[Annotated[int, whole(0, MAX_GPUS)], Annotated[float, real(0.01, 1)]]
 
 
-class Simulation(Table):
+class SimulationSettings(Table):
     """Simulate every rank, so that some can differ. The tables give a speed, from 0.01 to 1, for a rank's number."""
 
     unfolded: Flag | None = None
@@ -223,7 +223,7 @@ class Scenario:
     layout: Layout
     optimizer: Optimizer
     stack: Stack
-    simulation: Simulation
+    simulation: SimulationSettings
     search: "Search"
     failures: Failures
     checkpoints: Checkpoints

@@ -14,9 +14,8 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from planner.files.read import Tree
 from planner.spec import scenario, search
-from planner.spec.loading import aliases as spellings
-from planner.spec.loading import catalog
-from planner.spec.loading.catalog import Kind
+from planner.spec.loading import aliases, catalog
+from planner.spec.loading.catalog import CatalogKind
 from planner.spec.loading.keys import SECTIONS
 from planner.spec.loading.phases import MAX_PHASES
 from planner.spec.model import Letters
@@ -45,7 +44,7 @@ def json_schema() -> dict[str, Any]:
     }
     for section, keys in own.items():
         tables[section]["properties"] = keys | tables[section]["properties"]
-    tables[spellings.TITAN_TABLE] = _object({}) | {"description": "torchtitan's names for keys of `[layout]`."}
+    tables[aliases.TITAN_TABLE] = _object({}) | {"description": "torchtitan's names for keys of `[layout]`."}
     for section, table in tables.items():
         table["patternProperties"] = _other_names(section)
     top: Tree = {section: {"anyOf": [{"$ref": f"#/definitions/{section}"}, _AUTO]} for section in tables}
@@ -176,17 +175,17 @@ def _words(choices: Iterable[str]) -> Forms:
     return [{"enum": choices}, _text("|".join(map(_loose, spelt)))]
 
 
-def _reference(kind: Kind) -> Forms:
+def _reference(kind: CatalogKind) -> Forms:
     return [{"enum": catalog.names(kind)}, {"type": "string", "minLength": 1}]
 
 
 def _other_names(table: str) -> Tree:
     """The frameworks' names as patterns, which an editor accepts but does not offer."""
     names = {}
-    for name in spellings.SPELLINGS:
-        if key := spellings.our_key(table, name):
+    for name in aliases.SPELLINGS:
+        if key := aliases.our_key(table, name):
             ours = {"$ref": "#/definitions/{}/properties/{}".format(*key.split("."))}
-            theirs = [{"enum": list(spellings.VALUES[name])}] if name in spellings.VALUES else []
+            theirs = [{"enum": list(aliases.VALUES[name])}] if name in aliases.VALUES else []
             lists = [{"type": "array"}] if theirs and table == "search" else []
             names[f"^{name.replace('_', '[-_]')}$"] = {"anyOf": [ours, *theirs, *lists]}
     return names

@@ -8,7 +8,7 @@ from planner.spec.values import NAME, Flag, Table, real, whole
 DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
 
 
-class Habits(Table):
+class FrameworkBehaviour(Table):
     """What a framework does that no switch controls."""
 
     fused_kernels: Flag
@@ -165,7 +165,7 @@ class Stack(Switches):
     """What the stack is, for the reader."""
     like: str = ""
     """The shipped profile that this one is, or starts from."""
-    habits: Habits
+    habits: FrameworkBehaviour
     """What the framework does that no switch controls."""
     supports: Supports
     """What the stack can run, and so what a search or the advice may offer."""

@@ -9,19 +9,19 @@ from typing import Any
 
 from planner.files.errors import shown
 from planner.files.read import plain
-from planner.sim.diagnostics import unused_keys as idle_keys
+from planner.sim.diagnostics import unused_keys
 from planner.sim.diagnostics import warnings as remarks
 from planner.sim.result import Result
 from planner.spec.scenario import FORMAT, Scenario
 from planner.studies.frameworks.megatron import script as export_megatron
 from planner.studies.frameworks.nearest_plan import NUMERICS, Launch, launch
 from planner.studies.frameworks.pytorch import script as export_pytorch
-from planner.studies.frameworks.script import Target
+from planner.studies.frameworks.script import ExportTarget
 from planner.studies.frameworks.torchtitan import script as export_torchtitan
 from planner.views.format.phrases import interval
 from planner.views.format.text import seconds
 
-TARGETS: dict[str, Target] = {
+TARGETS: dict[str, ExportTarget] = {
     "torchtitan": export_torchtitan.TARGET,
     "megatron": export_megatron.TARGET,
     "pytorch": export_pytorch.TARGET,
@@ -84,7 +84,7 @@ def _wrapped(text: str, lead: str = "") -> list[str]:
     return textwrap.wrap(text, WIDTH, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
 
 
-def _summary(made: Launch, target: Target) -> list[str]:
+def _summary(made: Launch, target: ExportTarget) -> list[str]:
     lines = [f"{target.title} cannot express:"] if made.gaps else []
     for gap in made.gaps:
         lines += _wrapped(f"{gap.key} = {shown(gap.value)}: {gap.reason}.", "- ")
@@ -117,7 +117,7 @@ def _table(results: dict[str, Result]) -> list[str]:
 
 def _notes(made: Launch) -> list[str]:
     """Keys that do nothing in this plan, or that no launch could set."""
-    notes = [*idle_keys.warnings(made.job), *remarks.for_other_commands(made.original.scenario)]
+    notes = [*unused_keys.warnings(made.job), *remarks.for_other_commands(made.original.scenario)]
     if made.job.scenario.simulation.unfolded:
         notes.append("The [simulation] table describes your cluster's faults.")
     return notes

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from planner.files.read import Tree
 from planner.files.write import write_text
-from planner.spec.loading import aliases as spellings
+from planner.spec.loading import aliases
 from planner.spec.loading.keys import SECTIONS
 from planner.spec.schema import json_schema
 from planner.spec.values import SYNONYMS
@@ -87,7 +87,7 @@ def _blocks() -> dict[str, str]:
     axes = list(_rows(tables["search"]["properties"]))
     pins = [", ".join(row[0] for row in axes if row[3].startswith("Choices of")), "see above", "", "Pins or limits."]
     blocks["search"] = _grid(heads, [pins, *(row for row in axes if not row[3].startswith("Choices of"))])
-    names, reasons = spellings.SPELLINGS, spellings.DIFFERENT
+    names, reasons = aliases.SPELLINGS, aliases.DIFFERENT
     return blocks | {
         "spellings": _grid(
             ("key", "also"),

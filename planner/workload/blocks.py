@@ -11,18 +11,18 @@ from planner.mesh.job import Job
 from planner.mesh.mesh import weight_axes
 from planner.spec.scenario import Scenario
 from planner.workload import params
-from planner.workload.builder import BF16, Basics
+from planner.workload.builder import BF16, OpBuilder
 from planner.workload.layers.attention import AttentionOps
 from planner.workload.layers.moe import ExpertOps
-from planner.workload.ops import Op, Steps, Sweep, piece
+from planner.workload.ops import Instructions, MemoryBoundKernel, Op, piece
 from planner.workload.params import Param
-from planner.workload.recompute import Passes, Policy, lay_out
+from planner.workload.recompute import BlockPasses, RecomputePolicy, lay_out
 
 Part = Literal["lookup", "join", "attention", "windowed", "mlp", "moe", "loss"]
 
 
 @dataclass(frozen=True, slots=True)
-class Unit:
+class WeightGroup:
     """The weights of a block that share a mesh, and so are gathered and reduced together. Sizes are elements."""
 
     routed: bool
@@ -37,12 +37,12 @@ class Block:
 
     name: str
     params: tuple[Param, ...]
-    units: tuple[Unit, ...]
-    passes: Passes
+    units: tuple[WeightGroup, ...]
+    passes: BlockPasses
     stays_gathered: bool = False  # from its forward pass to its backward pass, since it is needed again at once
 
 
-class Kind(NamedTuple):
+class BlockKind(NamedTuple):
     """What a block is, whatever the layout."""
 
     role: Literal["embedding", "layer", "mtp table", "mtp", "head"]
@@ -59,22 +59,22 @@ class Kind(NamedTuple):
         ends: dict[str, tuple[Part, ...]] = {"embedding": ("lookup",), "head": ("loss",), "mtp": ("join", *layer)}
         return () if self.role == "mtp table" else ends.get(self.role, layer)
 
-    def policy(self, recompute: Policy) -> Policy:
+    def policy(self, recompute: RecomputePolicy) -> RecomputePolicy:
         return recompute if self.role in ("layer", "mtp") else "none"
 
 
-def chunk_kinds(scenario: Scenario, counts: Sequence[int], schedule: str | None = None) -> list[list[Kind]]:
+def chunk_kinds(scenario: Scenario, counts: Sequence[int], schedule: str | None = None) -> list[list[BlockKind]]:
     """The blocks of each pipeline chunk, in model order, when the chunks hold `counts` layers.
 
     MTP looks tokens up, so the last stage needs its own embedding table unless tying or DualPipe puts one there.
     """
     model = scenario.model
-    layers = [Kind("layer", model.is_moe(layer), model.is_windowed(layer)) for layer in range(model.layers)]
+    layers = [BlockKind("layer", model.is_moe(layer), model.is_windowed(layer)) for layer in range(model.layers)]
     chunks = [layers[end - count : end] for count, end in zip(counts, accumulate(counts), strict=True)]
-    chunks[0].insert(0, Kind("embedding"))
+    chunks[0].insert(0, BlockKind("embedding"))
     if scenario.training.mtp_layers and len(counts) > 1 and not model.tied_embeddings and schedule != "dualpipe":
-        chunks[-1].append(Kind("mtp table"))
-    chunks[-1] += [*[layers[-1]._replace(role="mtp")] * scenario.training.mtp_layers, Kind("head")]
+        chunks[-1].append(BlockKind("mtp table"))
+    chunks[-1] += [*[layers[-1]._replace(role="mtp")] * scenario.training.mtp_layers, BlockKind("head")]
     return chunks
 
 
@@ -84,7 +84,7 @@ def most_layers(scenario: Scenario) -> int:
     return max(sum(counts[stage::pp]) for stage in range(pp))
 
 
-def bare_block(kind: Kind, job: Job, meshes: tuple[bool, ...] = (False, True)) -> Block:
+def bare_block(kind: BlockKind, job: Job, meshes: tuple[bool, ...] = (False, True)) -> Block:
     """A block's weights, without its passes. `meshes` says which: the non-expert ones, the routed ones, or both."""
     model, unpiped = job.scenario.model, job.scenario.layout.pp == 1
     one_table = model.tied_embeddings and unpiped  # a pipeline puts the two ends on different ranks
@@ -100,23 +100,23 @@ def bare_block(kind: Kind, job: Job, meshes: tuple[bool, ...] = (False, True)) -
         if some := [p for p in weights if p.routed == routed]:
             stored = sum(params.stored_elements(p, job) for p in some)
             ranks = job.mesh.size(weight_axes(routed).shard)
-            units.append(Unit(routed, stored, stored * ranks, sum(params.local(p, job).elements for p in some)))
-    return Block(kind.name, weights, tuple(units), Passes((), (), ()), stays)
+            units.append(WeightGroup(routed, stored, stored * ranks, sum(params.local(p, job).elements for p in some)))
+    return Block(kind.name, weights, tuple(units), BlockPasses((), (), ()), stays)
 
 
 class Blocks:
     """The blocks of each pipeline chunk, in model order."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.scenario, self.b = job, job.scenario, Basics(job)
-        self._made: dict[tuple[Kind, Policy], Block] = {}
+        self.job, self.scenario, self.b = job, job.scenario, OpBuilder(job)
+        self._made: dict[tuple[BlockKind, RecomputePolicy], Block] = {}
 
     @cached_property
     def chunks(self) -> list[tuple[Block, ...]]:
         layout, training = self.scenario.layout, self.scenario.training
         again = [training.recompute_layers or 0] * layout.pp
 
-        def block(kind: Kind, stage: int) -> Block:
+        def block(kind: BlockKind, stage: int) -> Block:
             used_up = kind.role == "layer" and training.recompute_layers is not None and again[stage] <= 0
             spared = used_up or training.recompute_layers == 0
             again[stage] -= kind.role == "layer"
@@ -125,14 +125,14 @@ class Blocks:
         kinds = chunk_kinds(self.scenario, layout.stage_layers or (self.scenario.model.layers,), layout.schedule)
         return [tuple(block(kind, index % layout.pp) for kind in chunk) for index, chunk in enumerate(kinds)]
 
-    def _block(self, kind: Kind, policy: Policy) -> Block:
+    def _block(self, kind: BlockKind, policy: RecomputePolicy) -> Block:
         if (kind, policy) not in self._made:
             ops = [op for part in kind.parts for op in self.ops(part)]
             passes = lay_out(ops, policy, self.scenario, self.input_bytes(kind))
             self._made[kind, policy] = replace(bare_block(kind, self.job), passes=passes)
         return self._made[kind, policy]
 
-    def input_bytes(self, kind: Kind) -> float:
+    def input_bytes(self, kind: BlockKind) -> float:
         return 0 if kind.role in ("embedding", "mtp table") else self.b.residual
 
     def ops(self, part: Part) -> list[Op]:
@@ -161,8 +161,8 @@ class Blocks:
     def _lookup(self) -> Op:
         b, model = self.b, self.scenario.model
         size, table = b.tokens * model.hidden * BF16, b.per_rank(model.vocab) * model.hidden * BF16
-        forward: Steps = (Sweep("embedding", 2 * size, "copy"),)
-        backward: Steps = (Sweep("embedding", 2 * size + table, "copy", launches=4),)
+        forward: Instructions = (MemoryBoundKernel("embedding", 2 * size, "copy"),)
+        backward: Instructions = (MemoryBoundKernel("embedding", 2 * size + table, "copy", launches=4),)
         if b.tp > 1 and b.layout.sequence_parallel:
             forward, backward = (
                 (*forward, b.tp_exchange("reduce_scatter", size)),
@@ -178,7 +178,7 @@ class Blocks:
         vocab = b.per_rank(model.vocab)
         logits = b.tokens * vocab
         head = b.linear("head", b.tokens, model.hidden, vocab, "column", keep=False, dtype="bf16")
-        forward = Sweep("loss", logits * BF16, "loss", launches=4)
+        forward = MemoryBoundKernel("loss", logits * BF16, "loss", launches=4)
         backward = replace(forward, bytes=2 * forward.bytes)
         live = logits * (stack.tuning.fused_loss_bytes if stack.loss == "fused" else stack.tuning.full_loss_bytes)
         ahead, back = (*head.forward, forward), (backward, *head.backward)
@@ -186,7 +186,7 @@ class Blocks:
         if stack.loss == "chunked":
             chunks = min(stack.habits.most_loss_chunks, math.ceil(b.tokens / stack.habits.loss_chunk_tokens))
             summed = 4 * vocab * model.hidden * b.fsdp  # the head's gradient, added up in FP32 over the chunks
-            add = Sweep("head gradient", 2.5 * summed, "copy")
+            add = MemoryBoundKernel("head gradient", 2.5 * summed, "copy")
             both = (*(piece(step, chunks) for step in (*ahead, *back)), add) * chunks
             return [norm, Op(both, (), 0, b.residual, workspace=live / chunks + summed)]
         return [norm, Op(ahead, back, 0, live / 2, workspace=live / 2)]

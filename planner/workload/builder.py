@@ -6,7 +6,7 @@ from typing import Literal
 from planner.mesh.job import Job
 from planner.mesh.shards import ceil_div
 from planner.spec.stack import DTYPE_BYTES
-from planner.workload.ops import Collective, Exchange, Gemm, Op, Start, Steps, Sweep, Wait
+from planner.workload.ops import Collective, CollectiveKind, Gemm, Instructions, MemoryBoundKernel, Op, Start, Wait
 
 BF16 = 2
 ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp8": 1, "fp8-block": 1 + 4 / 128, "mxfp8": 1 + 1 / 32, "nvfp4": 1 / 2 + 1 / 16}
@@ -17,7 +17,7 @@ def cast_bytes(elements: float, dtype: str) -> float:
     return elements * (BF16 + 2 * ELEMENT_BYTES[dtype])
 
 
-class Basics:
+class OpBuilder:
     """Builds ops for one microbatch on one rank."""
 
     def __init__(self, job: Job) -> None:
@@ -38,12 +38,12 @@ class Basics:
     def per_rank(self, width: int) -> int:
         return ceil_div(width, self.tp)
 
-    def cast(self, elements: float, dtype: str, routed: bool = False) -> Steps:
+    def cast(self, elements: float, dtype: str, routed: bool = False) -> Instructions:
         if ELEMENT_BYTES[dtype] == BF16:
             return ()
-        return (Sweep("quantise", cast_bytes(elements, dtype), "cast", routed=routed),)
+        return (MemoryBoundKernel("quantise", cast_bytes(elements, dtype), "cast", routed=routed),)
 
-    def cast_weight(self, elements: float, dtype: str) -> Steps:
+    def cast_weight(self, elements: float, dtype: str) -> Instructions:
         """FSDP gathers a weight afresh for each pass. One that stays is quantised once, by the optimizer."""
         return self.cast(elements, dtype) if self.fsdp and self.stack.gather_dtype != "fp8" else ()
 
@@ -64,8 +64,8 @@ class Basics:
         forward = Gemm(name, tokens, out, inner, dtype)
         input_grad = Gemm(name, tokens, inner, out, dtype)
         weight_grad = Gemm(name, out, inner, tokens, dtype, out_bytes=self.grad_bytes, weight_grad=True)
-        ahead: Steps = (forward,)
-        back: Steps = (input_grad, weight_grad)
+        ahead: Instructions = (forward,)
+        back: Instructions = (input_grad, weight_grad)
         inputs, outputs, gathered = tokens * inner, tokens * out, 0.0
         if self.tp > 1 and parallel == "column":
             ahead, back = self._column(forward, input_grad, weight_grad, inputs * BF16)
@@ -85,10 +85,12 @@ class Basics:
             matmuls=(out,),
         )
 
-    def tp_exchange(self, collective: Collective, size: float) -> Exchange:
-        return Exchange(f"tp {collective.replace('_', '-')}", collective, ("tp",), size)
+    def tp_exchange(self, collective: CollectiveKind, size: float) -> Collective:
+        return Collective(f"tp {collective.replace('_', '-')}", collective, ("tp",), size)
 
-    def _column(self, forward: Gemm, input_grad: Gemm, weight_grad: Gemm, size: float) -> tuple[Steps, Steps]:
+    def _column(
+        self, forward: Gemm, input_grad: Gemm, weight_grad: Gemm, size: float
+    ) -> tuple[Instructions, Instructions]:
         """Megatron reduces the input's gradient beside the weight's GEMM, with or without `tp_overlap`."""
         if not self.layout.sequence_parallel:
             return (forward,), (input_grad, Start("tp", self.tp_exchange("all_reduce", size)), weight_grad, Wait("tp"))
@@ -98,28 +100,30 @@ class Basics:
             return self._gather_into(gather, forward), back
         return self._gather_into(gather, forward), (*self._scatter_from(input_grad, scatter), weight_grad)
 
-    def _row(self, forward: Gemm, input_grad: Gemm, weight_grad: Gemm, size: float) -> tuple[Steps, Steps]:
+    def _row(
+        self, forward: Gemm, input_grad: Gemm, weight_grad: Gemm, size: float
+    ) -> tuple[Instructions, Instructions]:
         if not self.layout.sequence_parallel:
             return (forward, self.tp_exchange("all_reduce", size)), (input_grad, weight_grad)
         ahead = self._scatter_from(forward, self.tp_exchange("reduce_scatter", size))
         return ahead, (*self._gather_into(self._gather(size, forward.dtype), input_grad), weight_grad)
 
-    def _gather(self, size: float, dtype: str) -> Exchange:
+    def _gather(self, size: float, dtype: str) -> Collective:
         return self.tp_exchange("all_gather", size * ELEMENT_BYTES[dtype] / BF16)
 
-    def _gather_into(self, gather: Exchange, gemm: Gemm) -> Steps:
+    def _gather_into(self, gather: Collective, gemm: Gemm) -> Instructions:
         one, rest = self._slices(gemm)
         steps = (Start("tp", gather), rest, Wait("tp"), one) if self.stack.tp_overlap else (gather, gemm)
         return (*self._reorder(gather), *steps)
 
-    def _scatter_from(self, gemm: Gemm, scatter: Exchange) -> Steps:
+    def _scatter_from(self, gemm: Gemm, scatter: Collective) -> Instructions:
         one, rest = self._slices(gemm)
         steps = (one, Start("tp", scatter), rest, Wait("tp")) if self.stack.tp_overlap else (gemm, scatter)
         return (*steps, *self._reorder(scatter))
 
-    def _reorder(self, exchange: Exchange) -> Steps:
+    def _reorder(self, exchange: Collective) -> Instructions:
         """DTensor cuts along the sequence, which is not the outermost dimension, so each exchange needs a copy."""
-        return () if self.stack.habits.tp_regathers else (Sweep("tp reorder", 2 * exchange.bytes, "copy"),)
+        return () if self.stack.habits.tp_regathers else (MemoryBoundKernel("tp reorder", 2 * exchange.bytes, "copy"),)
 
     def _slices(self, gemm: Gemm) -> tuple[Gemm, Gemm]:
         """Overlap cuts a GEMM into one slice for each rank; all but one run beside the exchange."""
@@ -130,21 +134,23 @@ class Basics:
         """An unfused norm also keeps its input in FP32."""
         size = elements * BF16
         keeps = elements * saved + (0 if self.stack.fused else 2 * size)
-        return Op((Sweep(name, 2 * size),), (Sweep(name, 3 * size, launches=2),), size, keeps, modules)
+        return Op(
+            (MemoryBoundKernel(name, 2 * size),), (MemoryBoundKernel(name, 3 * size, launches=2),), size, keeps, modules
+        )
 
     def layer_norm(self, saved: float) -> Op:
         return self.norm("norm", self.residual / BF16, saved, ("layernorm",))
 
     def add(self, keep: bool) -> Op:
         """A residual connection, whose two gradients are added in the backward pass."""
-        sweep = (Sweep("residual", 3 * self.residual),)
+        sweep = (MemoryBoundKernel("residual", 3 * self.residual),)
         return Op(sweep, sweep, self.residual, self.residual * keep)
 
     def activation(self, elements: float, modules: tuple[str, ...], routed: bool = False) -> Op:
         """An unfused gated activation also keeps the activated gate."""
         size, inputs = elements * BF16, 1 + self.model.gated
         keeps = elements * self.saved + (size if self.model.gated and not self.stack.fused else 0)
-        forward = Sweep("activation", (inputs + 1) * size, routed=routed)
+        forward = MemoryBoundKernel("activation", (inputs + 1) * size, routed=routed)
         return Op((forward,), (replace(forward, bytes=(2 * inputs + 1) * size),), size, keeps, modules)
 
     def mlp(self, name: str, width: int, modules: tuple[str, ...]) -> list[Op]:

@@ -13,7 +13,7 @@ from planner.spec.scenario import Optimizer
 from planner.workload import params
 from planner.workload.blocks import Block
 from planner.workload.builder import BF16
-from planner.workload.ops import Exchange
+from planner.workload.ops import Collective
 from planner.workload.params import Param
 
 
@@ -49,15 +49,15 @@ class Matrix:
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
+class MuonTask:
     """Matrices of one shape that are assembled, orthogonalised and returned together."""
 
     matrix: Matrix
     count: int
     owned: int  # by the busiest rank
     elements: float  # of one rank's stored state
-    out: tuple[Exchange, ...]
-    back: tuple[Exchange, ...]
+    out: tuple[Collective, ...]
+    back: tuple[Collective, ...]
 
 
 def _with_gate_fused(weights: Sequence[Param]) -> Iterator[Param]:
@@ -104,7 +104,7 @@ def _matrices(p: Param, job: Job) -> tuple[Matrix, int]:
     return Matrix(rows, columns, heads, p.routed, stored / count, spread), count
 
 
-def plan(job: Job, blocks: Sequence[Block]) -> list[Task]:
+def plan(job: Job, blocks: Sequence[Block]) -> list[MuonTask]:
     """The tasks of the busiest rank that holds `blocks`: shape after shape, the costliest matrices first."""
     optimizer = job.scenario.optimizer
     kinds: dict[Block, Counter[Matrix]] = {}
@@ -169,21 +169,21 @@ def _dealt_by_cost(job: Job, totals: Counter[Matrix]) -> dict[Matrix, int]:
     return dealt
 
 
-def task_of(job: Job, matrix: Matrix, count: int, owned: int) -> Task:
+def task_of(job: Job, matrix: Matrix, count: int, owned: int) -> MuonTask:
     layout, distribution = job.scenario.layout, job.scenario.optimizer.distribution
     name = "muon experts" if matrix.routed else "muon dense"
     replicas, group = _replicas(job, matrix), job.mesh.group
     taken = ceil_div(count, group(replicas).size)
 
-    def all_gather(what: str, axes: tuple[Axis, ...]) -> Exchange:
-        return Exchange(f"{name} {what}", "all_gather", axes, taken * group(axes).size * matrix.shard * BF16)
+    def all_gather(what: str, axes: tuple[Axis, ...]) -> Collective:
+        return Collective(f"{name} {what}", "all_gather", axes, taken * group(axes).size * matrix.shard * BF16)
 
-    def all_to_all(what: str, axes: tuple[Axis, ...]) -> Exchange:
+    def all_to_all(what: str, axes: tuple[Axis, ...]) -> Collective:
         ranks = group(axes).size
-        return Exchange(f"{name} {what}", "all_to_all", axes, ceil_div(taken, ranks) * ranks * matrix.shard * BF16)
+        return Collective(f"{name} {what}", "all_to_all", axes, ceil_div(taken, ranks) * ranks * matrix.shard * BF16)
 
-    out: list[Exchange] = []
-    back: list[Exchange] = []
+    out: list[Collective] = []
+    back: list[Collective] = []
     if distribution == "redundant":
         out.append(all_gather("gather", matrix.spread))
     elif distribution == "all-to-all":
@@ -194,7 +194,7 @@ def task_of(job: Job, matrix: Matrix, count: int, owned: int) -> Task:
             out.append(all_to_all("to owner", matrix.shard_axes))
             back.append(replace(out[0], name=f"{name} from owner"))
         whole = owned * matrix.rows * matrix.columns * BF16
-        out.append(Exchange(f"{name} gather", "all_gather", matrix.tensor_axes, whole))
+        out.append(Collective(f"{name} gather", "all_gather", matrix.tensor_axes, whole))
     back.append(all_gather("to replicas", replicas))
     out, back = ([e for e in trip if e.axes and e.bytes] for trip in (out, back))
-    return Task(matrix, count, owned, count * matrix.shard, tuple(out), tuple(back))
+    return MuonTask(matrix, count, owned, count * matrix.shard, tuple(out), tuple(back))

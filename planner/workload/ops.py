@@ -6,8 +6,8 @@ from typing import Literal
 
 from planner.mesh.mesh import Axis
 
-Traffic = Literal["copy", "elementwise", "cast", "routing", "score", "loss", "bias", "layout"]
-Collective = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send", "dispatch"]
+MemoryTraffic = Literal["copy", "elementwise", "cast", "routing", "score", "loss", "bias", "layout"]
+CollectiveKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send", "dispatch"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,7 +30,7 @@ class Gemm:
 
 
 @dataclass(frozen=True, slots=True)
-class Attention:
+class FusedAttention:
     """A fused attention kernel over `queries` rows (tokens times heads), each of which sees `keys` keys."""
 
     name: str
@@ -49,12 +49,12 @@ class Attention:
 
 
 @dataclass(frozen=True, slots=True)
-class Sweep:
+class MemoryBoundKernel:
     """Memory-bound kernels that, at their best, read and write `bytes` in all."""
 
     name: str
     bytes: float
-    traffic: Traffic = "elementwise"
+    traffic: MemoryTraffic = "elementwise"
     launches: float = 1
     routed: bool = False
 
@@ -89,14 +89,14 @@ class Routing:
 
 
 @dataclass(frozen=True, slots=True)
-class Exchange:
+class Collective:
     """A collective. `bytes` is the whole buffer on one rank, as nccl-tests counts it.
 
     A dispatch sends each token once to each place that `routing` takes it; `bytes` is one copy of the tokens.
     """
 
     name: str
-    collective: Collective
+    collective: CollectiveKind
     axes: tuple[Axis, ...]
     bytes: float
     routing: Routing | None = None
@@ -105,10 +105,10 @@ class Exchange:
 
 @dataclass(frozen=True, slots=True)
 class Start:
-    """Put an exchange on a side stream and go on. A bare `Exchange` blocks instead."""
+    """Put an exchange on a side stream and go on. A bare `Collective` blocks instead."""
 
     stream: str
-    exchange: Exchange
+    exchange: Collective
 
 
 @dataclass(frozen=True, slots=True)
@@ -119,7 +119,7 @@ class Wait:
 
 
 @dataclass(frozen=True, slots=True)
-class Hold:
+class Alloc:
     """Allocate activation memory, or free it if negative."""
 
     bytes: float
@@ -130,17 +130,17 @@ class Sync:
     """The host reads a value from the GPU, and so loses its lead in launching kernels."""
 
 
-Kernel = Gemm | Attention | Sweep
-Step = Kernel | Exchange | Start | Wait | Hold | Sync
-Steps = tuple[Step, ...]
+Kernel = Gemm | FusedAttention | MemoryBoundKernel
+Instruction = Kernel | Collective | Start | Wait | Alloc | Sync
+Instructions = tuple[Instruction, ...]
 
 
 @dataclass(frozen=True, slots=True)
 class Op:
     """One operation of a layer, in both directions. Sizes are bytes on one rank."""
 
-    forward: Steps
-    backward: Steps
+    forward: Instructions
+    backward: Instructions
     output: float = 0
     keeps: float = 0  # of its results, what the backward pass needs
     modules: tuple[str, ...] = ()  # the `training.recompute` modules that run it again
@@ -150,17 +150,17 @@ class Op:
     matmuls: tuple[float, ...] = ()  # the widths of the linear layers that this one fuses
 
 
-def piece(step: Step, pieces: float) -> Step:
+def piece(step: Instruction, pieces: float) -> Instruction:
     """One of `pieces` equal parts of a step, cut along its tokens."""
     match step:
         case Gemm():
             m, k = (step.m, step.k / pieces) if step.weight_grad else (step.m / pieces, step.k)
             return Gemm(step.name, m, step.n, k, step.dtype, step.groups, step.out_bytes, step.routed, step.weight_grad)
-        case Hold():
-            return Hold(step.bytes / pieces)
-        case Sweep():
-            return Sweep(step.name, step.bytes / pieces, step.traffic, step.launches, step.routed)
-        case Exchange():
+        case Alloc():
+            return Alloc(step.bytes / pieces)
+        case MemoryBoundKernel():
+            return MemoryBoundKernel(step.name, step.bytes / pieces, step.traffic, step.launches, step.routed)
+        case Collective():
             return replace(step, bytes=step.bytes / pieces)
         case Start():
             return Start(step.stream, replace(step.exchange, bytes=step.exchange.bytes / pieces))

@@ -6,16 +6,18 @@ from typing import NamedTuple
 from planner.spec.scenario import Scenario
 from planner.spec.stack import Stack
 from planner.workload.builder import ELEMENT_BYTES
-from planner.workload.ops import Exchange, Gemm, Hold, Op, Start, Step, Steps, Wait, piece
+from planner.workload.ops import Alloc, Collective, Gemm, Instruction, Instructions, Op, Start, Wait, piece
 
-Policy = str | tuple[str, ...]
-Fate = tuple[float, float]  # the share of an op that runs again, and the bytes that it keeps from the forward pass
+RecomputePolicy = str | tuple[str, ...]
+RecomputeDecision = tuple[
+    float, float
+]  # the share of an op that runs again, and the bytes that it keeps from the forward pass
 
 
-class Passes(NamedTuple):
-    forward: Steps
-    recompute: Steps
-    backward: Steps
+class BlockPasses(NamedTuple):
+    forward: Instructions
+    recompute: Instructions
+    backward: Instructions
 
 
 def pairs_microbatches(scenario: Scenario) -> bool:
@@ -39,7 +41,7 @@ def _per_op(ops: Sequence[Op]) -> Iterator[float]:
         yield 0 if op.role in ("costly", "exchange") else redone
 
 
-def fates_of(ops: Sequence[Op], policy: Policy, stack: Stack) -> list[Fate]:
+def fates_of(ops: Sequence[Op], policy: RecomputePolicy, stack: Stack) -> list[RecomputeDecision]:
     if policy not in ("full", "per-op"):
         again = [policy != "none" and not set(op.modules).isdisjoint(policy) for op in ops]
         return [(redo, op.lends if redo else op.keeps) for op, redo in zip(ops, again, strict=True)]
@@ -51,15 +53,15 @@ def fates_of(ops: Sequence[Op], policy: Policy, stack: Stack) -> list[Fate]:
     return fates
 
 
-def lay_out(ops: Sequence[Op], policy: Policy, scenario: Scenario, input_bytes: float) -> Passes:
+def lay_out(ops: Sequence[Op], policy: RecomputePolicy, scenario: Scenario, input_bytes: float) -> BlockPasses:
     """The steps of each pass. The block's input, of `input_bytes`, is kept under every policy."""
     forward, recompute, backward = passes_of(
         ops, fates_of(ops, policy, scenario.stack), token_chunks(scenario), input_bytes
     )
-    return Passes((Hold(input_bytes), *forward), recompute, (*backward, Hold(-input_bytes)))
+    return BlockPasses((Alloc(input_bytes), *forward), recompute, (*backward, Alloc(-input_bytes)))
 
 
-def passes_of(ops: Sequence[Op], fates: Sequence[Fate], chunks: int, before: float) -> Passes:
+def passes_of(ops: Sequence[Op], fates: Sequence[RecomputeDecision], chunks: int, before: float) -> BlockPasses:
     """The passes of a run of ops, whose input has `before` bytes."""
     forward, recompute, backward = [], [], []
     for op, (again, kept) in zip(ops, fates, strict=True):
@@ -70,25 +72,25 @@ def passes_of(ops: Sequence[Op], fates: Sequence[Fate], chunks: int, before: flo
             recompute.append((op, _holding(steps, before + max(op.output, remade), remade)))
         backward.append((op, _holding(op.backward, before + op.output + op.workspace, -kept - remade)))
         before = op.output
-    return Passes(_in_chunks(forward, chunks), _in_chunks(recompute, chunks), _in_chunks(backward[::-1], chunks))
+    return BlockPasses(_in_chunks(forward, chunks), _in_chunks(recompute, chunks), _in_chunks(backward[::-1], chunks))
 
 
-def _holding(steps: Steps, during: float, after: float) -> Steps:
-    return (Hold(during), *steps, Hold(after - during))
+def _holding(steps: Instructions, during: float, after: float) -> Instructions:
+    return (Alloc(during), *steps, Alloc(after - during))
 
 
-def _in_chunks(parts: list[tuple[Op, Steps]], chunks: int) -> Steps:
+def _in_chunks(parts: list[tuple[Op, Instructions]], chunks: int) -> Instructions:
     """The steps in order, or with the experts' tokens cut in chunks that travel while others are computed."""
     edges = [i for i, (op, _) in enumerate(parts) if op.role == "exchange"]
     if chunks == 1 or len(edges) != 2:
         return tuple(step for _, steps in parts for step in steps)
 
-    def joined(some: list[tuple[Op, Steps]], shared: bool = False) -> list[Step]:
+    def joined(some: list[tuple[Op, Instructions]], shared: bool = False) -> list[Instruction]:
         return [step for op, steps in some if (op.role == "shared") == shared for step in steps]
 
-    def started(stream: str, index: int) -> list[Step]:
+    def started(stream: str, index: int) -> list[Instruction]:
         cut = (piece(step, chunks) for step in parts[index][1])
-        return [Start(stream, step) if isinstance(step, Exchange) else step for step in cut]
+        return [Start(stream, step) if isinstance(step, Collective) else step for step in cut]
 
     first, last = edges
     experts = [piece(step, chunks) for step in joined(parts[first + 1 : last])]
@@ -102,34 +104,34 @@ def _in_chunks(parts: list[tuple[Op, Steps]], chunks: int) -> Steps:
     )
 
 
-def split_backward(backward: Steps) -> tuple[Steps, Steps]:
+def split_backward(backward: Instructions) -> tuple[Instructions, Instructions]:
     """A backward pass as the inputs' gradients now and the weights' later, for which the operands are kept."""
-    now: list[Step] = []
-    later: list[Step] = []
+    now: list[Instruction] = []
+    later: list[Instruction] = []
     for step in backward:
         if isinstance(step, Gemm) and step.weight_grad:
             operands = step.groups * (step.m + step.n) * step.k * ELEMENT_BYTES[step.dtype]
-            now.append(Hold(operands))
-            later += [step, Hold(-operands)]
+            now.append(Alloc(operands))
+            later += [step, Alloc(-operands)]
         else:
             now.append(step)
     return tuple(now), tuple(later)
 
 
-def interleave(forward: Steps, backward: Steps) -> Steps:
+def interleave(forward: Instructions, backward: Instructions) -> Instructions:
     """Two microbatches' passes as one, taking turns: each runs until it starts an EP exchange, and then gives way."""
     turns = [_turns(backward, "backward"), _turns(forward, "forward")]
-    merged: list[Step] = []
+    merged: list[Instruction] = []
     for index in range(max(map(len, turns))):
         for side in turns:
             merged += side[index] if index < len(side) else ()
     return tuple(merged)
 
 
-def _turns(steps: Steps, side: str) -> list[list[Step]]:
-    turns: list[list[Step]] = [[]]
+def _turns(steps: Instructions, side: str) -> list[list[Instruction]]:
+    turns: list[list[Instruction]] = [[]]
     for step in steps:
-        if isinstance(step, Exchange) and step.axes == ("ep",):
+        if isinstance(step, Collective) and step.axes == ("ep",):
             turns[-1].append(Start(f"ep {side}", step))
             turns.append([Wait(f"ep {side}")])
         else:

@@ -8,11 +8,11 @@ from planner.mesh.job import Job
 from planner.mesh.serving_instance import Instance
 from planner.spec.scenario import Scenario
 from planner.workload import kv_cache
-from planner.workload.blocks import Blocks, Kind, Part
-from planner.workload.builder import BF16, ELEMENT_BYTES, Basics
+from planner.workload.blocks import BlockKind, Blocks, Part
+from planner.workload.builder import BF16, ELEMENT_BYTES, OpBuilder
 from planner.workload.layers.attention import AttentionOps, attended_keys
 from planner.workload.layers.moe import ExpertOps
-from planner.workload.ops import Attention, Exchange, Gemm, Op, Routing, Steps, Sweep
+from planner.workload.ops import Collective, FusedAttention, Gemm, Instructions, MemoryBoundKernel, Op, Routing
 from planner.workload.params import Param
 from planner.workload.recompute import interleave
 
@@ -44,7 +44,7 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class CachedAttention(Attention):
+class CachedAttention(FusedAttention):
     """Attention that also has to read `cache_bytes`."""
 
     cache_bytes: float = 0
@@ -70,16 +70,16 @@ def _stored_as(op: Op, precision: str) -> Op:
     return replace(op, forward=tuple(replace(s, dtype=precision) if isinstance(s, Gemm) else s for s in op.forward))
 
 
-class _Basics(Basics):
+class _Basics(OpBuilder):
     def __init__(self, job: Job, precisions: Precisions) -> None:
         super().__init__(job)
         self.precisions = precisions
 
-    def cast(self, elements: float, dtype: str, routed: bool = False) -> Steps:
+    def cast(self, elements: float, dtype: str, routed: bool = False) -> Instructions:
         """By rows only, since there is no backward pass."""
         if ELEMENT_BYTES[dtype] == BF16:
             return ()
-        return (Sweep("quantise", elements * (BF16 + ELEMENT_BYTES[dtype]), "cast", routed=routed),)
+        return (MemoryBoundKernel("quantise", elements * (BF16 + ELEMENT_BYTES[dtype]), "cast", routed=routed),)
 
     def linear(self, *shape: Any, **options: Any) -> Op:
         op = super().linear(*shape, **options)
@@ -116,7 +116,7 @@ class _Attention(AttentionOps):
         self.absorbed, self.v_dim = True, self.model.kv_rank
         self.qk_dim = self.kv_width = self.model.kv_rank + self.model.rope_dim
 
-    def _reading(self, kernel: Attention, elements: float) -> CachedAttention:
+    def _reading(self, kernel: FusedAttention, elements: float) -> CachedAttention:
         shape = (kernel.name, kernel.queries, kernel.keys, kernel.qk_dim, kernel.v_dim, kernel.dtype)
         size = elements * kv_cache.ELEMENT_BYTES[self.cache]
         return CachedAttention(*shape, cache_bytes=size, decoding=self.batch.decoding)
@@ -124,14 +124,16 @@ class _Attention(AttentionOps):
     def _indexer(self) -> list[Op]:
         keys = self.batch.sequences * self.batch.context * self.model.index_dim
         return [
-            replace(op, forward=tuple(self._reading(s, keys) if isinstance(s, Attention) else s for s in op.forward))
+            replace(
+                op, forward=tuple(self._reading(s, keys) if isinstance(s, FusedAttention) else s for s in op.forward)
+            )
             for op in super()._indexer()
         ]
 
     def _core(self) -> list[Op]:
         b, model = self.b, self.model
         width = (kv_cache.layer_elements(model) - model.index_dim) * kv_cache.rank_share(model, b.tp)
-        kernel = Attention("attention", b.tokens * self.heads, self.keys, self.qk_dim, self.v_dim, self.dtype)
+        kernel = FusedAttention("attention", b.tokens * self.heads, self.keys, self.qk_dim, self.v_dim, self.dtype)
         core = Op((self._reading(kernel, self.read * width),), ())
         if model.latent and not self.absorbed and self.earlier >= 1:
             return [b.linear("kv up", self.earlier, model.kv_rank, self.heads * (model.plain_dim + model.v_dim)), core]
@@ -156,7 +158,7 @@ class _Experts(ExpertOps):
         if not self.one_group:
             return super().ops()
         local = [
-            replace(op, forward=tuple(s for s in op.forward if not isinstance(s, Exchange))) for op in super().ops()
+            replace(op, forward=tuple(s for s in op.forward if not isinstance(s, Collective))) for op in super().ops()
         ]
         return [*local, Op((self.b.tp_exchange("all_reduce", self.b.residual),), ())]
 
@@ -171,7 +173,7 @@ class _Experts(ExpertOps):
     def _exchange(self, name: str, back: str, narrow_forward: bool) -> list[Op]:
         """To save a hop, decoding sends a token to each of its experts apart."""
         ops = super()._exchange(name, back, narrow_forward)
-        if not (self.decoding and ops and isinstance(sent := ops[0].forward[0], Exchange)):
+        if not (self.decoding and ops and isinstance(sent := ops[0].forward[0], Collective)):
             return ops
         apart = replace(sent, bytes=sent.bytes * self.model.top_k, routing=Routing(self.ep, 1, skew=self.skew))
         return [replace(ops[0], forward=(apart,))]
@@ -218,19 +220,19 @@ class ServedBlocks(Blocks):
         return [
             b.layer_norm(0),
             head,
-            Op((b.tp_exchange("all_gather", logits), Sweep("sample", logits, "loss", 4)), ()),
+            Op((b.tp_exchange("all_gather", logits), MemoryBoundKernel("sample", logits, "loss", 4)), ()),
         ]
 
-    def steps(self, kind: Kind) -> Steps:
+    def steps(self, kind: BlockKind) -> Instructions:
         return tuple(step for part in kind.parts for op in self.ops(part) for step in op.forward)
 
-    def paired(self, kind: Kind) -> Steps:
+    def paired(self, kind: BlockKind) -> Instructions:
         """Two such batches through a block. The second runs half a layer behind, so it starts with its combine."""
         steps = self.steps(kind)
-        travels = [i for i, step in enumerate(steps) if isinstance(step, Exchange) and step.axes == ("ep",)]
+        travels = [i for i, step in enumerate(steps) if isinstance(step, Collective) and step.axes == ("ep",)]
         return interleave(steps, steps[travels[-1] :] + steps[: travels[-1]]) if travels else steps * 2
 
-    def working_bytes(self, kinds: list[Kind]) -> float:
+    def working_bytes(self, kinds: list[BlockKind]) -> float:
         """The residual stream, and the input and output of the widest op of an MLP."""
         parts = {part for kind in kinds for part in kind.parts} & {"mlp", "moe"}
         return self.b.residual + 2 * max(op.output for part in parts for op in self.ops(part))

@@ -8,13 +8,13 @@ from typing import Annotated
 import typer
 
 import planner
-from planner.cli.options import Settings, scenario_argument
+from planner.cli.options import SetOption, scenario_argument
 from planner.spec.loading.scenario import parse_settings, read_scenario
 
 
 def dashboard(
     scenario: Annotated[str, scenario_argument()] = "composer-2.5",
-    settings: Settings = None,
+    settings: SetOption = None,
     port: Annotated[int, typer.Option(min=0, max=65535, metavar="PORT", help="0 takes any free port.")] = 8050,
 ) -> None:
     """Serve live what-ifs to a browser on this machine.

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from planner.cli.options import AsJson, Force, ScenarioName, Settings, answer, load, say
+from planner.cli.options import AsJson, Force, ScenarioName, SetOption, answer, load, say
 from planner.files.errors import either, refuse
 from planner.files.write import check_writable, write_text
 from planner.views.format.text import visible
@@ -25,7 +25,7 @@ def export(
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write a .py file, or .sh for megatron.")
     ] = None,
-    settings: Settings = None,
+    settings: SetOption = None,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:

@@ -9,20 +9,20 @@ from typing import Annotated
 import typer
 
 from planner.cli import completion
-from planner.cli.options import AsJson, Force, Settings, answer, progress, progress_bar, say, scenario_argument
+from planner.cli.options import AsJson, Force, SetOption, answer, progress, progress_bar, say, scenario_argument
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.files.errors import ScenarioError
 from planner.files.write import check_writable, write_text
 from planner.spec.loading.scenario import parse_settings
 from planner.studies.sweeps.grid import Axes, parse_over, split_thousands
 from planner.studies.sweeps.journal import PATTERN, Journal, read_sweep
-from planner.studies.sweeps.sweep import Plan
+from planner.studies.sweeps.sweep import SweepPlan
 from planner.studies.sweeps.sweep_result import Sweep
 from planner.views.format.text import console, plural
 from planner.views.terminal.sweep import sweep_csv, sweep_screen, sweep_summary
 
-Over = Annotated[list[str] | None, typer.Option(metavar="KEY=A,B,C", help="A key and its values. Repeatable.")]
-Search = Annotated[bool, typer.Option("--search", help="Give each its own best layout.")]
+OverOption = Annotated[list[str] | None, typer.Option(metavar="KEY=A,B,C", help="A key and its values. Repeatable.")]
+SearchOption = Annotated[bool, typer.Option("--search", help="Give each its own best layout.")]
 LONG = 40  # rows: a longer table is not also printed when it goes to a file
 
 
@@ -35,9 +35,9 @@ def _axes(over: list[str] | None) -> Axes:
 
 def sweep(
     scenario: Annotated[str, scenario_argument("A shipped name or a file; without --over, a stored sweep.")],
-    over: Over = None,
-    settings: Settings = None,
-    search: Search = False,
+    over: OverOption = None,
+    settings: SetOption = None,
+    search: SearchOption = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the rows to a .csv or .json file.")
     ] = None,
@@ -65,7 +65,7 @@ def sweep(
         _deliver(stored, output, report, as_json)
         return
     with progress():
-        plan = Plan.of(scenario, _axes(over), parse_settings(settings or ()), search)
+        plan = SweepPlan.of(scenario, _axes(over), parse_settings(settings or ()), search)
     logging.getLogger("distributed.client").disabled = True  # it logs a traceback for what is reported here in a line
     journal = Journal(output.parent if output else _cache(), plan.digest())
     _greet(journal, len(plan.scenarios), beside_output=bool(output))
@@ -116,9 +116,9 @@ def compare(
             autocompletion=completion.of("scenario", studies=True),
         ),
     ],
-    over: Over = None,
-    settings: Settings = None,
-    search: Search = False,
+    over: OverOption = None,
+    settings: SetOption = None,
+    search: SearchOption = False,
     size: Annotated[bool, typer.Option("--size", help="Also find the fewest GPUs that each fits on.")] = False,
     report: ReportFile = None,
     force: Force = False,

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from planner.mesh.job import Job
-from planner.sim.diagnostics import unused_keys as idle_keys
+from planner.sim.diagnostics import unused_keys
 from planner.sim.result import Memory, Step
 from planner.spec.loading import catalog, profiles
 from planner.spec.scenario import Scenario
@@ -90,7 +90,7 @@ def warnings(job: Job, memory: Memory) -> Iterator[str]:
         yield f"expert_shard = {width} does not divide the experts' rows. They are padded here; FSDP2 refuses to."
     yield from _beyond_the_framework(job)
     yield from _figures_of_another_system(scenario)
-    yield from idle_keys.warnings(job)
+    yield from unused_keys.warnings(job)
     yield from for_other_commands(scenario)
 
 

@@ -11,9 +11,9 @@ from planner.files.errors import ScenarioError, did_you_mean, refuse, shown
 from planner.files.read import read_table
 from planner.spec.values import canonical
 
-Kind = Literal["scenario", "model", "system", "stack"]
+CatalogKind = Literal["scenario", "model", "system", "stack"]
 
-FOLDERS: dict[Kind, str] = {
+FOLDERS: dict[CatalogKind, str] = {
     "scenario": "scenarios",
     "model": "scenarios/models",
     "system": "hardware",
@@ -21,7 +21,7 @@ FOLDERS: dict[Kind, str] = {
 }
 
 # Words of a longer name that change nothing here. Any other, such as PCIe or 40GB, makes it another thing.
-_IDLE: dict[Kind, str] = {
+_IDLE: dict[CatalogKind, str] = {
     "model": r"^meta-|(-(instruct|base|chat|thinking|hf|v0\.1))+$",
     "system": r"^(nvidia-)?([hd]gx-)?|-sxm\d?\b|(?<=gb[23]00)-nvl72$|(?<=h200)-141gb$",
     "stack": r"^nemo-(?=automodel)|(?<=megatron)-(lm|core)$",
@@ -36,12 +36,12 @@ def data_path(relative: str | Path) -> Path:
 
 
 @cache
-def shipped(kind: Kind) -> dict[str, Path]:
+def shipped(kind: CatalogKind) -> dict[str, Path]:
     """The shipped files of one kind, by name. Those that start with `_` are only bases for others."""
     return {path.stem: path for path in sorted(data_path(FOLDERS[kind]).glob("*.toml"), key=lambda path: path.stem)}
 
 
-def names(kind: Kind) -> list[str]:
+def names(kind: CatalogKind) -> list[str]:
     """The names that a user can give."""
     return [name for name in shipped(kind) if not name.startswith("_")]
 
@@ -50,7 +50,7 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+|\d+(?:\.\d+)?|[^-\w]", name)
 
 
-def shipped_name(kind: Kind, written: str) -> str | None:
+def shipped_name(kind: CatalogKind, written: str) -> str | None:
     """The shipped name that is meant by `H100-SXM`, `llama3.1-8B` or `moonshotai/Kimi-K2.5`, if any."""
     owner, slash, name = str(canonical(written[:200])).rpartition("/")
     name = re.sub(_IDLE.get(kind, "$"), "", name)
@@ -61,7 +61,7 @@ def shipped_name(kind: Kind, written: str) -> str | None:
     return found
 
 
-def anchored(kind: Kind, reference: object, folder: Path) -> object:
+def anchored(kind: CatalogKind, reference: object, folder: Path) -> object:
     """A shipped name in its plain form, or a path made absolute against `folder`. Other values pass through."""
     if not isinstance(reference, str) or reference == "auto":
         return reference
@@ -78,7 +78,7 @@ def anchored(kind: Kind, reference: object, folder: Path) -> object:
     return os.path.abspath(path) if reference and is_path else reference  # noqa: PTH100
 
 
-def locate(kind: Kind, reference: object, key: str) -> Path:
+def locate(kind: CatalogKind, reference: object, key: str) -> Path:
     """The file for an anchored reference, which was the value of `key`."""
     if not isinstance(reference, str):
         raise refuse(key, reference, f"must be the name of a shipped {kind}, or a path")

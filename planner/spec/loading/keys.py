@@ -6,10 +6,10 @@ from planner.files.errors import ScenarioError, did_you_mean
 from planner.files.read import Tree
 from planner.spec.inference import Inference
 from planner.spec.loading.aliases import SPELLINGS
-from planner.spec.loading.catalog import Kind
+from planner.spec.loading.catalog import CatalogKind
 from planner.spec.model import Model
 from planner.spec.programme import Checkpoints, Failures, Rl
-from planner.spec.scenario import CLUSTER_KEYS, About, Cluster, Layout, Optimizer, Simulation, Training
+from planner.spec.scenario import CLUSTER_KEYS, About, Cluster, Layout, Optimizer, SimulationSettings, Training
 from planner.spec.search import Search
 from planner.spec.stack import Stack, Switches
 from planner.spec.system import System
@@ -23,14 +23,14 @@ SECTIONS: dict[str, type[Table]] = {
     "layout": Layout,
     "optimizer": Optimizer,
     "stack": Stack,
-    "simulation": Simulation,
+    "simulation": SimulationSettings,
     "search": Search,
     "failures": Failures,
     "checkpoints": Checkpoints,
     "inference": Inference,
     "rl": Rl,
 }
-REFERENCES: dict[tuple[str, str], Kind] = {
+REFERENCES: dict[tuple[str, str], CatalogKind] = {
     ("model", "base"): "model",
     ("cluster", "system"): "system",
     ("stack", "name"): "stack",
@@ -40,7 +40,7 @@ HOMES = SPELLINGS | {
     for section, keys in {
         **{section: SECTIONS[section].model_fields for section in ("rl", "inference", "checkpoints", "failures")},
         "search": Search.model_fields,
-        "simulation": Simulation.model_fields,
+        "simulation": SimulationSettings.model_fields,
         "model": Model.model_fields,
         "stack": Switches.model_fields,
         "optimizer": Optimizer.model_fields,

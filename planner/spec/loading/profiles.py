@@ -9,7 +9,7 @@ from planner.files.errors import ScenarioError, refuse
 from planner.files.read import MAX_CHAIN, Tree, merged, read_table
 from planner.spec.loading import catalog, huggingface
 from planner.spec.loading.aliases import respelt
-from planner.spec.loading.catalog import Kind
+from planner.spec.loading.catalog import CatalogKind
 from planner.spec.loading.origins import given_by, placed
 from planner.spec.model import LAYERS, Model
 from planner.spec.scenario import FORMAT
@@ -17,7 +17,7 @@ from planner.spec.values import T, check, validate
 
 CURVES_FILE = "hardware/fitted/curves.toml"
 CONSTANTS_FILE = "scenarios/fitted/constants.toml"
-TABLES: dict[Kind, str] = {"model": "model", "system": "cluster", "stack": "stack"}
+TABLES: dict[CatalogKind, str] = {"model": "model", "system": "cluster", "stack": "stack"}
 
 
 @contextmanager
@@ -59,7 +59,7 @@ def check_chain(key: str, path: Path, chain: tuple[Path, ...]) -> None:
 
 
 def profile(
-    kind: Kind,
+    kind: CatalogKind,
     reference: object,
     key: str,
     fit: Tree,
@@ -93,7 +93,9 @@ def profile(
     return merged(table, fit.get(kind, {}).get(reference, {}) | {"like": reference}) if is_shipped else table
 
 
-def overlaid(table: type[T], kind: Kind, reference: object, key: str, fit: Tree, changes: Tree, homes: Tree) -> T:
+def overlaid(
+    table: type[T], kind: CatalogKind, reference: object, key: str, fit: Tree, changes: Tree, homes: Tree
+) -> T:
     """A system or a stack, with a scenario's keys over its profile's. An error names the profile that is at fault."""
     origins: dict[str, str] = {}
     keys = profile(kind, reference, key, fit, origins=origins)
@@ -104,7 +106,7 @@ def overlaid(table: type[T], kind: Kind, reference: object, key: str, fit: Tree,
         raise placed(error, origins | given_by("", changes, f"{TABLES[kind]}.")) from None
 
 
-def _section(table: Tree, kind: Kind) -> Tree:
+def _section(table: Tree, kind: CatalogKind) -> Tree:
     """One file can hold both a `[system]` and a `[stack]`, as a calibrated profile does."""
     if not table or table.keys() - {"system", "stack"}:
         return table

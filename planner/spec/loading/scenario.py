@@ -14,7 +14,7 @@ from planner.spec.loading.keys import HOMES, SECTIONS, read_about
 from planner.spec.loading.origins import Origins, given_by, placed
 from planner.spec.loading.overlay import Written, gather, laid_over, overridden, without_auto, without_phases
 from planner.spec.programme import Checkpoints, Failures, Rl
-from planner.spec.scenario import Cluster, Layout, Optimizer, Scenario, Simulation, Training
+from planner.spec.scenario import Cluster, Layout, Optimizer, Scenario, SimulationSettings, Training
 from planner.spec.search import Search
 from planner.spec.stack import Stack
 from planner.spec.system import System
@@ -135,7 +135,7 @@ def _build(tree: Tree, origins: Origins, fit: Tree, earlier: Scenario | None) ->
         layout=validate(Layout, tree["layout"], "layout", HOMES),
         optimizer=validate(Optimizer, tree["optimizer"], "optimizer", HOMES),
         stack=earlier.stack if earlier and same("stack") else stack(),
-        simulation=validate(Simulation, tree["simulation"], "simulation", HOMES),
+        simulation=validate(SimulationSettings, tree["simulation"], "simulation", HOMES),
         search=validate(Search, tree["search"], "search", HOMES),
         failures=validate(Failures, tree["failures"], "failures", HOMES),
         checkpoints=validate(Checkpoints, tree["checkpoints"], "checkpoints", HOMES),

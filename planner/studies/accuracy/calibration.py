@@ -17,12 +17,12 @@ from planner.studies.accuracy.data import microbench
 from planner.studies.accuracy.data.gemm_csv import GemmRow, read_gemms
 from planner.studies.accuracy.data.microbench import Timing
 from planner.studies.accuracy.data.nccl_log import Measurement, is_log, read_log
-from planner.studies.accuracy.data.training_runs import Run, read_runs
+from planner.studies.accuracy.data.training_runs import MeasuredRun, read_runs
 from planner.studies.accuracy.fit import curves
 from planner.studies.accuracy.fit.parameters import with_values
 from planner.studies.accuracy.fit.training import Fitter
 from planner.studies.accuracy.scoring import score
-from planner.studies.accuracy.validation import Progress, predictions
+from planner.studies.accuracy.validation import StatusCallback, predictions
 
 OWN_NOISE = 0.02  # a user's runs repeat to about this, since the cluster and the software are theirs
 DOUBT = 0.35  # of a log constant that was fitted to the shipped runs, so that no small term can take up a whole miss
@@ -32,7 +32,7 @@ OTHER_CARDS = {"pcie", "nvl"}  # share a shipped GPU's name, but not its clocks 
 
 
 @dataclass(frozen=True)
-class Change:
+class ErrorChange:
     """The mean error on some of the measurements, under the starting profile and under the new one."""
 
     what: str
@@ -46,7 +46,7 @@ class Calibration:
     """`profile` is the file's contents, and `moved` has each changed constant's old and new value."""
 
     profile: Tree = field(default_factory=lambda: {"format": FORMAT})
-    errors: list[Change] = field(default_factory=list)
+    errors: list[ErrorChange] = field(default_factory=list)
     moved: dict[str, tuple[float, float]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
@@ -57,7 +57,7 @@ class Calibration:
 
 @dataclass
 class _Inputs:
-    runs: list[Run] = field(default_factory=list)
+    runs: list[MeasuredRun] = field(default_factory=list)
     collectives: list[Measurement] = field(default_factory=list)
     gemms: list[GemmRow] = field(default_factory=list)
 
@@ -103,7 +103,7 @@ def _system_name(inputs: _Inputs, asked: str | None) -> str:
     )
 
 
-def _own_figures(runs: list[Run]) -> Tree:
+def _own_figures(runs: list[MeasuredRun]) -> Tree:
     """The hardware figures that the runs override. Curves are shares of those, so the profile has to carry them."""
     written = (run.scenario.written["cluster"] for run in runs)
     figures = [{k: v for k, v in each.items() if k not in ("system", "gpus", "usd_per_gpu_hour")} for each in written]
@@ -153,7 +153,7 @@ def _curve_timings(inputs: _Inputs, system: System, notes: list[str]) -> dict[tu
 
 
 def calibrate(
-    paths: Sequence[Path], system_name: str | None = None, progress: Progress = lambda _: None
+    paths: Sequence[Path], system_name: str | None = None, progress: StatusCallback = lambda _: None
 ) -> Calibration:
     """Curves are fitted to logs and GEMM timings first. Runs then move the rest, but never a link's constants."""
     made = Calibration()
@@ -165,7 +165,7 @@ def calibrate(
     old, fitted = flattened(system.curves.model_dump()), dict[str, float]()
     for keys, timings in _curve_timings(inputs, system, made.notes).items():
         fit = curves.fit({"": curves.with_curves(system, fitted)}, keys, timings, PULL)
-        made.errors.append(Change(keys[0].rpartition(".")[0].replace(".", " "), fit.rows, fit.before, fit.after))
+        made.errors.append(ErrorChange(keys[0].rpartition(".")[0].replace(".", " "), fit.rows, fit.before, fit.after))
         fitted |= fit.values
     for key, value in fitted.items():
         made.keep(f"system.curves.{key}", old[key], value)
@@ -176,7 +176,9 @@ def calibrate(
     return made
 
 
-def _fit_runs(made: Calibration, runs: list[Run], fitted_curves: dict[str, float], progress: Progress) -> None:
+def _fit_runs(
+    made: Calibration, runs: list[MeasuredRun], fitted_curves: dict[str, float], progress: StatusCallback
+) -> None:
     stacks = {run.scenario.written["stack"]["name"] for run in runs}
     made.profile["stack"] = {"base": _one(stacks, "stack", "Give the runs of one stack at a time.")}
     before = score(predictions(runs, progress, "before"))
@@ -198,9 +200,9 @@ def _fit_runs(made: Calibration, runs: list[Run], fitted_curves: dict[str, float
         ("memory", before.memory, after.memory),
     ):
         if overall := old_errors.get("overall"):
-            made.errors.append(Change(what, overall.runs, overall.error, new_errors["overall"].error))
+            made.errors.append(ErrorChange(what, overall.runs, overall.error, new_errors["overall"].error))
     if before.fit.accuracy is not None and after.fit.accuracy is not None:
         verdicts = sum("fit" in run.score for run in runs)
-        made.errors.append(Change("fit verdicts", verdicts, 1 - before.fit.accuracy, 1 - after.fit.accuracy))
+        made.errors.append(ErrorChange("fit verdicts", verdicts, 1 - before.fit.accuracy, 1 - after.fit.accuracy))
     if any(error.what == "step time" and error.after > 5 * OWN_NOISE for error in made.errors):
         made.notes.append("No constants within their bounds explain these step times. Check the runs' settings.")

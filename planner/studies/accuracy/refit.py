@@ -15,7 +15,7 @@ from planner.files.write import write_text
 from planner.sim.diagnostics import interval
 from planner.spec.loading.catalog import data_path
 from planner.spec.loading.profiles import CONSTANTS_FILE, CURVES_FILE
-from planner.studies.accuracy.data.training_runs import FOLDS, Run, fold_of, read_runs
+from planner.studies.accuracy.data.training_runs import FOLDS, MeasuredRun, fold_of, read_runs
 from planner.studies.accuracy.fit.curves import rounded
 from planner.studies.accuracy.fit.parameters import Constant, as_tree, register
 from planner.studies.accuracy.fit.serving import fitted_tree
@@ -36,7 +36,7 @@ def _say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def _starting_values(runs: Sequence[Run]) -> dict[Constant, float]:
+def _starting_values(runs: Sequence[MeasuredRun]) -> dict[Constant, float]:
     constants = (*register("time"), *register("memory"))
     return {c: next(c.value(run.scenario) for run in runs if c.applies(run.scenario)) for c in constants}
 

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from planner.sim.summary import simulate
-from planner.studies.accuracy.data.training_runs import Run
+from planner.studies.accuracy.data.training_runs import MeasuredRun
 
 WORST = 10
 COVERAGE = 0.8
 
 
 class Prediction(NamedTuple):
-    run: Run
+    run: MeasuredRun
     time_s: float
     time_low_s: float
     time_high_s: float
@@ -34,7 +34,7 @@ class Prediction(NamedTuple):
         return [self.memory_gib[key] / size - 1 for key, size in measured.items()]
 
 
-def predict(run: Run) -> Prediction:
+def predict(run: MeasuredRun) -> Prediction:
     result = simulate(run.scenario)
     step, memory = (
         result.step,
@@ -65,7 +65,7 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class Sweep:
+class SweepScore:
     """`regret` is the share of measured throughput lost by choosing the layout predicted fastest."""
 
     runs: int
@@ -90,7 +90,7 @@ class Scores:
     time: dict[str, Error]
     memory: dict[str, Error]
     fit: Fit
-    sweeps: dict[str, Sweep]
+    sweeps: dict[str, SweepScore]
     mean_regret: float | None
     interval_coverage: float | None
     worst: list[Miss]
@@ -156,7 +156,7 @@ def _fit(predictions: Sequence[Prediction]) -> Fit:
     return Fit(counts[0], counts[1], counts[2], counts[3], accuracy, missed)
 
 
-def _sweeps(predictions: Sequence[Prediction]) -> dict[str, Sweep]:
+def _sweeps(predictions: Sequence[Prediction]) -> dict[str, SweepScore]:
     """Every run of a sweep that has a step time counts, whatever its `score`."""
     rates: dict[str, list[tuple[float, float]]] = defaultdict(list)
     for p in predictions:
@@ -166,11 +166,11 @@ def _sweeps(predictions: Sequence[Prediction]) -> dict[str, Sweep]:
     return {name: _ranking(*zip(*pairs, strict=True)) for name, pairs in sorted(rates.items()) if len(pairs) > 1}
 
 
-def _ranking(predicted: Sequence[float], measured: Sequence[float]) -> Sweep:
+def _ranking(predicted: Sequence[float], measured: Sequence[float]) -> SweepScore:
     """Layouts that tie for fastest share the choice equally."""
     chosen = statistics.fmean(real for said, real in zip(predicted, measured, strict=True) if said == max(predicted))
     ranks = [[sum(b < a for b in rates) + rates.count(a) / 2 for a in rates] for rates in (predicted, measured)]
     varied = all(len(set(some)) > 1 for some in ranks)
-    return Sweep(
+    return SweepScore(
         len(measured), 1 - chosen / max(measured), statistics.correlation(ranks[0], ranks[1]) if varied else None
     )

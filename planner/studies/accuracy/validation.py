@@ -8,13 +8,13 @@ from typing import Any
 
 from planner.spec.loading.profiles import shipped_table
 from planner.studies.accuracy.data.serving_runs import ServingValidation, validate_serving
-from planner.studies.accuracy.data.training_runs import FOLDS, Run, fold_of, read_runs
+from planner.studies.accuracy.data.training_runs import FOLDS, MeasuredRun, fold_of, read_runs
 from planner.studies.accuracy.fit.parameters import Values, from_tree, register, with_values
 from planner.studies.accuracy.scoring import Prediction, Scores, half_widths, predict, score
 from planner.studies.common.workers import each
 
 FOLDS_FILE = "scenarios/fitted/folds.toml"
-Progress = Callable[[str], None]
+StatusCallback = Callable[[str], None]
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Validation:
         return {**held_out, "fitted": asdict(self.fitted), "constants": self.constants, "runs": runs, **serving}
 
 
-def predictions(runs: Sequence[Run], progress: Progress, label: str) -> list[Prediction]:
+def predictions(runs: Sequence[MeasuredRun], progress: StatusCallback, label: str) -> list[Prediction]:
     done = []
     for prediction in each(predict, runs):
         done.append(prediction)
@@ -59,7 +59,7 @@ def predictions(runs: Sequence[Run], progress: Progress, label: str) -> list[Pre
     return done
 
 
-def held_out(runs: Sequence[Run], folds: Sequence[Values], progress: Progress) -> list[Prediction]:
+def held_out(runs: Sequence[MeasuredRun], folds: Sequence[Values], progress: StatusCallback) -> list[Prediction]:
     """Each run under its fold's constants, with the interval that the other folds' errors give."""
     unseen = [replace(run, scenario=with_values(run.scenario, folds[fold_of(run.family)])) for run in runs]
     made = predictions(unseen, progress, "cross-validated")
@@ -72,7 +72,9 @@ def shipped_folds() -> list[Values]:
     return [from_tree(fold) for fold in shipped_table(FOLDS_FILE)["fold"]]
 
 
-def validate(path: Path | None = None, profile: Path | None = None, progress: Progress = lambda _: None) -> Validation:
+def validate(
+    path: Path | None = None, profile: Path | None = None, progress: StatusCallback = lambda _: None
+) -> Validation:
     """The shipped runs, or those in the file at `path`, under a calibrated `profile` if one is given."""
     runs = read_runs(path, profile=profile)
     fitted = predictions(runs, progress, "fitted")

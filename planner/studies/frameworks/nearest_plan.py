@@ -16,7 +16,7 @@ from planner.studies.common.repair import legal_ways
 from planner.studies.frameworks import unsupported as shared
 from planner.studies.frameworks.megatron import limits as launch_megatron
 from planner.studies.frameworks.torchtitan import limits as launch_torchtitan
-from planner.studies.frameworks.unsupported import Gap, Gaps
+from planner.studies.frameworks.unsupported import Unsupported, UnsupportedParts
 from planner.workload.params import pads_expert_rows
 
 MOST_VISITED = 400
@@ -33,7 +33,7 @@ FULL_RECOMPUTE = {"training.recompute": "full", "training.recompute_layers": "au
 LIGHTER: tuple[Tree, ...] = ({"training.micro_batch": 1}, FULL_RECOMPUTE, FULL_RECOMPUTE | {"training.micro_batch": 1})
 
 
-def _pytorch_gaps(job: Job) -> Gaps:
+def _pytorch_gaps(job: Job) -> UnsupportedParts:
     yield from shared.fully_shard_only(job)
     yield from shared.only(job, "stack.gather_dtype", "fully_shard has no FP8 gather", "bf16", "fp16", "fp32")
     if pads_expert_rows(job):
@@ -41,14 +41,14 @@ def _pytorch_gaps(job: Job) -> Gaps:
     yield from shared.torch_pipelining(job)
 
 
-RULES: dict[str, Callable[[Job], Gaps]] = {
+RULES: dict[str, Callable[[Job], UnsupportedParts]] = {
     "torchtitan": launch_torchtitan.gaps,
     "megatron": launch_megatron.gaps,
     "pytorch": _pytorch_gaps,
 }
 
 
-def gaps(job: Job, to: str) -> list[Gap]:
+def gaps(job: Job, to: str) -> list[Unsupported]:
     """The parts of a legal job that a target cannot express. Nothing is simulated."""
     if to not in RULES:
         raise refuse("to", to, f"must be {either(RULES)}")
@@ -62,7 +62,7 @@ class Launch:
     Another attention kernel can hide the cost of every other change, so `same_attention` is `nearest` with the plan's.
     """
 
-    gaps: tuple[Gap, ...]
+    gaps: tuple[Unsupported, ...]
     job: Job
     settings: Tree
     original: Result

@@ -10,7 +10,7 @@ from planner.mesh.job import Job
 from planner.studies.frameworks.unsupported import value_of
 
 
-class Target(NamedTuple):
+class ExportTarget(NamedTuple):
     """`text` takes a job that has no gaps, and the comments to put at the top."""
 
     name: str

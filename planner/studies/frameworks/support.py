@@ -2,12 +2,12 @@
 
 from planner.mesh.job import Job
 from planner.spec.scenario import RECOMPUTE_MODULES, Scenario
-from planner.studies.frameworks import nearest_plan as launch
-from planner.studies.frameworks.unsupported import Gap, two_replica_counts
-from planner.workload.recompute import Policy
+from planner.studies.frameworks import nearest_plan
+from planner.studies.frameworks.unsupported import Unsupported, two_replica_counts
+from planner.workload.recompute import RecomputePolicy
 
 
-def runs_policy(scenario: Scenario, policy: Policy) -> bool:
+def runs_policy(scenario: Scenario, policy: RecomputePolicy) -> bool:
     return (policy if isinstance(policy, str) else "modules") in scenario.stack.supports.recompute
 
 
@@ -22,24 +22,24 @@ def whole_rounds(pp: int, vpp: int, microbatches: int) -> bool:
     return vpp == 1 or microbatches % pp == 0
 
 
-def policies(scenario: Scenario) -> list[Policy]:
+def policies(scenario: Scenario) -> list[RecomputePolicy]:
     """The recompute policies worth trying, from least recomputed to most. Each list holds the one before it."""
     model, stack = scenario.model, scenario.stack
     cheap = {"layernorm", *["moe_act"] * bool(model.experts), *["attention"] * (stack.attention == "unfused")}
     dearer = cheap | set(["mla_up_proj"] * model.latent)
     mlps = {"moe" if model.is_moe(layer) else "mlp" for layer in range(model.layers)}
     lists = (tuple(name for name in RECOMPUTE_MODULES if name in some) for some in (cheap, dearer, dearer | mlps))
-    every: list[Policy] = ["none", *dict.fromkeys(lists), "per-op", "full"]
+    every: list[RecomputePolicy] = ["none", *dict.fromkeys(lists), "per-op", "full"]
     return [policy for policy in every if runs_policy(scenario, policy)]
 
 
-def gaps(job: Job) -> list[Gap]:
+def gaps(job: Job) -> list[Unsupported]:
     """What the stack's framework cannot express, if its limits are known."""
     framework = job.scenario.stack.supports.limits_of
-    return launch.gaps(job, framework) if framework else []
+    return nearest_plan.gaps(job, framework) if framework else []
 
 
-def obstacles(job: Job) -> list[Gap]:
+def obstacles(job: Job) -> list[Unsupported]:
     """The gaps that lie in the layout. The framework chooses `expert_split` for itself."""
     return [gap for gap in gaps(job) if gap.key.startswith("layout.") and gap.key != "layout.expert_split"]
 

@@ -16,7 +16,7 @@ PLAIN_PIPELINE: Tree = {"layout.schedule": "1f1b", "layout.vpp": 1, "layout.stag
 
 
 @dataclass(frozen=True)
-class Gap:
+class Unsupported:
     """Each of `ways_out` is a set of overrides that closes the gap. A gap in the model has none."""
 
     key: str
@@ -25,19 +25,19 @@ class Gap:
     ways_out: tuple[Tree, ...]
 
 
-Gaps = Iterator[Gap]
+UnsupportedParts = Iterator[Unsupported]
 
 
 def value_of(job: Job, key: str) -> Any:
     return job.scenario.model.name if key == "model" else attrgetter(key)(job.scenario)
 
 
-def gap(job: Job, key: str, reason: str, *ways_out: Any) -> Gap:
+def gap(job: Job, key: str, reason: str, *ways_out: Any) -> Unsupported:
     """A way out is a table of overrides, or just another value for `key`."""
-    return Gap(key, value_of(job, key), reason, tuple(w if isinstance(w, dict) else {key: w} for w in ways_out))
+    return Unsupported(key, value_of(job, key), reason, tuple(w if isinstance(w, dict) else {key: w} for w in ways_out))
 
 
-def only(job: Job, key: str, reason: str, *values: Any) -> Gaps:
+def only(job: Job, key: str, reason: str, *values: Any) -> UnsupportedParts:
     """A gap unless `key` has one of `values`, the first of which is the way out."""
     if value_of(job, key) not in values:
         yield gap(job, key, reason, "auto" if values[0] is None else values[0])
@@ -74,18 +74,18 @@ def two_replica_counts(job: Job) -> bool:
     return job.scenario.model.experts > 0 and job.mesh.replicas_differ
 
 
-def replicas_gap(job: Job, rule: str, multiple_of_cp: bool = False) -> Gap:
+def replicas_gap(job: Job, rule: str, multiple_of_cp: bool = False) -> Unsupported:
     counts = f"{job.mesh.size('dense_replicas')} dense and {job.mesh.size('expert_replicas')} expert replicas"
     return gap(job, "layout.dense_shard", f"this makes {counts}, and {rule}", *with_replicas(job, multiple_of_cp))
 
 
-def adjacent_ep(job: Job) -> Gaps:
+def adjacent_ep(job: Job) -> UnsupportedParts:
     layout = job.scenario.layout
     if job.mesh.groups["ep"] != Group.of((layout.ep, layout.etp)):
         yield gap(job, "layout.mesh", "its EP groups are neighbouring ranks, and cannot stride over CP", "independent")
 
 
-def fully_shard_only(job: Job) -> Gaps:
+def fully_shard_only(job: Job) -> UnsupportedParts:
     """FSDP2 one rank wide stands for DDP, but it stores and casts weights as FSDP does."""
     fsdp = {"layout.sharding": "fsdp", "optimizer.distribution": "auto"}
     if job.scenario.layout.sharding != "fsdp":
@@ -104,7 +104,7 @@ def torch_schedule(job: Job) -> str:
     return "Interleaved1F1B" if layout.vpp > 1 else "1F1B"
 
 
-def torch_pipelining(job: Job) -> Gaps:
+def torch_pipelining(job: Job) -> UnsupportedParts:
     layout, count, name = job.scenario.layout, job.flush, torch_schedule(job)
     if layout.pp == 1:
         return

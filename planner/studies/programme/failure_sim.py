@@ -32,7 +32,7 @@ class Terms:
     slack: float = 1.0  # how much faster than the job's pace all the replicas together could go
 
 
-class Outcome(NamedTuple):
+class CalendarOutcome(NamedTuple):
     """`spent_s` sums to `seconds`: a state counts by the share of the replicas that were in it."""
 
     finished: bool
@@ -44,7 +44,7 @@ class Outcome(NamedTuple):
     marks: list[tuple[float, float]]  # the time and the work done, after each stop
 
 
-class Progress:
+class WorkDone:
     """Work done, in seconds of the whole job, and how much of it would outlive the loss of every replica."""
 
     def __init__(self, terms: Terms, work_s: float, spent_s: dict[str, float]) -> None:
@@ -106,14 +106,14 @@ class Calendar:
     def __init__(self, terms: Terms, work_s: float, most_effort: float, rng: random.Random) -> None:
         self.terms, self.most_effort, self.rng, self.env = terms, most_effort, rng, simpy.Environment()
         self.spent_s, self.halfway_s, self.effort = dict.fromkeys(ACCOUNTS, 0.0), dict[str, float](), 0.0
-        self.progress, self.marks = Progress(terms, work_s, self.spent_s), list[tuple[float, float]]()
+        self.progress, self.marks = WorkDone(terms, work_s, self.spent_s), list[tuple[float, float]]()
         self.spares = simpy.Container(self.env, init=terms.spares)
         self.up, self.waiting, self.counted_s = terms.replicas, 0, 0.0
         self.over, self.job = self.env.event(), self.env.process(self._run_until_a_failure())
 
-    def outcome(self) -> Outcome:
+    def outcome(self) -> CalendarOutcome:
         self.env.run(self.over)
-        return Outcome(
+        return CalendarOutcome(
             self.progress.finished,
             self.counted_s,
             len(self.marks),
@@ -184,6 +184,6 @@ class Calendar:
             self.effort += START_UP_EFFORT
 
 
-def play(terms: Terms, work_s: float, most_effort: float, rng: random.Random) -> Outcome:
+def play(terms: Terms, work_s: float, most_effort: float, rng: random.Random) -> CalendarOutcome:
     """Run until `work_s` seconds of training are done, or `most_effort` failures have been simulated."""
     return Calendar(terms, work_s, most_effort, rng).outcome()

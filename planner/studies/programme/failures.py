@@ -14,7 +14,7 @@ from planner.mesh.job import Job
 from planner.mesh.shards import ceil_div
 from planner.sim.summary import DAY_S
 from planner.spec.scenario import Scenario
-from planner.studies.programme.failure_sim import ACCOUNTS, Outcome, Terms, play
+from planner.studies.programme.failure_sim import ACCOUNTS, CalendarOutcome, Terms, play
 from planner.workload.checkpoint import checkpoint_bytes, replica_gpus
 
 STOPS = 20_000  # the most failures that are simulated for one answer
@@ -143,7 +143,7 @@ def spread(terms: Terms, work_s: float, trials: int, seed: int) -> Spread:
     return Spread(shares, stops_per_s, np.maximum(work_s, seconds.mean() + deviation_s * unsure * ndtri(LEVELS)))
 
 
-def _to_the_end(run: Outcome, work_s: float) -> dict[str, float]:
+def _to_the_end(run: CalendarOutcome, work_s: float) -> dict[str, float]:
     """A run that was cut short goes on as its second half did, by when its spares had settled. Empty if hopeless."""
     if run.finished:
         return run.spent_s
@@ -154,7 +154,7 @@ def _to_the_end(run: Outcome, work_s: float) -> dict[str, float]:
     return {name: run.spent_s[name] + halves * late[name] for name in ACCOUNTS}
 
 
-def _deviation_s(run: Outcome, seconds: float) -> float:
+def _deviation_s(run: CalendarOutcome, seconds: float) -> float:
     """Of the work that is done in that long, from how it differs between neighbouring windows of one run."""
     times, done = np.array([*run.marks, (run.seconds, run.spent_s["training"])]).T
     gains = np.diff(np.interp(np.linspace(0, run.seconds, WINDOWS + 1), times, done))
@@ -168,7 +168,7 @@ def steady_goodput(terms: Terms, seed: int, stops: int = STOPS) -> float:
     return _rates([play(terms, math.inf, stops, random.Random(seed))])[0]["training"]
 
 
-def _rates(runs: list[Outcome]) -> tuple[dict[str, float], float]:
+def _rates(runs: list[CalendarOutcome]) -> tuple[dict[str, float], float]:
     seconds = sum(run.seconds for run in runs)
     shares = {name: max(0.0, sum(run.spent_s[name] for run in runs) / seconds) for name in ACCOUNTS}
     return shares, sum(run.stops for run in runs) / seconds

@@ -15,7 +15,7 @@ from planner.spec.search import KEYS
 from planner.studies.frameworks.support import obstacles
 from planner.studies.search.bounds.resource_loads import Array
 from planner.studies.search.screen import AXES, MEMORY, TIME, UPDATE, Candidates, Limits
-from planner.studies.search.surrogate import Gaps
+from planner.studies.search.surrogate import Surrogate
 
 POOL, POOL_EACH = 3000, 60  # the candidates that are weighed closely: in all, and of each kind of pipeline
 PICKS = 8  # from one pool
@@ -24,7 +24,7 @@ SHALLOW = 0.01  # of promise, for each doubling of a pipeline's chunks
 
 Indices = NDArray[np.intp]
 Open = Callable[[Indices | None], Indices]
-Progress = Callable[[str], None]
+StatusCallback = Callable[[str], None]
 
 
 def needs(result: Result) -> Limits:
@@ -35,12 +35,12 @@ def within(result: Result, limits: Limits) -> bool:
     return all(need <= limit for need, limit in zip(needs(result), limits, strict=True))
 
 
-class Hunt:
+class BranchAndBound:
     """The simulations of one set of candidates. Layouts that differ only in their shard widths are one family."""
 
-    def __init__(self, scenario: Scenario, candidates: Candidates, progress: Progress) -> None:
+    def __init__(self, scenario: Scenario, candidates: Candidates, progress: StatusCallback) -> None:
         self.scenario, self.all, self.progress = scenario, candidates, progress
-        self.gaps, self.spent = Gaps(candidates.values), 0
+        self.gaps, self.spent = Surrogate(candidates.values), 0
         self.results: dict[int, Result] = {}
         self.closed = np.zeros(candidates.codes.shape[1], bool)  # simulated, or found to be beyond the stack
         pp, vpp = (np.log2(candidates.values[axis])[candidates.codes[AXES.index(axis)]] for axis in ("pp", "vpp"))

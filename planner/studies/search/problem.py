@@ -15,8 +15,8 @@ from planner.spec.scenario import Layout, Scenario
 from planner.spec.search import AXES, KEYS, VARIANTS
 from planner.studies.frameworks import support
 from planner.studies.search import space as defaults
-from planner.studies.search.bounds.cache import Tables
-from planner.studies.search.branch_and_bound import Hunt, Progress
+from planner.studies.search.bounds.cache import LoadCache
+from planner.studies.search.branch_and_bound import BranchAndBound, StatusCallback
 from planner.studies.search.screen import Limits, screen
 from planner.studies.search.space import Space
 
@@ -37,14 +37,14 @@ def _as_pins(overrides: Mapping[str, Any]) -> dict[str, Any]:
     return pinned
 
 
-class Explorer:
+class SearchProblem:
     """`own` is the scenario as it was written, if it had a legal layout."""
 
     def __init__(
         self,
         source: Source | Scenario,
         overrides: Mapping[str, Any] | None,
-        progress: Progress | None,
+        progress: StatusCallback | None,
         any_count: bool = False,
     ) -> None:
         overrides = respelt_overrides(plain(overrides or {}))
@@ -60,8 +60,8 @@ class Explorer:
         self.own_layout = given.layout if given.written["layout"] else None
         with suppress(ScenarioError):
             self.own = legal_job(given).scenario if self.own_layout else None
-        self.progress: Progress = progress or (lambda _: None)
-        self.tables = Tables(self.space(self.scenario.cluster.gpus))
+        self.progress: StatusCallback = progress or (lambda _: None)
+        self.tables = LoadCache(self.space(self.scenario.cluster.gpus))
         self.memory_gib = self.scenario.system.memory_gib * (1 - self.scenario.search.headroom)
 
     def space(self, gpus: int) -> Space:
@@ -80,12 +80,12 @@ class Explorer:
             for b in space.branches()
         )
 
-    def hunt(self, gpus: int, limits: Limits, near: bool = False, parallel: bool = False) -> Hunt:
+    def hunt(self, gpus: int, limits: Limits, near: bool = False, parallel: bool = False) -> BranchAndBound:
         space = self.space(gpus)
         space.check_size()
         self.progress(f"{gpus:,} GPUs: screening")
         scenario = changed(self.scenario, {"cluster.gpus": gpus})
-        return Hunt(scenario, screen(space, self.tables, limits, near, parallel), self.progress)
+        return BranchAndBound(scenario, screen(space, self.tables, limits, near, parallel), self.progress)
 
     @property
     def pins(self) -> list[str]:

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from planner.spec.scenario import Scenario
 from planner.studies.common.workers import each
-from planner.studies.search.bounds.cache import Tables
-from planner.studies.search.bounds.pipeline import Grid
+from planner.studies.search.bounds.cache import LoadCache
+from planner.studies.search.bounds.pipeline import LayoutGrid
 from planner.studies.search.bounds.resource_loads import Array
-from planner.studies.search.space import Branch, Pipe, Shape, Space, Widths
+from planner.studies.search.space import Branch, PipelineChoice, Shape, Space, Widths
 
 # Layouts of one family differ only in the last two.
 AXES = (
@@ -52,7 +52,7 @@ class Candidates:
         return dict(values.pop("variant")) | {axis: value for axis, value in values.items() if value is not None}
 
 
-def screen(space: Space, tables: Tables, limits: Limits, near: bool = False, parallel: bool = False) -> Candidates:
+def screen(space: Space, tables: LoadCache, limits: Limits, near: bool = False, parallel: bool = False) -> Candidates:
     """The layouts whose bounds are within the limits and, with `near`, those that need the least memory.
 
     Each TP degree has ops of its own, so it is screened apart, and the answer is the same on any number of cores.
@@ -69,11 +69,11 @@ def screen(space: Space, tables: Tables, limits: Limits, near: bool = False, par
 
 def _screen_afresh(scenario: Scenario, limits: Limits, near: bool, tp: int) -> Candidates:
     space = Space(scenario)
-    return _Screen(space, Tables(space), limits, near).of_degree(tp)
+    return _Screen(space, LoadCache(space), limits, near).of_degree(tp)
 
 
 class _Screen:
-    def __init__(self, space: Space, tables: Tables, limits: Limits, near: bool) -> None:
+    def __init__(self, space: Space, tables: LoadCache, limits: Limits, near: bool) -> None:
         self.space, self.tables, self.limits = space, tables, limits
         self.most_gib = math.inf if near else limits.memory_gib
         self.places: dict[str, dict[Any, int]] = {axis: {} for axis in AXES}
@@ -106,7 +106,7 @@ class _Screen:
                 self.found, size = [self._thinned()], 0
         return self.candidates()
 
-    def _pipes(self, b: Branch) -> Iterator[tuple[Pipe, list[Shape], Array]]:
+    def _pipes(self, b: Branch) -> Iterator[tuple[PipelineChoice, list[Shape], Array]]:
         """Each pipeline with the shapes that it runs, less those whose ops alone take too long."""
         made: dict[tuple[object, ...], tuple[list[Shape], Array]] = {}
         offered = [shape for shape in b.shapes if self.space.launches(b, shape)]
@@ -123,7 +123,7 @@ class _Screen:
         places = [self.places[axis] for axis in axes]
         return np.array([[p.setdefault(v, len(p)) for p, v in zip(places, row, strict=False)] for row in rows]).T
 
-    def _grid(self, b: Branch, pairs: Widths, pipe: Pipe, shapes: list[Shape], ops: Array) -> int:
+    def _grid(self, b: Branch, pairs: Widths, pipe: PipelineChoice, shapes: list[Shape], ops: Array) -> int:
         """Bound shapes and policies against shard widths, and say how many layouts were kept."""
         stages, limits, policies = self.tables.stages(b.pp, pipe), self.limits, self.space.policies
         sharding, paired = self.tables.sharding(self.space, b, pairs), self.tables.paired(b, pipe)
@@ -132,13 +132,13 @@ class _Screen:
         if not len(wide):
             return 0
         m = np.repeat([float(shape.microbatches) for shape in shapes], len(policies))
-        memory = stages.memory_gib(Grid(ops, sharding[..., wide], m, paired))
+        memory = stages.memory_gib(LayoutGrid(ops, sharding[..., wide], m, paired))
         self.screened += memory.size
         self.most_gib = min(self.most_gib, max(limits.memory_gib, NEAR * memory.min()))
         rows = np.flatnonzero(memory.min(axis=1) <= self.most_gib)
         if not len(rows):
             return 0
-        time = stages.passes_s(Grid(ops[..., rows], sharding[..., wide], m[rows], paired)) + update[wide]
+        time = stages.passes_s(LayoutGrid(ops[..., rows], sharding[..., wide], m[rows], paired)) + update[wide]
         row, column = np.nonzero((memory[rows] <= self.most_gib) & (time <= limits.time_s))
         codes = np.empty((len(AXES), len(row)), np.int16)
         codes[:8] = self._codes(AXES[:8], [(b.variant, b.tp, b.etp, b.ep, b.pp, b.sharding, *pipe)])

@@ -12,8 +12,8 @@ from planner.spec.loading.scenario import Source
 from planner.spec.scenario import FORMAT, MAX_GPUS, Scenario
 from planner.spec.values import check, whole
 from planner.studies.frameworks.support import is_supported
-from planner.studies.search.branch_and_bound import Progress, needs, within
-from planner.studies.search.problem import Explorer
+from planner.studies.search.branch_and_bound import StatusCallback, needs, within
+from planner.studies.search.problem import SearchProblem
 from planner.studies.search.screen import Limits
 from planner.studies.step import advice
 
@@ -25,7 +25,7 @@ DOUBLINGS = 8
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchResult:
     """What `planner.search` returns. `best` is empty if nothing fits, and then there are `closest` and `fixes`."""
 
     scenario: Scenario  # without a layout
@@ -65,16 +65,16 @@ def search(
     *,
     top: int = 5,
     budget: int | None = None,
-    progress: Progress | None = None,
+    progress: StatusCallback | None = None,
     parallel: bool = False,
-) -> Search:
+) -> SearchResult:
     """Choose `[layout]`, `micro_batch` and `recompute`, within the pins and limits of `[search]`.
 
     An override of one of those keys pins it. `budget` overrides `search.budget`. `progress` is given lines of text.
     `parallel` screens in worker processes, for the same answer.
     """
     top = check("top", top, whole(1, MAX_TOP))
-    explorer = Explorer(
+    explorer = SearchProblem(
         source, {**(overrides or {}), **({} if budget is None else {"search.budget": budget})}, progress
     )
     scenario, limits = explorer.scenario, Limits(explorer.memory_gib)
@@ -99,7 +99,7 @@ def search(
             best, results = [own, *best][:top], [*results, own]
     if closest and within(closest, limits):
         best, closest = [closest], None
-    return Search(
+    return SearchResult(
         scenario=scenario,
         limit_gib=limits.memory_gib,
         screened=hunt.all.screened,
@@ -123,7 +123,7 @@ def _tradeoff(results: list[Result], limits: Limits) -> list[Result]:
     return front
 
 
-def _nothing_legal(explorer: Explorer) -> ScenarioError:
+def _nothing_legal(explorer: SearchProblem) -> ScenarioError:
     scenario = explorer.scenario
     gpus, node, space = scenario.cluster.gpus, scenario.system.gpus_per_node, explorer.space(scenario.cluster.gpus)
     pins = explorer.pins
@@ -142,7 +142,7 @@ def _nothing_legal(explorer: Explorer) -> ScenarioError:
     )
 
 
-def _fixes(explorer: Explorer, closest: Result) -> Iterator[str]:
+def _fixes(explorer: SearchProblem, closest: Result) -> Iterator[str]:
     """Each but the last is simulated."""
     limits, gpus = Limits(explorer.memory_gib), explorer.scenario.cluster.gpus
     if closest.fits:

@@ -15,8 +15,8 @@ from planner.spec.loading.scenario import Source
 from planner.spec.model import divisors
 from planner.spec.scenario import FORMAT, MAX_GPUS, MESH_DEGREES, Scenario, split_by
 from planner.spec.values import check, real
-from planner.studies.search.branch_and_bound import Hunt, Progress
-from planner.studies.search.problem import Explorer
+from planner.studies.search.branch_and_bound import BranchAndBound, StatusCallback
+from planner.studies.search.problem import SearchProblem
 from planner.studies.search.screen import Limits
 from planner.studies.search.space import MOST_PP
 
@@ -70,7 +70,7 @@ def _counts(scenario: Scenario) -> list[int]:
 class _Sizer:
     """A count can fail between two that work, so none is skipped that the totals do not rule out."""
 
-    def __init__(self, explorer: Explorer) -> None:
+    def __init__(self, explorer: SearchProblem) -> None:
         self.explorer, self.budget = explorer, explorer.scenario.search.budget
         self.counts, self.totals = _counts(explorer.scenario), explorer.tables.totals()
         self.unsettled: set[int] = set()  # no layout was found on them, but their bounds leave room for one
@@ -81,7 +81,7 @@ class _Sizer:
             with suppress(StopIteration):
                 yield next(filter(self.explorer.is_legal, sorted(octave, key=lambda count: -(count & -count))))
 
-    def _first(self, counts: Iterable[int], limits: Limits) -> Hunt | None:
+    def _first(self, counts: Iterable[int], limits: Limits) -> BranchAndBound | None:
         for count in counts:
             if (hunt := self.explorer.hunt(count, limits)).any_within(limits, self.budget * PROBE_SHARE, self.budget):
                 return hunt
@@ -121,14 +121,14 @@ def size(
     *,
     days: float | None = None,
     optimizer_time_s: float | None = None,
-    progress: Progress | None = None,
+    progress: StatusCallback | None = None,
 ) -> Sizing:
     """Choose `cluster.gpus` and, as `search` does, the layout. `days` is for `training.tokens`, with no failures."""
     days, optimizer_time_s = (
         None if value is None else check(key, value, real(1e-6, 1e6))
         for key, value in (("days", days), ("optimizer_time_s", optimizer_time_s))
     )
-    explorer = Explorer(source, overrides, progress, any_count=True)
+    explorer = SearchProblem(source, overrides, progress, any_count=True)
     scenario, sizer = explorer.scenario, _Sizer(explorer)
     if not any(map(explorer.is_legal, sizer.counts)):
         remedy = f"Free {either(explorer.pins)}" if explorer.pins else "Try another training.global_batch"

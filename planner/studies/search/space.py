@@ -15,7 +15,7 @@ from planner.spec.model import divisors
 from planner.spec.scenario import Layout, Scenario
 from planner.spec.search import VARIANTS
 from planner.studies.frameworks import support
-from planner.workload.recompute import Policy
+from planner.workload.recompute import RecomputePolicy
 
 MAX_LAYOUTS = 500_000_000
 # The default limits, which any pin or limit on the axis replaces.
@@ -27,7 +27,7 @@ MOST_TOKENS = 2**18  # of a microbatch of several sequences, on one rank
 DEGREES = [f"layout.{key}" for key in ("tp", "etp", "pp", "cp", "mesh", "cp_mode", "sequence_parallel")]
 OUTER = ("tp", "etp", "ep", "pp", "cp", "vpp", "micro_batch", "sharding", "schedule")
 
-Settings = tuple[tuple[str, Any], ...]
+KeyValues = tuple[tuple[str, Any], ...]
 Widths = list[tuple[int, int | None]]
 
 
@@ -37,7 +37,7 @@ class Shape(NamedTuple):
     microbatches: int
 
 
-class Pipe(NamedTuple):
+class PipelineChoice(NamedTuple):
     schedule: str
     vpp: int
 
@@ -46,7 +46,7 @@ class Pipe(NamedTuple):
 class Branch:
     """Layouts that store the same weights on a rank before sharding. `variant` has the keys that are seldom varied."""
 
-    variant: Settings
+    variant: KeyValues
     tp: int
     etp: int
     ep: int
@@ -69,7 +69,7 @@ class Space:
     def __init__(self, scenario: Scenario) -> None:
         check_hardware(scenario)
         self.scenario, self.search, self.gpus = scenario, scenario.search, scenario.cluster.gpus
-        self.policies: list[Policy] = list(self.search.recompute or support.policies(scenario))
+        self.policies: list[RecomputePolicy] = list(self.search.recompute or support.policies(scenario))
         self.shardings, self.schedules = self._supported("sharding"), self._supported("schedule")
         for policy in self.policies:
             if not support.runs_policy(scenario, policy):
@@ -92,7 +92,7 @@ class Space:
         return refuse(f"search.{axis}", value, rule, getattr(stack.supports, axis))
 
     @cached_property
-    def variants(self) -> list[Settings]:
+    def variants(self) -> list[KeyValues]:
         given = [[(key, value) for value in values] for key in VARIANTS if (values := getattr(self.search, key))]
         return list(product(*given))
 
@@ -106,7 +106,7 @@ class Space:
                 shapes += [Shape(cp, size, each // size) for size in sizes if each // size <= MAX_MICROBATCHES]
         return tuple(shapes)
 
-    def _pipes(self, pp: int) -> list[Pipe]:
+    def _pipes(self, pp: int) -> list[PipelineChoice]:
         """Without a pipeline the schedules are one. GPipe takes several chunks a rank only when asked to."""
         pipes = []
         for vpp in self.search.among("vpp", range(1, (self.scenario.model.layers + 2) // pp + 1), MOST_VPP):
@@ -114,10 +114,10 @@ class Space:
                 names = ["interleaved", *["gpipe"] * bool(self.search.vpp)] if pp > 1 else []
             else:
                 names = ["1f1b", "gpipe", "zero-bubble", "dualpipe"] if pp > 1 else ["1f1b"]
-            pipes += [Pipe(name, vpp) for name in names if name in self.schedules]
+            pipes += [PipelineChoice(name, vpp) for name in names if name in self.schedules]
         return pipes
 
-    def _runs(self, pp: int, pipe: Pipe, microbatches: int) -> bool:
+    def _runs(self, pp: int, pipe: PipelineChoice, microbatches: int) -> bool:
         layout = self.scenario.layout.model_copy(update={"pp": pp, **pipe._asdict()})
         try:
             check_pipeline(replace(self.scenario, layout=layout), microbatches)
@@ -125,7 +125,7 @@ class Space:
             return False
         return support.whole_rounds(pp, pipe.vpp, microbatches)
 
-    def branches(self, variants: list[Settings] | None = None) -> Iterator[Branch]:
+    def branches(self, variants: list[KeyValues] | None = None) -> Iterator[Branch]:
         model, among, parts = self.scenario.model, self.search.among, divisors(self.gpus)
         widest = min(MOST_TP, self.scenario.system.gpus_per_domain)
         tps, pps = among("tp", divisors(model.heads), widest), among("pp", parts, MOST_PP)
@@ -169,7 +169,7 @@ class Space:
     def check_size(self) -> None:
         """Counts every pair of shard widths with every schedule, so some of what it counts is not legal."""
         ways = cache(lambda ranks: len(divisors(ranks)))
-        meshes: list[Settings] = [(("mesh", mesh),) for mesh in self.search.mesh or ("independent",)]
+        meshes: list[KeyValues] = [(("mesh", mesh),) for mesh in self.search.mesh or ("independent",)]
         size = len(self.variants) // len(meshes) * len(self.policies)
         size *= sum(
             len(b.shapes)

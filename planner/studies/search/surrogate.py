@@ -25,7 +25,7 @@ def _alike(axis: str, a: object, b: object) -> float:
     return float(ALIKE[axis] ** steps)
 
 
-class Gaps:
+class Surrogate:
     def __init__(self, values: dict[str, list[Any]]) -> None:
         self.tables = [np.array([[_alike(axis, a, b) for b in values[axis]] for a in values[axis]]) for axis in AXES]
         self.seen: list[Codes] = []

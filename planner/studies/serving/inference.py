@@ -14,7 +14,7 @@ from planner.spec.loading.scenario import Source
 from planner.spec.loading.serving import bears_on_serving, read_served
 from planner.spec.scenario import FORMAT, Scenario
 from planner.studies.serving.deployment import Deployment, Pool
-from planner.studies.serving.result import Cost, KvCache, Point, PoolStep, Serving
+from planner.studies.serving.result import BatchPoint, Cost, KvCache, PoolStep, Serving
 from planner.studies.serving.step import FITTED_FILE, StepTime, shipped_constants
 from planner.workload import kv_cache
 
@@ -92,12 +92,14 @@ def _usd(scenario: Scenario, gpu_s: float) -> float:
     return gpu_s / scenario.inference.utilisation * scenario.system.usd_per_gpu_hour / HOUR_S
 
 
-def _point(deployment: Deployment, batch: int, prefill_rate: float, decode_rate: float) -> Point:
+def _point(deployment: Deployment, batch: int, prefill_rate: float, decode_rate: float) -> BatchPoint:
     """Where one pool does both, decoding stops for as long as the prompts take."""
     prefill_s, decode_s = _sides_s(deployment.asked, prefill_rate, decode_rate)
     alone = decode_rate * deployment.decode.instance.gpus / batch
     stopped = deployment.together * prefill_s / decode_s
-    return Point(batch, decode_rate, alone, alone / (1 + stopped), _usd(deployment.scenario, MILLION / decode_rate))
+    return BatchPoint(
+        batch, decode_rate, alone, alone / (1 + stopped), _usd(deployment.scenario, MILLION / decode_rate)
+    )
 
 
 def _sides_s(asked: Inference, prefill_rate: float, decode_rate: float) -> tuple[float, float]:
@@ -216,7 +218,7 @@ def _idle_keys(deployment: Deployment) -> Iterator[str]:
         yield "inference.list_usd_per_million_cached has no effect without inference.prefix_cache_hits."
 
 
-def _shortfalls(deployment: Deployment, point: Point) -> Iterator[str]:
+def _shortfalls(deployment: Deployment, point: BatchPoint) -> Iterator[str]:
     asked, model, where = deployment.asked, deployment.scenario.model, deployment.decode.instance
     floor, length = asked.min_tokens_per_s_per_user, asked.input_len + asked.output_len
     if floor and point.served_tokens_per_s_per_user < floor:

@@ -53,7 +53,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Point:
+class BatchPoint:
     """What one batch size gives, by the estimate."""
 
     batch: int
@@ -87,7 +87,7 @@ class Serving:
     prefill: PoolStep
     decode: PoolStep
     cost: Cost
-    curve: list[Point]
+    curve: list[BatchPoint]
     measured: list[str]
     assumed: list[str]
     warnings: list[str]

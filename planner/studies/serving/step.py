@@ -16,16 +16,16 @@ from planner.mesh.mesh import Mesh
 from planner.mesh.serving_instance import Instance
 from planner.mesh.shards import ceil_div
 from planner.sim.pass_runner import play
-from planner.sim.pricing import Costs, Price, Program
+from planner.sim.pricing import Costs, KernelCost, Program
 from planner.spec.loading import profiles
-from planner.spec.scenario import Cluster, Scenario, Simulation, Training
+from planner.spec.scenario import Cluster, Scenario, SimulationSettings, Training
 from planner.spec.stack import Stack
 from planner.spec.system import System
 from planner.spec.values import validate
 from planner.workload import params
 from planner.workload.blocks import bare_block, chunk_kinds
 from planner.workload.builder import BF16
-from planner.workload.ops import Attention, Gemm, Kernel
+from planner.workload.ops import FusedAttention, Gemm, Kernel
 from planner.workload.serving import (
     WEIGHT_BYTES,
     WEIGHT_ONLY,
@@ -94,16 +94,16 @@ class ServingCosts(Costs):
         costs.kernels.clock *= self.constants.weight_only_efficiency
         return costs
 
-    def price(self, kernel: Kernel) -> Price:
+    def price(self, kernel: Kernel) -> KernelCost:
         price = super().price(kernel)
         return price._replace(
             seconds=price.seconds + self.constants.kernel_gap_us * US * getattr(kernel, "launches", 1)
         )
 
-    def _gemm(self, g: Gemm) -> Price:
+    def _gemm(self, g: Gemm) -> KernelCost:
         return self._weight_only.price(replace(g, dtype="bf16")) if g.dtype == WEIGHT_ONLY else super()._gemm(g)
 
-    def _attention(self, a: Attention) -> Price:
+    def _attention(self, a: FusedAttention) -> KernelCost:
         price = super()._attention(a)
         if not isinstance(a, CachedAttention):
             return price
@@ -125,7 +125,7 @@ class Server:
             system=_with_one_shot_sums(scenario.system),
             training=Training(seq_len=1, global_batch=1, mtp_layers=min(1, drafts)),
             layout=layout,
-            simulation=Simulation(),
+            simulation=SimulationSettings(),
         )
         mesh = Mesh.build(layout, instance.gpus)
         self.costs = {

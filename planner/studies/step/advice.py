@@ -12,7 +12,7 @@ from planner.sim.summary import effort, simulate
 from planner.spec.scenario import Scenario
 from planner.studies.common.repair import fewest_first, legal_ways, resets
 from planner.studies.frameworks.support import is_supported
-from planner.studies.step import advice_candidates as moves
+from planner.studies.step import advice_candidates
 from planner.studies.step.advice_candidates import Changes
 
 SHOWN = 3
@@ -55,7 +55,7 @@ def advice_on(result: Result) -> list[Advice]:
     if not result.fits:
         return to_fit(result, TIGHT * result.memory.capacity_gib)
     room = max(result.memory.needed_gib, TIGHT * result.memory.capacity_gib)
-    tried = _tried(result, result, {}, moves.faster(result, room))
+    tried = _tried(result, result, {}, advice_candidates.faster(result, room))
     good = [one for one in tried if one.gain >= WORTHWHILE and one.result.memory.needed_gib <= room]
     return _distinct(good)
 
@@ -72,7 +72,7 @@ def to_fit(result: Result, limit_gib: float, layout: bool = True) -> list[Advice
     """Single changes where any is enough; otherwise changes on top of each other, each the one that saves most."""
     now = Advice({}, 0, result)
     for step in range(MOST_STEPS):
-        tried = list(_tried(result, now.result, now.changes, moves.smaller(now.result, limit_gib, layout)))
+        tried = list(_tried(result, now.result, now.changes, advice_candidates.smaller(now.result, limit_gib, layout)))
         if enough := [one for one in tried if one.result.memory.needed_gib <= limit_gib]:
             return [_pared(result, max(enough, key=lambda one: one.gain), limit_gib)] if step else _distinct(enough)
         least = min(tried, key=lambda one: one.result.memory.needed_gib, default=now)

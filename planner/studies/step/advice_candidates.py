@@ -9,8 +9,8 @@ from planner.mesh.shards import ceil_div
 from planner.sim.result import Result
 from planner.studies.frameworks.support import policies
 from planner.workload.blocks import Blocks
-from planner.workload.ops import Hold
-from planner.workload.recompute import Policy
+from planner.workload.ops import Alloc
+from planner.workload.recompute import RecomputePolicy
 
 Changes = dict[str, Any]
 Move = tuple[float, str, Any]  # a rough size of what it could save, to order moves by; a key; a value
@@ -28,14 +28,14 @@ def _ordered(result: Result, moves: Iterator[Move]) -> list[Changes]:
     return ordered
 
 
-def _activations_gib(result: Result) -> dict[Policy, float]:
+def _activations_gib(result: Result) -> dict[RecomputePolicy, float]:
     """Roughly how much more each recompute policy would keep than the present one."""
 
-    def kept(policy: Policy, layers: int | None = None) -> float:
+    def kept(policy: RecomputePolicy, layers: int | None = None) -> float:
         training = result.scenario.training.model_copy(update={"recompute": policy, "recompute_layers": layers})
         blocks = Blocks(legal_job(replace(result.scenario, training=training)))
         every = [block for chunk in blocks.chunks for block in chunk]
-        sizes = {block: sum(s.bytes for s in block.passes.forward if isinstance(s, Hold)) for block in set(every)}
+        sizes = {block: sum(s.bytes for s in block.passes.forward if isinstance(s, Alloc)) for block in set(every)}
         return sum(sizes[block] for block in every)
 
     training = result.scenario.training

@@ -9,7 +9,7 @@ from planner.mesh.mesh import Axis, Mesh
 from planner.spec.scenario import Scenario
 
 
-class Placement(NamedTuple):
+class RankPlacement(NamedTuple):
     mesh: Mesh
     fabric: Fabric
 
@@ -18,8 +18,8 @@ class Placement(NamedTuple):
         return _position(self.mesh.groups["pp"], rank), _position(self.mesh.groups[replicas], rank)
 
 
-def placement(scenario: Scenario) -> Placement:
-    return Placement(legal_job(scenario).mesh, fabric_of(scenario.system, scenario.cluster.gpus))
+def placement(scenario: Scenario) -> RankPlacement:
+    return RankPlacement(legal_job(scenario).mesh, fabric_of(scenario.system, scenario.cluster.gpus))
 
 
 def _position(group: Group, rank: int) -> int:

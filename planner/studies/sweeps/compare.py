@@ -14,8 +14,8 @@ from planner.studies.common.metrics import figures, is_searched
 from planner.studies.sweeps import grid
 from planner.studies.sweeps.compare_result import Alternative, Case, Comparison
 from planner.studies.sweeps.study_file import MAX_ALTERNATIVES, Study, read_study
-from planner.studies.sweeps.sweep import Progress
-from planner.studies.sweeps.tasks import Answer, Question, Task
+from planner.studies.sweeps.sweep import CountCallback
+from planner.studies.sweeps.tasks import Answer, Query, Question
 from planner.workload import kv_cache
 
 Cells = dict[tuple[str, str], Scenario | str]
@@ -29,7 +29,7 @@ def compare(
     *,
     search: bool = False,
     size: bool = False,
-    progress: Progress | None = None,
+    progress: CountCallback | None = None,
 ) -> Comparison:
     """Set scenarios side by side, or the alternatives of one study.
 
@@ -94,11 +94,11 @@ def _text(value: object) -> str:
 
 
 def _answers(
-    cells: Cells, questions: list[Question], progress: Progress | None
+    cells: Cells, questions: list[Question], progress: CountCallback | None
 ) -> dict[tuple[str, str], dict[Question, Answer]]:
     from planner.studies.sweeps.executors import on_cores
 
-    asked = [(cell, Task(q, found)) for q in questions for cell, found in cells.items() if not isinstance(found, str)]
+    asked = [(cell, Query(q, found)) for q in questions for cell, found in cells.items() if not isinstance(found, str)]
     answers: dict[tuple[str, str], dict[Question, Answer]] = {cell: {} for cell in cells}
     report = progress or (lambda done, total: None)
     report(0, len(asked))

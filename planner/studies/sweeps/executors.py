@@ -8,13 +8,13 @@ from typing import Any
 
 from planner.files.errors import ScenarioError, refuse
 from planner.studies.common import workers
-from planner.studies.sweeps.tasks import Answer, Task, build, perform
+from planner.studies.sweeps.tasks import Answer, Query, build, perform
 
 Answers = Generator[tuple[int, Answer], None, None]
 CONNECT_S = 10
 
 
-def on_cores(tasks: Mapping[int, Task]) -> Answers:
+def on_cores(tasks: Mapping[int, Query]) -> Answers:
     """A search takes seconds, so even two are shared out, and those under way are dropped when the caller stops."""
     count = min(workers.cores(), len(tasks))
     if count <= 1 or (len(tasks) <= workers.FEW and all(task.question == "run" for task in tasks.values())):
@@ -58,7 +58,7 @@ async def _knock(address: str) -> None:
     await line.close()
 
 
-def on_dask(client: Any, tasks: Mapping[int, Task]) -> Answers:
+def on_dask(client: Any, tasks: Mapping[int, Query]) -> Answers:
     import distributed
 
     parcels = [pickle.dumps(task) for task in tasks.values()]

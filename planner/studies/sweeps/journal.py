@@ -12,7 +12,7 @@ from planner.files.read import Tree, flattened, parse_json, read_bytes, read_tex
 from planner.spec.loading import profiles
 from planner.spec.loading.origins import placed
 from planner.studies.common.metrics import PATHS, REPORTED
-from planner.studies.sweeps.sweep_result import Row, Sweep
+from planner.studies.sweeps.sweep_result import Sweep, SweepRow
 
 PATTERN = "planner-sweep-{}.partial"
 MAX_STORED_BYTES = 2**28
@@ -28,7 +28,7 @@ class Journal:
     def __init__(self, folder: Path, digest: str) -> None:
         self.path = folder / PATTERN.format(digest)
 
-    def rows(self) -> dict[int, Row]:
+    def rows(self) -> dict[int, SweepRow]:
         return _rows(self.path.read_bytes()) if self.path.exists() else {}
 
     def start(self, empty: Sweep) -> None:
@@ -39,7 +39,7 @@ class Journal:
         except OSError as error:
             raise ScenarioError(f"{self.path.parent}: cannot keep finished rows there: {error.strerror}.") from None
 
-    def add(self, number: int, row: Row) -> None:
+    def add(self, number: int, row: SweepRow) -> None:
         self._append({"number": number} | row.to_dict())
 
     def _append(self, entry: Tree) -> None:
@@ -61,7 +61,7 @@ def _entries(raw: bytes) -> list[Tree]:
     return [entry for entry in entries if isinstance(entry, dict)]
 
 
-def _rows(raw: bytes) -> dict[int, Row]:
+def _rows(raw: bytes) -> dict[int, SweepRow]:
     rows = {}
     for entry in _entries(raw):
         with suppress(KeyError, TypeError):
@@ -69,8 +69,8 @@ def _rows(raw: bytes) -> dict[int, Row]:
     return rows
 
 
-def _row(entry: Tree) -> Row:
-    return Row(entry["point"], entry["result"], entry["error"])
+def _row(entry: Tree) -> SweepRow:
+    return SweepRow(entry["point"], entry["result"], entry["error"])
 
 
 def read_sweep(path: Path) -> Sweep | None:
@@ -116,7 +116,7 @@ def _is_whole(found: Sweep) -> bool:
     )
 
 
-def _has_result(row: Row) -> bool:
+def _has_result(row: SweepRow) -> bool:
     result, numbers = row.result or {}, row.figures
     settings = flattened(result["scenario"])
     return (

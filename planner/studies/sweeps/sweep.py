@@ -15,10 +15,10 @@ from planner.spec.loading.scenario import Source
 from planner.spec.scenario import Scenario
 from planner.studies.sweeps import grid
 from planner.studies.sweeps.journal import Journal
-from planner.studies.sweeps.sweep_result import Row, Sweep
-from planner.studies.sweeps.tasks import Task, build, version
+from planner.studies.sweeps.sweep_result import Sweep, SweepRow
+from planner.studies.sweeps.tasks import Query, build, version
 
-Progress = Callable[[int, int], None]
+CountCallback = Callable[[int, int], None]
 MAX_POINTS = 10_000
 MAX_SEARCHES = 1_000
 
@@ -31,14 +31,14 @@ def sweep(
     search: bool = False,
     scheduler: str | None = None,
     keep_in: str | os.PathLike[str] | None = None,
-    progress: Progress | None = None,
+    progress: CountCallback | None = None,
 ) -> Sweep:
     """Simulate every combination of the values in `over`, on all cores or on the Dask cluster at `scheduler`.
 
     With `search`, each point gets its own best layout. Until the sweep ends, finished rows are kept in the folder
     `keep_in`, and the same call resumes from them. `progress` is called with the rows finished and their total.
     """
-    plan = Plan.of(source, over, overrides, search)
+    plan = SweepPlan.of(source, over, overrides, search)
     journal = None if keep_in is None else Journal(Path(keep_in), plan.digest())
     found = plan.run(journal, scheduler, progress)
     if journal:
@@ -47,7 +47,7 @@ def sweep(
 
 
 @dataclass(frozen=True)
-class Plan:
+class SweepPlan:
     """Every point, read before any is simulated, so that a file that is edited meanwhile changes none of them."""
 
     over: grid.Axes
@@ -55,7 +55,7 @@ class Plan:
     scenarios: list[Scenario | str]
 
     @classmethod
-    def of(cls, source: Source, over: grid.Over, overrides: Mapping[str, Any] | None, search: bool) -> "Plan":
+    def of(cls, source: Source, over: grid.Over, overrides: Mapping[str, Any] | None, search: bool) -> "SweepPlan":
         _check_size(over, search)
         settings = plain(overrides or {})
         axes = grid.checked_axes(over, settings, search)
@@ -70,20 +70,20 @@ class Plan:
             digest.update(json.dumps([repr(scenario), written], sort_keys=True, default=str).encode())
         return digest.hexdigest()[:16]
 
-    def run(self, journal: Journal | None, scheduler: str | None, progress: Progress | None) -> Sweep:
-        from planner.studies.sweeps import executors as dispatch
+    def run(self, journal: Journal | None, scheduler: str | None, progress: CountCallback | None) -> Sweep:
+        from planner.studies.sweeps import executors
 
         points, report = grid.points(self.over), progress or (lambda done, total: None)
         rows = journal.rows() if journal else {}
-        unread = {n: Row(points[n], None, why) for n, why in enumerate(self.scenarios) if isinstance(why, str)}
+        unread = {n: SweepRow(points[n], None, why) for n, why in enumerate(self.scenarios) if isinstance(why, str)}
         tasks = {
-            number: Task("search" if self.search else "run", scenario)
+            number: Query("search" if self.search else "run", scenario)
             for number, scenario in enumerate(self.scenarios)
             if number not in rows and not isinstance(scenario, str)
         }
         with ExitStack() as stack:
-            client = None if scheduler is None else stack.enter_context(dispatch.connect(scheduler))
-            answers = dispatch.on_cores(tasks) if client is None else dispatch.on_dask(client, tasks)
+            client = None if scheduler is None else stack.enter_context(executors.connect(scheduler))
+            answers = executors.on_cores(tasks) if client is None else executors.on_dask(client, tasks)
             if journal:
                 journal.start(Sweep(version(), self.over, self.search, []))
                 for number in unread.keys() - rows.keys():
@@ -93,7 +93,9 @@ class Plan:
             for number, answer in stack.enter_context(closing(answers)):
                 point = points[number]
                 rows[number] = (
-                    Row(point, None, answer) if isinstance(answer, str) else Row(point, answer.to_dict(), None)
+                    SweepRow(point, None, answer)
+                    if isinstance(answer, str)
+                    else SweepRow(point, answer.to_dict(), None)
                 )
                 if journal:
                     journal.add(number, rows[number])

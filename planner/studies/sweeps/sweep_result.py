@@ -9,7 +9,7 @@ from planner.studies.common.metrics import figures
 
 
 @dataclass(frozen=True)
-class Row:
+class SweepRow:
     """One value of each swept key, and either its `result`, as `Result.to_dict()` gives it, or why it is illegal."""
 
     point: Tree
@@ -36,7 +36,7 @@ class Sweep:
     version: str
     over: dict[str, list[Any]]
     search: bool
-    rows: list[Row]
+    rows: list[SweepRow]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, as `planner sweep --json` prints them."""

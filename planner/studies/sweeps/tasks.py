@@ -23,12 +23,12 @@ ONE_AT_A_TIME = threading.Lock()  # for a worker with threads, which would gain 
 
 
 @dataclass(frozen=True)
-class Task:
+class Query:
     question: Question
     scenario: Scenario
 
 
-def perform(task: Task) -> Answer:
+def perform(task: Query) -> Answer:
     try:
         if task.question == "run":
             return simulate(task.scenario)

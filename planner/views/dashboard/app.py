@@ -12,8 +12,7 @@ from plotly.offline import get_plotlyjs, get_plotlyjs_version
 
 from planner.files.errors import ScenarioError
 from planner.files.read import MAX_BYTES
-from planner.views.dashboard import controls
-from planner.views.dashboard import deferred as slow
+from planner.views.dashboard import controls, deferred
 from planner.views.dashboard.pages import Pages
 from planner.views.dashboard.searches import Searches
 from planner.views.dashboard.state import Offered, State
@@ -123,17 +122,17 @@ def _callbacks(app: Dash, pages: Pages, first: State) -> None:
 
 
 def _slow_callbacks(app: Dash, pages: Pages) -> None:
-    searches, turns = Searches(), {name: threading.Lock() for name in slow.PARTS}
+    searches, turns = Searches(), {name: threading.Lock() for name in deferred.PARTS}
 
     @app.callback(Output("reply", "data"), Input("ask", "data"), prevent_initial_call=True)
     def reply(ask: dict[str, str]) -> dict[str, str]:
         try:
             state, progress = State.parse(ask["query"]), ""
             if ask["part"] == "search":
-                text, progress = slow.searching(pages, searches, state, ask["command"])
+                text, progress = deferred.searching(pages, searches, state, ask["command"])
             elif (turn := turns[ask["part"]]).acquire(timeout=0.1):
                 try:
-                    text = slow.PARTS[ask["part"]](pages, state)
+                    text = deferred.PARTS[ask["part"]](pages, state)
                 finally:
                     turn.release()
             else:  # the browser asks again if it still wants this, so work for states gone by does not pile up
@@ -154,7 +153,7 @@ def _routes(server: flask.Flask, pages: Pages, version: str) -> None:
     def download(what: str) -> flask.Response:
         try:
             state = State.parse(flask.request.query_string.decode(errors="replace"))
-            name, text = slow.download(pages, state, what, version)
+            name, text = deferred.download(pages, state, what, version)
         except ScenarioError as error:
             return flask.Response(str(error), 400, mimetype="text/plain")
         saved = {"Content-Disposition": f'attachment; filename="{name}"'}

@@ -17,8 +17,7 @@ from planner.views.dashboard.pages import Pages
 from planner.views.dashboard.searches import Searches
 from planner.views.dashboard.state import State
 from planner.views.export import TARGETS, export
-from planner.views.figures import headline as answer
-from planner.views.figures import search
+from planner.views.figures import headline, search
 from planner.views.figures.style import Panel
 from planner.views.figures.tabs import along_time
 from planner.views.report import html, pages
@@ -28,7 +27,7 @@ INVITATION = "It chooses the mesh, the micro-batch and the recompute policy, and
 
 def advice(site: Pages, state: State) -> str:
     found = advice_on(site.result(state))
-    return html.part("panels", [answer.advice(found, [state.changed(one.changes).query for one in found])])
+    return html.part("panels", [headline.advice(found, [state.changed(one.changes).query for one in found])])
 
 
 def timeline(site: Pages, state: State) -> str:

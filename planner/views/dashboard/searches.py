@@ -8,7 +8,7 @@ from planner.files.errors import ScenarioError
 from planner.files.read import flattened
 from planner.spec.scenario import Scenario
 from planner.studies.common.metrics import is_searched
-from planner.studies.search.search import Search, search
+from planner.studies.search.search import SearchResult, search
 
 KEPT = 8
 
@@ -22,7 +22,7 @@ class Running:
     """`line` says how far it is, or why it ended with nothing `found`."""
 
     line: str = "starting"
-    found: Search | None = None
+    found: SearchResult | None = None
     done: bool = False
     stop: bool = False
 

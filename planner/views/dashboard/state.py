@@ -11,15 +11,19 @@ from urllib.parse import parse_qsl, quote, urlencode
 from planner.files.errors import ScenarioError, did_you_mean, refuse, shown
 from planner.files.read import Tree, merged, nested, plain
 from planner.spec.loading import catalog, phases
-from planner.spec.loading.catalog import Kind
+from planner.spec.loading.catalog import CatalogKind
 from planner.spec.loading.keys import REFERENCES
 from planner.spec.loading.scenario import parse_settings, read_scenario
 from planner.spec.scenario import FORMAT, Scenario
 from planner.spec.values import canonical
 
 DEFAULT = "composer-2.5"
-NAMING: dict[str, Kind] = {"extends": "scenario", "model": "model", **{".".join(k): v for k, v in REFERENCES.items()}}
-PROFILES: dict[Kind, tuple[str, str]] = {"system": ("cluster", "system"), "stack": ("stack", "name")}
+NAMING: dict[str, CatalogKind] = {
+    "extends": "scenario",
+    "model": "model",
+    **{".".join(k): v for k, v in REFERENCES.items()},
+}
+PROFILES: dict[CatalogKind, tuple[str, str]] = {"system": ("cluster", "system"), "stack": ("stack", "name")}
 
 Offered = Mapping[str, Tree]
 """Scenarios from the command line, by name. They alone may hold paths."""
@@ -30,7 +34,7 @@ class Upload(NamedTuple):
     table: Tree
 
 
-def plain_name(kind: Kind, value: object) -> str | None:
+def plain_name(kind: CatalogKind, value: object) -> str | None:
     """The shipped name that a value means, if any. No file of the user's is looked at, whatever its name."""
     if not isinstance(value, str):
         return None
@@ -38,7 +42,7 @@ def plain_name(kind: Kind, value: object) -> str | None:
     return next(exact, None) or catalog.shipped_name(kind, value)
 
 
-def is_shipped(kind: Kind, value: object) -> bool:
+def is_shipped(kind: CatalogKind, value: object) -> bool:
     return plain_name(kind, value) is not None
 
 
@@ -77,7 +81,7 @@ class State:
     """An uploaded scenario takes the place of `scenario`. `baseline` is the query of another state."""
 
     scenario: str = DEFAULT
-    uploads: Mapping[Kind, Upload] = field(default_factory=dict)
+    uploads: Mapping[CatalogKind, Upload] = field(default_factory=dict)
     changes: Mapping[str, str] = field(default_factory=dict)
     view: str = "overview"
     baseline: str = ""

@@ -9,7 +9,7 @@ from pathlib import Path, PurePosixPath
 from planner.files.errors import ScenarioError
 from planner.files.read import Tree, flattened, read_table
 from planner.spec.loading import huggingface, profiles
-from planner.spec.loading.catalog import Kind
+from planner.spec.loading.catalog import CatalogKind
 from planner.views.dashboard.state import NAMING, PROFILES, Offered, State, Upload, is_shipped, shipped_only
 
 MOST_CHARACTERS = 20_000  # of an address, which may then hold a baseline too
@@ -17,7 +17,7 @@ MOST_CHARACTERS = 20_000  # of an address, which may then hold a baseline too
 
 def with_uploads(state: State, files: Iterable[tuple[str, str]], offered: Offered) -> State:
     """`files` are names and data URLs. A new scenario keeps only those earlier uploads that it names by path."""
-    new: dict[Kind, Upload] = {}
+    new: dict[CatalogKind, Upload] = {}
     for name, contents in files:
         with profiles.inside(Path(name)):
             new |= {kind: Upload(name, table) for kind, table in _parts(name, _table(name, contents)).items()}
@@ -35,7 +35,7 @@ def with_uploads(state: State, files: Iterable[tuple[str, str]], offered: Offere
     return state
 
 
-def _replaced(key: str, new: dict[Kind, Upload]) -> bool:
+def _replaced(key: str, new: dict[CatalogKind, Upload]) -> bool:
     return NAMING.get(key) in new or ("model" in new and key.startswith("model."))
 
 
@@ -53,7 +53,7 @@ def _table(name: str, contents: str) -> Tree:
             raise ScenarioError(str(error).removeprefix(f"{path}: ")) from None
 
 
-def _parts(name: str, table: Tree) -> dict[Kind, Tree]:
+def _parts(name: str, table: Tree) -> dict[CatalogKind, Tree]:
     if huggingface.is_config(table):
         return {"model": _model(name, huggingface.from_config(table))}
     table = profiles.check_format(table)

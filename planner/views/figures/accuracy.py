@@ -12,9 +12,9 @@ from planner.views.figures.style import (
     SERIES,
     SYMBOLS,
     Card,
+    DataTable,
     Panel,
     Spec,
-    Table,
     axis,
     chart,
     hover,
@@ -23,7 +23,7 @@ from planner.views.figures.style import (
 from planner.views.format.text import figure, plural
 from planner.views.terminal.accuracy import SERVING_HEADERS, serving_note, serving_rows
 
-Point = tuple[Prediction, float, float, str]  # measured, predicted, and what of
+ScatterPoint = tuple[Prediction, float, float, str]  # measured, predicted, and what of
 Dot = tuple[float, float, str]  # measured, predicted, and its words
 KINDS = {"dense": "dense", "moe": "MoE"}
 
@@ -32,7 +32,7 @@ def _percent(share: float | None) -> str:
     return "–" if share is None else f"{share:.1%}"
 
 
-def _words(point: Point, unit: str) -> str:
+def _words(point: ScatterPoint, unit: str) -> str:
     prediction, measured, predicted, what = point
     run = prediction.run
     lines = [
@@ -59,7 +59,7 @@ def _scatter(groups: dict[str, list[Dot]], quantity: str, unit: str) -> Spec:
     return chart(traces, x, y, 440, showlegend=True)
 
 
-def _against(points: list[Point], quantity: str, unit: str) -> Spec:
+def _against(points: list[ScatterPoint], quantity: str, unit: str) -> Spec:
     groups = {
         name: [(point[1], point[2], _words(point, unit)) for point in points if point[0].run.kind == kind]
         for kind, name in KINDS.items()
@@ -88,7 +88,9 @@ def _errors(kinds: dict[str, Scores], part: str, title: str) -> Panel:
         [group, str(error.runs), *(_percent(getattr(scores, part)[group].error) for scores in kinds.values())]
         for group, error in getattr(next(iter(kinds.values())), part).items()
     ]
-    return Panel(f"{part}-errors", title, table=Table(["Group", ">Runs", *(f">{k}" for k in kinds)], rows), wide=False)
+    return Panel(
+        f"{part}-errors", title, table=DataTable(["Group", ">Runs", *(f">{k}" for k in kinds)], rows), wide=False
+    )
 
 
 def panels(validation: Validation) -> list[Panel]:
@@ -107,7 +109,7 @@ def panels(validation: Validation) -> list[Panel]:
         [miss.id, figure(miss.measured_s), figure(miss.predicted_s), f"{miss.error:+.0%}", miss.source]
         for miss in (held_out or validation.fitted).worst
     ]
-    table = Table(["Run", ">Measured (s)", ">Predicted (s)", ">Error", "Source"], worst)
+    table = DataTable(["Run", ">Measured (s)", ">Predicted (s)", ">Error", "Source"], worst)
     return [
         *(
             Panel(f"measured-{part}", title, caption, _against(points, title.lower(), unit), wide=False)
@@ -130,7 +132,7 @@ def serving_panels(serving: ServingValidation) -> list[Panel]:
         name: [_serving_dot(one) for one in serving.cross_validated if one.run.basis == basis]
         for basis, name in BASES.items()
     }
-    drawn, table = _scatter(groups, "rate", "tokens/s/GPU"), Table(SERVING_HEADERS, serving_rows(serving))
+    drawn, table = _scatter(groups, "rate", "tokens/s/GPU"), DataTable(SERVING_HEADERS, serving_rows(serving))
     return [
         Panel(
             "measured-serving", "Serving throughput", "Cross-validated. Hover for a run's source.", drawn, wide=False

@@ -12,9 +12,9 @@ from planner.views.figures.style import (
     MEMORY,
     TIME,
     Card,
+    DataTable,
     Panel,
     Spec,
-    Table,
     axis,
     chart,
     hover,
@@ -118,7 +118,7 @@ def _figure(one: Alternative, key: str, baseline: str | None) -> str:
     return FIGURES[key][1](one.figures[key]) + (f" ({percent_change(one.ratios[key], 1)})" if moved else "")
 
 
-def _table(case: Case, some: list[Alternative]) -> Table:
+def _table(case: Case, some: list[Alternative]) -> DataTable:
     rows = [
         [key, *("–" if one.settings[key] is None else value_text(one.settings[key]) for one in some)]
         for key in some[0].settings
@@ -129,7 +129,7 @@ def _table(case: Case, some: list[Alternative]) -> Table:
         for key, (label, _) in FIGURES.items()
         if any(key in one.figures for one in case.alternatives)
     ]
-    return Table(["", *(f">{one.name}" for one in some)], [verdicts, *figures, *rows])
+    return DataTable(["", *(f">{one.name}" for one in some)], [verdicts, *figures, *rows])
 
 
 def panels(case: Case, prefix: str) -> list[Panel]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from planner.files.read import flattened
 from planner.sim.result import Result
 from planner.studies.step.advice import Advice
-from planner.views.figures.style import Card, Panel, Table
+from planner.views.figures.style import Card, DataTable, Panel
 from planner.views.format.phrases import gpus_and_system, interval, model_size, price
 from planner.views.format.settings import layout_words, value_text
 from planner.views.format.text import count, figure, plural, seconds
@@ -92,7 +92,9 @@ def advice(found: Sequence[Advice], links: Sequence[str] = ()) -> Panel:
         for one in found
     ]
     caption = "Each change was simulated." if found else "No single change that was tried helps."
-    return Panel("advice", "Advice", caption, table=Table(["Change", ">Step", ">Throughput", ">Needs"], rows, links))
+    return Panel(
+        "advice", "Advice", caption, table=DataTable(["Change", ">Step", ">Throughput", ">Needs"], rows, links)
+    )
 
 
 def _differing_keys(results: list[Result]) -> list[list[str]]:
@@ -116,4 +118,4 @@ def differences(result: Result, baseline: Result) -> Panel:
             rows.append([card.label, *sizes, card.change])
         elif card.change:
             rows.append([card.label, was[card.id].value, card.value, card.change])
-    return Panel("differences", "Against the baseline", table=Table(["", ">Baseline", ">Now", ">Change"], rows))
+    return Panel("differences", "Against the baseline", table=DataTable(["", ">Baseline", ">Now", ">Change"], rows))

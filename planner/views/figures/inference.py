@@ -13,9 +13,9 @@ from planner.views.figures.style import (
     SERIES,
     TIME,
     Card,
+    DataTable,
     Panel,
     Spec,
-    Table,
     axis,
     chart,
     hover,
@@ -145,7 +145,7 @@ def cache(serving: Serving) -> Panel:
     if kv.gqa_bytes_per_token and kv.gqa_bytes_per_token_per_gpu:
         rows.append(["With GQA", f"{kv.gqa_bytes_per_token:,.0f}", f"{kv.gqa_bytes_per_token_per_gpu:,.0f}"])
         caption += " MLA's latent is whole on every TP rank, where GQA's heads are shared out."
-    table = Table(["", ">One copy", f">On a GPU, with tp={serving.decode.tp}"], rows)
+    table = DataTable(["", ">One copy", f">On a GPU, with tp={serving.decode.tp}"], rows)
     return Panel("serving-cache", "The KV cache", caption, table=table, wide=False)
 
 

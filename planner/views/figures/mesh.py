@@ -7,7 +7,7 @@ from planner.mesh.mesh import Axis
 from planner.mesh.shards import ceil_div
 from planner.mesh.shared_vs_independent import both_ways
 from planner.sim.result import Result
-from planner.studies.step.rank_placement import Placement
+from planner.studies.step.rank_placement import RankPlacement
 from planner.views.figures.style import MEMORY, TIME, Panel, Spec, axis, cells, chart, note, rows_axis, tint
 from planner.views.format.text import plural
 
@@ -96,7 +96,7 @@ def smallest(result: Result) -> Panel | None:
     return Panel("smallest", title, caption, drawn)
 
 
-def _racks(where: Placement, title: str, name: Axis, gpus: int) -> Plot:
+def _racks(where: RankPlacement, title: str, name: Axis, gpus: int) -> Plot:
     """A node is a row of GPUs, and racks stand side by side."""
     fabric, group = where.fabric, where.mesh.groups[name]
     racks, nodes, pitch = ceil_div(gpus, fabric.rack), ceil_div(min(gpus, fabric.rack), fabric.rails), fabric.rails + 1
@@ -118,7 +118,7 @@ def _sides(result: Result) -> dict[str, tuple[Axis, ...]]:
     return dict(list(SIDES.items())[: 2 if result.model.routed_expert_params else 1])
 
 
-def groups(result: Result, where: Placement) -> Panel:
+def groups(result: Result, where: RankPlacement) -> Panel:
     mesh, fabric = where
     gpus = min(mesh.gpus, MOST_RACKS * fabric.rack, MOST_GPUS)
     columns = [
@@ -131,7 +131,7 @@ def groups(result: Result, where: Placement) -> Panel:
     return Panel("groups", "Groups in the racks", caption, _grid(columns, [height] * max(map(len, columns))))
 
 
-def _replicas(where: Placement, title: str, name: Axis, across: int, down: int) -> Plot:
+def _replicas(where: RankPlacement, title: str, name: Axis, across: int, down: int) -> Plot:
     """A cell stands for `down` GPUs, and a column for `across` racks."""
     mesh, fabric = where
     column, numbers, words, seen = across * fabric.rack, [], [], dict[int, int]()
@@ -153,7 +153,7 @@ def _replicas(where: Placement, title: str, name: Axis, across: int, down: int) 
     return Plot(heading, trace, x, y | {"showticklabels": down == fabric.rails})
 
 
-def replicas(result: Result, where: Placement) -> Panel:
+def replicas(result: Result, where: RankPlacement) -> Panel:
     """A cell is a node, or as many nodes or racks as keep the picture small."""
     fabric, racks = where.fabric, result.cluster.racks
     across = ceil_div(racks, MOST_COLUMNS)

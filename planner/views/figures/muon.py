@@ -9,8 +9,8 @@ from planner.views.figures.style import (
     INK,
     MUTED,
     TIME,
+    DataTable,
     Panel,
-    Table,
     axis,
     chart,
     hover,
@@ -79,6 +79,6 @@ def matrices(result: Result) -> Panel:
         ]
         for m in result.optimizer.matrices
     ]
-    table = Table(["Weights", "Shape", ">Matrices", ">Owned", ">Tasks", ">Work", ">Time", ">Sent"], rows)
+    table = DataTable(["Weights", "Shape", ">Matrices", ">Owned", ">Tasks", ">Work", ">Time", ">Sent"], rows)
     caption = "Matrices are those of one shard group; the other columns are for its busiest GPU."
     return Panel("matrices", "Newton-Schulz by shape", caption, table=table)

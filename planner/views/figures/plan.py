@@ -14,9 +14,9 @@ from planner.views.figures.style import (
     SERIES,
     SYMBOLS,
     Card,
+    DataTable,
     Panel,
     Spec,
-    Table,
     axis,
     chart,
     hover,
@@ -81,7 +81,7 @@ def _whiskers(name: str, low: list[float], middle: list[float], high: list[float
 
 
 def calendar(plan: Plan) -> Panel:
-    table, ended = Table(words.PHASE_HEADERS, words.phase_rows(plan)), plan.phases[: len(plan.ends_days)]
+    table, ended = DataTable(words.PHASE_HEADERS, words.phase_rows(plan)), plan.phases[: len(plan.ends_days)]
     if not ended:
         return Panel("calendar", "The calendar", "The first phase never ends.", table=table)
     early, middle, late = (list(column) for column in zip(*plan.ends_days, strict=True))
@@ -134,7 +134,7 @@ def cost(plan: Plan) -> Panel:
     x, y = axis("US dollars", range=[0, 1.12 * most]), rows_axis([literal(phase.name) for phase in plan.phases])
     spec = chart(traces, x, y, _height(len(rows)), barmode="stack", showlegend=True, annotations=totals)
     caption = "Spare nodes are paid for. Power is the nodes' rating, without cooling or the network."
-    return Panel("cost", "Cost by phase", caption, spec, Table(words.POWER_HEADERS, words.power_rows(plan)))
+    return Panel("cost", "Cost by phase", caption, spec, DataTable(words.POWER_HEADERS, words.power_rows(plan)))
 
 
 def goodput(plan: Plan) -> Panel:
@@ -195,6 +195,6 @@ def split(phase: Phase, rl: RlPhase, number: int) -> Panel:
 
 
 def panels(plan: Plan, others: Mapping[str, Plan]) -> list[Panel]:
-    versus = [Panel("versus", "What-ifs", table=Table(words.VERSUS_HEADERS, words.versus_rows(plan, others)))]
+    versus = [Panel("versus", "What-ifs", table=DataTable(words.VERSUS_HEADERS, words.versus_rows(plan, others)))]
     splits = [split(phase, phase.rl, number) for number, phase in enumerate(plan.phases) if phase.rl]
     return [calendar(plan), *versus * bool(others), cost(plan), goodput(plan), *splits]

@@ -3,15 +3,15 @@
 from collections.abc import Callable, Sequence
 
 from planner.sim.result import Result
-from planner.studies.search.search import Search
+from planner.studies.search.search import SearchResult
 from planner.views.figures.style import (
     ACCENT,
     ALARM,
     INK,
     MUTED,
+    DataTable,
     Panel,
     Spec,
-    Table,
     axis,
     chart,
     hover,
@@ -37,7 +37,7 @@ def _points(name: str, results: Sequence[Result], link: Link | None, **marker: o
     return {"type": "scatter", "mode": "markers", "name": name, "marker": marker, **places, **hover(words), **links}
 
 
-def speed_against_memory(found: Search, link: Link | None = None, current: Result | None = None) -> Panel:
+def speed_against_memory(found: SearchResult, link: Link | None = None, current: Result | None = None) -> Panel:
     frontier = sorted(found.tradeoff, key=lambda result: result.memory.needed_gib)
     line = {"mode": "lines+markers", "line": {"color": ACCENT, "width": 1.5, "shape": "hv"}}
     traces = [
@@ -69,7 +69,7 @@ def _row(result: Result) -> list[str]:
     return [layout_words(result), *times, *speed, f"{result.memory.needed_gib:,.1f} GiB"]
 
 
-def _verdict(found: Search) -> str:
+def _verdict(found: SearchResult) -> str:
     """How far the order can be trusted."""
     words = [
         f"A layout may need {found.limit_gib:,.1f} GiB, which leaves {found.scenario.search.headroom:.0%} headroom."
@@ -87,10 +87,10 @@ def _verdict(found: Search) -> str:
     return " ".join(words)
 
 
-def panels(found: Search, link: Link | None = None, current: Result | None = None) -> list[Panel]:
+def panels(found: SearchResult, link: Link | None = None, current: Result | None = None) -> list[Panel]:
     listed = found.best or ([found.closest] if found.closest else [])
     headers = ["Layout", ">Step", ">80% interval", ">Tokens/s/GPU", ">MFU", ">Needs"]
-    table = Table(headers, [_row(result) for result in listed], [link(result) for result in listed] if link else ())
+    table = DataTable(headers, [_row(result) for result in listed], [link(result) for result in listed] if link else ())
     title = "The best layouts" if found.best else "Nothing fits" + "; the closest layout" * bool(listed)
     picture = [speed_against_memory(found, link, current)] if found.results else []
     fixes = [Panel("fixes", "What would make it fit", notes=[("Fix", fix) for fix in found.fixes])] * bool(found.fixes)

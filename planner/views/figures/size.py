@@ -2,9 +2,9 @@
 
 from planner.sim.result import Result
 from planner.studies.search.size import Sizing
-from planner.views.figures import headline as answer
+from planner.views.figures import headline
 from planner.views.figures.compare import side_by_side
-from planner.views.figures.style import Panel, Table
+from planner.views.figures.style import DataTable, Panel
 from planner.views.format.settings import layout_words
 from planner.views.format.text import plural
 from planner.views.terminal.search import counts, targets
@@ -16,7 +16,7 @@ def verdict(sizing: Sizing) -> str:
 
 
 def _cells(result: Result) -> dict[str, str]:
-    cards = {card.label: card.value for card in answer.cards(result) if card.id != "memory" and card.value != "–"}
+    cards = {card.label: card.value for card in headline.cards(result) if card.id != "memory" and card.value != "–"}
     return {
         "GPUs": f"{result.scenario.cluster.gpus:,} in {plural(result.cluster.nodes, 'node')}",
         "Memory": f"{result.memory.needed_gib:,.1f} of {result.memory.capacity_gib:,.1f} GiB",
@@ -30,7 +30,7 @@ def panels(sizing: Sizing) -> list[Panel]:
     if not results:
         return []
     columns = [_cells(result) for result in results.values()]
-    table = Table(["", *results], [[label, *(column[label] for column in columns)] for label in columns[0]])
+    table = DataTable(["", *results], [[label, *(column[label] for column in columns)] for label in columns[0]])
     caption = "The cheapest takes the fewest GPU-hours." if sizing.cheapest else ""
     if sizing.smallest_mesh:
         caption += f" The smallest mesh is {plural(sizing.smallest_mesh, 'GPU')}, which says nothing about memory."

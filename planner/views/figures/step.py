@@ -9,9 +9,9 @@ from planner.views.figures.style import (
     MEMORY,
     MUTED,
     TIME,
+    DataTable,
     Panel,
     Spec,
-    Table,
     axis,
     chart,
     note,
@@ -96,6 +96,6 @@ def links(result: Result) -> Panel:
         ]
         for name, moved in sorted(step.communication.items(), key=lambda item: -item[1].time_s)
     ]
-    table = Table(["Collective", "Links", ">Ranks", ">Calls", ">Sent", ">Time", ">If alone"], rows)
+    table = DataTable(["Collective", "Links", ">Ranks", ">Calls", ">Sent", ">Time", ">If alone"], rows)
     caption = "One GPU's share of each tier, and what it sends in a step. Transfers may overlap with compute."
     return Panel("links", "Link use by tier", caption, chart([bars], x, rows_axis(list(LINKS.values())), 170), table)

@@ -51,7 +51,7 @@ class Card(NamedTuple):
     trend: str = ""
 
 
-class Table(NamedTuple):
+class DataTable(NamedTuple):
     """A header that starts with ">" marks a column of numbers. `links` has an address for each row, or none."""
 
     headers: Sequence[str]
@@ -65,7 +65,7 @@ class Panel:
     title: str
     caption: str = ""
     figure: Spec | None = None
-    table: Table | None = None
+    table: DataTable | None = None
     code: str = ""
     folded: bool = False
     download: str = ""

@@ -2,15 +2,15 @@
 
 from typing import Any, NamedTuple
 
-from planner.studies.sweeps.sweep_result import Row, Sweep
+from planner.studies.sweeps.sweep_result import Sweep, SweepRow
 from planner.views.figures.style import (
     ALARM,
     BASELINE,
     SERIES,
     SYMBOLS,
+    DataTable,
     Panel,
     Spec,
-    Table,
     axis,
     cells,
     chart,
@@ -35,15 +35,15 @@ MEASURES = {
 MOST_ROWS, MOST_LABELLED = 300, 12
 
 
-class Grid(NamedTuple):
+class SweepGrid(NamedTuple):
     """`best[j][i]` is the row at `x`'s value i and `y`'s value j: over any other keys, the fastest that fits."""
 
     x: str
     y: str | None
-    best: list[list[Row | None]]
+    best: list[list[SweepRow | None]]
 
 
-def fastest(rows: list[Row]) -> Row | None:
+def fastest(rows: list[SweepRow]) -> SweepRow | None:
     return max(rows, key=lambda row: (row.fits, row.figures.get("tokens_per_s_per_gpu", 0)), default=None)
 
 
@@ -51,29 +51,29 @@ def _numeric(values: list[Any]) -> bool:
     return all(isinstance(value, int | float) and not isinstance(value, bool) for value in values)
 
 
-def _grid(sweep: Sweep) -> Grid:
+def _grid(sweep: Sweep) -> SweepGrid:
     """The GPU count goes along x if it varies, and otherwise the numbers with the most values."""
     over = sweep.over
     x, *rest = sorted(over, key=lambda k: (len(over[k]) < 2, k != "cluster.gpus", not _numeric(over[k]), -len(over[k])))
     y = next((key for key in rest if len(over[key]) > 1), None)
-    places: list[list[list[Row]]] = [[[] for _ in over[x]] for _ in (over[y] if y else [None])]
+    places: list[list[list[SweepRow]]] = [[[] for _ in over[x]] for _ in (over[y] if y else [None])]
     for row in sweep.rows:
         places[over[y].index(row.point[y]) if y else 0][over[x].index(row.point[x])].append(row)
-    return Grid(x, y, [[fastest(rows) for rows in line] for line in places])
+    return SweepGrid(x, y, [[fastest(rows) for rows in line] for line in places])
 
 
-def point_words(row: Row) -> str:
+def point_words(row: SweepRow) -> str:
     return " ".join(f"{key}={value_text(value)}" for key, value in row.point.items())
 
 
-def _words(row: Row, measure: str) -> str:
+def _words(row: SweepRow, measure: str) -> str:
     if not row.result:
         return f"{literal(point_words(row))}<br>illegal: see the table"
     value = f"{MEASURES[measure][1]}: {_shown(row, measure)}" + ("" if row.fits else "; does not fit")
     return "<br>".join(map(literal, (point_words(row), layout_text(row.result), value)))
 
 
-def _shown(row: Row, measure: str) -> str:
+def _shown(row: SweepRow, measure: str) -> str:
     return COLUMNS[measure][1](row.figures[measure]) if measure in row.figures else ""
 
 
@@ -84,7 +84,7 @@ def _named(key: str, values: list[Any]) -> Spec:
     return axis(literal(key), tickvals=places, ticktext=labels, showgrid=False, range=[-0.5, len(values) - 0.5])
 
 
-def _curves(sweep: Sweep, grid: Grid, measure: str) -> Spec:
+def _curves(sweep: Sweep, grid: SweepGrid, measure: str) -> Spec:
     values, traces = sweep.over[grid.x], []
     places = values if _numeric(values) else list(range(len(values)))
     for n, j in enumerate(range(0, len(grid.best), (len(grid.best) - 1) // len(SERIES) + 1)):
@@ -117,7 +117,7 @@ def _range(values: list[Any], measure: str) -> Spec:
     return {"zmin": low - pad, "zmax": high + pad, "reversescale": measure != "tokens_per_s_per_gpu"}
 
 
-def _heat_map(sweep: Sweep, grid: Grid, measure: str) -> Spec:
+def _heat_map(sweep: Sweep, grid: SweepGrid, measure: str) -> Spec:
     assert grid.y
     xs, ys = sweep.over[grid.x], sweep.over[grid.y]
     shared = {"xgap": 2, "ygap": 2} if max(len(xs), len(ys)) <= 40 else {}
@@ -172,6 +172,6 @@ def _rows(sweep: Sweep, measures: list[str]) -> Panel:
         ]
         for row in sweep.rows[:MOST_ROWS]
     ]
-    table = Table([*sweep.over, "Fits", *(f">{COLUMNS[measure][0]}" for measure in measures), ""], rows)
+    table = DataTable([*sweep.over, "Fits", *(f">{COLUMNS[measure][0]}" for measure in measures), ""], rows)
     cut = f"The first {MOST_ROWS}; --output writes them all." * (len(sweep.rows) > MOST_ROWS)
     return Panel("rows", plural(len(sweep.rows), "point"), cut, table=table)

@@ -5,16 +5,15 @@ from collections.abc import Callable, Sequence
 from planner.files.errors import ScenarioError
 from planner.sim.result import Result
 from planner.sim.timeline import timeline
-from planner.studies.step import optimizer_study as update
+from planner.studies.step import optimizer_study
 from planner.studies.step.rank_placement import placement
-from planner.views.figures import headline as answer
-from planner.views.figures import mesh, muon, step
+from planner.views.figures import headline, mesh, muon, step
 from planner.views.figures.style import Panel
 from planner.views.figures.timeline import memory_over_time, streams
 
 
 def overview(result: Result, baseline: Result | None = None) -> list[Panel]:
-    changes = [answer.differences(result, baseline)] if baseline else []
+    changes = [headline.differences(result, baseline)] if baseline else []
     return [step.time(result, baseline), step.memory(result, baseline), *changes]
 
 
@@ -28,8 +27,8 @@ def along_time(result: Result) -> list[Panel]:
 
 def optimizer(result: Result) -> list[Panel]:
     scenario = result.scenario
-    panels = [muon.update_timeline(result, update.spans(scenario))]
-    if scenario.model.experts and len(steps := update.by_expert_shard(scenario)) > 1:
+    panels = [muon.update_timeline(result, optimizer_study.spans(scenario))]
+    if scenario.model.experts and len(steps := optimizer_study.by_expert_shard(scenario)) > 1:
         panels.append(muon.shard_widths(result, steps))
     return panels + [muon.matrices(result)] * bool(result.optimizer.matrices)
 

@@ -12,7 +12,7 @@ from planner.sim.result import Result
 from planner.spec.scenario import Scenario
 from planner.studies.accuracy.validation import Validation
 from planner.studies.programme.result import Plan
-from planner.studies.search.search import Search
+from planner.studies.search.search import SearchResult
 from planner.studies.search.size import Sizing
 from planner.studies.serving.result import Serving
 from planner.studies.step.advice import Advice
@@ -64,7 +64,7 @@ def run(result: Result, advice: Sequence[Advice], baseline: Result | None = None
     return Report("run", headline(result, baseline), _step(result) | first)
 
 
-def search(found: Search) -> Report:
+def search(found: SearchResult) -> Report:
     """The search, and then the winner or the closest layout in full."""
     sections, result = (
         {"Search": searches.panels(found, current=found.own)},

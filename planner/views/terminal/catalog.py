@@ -9,14 +9,14 @@ from rich.text import Text
 from planner.files.errors import ScenarioError, did_you_mean
 from planner.files.read import read_table
 from planner.spec.loading import catalog, profiles
-from planner.spec.loading.catalog import Kind
+from planner.spec.loading.catalog import CatalogKind
 from planner.spec.values import canonical
-from planner.studies.sweeps import study_file as study
+from planner.studies.sweeps import study_file
 from planner.views.format.text import count, labelled
 from planner.workload import params
 
 
-def _describe(kind: Kind, name: str) -> str:
+def _describe(kind: CatalogKind, name: str) -> str:
     table = read_table(catalog.shipped(kind)[name])
     if kind != "model":
         return str(table.get("about", table)["description"])
@@ -27,7 +27,7 @@ def _describe(kind: Kind, name: str) -> str:
 
 def listing() -> dict[str, dict[str, str]]:
     kinds = {f"{kind}s": {name: _describe(kind, name) for name in catalog.names(kind)} for kind in catalog.FOLDERS}
-    studies = {name: read_table(path)["about"]["description"] for name, path in study.shipped().items()}
+    studies = {name: read_table(path)["about"]["description"] for name, path in study_file.shipped().items()}
     return kinds | {"studies": studies}
 
 
@@ -44,11 +44,11 @@ def item(reference: str) -> dict[str, Any]:
     """A shipped item: its kind, its name and all its keys."""
     meant = (catalog.shipped_name(kind, reference) for kind in catalog.FOLDERS)
     name = next(filter(None, meant), str(canonical(reference)))
-    if name in study.shipped():
-        return {"kind": "study", "name": name, "keys": read_table(study.shipped()[name])}
+    if name in study_file.shipped():
+        return {"kind": "study", "name": name, "keys": read_table(study_file.shipped()[name])}
     kind = next((kind for kind in catalog.FOLDERS if name in catalog.names(kind)), None)
     if kind is None:
-        known = [name for kind in catalog.FOLDERS for name in catalog.names(kind)] + list(study.shipped())
+        known = [name for kind in catalog.FOLDERS for name in catalog.names(kind)] + list(study_file.shipped())
         hint = did_you_mean(name, known) or " `planner list` shows what does."
         raise ScenarioError(f"{reference}: nothing ships under that name.{hint}")
     if kind == "scenario":
@@ -61,7 +61,7 @@ def item(reference: str) -> dict[str, Any]:
 def item_toml(found: dict[str, Any]) -> str:
     """TOML that can be saved and edited. A scenario is shown as written, since its comments give the reasons."""
     if found["kind"] == "study":
-        return study.shipped()[found["name"]].read_text(encoding="utf-8")
+        return study_file.shipped()[found["name"]].read_text(encoding="utf-8")
     if found["kind"] == "scenario":
         return catalog.shipped("scenario")[found["name"]].read_text(encoding="utf-8")
     sizes = "".join(

@@ -14,7 +14,7 @@ from planner.views.format.settings import degrees, described
 from planner.views.format.text import columns, count, figure, labelled, plural, seconds
 
 if TYPE_CHECKING:
-    from planner.studies.search.search import Search
+    from planner.studies.search.search import SearchResult
     from planner.studies.search.size import Sizing
 
 
@@ -46,7 +46,7 @@ def _notes(notes: Iterable[str], result: Result | None) -> list[tuple[str, str |
     return [*(("Note", note) for note in notes), *warnings]
 
 
-def _verdicts(found: "Search") -> Iterable[tuple[str, str | Text]]:
+def _verdicts(found: "SearchResult") -> Iterable[tuple[str, str | Text]]:
     winner = found.best[0]
     rate = f"{figure(winner.step.tokens_per_s_per_gpu)} tokens/s/GPU"
     run = f"; {figure(winner.run.days)} days and ${figure(winner.run.cost_usd)} with no failures" if winner.run else ""
@@ -58,7 +58,7 @@ def _verdicts(found: "Search") -> Iterable[tuple[str, str | Text]]:
         yield "Own layout", f"{degrees(own)} {gain if own.fits else 'does not fit'}"
 
 
-def search_screen(found: "Search") -> RenderableType:
+def search_screen(found: "SearchResult") -> RenderableType:
     scenario = found.scenario
     limit = f"{found.limit_gib:,.1f} of {scenario.system.memory_gib:,.1f} GiB ({scenario.search.headroom:.0%} headroom)"
     work = f"{found.screened:,} layouts screened and {found.simulated:,} simulated, for at most {limit}. "

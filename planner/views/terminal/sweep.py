@@ -13,8 +13,8 @@ from rich.text import Text
 
 from planner.files.read import Tree, flattened
 from planner.spec.scenario import FORMAT
-from planner.studies.common import metrics as figures
-from planner.studies.sweeps.sweep_result import Row, Sweep
+from planner.studies.common import metrics
+from planner.studies.sweeps.sweep_result import Sweep, SweepRow
 from planner.views.format.settings import key_names, layout_text, value_text
 from planner.views.format.text import CONTROLS, figure, labelled, plural
 
@@ -82,11 +82,11 @@ def sweep_summary(found: Sweep) -> RenderableType:
     return labelled([*rows, *(_caveats(legal) if legal else ())])
 
 
-def _point(row: Row) -> str:
+def _point(row: SweepRow) -> str:
     return " ".join(f"{k}={value_text(v)}" for k, v in zip(key_names(row.point), row.point.values(), strict=True))
 
 
-def _caveats(legal: list[Row]) -> Iterator[tuple[str, str | Text]]:
+def _caveats(legal: list[SweepRow]) -> Iterator[tuple[str, str | Text]]:
     results = [row.result for row in legal if row.result]
     spread = max(result["step"]["time_high_s"] / result["step"]["time_s"] for result in results)
     yield "Interval", f"80%: a step may take {1 / spread - 1:+.0%} to {spread - 1:+.0%} of its estimate, at the widest"
@@ -102,9 +102,9 @@ def _caveats(legal: list[Row]) -> Iterator[tuple[str, str | Text]]:
 
 def sweep_csv(found: Sweep) -> str:
     """Every sweep has the same columns after its own keys; a search adds the keys that it chose."""
-    chosen = figures.REPORTED if found.search else ()
+    chosen = metrics.REPORTED if found.search else ()
     text = io.StringIO()
-    names = [*found.over, "fits", "error", *figures.NAMES, *chosen, "bottleneck", "warnings", "version", "format"]
+    names = [*found.over, "fits", "error", *metrics.NAMES, *chosen, "bottleneck", "warnings", "version", "format"]
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(map(_cell, names))
     for row in found.rows:

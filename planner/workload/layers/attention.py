@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from planner.mesh.shards import ceil_div
 from planner.spec.scenario import Scenario
-from planner.workload.builder import BF16, Basics
-from planner.workload.ops import Attention, Exchange, Gemm, Op, Start, Steps, Sweep, Wait
+from planner.workload.builder import BF16, OpBuilder
+from planner.workload.ops import Collective, FusedAttention, Gemm, Instructions, MemoryBoundKernel, Op, Start, Wait
 
 UP = ("mla_up_proj",)
 
@@ -32,7 +32,7 @@ def attended_keys(scenario: Scenario, windowed: bool) -> float:
 class AttentionOps:
     """One layer's attention, from the normed input to the output projection."""
 
-    def __init__(self, basics: Basics, scenario: Scenario, windowed: bool) -> None:
+    def __init__(self, basics: OpBuilder, scenario: Scenario, windowed: bool) -> None:
         self.b, self.model = basics, basics.model
         self.keys, self.span = attended_keys(scenario, windowed), document_span(scenario)
         self.cp = basics.layout.cp
@@ -93,13 +93,13 @@ class AttentionOps:
         return ops
 
     def _rotary(self, moved: float, kept: float, modules: tuple[str, ...]) -> Op:
-        sweep = (Sweep("rotary", 2 * moved * BF16, launches=2),)
+        sweep = (MemoryBoundKernel("rotary", 2 * moved * BF16, launches=2),)
         return Op(sweep, sweep, kept * BF16, kept * BF16, modules)
 
     def _gather(self, elements: float, beside: list[Op], keep: bool) -> list[Op]:
         size = elements * BF16 * self.cp
-        gather = Start("cp", Exchange("cp gather", "all_gather", ("cp",), size))
-        scatter = Start("cp", Exchange("cp reduce-scatter", "reduce_scatter", ("cp",), size))
+        gather = Start("cp", Collective("cp gather", "all_gather", ("cp",), size))
+        scatter = Start("cp", Collective("cp reduce-scatter", "reduce_scatter", ("cp",), size))
         return [Op((gather,), (Wait("cp"),)), *beside, Op((Wait("cp"),), (scatter,), size, size * keep)]
 
     def _indexer(self) -> list[Op]:
@@ -109,9 +109,9 @@ class AttentionOps:
             return []
         tokens, keys, dim = b.tokens / b.tp, causal_keys(self.span), model.index_dim
         rows = tokens * model.index_heads
-        scores = Attention("indexer", rows, keys, dim, 0, "bf16")
-        top_k = Sweep("indexer top-k", 2 * 4 * tokens * keys, "copy", launches=2)
-        gather = Exchange("cp gather", "all_gather", ("cp",), b.tokens * self.cp * dim * BF16)
+        scores = FusedAttention("indexer", rows, keys, dim, 0, "bf16")
+        top_k = MemoryBoundKernel("indexer top-k", 2 * 4 * tokens * keys, "copy", launches=2)
+        gather = Collective("cp gather", "all_gather", ("cp",), b.tokens * self.cp * dim * BF16)
         backward = replace(scores, keys=self.keys, backward=True)
         chosen = 4 * b.tokens * min(model.index_top_k, self.span)
         return [
@@ -131,7 +131,7 @@ class AttentionOps:
         return [self._kernel(b.tokens * self.heads, output)]
 
     def _transpose(self, size: float, keeps: float) -> Op:
-        steps = (Sweep("cp reorder", 2 * size), Exchange("cp all-to-all", "all_to_all", ("cp",), size))
+        steps = (MemoryBoundKernel("cp reorder", 2 * size), Collective("cp all-to-all", "all_to_all", ("cp",), size))
         return Op(steps, steps, size, keeps)
 
     def _kernel(self, queries: float, output: float) -> Op:
@@ -143,8 +143,8 @@ class AttentionOps:
             forward, backward = self._unfused(queries, b.training.seq_len / blocks)
         else:
             dtype = "fp8" if b.stack.fp8_attention else "bf16"
-            kernel = Attention("attention", queries, self.keys / blocks, self.qk_dim, self.v_dim, dtype)
-            layout = Sweep("attention layout", output / blocks, "layout")
+            kernel = FusedAttention("attention", queries, self.keys / blocks, self.qk_dim, self.v_dim, dtype)
+            layout = MemoryBoundKernel("attention layout", output / blocks, "layout")
             forward = (*b.cast(b.tokens * (self.heads * self.qk_dim + self.kv_width) / blocks, dtype), kernel, layout)
             backward = (*b.cast(output / BF16 / blocks, dtype), layout, replace(kernel, backward=True), layout)
         if blocks > 1:
@@ -152,7 +152,7 @@ class AttentionOps:
             forward, backward = self._ring(forward, size, output), self._ring(backward, 2 * size, output + size)
         if self.mode == "all-gather" and not model.latent:  # a rank saves only its own keys and values
             size = b.tokens * self.kv_width * BF16 * self.cp
-            backward = (Exchange("cp gather", "all_gather", ("cp",), size), *backward)
+            backward = (Collective("cp gather", "all_gather", ("cp",), size), *backward)
         transposed = b.stack.habits.sequence_first and b.stack.attention in ("flash2", "flash3")
         projected = output / BF16 / self.v_dim * model.v_dim * b.saved  # as the output projection saves it
         copy = projected if transposed or self.absorbed or b.saved < BF16 else 0
@@ -160,16 +160,16 @@ class AttentionOps:
         keeps = output + copy + 4 * queries + scores * b.stack.tuning.score_bytes
         return Op(forward, backward, output, keeps, ("attention",), "costly", scores * BF16, lends)
 
-    def _unfused(self, queries: float, keys: float) -> tuple[Steps, Steps]:
+    def _unfused(self, queries: float, keys: float) -> tuple[Instructions, Instructions]:
         """Batched GEMMs over the whole square of scores, which goes through memory."""
         groups = round(queries / keys) or 1
         score = Gemm("attention", queries / groups, keys, self.model.qk_dim, "bf16", groups)
         value = Gemm("attention", queries / groups, self.model.v_dim, keys, "bf16", groups)
-        softmax = Sweep("softmax", 2 * queries * keys * BF16, "score", launches=2)
+        softmax = MemoryBoundKernel("softmax", 2 * queries * keys * BF16, "score", launches=2)
         return (score, softmax, value), (score, value, replace(softmax, bytes=1.5 * softmax.bytes), value, score)
 
-    def _ring(self, block: Steps, passed: float, merged: float) -> Steps:
+    def _ring(self, block: Instructions, passed: float, merged: float) -> Instructions:
         """Each block of keys travels to the next rank while the last one is in use."""
-        send = Start("cp", Exchange("cp ring", "send", ("cp",), passed))
-        merge = Sweep("cp merge", 3 * merged, launches=2)
+        send = Start("cp", Collective("cp ring", "send", ("cp",), passed))
+        merge = MemoryBoundKernel("cp merge", 3 * merged, launches=2)
         return (send, *block, Wait("cp"), merge) * (self.cp - 1) + block

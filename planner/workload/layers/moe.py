@@ -6,8 +6,8 @@ from dataclasses import replace
 from planner.mesh.job import most_skew
 from planner.mesh.shards import ceil_div
 from planner.spec.scenario import Scenario
-from planner.workload.builder import BF16, ELEMENT_BYTES, Basics
-from planner.workload.ops import Exchange, Gemm, Op, Routing, Steps, Sweep, Sync
+from planner.workload.builder import BF16, ELEMENT_BYTES, OpBuilder
+from planner.workload.ops import Collective, Gemm, Instructions, MemoryBoundKernel, Op, Routing, Sync
 from planner.workload.recompute import token_chunks
 
 MOE = ("moe",)
@@ -49,7 +49,7 @@ def ragged_bytes(scenario: Scenario) -> float:
 class ExpertOps:
     """The busiest rank's share of one MoE block, from the normed input to the combined output."""
 
-    def __init__(self, basics: Basics, scenario: Scenario) -> None:
+    def __init__(self, basics: OpBuilder, scenario: Scenario) -> None:
         self.b, self.model, self.stack = basics, basics.model, basics.stack
         self.ep, self.etp = basics.layout.ep, basics.layout.etp
         self.skew = min(routing_skew(scenario) * hot_and_cold(scenario)[0], most_skew(scenario))
@@ -82,13 +82,13 @@ class ExpertOps:
         model = self.model
         scores = self.b.linear("router", self.tokens, model.hidden, model.experts, modules=MOE, dtype="bf16")
         size = 4 * self.tokens * model.experts
-        choose = Sweep("top-k", 4 * size, "routing", self.stack.tuning.router_launches)
+        choose = MemoryBoundKernel("top-k", 4 * size, "routing", self.stack.tuning.router_launches)
         return [scores, Op((choose, Sync()), (choose,), size, size, MOE)]
 
     def _move(self, name: str, rows_in: float, rows_out: float, keeps: float = 0, routed: bool = True) -> Op:
         """Gather rows into a new order. Its gradient scatters them back."""
         row = self.model.hidden * BF16
-        moved = Sweep(name, (rows_in + rows_out) * row, "routing", launches=3, routed=routed)
+        moved = MemoryBoundKernel(name, (rows_in + rows_out) * row, "routing", launches=3, routed=routed)
         in_flight = self.direct and self.stack.dispatcher == "hybridep"
         sweep = (
             replace(moved, bytes=moved.bytes * self.stack.tuning.in_flight_sort_share, launches=1)
@@ -104,10 +104,10 @@ class ExpertOps:
         wide = self.tokens * self.model.hidden * BF16
         narrow = wide * max(1, ELEMENT_BYTES[self.b.dtype]) / BF16 if self.direct else wide
 
-        def exchange(label: str, size: float) -> Steps:
+        def exchange(label: str, size: float) -> Instructions:
             if self.direct:
-                return (Exchange(label, "dispatch", ("ep",), size, self.routing),)
-            return (Exchange(label, "all_to_all", ("ep",), size * self.model.top_k * self.skew),)
+                return (Collective(label, "dispatch", ("ep",), size, self.routing),)
+            return (Collective(label, "all_to_all", ("ep",), size * self.model.top_k * self.skew),)
 
         sizes = (narrow, wide) if narrow_forward else (wide, narrow)
         output = self._received() * self.model.hidden * BF16
@@ -120,8 +120,8 @@ class ExpertOps:
     def _across_etp(self, gather: bool) -> list[Op]:
         size = self._received() * self.etp * self.model.hidden * BF16
         both = [
-            (Exchange("etp all-gather", "all_gather", ("etp",), size),),
-            (Exchange("etp reduce-scatter", "reduce_scatter", ("etp",), size),),
+            (Collective("etp all-gather", "all_gather", ("etp",), size),),
+            (Collective("etp reduce-scatter", "reduce_scatter", ("etp",), size),),
         ]
         return [Op(both[not gather], both[gather], size, 0, MOE)] if self.etp > 1 else []
 
@@ -151,13 +151,13 @@ class ExpertOps:
             Gemm(name, out, inner, rows, b.dtype, groups, b.grad_bytes, routed=True, weight_grad=True),
         )
 
-        def casts(width: int, dtype: str) -> Steps:
+        def casts(width: int, dtype: str) -> Instructions:
             own = () if self.stack.fused_moe else b.cast(self.rows * width, dtype, routed=True)
             return (*own, *b.cast_weight(groups * inner * out, dtype))
 
         output = self.rows * out * BF16
         # A grouped GEMM has no epilogue for a bias, so adding it and summing its gradient are passes of their own.
-        bias = (Sweep("expert bias", output, "bias", routed=True),) * self.model.expert_bias
+        bias = (MemoryBoundKernel("expert bias", output, "bias", routed=True),) * self.model.expert_bias
         ahead, back = (*casts(inner, forward_dtype), forward, *bias), (*bias, *casts(out, b.dtype), *backward)
         return Op(ahead, back, output, output * keep, MOE)
 

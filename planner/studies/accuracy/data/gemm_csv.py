@@ -24,7 +24,7 @@ MAX_LINES = 100_000
 MAX_TITLE_LINES = 100
 MAX_COLUMNS = 100
 
-Line = tuple[int, list[str]]
+CsvLine = tuple[int, list[str]]
 _TWO_WAYS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 _GROUPED = r"([1-9]\d{{0,2}}([{groups}'’\s])\d{{3}}(?:\2\d{{3}})*|\d*)(?:[{point}](\d*))?([eE][-+]?\d+)?"
 _OTHER = {".": ",", ",": "."}
@@ -75,7 +75,7 @@ def _number(name: str, cell: str, known: str | None, delimiter: str) -> str:
     return (points and _read_as(cell, points[0])) or cell
 
 
-def _lines(path: Path, text: str, delimiter: str) -> Iterator[Line]:
+def _lines(path: Path, text: str, delimiter: str) -> Iterator[CsvLine]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
@@ -103,7 +103,7 @@ def read_gemms(path: Path, text: str) -> list[GemmRow]:
     )
 
 
-def _rows(path: Path, header: list[str], lines: list[Line], delimiter: str) -> list[GemmRow]:
+def _rows(path: Path, header: list[str], lines: list[CsvLine], delimiter: str) -> list[GemmRow]:
     if twice := [name for name, count in Counter(header).items() if name and count > 1]:
         raise ScenarioError(f"{path}: the column {twice[0]} appears twice.")
     column = header.index("time_us")

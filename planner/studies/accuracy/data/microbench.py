@@ -11,10 +11,10 @@ from planner.machine.kernels import US, Kernels
 from planner.spec.loading.catalog import data_path
 from planner.spec.system import System
 from planner.workload.builder import ELEMENT_BYTES
-from planner.workload.ops import Attention, Collective, Routing
+from planner.workload.ops import CollectiveKind, FusedAttention, Routing
 
-Row = dict[str, str]
-COLLECTIVES: dict[str, Collective] = {
+CsvRow = dict[str, str]
+COLLECTIVES: dict[str, CollectiveKind] = {
     "all_gather": "all_gather",
     "reduce_scatter": "reduce_scatter",
     "all_reduce": "all_reduce",
@@ -31,7 +31,7 @@ class Bench:
     def __init__(self, system: System) -> None:
         self.system, self.kernels = system, Kernels(system, sustained=False)
 
-    def transfer_s(self, kind: Collective, size: float, where: Placement, routing: Routing | None = None) -> float:
+    def transfer_s(self, kind: CollectiveKind, size: float, where: Placement, routing: Routing | None = None) -> float:
         return transfer(self.system.curves, self.fabric, kind, size, where, routing).seconds
 
     @cached_property
@@ -49,12 +49,12 @@ class Timing:
 
 
 @cache
-def rows(file: str) -> list[Row]:
+def rows(file: str) -> list[CsvRow]:
     with data_path(f"hardware/microbench/{file}.csv").open(newline="") as lines:
         return list(csv.DictReader(lines))
 
 
-def dtype_of(row: Row) -> str:
+def dtype_of(row: CsvRow) -> str:
     return row["dtype"].replace("_", "-")
 
 
@@ -66,11 +66,11 @@ def gemm(system: str, m: int, n: int, k: int, dtype: str, seconds: float) -> Tim
     return Timing(system, seconds, predict)
 
 
-def gemm_row(row: Row) -> Timing:
+def gemm_row(row: CsvRow) -> Timing:
     return gemm(row["system"], int(row["m"]), int(row["n"]), int(row["k"]), dtype_of(row), float(row["time_us"]) * US)
 
 
-def looped_row(row: Row) -> Timing:
+def looped_row(row: CsvRow) -> Timing:
     """These kernels ran throttled, as in training, so here the benchmark's own constant scales the arithmetic."""
     groups, m, n, k = (int(row[key]) for key in ("groups", "m", "n", "k"))
     m, n, k, out_bytes = {"fwd": (m, n, k, 2), "dgrad": (m, k, n, 2), "wgrad": (n, k, m, 8)}[row["pass"]]
@@ -81,7 +81,7 @@ def looped_row(row: Row) -> Timing:
     return Timing(row["system"], float(row["time_us"]) * US, predict)
 
 
-def moe_row(row: Row) -> Timing:
+def moe_row(row: CsvRow) -> Timing:
     tokens, hidden, ffn, experts, top_k, ep = (
         int(row[key]) for key in ("tokens", "hidden", "ffn", "experts", "topk", "ep")
     )
@@ -97,27 +97,27 @@ def moe_row(row: Row) -> Timing:
     return Timing(row["system"], float(row["time_us"]) * US, predict)
 
 
-def attention_curve(row: Row) -> str:
+def attention_curve(row: CsvRow) -> str:
     return (
         f"{row['dtype']}-{'mla' if row['kind'] == 'mla' else 'gqa'}-{'forward' if row['pass'] == 'fwd' else 'backward'}"
     )
 
 
-def attention_row(row: Row) -> Timing:
+def attention_row(row: CsvRow) -> Timing:
     batch, seq, heads, qk, v = (int(row[key]) for key in ("batch", "seq", "heads", "qk_dim", "v_dim"))
-    a = Attention("attention", batch * seq * heads, seq / 2, qk, v, row["dtype"], row["pass"] == "bwd")
+    a = FusedAttention("attention", batch * seq * heads, seq / 2, qk, v, row["dtype"], row["pass"] == "bwd")
     seconds = float(row["time_us"]) * US
     return Timing(
         row["system"], seconds, lambda bench, _: bench.kernels.attention_s(a.flops, a.keys, a.dtype, qk > v, a.backward)
     )
 
 
-def collective(system: str, kind: Collective, size: float, gpus: int, in_domain: int, seconds: float) -> Timing:
+def collective(system: str, kind: CollectiveKind, size: float, gpus: int, in_domain: int, seconds: float) -> Timing:
     where = Placement(gpus, in_domain, gpus)
     return Timing(system, seconds, lambda bench, _: bench.transfer_s(kind, size, where))
 
 
-def collective_row(row: Row) -> Timing:
+def collective_row(row: CsvRow) -> Timing:
     gpus, rack = int(row["gpus"]), 64
     in_domain = (
         gpus if row["fabric"] == "nvlink" else rack if row["system"].startswith("gb") else gpus // int(row["nodes"])
@@ -127,7 +127,7 @@ def collective_row(row: Row) -> Timing:
     )
 
 
-def deepep_row(row: Row) -> Timing:
+def deepep_row(row: CsvRow) -> Timing:
     """FP8 dispatch and BF16 combine. A logical rate counts each token once for each place that it goes."""
     ep, routing = int(row["ep"]), Routing(DEEPEP_EXPERTS, int(row["topk"]))
     size = (

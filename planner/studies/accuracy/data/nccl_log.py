@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from planner.files.errors import ScenarioError
 from planner.studies.accuracy.data.microbench import COLLECTIVES
-from planner.workload.ops import Collective
+from planner.workload.ops import CollectiveKind
 
 MAX_LINES = 200_000
 LONGEST_LINE = 1000  # any that is longer is other output
@@ -27,7 +27,7 @@ _ROW_START = re.compile(r"(?:^|\s)\d+\s+\d+\s+(?:u?int\d+|half|float|double|bflo
 
 
 class Measurement(NamedTuple):
-    collective: Collective
+    collective: CollectiveKind
     bytes: float
     seconds: float
     gpus: int

@@ -9,7 +9,7 @@ from planner.files.errors import ScenarioError, refuse
 from planner.files.read import Tree, parse_json, plain, read_table, read_text
 from planner.mesh.job import legal_job
 from planner.spec.loading import profiles
-from planner.spec.loading.catalog import Kind, data_path
+from planner.spec.loading.catalog import CatalogKind, data_path
 from planner.spec.loading.scenario import read_scenario
 from planner.spec.scenario import Scenario
 from planner.spec.values import NAME, Flag, Table, real, validate
@@ -33,7 +33,7 @@ class Measured(Table):
         return self.model_dump(include={"allocated_gib", "reserved_gib"}, exclude_none=True)
 
 
-class Line(Table):
+class RunLine(Table):
     id: str = ""
     family: str = ""
     sweep: str | None = None
@@ -47,7 +47,7 @@ class Line(Table):
 
 
 @dataclass(frozen=True)
-class Run:
+class MeasuredRun:
     """Runs of one `family` are near copies. Those of one `sweep` are the same job in different layouts."""
 
     id: str
@@ -67,13 +67,13 @@ def fold_of(family: str) -> int:
     return int(hashlib.sha256(family.encode()).hexdigest(), 16) % FOLDS
 
 
-def read_runs(path: Path | None = None, fit: Tree | None = None, profile: Path | None = None) -> list[Run]:
+def read_runs(path: Path | None = None, fit: Tree | None = None, profile: Path | None = None) -> list[MeasuredRun]:
     """The runs in a file, or those that ship.
 
     `fit` replaces the shipped fitted constants. A `profile` replaces the system and the stack that it starts from.
     """
     path = path or data_path(SHIPPED_RUNS)
-    runs: dict[str, Run] = {}
+    runs: dict[str, MeasuredRun] = {}
     swaps = _swaps(profile) if profile else {}
     lines = read_text(path).split("\n")
     if len(lines) - lines.count("") > MAX_RUNS:
@@ -102,7 +102,7 @@ def read_runs(path: Path | None = None, fit: Tree | None = None, profile: Path |
 def _swaps(path: Path) -> dict[tuple[str, str], str]:
     """For a key and the shipped name that a profile starts from, the profile to use there."""
     table, where = read_table(path), str(path.absolute())
-    kinds: dict[Kind, str] = {"system": "cluster.system", "stack": "stack.name"}
+    kinds: dict[CatalogKind, str] = {"system": "cluster.system", "stack": "stack.name"}
     swaps = {
         (key, profiles.profile(kind, where, key, {}).get("like", "")): where
         for kind, key in kinds.items()
@@ -113,10 +113,10 @@ def _swaps(path: Path) -> dict[tuple[str, str], str]:
     return swaps
 
 
-def _run(table: object, place: str, folder: Path, fit: Tree | None, swaps: dict[tuple[str, str], str]) -> Run:
+def _run(table: object, place: str, folder: Path, fit: Tree | None, swaps: dict[tuple[str, str], str]) -> MeasuredRun:
     if not isinstance(table, dict):
         raise ScenarioError("each line must be one JSON object.")
-    line = validate(Line, table, "run")
+    line = validate(RunLine, table, "run")
     scenario = read_scenario(line.scenario, fit=fit, folder=folder)
     likes = (("cluster.system", scenario.system.like), ("stack.name", scenario.stack.like))
     if overrides := {key: swaps[key, name] for key, name in likes if (key, name) in swaps}:
@@ -129,4 +129,4 @@ def _run(table: object, place: str, folder: Path, fit: Tree | None, swaps: dict[
         raise refuse("run.score", line.score, f"run.measured has no {missing[0]}")
     score = tuple(name for name, value in present.items() if value) if line.score is None else line.score
     family = line.family or f"{scenario.model.name}/{scenario.system.like}/{scenario.stack.like}"
-    return Run(line.id or place, family, line.sweep, score, scenario, measured, line.source)
+    return MeasuredRun(line.id or place, family, line.sweep, score, scenario, measured, line.source)

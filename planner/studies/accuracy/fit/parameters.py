@@ -9,7 +9,7 @@ from planner.files.read import Tree, flattened, merged, nested
 from planner.spec.loading import catalog, profiles
 from planner.spec.scenario import Scenario
 
-Target = Literal["time", "memory"]
+FitTarget = Literal["time", "memory"]
 REGISTER = "scenarios/measured/free-constants.toml"
 
 
@@ -38,7 +38,7 @@ Values = Mapping[Constant, float]
 
 
 @cache
-def register(target: Target) -> list[Constant]:
+def register(target: FitTarget) -> list[Constant]:
     lines = profiles.shipped_table(REGISTER)[target].items()
     return [Constant(*address.split(".", 2), *bounds) for address, bounds in lines]
 

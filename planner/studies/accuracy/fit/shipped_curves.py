@@ -17,7 +17,7 @@ from planner.spec.loading.scenario import read_scenario
 from planner.spec.system import System
 from planner.spec.values import validate
 from planner.studies.accuracy.data import microbench
-from planner.studies.accuracy.data.microbench import Bench, Row, Timing, rows
+from planner.studies.accuracy.data.microbench import Bench, CsvRow, Timing, rows
 from planner.studies.accuracy.fit.curves import GEMM_KEYS, Fitted, fit, rounded
 from planner.workload.muon import ns_flops
 
@@ -28,7 +28,7 @@ SERVING_ONLY = {("h100", "fp8-block"), ("h200", "fp8-block"), ("a100-80gb", "bf1
 ATTENTION_LIKE = {"h100": "h200", "b200": "gb200", "b300": "gb300"}  # the same chip, with cuDNN measurements
 
 
-def grouped(some: Iterable[Row], key: Callable[[Row], Any]) -> dict[Any, list[Row]]:
+def grouped(some: Iterable[CsvRow], key: Callable[[CsvRow], Any]) -> dict[Any, list[CsvRow]]:
     groups = defaultdict(list)
     for row in some:
         groups[key(row)].append(row)

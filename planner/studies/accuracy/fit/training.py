@@ -20,12 +20,12 @@ from planner.sim.memory import peak_memory
 from planner.sim.step import Simulation
 from planner.sim.summary import step_time_s
 from planner.spec.scenario import Scenario
-from planner.studies.accuracy.data.training_runs import Run
+from planner.studies.accuracy.data.training_runs import MeasuredRun
 from planner.studies.accuracy.fit.curves import rounded
-from planner.studies.accuracy.fit.parameters import Constant, Target, register, with_values
+from planner.studies.accuracy.fit.parameters import Constant, FitTarget, register, with_values
 from planner.studies.common.workers import each
 
-ROUNDS: dict[Target, tuple[float, ...]] = {"time": (1.0, 0.7, 0.3, 0.1), "memory": (2.0, 0.3)}  # longest log steps
+ROUNDS: dict[FitTarget, tuple[float, ...]] = {"time": (1.0, 0.7, 0.3, 0.1), "memory": (2.0, 0.3)}  # longest log steps
 NUDGE = 0.1  # of a log constant, to find a slope
 SMOOTH = 0.02  # errors under this count by their square, and larger ones by their size
 EDGE = 0.03  # how sharply a run near capacity turns from fitting to not
@@ -46,12 +46,12 @@ def _slope(before: float, after: float) -> float:
     return change / math.expm1(NUDGE) if change > 0 else change / -math.expm1(-NUDGE)
 
 
-def _nudged(scenario: Scenario, target: Target) -> dict[Constant, Scenario]:
+def _nudged(scenario: Scenario, target: FitTarget) -> dict[Constant, Scenario]:
     free = (constant for constant in register(target) if constant.applies(scenario))
     return {c: with_values(scenario, {c: c.value(scenario) * math.exp(NUDGE)}) for c in free}
 
 
-def _probe_time(run: Run) -> Probe:
+def _probe_time(run: MeasuredRun) -> Probe:
     """Slopes come from the slowest stage's steady state, with the same ops priced again."""
     simulation = Simulation(job := legal_job(run.scenario))
     stage = max(range(run.scenario.layout.pp), key=simulation.pipeline.pace_s)
@@ -66,7 +66,7 @@ def _probe_time(run: Run) -> Probe:
     return Probe({"time": math.log(step_time_s(simulation) / (run.measured.step_time_s or 1))}, {"time": slopes})
 
 
-def _probe_memory(run: Run) -> Probe:
+def _probe_memory(run: MeasuredRun) -> Probe:
     simulation, stack = Simulation(legal_job(run.scenario)), run.scenario.stack
     loss = "tuning.fused_loss_bytes" if stack.loss == "fused" else "tuning.full_loss_bytes"
     on_the_ledger = (loss, "tuning.score_bytes") if stack.attention == "unfused" else (loss,)
@@ -92,15 +92,15 @@ class Fitter:
 
     def __init__(self, noise: float, progress: Callable[[str], None] = lambda _: None, doubt: float = math.inf) -> None:
         self.noise, self.progress, self.doubt = noise, progress, doubt
-        self._first_probes: dict[tuple[Target, str], Probe] = {}
+        self._first_probes: dict[tuple[FitTarget, str], Probe] = {}
 
-    def fit(self, runs: Sequence[Run]) -> dict[Constant, float]:
+    def fit(self, runs: Sequence[MeasuredRun]) -> dict[Constant, float]:
         """New values for the constants that the runs lean on, starting from those in the runs' own scenarios."""
         timed = [run for run in runs if "time" in run.score]
         sized = [run for run in runs if "memory" in run.score or "fit" in run.score]
         return self._fit(timed, "time") | self._fit(sized, "memory")
 
-    def _probes(self, runs: Sequence[Run], target: Target, values: dict[Constant, float]) -> list[Probe]:
+    def _probes(self, runs: Sequence[MeasuredRun], target: FitTarget, values: dict[Constant, float]) -> list[Probe]:
         probe = _probe_time if target == "time" else _probe_memory
         if values:
             return list(each(probe, [replace(run, scenario=with_values(run.scenario, values)) for run in runs]))
@@ -108,7 +108,7 @@ class Fitter:
         self._first_probes.update(zip(((target, run.id) for run in new), each(probe, new), strict=True))
         return [self._first_probes[target, run.id] for run in runs]
 
-    def _fit(self, runs: Sequence[Run], target: Target) -> dict[Constant, float]:
+    def _fit(self, runs: Sequence[MeasuredRun], target: FitTarget) -> dict[Constant, float]:
         start = {c: c.value(run.scenario) for run in runs for c in register(target) if c.applies(run.scenario)}
         start = {constant: value for constant, value in start.items() if value > 0}
         values: dict[Constant, float] = {}
@@ -121,7 +121,7 @@ class Fitter:
 
     def _round(
         self,
-        runs: Sequence[Run],
+        runs: Sequence[MeasuredRun],
         probes: list[Probe],
         start: dict[Constant, float],
         now: dict[Constant, float],

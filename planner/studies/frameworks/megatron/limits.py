@@ -6,7 +6,7 @@ from planner.files.read import Tree
 from planner.mesh.job import Job
 from planner.spec.model import Model
 from planner.studies.frameworks import unsupported as shared
-from planner.studies.frameworks.unsupported import Gaps, gap, only, with_degrees
+from planner.studies.frameworks.unsupported import UnsupportedParts, gap, only, with_degrees
 
 TWO_CHUNKS = {"layout.schedule": "interleaved", "layout.vpp": 2, "layout.stage_layers": "auto"}
 ZERO1: Tree = {"layout.sharding": "zero1", "layout.dense_shard": "auto", "layout.expert_shard": "auto"}
@@ -40,7 +40,7 @@ def recomputes_fully(job: Job) -> bool:
     return job.scenario.training.recompute == "full" and job.scenario.training.recompute_layers != 0
 
 
-def gaps(job: Job) -> Gaps:
+def gaps(job: Job) -> UnsupportedParts:
     yield from _model(job)
     yield from shared.adjacent_ep(job)
     yield from _degrees(job)
@@ -51,7 +51,7 @@ def gaps(job: Job) -> Gaps:
     yield from _switches(job)
 
 
-def _model(job: Job) -> Gaps:
+def _model(job: Job) -> UnsupportedParts:
     model = job.scenario.model
     lacking = {
         "norms_per_layer": model.norms_per_layer > 2,
@@ -66,7 +66,7 @@ def _model(job: Job) -> Gaps:
         yield gap(job, f"model.{key}", "no argument builds this, so the model below lacks it")
 
 
-def _degrees(job: Job) -> Gaps:
+def _degrees(job: Job) -> UnsupportedParts:
     model, layout = job.scenario.model, job.scenario.layout
     if model.key_heads % layout.tp and layout.tp % model.key_heads:
         narrower = with_degrees(job, tp=math.gcd(layout.tp, model.key_heads))
@@ -81,7 +81,7 @@ def _degrees(job: Job) -> Gaps:
         yield gap(job, "layout.cp_mode", "cp must divide a rank's KV heads", "all-gather", "ring")
 
 
-def _sharding(job: Job) -> Gaps:
+def _sharding(job: Job) -> UnsupportedParts:
     layout, muon = job.scenario.layout, job.scenario.optimizer.name == "muon"
     if layout.sharding == "zero1" and muon and job.mesh.size("dense_replicas") > 1:
         yield gap(job, "layout.dense_shard", "its Muon deals matrices to all data-parallel ranks", ZERO1)
@@ -102,7 +102,7 @@ def _sharding(job: Job) -> Gaps:
             yield gap(job, "training.precision", f"{rule} has no 8-bit or 4-bit recipe but MXFP8", *ways, other)
 
 
-def _muon(job: Job) -> Gaps:
+def _muon(job: Job) -> UnsupportedParts:
     sharding = job.scenario.layout.sharding
     if sharding == "ddp":
         yield from only(job, "optimizer.distribution", "under DDP every rank does all of Muon", "redundant")
@@ -118,7 +118,7 @@ def _muon(job: Job) -> Gaps:
     yield from only(job, "optimizer.share_across_replicas", "each replica repeats the work", False)
 
 
-def _dtypes(job: Job) -> Gaps:
+def _dtypes(job: Job) -> UnsupportedParts:
     scenario = job.scenario
     sharding, precision = scenario.layout.sharding, scenario.training.precision
     half = "fp16" if precision == "fp16" else "bf16"
@@ -137,7 +137,7 @@ def _dtypes(job: Job) -> Gaps:
         yield from only(job, "stack.gather_dtype", "it gathers weights in the dtype that it computes in", *dtypes)
 
 
-def _pipeline(job: Job) -> Gaps:
+def _pipeline(job: Job) -> UnsupportedParts:
     layout = job.scenario.layout
     if layout.schedule not in ("1f1b", "interleaved"):
         ways = ["interleaved"] if layout.vpp > 1 else ["1f1b", TWO_CHUNKS]
@@ -151,7 +151,7 @@ def _pipeline(job: Job) -> Gaps:
         yield gap(job, "stack.ep_overlap", "with PP it needs layout.vpp above 1", False, TWO_CHUNKS)
 
 
-def _switches(job: Job) -> Gaps:
+def _switches(job: Job) -> UnsupportedParts:
     model, layout, training, stack = job.scenario.model, job.scenario.layout, job.scenario.training, job.scenario.stack
     free_of_syncs = layout.ep > 1 and stack.dispatcher == "hybridep" and stack.fused_moe
     overlaps = stack.ep_overlap and layout.ep > 1

@@ -7,7 +7,7 @@ from itertools import groupby
 from planner.mesh.job import Job
 from planner.spec.model import Model
 from planner.studies.frameworks.megatron.limits import all_biased, needs_fsdp_v2, recomputed, recomputes_fully
-from planner.studies.frameworks.script import Target, common_notes, named, stages, torchrun
+from planner.studies.frameworks.script import ExportTarget, common_notes, named, stages, torchrun
 from planner.studies.frameworks.unsupported import two_replica_counts
 
 Flags = dict[str, object]
@@ -259,4 +259,4 @@ def _notes(job: Job) -> Iterator[str]:
         yield f"{named(job, 'training.recompute_layers')}: Megatron counts them in each chunk, not in each stage."
 
 
-TARGET = Target("Megatron-Core", "0.21.0", "launch_megatron.sh", _text, _notes)
+TARGET = ExportTarget("Megatron-Core", "0.21.0", "launch_megatron.sh", _text, _notes)

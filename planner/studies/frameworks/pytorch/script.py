@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from planner.mesh.job import Job
-from planner.studies.frameworks.script import Target, common_notes, how_to_launch, named, stages
+from planner.studies.frameworks.script import ExportTarget, common_notes, how_to_launch, named, stages
 from planner.studies.frameworks.unsupported import torch_schedule
 
 FILENAME = "launch_pytorch.py"
@@ -193,4 +193,4 @@ def _notes(job: Job) -> Iterator[str]:
     yield from common_notes(job, "deal tokens to the experts in turn")
 
 
-TARGET = Target("PyTorch", "2.13", FILENAME, _text, _notes)
+TARGET = ExportTarget("PyTorch", "2.13", FILENAME, _text, _notes)

@@ -10,7 +10,7 @@ from planner.mesh.mesh import DENSE, EXPERT
 from planner.spec.loading.profiles import load_model
 from planner.spec.model import Model, divisors
 from planner.studies.frameworks import unsupported as shared
-from planner.studies.frameworks.unsupported import Gaps, gap, only, with_degrees
+from planner.studies.frameworks.unsupported import UnsupportedParts, gap, only, with_degrees
 from planner.workload.blocks import most_layers
 from planner.workload.params import pads_expert_rows
 
@@ -60,7 +60,7 @@ def flavor(model: Model) -> Flavor | None:
     return _flavors().get(_shape(model))
 
 
-def gaps(job: Job) -> Gaps:
+def gaps(job: Job) -> UnsupportedParts:
     found = flavor(job.scenario.model)
     package = found.package if found else ""
     if not found:
@@ -76,7 +76,7 @@ def gaps(job: Job) -> Gaps:
     yield from _switches(job)
 
 
-def _degrees(job: Job) -> Gaps:
+def _degrees(job: Job) -> UnsupportedParts:
     model, layout = job.scenario.model, job.scenario.layout
     etp = layout.tp if layout.ep == 1 else 1
     if model.key_heads % layout.tp:
@@ -98,7 +98,7 @@ def _degrees(job: Job) -> Gaps:
         yield from only(job, "layout.cp_mode", "its CP always gathers keys and values", "all-gather")
 
 
-def _optimizer(job: Job, package: str) -> Gaps:
+def _optimizer(job: Job, package: str) -> UnsupportedParts:
     layout, optimizer = job.scenario.layout, job.scenario.optimizer
     if optimizer.master_dtype == "bf16":
         yield from only(job, "optimizer.state_dtype", "with BF16 weights its moments are BF16 too", "bf16")
@@ -120,7 +120,7 @@ def _optimizer(job: Job, package: str) -> Gaps:
         yield from only(job, "optimizer.state_dtype", "Muon's momentum has the weights' dtype", "fp32")
 
 
-def _mtp(job: Job, package: str) -> Gaps:
+def _mtp(job: Job, package: str) -> UnsupportedParts:
     layout = job.scenario.layout
     if not job.scenario.training.mtp_layers:
         return
@@ -132,7 +132,7 @@ def _mtp(job: Job, package: str) -> Gaps:
         yield from only(job, "stack.loss", "its MTP loss is not chunked", "fused", "full")
 
 
-def _shards(job: Job) -> Gaps:
+def _shards(job: Job) -> UnsupportedParts:
     model, layout, mesh = job.scenario.model, job.scenario.layout, job.mesh
     if shared.two_replica_counts(job):
         yield shared.replicas_gap(job, "it has one replica count for both", multiple_of_cp=True)
@@ -162,7 +162,7 @@ def _narrowed(job: Job, most: int) -> list[Tree]:
     return [{"layout.dense_shard": dense // count, "layout.expert_shard": experts // count} for count in counts[:1]]
 
 
-def _training(job: Job) -> Gaps:
+def _training(job: Job) -> UnsupportedParts:
     model, training = job.scenario.model, job.scenario.training
     if isinstance(training.recompute, tuple):
         yield gap(job, "training.recompute", "it has no list of modules", "per-op", "full")
@@ -177,7 +177,7 @@ def _training(job: Job) -> Gaps:
         yield from only(job, "training.expert_forward_precision", "it has no NVFP4 experts", None)
 
 
-def _switches(job: Job) -> Gaps:
+def _switches(job: Job) -> UnsupportedParts:
     model, layout, stack = job.scenario.model, job.scenario.layout, job.scenario.stack
     kernels = job.scenario.system.curves.attention_kernels
     # Its variable-length attention takes the newest FlashAttention that the GPU has: on Blackwell, not one of ours.

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 
 from planner.mesh.job import Job
-from planner.studies.frameworks.script import Target, common_notes, how_to_launch, named, stages
+from planner.studies.frameworks.script import ExportTarget, common_notes, how_to_launch, named, stages
 from planner.studies.frameworks.torchtitan.limits import KIMI, Flavor, flavor
 from planner.studies.frameworks.unsupported import torch_schedule
 
@@ -219,4 +219,4 @@ def _notes(job: Job) -> Iterator[str]:
         yield "Its CP gathers whole keys and values, where the estimate gathers MLA's smaller latents."
 
 
-TARGET = Target("torchtitan", "0.3.0", FILENAME, _text, _notes)
+TARGET = ExportTarget("torchtitan", "0.3.0", FILENAME, _text, _notes)

@@ -104,7 +104,7 @@ def _within_s(starts: ArrayLike, seconds: float, window: tuple[float, float]) ->
     return float((np.clip(np.add(starts, seconds), *window) - np.clip(starts, *window)).sum())
 
 
-class Run:
+class LoopSimulation:
     def __init__(self, loop: Loop, seed: int) -> None:
         self.loop, self.env, self.rng = loop, simpy.Environment(), np.random.default_rng(seed)
         least, enough = (episodes * loop.environments // loop.batch for episodes in IN_A_BATCH)
@@ -181,4 +181,4 @@ class Run:
 
 def pace(loop: Loop, seed: int) -> Pace:
     """The loop's steady state."""
-    return Run(loop, seed).pace()
+    return LoopSimulation(loop, seed).pace()

@@ -11,22 +11,22 @@ from planner.mesh.job import Job, legal_job
 from planner.mesh.mesh import weight_axes
 from planner.spec.scenario import Cluster
 from planner.studies.search.bounds import resource_loads as c
-from planner.studies.search.bounds.pipeline import Stages
+from planner.studies.search.bounds.pipeline import PipelineBounds
 from planner.studies.search.bounds.resource_loads import Array, OpLoads, sharding_loads, update_loads
-from planner.studies.search.space import Branch, Pipe, Shape, Space, Widths
+from planner.studies.search.space import Branch, PipelineChoice, Shape, Space, Widths
 from planner.workload.blocks import chunk_kinds
 from planner.workload.recompute import pairs_microbatches
 
 LARGE_BATCH = 2**12
 
 
-class Tables:
+class LoadCache:
     def __init__(self, space: Space) -> None:
         self.scenario, self.domain = space.scenario, space.scenario.system.gpus_per_domain
         piped = chunk_kinds(self.scenario, [self.scenario.model.layers, 0])  # a pipeline has every kind of block
         self.kinds = list(dict.fromkeys(kind for chunk in piped for kind in chunk))
-        self.stages = cache(lambda pp, pipe: Stages(self.scenario, self.kinds, pp, pipe))
-        self.whole: Stages = self.stages(1, Pipe("1f1b", 1))
+        self.stages = cache(lambda pp, pipe: PipelineBounds(self.scenario, self.kinds, pp, pipe))
+        self.whole: PipelineBounds = self.stages(1, PipelineChoice("1f1b", 1))
         self._loads, self._pairs = OpLoads(self.kinds, space.policies), cache(self._pairs_microbatches)
         self._made: dict[Hashable, Array] = {}
         self._latest: tuple[object, Array] = None, np.empty(0)
@@ -35,10 +35,10 @@ class Tables:
         layout = self.scenario.layout.model_copy(update={"ep": ep, "schedule": schedule})
         return pairs_microbatches(replace(self.scenario, layout=layout))
 
-    def paired(self, b: Branch, pipe: Pipe) -> bool:
+    def paired(self, b: Branch, pipe: PipelineChoice) -> bool:
         return self._pairs(b.ep, pipe.schedule)
 
-    def ops(self, space: Space, b: Branch, shape: Shape, pipe: Pipe) -> Array:
+    def ops(self, space: Space, b: Branch, shape: Shape, pipe: PipelineChoice) -> Array:
         """By kind, column and policy. Groups that cut across NVLink domains lie differently at each GPU count."""
         spans = b.tp, b.tp * shape.cp, b.etp, b.etp * b.ep, b.tp * shape.cp * b.ep if b.shared else 1
         even = all(math.lcm(span, self.domain) == max(span, self.domain) for span in spans)

@@ -11,11 +11,11 @@ from planner.sim.memory import GIB
 from planner.spec.scenario import Scenario
 from planner.studies.search.bounds import resource_loads as c
 from planner.studies.search.bounds.resource_loads import Array
-from planner.studies.search.space import Pipe
-from planner.workload.blocks import Kind, chunk_kinds
+from planner.studies.search.space import PipelineChoice
+from planner.workload.blocks import BlockKind, chunk_kinds
 
 
-class Grid(NamedTuple):
+class LayoutGrid(NamedTuple):
     """Loads by kind of block and column: of the ops for each row of the grid, and of sharding for each column."""
 
     ops: Array
@@ -35,10 +35,10 @@ def _least_s(ops: Array, sharding: Array) -> Array:
     return least
 
 
-class Stages:
+class PipelineBounds:
     """One way to cut the model into a pipeline. Only the stages that are likeliest to bind are looked at."""
 
-    def __init__(self, scenario: Scenario, kinds: list[Kind], pp: int, pipe: Pipe) -> None:
+    def __init__(self, scenario: Scenario, kinds: list[BlockKind], pp: int, pipe: PipelineChoice) -> None:
         self.scenario, self.pp, (self.schedule, self.vpp) = scenario, pp, pipe
         layers = balanced(scenario.model, pp * pipe.vpp, scenario.training.mtp_layers)
         self.blocks = [[kinds.index(kind) for kind in chunk] for chunk in chunk_kinds(scenario, layers, self.schedule)]
@@ -77,7 +77,7 @@ class Stages:
         counts: Array = np.array(passes) @ self.counts[self.chunks[stage]]
         return counts
 
-    def memory_gib(self, grid: Grid) -> Array:
+    def memory_gib(self, grid: LayoutGrid) -> Array:
         """Each of the allocator's pools reaches its own peak, and slack is on what is in use at one moment."""
         ops, sharding, m = grid.ops, grid.sharding, grid.microbatches
         tuning, peaks = self.scenario.stack.tuning, []
@@ -104,7 +104,7 @@ class Stages:
             )
         return np.max(peaks, axis=0) / GIB + tuning.workspace_gib + self.scenario.system.context_gib  # type: ignore[no-any-return]
 
-    def passes_s(self, grid: Grid) -> Array:
+    def passes_s(self, grid: LayoutGrid) -> Array:
         """The first microbatch reaches a stage, the stage does all its passes, and the last goes back to the start."""
         ops, sharding = _summed(self.counts[0], grid.ops), _summed(self.counts[0], grid.sharding)
         if self.split:
@@ -115,7 +115,7 @@ class Stages:
         chains = np.max([self._through(stage, grid) for stage in self.slowest], axis=0)
         return chains + drain  # type: ignore[no-any-return]
 
-    def _through(self, stage: int, grid: Grid) -> Array:
+    def _through(self, stage: int, grid: LayoutGrid) -> Array:
         each = self._held(stage) / (2 if self.dual else 1)
         ops, sharding = _summed(each, grid.ops), _summed(each, grid.sharding)
 

@@ -18,13 +18,20 @@ from numpy.typing import NDArray
 
 from planner.engine.rank import Process, Rank, Task
 from planner.mesh.job import Job
-from planner.sim.data_parallel import Traffic, Turn
-from planner.sim.optimizer import Update
-from planner.sim.pass_runner import Passes
-from planner.sim.pricing import Costs, Price
-from planner.workload.blocks import Block, Blocks, Kind, Part, bare_block
-from planner.workload.ops import Exchange, Gemm, Hold, Kernel, Op, Start, Steps, Sync, Wait
-from planner.workload.recompute import Fate, Policy, fates_of, pairs_microbatches, passes_of, token_chunks
+from planner.sim.data_parallel import DataParallelCosts, Turn
+from planner.sim.optimizer import OptimizerUpdate
+from planner.sim.pass_runner import PassRunner
+from planner.sim.pricing import Costs, KernelCost
+from planner.workload.blocks import Block, BlockKind, Blocks, Part, bare_block
+from planner.workload.ops import Alloc, Collective, Gemm, Instructions, Kernel, Op, Start, Sync, Wait
+from planner.workload.recompute import (
+    RecomputeDecision,
+    RecomputePolicy,
+    fates_of,
+    pairs_microbatches,
+    passes_of,
+    token_chunks,
+)
 
 Array = NDArray[np.float64]
 
@@ -58,12 +65,12 @@ def _add_transfer(loads: list[float], task: Task) -> None:
             loads[RESOURCES.index(link)] += share * task.seconds
 
 
-def _walk(costs: Costs, steps: Steps, paired: bool) -> tuple[list[float], float]:
+def _walk(costs: Costs, steps: Instructions, paired: bool) -> tuple[list[float], float]:
     """A pass's loads, and its weight gradients' seconds. `paired` EP exchanges may hide behind another pass."""
     loads, now, late = [0.0] * _R, 0.0, 0.0
     ends: dict[str, deque[float]] = defaultdict(deque)
     for step in steps:
-        if isinstance(step, Hold | Sync):
+        if isinstance(step, Alloc | Sync):
             continue
         if isinstance(step, Wait):
             now = max(now, ends[step.stream].popleft()) if ends[step.stream] else now
@@ -71,7 +78,7 @@ def _walk(costs: Costs, steps: Steps, paired: bool) -> tuple[list[float], float]
             if task := costs.exchange(step.exchange):
                 _add_transfer(loads, task)
                 ends[step.stream].append(max([now, *ends[step.stream]]) + task.seconds)
-        elif isinstance(step, Exchange):
+        elif isinstance(step, Collective):
             if task := costs.exchange(step):
                 _add_transfer(loads, task)
                 now += 0 if paired and step.axes == ("ep",) else task.seconds + costs.skew_s(step)
@@ -85,11 +92,11 @@ def _walk(costs: Costs, steps: Steps, paired: bool) -> tuple[list[float], float]
     return loads, late
 
 
-def _held(steps: Steps) -> tuple[float, float]:
+def _held(steps: Instructions) -> tuple[float, float]:
     """The bytes that the steps leave allocated, and their peak."""
     now = peak = 0.0
     for step in steps:
-        if type(step) is Hold:
+        if type(step) is Alloc:
             now += step.bytes
             peak = max(peak, now)
     return now, peak
@@ -98,9 +105,9 @@ def _held(steps: Steps) -> tuple[float, float]:
 class OpLoads:
     """The loads of blocks' ops. Each part of a block is worked out once for the layouts that give it the same ops."""
 
-    def __init__(self, kinds: list[Kind], policies: list[Policy]) -> None:
+    def __init__(self, kinds: list[BlockKind], policies: list[RecomputePolicy]) -> None:
         self.kinds, self.policies = kinds, policies
-        self.prices: dict[Kernel, Price] = {}
+        self.prices: dict[Kernel, KernelCost] = {}
         self._parts: dict[Hashable, Array] = {}
         self._ops: dict[Part, list[Op]] = {}
 
@@ -120,14 +127,14 @@ class OpLoads:
                 row += self._parts[key]
         return loads
 
-    def _part(self, costs: Costs, blocks: Blocks, kind: Kind, index: int) -> Array:
+    def _part(self, costs: Costs, blocks: Blocks, kind: BlockKind, index: int) -> Array:
         """The other parts decide what is recomputed by their order alone, so those of any layout will do."""
         scenario = costs.job.scenario
         ops = self._ops[kind.parts[index]] = blocks.ops(kind.parts[index])
         parts = [self._ops.get(part) or blocks.ops(part) for part in kind.parts]
         every, start = [op for part in parts for op in part], sum(map(len, parts[:index]))
         paired, before = pairs_microbatches(scenario), blocks.input_bytes(kind) if index == 0 else blocks.b.residual
-        rows: dict[tuple[Fate, ...], Array] = {}
+        rows: dict[tuple[RecomputeDecision, ...], Array] = {}
         columns, plain = [], np.zeros(COLUMNS)
         for policy in self.policies:
             fates = tuple(fates_of(every, kind.policy(policy), scenario.stack)[start : start + len(ops)])
@@ -169,7 +176,7 @@ class _Meter(Rank):
         yield from ()
 
 
-def _hooks(passes: Passes, block: Block, direction: str, turn: Turn) -> _Meter:
+def _hooks(passes: PassRunner, block: Block, direction: str, turn: Turn) -> _Meter:
     meter = _Meter(passes.costs)
     dp = passes.sharding(meter)
     dp.prefetch(direction, block, turn)
@@ -180,9 +187,9 @@ def _hooks(passes: Passes, block: Block, direction: str, turn: Turn) -> _Meter:
     return meter
 
 
-def sharding_loads(job: Job, kinds: list[Kind], routed: bool) -> Array:
+def sharding_loads(job: Job, kinds: list[BlockKind], routed: bool) -> Array:
     """What sharding one mesh's weights adds to the passes, by kind and column."""
-    passes = Passes(Costs(job), skip=False)
+    passes = PassRunner(Costs(job), skip=False)
     loads = np.zeros((len(kinds), COLUMNS))
     for row, kind in zip(loads, kinds, strict=True):
         if not (block := bare_block(kind, job, (routed,))).units:
@@ -196,11 +203,11 @@ def sharding_loads(job: Job, kinds: list[Kind], routed: bool) -> Array:
     return loads
 
 
-def update_loads(job: Job, kinds: list[Kind], routed: bool) -> Array:
+def update_loads(job: Job, kinds: list[BlockKind], routed: bool) -> Array:
     """One mesh's stored state and its optimizer step, by kind and column."""
-    traffic, loads = Traffic(Costs(job)), np.zeros((len(kinds), COLUMNS))
+    traffic, loads = DataParallelCosts(Costs(job)), np.zeros((len(kinds), COLUMNS))
     for row, kind in zip(loads, kinds, strict=True):
-        update = Update(traffic, [block := bare_block(kind, job, (routed,))])
+        update = OptimizerUpdate(traffic, [block := bare_block(kind, job, (routed,))])
         state = dict(update.state([block]))
         row[OWNED], row[HELD] = state.pop("optimizer"), sum(state.values())
         row[UPDATE_COMPUTE], row[UPDATE_LINKS] = update.least_s()
