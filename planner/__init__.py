@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from planner.files.errors import ScenarioError
     from planner.sim.result import Result
-    from planner.sim.summary import simulate
+    from planner.sim.simulate import simulate
     from planner.spec.loading.scenario import Source
     from planner.spec.scenario import Scenario
     from planner.studies.programme.plan import plan
@@ -49,7 +49,7 @@ _LAZY = {
     "ScenarioError": "files.errors",
     "advise": "studies.step.advice",
     "plan": "studies.programme.plan",
-    "simulate": "sim.summary",
+    "simulate": "sim.simulate",
     "compare": "studies.sweeps.compare",
     "inference": "studies.serving.inference",
     "search": "studies.search.search",

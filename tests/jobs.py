@@ -3,7 +3,7 @@
 from hypothesis import strategies as st
 
 import planner
-from planner.files.read import flattened
+from planner.files.tree import flattened
 
 DENSE = {"layers": 8, "hidden": 2048, "heads": 16, "kv_heads": 8, "ffn": 8192, "vocab": 32768}
 MOE = DENSE | {"experts": 32, "top_k": 4, "expert_ffn": 1024, "shared_ffn": 1024, "dense_layers": 1}

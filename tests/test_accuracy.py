@@ -8,7 +8,7 @@ import pytest
 from jobs import DENSE, small
 
 import planner
-from planner.files.read import flattened
+from planner.files.tree import flattened
 from planner.sim.diagnostics import interval
 from planner.spec.loading.profiles import CURVES_FILE, shipped_table
 from planner.studies.accuracy.data.training_runs import Measured, MeasuredRun, fold_of, read_runs

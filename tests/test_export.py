@@ -11,7 +11,7 @@ import pytest
 import planner
 from planner.mesh.job import legal_job
 from planner.spec.loading.scenario import parse_settings
-from planner.studies.frameworks.nearest_plan import gaps
+from planner.studies.frameworks.limits import gaps
 from planner.views.export import TARGETS, export
 
 SMALL = {

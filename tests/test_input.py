@@ -10,7 +10,8 @@ import yaml
 from jobs import DENSE, MLA, MOE, keys, run, small
 
 import planner
-from planner.files.read import flattened, nested, read_table
+from planner.files.read import read_table
+from planner.files.tree import flattened, nested
 from planner.sim.timeline import timeline
 from planner.spec.loading import aliases, catalog
 from planner.spec.loading.scenario import parse_settings, phases_of, read_scenario

@@ -10,7 +10,7 @@ import pytest
 from jobs import DENSE, MLA, MOE, changed, run, small
 
 import planner
-from planner.files.read import flattened
+from planner.files.tree import flattened
 from planner.machine.collectives import Placement, transfer
 from planner.machine.fabric import fabric_of
 from planner.machine.kernels import Kernels

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 from jobs import DENSE, keys
 
 import planner
-from planner.files.read import flattened, read_table
+from planner.files.read import read_table
+from planner.files.tree import flattened
 from planner.spec.loading import catalog
 from planner.spec.loading.keys import HOMES
 from planner.spec.loading.scenario import parse_settings, phases_of

@@ -9,6 +9,7 @@ from planner.spec.loading import catalog
 from planner.spec.loading.profiles import load_model
 from planner.workload import params
 from planner.workload.flops import model_flops_per_token
+from planner.workload.totals import count_params
 
 PRESETS = """kimi-k2.5 kimi-k2 deepseek-v3 deepseek-v3.2 deepseek-v2 deepseek-v2-lite moonlight-16b-a3b glm-5 glm-4.5
 qwen3-235b-a22b qwen3-30b-a3b qwen3-32b qwen3-8b qwen3-0.6b qwen2.5-7b mixtral-8x7b mixtral-8x22b gpt-oss-20b
@@ -48,7 +49,7 @@ def test_each_preset_is_its_published_config(name, data):
 
 def test_the_presets_are_the_documented_ones_and_kimi_has_its_published_size():
     assert sorted(PRESETS.split()) == catalog.names("model")
-    assert params.count(load_model("kimi-k2.5")) == (1_026_408_209_408, 1_014_686_023_680, 32_861_477_888)
+    assert count_params(load_model("kimi-k2.5")) == (1_026_408_209_408, 1_014_686_023_680, 32_861_477_888)
 
 
 def test_a_config_is_found_by_its_folder_and_its_code_is_never_run(tmp_path):

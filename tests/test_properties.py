@@ -12,7 +12,7 @@ import planner
 from planner.mesh.job import legal_job
 from planner.sim.step import Options, Simulation
 from planner.sim.summary import summarise
-from planner.spec.model import divisors
+from planner.spec.values import divisors
 
 
 @settings(max_examples=120)

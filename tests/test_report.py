@@ -14,7 +14,7 @@ from urllib.parse import urlencode
 import pytest
 
 import planner
-from planner.files.read import flattened, nested
+from planner.files.tree import flattened, nested
 from planner.spec.loading.keys import HOMES
 from planner.spec.loading.scenario import read_scenario
 from planner.views.dashboard import controls

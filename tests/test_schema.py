@@ -7,7 +7,8 @@ import jsonschema
 import pytest
 
 import planner
-from planner.files.read import nested, read_table
+from planner.files.read import read_table
+from planner.files.tree import nested
 from planner.spec.loading import catalog
 from planner.spec.loading.keys import SECTIONS
 from planner.spec.loading.scenario import read_scenario

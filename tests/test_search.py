@@ -8,7 +8,7 @@ from jobs import DENSE, MLA, MOE, changed, keys, small
 
 import planner
 from planner.mesh.job import legal_job
-from planner.studies.frameworks import nearest_plan
+from planner.studies.frameworks import limits
 from planner.studies.search.problem import SearchProblem
 from planner.studies.search.screen import Limits
 
@@ -117,7 +117,7 @@ PINS = {"tp": 1, "cp": 1, "pp": 1, "sharding": "fsdp", "micro_batch": 1, "recomp
 def test_a_search_offers_only_layouts_that_export_can_launch_and_names_choices_that_it_dropped():
     overrides = keys(stack__name="torchtitan", optimizer__name="muon", search__ep=[7, 8, 16])
     found = planner.search(job("moonlight-16b-a3b", batch=16), overrides, budget=8)
-    gaps = {gap.key for result in found.results for gap in nearest_plan.gaps(legal_job(result.scenario), "torchtitan")}
+    gaps = {gap.key for result in found.results for gap in limits.gaps(legal_job(result.scenario), "torchtitan")}
     assert found.best and gaps == {"stack.attention"}
     assert "search.ep = 7" in found.notes[0] and "stack.attention" in found.notes[1]
 

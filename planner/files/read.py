@@ -8,18 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from planner.files.errors import ScenarioError, shown
-
-Tree = dict[str, Any]
+from planner.files.errors import ScenarioError
+from planner.files.tree import MAX_DEPTH, TOO_DEEP, Tree
 
 MAX_BYTES = 16 * 2**20
 MAX_TABLE_BYTES = {".toml": 2**18, ".json": 2**22, ".yaml": 2**18, ".yml": 2**18}  # what each parser reads in a second
 MAX_VALUES = 200_000
 MAX_YAML_VALUES = 5_000
-MAX_DEPTH = 32
 MAX_CHAIN = 32  # files that each start from the next
-
-_TOO_DEEP = f"nested more than {MAX_DEPTH} deep"
 
 
 def read_bytes(path: Path, limit: int) -> bytes:
@@ -58,7 +54,7 @@ def read_table(path: Path) -> Tree:
         if not isinstance(table, dict):
             raise ValueError("must hold a table of keys and values")
     except (ValueError, RecursionError) as error:
-        reason = _TOO_DEEP if isinstance(error, RecursionError) else " ".join(str(error).split()).rstrip(".")
+        reason = TOO_DEEP if isinstance(error, RecursionError) else " ".join(str(error).split()).rstrip(".")
         raise ScenarioError(f"{reason}.").at(path) from None
     return table
 
@@ -71,7 +67,7 @@ def plain(value: object) -> Any:
         nonlocal left
         left -= 1
         if left < 0 or depth > MAX_DEPTH:
-            raise ScenarioError(f"more than {MAX_VALUES:,} values." if left < 0 else f"{_TOO_DEEP}.")
+            raise ScenarioError(f"more than {MAX_VALUES:,} values." if left < 0 else f"{TOO_DEEP}.")
         if isinstance(node, Mapping):
             return _unique([(str(key), copy(item, depth + 1)) for key, item in node.items()])
         if isinstance(node, list | tuple):
@@ -79,31 +75,6 @@ def plain(value: object) -> Any:
         return os.fspath(node) if isinstance(node, os.PathLike) else node
 
     return copy(value, 0)
-
-
-def merged(base: Tree, over: Tree) -> Tree:
-    """`over` laid on `base`, table by table."""
-    result = dict(base)
-    for key, value in over.items():
-        both = isinstance(value, dict) and isinstance(base.get(key), dict)
-        result[key] = merged(base[key], value) if both else value
-    return result
-
-
-def nested(key: str, value: object) -> Tree:
-    """`nested("a.b", 1)` is `{"a": {"b": 1}}`."""
-    if key.count(".") > MAX_DEPTH:
-        raise ScenarioError(f"{shown(key)}: {_TOO_DEEP}.")
-    head, dot, rest = key.partition(".")
-    return {head: nested(rest, value) if dot else value}
-
-
-def flattened(tree: Tree, prefix: str = "") -> Tree:
-    """The values of a tree under their dotted keys."""
-    flat: Tree = {}
-    for key, value in tree.items():
-        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
-    return flat
 
 
 def _unique(pairs: list[tuple[Any, Any]]) -> Tree:
@@ -124,7 +95,7 @@ def parse_toml(text: str) -> Tree:
     """The parser's time grows with the square of a key's dots, so those are counted first."""
     part = r"""[ \t]*+(?:[\w-]++|"[^"\n]{0,200}"|'[^'\n]{0,200}')[ \t]*+\."""
     if re.search(rf"(?:^|[\n\[{{,])(?:{part}){{{MAX_DEPTH + 1}}}", text):
-        raise ScenarioError(f"{_TOO_DEEP}.")
+        raise ScenarioError(f"{TOO_DEEP}.")
     return tomllib.loads(text)
 
 

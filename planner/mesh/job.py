@@ -8,8 +8,8 @@ from planner.files.errors import ScenarioError, either, nearest, refuse
 from planner.mesh.mesh import Mesh, check_gpus, min_gpus
 from planner.mesh.stages import check_pipeline
 from planner.spec.loading.origins import placed
-from planner.spec.model import divisors
 from planner.spec.scenario import MAX_GPUS, Scenario
+from planner.spec.values import divisors
 
 MAX_MICROBATCHES = 2**20
 MAX_UNFOLDED_GPUS = 256

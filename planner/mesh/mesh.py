@@ -7,8 +7,8 @@ from typing import Literal, NamedTuple, Self
 
 from planner.files.errors import ScenarioError, either, nearest, refuse
 from planner.mesh.groups import Group
-from planner.spec.model import divisors
 from planner.spec.scenario import MESH_DEGREES, Layout, split_by
+from planner.spec.values import divisors
 
 Axis = Literal[
     "tp", "cp", "dp", "pp", "ep", "etp", "dense_shard", "dense_replicas", "expert_shard", "expert_replicas", "world"

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from planner.files.errors import nearest, refuse
 from planner.mesh.shards import ceil_div
 from planner.spec.inference import MAX_INSTANCE_GPUS
-from planner.spec.model import Model, divisors
+from planner.spec.model import Model
 from planner.spec.scenario import Layout
+from planner.spec.values import divisors
 
 
 @dataclass(frozen=True)

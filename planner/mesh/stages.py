@@ -4,8 +4,9 @@ from functools import lru_cache
 from typing import Any
 
 from planner.files.errors import nearest, refuse
-from planner.spec.model import Model, divisors
+from planner.spec.model import Model
 from planner.spec.scenario import Scenario
+from planner.spec.values import divisors
 
 MAX_CHUNKS = 4096
 

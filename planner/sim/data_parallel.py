@@ -9,9 +9,8 @@ import simpy
 from planner.engine.rank import Process, Rank, Task
 from planner.mesh.mesh import weight_axes
 from planner.sim.pricing import Costs
-from planner.spec.stack import DTYPE_BYTES
+from planner.spec.dtypes import BF16, DTYPE_BYTES
 from planner.workload.blocks import Block, WeightGroup
-from planner.workload.builder import BF16
 from planner.workload.ops import Collective, CollectiveKind, MemoryBoundKernel
 
 

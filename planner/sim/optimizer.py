@@ -9,10 +9,10 @@ from planner.engine.rank import Process, Rank, Task
 from planner.mesh.mesh import weight_axes
 from planner.sim.data_parallel import DataParallelCosts, joined
 from planner.sim.pricing import Costs
-from planner.spec.stack import DTYPE_BYTES
+from planner.spec.dtypes import BF16, DTYPE_BYTES, ELEMENT_BYTES
 from planner.workload import muon
 from planner.workload.blocks import Block
-from planner.workload.builder import BF16, ELEMENT_BYTES, cast_bytes
+from planner.workload.builder import cast_bytes
 from planner.workload.ops import Collective
 
 ACCOUNT = "optimizer"

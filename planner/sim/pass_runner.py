@@ -10,8 +10,8 @@ from planner.engine.rank import Process, Rank, Task
 from planner.engine.steady_state import repeat
 from planner.sim.data_parallel import DataParallel, DataParallelCosts, Fsdp, Turn
 from planner.sim.pricing import Costs, Program, SideTask
+from planner.spec.dtypes import BF16
 from planner.workload.blocks import Block
-from planner.workload.builder import BF16
 from planner.workload.ops import Wait
 from planner.workload.recompute import interleave, split_backward
 

@@ -4,7 +4,6 @@ from collections import defaultdict
 
 from planner.engine.rank import Tally
 from planner.machine.fabric import fabric_of
-from planner.mesh.job import legal_job
 from planner.sim.diagnostics import interval
 from planner.sim.diagnostics import warnings as remarks
 from planner.sim.memory import peak_memory
@@ -19,29 +18,22 @@ from planner.sim.result import (
     Transfers,
     WholeRun,
 )
-from planner.sim.step import Options, Simulation
+from planner.sim.step import Simulation
 from planner.spec.scenario import Scenario
-from planner.workload import muon, params
+from planner.workload import muon
 from planner.workload.flops import model_flops_per_token
+from planner.workload.totals import count_params
 
 DAY_S = 86_400
-UNIT_PASSES = 1500  # of a pipeline's chunks, which take as long to simulate as a whole step without a pipeline
 TIME_ACCOUNTS = ("compute", "recompute", "host", "bubble", "optimizer", "tp", "cp", "ep", "pp", "dp")
 KERNEL_KINDS = ("gemm", "experts", "attention", "memory_bound")
 LINKS = ("nvlink", "nic", "spine")
 
 
-def simulate(scenario: Scenario) -> Result:
-    """Simulate one training step of a scenario from `planner.load`."""
-    if not isinstance(scenario, Scenario):
-        raise TypeError(f"simulate takes what planner.load returns, not {type(scenario).__name__}")
-    return summarise(Simulation(legal_job(scenario), Options()))
-
-
 def summarise(simulation: Simulation) -> Result:
     job = simulation.job
     scenario, size = job.scenario, job.mesh.size
-    counts = params.count(scenario.model)
+    counts = count_params(scenario.model)
     optimizer, memory = optimizer_step(simulation), peak_memory(simulation)
     step = _step(simulation, optimizer)
     shards = (size("dense_shard"), size("dense_replicas"), size("expert_shard"), size("expert_replicas"))
@@ -64,12 +56,6 @@ def footprint(scenario: Scenario) -> Footprint:
     system, gpus = scenario.system, scenario.cluster.gpus
     last = fabric_of(system, gpus).place(gpus - 1)
     return Footprint(last.node + 1, last.rack + 1, (last.node + 1) * system.node_kw)
-
-
-def effort(result: Result) -> int:
-    """The simulation's cost, in steps without a pipeline. A pipeline settles in about 5·pp microbatches."""
-    layout = result.scenario.layout
-    return 1 + 2 * layout.pp * layout.vpp * min(result.mesh.microbatches, 5 * layout.pp) // UNIT_PASSES
 
 
 def step_time_s(simulation: Simulation) -> float:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, model_validator
 
 from planner.files.errors import ScenarioError, nearest, refuse
-from planner.spec.values import BINARY, NAME, Flag, Table, whole
+from planner.spec.values import BINARY, NAME, Flag, Table, divisors, whole
 
 Width = Annotated[int, whole(1, 2**24)]
 OptionalWidth = Annotated[int, whole(0, 2**24)]
@@ -208,9 +208,3 @@ class Model(Table):
 
 def _at(pattern: str, layer: int) -> str:
     return pattern[layer % len(pattern)]
-
-
-def divisors(number: int) -> list[int]:
-    """Every whole number that divides `number`, in order."""
-    small = [d for d in range(1, int(number**0.5) + 1) if number % d == 0]
-    return sorted({*small, *(number // d for d in small)})

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import PlainValidator
 
 from planner.files.errors import either
-from planner.files.read import Tree, flattened, merged, nested, plain
+from planner.files.read import plain
+from planner.files.tree import Tree, flattened, merged, nested
 from planner.spec.inference import Inference
 from planner.spec.loading.origins import Origins
 from planner.spec.model import Model

@@ -12,7 +12,7 @@ from itertools import pairwise
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
-from planner.files.read import Tree
+from planner.files.tree import Tree
 from planner.spec import scenario, search
 from planner.spec.loading import aliases, catalog
 from planner.spec.loading.catalog import CatalogKind

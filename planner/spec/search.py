@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import ValidationInfo, field_validator
 
 from planner.files.errors import refuse
-from planner.files.read import Tree
+from planner.files.tree import Tree
 from planner.spec.scenario import RECOMPUTE_MODULES, Layout, Training, recompute_module
 from planner.spec.values import Table, real, validate, whole
 

@@ -5,8 +5,6 @@ from typing import Annotated, Literal
 from planner.spec.system import Amount, AttentionKernel, Factor
 from planner.spec.values import NAME, Flag, Table, real, whole
 
-DTYPE_BYTES = {"fp32": 4, "bf16": 2, "fp16": 2, "fp8": 1}
-
 
 class FrameworkBehaviour(Table):
     """What a framework does that no switch controls."""

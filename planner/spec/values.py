@@ -176,3 +176,9 @@ def _keys(table: Any, path: list[str]) -> list[str]:
     for part in path:
         table = table.model_fields[part].annotation if hasattr(table, "model_fields") else get_args(table)[-1]
     return list(getattr(table, "model_fields", ()))
+
+
+def divisors(number: int) -> list[int]:
+    """Every whole number that divides `number`, in order."""
+    small = [d for d in range(1, int(number**0.5) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from planner.files.read import Tree
+from planner.files.tree import Tree
 from planner.files.write import write_text
 from planner.spec.loading import aliases
 from planner.spec.loading.keys import SECTIONS

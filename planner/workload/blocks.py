@@ -9,9 +9,10 @@ from typing import Literal, NamedTuple
 
 from planner.mesh.job import Job
 from planner.mesh.mesh import weight_axes
+from planner.spec.dtypes import BF16
 from planner.spec.scenario import Scenario
 from planner.workload import params
-from planner.workload.builder import BF16, OpBuilder
+from planner.workload.builder import OpBuilder
 from planner.workload.layers.attention import AttentionOps
 from planner.workload.layers.moe import ExpertOps
 from planner.workload.ops import Instructions, MemoryBoundKernel, Op, piece

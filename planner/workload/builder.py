@@ -5,11 +5,8 @@ from typing import Literal
 
 from planner.mesh.job import Job
 from planner.mesh.shards import ceil_div
-from planner.spec.stack import DTYPE_BYTES
+from planner.spec.dtypes import BF16, DTYPE_BYTES, ELEMENT_BYTES
 from planner.workload.ops import Collective, CollectiveKind, Gemm, Instructions, MemoryBoundKernel, Op, Start, Wait
-
-BF16 = 2
-ELEMENT_BYTES = {"bf16": 2, "fp16": 2, "fp8": 1, "fp8-block": 1 + 4 / 128, "mxfp8": 1 + 1 / 32, "nvfp4": 1 / 2 + 1 / 16}
 
 
 def cast_bytes(elements: float, dtype: str) -> float:

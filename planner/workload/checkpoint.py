@@ -3,7 +3,7 @@
 import math
 
 from planner.mesh.job import Job
-from planner.spec.stack import DTYPE_BYTES
+from planner.spec.dtypes import DTYPE_BYTES
 from planner.workload.blocks import Blocks
 from planner.workload.muon import orthogonalised
 

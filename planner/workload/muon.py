@@ -9,10 +9,10 @@ from itertools import groupby
 from planner.mesh.job import Job
 from planner.mesh.mesh import Axis, weight_axes
 from planner.mesh.shards import ceil_div
+from planner.spec.dtypes import BF16
 from planner.spec.scenario import Optimizer
 from planner.workload import params
 from planner.workload.blocks import Block
-from planner.workload.builder import BF16
 from planner.workload.ops import Collective
 from planner.workload.params import Param
 

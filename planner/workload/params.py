@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from planner.mesh.job import Job
 from planner.mesh.mesh import weight_axes
@@ -25,12 +24,6 @@ class Param:
     @property
     def elements(self) -> int:
         return math.prod(self.shape)
-
-
-class Counts(NamedTuple):
-    total: int
-    routed_experts: int
-    active: int
 
 
 def _linear(name: str, out: int, inner: int, tp_dim: int | None, bias: bool = False, heads: int = 1) -> Iterator[Param]:
@@ -100,17 +93,6 @@ def mtp_params(model: Model) -> tuple[Param, ...]:
     """What a multi-token-prediction block adds to a layer. It shares the embedding and the head."""
     norms = (Param(f"mtp norm {i}", (model.hidden,)) for i in range(3))
     return (*_linear("mtp projection", model.hidden, 2 * model.hidden, 0), *norms)
-
-
-def count(model: Model) -> Counts:
-    """The text model's parameters, without MTP. The active ones include both embeddings."""
-    moe_layers = sum(model.is_moe(layer) for layer in range(model.layers))
-    total = sum(p.elements for p in (*embedding_params(model), *head_params(model, not model.tied_embeddings)))
-    routed = 0
-    for moe, layers in ((True, moe_layers), (False, model.layers - moe_layers)):
-        total += layers * sum(p.elements for p in layer_params(model, moe))
-        routed += layers * sum(p.elements for p in layer_params(model, moe) if p.routed)
-    return Counts(total, routed, total - routed + routed * model.top_k // (model.experts or 1))
 
 
 def local(param: Param, job: Job) -> Param:

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from planner.spec.dtypes import ELEMENT_BYTES
 from planner.spec.scenario import Scenario
 from planner.spec.stack import Stack
-from planner.workload.builder import ELEMENT_BYTES
 from planner.workload.ops import Alloc, Collective, Gemm, Instruction, Instructions, Op, Start, Wait, piece
 
 RecomputePolicy = str | tuple[str, ...]

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 from planner.mesh.job import Job
 from planner.mesh.serving_instance import Instance
+from planner.spec.dtypes import BF16, ELEMENT_BYTES
 from planner.spec.scenario import Scenario
 from planner.workload import kv_cache
 from planner.workload.blocks import BlockKind, Blocks, Part
-from planner.workload.builder import BF16, ELEMENT_BYTES, OpBuilder
+from planner.workload.builder import OpBuilder
 from planner.workload.layers.attention import AttentionOps, attended_keys
 from planner.workload.layers.moe import ExpertOps
 from planner.workload.ops import Collective, FusedAttention, Gemm, Instructions, MemoryBoundKernel, Op, Routing

@@ -20,8 +20,8 @@ from megatron.training import argument_utils, arguments
 from oracle_sharding import fake_world
 
 from planner.mesh.job import legal_job
+from planner.studies.frameworks.limits import gaps
 from planner.studies.frameworks.megatron.script import TARGET
-from planner.studies.frameworks.nearest_plan import gaps
 
 MEGATRON = "stack.name=megatron "
 ZERO1 = MEGATRON + "layout.sharding=zero1 "

@@ -21,7 +21,7 @@ from torchtitan.distributed.flex_shard import dist_muon
 
 import planner
 from planner.mesh.job import legal_job
-from planner.studies.frameworks.nearest_plan import gaps
+from planner.studies.frameworks.limits import gaps
 from planner.studies.frameworks.torchtitan.limits import FLAVORS
 from planner.studies.frameworks.torchtitan.script import TARGET
 from planner.workload.blocks import Blocks

@@ -12,7 +12,7 @@ from planner.cli.flags import Asked, takes_scenario
 from planner.cli.options import AsJson, Force, answer, progress
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.files.errors import ScenarioError
-from planner.files.read import flattened
+from planner.files.tree import flattened
 from planner.spec.loading.scenario import parse_settings, read_keys
 
 if TYPE_CHECKING:

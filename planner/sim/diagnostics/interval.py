@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from planner.spec.loading.profiles import profile, shipped_table
 from planner.spec.scenario import Scenario
-from planner.workload import params
+from planner.workload.totals import count_params
 
 INTERVALS_FILE = "scenarios/fitted/intervals.toml"
 WIDER = 1.5  # assumed: no run can say how wrong the planner is where there are no runs
@@ -47,7 +47,7 @@ def sizes(scenario: Scenario) -> dict[str, int]:
     return {
         "GPUs": scenario.cluster.gpus,
         "tokens in a sequence": scenario.training.seq_len,
-        "parameters": params.count(scenario.model).total,
+        "parameters": count_params(scenario.model).total,
     }
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 from planner.mesh.job import Job
 from planner.sim.diagnostics import unused_keys
 from planner.sim.result import Memory, Step
+from planner.spec.dtypes import BF16, ELEMENT_BYTES
 from planner.spec.loading import catalog, profiles
 from planner.spec.scenario import Scenario
-from planner.workload.builder import BF16, ELEMENT_BYTES
 from planner.workload.params import pads_expert_rows
 
 TIGHT = 0.95  # of capacity: closer than this, the memory estimate's own error decides

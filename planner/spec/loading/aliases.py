@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from planner.files.errors import ScenarioError, refuse
-from planner.files.read import Tree, flattened, merged, nested
+from planner.files.tree import Tree, flattened, merged, nested
 
 _NAMES = {
     "layout.tp": "tensor_model_parallel_size tensor_parallel_degree tensor_parallel_size",

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from planner.files.errors import ScenarioError, refuse
-from planner.files.read import Tree
+from planner.files.tree import Tree
 from planner.spec.model import LAYERS, MAX_LAYERS
 from planner.spec.values import check, whole
 

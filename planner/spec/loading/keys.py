@@ -3,7 +3,7 @@
 from typing import Any
 
 from planner.files.errors import ScenarioError, did_you_mean
-from planner.files.read import Tree
+from planner.files.tree import Tree
 from planner.spec.inference import Inference
 from planner.spec.loading.aliases import SPELLINGS
 from planner.spec.loading.catalog import CatalogKind

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 
 from planner.files.errors import ScenarioError
-from planner.files.read import Tree
+from planner.files.tree import Tree
 
 Origins = Mapping[str, str]
 """For a dotted key, the words that go before an error about it. Those of the key "" stand for any other key."""

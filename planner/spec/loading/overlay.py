@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from planner.files.errors import ScenarioError, refuse
-from planner.files.read import Tree, flattened, merged, nested, plain, read_table
+from planner.files.read import plain, read_table
+from planner.files.tree import Tree, flattened, merged, nested
 from planner.spec.loading import catalog, phases, profiles
 from planner.spec.loading.aliases import respelt, respelt_overrides
 from planner.spec.loading.keys import REFERENCES, is_key, read_about

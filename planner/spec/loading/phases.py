@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from planner.files.errors import ScenarioError, did_you_mean, refuse, shown
-from planner.files.read import Tree, flattened, merged, nested
+from planner.files.tree import Tree, flattened, merged, nested
 
 MAX_PHASES = 32
 REQUIRED = ("cluster.system", "cluster.gpus", "training.seq_len", "training.global_batch")

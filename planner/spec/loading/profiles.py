@@ -6,7 +6,8 @@ from functools import cache
 from pathlib import Path
 
 from planner.files.errors import ScenarioError, refuse
-from planner.files.read import MAX_CHAIN, Tree, merged, read_table
+from planner.files.read import MAX_CHAIN, read_table
+from planner.files.tree import Tree, merged
 from planner.spec.loading import catalog, huggingface
 from planner.spec.loading.aliases import respelt
 from planner.spec.loading.catalog import CatalogKind

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from planner.files.errors import ScenarioError, UnknownKey, did_you_mean, refuse
-from planner.files.read import Tree, parse_toml, plain
+from planner.files.read import parse_toml, plain
+from planner.files.tree import Tree
 from planner.spec.inference import Inference
 from planner.spec.loading import phases, profiles
 from planner.spec.loading.aliases import SPELLINGS, TITAN_TABLE, respelt_overrides

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from planner.files.read import flattened, merged
+from planner.files.tree import flattened, merged
 from planner.spec.loading.aliases import respelt_overrides
 from planner.spec.loading.overlay import Written
 from planner.spec.loading.scenario import Source, read_keys, read_scenario

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from planner.files.errors import ScenarioError, either
-from planner.files.read import Tree, flattened, merged, nested, read_text
+from planner.files.read import read_text
+from planner.files.tree import Tree, flattened, merged, nested
 from planner.machine.collectives import link_curve
 from planner.spec.loading import catalog, profiles
 from planner.spec.scenario import FORMAT
@@ -22,7 +23,8 @@ from planner.studies.accuracy.fit import curves
 from planner.studies.accuracy.fit.parameters import with_values
 from planner.studies.accuracy.fit.training import Fitter
 from planner.studies.accuracy.scoring import score
-from planner.studies.accuracy.validation import StatusCallback, predictions
+from planner.studies.accuracy.validation import predictions
+from planner.studies.common.progress import StatusCallback
 
 OWN_NOISE = 0.02  # a user's runs repeat to about this, since the cluster and the software are theirs
 DOUBT = 0.35  # of a log constant that was fitted to the shipped runs, so that no small term can take up a whole miss

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import tomli_w
 
-from planner.files.read import Tree, merged
+from planner.files.tree import Tree, merged
 from planner.files.write import write_text
 from planner.sim.diagnostics import interval
 from planner.spec.loading.catalog import data_path

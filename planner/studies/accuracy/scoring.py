@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from planner.sim.summary import simulate
+from planner.sim.simulate import simulate
 from planner.studies.accuracy.data.training_runs import MeasuredRun
 
 WORST = 10

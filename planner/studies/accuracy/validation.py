@@ -1,6 +1,6 @@
 """Predictions against measured runs: with the shipped constants, and with those fitted without each run's family."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from math import exp
 from pathlib import Path
@@ -11,10 +11,10 @@ from planner.studies.accuracy.data.serving_runs import ServingValidation, valida
 from planner.studies.accuracy.data.training_runs import FOLDS, MeasuredRun, fold_of, read_runs
 from planner.studies.accuracy.fit.parameters import Values, from_tree, register, with_values
 from planner.studies.accuracy.scoring import Prediction, Scores, half_widths, predict, score
+from planner.studies.common.progress import StatusCallback
 from planner.studies.common.workers import each
 
 FOLDS_FILE = "scenarios/fitted/folds.toml"
-StatusCallback = Callable[[str], None]
 
 
 @dataclass(frozen=True)

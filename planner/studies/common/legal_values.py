@@ -11,8 +11,9 @@ from planner.mesh.job import legal_job
 from planner.spec.loading import catalog
 from planner.spec.loading.profiles import load_model
 from planner.spec.loading.scenario import read_scenario
-from planner.spec.model import Model, divisors
+from planner.spec.model import Model
 from planner.spec.scenario import RECOMPUTE_POLICIES, Layout, Scenario
+from planner.spec.values import divisors
 
 POWERS = [2**n for n in range(22)]
 ROUND = sorted(POWERS + [3 * power for power in POWERS[3:15]])

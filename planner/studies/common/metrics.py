@@ -1,6 +1,6 @@
 """The few figures and settings by which results are set against each other, from `Result.to_dict()`."""
 
-from planner.files.read import Tree
+from planner.files.tree import Tree
 
 PATHS = {
     "needed_gib": ("memory", "needed_gib"),

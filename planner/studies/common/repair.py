@@ -7,7 +7,7 @@ from itertools import combinations
 from typing import Any
 
 from planner.files.errors import ScenarioError
-from planner.files.read import Tree, flattened
+from planner.files.tree import Tree, flattened
 from planner.mesh.job import Job, legal_job
 from planner.spec.loading.scenario import changed
 from planner.spec.scenario import Scenario

@@ -1,23 +1,21 @@
 """What a framework cannot express of a plan, and the nearest plan that it can."""
 
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from planner.files.errors import ScenarioError, either, refuse
-from planner.files.read import Tree, flattened
+from planner.files.errors import ScenarioError, refuse
+from planner.files.tree import Tree, flattened
 from planner.mesh.job import Job, legal_job
 from planner.sim.result import Result
-from planner.sim.summary import simulate
+from planner.sim.simulate import simulate
 from planner.spec.loading.scenario import read_scenario
 from planner.spec.scenario import Scenario
 from planner.studies.common.repair import legal_ways
 from planner.studies.frameworks import unsupported as shared
-from planner.studies.frameworks.megatron import limits as launch_megatron
-from planner.studies.frameworks.torchtitan import limits as launch_torchtitan
-from planner.studies.frameworks.unsupported import Unsupported, UnsupportedParts
-from planner.workload.params import pads_expert_rows
+from planner.studies.frameworks.limits import RULES, gaps
+from planner.studies.frameworks.unsupported import Unsupported
 
 MOST_VISITED = 400
 MOST_SIMULATED = 12
@@ -31,28 +29,6 @@ NUMERICS = (
 )
 FULL_RECOMPUTE = {"training.recompute": "full", "training.recompute_layers": "auto"}
 LIGHTER: tuple[Tree, ...] = ({"training.micro_batch": 1}, FULL_RECOMPUTE, FULL_RECOMPUTE | {"training.micro_batch": 1})
-
-
-def _pytorch_gaps(job: Job) -> UnsupportedParts:
-    yield from shared.fully_shard_only(job)
-    yield from shared.only(job, "stack.gather_dtype", "fully_shard has no FP8 gather", "bf16", "fp16", "fp32")
-    if pads_expert_rows(job):
-        yield shared.gap(job, "layout.expert_split", "FSDP2 cannot pad the experts' rows", "experts")
-    yield from shared.torch_pipelining(job)
-
-
-RULES: dict[str, Callable[[Job], UnsupportedParts]] = {
-    "torchtitan": launch_torchtitan.gaps,
-    "megatron": launch_megatron.gaps,
-    "pytorch": _pytorch_gaps,
-}
-
-
-def gaps(job: Job, to: str) -> list[Unsupported]:
-    """The parts of a legal job that a target cannot express. Nothing is simulated."""
-    if to not in RULES:
-        raise refuse("to", to, f"must be {either(RULES)}")
-    return list(RULES[to](job))
 
 
 @dataclass(frozen=True)

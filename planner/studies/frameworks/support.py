@@ -2,7 +2,7 @@
 
 from planner.mesh.job import Job
 from planner.spec.scenario import RECOMPUTE_MODULES, Scenario
-from planner.studies.frameworks import nearest_plan
+from planner.studies.frameworks import limits
 from planner.studies.frameworks.unsupported import Unsupported, two_replica_counts
 from planner.workload.recompute import RecomputePolicy
 
@@ -36,7 +36,7 @@ def policies(scenario: Scenario) -> list[RecomputePolicy]:
 def gaps(job: Job) -> list[Unsupported]:
     """What the stack's framework cannot express, if its limits are known."""
     framework = job.scenario.stack.supports.limits_of
-    return nearest_plan.gaps(job, framework) if framework else []
+    return limits.gaps(job, framework) if framework else []
 
 
 def obstacles(job: Job) -> list[Unsupported]:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
-from planner.files.read import Tree
+from planner.files.tree import Tree
 from planner.mesh.groups import Group
 from planner.mesh.job import Job
 from planner.mesh.mesh import DENSE, EXPERT
-from planner.spec.model import divisors
+from planner.spec.values import divisors
 
 PLAIN_PIPELINE: Tree = {"layout.schedule": "1f1b", "layout.vpp": 1, "layout.stage_layers": "auto"}
 

@@ -8,10 +8,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from planner.files.errors import ScenarioError
-from planner.files.read import flattened
+from planner.files.tree import flattened
 from planner.mesh.job import legal_job
 from planner.sim.diagnostics import warnings as remarks
-from planner.sim.summary import DAY_S, footprint, simulate
+from planner.sim.simulate import simulate
+from planner.sim.summary import DAY_S, footprint
 from planner.spec.loading import phases
 from planner.spec.loading.scenario import Source, phases_of, read_scenario
 from planner.spec.scenario import Scenario

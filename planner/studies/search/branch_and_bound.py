@@ -8,10 +8,12 @@ from numpy.typing import NDArray
 
 from planner.mesh.job import legal_job
 from planner.sim.result import Result
-from planner.sim.summary import effort, simulate
+from planner.sim.simulate import simulate
 from planner.spec.loading.scenario import changed
 from planner.spec.scenario import Scenario
 from planner.spec.search import KEYS
+from planner.studies.common.budget import effort
+from planner.studies.common.progress import StatusCallback
 from planner.studies.frameworks.support import obstacles
 from planner.studies.search.bounds.resource_loads import Array
 from planner.studies.search.screen import AXES, MEMORY, TIME, UPDATE, Candidates, Limits
@@ -24,7 +26,6 @@ SHALLOW = 0.01  # of promise, for each doubling of a pipeline's chunks
 
 Indices = NDArray[np.intp]
 Open = Callable[[Indices | None], Indices]
-StatusCallback = Callable[[str], None]
 
 
 def needs(result: Result) -> Limits:

@@ -6,17 +6,19 @@ from dataclasses import replace
 from typing import Any
 
 from planner.files.errors import ScenarioError, either, refuse
-from planner.files.read import flattened, plain
+from planner.files.read import plain
+from planner.files.tree import flattened
 from planner.mesh.job import legal_job
 from planner.sim.result import Result
 from planner.spec.loading.aliases import respelt_overrides
 from planner.spec.loading.scenario import Source, changed, read_scenario
 from planner.spec.scenario import Layout, Scenario
 from planner.spec.search import AXES, KEYS, VARIANTS
+from planner.studies.common.progress import StatusCallback
 from planner.studies.frameworks import support
 from planner.studies.search import space as defaults
 from planner.studies.search.bounds.cache import LoadCache
-from planner.studies.search.branch_and_bound import BranchAndBound, StatusCallback
+from planner.studies.search.branch_and_bound import BranchAndBound
 from planner.studies.search.screen import Limits, screen
 from planner.studies.search.space import Space
 

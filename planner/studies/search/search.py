@@ -7,12 +7,13 @@ from typing import Any
 from planner.files.errors import ScenarioError, either, nearest
 from planner.mesh.job import legal_job
 from planner.sim.result import Result
-from planner.sim.summary import simulate
+from planner.sim.simulate import simulate
 from planner.spec.loading.scenario import Source
 from planner.spec.scenario import FORMAT, MAX_GPUS, Scenario
 from planner.spec.values import check, whole
+from planner.studies.common.progress import StatusCallback
 from planner.studies.frameworks.support import is_supported
-from planner.studies.search.branch_and_bound import StatusCallback, needs, within
+from planner.studies.search.branch_and_bound import needs, within
 from planner.studies.search.problem import SearchProblem
 from planner.studies.search.screen import Limits
 from planner.studies.step import advice

@@ -12,10 +12,10 @@ from planner.mesh.mesh import min_gpus
 from planner.sim.result import Result
 from planner.sim.summary import DAY_S
 from planner.spec.loading.scenario import Source
-from planner.spec.model import divisors
 from planner.spec.scenario import FORMAT, MAX_GPUS, MESH_DEGREES, Scenario, split_by
-from planner.spec.values import check, real
-from planner.studies.search.branch_and_bound import BranchAndBound, StatusCallback
+from planner.spec.values import check, divisors, real
+from planner.studies.common.progress import StatusCallback
+from planner.studies.search.branch_and_bound import BranchAndBound
 from planner.studies.search.problem import SearchProblem
 from planner.studies.search.screen import Limits
 from planner.studies.search.space import MOST_PP

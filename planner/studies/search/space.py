@@ -11,9 +11,9 @@ from planner.files.errors import ScenarioError, refuse
 from planner.mesh.job import MAX_MICROBATCHES, Job, check_hardware, legal_job
 from planner.mesh.mesh import DENSE, EXPERT, min_gpus, widths
 from planner.mesh.stages import check_pipeline
-from planner.spec.model import divisors
 from planner.spec.scenario import Layout, Scenario
 from planner.spec.search import VARIANTS
+from planner.spec.values import divisors
 from planner.studies.frameworks import support
 from planner.workload.recompute import RecomputePolicy
 

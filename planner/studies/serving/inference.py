@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from planner.files.errors import refuse
-from planner.files.read import Tree
+from planner.files.tree import Tree
 from planner.sim.memory import GIB
 from planner.spec.inference import Inference
 from planner.spec.loading.profiles import shipped_table

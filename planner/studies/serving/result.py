@@ -3,7 +3,8 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from planner.files.read import Tree, plain
+from planner.files.read import plain
+from planner.files.tree import Tree
 from planner.spec.scenario import FORMAT
 
 

@@ -17,6 +17,7 @@ from planner.mesh.serving_instance import Instance
 from planner.mesh.shards import ceil_div
 from planner.sim.pass_runner import play
 from planner.sim.pricing import Costs, KernelCost, Program
+from planner.spec.dtypes import BF16
 from planner.spec.loading import profiles
 from planner.spec.scenario import Cluster, Scenario, SimulationSettings, Training
 from planner.spec.stack import Stack
@@ -24,7 +25,6 @@ from planner.spec.system import System
 from planner.spec.values import validate
 from planner.workload import params
 from planner.workload.blocks import bare_block, chunk_kinds
-from planner.workload.builder import BF16
 from planner.workload.ops import FusedAttention, Gemm, Kernel
 from planner.workload.serving import (
     WEIGHT_BYTES,

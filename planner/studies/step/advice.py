@@ -8,8 +8,9 @@ from planner.files.errors import shown
 from planner.mesh.job import legal_job
 from planner.sim.diagnostics.warnings import TIGHT
 from planner.sim.result import Result
-from planner.sim.summary import effort, simulate
+from planner.sim.simulate import simulate
 from planner.spec.scenario import Scenario
+from planner.studies.common.budget import effort
 from planner.studies.common.repair import fewest_first, legal_ways, resets
 from planner.studies.frameworks.support import is_supported
 from planner.studies.step import advice_candidates

@@ -10,8 +10,8 @@ from planner.sim.result import OptimizerStep
 from planner.sim.step import Options, Simulation
 from planner.sim.summary import optimizer_step
 from planner.spec.loading.scenario import read_scenario
-from planner.spec.model import divisors
 from planner.spec.scenario import Scenario
+from planner.spec.values import divisors
 
 MOST_WIDTHS = 10
 

@@ -7,14 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from planner.files.errors import ScenarioError, shown
-from planner.files.read import Tree, flattened, plain
+from planner.files.read import plain
+from planner.files.tree import Tree, flattened
 from planner.spec.loading.scenario import Source
 from planner.spec.scenario import Scenario
 from planner.studies.common.metrics import figures, is_searched
+from planner.studies.common.progress import CountCallback
 from planner.studies.sweeps import grid
 from planner.studies.sweeps.compare_result import Alternative, Case, Comparison
 from planner.studies.sweeps.study_file import MAX_ALTERNATIVES, Study, read_study
-from planner.studies.sweeps.sweep import CountCallback
 from planner.studies.sweeps.tasks import Answer, Query, Question
 from planner.workload import kv_cache
 

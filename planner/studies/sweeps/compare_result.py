@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from planner.files.read import Tree
+from planner.files.tree import Tree
 from planner.sim.result import Result
 from planner.spec.scenario import FORMAT
 

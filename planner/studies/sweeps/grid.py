@@ -9,7 +9,8 @@ from itertools import product
 from typing import Any
 
 from planner.files.errors import ScenarioError, UnknownKey, refuse
-from planner.files.read import Tree, flattened, nested, plain
+from planner.files.read import plain
+from planner.files.tree import Tree, flattened, nested
 from planner.spec.loading.aliases import respelt_override, respelt_overrides, twice
 from planner.spec.loading.keys import is_key
 from planner.spec.loading.scenario import Source, parse_value, read_scenario

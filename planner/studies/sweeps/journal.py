@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from planner.files.errors import ScenarioError
-from planner.files.read import Tree, flattened, parse_json, read_bytes, read_text
+from planner.files.read import parse_json, read_bytes, read_text
+from planner.files.tree import Tree, flattened
 from planner.spec.loading import profiles
 from planner.spec.loading.origins import placed
 from planner.studies.common.metrics import PATHS, REPORTED

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from planner.files.errors import ScenarioError, did_you_mean, refuse
-from planner.files.read import Tree, nested, plain, read_table
+from planner.files.read import plain, read_table
+from planner.files.tree import Tree, nested
 from planner.spec.loading import catalog, profiles
 from planner.spec.loading.aliases import respelt_overrides
 from planner.spec.loading.overlay import Written, gather

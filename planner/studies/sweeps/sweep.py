@@ -3,7 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +13,12 @@ from planner.files.errors import ScenarioError
 from planner.files.read import plain
 from planner.spec.loading.scenario import Source
 from planner.spec.scenario import Scenario
+from planner.studies.common.progress import CountCallback
 from planner.studies.sweeps import grid
 from planner.studies.sweeps.journal import Journal
 from planner.studies.sweeps.sweep_result import Sweep, SweepRow
 from planner.studies.sweeps.tasks import Query, build, version
 
-CountCallback = Callable[[int, int], None]
 MAX_POINTS = 10_000
 MAX_SEARCHES = 1_000
 

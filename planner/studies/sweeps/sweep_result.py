@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from planner.files.read import Tree
+from planner.files.tree import Tree
 from planner.spec.scenario import FORMAT
 from planner.studies.common.metrics import figures
 

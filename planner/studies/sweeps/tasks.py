@@ -11,7 +11,7 @@ from typing import Literal
 from planner.files.errors import ScenarioError
 from planner.sim.diagnostics.interval import INTERVALS_FILE
 from planner.sim.result import Result
-from planner.sim.summary import simulate
+from planner.sim.simulate import simulate
 from planner.spec.loading import catalog, profiles
 from planner.spec.scenario import Scenario
 

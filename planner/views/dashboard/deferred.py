@@ -7,7 +7,7 @@ from functools import partial
 import tomli_w
 
 from planner.files.errors import ScenarioError
-from planner.files.read import flattened
+from planner.files.tree import flattened
 from planner.sim.result import Result
 from planner.spec.scenario import Scenario
 from planner.studies.programme import plan as programme

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from planner.files.errors import ScenarioError, refuse
 from planner.mesh.job import legal_job
 from planner.sim.result import Result
-from planner.sim.summary import simulate
+from planner.sim.simulate import simulate
 from planner.studies.common.repair import repair
 from planner.views.dashboard.state import Offered, State, spelt
 from planner.views.figures.style import Panel

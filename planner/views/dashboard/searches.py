@@ -5,7 +5,7 @@ import threading
 from dataclasses import dataclass
 
 from planner.files.errors import ScenarioError
-from planner.files.read import flattened
+from planner.files.tree import flattened
 from planner.spec.scenario import Scenario
 from planner.studies.common.metrics import is_searched
 from planner.studies.search.search import SearchResult, search

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl, quote, urlencode
 
 from planner.files.errors import ScenarioError, did_you_mean, refuse, shown
-from planner.files.read import Tree, merged, nested, plain
+from planner.files.read import plain
+from planner.files.tree import Tree, merged, nested
 from planner.spec.loading import catalog, phases
 from planner.spec.loading.catalog import CatalogKind
 from planner.spec.loading.keys import REFERENCES

@@ -7,7 +7,8 @@ from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from planner.files.errors import ScenarioError
-from planner.files.read import Tree, flattened, read_table
+from planner.files.read import read_table
+from planner.files.tree import Tree, flattened
 from planner.spec.loading import huggingface, profiles
 from planner.spec.loading.catalog import CatalogKind
 from planner.views.dashboard.state import NAMING, PROFILES, Offered, State, Upload, is_shipped, shipped_only

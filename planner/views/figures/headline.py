@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from planner.files.read import flattened
+from planner.files.tree import flattened
 from planner.sim.result import Result
 from planner.studies.step.advice import Advice
 from planner.views.figures.style import Card, DataTable, Panel

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection
 
-from planner.files.read import Tree
+from planner.files.tree import Tree
 from planner.sim.result import Result
 from planner.spec.scenario import split_by
 from planner.spec.search import VARIANTS

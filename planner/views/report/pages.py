@@ -7,7 +7,7 @@ from datetime import date
 
 import tomli_w
 
-from planner.files.read import Tree
+from planner.files.tree import Tree
 from planner.sim.result import Result
 from planner.spec.scenario import Scenario
 from planner.studies.accuracy.validation import Validation

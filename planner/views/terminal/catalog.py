@@ -13,14 +13,14 @@ from planner.spec.loading.catalog import CatalogKind
 from planner.spec.values import canonical
 from planner.studies.sweeps import study_file
 from planner.views.format.text import count, labelled
-from planner.workload import params
+from planner.workload.totals import count_params
 
 
 def _describe(kind: CatalogKind, name: str) -> str:
     table = read_table(catalog.shipped(kind)[name])
     if kind != "model":
         return str(table.get("about", table)["description"])
-    sizes = params.count(profiles.load_model(name))
+    sizes = count_params(profiles.load_model(name))
     active = f", {count(sizes.active)} active" if sizes.routed_experts else ""
     return f"{count(sizes.total)}{active}; {table['description']}"
 
@@ -54,7 +54,7 @@ def item(reference: str) -> dict[str, Any]:
     if kind == "scenario":
         return {"kind": kind, "name": name, "keys": read_table(catalog.shipped(kind)[name])}
     keys = profiles.profile(kind, name, kind, profiles.shipped_fit())
-    sizes = {"params": params.count(profiles.load_model(name))._asdict()} if kind == "model" else {}
+    sizes = {"params": count_params(profiles.load_model(name))._asdict()} if kind == "model" else {}
     return {"kind": kind, "name": name, "keys": keys, **sizes}
 
 

@@ -11,7 +11,7 @@ from rich.console import Group, RenderableType
 from rich.padding import Padding
 from rich.text import Text
 
-from planner.files.read import Tree, flattened
+from planner.files.tree import Tree, flattened
 from planner.spec.scenario import FORMAT
 from planner.studies.common import metrics
 from planner.studies.sweeps.sweep_result import Sweep, SweepRow

@@ -3,8 +3,9 @@
 from dataclasses import replace
 
 from planner.mesh.shards import ceil_div
+from planner.spec.dtypes import BF16
 from planner.spec.scenario import Scenario
-from planner.workload.builder import BF16, OpBuilder
+from planner.workload.builder import OpBuilder
 from planner.workload.ops import Collective, FusedAttention, Gemm, Instructions, MemoryBoundKernel, Op, Start, Wait
 
 UP = ("mla_up_proj",)

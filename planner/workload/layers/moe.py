@@ -5,8 +5,9 @@ from dataclasses import replace
 
 from planner.mesh.job import most_skew
 from planner.mesh.shards import ceil_div
+from planner.spec.dtypes import BF16, ELEMENT_BYTES
 from planner.spec.scenario import Scenario
-from planner.workload.builder import BF16, ELEMENT_BYTES, OpBuilder
+from planner.workload.builder import OpBuilder
 from planner.workload.ops import Collective, Gemm, Instructions, MemoryBoundKernel, Op, Routing, Sync
 from planner.workload.recompute import token_chunks
 

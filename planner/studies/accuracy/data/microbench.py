@@ -8,9 +8,9 @@ from functools import cache, cached_property
 from planner.machine.collectives import Placement, transfer
 from planner.machine.fabric import Fabric, fabric_of
 from planner.machine.kernels import US, Kernels
+from planner.spec.dtypes import ELEMENT_BYTES
 from planner.spec.loading.catalog import data_path
 from planner.spec.system import System
-from planner.workload.builder import ELEMENT_BYTES
 from planner.workload.ops import CollectiveKind, FusedAttention, Routing
 
 CsvRow = dict[str, str]

@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass
 from statistics import mean, median
 from typing import Any, Literal, NamedTuple
 
-from planner.files.read import merged
+from planner.files.tree import merged
 from planner.spec.loading.profiles import shipped_table
 from planner.spec.loading.scenario import read_scenario
 from planner.spec.loading.serving import STAND_INS

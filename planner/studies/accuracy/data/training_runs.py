@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from planner.files.errors import ScenarioError, refuse
-from planner.files.read import Tree, parse_json, plain, read_table, read_text
+from planner.files.read import parse_json, plain, read_table, read_text
+from planner.files.tree import Tree
 from planner.mesh.job import legal_job
 from planner.spec.loading import profiles
 from planner.spec.loading.catalog import CatalogKind, data_path

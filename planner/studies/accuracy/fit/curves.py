@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy.optimize import least_squares
 
-from planner.files.read import flattened, merged, nested
+from planner.files.tree import flattened, merged, nested
 from planner.spec.system import Curves, System
 from planner.studies.accuracy.data.microbench import Bench, Timing
 

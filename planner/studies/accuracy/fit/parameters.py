@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, Literal, NamedTuple
 
-from planner.files.read import Tree, flattened, merged, nested
+from planner.files.tree import Tree, flattened, merged, nested
 from planner.spec.loading import catalog, profiles
 from planner.spec.scenario import Scenario
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.optimize import least_squares
 
-from planner.files.read import Tree
+from planner.files.tree import Tree
 from planner.spec.loading.profiles import shipped_table
 from planner.studies.accuracy.data.serving_runs import ServingRun, errors, held_out, predict, read_serving_runs
 from planner.studies.accuracy.fit.curves import rounded

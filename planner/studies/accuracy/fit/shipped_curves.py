@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from planner.files.read import Tree, merged, nested
+from planner.files.tree import Tree, merged, nested
 from planner.machine.collectives import link_curve
 from planner.machine.kernels import Kernels
 from planner.mesh.job import legal_job

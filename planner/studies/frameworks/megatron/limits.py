@@ -2,7 +2,7 @@
 
 import math
 
-from planner.files.read import Tree
+from planner.files.tree import Tree
 from planner.mesh.job import Job
 from planner.spec.model import Model
 from planner.studies.frameworks import unsupported as shared

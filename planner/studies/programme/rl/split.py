@@ -11,10 +11,10 @@ from planner.files.errors import ScenarioError, nearest, refuse
 from planner.mesh.job import Job, legal_job
 from planner.mesh.shards import ceil_div
 from planner.sim.result import Result
-from planner.sim.summary import simulate
-from planner.spec.model import divisors
+from planner.sim.simulate import simulate
 from planner.spec.programme import Rl
 from planner.spec.scenario import Scenario
+from planner.spec.values import divisors
 from planner.studies.programme.rl.episodes import TAIL, as_served, teacher_s
 from planner.studies.programme.rl.loop_sim import Loop, pace
 from planner.studies.serving.inference import serve
