@@ -6,33 +6,17 @@ come only from streams waiting for each other. Nothing here knows what a transfo
 
 from collections import defaultdict, deque
 from collections.abc import Generator, Hashable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import simpy
 
 from planner.engine.contention import Contention, Flow, Load
 from planner.engine.ledger import Ledger, MemoryChange
+from planner.engine.record import MAIN, Record, Span
 
 Process = Generator[simpy.Event, Any, None]
 Tally = dict[Hashable, float]
-MAIN = "compute"
-
-
-class Span(NamedTuple):
-    stream: str
-    name: str
-    account: str
-    start_s: float
-    seconds: float
-
-
-@dataclass
-class Record:
-    """What a rank did, for a trace."""
-
-    spans: list[Span] = field(default_factory=list)
-    memory: list[tuple[float, dict[str, float]]] = field(default_factory=list)
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -4,12 +4,10 @@ import math
 
 from planner.mesh.job import Job
 from planner.mesh.mesh import Axis
-from planner.sim.result import Memory
+from planner.sim.result import GIB, LIVE_MEMORY, Memory
 from planner.sim.step import Simulation
 from planner.workload.layers.moe import ragged_bytes
 
-GIB = 2**30
-LIVE_MEMORY = ("weights", "gradients", "optimizer", "activations", "gathered", "buffers")
 DENSE_AXES: tuple[Axis, ...] = ("tp", "cp", "pp", "dense_shard", "dense_replicas")
 EXPERT_AXES: tuple[Axis, ...] = ("ep", "etp", "expert_shard", "expert_replicas")
 

@@ -8,6 +8,7 @@ from planner.engine.ledger import MemoryChange
 from planner.engine.rank import Process, Rank, Task
 from planner.mesh.mesh import weight_axes
 from planner.sim.data_parallel import DataParallelCosts, joined
+from planner.sim.lanes import OPTIMIZER_ACCOUNT, OPTIMIZER_STREAM
 from planner.sim.pricing import Costs
 from planner.spec.dtypes import BF16, DTYPE_BYTES, ELEMENT_BYTES
 from planner.workload import muon
@@ -15,8 +16,6 @@ from planner.workload.blocks import Block
 from planner.workload.builder import cast_bytes
 from planner.workload.ops import Collective
 
-ACCOUNT = "optimizer"
-STREAM = "optimizer"
 LARGE_BATCH = 2**20
 
 
@@ -57,13 +56,13 @@ class OptimizerUpdate:
         return max(0.0, extra) * (self.moment + self.master_copy)
 
     def _sweep(self, name: str, size: float) -> Task:
-        return Task(name, ACCOUNT, self.costs.kernels.sweep_s(size))
+        return Task(name, OPTIMIZER_ACCOUNT, self.costs.kernels.sweep_s(size))
 
     def _launch(self, rank: Rank, trip: Sequence[Collective]) -> simpy.Event | None:
         done = None
         for exchange in trip:
             if task := self.costs.exchange(exchange):
-                done = rank.launch(STREAM, task)
+                done = rank.launch(OPTIMIZER_STREAM, task)
         return done
 
     def least_s(self) -> tuple[float, float]:
@@ -98,7 +97,7 @@ class OptimizerUpdate:
         yield from rank.run(self._sweep("round weights", self.stored * (self.master + BF16) + whole * self.grad))
         for unit in () if self.traffic.stack.dp_overlap else self.units:
             if gather := self.traffic.gather(unit):
-                yield from rank.wait(rank.launch(STREAM, gather), "waiting")
+                yield from rank.wait(rank.launch(OPTIMIZER_STREAM, gather), "waiting")
         if ELEMENT_BYTES[dtype] < BF16:
             yield from rank.run(self._sweep("quantise weights", cast_bytes(whole, dtype)))
 
@@ -137,6 +136,8 @@ class OptimizerUpdate:
             rows, matrix.columns, count, flops, settings.ns_variant != "standard"
         )
         scratch = count * (rows * matrix.columns + 2 * min(rows, matrix.columns) ** 2) * BF16
-        counts = ((("flops", ACCOUNT), flops), (("newton-schulz", matrix), seconds))
+        counts = ((("flops", OPTIMIZER_ACCOUNT), flops), (("newton-schulz", matrix), seconds))
         name = f"newton-schulz {count} of {rows}×{matrix.columns}"
-        return Task(name, ACCOUNT, seconds, rise=(("buffers", scratch),), fall=(("buffers", -scratch),), counts=counts)
+        return Task(
+            name, OPTIMIZER_ACCOUNT, seconds, rise=(("buffers", scratch),), fall=(("buffers", -scratch),), counts=counts
+        )

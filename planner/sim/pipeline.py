@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import simpy
 
-from planner.engine.rank import Process, Rank, Record, Span, Tally, Task
+from planner.engine.rank import Process, Rank, Tally, Task
+from planner.engine.record import Record, Span
 from planner.mesh import schedules
 from planner.mesh.schedules import Action, Pass
 from planner.sim.data_parallel import DataParallel, Turn, joined

@@ -2,7 +2,8 @@
 
 import simpy
 
-from planner.engine.rank import Process, Rank, Record, Task
+from planner.engine.rank import Process, Rank, Task
+from planner.engine.record import Record
 from planner.sim.pass_runner import PassRunner, Work
 
 SHARED_LINKS = ("nic", "spine")  # what sends between stages can take from a pass

@@ -136,3 +136,9 @@ class Result:
             if name not in tree and part is not None:
                 tree[name] = asdict(part) if hasattr(part, "__dataclass_fields__") else plain(part)
         return tree
+
+
+GIB = 2**30
+
+
+LIVE_MEMORY = ("weights", "gradients", "optimizer", "activations", "gathered", "buffers")

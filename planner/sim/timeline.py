@@ -1,22 +1,16 @@
 """A whole step's spans and memory, with nothing skipped."""
 
-from typing import NamedTuple
-
-from planner.engine.rank import Record
+from planner.engine.record import Record
 from planner.files.errors import refuse
 from planner.mesh.job import legal_job
-from planner.sim.memory import LIVE_MEMORY
+from planner.sim.lanes import Lane
+from planner.sim.result import LIVE_MEMORY
 from planner.sim.step import Options, Simulation
 from planner.spec.scenario import Scenario
 
 MAX_PASSES = 100_000
 MAX_UNFOLDED_LAYER_PASSES = 10_000
 MAX_LAYERS = 512  # each adds some hundreds of spans
-
-
-class Lane(NamedTuple):
-    name: str
-    record: Record
 
 
 def timeline(scenario: Scenario) -> list[Lane]:

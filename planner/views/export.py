@@ -13,8 +13,9 @@ from planner.sim.diagnostics import unused_keys
 from planner.sim.diagnostics import warnings as remarks
 from planner.sim.result import Result
 from planner.spec.scenario import FORMAT, Scenario
+from planner.studies.frameworks.launch import NUMERICS, Launch
 from planner.studies.frameworks.megatron import script as export_megatron
-from planner.studies.frameworks.nearest_plan import NUMERICS, Launch, launch
+from planner.studies.frameworks.nearest_plan import launch
 from planner.studies.frameworks.pytorch import script as export_pytorch
 from planner.studies.frameworks.script import ExportTarget
 from planner.studies.frameworks.torchtitan import script as export_torchtitan

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from planner.engine.rank import Record
-from planner.sim.timeline import Lane
+from planner.engine.record import Record
+from planner.sim.lanes import Lane
 
 Event = dict[str, Any]
 

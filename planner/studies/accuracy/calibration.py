@@ -8,10 +8,9 @@ from pathlib import Path
 
 from planner.files.errors import ScenarioError, either
 from planner.files.read import read_text
-from planner.files.tree import Tree, flattened, merged, nested
+from planner.files.tree import Tree, flattened, merged
 from planner.machine.collectives import link_curve
 from planner.spec.loading import catalog, profiles
-from planner.spec.scenario import FORMAT
 from planner.spec.system import System, curve_name
 from planner.spec.values import validate
 from planner.studies.accuracy.data import microbench
@@ -22,6 +21,7 @@ from planner.studies.accuracy.data.training_runs import MeasuredRun, read_runs
 from planner.studies.accuracy.fit import curves
 from planner.studies.accuracy.fit.parameters import with_values
 from planner.studies.accuracy.fit.training import Fitter
+from planner.studies.accuracy.result import Calibration, ErrorChange
 from planner.studies.accuracy.scoring import score
 from planner.studies.accuracy.validation import predictions
 from planner.studies.common.progress import StatusCallback
@@ -31,30 +31,6 @@ DOUBT = 0.35  # of a log constant that was fitted to the shipped runs, so that n
 PULL = 0.05
 SMALL_BYTES = 2**20  # only a message under this says what a link's latency is
 OTHER_CARDS = {"pcie", "nvl"}  # share a shipped GPU's name, but not its clocks or links
-
-
-@dataclass(frozen=True)
-class ErrorChange:
-    """The mean error on some of the measurements, under the starting profile and under the new one."""
-
-    what: str
-    rows: int
-    before: float
-    after: float
-
-
-@dataclass
-class Calibration:
-    """`profile` is the file's contents, and `moved` has each changed constant's old and new value."""
-
-    profile: Tree = field(default_factory=lambda: {"format": FORMAT})
-    errors: list[ErrorChange] = field(default_factory=list)
-    moved: dict[str, tuple[float, float]] = field(default_factory=dict)
-    notes: list[str] = field(default_factory=list)
-
-    def keep(self, key: str, old: float, new: float) -> None:
-        self.profile = merged(self.profile, nested(key, new))
-        self.moved[key] = old, new
 
 
 @dataclass

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from planner.sim.simulate import simulate
 from planner.studies.accuracy.data.training_runs import MeasuredRun
 
 WORST = 10
@@ -32,15 +31,6 @@ class Prediction(NamedTuple):
     def memory_errors(self) -> list[float]:
         measured = self.run.measured.memory if "memory" in self.run.score else {}
         return [self.memory_gib[key] / size - 1 for key, size in measured.items()]
-
-
-def predict(run: MeasuredRun) -> Prediction:
-    result = simulate(run.scenario)
-    step, memory = (
-        result.step,
-        {"allocated_gib": result.memory.allocated_gib, "reserved_gib": result.memory.reserved_gib},
-    )
-    return Prediction(run, step.time_s, step.time_low_s, step.time_high_s, memory, result.fits)
 
 
 @dataclass(frozen=True)

@@ -1,59 +1,25 @@
 """Predictions against measured runs: with the shipped constants, and with those fitted without each run's family."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from math import exp
 from pathlib import Path
-from typing import Any
 
 from planner.spec.loading.profiles import shipped_table
-from planner.studies.accuracy.data.serving_runs import ServingValidation, validate_serving
 from planner.studies.accuracy.data.training_runs import FOLDS, MeasuredRun, fold_of, read_runs
 from planner.studies.accuracy.fit.parameters import Values, from_tree, register, with_values
-from planner.studies.accuracy.scoring import Prediction, Scores, half_widths, predict, score
+from planner.studies.accuracy.prediction import predict_training, validate_serving
+from planner.studies.accuracy.result import Validation
+from planner.studies.accuracy.scoring import Prediction, half_widths, score
 from planner.studies.common.progress import StatusCallback
 from planner.studies.common.workers import each
 
 FOLDS_FILE = "scenarios/fitted/folds.toml"
 
 
-@dataclass(frozen=True)
-class Validation:
-    """For a user's runs, which no fit has seen, there is nothing to cross-validate, and nothing about serving."""
-
-    fitted: Scores
-    cross_validated: Scores | None
-    constants: int
-    predictions: list[Prediction]
-    serving: ServingValidation | None = None
-
-    def to_dict(self) -> dict[str, Any]:
-        """`runs` has the cross-validated predictions where there are any."""
-        runs = [
-            {
-                "id": p.run.id,
-                "family": p.run.family,
-                "source": p.run.source,
-                "score": list(p.run.score),
-                "measured": p.run.measured.model_dump(exclude_none=True),
-                "predicted": {
-                    "fits": p.fits,
-                    "step_time_s": p.time_s,
-                    "time_low_s": p.time_low_s,
-                    "time_high_s": p.time_high_s,
-                }
-                | p.memory_gib,
-            }
-            for p in self.predictions
-        ]
-        held_out = {"cross_validated": asdict(self.cross_validated)} if self.cross_validated else {}
-        serving = {"serving": self.serving.to_dict()} if self.serving else {}
-        return {**held_out, "fitted": asdict(self.fitted), "constants": self.constants, "runs": runs, **serving}
-
-
 def predictions(runs: Sequence[MeasuredRun], progress: StatusCallback, label: str) -> list[Prediction]:
     done = []
-    for prediction in each(predict, runs):
+    for prediction in each(predict_training, runs):
         done.append(prediction)
         progress(f"{label}: run {len(done)} of {len(runs)}")
     return done

@@ -2,7 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
 from itertools import islice
 
 from planner.files.errors import ScenarioError, refuse
@@ -14,36 +13,14 @@ from planner.spec.loading.scenario import read_scenario
 from planner.spec.scenario import Scenario
 from planner.studies.common.repair import legal_ways
 from planner.studies.frameworks import unsupported as shared
+from planner.studies.frameworks.launch import NUMERICS, Launch
 from planner.studies.frameworks.limits import RULES, gaps
-from planner.studies.frameworks.unsupported import Unsupported
 
 MOST_VISITED = 400
 MOST_SIMULATED = 12
 # These change what the model learns, not only how fast, so the nearest plan keeps them if it can. Weightiest first.
-NUMERICS = (
-    "optimizer.name",
-    "training.mtp_layers",
-    "training.precision",
-    "optimizer.per_head",
-    "optimizer.fuse_gate_up",
-)
 FULL_RECOMPUTE = {"training.recompute": "full", "training.recompute_layers": "auto"}
 LIGHTER: tuple[Tree, ...] = ({"training.micro_batch": 1}, FULL_RECOMPUTE, FULL_RECOMPUTE | {"training.micro_batch": 1})
-
-
-@dataclass(frozen=True)
-class Launch:
-    """`job` is what the target will run: the plan with `settings` laid over it. `nearest` is its result.
-
-    Another attention kernel can hide the cost of every other change, so `same_attention` is `nearest` with the plan's.
-    """
-
-    gaps: tuple[Unsupported, ...]
-    job: Job
-    settings: Tree
-    original: Result
-    nearest: Result
-    same_attention: Result | None = None
 
 
 def launch(scenario: Scenario, to: str) -> Launch:

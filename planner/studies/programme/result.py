@@ -6,7 +6,7 @@ from typing import Any
 from planner.sim.result import Result
 from planner.spec.scenario import FORMAT, Scenario
 from planner.studies.programme.failures import Exposure
-from planner.studies.programme.rl.split import RlPhase
+from planner.studies.programme.rl.result import RlPhase
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,7 +1,6 @@
 """The best layouts for a fixed model, cluster, precision and global batch."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from planner.files.errors import ScenarioError, either, nearest
@@ -9,55 +8,20 @@ from planner.mesh.job import legal_job
 from planner.sim.result import Result
 from planner.sim.simulate import simulate
 from planner.spec.loading.scenario import Source
-from planner.spec.scenario import FORMAT, MAX_GPUS, Scenario
+from planner.spec.scenario import MAX_GPUS, Scenario
 from planner.spec.values import check, whole
 from planner.studies.common.progress import StatusCallback
 from planner.studies.frameworks.support import is_supported
 from planner.studies.search.branch_and_bound import needs, within
 from planner.studies.search.problem import SearchProblem
+from planner.studies.search.result import SearchResult
 from planner.studies.search.screen import Limits
 from planner.studies.step import advice
 
 MAX_TOP = 100
-CLOSE = 0.03  # about the mean regret on measured sweeps: the planner cannot order layouts that are closer
 LEANER = (0.8, 0.6, 0.45)  # of the winner's memory: where the trade of speed for memory is looked at
 TRADE_SHARE = 0.07  # of the budget, for each of those
 DOUBLINGS = 8
-
-
-@dataclass(frozen=True)
-class SearchResult:
-    """What `planner.search` returns. `best` is empty if nothing fits, and then there are `closest` and `fixes`."""
-
-    scenario: Scenario  # without a layout
-    limit_gib: float  # capacity less headroom
-    screened: int
-    results: list[Result]  # all that were simulated
-    best: list[Result]
-    tradeoff: list[Result]  # from the winner on, each slower and smaller than the last
-    unexplored: int  # layouts that were not simulated, and whose bounds do not rule out that they would win
-    own: Result | None  # the scenario's own layout
-    closest: Result | None
-    fixes: list[str]
-    notes: list[str]
-
-    @property
-    def simulated(self) -> int:
-        return len(self.results)
-
-    @property
-    def too_close(self) -> int:
-        """How many of `best`, after the first, are too close to it to call."""
-        return sum(result.step.time_s <= self.best[0].step.time_s * (1 + CLOSE) for result in self.best[1:])
-
-    def to_dict(self) -> dict[str, Any]:
-        plain = ("limit_gib", "screened", "simulated", "unexplored", "too_close", "fixes", "notes")
-        return {
-            "format": FORMAT,
-            **{key: getattr(self, key) for key in plain},
-            **{key: [result.to_dict() for result in getattr(self, key)] for key in ("best", "tradeoff")},
-            **{key: result and result.to_dict() for key, result in (("own", self.own), ("closest", self.closest))},
-        }
 
 
 def search(

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
@@ -12,46 +11,17 @@ from planner.mesh.mesh import min_gpus
 from planner.sim.result import Result
 from planner.sim.summary import DAY_S
 from planner.spec.loading.scenario import Source
-from planner.spec.scenario import FORMAT, MAX_GPUS, MESH_DEGREES, Scenario, split_by
+from planner.spec.scenario import MAX_GPUS, MESH_DEGREES, Scenario, split_by
 from planner.spec.values import check, divisors, real
 from planner.studies.common.progress import StatusCallback
 from planner.studies.search.branch_and_bound import BranchAndBound
 from planner.studies.search.problem import SearchProblem
+from planner.studies.search.result import Sizing
 from planner.studies.search.screen import Limits
 from planner.studies.search.space import MOST_PP
 
 PROBE_SHARE, FINAL_SHARE = 0.15, 0.4  # of the budget: to see whether a count will do, and to lay it out well
 CHEAPER_DOUBLINGS = 3  # beyond the answer, in which a cheaper count is looked for
-
-
-@dataclass(frozen=True)
-class Sizing:
-    """What `planner.size` returns. `result` is None if no count meets the targets."""
-
-    scenario: Scenario  # without a layout
-    days: float | None
-    optimizer_time_s: float | None
-    result: Result | None  # on the fewest GPUs that fit and meet the targets
-    smallest_mesh: int | None  # for the degrees of the scenario's own layout, or else of `smallest_fit`
-    mesh_degrees: dict[str, int]  # those that are over 1
-    smallest_fit: Result | None
-    cheapest: Result | None  # the fewest GPU-hours, with the targets met
-    notes: list[str]
-
-    @property
-    def gpus(self) -> int | None:
-        return self.result.scenario.cluster.gpus if self.result else None
-
-    def to_dict(self) -> dict[str, Any]:
-        results = {key: getattr(self, key) for key in ("result", "smallest_fit", "cheapest")}
-        return {
-            "format": FORMAT,
-            **{
-                key: getattr(self, key)
-                for key in ("gpus", "days", "optimizer_time_s", "smallest_mesh", "mesh_degrees", "notes")
-            },
-            **{key: result and result.to_dict() for key, result in results.items()},
-        }
 
 
 def _counts(scenario: Scenario) -> list[int]:

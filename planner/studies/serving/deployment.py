@@ -8,7 +8,7 @@ from planner.machine.collectives import between, transfer
 from planner.machine.fabric import fabric_of
 from planner.mesh.serving_instance import Instance, instance_of, instances
 from planner.mesh.shards import ceil_div
-from planner.sim.memory import GIB
+from planner.sim.result import GIB
 from planner.spec.scenario import Scenario
 from planner.studies.serving.step import Constants, Server
 from planner.workload import kv_cache

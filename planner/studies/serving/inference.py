@@ -7,7 +7,7 @@ from typing import Any
 
 from planner.files.errors import refuse
 from planner.files.tree import Tree
-from planner.sim.memory import GIB
+from planner.sim.result import GIB
 from planner.spec.inference import Inference
 from planner.spec.loading.profiles import shipped_table
 from planner.spec.loading.scenario import Source

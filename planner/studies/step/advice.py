@@ -1,10 +1,7 @@
 """The changes that would help a job most, each simulated. None touches the model, the batch or the precision."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
 
-from planner.files.errors import shown
 from planner.mesh.job import legal_job
 from planner.sim.diagnostics.warnings import TIGHT
 from planner.sim.result import Result
@@ -14,37 +11,12 @@ from planner.studies.common.budget import effort
 from planner.studies.common.repair import fewest_first, legal_ways, resets
 from planner.studies.frameworks.support import is_supported
 from planner.studies.step import advice_candidates
-from planner.studies.step.advice_candidates import Changes
+from planner.studies.step.advice_result import NUMERICS, Advice, Changes
 
 SHOWN = 3
 BUDGET = 14  # simulations, as `effort` counts them
 WORTHWHILE = 0.005  # of a step's time, or of its memory
 MOST_STEPS = 12  # changes on top of each other, to make a job fit
-NUMERICS = ("stack.grad_dtype", "optimizer.state_dtype", "optimizer.master_dtype", "optimizer.ns_variant")
-
-
-@dataclass(frozen=True)
-class Advice:
-    """`result` is the job with the `changes`, and `gain` the share of throughput that they add, or cost if negative."""
-
-    changes: Changes
-    gain: float
-    result: Result
-
-    @property
-    def text(self) -> str:
-        words = ", ".join(f"{key}={_word(value)}" for key, value in self.changes.items())
-        return words + " (changes rounding)" * any(key in NUMERICS for key in self.changes)
-
-    def to_dict(self) -> dict[str, Any]:
-        result = self.result
-        figures = {"time_s": result.step.time_s, "needed_gib": result.memory.needed_gib, "fits": result.fits}
-        return {"changes": self.changes, "text": self.text, "gain": self.gain, **figures}
-
-
-def _word(value: object) -> str:
-    """As `--set` reads it."""
-    return ",".join(value) if isinstance(value, list) else value if isinstance(value, str) else shown(value)
 
 
 def advise(scenario: Scenario) -> list[Advice]:

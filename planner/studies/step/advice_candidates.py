@@ -8,11 +8,11 @@ from planner.mesh.job import legal_job
 from planner.mesh.shards import ceil_div
 from planner.sim.result import Result
 from planner.studies.frameworks.support import policies
+from planner.studies.step.advice_result import Changes
 from planner.workload.blocks import Blocks
 from planner.workload.ops import Alloc
 from planner.workload.recompute import RecomputePolicy
 
-Changes = dict[str, Any]
 Move = tuple[float, str, Any]  # a rough size of what it could save, to order moves by; a key; a value
 
 

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from planner.engine.rank import Span
+from planner.engine.record import Span
 from planner.files.errors import ScenarioError
 from planner.mesh.job import legal_job
 from planner.mesh.mesh import EXPERT

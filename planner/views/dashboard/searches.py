@@ -8,7 +8,8 @@ from planner.files.errors import ScenarioError
 from planner.files.tree import flattened
 from planner.spec.scenario import Scenario
 from planner.studies.common.metrics import is_searched
-from planner.studies.search.search import SearchResult, search
+from planner.studies.search.result import SearchResult
+from planner.studies.search.search import search
 
 KEPT = 8
 

@@ -4,8 +4,8 @@ from math import log10
 from textwrap import wrap
 
 from planner.studies.accuracy.data.serving_runs import BASES, Predicted, ServingValidation
+from planner.studies.accuracy.result import Validation
 from planner.studies.accuracy.scoring import Prediction, Scores
-from planner.studies.accuracy.validation import Validation
 from planner.views.figures.style import (
     DECADES,
     MUTED,

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from planner.files.tree import flattened
 from planner.sim.result import Result
-from planner.studies.step.advice import Advice
+from planner.studies.step.advice_result import Advice
 from planner.views.figures.style import Card, DataTable, Panel
 from planner.views.format.phrases import gpus_and_system, interval, model_size, price
 from planner.views.format.settings import layout_words, value_text

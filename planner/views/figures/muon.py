@@ -2,7 +2,7 @@
 
 from math import log10
 
-from planner.engine.rank import MAIN, Span
+from planner.engine.record import MAIN, Span
 from planner.sim.result import OptimizerStep, Result
 from planner.views.figures.style import (
     DECADES,

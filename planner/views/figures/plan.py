@@ -5,7 +5,7 @@ from datetime import date
 
 from planner.studies.programme.failures import goodput_by_size
 from planner.studies.programme.result import Phase, Plan
-from planner.studies.programme.rl.split import RlPhase
+from planner.studies.programme.rl.result import RlPhase
 from planner.views.figures.style import (
     ALARM,
     BASELINE,

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from planner.sim.result import Result
-from planner.studies.search.search import SearchResult
+from planner.studies.search.result import SearchResult
 from planner.views.figures.style import (
     ACCENT,
     ALARM,

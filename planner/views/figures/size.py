@@ -1,7 +1,7 @@
 """How many GPUs: the smallest mesh, the fewest that fit, the fewest that meet a target, and the cheapest."""
 
 from planner.sim.result import Result
-from planner.studies.search.size import Sizing
+from planner.studies.search.result import Sizing
 from planner.views.figures import headline
 from planner.views.figures.compare import side_by_side
 from planner.views.figures.style import DataTable, Panel

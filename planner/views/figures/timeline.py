@@ -5,11 +5,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 from operator import attrgetter
 
-from planner.engine.rank import MAIN, Span
-from planner.sim.memory import GIB, LIVE_MEMORY
-from planner.sim.optimizer import ACCOUNT, STREAM
-from planner.sim.result import Result
-from planner.sim.timeline import Lane
+from planner.engine.record import MAIN, Span
+from planner.sim.lanes import OPTIMIZER_ACCOUNT, OPTIMIZER_STREAM, Lane
+from planner.sim.result import GIB, LIVE_MEMORY, Result
 from planner.views.figures.style import (
     ALARM,
     MEMORY,
@@ -44,7 +42,7 @@ MARGIN = {"l": 104, "r": 16, "t": 22, "b": 44}
 
 def _account(span: Span) -> str:
     """A transfer is booked by the axis that it crosses, but the optimizer's time includes its own."""
-    return ACCOUNT if span.stream == STREAM else span.account
+    return OPTIMIZER_ACCOUNT if span.stream == OPTIMIZER_STREAM else span.account
 
 
 def strip(row: int, spans: Iterable[Span], per_second: int = 1) -> Spec:
@@ -99,7 +97,7 @@ def _repeats(spans: list[Span]) -> list[Span]:
 def _last_waits(spans: list[Span], end_s: float) -> list[Span]:
     """A rank waits for the others before its update and after it. No event of its own records that."""
     own = [span for span in spans if span.stream in (MAIN, PASSES)]
-    update_s = min(span.start_s for span in own if span.account == ACCOUNT)
+    update_s = min(span.start_s for span in own if span.account == OPTIMIZER_ACCOUNT)
     ends = [span.start_s + span.seconds for span in own]
     done_s = max((end for span, end in zip(own, ends, strict=True) if span.start_s < update_s), default=0)
     gaps = (done_s, update_s), (max(ends), end_s)

@@ -10,12 +10,11 @@ import tomli_w
 from planner.files.tree import Tree
 from planner.sim.result import Result
 from planner.spec.scenario import Scenario
-from planner.studies.accuracy.validation import Validation
+from planner.studies.accuracy.result import Validation
 from planner.studies.programme.result import Plan
-from planner.studies.search.search import SearchResult
-from planner.studies.search.size import Sizing
+from planner.studies.search.result import SearchResult, Sizing
 from planner.studies.serving.result import Serving
-from planner.studies.step.advice import Advice
+from planner.studies.step.advice_result import Advice
 from planner.studies.sweeps.compare_result import Comparison
 from planner.studies.sweeps.sweep_result import Sweep
 from planner.views.figures import accuracy

@@ -7,10 +7,9 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from planner.studies.accuracy.calibration import Calibration
 from planner.studies.accuracy.data.serving_runs import ServingValidation, by_group
+from planner.studies.accuracy.result import Calibration, Validation
 from planner.studies.accuracy.scoring import Scores
-from planner.studies.accuracy.validation import Validation
 from planner.views.format.text import columns, figure, plural
 
 NOTABLE = 0.02  # constants that moved by less than this are counted, not listed

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from planner.studies.common.metrics import is_searched
-from planner.studies.search.search import CLOSE
+from planner.studies.search.result import CLOSE
 from planner.studies.sweeps.compare_result import Alternative, Case, Comparison
 from planner.views.format.settings import described, key_names, value_text
 from planner.views.format.text import columns, data, figure, labelled, seconds

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from planner.studies.programme.result import Phase, Plan, Totals
-from planner.studies.programme.rl.split import RlPhase
+from planner.studies.programme.rl.result import RlPhase
 from planner.views.format.settings import key_names
 from planner.views.format.text import columns, count, data, figure, labelled, plural, scaled, seconds, small_print
 

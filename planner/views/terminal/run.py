@@ -7,7 +7,7 @@ from rich.table import Table
 from rich.text import Text
 
 from planner.sim.result import OptimizerStep, Result, Step
-from planner.studies.step.advice import Advice
+from planner.studies.step.advice_result import Advice
 from planner.views.format.phrases import gpus_and_system, interval, model_size, price
 from planner.views.format.settings import degrees, value_text
 from planner.views.format.text import bar, columns, count, data, figure, flops, labelled, plural, seconds

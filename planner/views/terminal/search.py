@@ -14,8 +14,7 @@ from planner.views.format.settings import degrees, described
 from planner.views.format.text import columns, count, figure, labelled, plural, seconds
 
 if TYPE_CHECKING:
-    from planner.studies.search.search import SearchResult
-    from planner.studies.search.size import Sizing
+    from planner.studies.search.result import SearchResult, Sizing
 
 
 def _heading(scenario: Scenario, cluster: str) -> Text:

@@ -1,7 +1,7 @@
 """Predictions against published serving runs: with the shipped constants, and with those fitted without each source."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from statistics import mean, median
 from typing import Any, Literal, NamedTuple
@@ -11,8 +11,7 @@ from planner.spec.loading.profiles import shipped_table
 from planner.spec.loading.scenario import read_scenario
 from planner.spec.loading.serving import STAND_INS
 from planner.spec.scenario import Scenario
-from planner.studies.serving.deployment import Deployment
-from planner.studies.serving.step import FITTED_FILE, Constants, shipped_constants
+from planner.studies.serving.step import Constants
 
 RUNS_FILE = "scenarios/measured/serving-runs.toml"
 BASES = {"input": "prefill", "output": "decode", "total": "prefill and decode"}
@@ -81,18 +80,6 @@ def read_serving_runs() -> list[ServingRun]:
     return runs
 
 
-def predict(run: ServingRun, constants: Constants) -> Predicted:
-    """The rate as the source counts it."""
-    deployment, asked = Deployment(run.scenario, constants), run.scenario.inference
-    tokens = gpu_s = 0.0
-    if run.basis != "output":
-        tokens, gpu_s = asked.input_len, asked.computed_len / deployment.prefill_rate()
-    if run.basis != "input":
-        tokens += asked.output_len
-        gpu_s += asked.output_len / deployment.decode_rate(asked.batch or deployment.decode.largest_batch)
-    return Predicted(run, tokens / gpu_s)
-
-
 def errors(predictions: Sequence[Predicted]) -> Errors:
     sizes = [abs(one.error) for one in predictions]
     return Errors(len(sizes), median(sizes), mean(sizes), sorted(sizes)[math.ceil(0.8 * len(sizes)) - 1], max(sizes))
@@ -104,16 +91,3 @@ def by_group(predictions: Sequence[Predicted]) -> dict[str, Errors]:
         for name, one in zip(names, predictions, strict=True):
             groups.setdefault(name, []).append(one)
     return {name: errors(some) for name, some in groups.items()}
-
-
-def held_out(runs: Sequence[ServingRun], without: Mapping[str, Constants]) -> list[Predicted]:
-    return [predict(run, without[run.publisher]) for run in runs]
-
-
-def shipped_folds() -> dict[str, Constants]:
-    return {publisher: Constants(**values) for publisher, values in shipped_table(FITTED_FILE)["without"].items()}
-
-
-def validate_serving() -> ServingValidation:
-    runs = read_serving_runs()
-    return ServingValidation(held_out(runs, shipped_folds()), [predict(run, shipped_constants()) for run in runs])

@@ -10,8 +10,9 @@ from scipy.optimize import least_squares
 
 from planner.files.tree import Tree
 from planner.spec.loading.profiles import shipped_table
-from planner.studies.accuracy.data.serving_runs import ServingRun, errors, held_out, predict, read_serving_runs
+from planner.studies.accuracy.data.serving_runs import ServingRun, errors, read_serving_runs
 from planner.studies.accuracy.fit.curves import rounded
+from planner.studies.accuracy.prediction import held_out_serving, predict_serving
 from planner.studies.common.workers import each
 from planner.studies.serving.step import Constants
 
@@ -35,7 +36,7 @@ def fit(runs: Sequence[ServingRun]) -> Constants:
 
     def misses(logs: Any) -> Any:
         constants = Constants(*np.exp(logs).tolist())
-        ratios = np.array([1 + predict(run, constants).error for run in runs])
+        ratios = np.array([1 + predict_serving(run, constants).error for run in runs])
         return np.concatenate([weights * np.log(ratios), (logs - start) / ((high - low) / 4)])
 
     def slopes(logs: Any) -> Any:
@@ -56,7 +57,7 @@ def fitted_tree() -> Tree:
     decoded = [run.scenario.inference for run in runs if run.basis != "input"]
     return {
         "constants": constants._asdict(),
-        "error": {key: round(value, 4) for key, value in asdict(errors(held_out(runs, without))).items()},
+        "error": {key: round(value, 4) for key, value in asdict(errors(held_out_serving(runs, without))).items()},
         "seen": {
             "systems": sorted({run.scenario.system.like for run in runs}),
             "longest_decoded": max(asked.input_len + asked.output_len for asked in decoded),

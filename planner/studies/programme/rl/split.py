@@ -4,7 +4,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache
 
 from planner.files.errors import ScenarioError, nearest, refuse
@@ -17,8 +17,8 @@ from planner.spec.scenario import Scenario
 from planner.spec.values import divisors
 from planner.studies.programme.rl.episodes import TAIL, as_served, teacher_s
 from planner.studies.programme.rl.loop_sim import Loop, pace
+from planner.studies.programme.rl.result import RlPhase, Split
 from planner.studies.serving.inference import serve
-from planner.studies.serving.result import Serving
 
 ENVIRONMENTS = 1 / 16, 128  # in batches: the fewest and the most episodes in flight
 MARGIN = 1.3  # episodes in flight, over the fewest that would keep the slower side busy if nothing varied
@@ -26,45 +26,6 @@ MOST_SPLITS = 7
 TIE = 1.01  # steps closer than this differ by the loop's noise
 NOT_FOR_ROLLOUTS = ("utilisation", *(f"list_usd_per_million_{side}" for side in ("input", "cached", "output")))
 IDLE, STALE = 0.25, 16  # past which there is a warning
-
-
-@dataclass(frozen=True)
-class Split:
-    """The loop's steady state at one split. A side's `_s` is the step that it could keep up alone."""
-
-    trainer_gpus: int
-    rollout_gpus: int
-    fits: bool
-    step_s: float
-    episodes_per_hour: float
-    trainer_s: float
-    teacher_s: float
-    sync_s: float
-    rollouts_s: float
-    trainer_idle: float
-    rollouts_idle: float
-    environments: int
-    episode_s: float
-    staleness_mean: float
-    staleness_p99: float
-
-
-@dataclass(frozen=True)
-class RlPhase:
-    episodes: int
-    steps: int
-    chosen: Split
-    splits: list[Split]
-    trainer: Result
-    rollouts: Serving
-    step_low_s: float
-    step_high_s: float
-    warnings: list[str]
-
-    @property
-    def work_s(self) -> float:
-        """The first step waits for one episode to run."""
-        return self.chosen.episode_s + self.steps * self.chosen.step_s
 
 
 class Splitter:

@@ -7,7 +7,7 @@ import numpy as np
 
 from planner.mesh import schedules
 from planner.mesh.stages import balanced
-from planner.sim.memory import GIB
+from planner.sim.result import GIB
 from planner.spec.scenario import Scenario
 from planner.studies.search.bounds import resource_loads as c
 from planner.studies.search.bounds.resource_loads import Array
