@@ -18,7 +18,7 @@ import typer
 from processes import interrupted, started
 
 import planner
-from planner.cli import options
+from planner.cli import output
 from planner.cli.app import app
 from planner.files.write import write_text
 from planner.studies.common import workers
@@ -118,7 +118,7 @@ def test_colour_and_progress_are_there_to_be_turned_off(cli, quick, monkeypatch)
     _, out, errors = cli(*quick("sweep"), "--json")
     assert len(json.loads(out)["rows"]) == 3 and "Points" in errors
     assert "\x1b[1;32mfits" in cli(*quick("run"))[1]
-    with options.progress() as tell:
+    with output.progress() as tell:
         tell("reading [/b].log")
     assert "reading [/b].log" in cli("--version")[2]
 

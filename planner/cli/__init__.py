@@ -21,7 +21,7 @@ def main() -> None:
 def _run() -> None:
     """The imports are here so that Ctrl-C is answered during them too."""
     from planner.cli.app import app
-    from planner.cli.options import say
+    from planner.cli.output import say
     from planner.files.errors import ScenarioError
     from planner.files.write import NO_ROOM
 

@@ -15,7 +15,8 @@ from planner.cli.commands import dashboard, export, inference, plan
 from planner.cli.commands import search as capacity
 from planner.cli.commands import sweep as what_ifs
 from planner.cli.flags import Asked, takes_scenario
-from planner.cli.options import AsJson, Force, ScenarioName, SetOption, answer, load, next_step, say
+from planner.cli.options import AsJson, Force, ScenarioName, SetOption, load
+from planner.cli.output import answer, next_step, say
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.files.errors import ScenarioError
 from planner.files.write import check_writable, write_text

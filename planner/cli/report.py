@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 import planner
-from planner.cli.options import say
+from planner.cli.output import say
 from planner.files.write import check_writable, write_text
 
 ReportFile = Annotated[

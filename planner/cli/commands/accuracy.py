@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from planner.cli import completion
-from planner.cli.options import AsJson, Force, answer, progress
+from planner.cli.options import AsJson, Force
+from planner.cli.output import answer, progress
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.files.errors import ScenarioError
 from planner.files.write import check_writable, write_text

@@ -5,7 +5,8 @@ from typing import Annotated
 
 import typer
 
-from planner.cli.options import AsJson, Force, ScenarioName, SetOption, answer, load, say
+from planner.cli.options import AsJson, Force, ScenarioName, SetOption, load
+from planner.cli.output import answer, say
 from planner.files.errors import either, refuse
 from planner.files.write import check_writable, write_text
 from planner.views.format.text import visible

@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from planner.cli.flags import FLAGS, Asked, takes_scenario
-from planner.cli.options import AsJson, Force, answer
+from planner.cli.options import AsJson, Force
+from planner.cli.output import answer
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.files.errors import ScenarioError
 

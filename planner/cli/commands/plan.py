@@ -9,7 +9,8 @@ import typer
 
 import planner
 from planner.cli.flags import Asked, takes_scenario
-from planner.cli.options import AsJson, Force, answer, progress
+from planner.cli.options import AsJson, Force
+from planner.cli.output import answer, progress
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.files.errors import ScenarioError
 from planner.files.tree import flattened

@@ -7,7 +7,8 @@ import typer
 
 import planner
 from planner.cli.flags import Asked, takes_scenario
-from planner.cli.options import AsJson, Force, answer, next_step, progress, say
+from planner.cli.options import AsJson, Force
+from planner.cli.output import answer, next_step, progress, say
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.files.errors import ScenarioError
 from planner.files.write import check_writable, write_text

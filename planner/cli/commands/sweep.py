@@ -9,7 +9,8 @@ from typing import Annotated
 import typer
 
 from planner.cli import completion
-from planner.cli.options import AsJson, Force, SetOption, answer, progress, progress_bar, say, scenario_argument
+from planner.cli.options import AsJson, Force, SetOption, scenario_argument
+from planner.cli.output import answer, progress, progress_bar, say
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.files.errors import ScenarioError
 from planner.files.write import check_writable, write_text
