@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from jobs import DENSE, MLA, MOE, keys
 
 import planner
-from planner.mesh import schedules
 from planner.mesh.job import legal_job
 from planner.studies.frameworks.support import is_supported, obstacles
 from planner.studies.search.branch_and_bound import needs
@@ -80,15 +79,3 @@ def test_the_space_is_every_layout_that_is_legal_and_that_the_stack_runs(stack):
     listed = [tuple(screened.settings(i)[axis] for axis in axes) for i in offered]
     assert len(listed) == len(set(listed)) > 20
     assert set(listed) == legal
-
-
-@pytest.mark.parametrize("paired", [False, True])
-@pytest.mark.parametrize(
-    ("schedule", "vpp"), [("1f1b", 1), ("gpipe", 1), ("gpipe", 2), ("interleaved", 2), ("interleaved", 3)]
-)
-def test_the_passes_counted_in_flight_are_those_that_the_schedule_runs(schedule, vpp, paired):
-    for stage, microbatches in itertools.product(range(4), (1, 4, 6, 8, 24)):
-        actions = schedules.actions(schedule, stage, 4, vpp, microbatches, paired)
-        ahead = [action.forward.chunk for action in itertools.takewhile(lambda action: not action.backward, actions)]
-        counts = [ahead.count(chunk) for chunk in schedules.chunks_of(schedule, stage, 4, vpp)]
-        assert schedules.in_flight(schedule, stage, 4, vpp, microbatches, paired) == counts

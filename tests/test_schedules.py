@@ -6,7 +6,7 @@ import pytest
 import simpy
 from jobs import DENSE, run
 
-from planner.mesh import schedules
+from planner.mesh.schedules import schedule_named
 
 SHAPES = [(2, 8), (4, 8), (4, 16), (8, 16), (8, 48)]
 
@@ -17,10 +17,10 @@ def bubble(schedule, pp, vpp, microbatches, f, b, w, both=None):
     done = {(way, c, m): env.event() for way in (1, -1) for c in range(pp * vpp) for m in range(microbatches)}
 
     def stage(number):
-        for action in schedules.actions(schedule, number, pp, vpp, microbatches, paired=both is not None):
+        for action in schedule_named(schedule, pp, vpp).actions(number, microbatches, paired=both is not None):
             ends = [(way, *step) for way, step in ((1, action.forward), (-1, action.backward)) if step]
             for way, chunk, microbatch in ends:
-                assert schedules.stage_of(schedule, chunk, microbatch, pp) == number
+                assert schedule_named(schedule, pp, vpp).stage_of(chunk, microbatch) == number
                 yield done.get(
                     (way, chunk - way, microbatch), done[1, chunk, microbatch] if way < 0 else env.timeout(0)
                 )

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 
 from planner.files.errors import ScenarioError, either, nearest, refuse
 from planner.mesh.mesh import Mesh, check_gpus, min_gpus
+from planner.mesh.schedules import schedule_of
+from planner.mesh.schedules.base import Schedule
 from planner.mesh.stages import check_pipeline
 from planner.spec.loading.origins import placed
 from planner.spec.scenario import MAX_GPUS, Scenario
@@ -23,6 +25,10 @@ class Job:
     scenario: Scenario
     mesh: Mesh
     microbatches: int
+
+    @property
+    def schedule(self) -> Schedule:
+        return schedule_of(self.scenario.layout)
 
     @property
     def flush(self) -> int:
@@ -51,9 +57,9 @@ def _job(scenario: Scenario) -> Job:
         "expert_shard": mesh.size("expert_shard"),
         "expert_split": usual_split(scenario, mesh),
         "reshard_after_forward": layout.pp == 1,
-        **check_pipeline(scenario, microbatches),
     }
-    layout = layout.model_copy(update={key: value for key, value in defaults.items() if getattr(layout, key) is None})
+    unset = {key: value for key, value in defaults.items() if getattr(layout, key) is None}
+    layout = layout.model_copy(update=unset | check_pipeline(scenario, microbatches))
     distribution = optimizer.distribution or ("all-to-all" if layout.sharding == "fsdp" else "owner")
     optimizer = optimizer.model_copy(update={"distribution": distribution})
     simulation = scenario.simulation.model_copy(update={"unfolded": _unfolded(scenario)})

@@ -1,56 +1,77 @@
-"""Pipeline stages: which layers each chunk holds, and what a schedule needs."""
+"""Pipeline stages: whether a pipeline is legal, and which layers each of its chunks holds."""
 
 from functools import lru_cache
 from typing import Any
 
 from planner.files.errors import nearest, refuse
+from planner.mesh.schedules import SCHEDULES, schedule_named, schedule_of
+from planner.mesh.schedules.base import Schedule
 from planner.spec.model import Model
-from planner.spec.scenario import Scenario
+from planner.spec.scenario import Layout, Scenario
 from planner.spec.values import divisors
 
 MAX_CHUNKS = 4096
 
 
 def check_pipeline(scenario: Scenario, microbatches: int) -> dict[str, Any]:
-    """Check the pipeline keys, and give the defaults of those that depend on the rest."""
+    """Check the pipeline's keys, and return the values of those whose defaults depend on the rest."""
     layout, model = scenario.layout, scenario.model
-    pp, vpp = layout.pp, layout.vpp
-    schedule = layout.schedule or ("interleaved" if vpp > 1 else "1f1b")
-    if vpp > 1 and pp == 1:
-        raise refuse("layout.vpp", vpp, "needs layout.pp above 1", [1])
-    if vpp > 1 and schedule not in ("interleaved", "gpipe"):
-        raise refuse("layout.schedule", schedule, f"it has one chunk a rank, but vpp = {vpp}", ["interleaved", "gpipe"])
-    most = MAX_CHUNKS if layout.stage_layers else model.layers + 2
-    if pp * vpp > most:
-        key, value, other = ("vpp", vpp, pp) if pp <= most else ("pp", pp, vpp)
-        rule = f"pp·vpp = {pp * vpp} chunks, but {model.layers} layers, the embedding and the head allow {most}"
-        raise refuse(f"layout.{key}", value, rule, [max(1, most // other)])
-    flush = layout.microbatches_per_flush or microbatches
+    schedule = _checked_schedule(layout)
+    _check_chunks(scenario, schedule)
+    _check_flush(scenario, schedule, microbatches)
+    given = layout.stage_layers
+    if given is not None and (len(given) != schedule.chunks or sum(given) != model.layers):
+        rule = f"must be pp·vpp = {schedule.chunks} numbers that sum to the model's {model.layers} layers"
+        raise refuse("layout.stage_layers", given, rule, ['"auto"'])
+    resolved: dict[str, Any] = {"schedule": schedule.name, "vpp": schedule.vpp}
+    if layout.pp > 1:
+        resolved["stage_layers"] = given or balanced(model, schedule.chunks, scenario.training.mtp_layers)
+    return resolved
+
+
+def _checked_schedule(layout: Layout) -> Schedule:
+    """A schedule that fixes the chunks of a stage supplies that number, where `vpp` is left at 1."""
+    schedule = schedule_of(layout)
+    fixed = schedule.fixed_vpp
+    if layout.vpp > 1 and layout.pp == 1:
+        raise refuse("layout.vpp", layout.vpp, "needs layout.pp above 1", [1])
+    if fixed is None or fixed == layout.vpp:
+        return schedule
+    if layout.vpp > 1:
+        chunks = "one chunk" if fixed == 1 else f"{fixed} chunks"
+        free = [name for name, other in SCHEDULES.items() if other.fixed_vpp is None]
+        raise refuse("layout.schedule", schedule.name, f"it has {chunks} a rank, but vpp = {layout.vpp}", free)
+    if layout.pp == 1:
+        raise refuse("layout.schedule", schedule.name, "needs layout.pp above 1", ['"auto"'])
+    return schedule_named(schedule.name, layout.pp, fixed)
+
+
+def _check_chunks(scenario: Scenario, schedule: Schedule) -> None:
+    """Unless the user lists the layers, each chunk needs a layer, the embedding or the head."""
+    layers = scenario.model.layers
+    most = MAX_CHUNKS if scenario.layout.stage_layers else layers + 2
+    if schedule.chunks <= most:
+        return
+    rule = f"pp·vpp = {schedule.chunks} chunks, but {layers} layers, the embedding and the head allow {most}"
+    if schedule.pp <= most and schedule.fixed_vpp is None:
+        raise refuse("layout.vpp", schedule.vpp, rule, [most // schedule.pp])
+    raise refuse("layout.pp", schedule.pp, rule, [max(1, most // schedule.vpp)])
+
+
+def _check_flush(scenario: Scenario, schedule: Schedule, microbatches: int) -> None:
+    flush = scenario.layout.microbatches_per_flush or microbatches
     if microbatches % flush:
         rule = f"must divide the step's {microbatches} microbatches"
         raise refuse("layout.microbatches_per_flush", flush, rule, nearest(flush, divisors(microbatches)))
-    if schedule == "dualpipe":
-        _check_dualpipe(scenario, microbatches, flush)
-    given = layout.stage_layers
-    if given is not None and (len(given) != pp * vpp or sum(given) != model.layers):
-        rule = f"must be pp·vpp = {pp * vpp} numbers that sum to the model's {model.layers} layers"
-        raise refuse("layout.stage_layers", given, rule, ['"auto"'])
-    if pp == 1:
-        return {"schedule": schedule}
-    return {"schedule": schedule, "stage_layers": given or balanced(model, pp * vpp, scenario.training.mtp_layers)}
-
-
-def _check_dualpipe(scenario: Scenario, microbatches: int, flush: int) -> None:
-    pp = scenario.layout.pp
-    if pp % 2:
-        raise refuse("layout.pp", pp, "dualpipe needs an even number of stages", [n for n in (pp - 1, pp + 1) if n])
-    if flush % 2 or flush < 2 * pp:
-        batch = scenario.training.global_batch
-        rule = f"dualpipe needs an even number of microbatches a flush, at least 2·pp = {2 * pp}, and has {flush}"
-        wanted = max(2 * pp, flush + flush % 2)
-        if flush < microbatches:
-            raise refuse("layout.microbatches_per_flush", flush, rule, ['"auto"'])
-        raise refuse("training.global_batch", batch, rule, [batch // microbatches * wanted])
+    schedule.check_stages()
+    shortfall = schedule.shortfall(flush)
+    if shortfall is None:
+        return
+    rule = f"{shortfall.rule}, and has {flush}"
+    if flush < microbatches:
+        raise refuse("layout.microbatches_per_flush", flush, rule, ['"auto"'])
+    batch = scenario.training.global_batch
+    raise refuse("training.global_batch", batch, rule, [batch // microbatches * shortfall.microbatches])
 
 
 @lru_cache(maxsize=1024)
@@ -61,9 +82,19 @@ def balanced(model: Model, chunks: int, mtp_layers: int) -> tuple[int, ...]:
     """
     if model.layers % chunks == 0:
         return (model.layers // chunks,) * chunks
-    others = [1, *[0] * (chunks - 2), 1 + mtp_layers]
-    counts = [0] * chunks
-    order = [*range(chunks - 2, -1, -1), chunks - 1]
+    other_blocks = [0] * chunks
+    other_blocks[0] = 1  # the embedding
+    other_blocks[-1] = 1 + mtp_layers  # the head
+    layers = [0] * chunks
+    preference = [*range(chunks - 2, -1, -1), chunks - 1]
     for _ in range(model.layers):
-        counts[min(order, key=lambda i: counts[i] + others[i])] += 1
-    return tuple(counts)
+        emptiest = min(preference, key=lambda chunk: layers[chunk] + other_blocks[chunk])
+        layers[emptiest] += 1
+    return tuple(layers)
+
+
+def most_layers(scenario: Scenario) -> int:
+    """The layers of the stage that has most."""
+    layers = scenario.layout.stage_layers or (scenario.model.layers,)
+    schedule = schedule_of(scenario.layout)
+    return max(sum(layers[chunk] for chunk in schedule.owned_chunks(stage)) for stage in range(schedule.pp))

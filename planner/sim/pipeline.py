@@ -10,8 +10,7 @@ import simpy
 
 from planner.engine.rank import Process, Rank, Tally, Task
 from planner.engine.record import Record, Span
-from planner.mesh import schedules
-from planner.mesh.schedules import Action, Pass
+from planner.mesh.schedules.base import Action, Pass
 from planner.sim.data_parallel import DataParallel, Turn, joined
 from planner.sim.pass_runner import PassRunner, Work
 from planner.sim.pricing import Costs
@@ -66,7 +65,7 @@ class Pipeline:
         self.passes, self.chunks, self.make_ranks, self.replays = passes, blocks.chunks, make_ranks, replays
         self.costs: Costs = passes.costs
         scenario = self.costs.job.scenario
-        self.layout, self.schedule = scenario.layout, scenario.layout.schedule or "1f1b"
+        self.layout, self.schedule = scenario.layout, self.costs.job.schedule
         self.flush = self.costs.job.flush
         self.paired = pairs_microbatches(scenario)
         size = blocks.b.boundary
@@ -79,14 +78,16 @@ class Pipeline:
         return replace(task, sms=0, launch_s=0)
 
     def blocks_of(self, stage: int) -> list[Block]:
-        held = schedules.chunks_of(self.schedule, stage, self.layout.pp, self.layout.vpp)
-        return [block for chunk in held for block in self.chunks[chunk]]
+        return [block for chunk in self.schedule.held_chunks(stage) for block in self.chunks[chunk]]
+
+    def owned_chunks(self, stage: int) -> list[tuple[Block, ...]]:
+        return [self.chunks[chunk] for chunk in self.schedule.owned_chunks(stage)]
 
     def receive_bytes(self, stage: int) -> float:
         """The buffers that a stage keeps for its neighbours' sends, if it has them for every microbatch."""
         if not self.costs.stack.habits.keeps_receives:
             return 0.0
-        each = schedules.receives(self.schedule, stage, self.layout.pp, self.layout.vpp)
+        each = self.schedule.receives(stage)
         return each * self.flush * self._boundary.bytes
 
     def outcome(self, shorten: bool) -> PipelineOutcome:
@@ -94,7 +95,7 @@ class Pipeline:
         total, flush, pp = self.costs.job.microbatches, self.flush, self.layout.pp
         if not shorten or (self.replays and total * pp * self.layout.vpp <= CHEAP_PASSES):
             return self._simulate(total // flush, flush)
-        least, period = schedules.steady_state(self.schedule, pp, self.layout.vpp, self.paired)
+        least, period = self.schedule.steady_state(self.paired)
 
         def flushes(count: int) -> PipelineOutcome:
             return extrapolated(lambda each: self._simulate(count, each), flush, least, period)
@@ -105,11 +106,8 @@ class Pipeline:
         env, layout = simpy.Environment(), self.layout
         ranks = self.make_ranks(env)
         mails: dict[int, Mail] = defaultdict(lambda: defaultdict(env.event))
-        plans = [
-            schedules.actions(self.schedule, s, layout.pp, layout.vpp, microbatches, self.paired)
-            for s in range(layout.pp)
-        ]
-        each = flushes * microbatches // (2 if self.schedule == "dualpipe" else 1)
+        plans = [list(self.schedule.actions(s, microbatches, self.paired)) for s in range(layout.pp)]
+        each = flushes * microbatches // self.schedule.copies
         computed: dict[Rank, tuple[float, float]] = {}
 
         def stage(rank: Rank) -> Process:
@@ -162,9 +160,13 @@ class Pipeline:
                     yield from self.replays.traced(rank, replay) if self.replays and rank.record else rank.run(replay)
                 for step, way in ((forward, 1), (backward, -1)):
                     if step and 0 <= (chunk := step.chunk + way) <= last:
-                        send = self._send(rank.stage, schedules.stage_of(self.schedule, chunk, step.microbatch, pp))
+                        target = self.schedule.stage_of(chunk, step.microbatch)
                         letter = mail[flush, (chunk, step.microbatch), way]
-                        if self.schedule == "1f1b" and not self.paired:  # plain 1F1B exchanges between its passes
+                        if target == rank.stage:
+                            letter.succeed(0.0)
+                            continue
+                        send = self._send(rank.stage, target)
+                        if self.schedule.blocks_on_sends and not self.paired:
                             start = rank.env.now
                             yield from rank.run(send)
                             letter.succeed(rank.env.now - start)
@@ -192,7 +194,8 @@ class Pipeline:
         """Weights that two stages both hold, by DualPipe, tied embeddings or MTP, need their gradients added."""
         scenario = self.costs.job.scenario
         tied = (scenario.model.tied_embeddings or scenario.training.mtp_layers) and stage in (0, self.layout.pp - 1)
-        twice = self.chunks[stage] if self.schedule == "dualpipe" else self.chunks[0][:1] if tied else ()
+        tied = tied and not self.schedule.ends_share_a_stage
+        twice = self.chunks[stage] if self.schedule.copies > 1 else self.chunks[0][:1] if tied else ()
         size = sum(unit.stored for unit in joined(twice)) * self.passes.traffic.grad
         return self.costs.send(
             Collective("pp twin gradients", "send", ("pp",), size), stage, self.layout.pp - 1 - stage
@@ -209,7 +212,7 @@ class Pipeline:
 
     def pace_s(self, stage: int) -> float:
         """A stage's time for one microbatch in the steady state, if it never waited for its neighbours."""
-        replays, chunks = self.replays or Replays(self.passes, record=False), self.chunks[stage :: self.layout.pp]
+        replays, chunks = self.replays or Replays(self.passes, record=False), self.owned_chunks(stage)
         if self.paired:
             works = [Work(forward=f, backward=b) for f, b in zip(chunks, chunks[::-1], strict=True)]
         else:

@@ -57,8 +57,8 @@ class Simulation:
     @cached_property
     def updates(self) -> list[OptimizerUpdate]:
         """For each stage. DualPipe's two copies of a chunk share one optimizer state."""
-        layout, made = self.job.scenario.layout, dict[tuple[Block, ...], OptimizerUpdate]()
-        owned = [sum(self.blocks.chunks[stage :: layout.pp], ()) for stage in range(layout.pp)]
+        schedule, made = self.job.schedule, dict[tuple[Block, ...], OptimizerUpdate]()
+        owned = [sum(self.pipeline.owned_chunks(stage), ()) for stage in range(schedule.pp)]
         for blocks in dict.fromkeys(owned):
             made[blocks] = OptimizerUpdate(self.pipeline.passes.traffic, blocks)
         return [made[blocks] for blocks in owned]

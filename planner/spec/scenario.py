@@ -14,7 +14,7 @@ from planner.spec.inference import Inference
 from planner.spec.loading.origins import Origins
 from planner.spec.model import Model
 from planner.spec.programme import Checkpoints, Failures, Rl
-from planner.spec.stack import Stack, Switches
+from planner.spec.stack import ScheduleName, Stack, Switches
 from planner.spec.system import Precision, System
 from planner.spec.values import BINARY, DECIMAL, NAME, Flag, Length, Table, canonical, choice, real, whole
 
@@ -149,8 +149,11 @@ class Layout(Table):
     """What FSDP cuts in a stack of experts. By default `experts` while ep · expert_shard ≤ experts, else `rows`."""
     reshard_after_forward: Flag | None = None
     """Whether FSDP frees gathered weights after the forward pass. By default true, or false when pp > 1."""
-    schedule: Annotated[Literal["1f1b", "interleaved", "gpipe", "zero-bubble", "dualpipe"], NAME] | None = None
-    """The pipeline's schedule. By default `1f1b`, or `interleaved` when vpp > 1. `zero-bubble` is ZB-H1."""
+    schedule: Annotated[ScheduleName, NAME] | None = None
+    """The pipeline's schedule. By default `1f1b`, or `interleaved` when vpp > 1. `zero-bubble` is ZB-H1.
+
+    `dualpipe-v` has two chunks a rank, and so sets `vpp` to 2.
+    """
     stage_layers: tuple[Annotated[int, whole(0, 2048)], ...] | None = None
     """Layers in each of the pp·vpp chunks, in model order. By default, balanced."""
     microbatches_per_flush: Annotated[int, whole(1, 2**20)] | None = None

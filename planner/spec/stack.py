@@ -5,6 +5,9 @@ from typing import Annotated, Literal
 from planner.spec.system import Amount, AttentionKernel, Factor
 from planner.spec.values import NAME, Flag, Table, real, whole
 
+ScheduleName = Literal["1f1b", "interleaved", "gpipe", "zero-bubble", "dualpipe", "dualpipe-v"]
+"""The values of `layout.schedule`. Each has a file in `planner/mesh/schedules/`."""
+
 
 class FrameworkBehaviour(Table):
     """What a framework does that no switch controls."""
@@ -113,7 +116,7 @@ class Supports(Table):
 
     sharding: tuple[Literal["fsdp", "zero1", "ddp"], ...]
     """The kinds of sharding that it has."""
-    schedule: tuple[Literal["1f1b", "interleaved", "gpipe", "zero-bubble", "dualpipe"], ...]
+    schedule: tuple[ScheduleName, ...]
     """The pipeline schedules that it has."""
     recompute: tuple[Literal["none", "modules", "per-op", "full"], ...]
     """The recompute policies that it has. `modules` is a list of Megatron's modules."""

@@ -29,6 +29,7 @@ SYNONYMS = {
     "fsdp": ("fsdp2", "zero3"),
     "interleaved": ("interleaved-1f1b",),
     "zero-bubble": ("zb-h1",),
+    "dualpipe-v": (),
     "adamw": ("adam",),
     "flash2": ("fa2", "flash-attention-2"),
     "flash3": ("fa3", "flash-attention-3"),

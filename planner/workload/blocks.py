@@ -64,7 +64,7 @@ class BlockKind(NamedTuple):
         return recompute if self.role in ("layer", "mtp") else "none"
 
 
-def chunk_kinds(scenario: Scenario, counts: Sequence[int], schedule: str | None = None) -> list[list[BlockKind]]:
+def chunk_kinds(scenario: Scenario, counts: Sequence[int], ends_share_a_stage: bool = True) -> list[list[BlockKind]]:
     """The blocks of each pipeline chunk, in model order, when the chunks hold `counts` layers.
 
     MTP looks tokens up, so the last stage needs its own embedding table unless tying or DualPipe puts one there.
@@ -73,16 +73,10 @@ def chunk_kinds(scenario: Scenario, counts: Sequence[int], schedule: str | None 
     layers = [BlockKind("layer", model.is_moe(layer), model.is_windowed(layer)) for layer in range(model.layers)]
     chunks = [layers[end - count : end] for count, end in zip(counts, accumulate(counts), strict=True)]
     chunks[0].insert(0, BlockKind("embedding"))
-    if scenario.training.mtp_layers and len(counts) > 1 and not model.tied_embeddings and schedule != "dualpipe":
+    if scenario.training.mtp_layers and not model.tied_embeddings and not ends_share_a_stage:
         chunks[-1].append(BlockKind("mtp table"))
     chunks[-1] += [*[layers[-1]._replace(role="mtp")] * scenario.training.mtp_layers, BlockKind("head")]
     return chunks
-
-
-def most_layers(scenario: Scenario) -> int:
-    """The layers of the stage that has most."""
-    counts, pp = scenario.layout.stage_layers or (scenario.model.layers,), scenario.layout.pp
-    return max(sum(counts[stage::pp]) for stage in range(pp))
 
 
 def bare_block(kind: BlockKind, job: Job, meshes: tuple[bool, ...] = (False, True)) -> Block:
@@ -123,8 +117,13 @@ class Blocks:
             again[stage] -= kind.role == "layer"
             return self._block(kind, "none" if spared else kind.policy(training.recompute))
 
-        kinds = chunk_kinds(self.scenario, layout.stage_layers or (self.scenario.model.layers,), layout.schedule)
-        return [tuple(block(kind, index % layout.pp) for kind in chunk) for index, chunk in enumerate(kinds)]
+        kinds = chunk_kinds(
+            self.scenario, layout.stage_layers or (self.scenario.model.layers,), self.job.schedule.ends_share_a_stage
+        )
+        return [
+            tuple(block(kind, self.job.schedule.stage_of(index, 0)) for kind in chunk)
+            for index, chunk in enumerate(kinds)
+        ]
 
     def _block(self, kind: BlockKind, policy: RecomputePolicy) -> Block:
         if (kind, policy) not in self._made:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from planner.mesh.schedules import schedule_of
 from planner.spec.dtypes import ELEMENT_BYTES
 from planner.spec.scenario import Scenario
 from planner.spec.stack import Stack
@@ -23,8 +24,9 @@ class BlockPasses(NamedTuple):
 def pairs_microbatches(scenario: Scenario) -> bool:
     """Whether `ep_overlap` hides one microbatch's exchanges behind another's work, rather than using chunks."""
     stack, layout = scenario.stack, scenario.layout
-    by_pairs = stack.habits.ep_overlap_by == "microbatches" and layout.schedule in ("1f1b", "interleaved")
-    return stack.ep_overlap and layout.ep > 1 and (by_pairs or layout.schedule == "dualpipe")
+    if not stack.ep_overlap or layout.ep == 1:
+        return False
+    return schedule_of(layout).pairs_microbatches(stack_pairs=stack.habits.ep_overlap_by == "microbatches")
 
 
 def token_chunks(scenario: Scenario) -> int:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from planner.mesh.job import Job, usual_split
+from planner.mesh.stages import most_layers
 from planner.spec.loading import profiles
 from planner.spec.scenario import Scenario
 from planner.spec.stack import Stack
-from planner.workload.blocks import most_layers
 from planner.workload.recompute import pairs_microbatches
 
 MUON_KEYS = "ns_steps ns_variant in_flight fuse_gate_up share_across_replicas per_head layers_per_task"
@@ -91,9 +91,10 @@ def _sharding(job: Job) -> Rules:
 def _pipeline(job: Job) -> Rules:
     scenario = job.scenario
     layout, held, paired = scenario.layout, most_layers(scenario), pairs_microbatches(scenario)
-    in_turn = layout.schedule in ("1f1b", "interleaved") and not paired  # else a flush decides what is in flight
+    one_at_a_time = layout.pp == 1 and job.schedule.in_flight(0, microbatches=2, paired=False) == [1]
+    in_turn = one_at_a_time and not (paired or job.schedule.splits_backward)  # else a flush decides what is in flight
     single = job.flush == 1
-    yield layout.pp == 1 and in_turn, "pp = 1", _moved(scenario, "layout", "microbatches_per_flush")
+    yield in_turn, "pp = 1", _moved(scenario, "layout", "microbatches_per_flush")
     yield layout.pp == 1, "pp = 1", _moved(scenario, "layout", "stage_layers")
     yield layout.pp == 1 and layout.schedule == "interleaved", "pp = 1", ["layout.schedule"]
     yield layout.pp == 1 and paired and single, "one microbatch, which has none to pair with", ["stack.ep_overlap"]

@@ -17,11 +17,6 @@ def runs_sharding(scenario: Scenario, sharding: str, pp: int) -> bool:
     return sharding in supports.sharding and not barred
 
 
-def whole_rounds(pp: int, vpp: int, microbatches: int) -> bool:
-    """Frameworks interleave chunks only over whole rounds of microbatches."""
-    return vpp == 1 or microbatches % pp == 0
-
-
 def policies(scenario: Scenario) -> list[RecomputePolicy]:
     """The recompute policies worth trying, from least recomputed to most. Each list holds the one before it."""
     model, stack = scenario.model, scenario.stack
@@ -51,7 +46,7 @@ def is_supported(job: Job) -> bool:
         runs_policy(scenario, scenario.training.recompute)
         and runs_sharding(scenario, layout.sharding, layout.pp)
         and (layout.pp == 1 or layout.schedule in supports.schedule)
-        and whole_rounds(layout.pp, layout.vpp, job.microbatches)
+        and job.schedule.frameworks_run(job.microbatches)
         and (supports.two_replica_counts or layout.sharding == "ddp" or not two_replica_counts(job))
         and not obstacles(job)
     )

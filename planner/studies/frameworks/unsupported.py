@@ -111,6 +111,8 @@ def torch_pipelining(job: Job) -> UnsupportedParts:
     rounds, smaller = max(1, count // layout.pp), {"training.micro_batch": 1, "layout.microbatches_per_flush": "auto"}
     if layout.schedule == "dualpipe":
         yield gap(job, "layout.schedule", "PyTorch has only DualPipeV, with its own stages", "1f1b", "zero-bubble")
+    elif layout.schedule not in ("1f1b", "interleaved", "gpipe", "zero-bubble"):
+        yield gap(job, "layout.schedule", "the export does not write it", PLAIN_PIPELINE)
     elif name == "1F1B" and count < layout.pp:
         yield gap(job, "layout.schedule", f"1F1B needs {layout.pp} microbatches, not {count}", "gpipe", smaller)
     elif name.startswith("Interleaved") and count % rounds:

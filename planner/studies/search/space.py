@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from planner.files.errors import ScenarioError, refuse
 from planner.mesh.job import MAX_MICROBATCHES, Job, check_hardware, legal_job
 from planner.mesh.mesh import DENSE, EXPERT, min_gpus, widths
+from planner.mesh.schedules import SCHEDULES, schedule_named
 from planner.mesh.stages import check_pipeline
 from planner.spec.scenario import Layout, Scenario
 from planner.spec.search import VARIANTS
@@ -107,14 +108,12 @@ class Space:
         return tuple(shapes)
 
     def _pipes(self, pp: int) -> list[PipelineChoice]:
-        """Without a pipeline the schedules are one. GPipe takes several chunks a rank only when asked to."""
-        pipes = []
+        """The schedules and chunk counts to try with `pp` stages."""
+        names, pipes = [name for name in SCHEDULES if name in self.schedules], []
         for vpp in self.search.among("vpp", range(1, (self.scenario.model.layers + 2) // pp + 1), MOST_VPP):
-            if vpp > 1:
-                names = ["interleaved", *["gpipe"] * bool(self.search.vpp)] if pp > 1 else []
-            else:
-                names = ["1f1b", "gpipe", "zero-bubble", "dualpipe"] if pp > 1 else ["1f1b"]
-            pipes += [PipelineChoice(name, vpp) for name in names if name in self.schedules]
+            for name in names:
+                if schedule_named(name, pp, vpp).worth_searching(vpp_asked_for=bool(self.search.vpp)):
+                    pipes.append(PipelineChoice(name, vpp))
         return pipes
 
     def _runs(self, pp: int, pipe: PipelineChoice, microbatches: int) -> bool:
@@ -123,7 +122,7 @@ class Space:
             check_pipeline(replace(self.scenario, layout=layout), microbatches)
         except ScenarioError:
             return False
-        return support.whole_rounds(pp, pipe.vpp, microbatches)
+        return schedule_named(pipe.schedule, pp, pipe.vpp).frameworks_run(microbatches)
 
     def branches(self, variants: list[KeyValues] | None = None) -> Iterator[Branch]:
         model, among, parts = self.scenario.model, self.search.among, divisors(self.gpus)

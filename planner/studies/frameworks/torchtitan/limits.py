@@ -7,12 +7,12 @@ from typing import NamedTuple
 from planner.files.tree import Tree
 from planner.mesh.job import Job
 from planner.mesh.mesh import DENSE, EXPERT
+from planner.mesh.stages import most_layers
 from planner.spec.loading.profiles import load_model
 from planner.spec.model import Model
 from planner.spec.values import divisors
 from planner.studies.frameworks import unsupported as shared
 from planner.studies.frameworks.unsupported import UnsupportedParts, gap, only, with_degrees
-from planner.workload.blocks import most_layers
 from planner.workload.params import pads_expert_rows
 
 

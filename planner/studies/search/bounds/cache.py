@@ -23,7 +23,9 @@ LARGE_BATCH = 2**12
 class LoadCache:
     def __init__(self, space: Space) -> None:
         self.scenario, self.domain = space.scenario, space.scenario.system.gpus_per_domain
-        piped = chunk_kinds(self.scenario, [self.scenario.model.layers, 0])  # a pipeline has every kind of block
+        piped = chunk_kinds(
+            self.scenario, [self.scenario.model.layers], ends_share_a_stage=False
+        )  # a pipeline has every kind of block
         self.kinds = list(dict.fromkeys(kind for chunk in piped for kind in chunk))
         self.stages = cache(lambda pp, pipe: PipelineBounds(self.scenario, self.kinds, pp, pipe))
         self.whole: PipelineBounds = self.stages(1, PipelineChoice("1f1b", 1))

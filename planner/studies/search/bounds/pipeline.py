@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.mesh import schedules
+from planner.mesh.schedules import schedule_named
 from planner.mesh.stages import balanced
 from planner.sim.result import GIB
 from planner.spec.scenario import Scenario
@@ -39,13 +39,15 @@ class PipelineBounds:
     """One way to cut the model into a pipeline. Only the stages that are likeliest to bind are looked at."""
 
     def __init__(self, scenario: Scenario, kinds: list[BlockKind], pp: int, pipe: PipelineChoice) -> None:
-        self.scenario, self.pp, (self.schedule, self.vpp) = scenario, pp, pipe
+        self.scenario, self.pp, self.schedule = scenario, pp, schedule_named(pipe.schedule, pp, pipe.vpp)
         layers = balanced(scenario.model, pp * pipe.vpp, scenario.training.mtp_layers)
-        self.blocks = [[kinds.index(kind) for kind in chunk] for chunk in chunk_kinds(scenario, layers, self.schedule)]
+        self.blocks = [
+            [kinds.index(kind) for kind in chunk]
+            for chunk in chunk_kinds(scenario, layers, self.schedule.ends_share_a_stage)
+        ]
         self.counts = np.array([np.bincount(chunk, minlength=len(kinds)) for chunk in self.blocks], dtype=float)
-        self.dual, self.split = self.schedule == "dualpipe", self.schedule in ("dualpipe", "zero-bubble")
-        stages = range(pp // 2 if self.dual else pp)
-        self.chunks = [schedules.chunks_of(self.schedule, stage, pp, self.vpp) for stage in stages]
+        self.split, stages = self.schedule.splits_backward, self.schedule.distinct_stages()
+        self.chunks = [self.schedule.held_chunks(stage) for stage in stages]
         sizes = [sum(layers[chunk] for chunk in chunks) for chunks in self.chunks]
         largest = [stage for stage in stages if sizes[stage] == max(sizes)]
         self.slowest, self.fullest = {largest[-1], stages[-1]}, {0, largest[0], stages[-1]}
@@ -53,7 +55,7 @@ class PipelineBounds:
 
     def _own(self, stage: int) -> Array:
         """The blocks whose optimizer state a stage has."""
-        counts: Array = self.counts[stage :: self.pp].sum(axis=0)
+        counts: Array = self.counts[self.schedule.owned_chunks(stage)].sum(axis=0)
         return counts
 
     def _held(self, stage: int) -> Array:
@@ -73,7 +75,7 @@ class PipelineBounds:
 
     def _in_flight(self, stage: int, microbatches: int, paired: bool) -> Array:
         """The blocks whose activations are kept when the first backward pass begins."""
-        passes = schedules.in_flight(self.schedule, stage, self.pp, self.vpp, microbatches, paired)
+        passes = self.schedule.in_flight(stage, microbatches, paired)
         counts: Array = np.array(passes) @ self.counts[self.chunks[stage]]
         return counts
 
@@ -83,10 +85,8 @@ class PipelineBounds:
         tuning, peaks = self.scenario.stack.tuning, []
         counts, rows = np.unique(m, return_inverse=True)
         # Whether every chunk has its gradients before any has had its last backward pass, and while activations peak.
-        together = (m >= 2 * self.pp if self.vpp > 1 and self.schedule != "gpipe" else m > 1) & (
-            self.schedule != "gpipe" or self.vpp == 1
-        )
-        steady = (m >= (4 * self.pp if self.pp > 1 else 2)) & (self.schedule not in ("gpipe", "dualpipe"))
+        together = m >= self.schedule.microbatches_to_hold_all_gradients()
+        steady = m >= self.schedule.microbatches_to_peak_with_gradients()
         for stage in self.fullest:
             held = self._held(stage)
             live = np.array([self._live(stage, int(count), grid.paired) for count in counts])[rows]
@@ -95,7 +95,7 @@ class PipelineBounds:
                 rise, freed = np.maximum(rise, ops[kind, c.RISE] - freed), freed + ops[kind, c.KEPT]
             gathered, gradients, shards = (held @ sharding[:, i] for i in (c.GATHERED, c.GRADIENTS, c.SHARDS))
             pools = np.maximum(gathered, sharding[held > 0, c.GATHERING].max(axis=0, initial=0))
-            received = schedules.receives(self.schedule, stage, self.pp, self.vpp) * m * ops[0, c.RECEIVED]
+            received = self.schedule.receives(stage) * m * ops[0, c.RECEIVED]
             peaks.append(
                 ((1 + tuning.slack) * (activations + rise) + received)[:, None]
                 + np.where(together[:, None], gradients, shards)
@@ -116,7 +116,7 @@ class PipelineBounds:
         return chains + drain  # type: ignore[no-any-return]
 
     def _through(self, stage: int, grid: LayoutGrid) -> Array:
-        each = self._held(stage) / (2 if self.dual else 1)
+        each = self._held(stage) / self.schedule.copies
         ops, sharding = _summed(each, grid.ops), _summed(each, grid.sharding)
 
         def with_backward(forward: slice) -> Array:
@@ -129,7 +129,7 @@ class PipelineBounds:
         if self.split:  # the stage keeps some weight passes until after its last input gradient has left
             larger = self.counts[self.chunks[stage]].max(axis=0)
             late = (larger @ grid.ops[:, c.LATE])[:, None] + larger @ grid.sharding[:, c.LATE]
-            total -= np.minimum(stage + 1, grid.microbatches)[:, None] * late
+            total -= np.minimum(self.schedule.late_weight_passes(stage), grid.microbatches)[:, None] * late
         if stage:
             earlier = self.counts[:stage].sum(axis=0)
             ops, sharding = _summed(earlier, grid.ops), _summed(earlier, grid.sharding)

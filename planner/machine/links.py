@@ -1,0 +1,30 @@
+"""The kinds of link. The fabric, the collectives, the replays, the search's bounds and the results all read this."""
+
+from typing import Literal, NamedTuple
+
+Tier = Literal["nvlink", "network"]
+
+
+class LinkKind(NamedTuple):
+    """One kind of edge in the fabric's graph."""
+
+    name: str  # in loads, tallies and results
+    label: str  # for people
+    tier: Tier  # which of a system's curves gives its efficiency. Links of one tier lie one after another on a path
+    per_gpu: bool  # whether each GPU has its own. Otherwise the GPUs under one leaf switch share it
+    slowed_by: str | None = None  # the key of `[simulation]` that slows it for single ranks
+
+
+NVLINK = LinkKind("nvlink", "NVLink", tier="nvlink", per_gpu=True, slowed_by="slow_nvlinks")
+NIC = LinkKind("nic", "NIC", tier="network", per_gpu=True, slowed_by="slow_nics")
+SPINE = LinkKind("spine", "spine", tier="network", per_gpu=False)
+
+LINKS = (NVLINK, NIC, SPINE)
+_BY_NAME = {link.name: link for link in LINKS}
+
+
+def link_named(name: object) -> LinkKind:
+    """A link that is not listed is a mistake in the code, and must not be dropped from a cost in silence."""
+    if name not in _BY_NAME:
+        raise LookupError(f"{name!r} is not a kind of link: planner.machine.links.LINKS has {', '.join(_BY_NAME)}")
+    return _BY_NAME[name]
