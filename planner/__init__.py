@@ -42,7 +42,8 @@ __all__ = [
     "sweep",
 ]
 
-# Imported when first used, so that one simulation does not wait for NumPy, and Ctrl-C is answered at once.
+# The module that defines each public name. It is imported on first use, so that `import planner` is quick, one
+# simulation does not wait for NumPy, and the command line handles Ctrl-C from the start.
 _LAZY = {
     "Result": "sim.result",
     "Scenario": "spec.scenario",
@@ -69,7 +70,7 @@ def __getattr__(name: str) -> Any:
 
 
 def load(source: "Source", overrides: Mapping[str, Any] | None = None) -> "Scenario":
-    """A checked scenario from a shipped name, a path or a mapping.
+    """Read a scenario from a shipped name, a path or a mapping, and check that it describes a legal job.
 
     `overrides` maps dotted keys to values, as `--set` does. Bad input raises `ScenarioError`.
     """

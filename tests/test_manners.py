@@ -32,7 +32,7 @@ JOB = {
     "training": {"seq_len": 512, "global_batch": 4},
 }
 NARROW = "--budget 2 --set search.pp=1 --set search.tp=1 --set search.cp=1"
-# Quicker than the example in a command's help, which is what a command that is not here is tried with.
+# Quick arguments for each command. A command that is not listed is run with the example in its help.
 QUICK = {
     "run": "job.json --no-advice",
     "muon": "job.json --set optimizer.name=muon",
@@ -56,7 +56,8 @@ FILES = {
     "calibrate": "-o out.toml",
 }
 PRINT_FILES = {"show", "export", "schema"}  # their output is a file's text, and not a screen
-NAME = "[/b]:x:\x1b]0;title\x07\x9b2J\r\u202e"
+# Rich markup, an emoji code, terminal escape sequences, a carriage return and a right-to-left override.
+HOSTILE_NAME = "[/b]:x:\x1b]0;title\x07\x9b2J\r\u202e"
 STYLE = re.compile(r"\x1b\[([\d;]*)m")
 
 
@@ -72,13 +73,19 @@ def example(text):
 
 @pytest.fixture
 def quick(cli, monkeypatch, tmp_path):
-    """The words of a quick use of a command."""
+    """A function from a command's name to a quick command line for it. The files that those name are written."""
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    run = {"id": NAME, "family": NAME, "scenario": JOB, "measured": {"step_time_s": 0.1}}
+    run = {"id": HOSTILE_NAME, "family": HOSTILE_NAME, "scenario": JOB, "measured": {"step_time_s": 0.1}}
     Path("job.json").write_text(json.dumps(JOB))
     Path("runs.jsonl").write_text(json.dumps(run))
     Path("gemm.csv").write_text("m,n,k,dtype,time_us\n4096,4096,4096,bf16,220\n8192,8192,8192,bf16,1700\n")
-    return lambda name: [name, *QUICK[name].split()] if name in QUICK else example(cli(name, "--help")[1])[1:]
+
+    def command_line(name):
+        if name in QUICK:
+            return [name, *QUICK[name].split()]
+        return example(cli(name, "--help")[1])[1:]
+
+    return command_line
 
 
 def test_the_first_help_names_each_command_with_a_whole_sentence(cli):
@@ -100,7 +107,9 @@ def test_help_fits_and_has_an_example_that_can_be_pasted(cli, command):
 
 @pytest.mark.parametrize("command", ANSWERING)
 def test_on_a_terminal_a_screen_fits_and_a_name_is_text(cli, quick, monkeypatch, command):
-    words = quick(command) + ["--set", f"model.name={json.dumps(NAME)}"] * ("--set" in flags(command))
+    words = quick(command)
+    if "--set" in flags(command):
+        words += ["--set", f"model.name={json.dumps(HOSTILE_NAME)}"]
     for name, value in {"FORCE_COLOR": "1", "TERM": "xterm-256color", "NO_COLOR": "1"}.items():
         monkeypatch.setenv(name, value)
     status, out, errors = cli(*words)
@@ -132,7 +141,7 @@ def test_a_sweep_of_long_values_keeps_its_columns(cli, quick):
 
 
 def test_messages_show_control_characters_and_quote_a_command(cli):
-    assert "\x1b" not in (message := cli("show", NAME)[2]) and r"\x1b]0;title\x07" in message
+    assert "\x1b" not in (message := cli("show", HOSTILE_NAME)[2]) and r"\x1b]0;title\x07" in message
     assert cli("init", "my $job.toml")[1].endswith("planner run 'my $job.toml'\n")
 
 
@@ -180,7 +189,7 @@ def closed_pipe():
 
 
 @contextmanager
-def going_to(file, *streams):
+def redirected_to(file, *streams):
     with pytest.MonkeyPatch.context() as patch, file:
         for stream in streams:
             patch.setattr(sys, stream, file)
@@ -193,7 +202,7 @@ def going_to(file, *streams):
 @pytest.mark.parametrize("command", ANSWERING)
 def test_a_full_disk_as_standard_output_gets_a_message(cli, quick, command):
     words = quick(command)
-    with going_to(Path("/dev/full").open("w"), "stdout"):
+    with redirected_to(Path("/dev/full").open("w"), "stdout"):
         status, _, errors = cli(*words)
     assert status == 1 and errors.endswith("error: the output: cannot be written: No space left on device.\n")
 
@@ -201,16 +210,18 @@ def test_a_full_disk_as_standard_output_gets_a_message(cli, quick, command):
 @pytest.mark.parametrize("command", [name for name in COMMANDS if name in FILES or "--report" in flags(name)])
 @pytest.mark.thorough
 def test_a_closed_pipe_costs_no_file(cli, quick, command):
-    files = FILES.get(command, "").split() + ["--report", "out.html"] * ("--report" in flags(command))
+    files = FILES.get(command, "").split()
+    if "--report" in flags(command):
+        files += ["--report", "out.html"]
     words = quick(command) + files
-    with going_to(closed_pipe(), "stdout", "stderr"):
+    with redirected_to(closed_pipe(), "stdout", "stderr"):
         status = cli(*words)[0]
     assert status in (0, 1) and all(Path(name).stat().st_size for name in files if name.startswith("out."))
 
 
 @contextmanager
-def room_for(size):
-    """Python would leave a compiled module cut short, too."""
+def file_size_limit(size):
+    """Act as a disk that is full after `size` bytes of a file. Bytecode is not written, since it would be cut short."""
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sys, "dont_write_bytecode", True)
@@ -226,7 +237,7 @@ def test_a_full_disk_leaves_the_file_that_was_there(cli, quick, command, file):
     words, path = [*quick(command), *file.split(), "--force"], Path(file.split()[-1])
     path.write_text("mine")
     before = set(Path().iterdir())
-    with room_for(40):
+    with file_size_limit(40):
         status, _, errors = cli(*words)
     assert status and errors.endswith(": File too large.\n")
     assert (path.read_text(), set(Path().iterdir())) == ("mine", before)
@@ -236,7 +247,7 @@ def test_files_are_written_in_one_place():
     writes = re.compile(r"\.write_(text|bytes|html|image)\(|open\([^)]*\"[wax]b?\"")
     package = Path(planner.__file__).parent
     writers = {path.name for path in package.rglob("*.py") if writes.search(path.read_text(encoding="utf-8"))}
-    assert writers == {"writing.py", "journal.py", "uploads.py", "streams.py"}
+    assert writers == {"write.py", "journal.py", "uploads.py", "streams.py"}
 
 
 def test_a_replaced_file_keeps_its_mode_and_its_links(tmp_path):
@@ -267,8 +278,8 @@ def test_unbuffered_output_is_not_cut_short_in_silence(tmp_path):
 
 ENDLESS_SCREENING = """
 import os, time
-from planner.studies import workers
-from planner.studies.layouts import screen
+from planner.studies.common import workers
+from planner.studies.search import screen
 def endless(*_):
     os.write(1, b"\\n")
     time.sleep(600)

@@ -1,41 +1,67 @@
-"""Arguments in, a view out."""
+"""The `planner` command line: it parses arguments, calls a study and prints a view of the answer.
+
+`--version` and `--help` must be quick, so the modules of this package import only the standard library, Typer and
+`planner.files` at the top. Everything else is imported inside the function that uses it.
+"""
 
 import gc
 import sys
 
 from planner.cli import streams
 
+EXIT_FAILURE = 1
+EXIT_BAD_INPUT = 2
+EXIT_INTERRUPTED = 130
+
 
 def main() -> None:
-    """Exit with 0 for an answer, 2 for bad input, 130 after Ctrl-C and 1 for anything else."""
+    """Run the command in `sys.argv`. Exit with 0 for an answer, 2 for bad input, 130 after Ctrl-C, and 1 otherwise."""
     gc.set_threshold(50_000)  # a simulation makes many small objects, and few are in cycles
     try:
         streams.prepare()
-        _run()
+        _run_command()
     except KeyboardInterrupt:
-        sys.exit(130)
+        sys.exit(EXIT_INTERRUPTED)
     finally:
-        streams.settle()
+        streams.flush_or_discard()
 
 
-def _run() -> None:
-    """The imports are here so that Ctrl-C is answered during them too."""
-    from planner.cli.app import app
+def _run_command() -> None:
+    """Run the command, and turn an expected error into one line on standard error."""
+    # Imported here, so that `main` also handles a Ctrl-C that comes during the imports.
     from planner.cli.output import say
     from planner.files.errors import ScenarioError
-    from planner.files.write import NO_ROOM
 
     try:
         try:
-            app(prog_name="planner")
+            _dispatch()
         finally:
             sys.stdout.flush()
     except ScenarioError as error:
         say(f"error: {error}")
-        sys.exit(2)
-    except BrokenPipeError:  # the reader has all that it wanted
-        sys.exit(1)
+        sys.exit(EXIT_BAD_INPUT)
+    except BrokenPipeError:  # the reader, such as `head`, has all that it wanted
+        sys.exit(EXIT_FAILURE)
     except OSError as error:
-        full = f"{error.filename or 'the output'}: cannot be written: {error.strerror}."
-        say(f"error: {full if error.errno in NO_ROOM else error}")
-        sys.exit(1)
+        say(f"error: {_describe(error)}")
+        sys.exit(EXIT_FAILURE)
+
+
+def _dispatch() -> None:
+    from planner.cli.output import print_version
+
+    if sys.argv[1:] == ["--version"]:  # importing Typer would take most of the time of this answer
+        print_version()
+        sys.exit(0)
+
+    from planner.cli.app import app
+
+    app(prog_name="planner")
+
+
+def _describe(error: OSError) -> str:
+    from planner.files.write import NO_ROOM
+
+    if error.errno in NO_ROOM:
+        return f"{error.filename or 'the output'}: cannot be written: {error.strerror}."
+    return str(error)

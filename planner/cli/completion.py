@@ -1,20 +1,45 @@
-"""What the shell offers for a word that may be a shipped name."""
+"""Shell completion of the names of shipped scenarios, models, systems, stacks and studies."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
-from planner.spec.loading import catalog
+if TYPE_CHECKING:
+    from planner.spec.loading.catalog import CatalogKind
 
 
-def of(*kinds: catalog.CatalogKind, studies: bool = False, files: bool = True) -> Callable[[str], list[str]]:
-    """A shell lists files itself only if nothing is offered, so those that begin like a name are offered with it."""
+def of(*kinds: "CatalogKind", studies: bool = False) -> Callable[[str], list[str]]:
+    """A Typer completion callback for an argument that takes a path, or a shipped name of one of these kinds."""
 
     def complete(incomplete: str) -> list[str]:
-        from planner.studies.sweeps import study_file
-
-        known = [name for kind in kinds for name in catalog.names(kind)] + list(study_file.shipped() if studies else ())
-        names = [name for name in known if name.startswith(incomplete)]
-        near = sorted(os.listdir()) if names and files else []  # noqa: PTH208
-        return names + [name for name in near if name.startswith(incomplete) and not name.startswith(".")]
+        names = _shipped_names(incomplete, kinds, studies)
+        if not names:
+            return []
+        # A shell lists files itself only when it is offered nothing, so they have to be offered beside the names.
+        return names + _local_files(incomplete)
 
     return complete
+
+
+def any_shipped_name(incomplete: str) -> list[str]:
+    """A Typer completion callback for an argument that takes a shipped name of any kind, but no path."""
+    from planner.spec.loading import catalog
+
+    return _shipped_names(incomplete, catalog.FOLDERS, studies=True)
+
+
+def _shipped_names(prefix: str, kinds: Iterable["CatalogKind"], studies: bool) -> list[str]:
+    from planner.spec.loading import catalog
+    from planner.studies.sweeps import study_file
+
+    names: list[str] = []
+    for kind in kinds:
+        names.extend(catalog.names(kind))
+    if studies:
+        names.extend(study_file.shipped())
+    return [name for name in names if name.startswith(prefix)]
+
+
+def _local_files(prefix: str) -> list[str]:
+    names = sorted(os.listdir())  # noqa: PTH208
+    return [name for name in names if name.startswith(prefix) and not name.startswith(".")]

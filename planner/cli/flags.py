@@ -1,19 +1,23 @@
-"""A scenario from flags alone, or flags on top of a scenario."""
+"""Shorthand flags such as `--model` and `--gpus`, which override a scenario's keys or stand in for the scenario."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import wraps
-from typing import Annotated, Any, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
 from planner.cli import completion
 from planner.cli.options import SetOption, scenario_argument
 from planner.files.errors import ScenarioError
-from planner.spec.loading import catalog
-from planner.spec.loading.scenario import Source, parse_settings
 
-FLAGS = {
+if TYPE_CHECKING:
+    from planner.spec.loading.scenario import Source
+
+Command = Callable[..., None]
+
+# The scenario key that each flag sets, by the name of the flag's parameter.
+FLAG_KEYS = {
     "model": "model",
     "system": "cluster.system",
     "gpus": "cluster.gpus",
@@ -24,50 +28,93 @@ FLAGS = {
     "optimizer": "optimizer.name",
     "stack": "stack.name",
 }
-REQUIRED = ("model", "system", "gpus", "seq_len", "global_batch")
-COMPLETIONS = {str(kind): completion.of(kind) for kind in catalog.FOLDERS}
+REQUIRED_WITHOUT_SCENARIO = ("model", "system", "gpus", "seq_len", "global_batch")
+COMPLETIONS = {
+    "model": completion.of("model"),
+    "system": completion.of("system"),
+    "stack": completion.of("stack"),
+}
 
 
-class Asked(NamedTuple):
-    source: Source
+class ScenarioArguments(NamedTuple):
+    """The scenario that a command line describes, as the two arguments of `planner.load`."""
+
+    source: "Source"
     overrides: dict[str, Any]
 
 
-def _flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+def takes_scenario(without: Collection[str] = ()) -> Callable[[Command], Command]:
+    """A decorator that gives a command SCENARIO, `--set` and the shorthand flags, except those named in `without`.
 
+    They replace the command's first parameter in the signature that Typer reads. The command receives them in that
+    parameter, as one `ScenarioArguments`.
+    """
+    names = [name for name in FLAG_KEYS if name not in without]
 
-def _option(name: str) -> Any:
-    return typer.Option(_flag(name), metavar="VALUE", help=f"Sets {FLAGS[name]}.", autocompletion=COMPLETIONS.get(name))
-
-
-def takes_scenario(*without: str) -> Callable[[Callable[..., None]], Callable[..., None]]:
-    """Give a command SCENARIO, `--set` and the flags in place of its first parameter, which gets them as `Asked`."""
-    names = [name for name in FLAGS if name not in without]
-    help_ = "A shipped name, or a TOML, JSON or YAML file. The flags can stand in for it."
-    shared: dict[str, Any] = {
-        "scenario": Annotated[str | None, scenario_argument(help_)],
-        "settings": SetOption,
-        **{n: Annotated[str | None, _option(n)] for n in names},
-    }
-
-    def decorate(command: Callable[..., None]) -> Callable[..., None]:
+    def decorate(command: Command) -> Command:
         @wraps(command)
-        def wrapper(scenario: str | None, settings: list[str] | None, **given: Any) -> None:
-            flags = {FLAGS[name]: value for name in names if (value := given.pop(name)) is not None}
-            overrides = parse_settings(settings or ())
-            if twice := [name for name in names if FLAGS[name] in flags.keys() & overrides.keys()]:
-                raise ScenarioError(f"{_flag(twice[0])} and --set both give {FLAGS[twice[0]]}. Keep one.")
-            missing = [_flag(name) for name in REQUIRED if name in names and FLAGS[name] not in flags | overrides]
-            if scenario is None and missing:
-                raise ScenarioError(f"Give a scenario, such as composer-2.5, or these flags: {', '.join(missing)}.")
-            command(Asked({} if scenario is None else scenario, flags | overrides), **given)
+        def wrapper(scenario: str | None, settings: list[str] | None, **options: Any) -> None:
+            flags = {name: options.pop(name) for name in names}
+            command(_combine(scenario, settings, flags), **options)
 
-        own = list(inspect.signature(command).parameters.values())[1:]
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        first = [inspect.Parameter(name, kind, default=None, annotation=hint) for name, hint in shared.items()]
-        wrapper.__signature__ = inspect.Signature([*first[:2], *own, *first[2:]])  # type: ignore[attr-defined]
-        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in (*first, *own)}
+        parameters = _parameters(command, names)
+        wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return wrapper
 
     return decorate
+
+
+def _combine(scenario: str | None, settings: list[str] | None, flags: dict[str, str | None]) -> ScenarioArguments:
+    """Merge the flags with `--set`. `flags` has every flag that the command offers, with None for those not given."""
+    from planner.spec.loading.scenario import parse_settings
+
+    from_settings = parse_settings(settings or ())
+    from_flags = {}
+    for name, value in flags.items():
+        if value is None:
+            continue
+        key = FLAG_KEYS[name]
+        if key in from_settings:
+            raise ScenarioError(f"{_spelling(name)} and --set both give {key}. Keep one.")
+        from_flags[key] = value
+    overrides = from_flags | from_settings
+    if scenario is not None:
+        return ScenarioArguments(scenario, overrides)
+
+    required = [name for name in REQUIRED_WITHOUT_SCENARIO if name in flags]
+    missing = [_spelling(name) for name in required if FLAG_KEYS[name] not in overrides]
+    if missing:
+        raise ScenarioError(f"Give a scenario, such as composer-2.5, or these flags: {', '.join(missing)}.")
+    return ScenarioArguments({}, overrides)
+
+
+def _parameters(command: Command, flag_names: list[str]) -> list[inspect.Parameter]:
+    """The decorated command's parameters, in the order of its help: SCENARIO, `--set`, its own options, the flags."""
+    scenario = scenario_argument("A shipped name, or a TOML, JSON or YAML file. The flags can stand in for it.")
+    _, *own_options = inspect.signature(command).parameters.values()
+    return [
+        _optional_parameter("scenario", Annotated[str | None, scenario]),
+        _optional_parameter("settings", SetOption),
+        *own_options,
+        *(_flag_parameter(name) for name in flag_names),
+    ]
+
+
+def _flag_parameter(name: str) -> inspect.Parameter:
+    option = typer.Option(
+        _spelling(name),
+        metavar="VALUE",
+        help=f"Sets {FLAG_KEYS[name]}.",
+        autocompletion=COMPLETIONS.get(name),
+    )
+    return _optional_parameter(name, Annotated[str | None, option])
+
+
+def _optional_parameter(name: str, annotation: Any) -> inspect.Parameter:
+    return inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=None, annotation=annotation)
+
+
+def _spelling(name: str) -> str:
+    """A flag as it is typed: `--seq-len` for `seq_len`."""
+    return "--" + name.replace("_", "-")

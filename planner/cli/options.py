@@ -6,10 +6,10 @@ import typer
 
 import planner
 from planner.cli import completion
-from planner.spec.loading.scenario import parse_settings
 
 
 def scenario_argument(help_: str = "A shipped name, or a TOML, JSON or YAML file.") -> Any:
+    """The SCENARIO argument, for use inside `Annotated`."""
     return typer.Argument(metavar="SCENARIO", help=help_, autocompletion=completion.of("scenario"))
 
 
@@ -19,5 +19,8 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and 
 Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
 
 
-def load(name: str, settings: list[str] | None) -> planner.Scenario:
+def load(name: str, settings: list[str] | None) -> "planner.Scenario":
+    """Load the scenario that SCENARIO and the `--set` options describe."""
+    from planner.spec.loading.scenario import parse_settings
+
     return planner.load(name, parse_settings(settings or ()))

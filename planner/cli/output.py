@@ -6,60 +6,95 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rich.console import RenderableType
-from rich.text import Text
+import planner
 
-from planner.spec.scenario import FORMAT
-from planner.views.format.text import console, visible
+if TYPE_CHECKING:
+    from rich.console import RenderableType
 
 
-def answer(as_json: bool, tree: dict[str, Any], screen: Callable[[], RenderableType]) -> None:
+def answer(as_json: bool, tree: dict[str, Any], screen: Callable[[], "RenderableType"]) -> None:
+    """Print a command's answer: `tree` as one JSON object with a `format` key, or else what `screen` builds."""
+    from planner.views.format.text import console
+
     if as_json:
-        print(json.dumps({"format": FORMAT} | tree, indent=2, allow_nan=False), flush=True)
+        print_json(tree)
     else:
         console().print(screen())
 
 
+def print_json(tree: dict[str, Any]) -> None:
+    """Print what `--json` promises: one object, with a `format` key."""
+    from planner.spec.scenario import FORMAT
+
+    print(json.dumps({"format": FORMAT} | tree, indent=2, allow_nan=False), flush=True)
+
+
+def print_version() -> None:
+    print(f"planner {planner.__version__}")
+
+
 def say(words: str) -> None:
-    """A remark on standard error. If that is closed or full, the work goes on without it."""
+    """Print a remark on standard error. If that stream is closed or full, the work goes on without the remark."""
+    from planner.views.format.text import visible
+
     with suppress(OSError):
         print(visible(words), file=sys.stderr, flush=True)
 
 
 def next_step(scenario: Path) -> str:
+    """The message for a scenario file that has just been written, with the command that runs it."""
+    from planner.views.format.text import visible
+
     return visible(f"Wrote {scenario}. Next: planner run {shlex.quote(str(scenario))}")
 
 
 @contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """A line that says how far the work is, on standard error and only if that is a terminal."""
-    errors = console(stderr=True)
-    if not errors.is_terminal:
+    """Show a status line on standard error, if that is a terminal. Yields a function that sets the line's text."""
+    from rich.text import Text
+
+    from planner.views.format.text import console
+
+    stderr = console(stderr=True)
+    if not stderr.is_terminal:
         yield lambda _: None
         return
-    with errors.status("reading") as status:
+    with stderr.status("reading") as status:
         yield lambda words: status.update(Text(words))
 
 
 @contextmanager
 def progress_bar(label: str) -> Iterator[Callable[[int, int], None]]:
-    """A progress bar, on standard error and only if that is a terminal."""
-    errors = console(stderr=True)
-    if not errors.is_terminal:
+    """Show a progress bar on standard error, if that is a terminal. Yields a function of (done, total)."""
+    from planner.views.format.text import console
+
+    stderr = console(stderr=True)
+    if not stderr.is_terminal:
         yield lambda done, total: None
         return
-    from rich import progress as bars
 
-    times = (bars.TimeElapsedColumn(), "left", bars.TimeRemainingColumn())
-    parts = (bars.SpinnerColumn(), label, bars.BarColumn(30), bars.MofNCompleteColumn(), *times)
-    with bars.Progress(*parts, console=errors, transient=True, speed_estimate_period=600) as bar:
+    import rich.progress
+
+    bar = rich.progress.Progress(
+        rich.progress.SpinnerColumn(),
+        label,
+        rich.progress.BarColumn(bar_width=30),
+        rich.progress.MofNCompleteColumn(),
+        rich.progress.TimeElapsedColumn(),
+        "left",
+        rich.progress.TimeRemainingColumn(),
+        console=stderr,
+        transient=True,
+        speed_estimate_period=600,
+    )
+    with bar:
         task = bar.add_task(label, total=None)
 
-        def report(done: int, total: int) -> None:
-            if bar.tasks[0].total is None:  # rows from an earlier run say nothing of the speed
+        def update(done: int, total: int) -> None:
+            if bar.tasks[0].total is None:  # rows resumed from an earlier run must not count toward the speed
                 bar.reset(task, total=total, completed=done)
             bar.update(task, completed=done)
 
-        yield report
+        yield update

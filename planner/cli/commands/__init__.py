@@ -1,1 +1,1 @@
-"""The commands. Each imports its study in its body, so that start-up stays quick."""
+"""The commands. A command's docstring is its `--help` text. It imports its study and views in its body."""

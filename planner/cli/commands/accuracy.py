@@ -1,4 +1,4 @@
-"""The commands that take measurements. Their studies need SciPy, so they are imported only when run."""
+"""The commands that read measurements: `validate` and `calibrate`."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -32,10 +32,10 @@ def validate(
     from planner.views.terminal.accuracy import validation_screen
 
     check_report(report, force)
-    with progress() as tell:
-        found = validation.validate(runs, profile, tell)
-    write_report(report, "validate", found)
-    answer(as_json, found.to_dict(), lambda: validation_screen(found))
+    with progress() as set_status:
+        comparison = validation.validate(runs, profile, set_status)
+    write_report(report, "validate", comparison)
+    answer(as_json, comparison.to_dict(), lambda: validation_screen(comparison))
 
 
 def calibrate(
@@ -64,9 +64,10 @@ def calibrate(
     from planner.views.terminal.accuracy import calibration_screen
 
     check_writable(output, ".toml", force)
-    with progress() as tell:
-        made = calibration.calibrate(files, system, tell)
-    if str(output.absolute()) in (table.get("base") for table in made.profile.values() if isinstance(table, dict)):
+    with progress() as set_status:
+        fitted = calibration.calibrate(files, system, set_status)
+    bases = [table.get("base") for table in fitted.profile.values() if isinstance(table, dict)]
+    if str(output.absolute()) in bases:
         raise ScenarioError(f"{output}: the new profile starts from this one, so it needs another name.")
-    write_text(output, tomli_w.dumps(made.profile))
-    answer(as_json, asdict(made), lambda: calibration_screen(made, str(output)))
+    write_text(output, tomli_w.dumps(fitted.profile))
+    answer(as_json, asdict(fitted), lambda: calibration_screen(fitted, str(output)))

@@ -1,19 +1,22 @@
-"""The command that plans a serving deployment."""
+"""The `inference` command, which plans a serving deployment."""
 
 from typing import Annotated
 
 import typer
 
-from planner.cli.flags import FLAGS, Asked, takes_scenario
+import planner
+from planner.cli.flags import FLAG_KEYS, ScenarioArguments, takes_scenario
 from planner.cli.options import AsJson, Force
 from planner.cli.output import answer
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.files.errors import ScenarioError
 
+TRAINING_FLAGS = FLAG_KEYS.keys() - {"model", "system"}
 
-@takes_scenario(*FLAGS.keys() - {"model", "system"})
+
+@takes_scenario(without=TRAINING_FLAGS)
 def inference(
-    asked: Asked,
+    arguments: ScenarioArguments,
     gpus: Annotated[str | None, typer.Option(metavar="", help="Sets inference.gpus.")] = None,
     as_json: AsJson = False,
     report: ReportFile = None,
@@ -23,12 +26,14 @@ def inference(
 
     Example: planner inference kimi-k2.5-serving --set inference.tp=8
     """
-    from planner.studies.serving import inference as study
     from planner.views.terminal.inference import inference_screen
 
     check_report(report, force)
-    if gpus and "inference.gpus" in asked.overrides:
+    overrides = dict(arguments.overrides)
+    if gpus and "inference.gpus" in overrides:
         raise ScenarioError("--gpus and --set both give inference.gpus. Keep one.")
-    serving = study.inference(asked.source, asked.overrides | ({} if gpus is None else {"inference.gpus": gpus}))
+    if gpus is not None:
+        overrides["inference.gpus"] = gpus
+    serving = planner.inference(arguments.source, overrides)
     write_report(report, "inference", serving)
     answer(as_json, serving.to_dict(), lambda: inference_screen(serving))

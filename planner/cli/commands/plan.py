@@ -1,42 +1,26 @@
-"""The command that plans a whole programme."""
+"""The `plan` command, which plans a whole training programme."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import planner
-from planner.cli.flags import Asked, takes_scenario
+from planner.cli.flags import ScenarioArguments, takes_scenario
 from planner.cli.options import AsJson, Force
 from planner.cli.output import answer, progress
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.files.errors import ScenarioError
-from planner.files.tree import flattened
-from planner.spec.loading.scenario import parse_settings, read_keys
 
 if TYPE_CHECKING:
     from planner.studies.programme.result import Plan
 
 
-def _what_if(asked: Asked, change: str, tell: Callable[[str], None]) -> "Plan":
-    """The same scenario with one more setting, or another scenario under the same settings."""
-    try:
-        if "=" in change:
-            return planner.plan(asked.source, asked.overrides | parse_settings([change]), progress=tell)
-        other, own = planner.plan(change, asked.overrides, progress=tell), flattened(read_keys(change))
-    except ScenarioError as error:
-        raise ScenarioError(f"--versus {change}: {error}") from None
-    now = flattened(other.scenario.written)
-    replaced = [key for key in own if own[key] != now.get(key) and not key.startswith(("about.", "phase"))]
-    warnings = [f"The command line replaces its own {', '.join(replaced)}."] * bool(replaced)
-    return replace(other, warnings=warnings + other.warnings)
-
-
 @takes_scenario()
 def plan(
-    asked: Asked,
+    arguments: ScenarioArguments,
     versus: Annotated[
         list[str] | None,
         typer.Option(metavar="WHAT", help="Also plan another scenario, or this one with a KEY=VALUE. Repeatable."),
@@ -55,11 +39,46 @@ def plan(
     from planner.views.terminal.plan import end_date, plan_screen
 
     check_report(report, force)
-    with progress() as say:
-        found = planner.plan(*asked, progress=say)
-        others = {change: _what_if(asked, change, say) for change in versus or ()}
-    tree, day = found.to_dict(), start.date() if start else None
-    tree |= {"versus": {change: other.to_dict() for change, other in others.items()}} if others else {}
-    tree |= {"end_p50": end_date(day, found.days_p50), "end_p90": end_date(day, found.days_p90)} if day else {}
-    write_report(report, "plan", found, others, day)
-    answer(as_json, tree, lambda: plan_screen(found, others, day))
+    with progress() as set_status:
+        baseline = planner.plan(arguments.source, arguments.overrides, progress=set_status)
+        alternatives = {change: _plan_alternative(arguments, change, set_status) for change in versus or ()}
+
+    tree = baseline.to_dict()
+    if alternatives:
+        tree["versus"] = {change: alternative.to_dict() for change, alternative in alternatives.items()}
+    start_date = None
+    if start:
+        start_date = start.date()
+        tree["end_p50"] = end_date(start_date, baseline.days_p50)
+        tree["end_p90"] = end_date(start_date, baseline.days_p90)
+    write_report(report, "plan", baseline, alternatives, start_date)
+    answer(as_json, tree, lambda: plan_screen(baseline, alternatives, start_date))
+
+
+def _plan_alternative(arguments: ScenarioArguments, change: str, set_status: Callable[[str], None]) -> "Plan":
+    """Plan one `--versus`: the same scenario with one more KEY=VALUE, or another scenario with the same overrides."""
+    from planner.spec.loading.scenario import parse_settings, read_keys
+
+    try:
+        if "=" in change:
+            overrides = arguments.overrides | parse_settings([change])
+            return planner.plan(arguments.source, overrides, progress=set_status)
+        alternative = planner.plan(change, arguments.overrides, progress=set_status)
+        without_overrides = read_keys(change)
+    except ScenarioError as error:
+        raise ScenarioError(f"--versus {change}: {error}") from None
+
+    replaced = _replaced_keys(without_overrides, alternative.scenario.written)
+    if not replaced:
+        return alternative
+    warning = f"The command line replaces its own {', '.join(replaced)}."
+    return replace(alternative, warnings=[warning, *alternative.warnings])
+
+
+def _replaced_keys(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    """The dotted keys of `before` that have another value in `after`, leaving out `[about]` and the phases."""
+    from planner.files.tree import flattened
+
+    new_values = flattened(after)
+    changed = [key for key, value in flattened(before).items() if value != new_values.get(key)]
+    return [key for key in changed if not key.startswith(("about.", "phase"))]

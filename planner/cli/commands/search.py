@@ -1,53 +1,30 @@
-"""The commands that choose a layout."""
+"""The commands that choose a parallel layout: `search` and `size`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 import planner
-from planner.cli.flags import Asked, takes_scenario
+from planner.cli.flags import ScenarioArguments, takes_scenario
 from planner.cli.options import AsJson, Force
 from planner.cli.output import answer, next_step, progress, say
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.files.errors import ScenarioError
 from planner.files.write import check_writable, write_text
-from planner.mesh.job import legal_job
-from planner.spec.loading.scenario import phases_of, read_scenario
-from planner.views.terminal.search import search_screen, size_screen
 
-Budget = Annotated[str | None, typer.Option(metavar="N", help="Sets search.budget: how much to simulate.")]
-Save = Annotated[
+BudgetOption = Annotated[str | None, typer.Option(metavar="N", help="Sets search.budget: how much to simulate.")]
+WinnerFile = Annotated[
     Path | None, typer.Option("--output", "--save", "-o", metavar="FILE", help="Save the winner as a .toml scenario.")
 ]
 
 
-def _overrides(asked: Asked, budget: str | None) -> dict[str, object]:
-    return asked.overrides | ({} if budget is None else {"search.budget": budget})
-
-
-def _save(path: Path | None, result: planner.Result | None) -> None:
-    import tomli_w
-
-    if path and result:
-        write_text(path, tomli_w.dumps(tree := result.scenario.to_file()))
-        for name, phase in phases_of(read_scenario(tree)).items() if "phase" in tree else ():
-            try:
-                if not phase.rl:  # an RL phase trains on only a part of its GPUs
-                    legal_job(phase)
-            except ScenarioError as error:
-                say(f"warning: in {path}, phase {name} cannot take the winner's layout: {error}")
-                say(f"Search for its own with --set phase={name}, and write that into the phase.")
-    if path:
-        say(next_step(path) if result else f"There is no winner to write to {path}.")
-
-
 @takes_scenario()
 def search(
-    asked: Asked,
+    arguments: ScenarioArguments,
     top: Annotated[int, typer.Option(metavar="N", help="How many layouts to show.")] = 5,
-    budget: Budget = None,
-    output: Save = None,
+    budget: BudgetOption = None,
+    output: WinnerFile = None,
     report: ReportFile = None,
     force: Force = False,
     as_json: AsJson = False,
@@ -58,27 +35,32 @@ def search(
     Example: planner search --model kimi-k2.5 --system b300 --gpus 512 \\
                  --seq-len 32k --global-batch 1024
     """
+    from planner.views.terminal.search import search_screen
+
     if output:
         check_writable(output, ".toml", force)
     check_report(report, force)
-    with progress() as tell:
-        found = planner.search(asked.source, _overrides(asked, budget), top=top, progress=tell, parallel=True)
+    overrides = _with_budget(arguments.overrides, budget)
+    with progress() as set_status:
+        found = planner.search(arguments.source, overrides, top=top, progress=set_status, parallel=True)
+    # The screen comes first, in case the disk is full. The files are written even if the screen's pipe is closed.
     try:
         answer(as_json, found.to_dict(), lambda: search_screen(found))
-    finally:  # a closed pipe does not cost the files, nor a full disk the screen
-        _save(output, found.best[0] if found.best else None)
+    finally:
+        if output:
+            _save_winner(output, next(iter(found.best), None))
         write_report(report, "search", found)
 
 
-@takes_scenario("gpus")
+@takes_scenario(without=["gpus"])
 def size(
-    asked: Asked,
+    arguments: ScenarioArguments,
     days: Annotated[float | None, typer.Option(metavar="D", help="Finish training.tokens in this many days.")] = None,
     optimizer_time: Annotated[
         float | None, typer.Option(metavar="S", help="Bring the optimizer step under this many seconds.")
     ] = None,
-    budget: Budget = None,
-    output: Save = None,
+    budget: BudgetOption = None,
+    output: WinnerFile = None,
     report: ReportFile = None,
     force: Force = False,
     as_json: AsJson = False,
@@ -87,14 +69,54 @@ def size(
 
     Example: planner size composer-2.5 --tokens 1T --days 30
     """
+    from planner.views.terminal.search import size_screen
+
     if output:
         check_writable(output, ".toml", force)
     check_report(report, force)
-    with progress() as tell:
-        overrides = _overrides(asked, budget)
-        sizing = planner.size(asked.source, overrides, days=days, optimizer_time_s=optimizer_time, progress=tell)
+    overrides = _with_budget(arguments.overrides, budget)
+    with progress() as set_status:
+        sizing = planner.size(
+            arguments.source, overrides, days=days, optimizer_time_s=optimizer_time, progress=set_status
+        )
     try:
         answer(as_json, sizing.to_dict(), lambda: size_screen(sizing))
     finally:
-        _save(output, sizing.result)
+        if output:
+            _save_winner(output, sizing.result)
         write_report(report, "size", sizing)
+
+
+def _with_budget(overrides: dict[str, Any], budget: str | None) -> dict[str, Any]:
+    if budget is None:
+        return overrides
+    return overrides | {"search.budget": budget}
+
+
+def _save_winner(path: Path, winner: "planner.Result | None") -> None:
+    """Write the winner's scenario as TOML, or say that there is no winner."""
+    import tomli_w
+
+    if winner is None:
+        say(f"There is no winner to write to {path}.")
+        return
+    tree = winner.scenario.to_file()
+    write_text(path, tomli_w.dumps(tree))
+    if "phase" in tree:
+        _warn_of_illegal_phases(path, tree)
+    say(next_step(path))
+
+
+def _warn_of_illegal_phases(path: Path, tree: dict[str, Any]) -> None:
+    """Phases inherit the winner's layout, which was chosen for the base scenario and may be illegal for them."""
+    from planner.mesh.job import legal_job
+    from planner.spec.loading.scenario import phases_of, read_scenario
+
+    for name, phase in phases_of(read_scenario(tree)).items():
+        if phase.rl:  # it trains on only a part of its GPUs
+            continue
+        try:
+            legal_job(phase)
+        except ScenarioError as error:
+            say(f"warning: in {path}, phase {name} cannot take the winner's layout: {error}")
+            say(f"Search for its own with --set phase={name}, and write that into the phase.")
