@@ -12,7 +12,7 @@ from playwright.sync_api import Page, sync_playwright
 
 TARGET_MS = 500
 TABS = ("overview", "timeline", "optimizer", "mesh", "network")
-# Each leads to a scenario that the server has not seen.
+# (control, option). Each leads to a scenario that the server has not seen.
 CHANGES = [
     ("training-seq_len", "16,384"),
     ("layout-expert_shard", "64"),
@@ -24,7 +24,7 @@ CHANGES = [
     ("layout-ep", "16"),
     ("training-seq_len", "65,536"),
 ]
-# From the click on an option until the frame after the page was drawn, and after its slow part was.
+# Times from the click on an option to the first frame after the page is drawn, and after its slow part is drawn.
 STOPWATCH = """() => {
   const until = (attribute) => new Promise((done) => {
     document.addEventListener("pointerdown", (click) => new MutationObserver((_, observer) => {
@@ -34,7 +34,8 @@ STOPWATCH = """() => {
   });
   window.elapsed = { page: until("data-drawn"), later: until("aria-busy") };
 }"""
-LATER = {"overview": "advice", "timeline": "timeline"}
+# The tabs that have a slow part, which is drawn after the rest of the page.
+SLOW_PARTS = {"overview": "advice", "timeline": "timeline"}
 ZOOM = """async (end) => {
   const start = performance.now();
   await Plotly.relayout("plot-streams", { "xaxis.range": [0, end] });
@@ -43,13 +44,14 @@ ZOOM = """async (end) => {
 }"""
 
 
-def change_ms(page: Page, control: str, label: str, parts: list[str]) -> list[float]:
+def change_ms(page: Page, control: str, label: str, parts: list[str]) -> dict[str, float]:
+    """Choose an option of a control. Returns the time until each of the stopwatch's `parts` was drawn."""
     page.click(f"#control-{control}")
     option = page.get_by_role("option", name=label, exact=True)
     option.hover()
     page.evaluate(STOPWATCH)
     option.click()
-    elapsed = [page.evaluate(f"elapsed.{part}") for part in parts]
+    elapsed = {part: page.evaluate(f"elapsed.{part}") for part in parts}
     if page.locator("#problem").count():
         sys.exit(page.inner_text("#problem"))
     return elapsed
@@ -60,22 +62,31 @@ def visit(page: Page, address: str) -> None:
     page.wait_for_selector("body[data-drawn]:not(:has([aria-busy=true]))")
 
 
-def show(label: str, times: Sequence[float], target: bool = False) -> None:
-    verdict = f"  target {TARGET_MS}" + " MISSED" * (max(times) > TARGET_MS) if target else ""
-    print(f"{label:<42}{statistics.median(times):>8.0f}{max(times):>8.0f}{verdict}", flush=True)
+def show(label: str, times_ms: Sequence[float], target_ms: int | None = None) -> None:
+    """Print the median and the worst time. The target is for the worst."""
+    line = f"{label:<42}{statistics.median(times_ms):>8.0f}{max(times_ms):>8.0f}"
+    if target_ms is not None:
+        line += f"  target: at most {target_ms}"
+        if max(times_ms) > target_ms:
+            line += "  MISSED"
+    print(line, flush=True)
 
 
 def measure(page: Page, address: str) -> None:
     print(f"{'a control changed, by tab (ms)':<42}{'median':>8}{'worst':>8}")
     for number, tab in enumerate(TABS, 1):
         visit(page, f"{address}?scenario=composer-2.5&training.tokens={number}T&view={tab}")
-        parts = ["page", "later"] if tab in LATER else ["page"]
-        first, *later = zip(*(change_ms(page, *change, parts) for change in CHANGES), strict=True)
-        show(tab, first, target=True)
-        for times in later:
-            show(f"  until its {LATER[tab]} has followed", times)
+        parts = ["page"]
+        if tab in SLOW_PARTS:
+            parts.append("later")
+        timings = [change_ms(page, control, label, parts) for control, label in CHANGES]
+        show(tab, [timing["page"] for timing in timings], TARGET_MS)
+        if tab in SLOW_PARTS:
+            show(f"  until its {SLOW_PARTS[tab]} has followed", [timing["later"] for timing in timings])
+
     visit(page, f"{address}?scenario=composer-2.5-256k&view=timeline")
-    show("zooming the timeline of composer-2.5-256k", [page.evaluate(ZOOM, end) for end in (40, 20, 10, 5, 2, 1, 0.1)])
+    zoom_times_ms = [page.evaluate(ZOOM, end_s) for end_s in (40, 20, 10, 5, 2, 1, 0.1)]
+    show("zooming the timeline of composer-2.5-256k", zoom_times_ms)
 
 
 def main() -> None:

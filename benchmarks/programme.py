@@ -1,6 +1,6 @@
 """How long the shipped programmes take to plan, as whole commands. Run with `make bench` on an idle machine."""
 
-from speed import command_cost
+from measure import median_cost, show
 
 PLANS = {
     "composer-2.5-programme": ["composer-2.5-programme"],
@@ -8,8 +8,13 @@ PLANS = {
     "million-h100, with whole-job restarts": ["million-h100", "--set", "failures.recovery=restart"],
 }
 
-if __name__ == "__main__":
+
+def main() -> None:
     for name, words in PLANS.items():
-        seconds, megabytes = command_cost("plan", *words)
-        missed = "" if seconds <= 10 and megabytes <= 500 else "MISSED"
-        print(f"{name:<40}{seconds:>6.1f} s {megabytes:>5.0f} MB  target 10 s and 500 MB  {missed}")
+        cost = median_cost("plan", *words)
+        show(f"{name} (s)", cost.time_s, at_most=10)
+        show(f"{name} (MB)", cost.peak_mb, at_most=500)
+
+
+if __name__ == "__main__":
+    main()

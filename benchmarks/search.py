@@ -1,61 +1,65 @@
 """`search` and `size` for Kimi K2.5 on B300 against their targets. Run with `make bench` on an idle machine.
 
-The argument is a Python that has llm-analysis.
+The argument is a Python interpreter that has llm-analysis installed.
 """
 
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+from measure import run_command, show
+
 from planner.studies.search.problem import SearchProblem
 from planner.studies.search.screen import Limits
 
 
-def command(*words: str) -> tuple[dict, float, float]:
-    """The answer, the seconds and the peak megabytes (of its largest process) of a whole command."""
-    start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "planner", *words, "--json"], stdout=subprocess.PIPE)
-    answer = process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        sys.exit("the command failed")
-    megabytes = usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
-    return json.loads(answer), time.perf_counter() - start, megabytes
+def winner_time_s(search_json: bytes) -> float:
+    return json.loads(search_json)["best"][0]["step"]["time_s"]
+
+
+def whole_commands() -> None:
+    search_costs = []
+    for _ in range(3):
+        cost, search_json = run_command("search", "composer-2.5", "--json")
+        search_costs.append(cost)
+    size, _ = run_command("size", "composer-2.5", "--json")
+    deadline, _ = run_command("size", "composer-2.5", "--tokens", "1T", "--days", "30", "--json")
+    _, longer_search_json = run_command("search", "composer-2.5", "--budget", "600", "--json")
+
+    search_times_s = sorted(cost.time_s for cost in search_costs)
+    screened = json.loads(search_json)["screened"]
+    peak_mb = max(cost.peak_mb for cost in (*search_costs, size, deadline))
+    gain = winner_time_s(search_json) / winner_time_s(longer_search_json) - 1
+    print("three searches:", ", ".join(f"{time_s:.1f} s" for time_s in search_times_s))
+    show(f"search, {screened:,} layouts screened: median (s)", statistics.median(search_times_s), at_most=15)
+    show("size (s)", size.time_s, at_most=45)
+    show("size, with a deadline (s)", deadline.time_s, at_most=45)
+    show("the most memory of those (MB)", peak_mb, at_most=1000)
+    show("10 times the budget: the winner's gain (%)", 100 * gain, at_most=2)
 
 
 def screened_per_s() -> float:
-    """From nothing cached, so the time includes pricing the ops. Layouts of pruned branches are not counted."""
+    """Nothing is cached, so the time includes pricing the ops. Layouts of pruned branches are not counted."""
     start = time.perf_counter()
-    explorer = SearchProblem("composer-2.5", None, None)
-    return explorer.hunt(512, Limits(explorer.memory_gib)).all.screened / (time.perf_counter() - start)
+    problem = SearchProblem("composer-2.5", None, None)
+    screened = problem.hunt(512, Limits(problem.memory_gib)).all.screened
+    return screened / (time.perf_counter() - start)
 
 
-def main() -> None:
-    searches = sorted((command("search", "composer-2.5") for _ in range(3)), key=lambda run: run[1])
-    found, search_s, search_mb = searches[1]
-    _, size_s, size_mb = command("size", "composer-2.5")
-    _, days_s, days_mb = command("size", "composer-2.5", "--tokens", "1T", "--days", "30")
-    longer, _, _ = command("search", "composer-2.5", "--budget", "600")
-    gain = found["best"][0]["step"]["time_s"] / longer["best"][0]["step"]["time_s"] - 1
-    if hasattr(os, "sched_setaffinity"):  # the two rates are for one core
-        os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
-    theirs = float(subprocess.check_output([sys.argv[1], Path(__file__).with_name("llm_analysis_rate.py")]))
-    ours = screened_per_s()
-    print(f"three searches: {', '.join(f'{seconds:.1f} s' for _, seconds, _ in searches)}")
-    print(f"{'layouts screened a second':<46}{ours:>10,.0f}  target 50,000 {'' if ours >= 50_000 else 'MISSED'}")
-    print(f"{'llm-analysis, layouts a second':<46}{theirs:>10,.0f}")
-    for name, value, target in (
-        (f"search, {found['screened']:,} layouts screened: median (s)", search_s, 15),
-        ("size (s)", size_s, 45),
-        ("size, with a deadline (s)", days_s, 45),
-        ("the most memory of those (MB)", max(search_mb, size_mb, days_mb), 1000),
-        ("10 times the budget: the winner's gain (%)", 100 * gain, 2),
-    ):
-        print(f"{name:<46}{value:>10.2f}  target {target:<7}{'' if value <= target else 'MISSED'}")
+def rates_on_one_core(llm_analysis_python: str) -> None:
+    if hasattr(os, "sched_setaffinity"):
+        first_core = min(os.sched_getaffinity(0))
+        os.sched_setaffinity(0, {first_core})
+    script = Path(__file__).with_name("llm_analysis_rate.py")
+    llm_analysis_per_s = float(subprocess.check_output([llm_analysis_python, script]))
+    show("layouts screened a second", screened_per_s(), at_least=50_000)
+    show("llm-analysis, layouts a second", llm_analysis_per_s)
 
 
 if __name__ == "__main__":
-    main()
+    whole_commands()
+    rates_on_one_core(sys.argv[1])
