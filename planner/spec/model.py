@@ -145,6 +145,20 @@ class Model(Table):
         return self.v_head_dim or self.plain_dim
 
     @property
+    def layer_types(self) -> list[tuple[str, ...]]:
+        """For each decoder block, the kinds of layer in it. `planner.workload.layers` has a class for each name."""
+        return [(self._mixer_type(block), "moe" if self.is_moe(block) else "mlp") for block in range(self.layers)]
+
+    def _mixer_type(self, block: int) -> str:
+        if self.index_heads:
+            name = "sparse"
+        elif self.latent:
+            name = "mla"
+        else:
+            name = "gqa"
+        return f"windowed {name}" if self.is_windowed(block) else name
+
+    @property
     def has_dense_layers(self) -> bool:
         return not all(map(self.is_moe, range(self.layers)))
 
