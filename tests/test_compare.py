@@ -24,19 +24,19 @@ assumed = ["cluster.gpus"]
 [study]
 notes = ["A note."]
 
-[[study_file.alternatives]]
+[[study.alternatives]]
 name = "stock"
 
-[[study_file.alternatives]]
+[[study.alternatives]]
 name = "slow"
 cluster.system = "slow.toml"
 about.assumed = ["cluster.system"]
 
-[[study_file.cases]]
+[[study.cases]]
 name = "short"
 training.seq_len = "1k"
 
-[[study_file.cases]]
+[[study.cases]]
 name = "long"
 training.seq_len = "4k"
 """
@@ -123,7 +123,7 @@ def test_a_users_study_runs_each_alternative_in_each_case(cli, folder):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("notes =", "note =", "Did you mean study_file.notes"),
+        ("notes =", "note =", "Did you mean study.notes"),
         ('name = "slow"', 'name = "stock"', "a name of its own"),
         ('name = "slow"', "", "a name of its own"),
         ("cluster.system =", "cluster.sytem =", "Did you mean cluster.system"),
