@@ -1,4 +1,4 @@
-"""The command as a job of a shell, for tests that press Ctrl-C."""
+"""Running the command in a process group of its own, as a shell does, for tests that press Ctrl-C."""
 
 import os
 import signal
@@ -6,15 +6,21 @@ import subprocess
 import sys
 from contextlib import contextmanager, suppress
 
-# A test that was started in the background would otherwise hand down its deafness to Ctrl-C.
-START = "import signal as s, planner.cli as c; s.signal(s.SIGINT, s.default_int_handler); c.main()"
+# A test run that was started in the background ignores SIGINT, and its children would inherit that.
+START = """
+import signal
+import planner.cli
+signal.signal(signal.SIGINT, signal.default_int_handler)
+planner.cli.main()
+"""
 
 
 @contextmanager
 def started(*words, before=""):
-    """`before` is Python to run first."""
+    """The running command, whose process group is killed if it has not ended. `before` is Python to run first."""
+    command = [sys.executable, "-c", before + START, *words]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen([sys.executable, "-c", before + START, *words], start_new_session=True, **pipes) as process:
+    with subprocess.Popen(command, start_new_session=True, **pipes) as process:
         try:
             yield process
         finally:
@@ -24,7 +30,7 @@ def started(*words, before=""):
 
 
 def interrupted(process):
-    """Its exit status and standard error. The pipes close only when its workers have gone too."""
+    """Press Ctrl-C, and return the exit status and standard error. The pipes close only once the workers have gone."""
     os.killpg(process.pid, signal.SIGINT)
-    errors = process.communicate(timeout=60)[1]
+    _, errors = process.communicate(timeout=60)
     return process.returncode, errors

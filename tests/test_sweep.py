@@ -11,11 +11,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from processes import started
 
 import planner
 from planner.studies.common import workers
-from planner.studies.sweeps import executors, grid, tasks
-from planner.studies.sweeps import sweep as sweeps
+from planner.studies.sweeps import executors, fingerprint, grid, tasks
 
 SMALL = {
     "model": {"base": "moonlight-16b-a3b", "layers": 3},
@@ -109,6 +109,8 @@ def test_a_swept_model_keeps_the_changes_that_are_set():
         ("--over layout.ep=1,2 -o job.json", "already exists"),
         ("--over layout.ep=1,2 --scheduler=", "not an address"),
         ("--over layout.ep=1,2 --scheduler 127.0.0.1:x", "not an address"),
+        ("--over layout.ep=1,2 --scheduler tcp://127.0.0.1", "needs a host and a port"),
+        ("--over layout.ep=1,2 --scheduler 127.0.0.1:65536", "not an address"),
         ("", "needs a key to vary"),
     ],
 )
@@ -165,7 +167,7 @@ def test_rows_of_another_sweep_are_neither_used_nor_lost(monkeypatch, change):
     if change == "profile":
         Path("ours.toml").write_text('base = "b300"\nhbm_tb_per_s = 4')
     elif change == "version":
-        monkeypatch.setattr(sweeps, "build", lambda: "9.0.0")
+        monkeypatch.setattr("planner.studies.sweeps.sweep.build_id", lambda: "9.0.0")
     over |= {"layout.ep": [2, 1]} if change == "values" else {}
     overrides |= {"optimizer.name": "muon"} if change == "override" else {}
     assert resumed_from(SMALL, over, overrides=overrides)[0] == 0
@@ -176,12 +178,14 @@ def test_rows_of_another_sweep_are_neither_used_nor_lost(monkeypatch, change):
 @pytest.mark.thorough
 def test_the_same_command_resumes_after_ctrl_c_or_a_kill(cli, kill):
     words = ["sweep", "job.json", "--over", "cluster.nic_gbps=" + ",".join(map(str, range(100, 160))), "-o", "r.json"]
-    start = "import signal as s, planner.cli as c; s.signal(s.SIGINT, s.default_int_handler); c.main()"
-    process = subprocess.Popen([sys.executable, "-c", start, *words], stderr=subprocess.PIPE, start_new_session=True)
-    while process.poll() is None and not any(p.read_bytes().count(b"\n") > 3 for p in Path().glob("*.partial")):
-        time.sleep(0.005)
-    process.kill() if kill else os.killpg(process.pid, signal.SIGINT)
-    err = process.communicate(timeout=30)[1].decode()  # the pipe closes only when the workers have gone too
+    with started(*words) as process:
+        while process.poll() is None and not any(p.read_bytes().count(b"\n") > 3 for p in Path().glob("*.partial")):
+            time.sleep(0.005)
+        if kill:
+            process.kill()
+        else:
+            os.killpg(process.pid, signal.SIGINT)
+        _, err = process.communicate(timeout=30)  # the pipes close only once the workers have gone
     assert process.returncode == (-9 if kill else 130) and "Traceback" not in err and (kill or "Kept" in err)
     (journal,) = Path().glob("*.partial")
     kept = json.loads(cli("sweep", journal, "--json")[1])["rows"]
@@ -202,6 +206,50 @@ def test_a_sweep_stored_in_format_1_opens(cli):
         Path("other.json").write_text(json.dumps(json.loads(stored.read_text()) | change))
         status, _, err = cli("sweep", "other.json")
         assert status == 2 and message in err
+
+
+def test_a_journal_in_format_1_opens(cli):
+    stored = json.loads(Path(__file__).with_name("sweep-format-1.json").read_text())
+    first, second = stored["rows"]
+    lines = [stored | {"rows": []}, {"number": 1} | second, {"number": 0} | first]
+    Path("old.partial").write_text("\n".join(map(json.dumps, lines)) + '\n{"number":2,"poi')
+    assert json.loads(cli("sweep", "old.partial", "--json")[1]) == stored
+
+
+@pytest.mark.parametrize(
+    ("changed", "counts"),
+    [
+        ("views/trace.py", False),
+        ("views/figures/deep/style.py", False),
+        ("cli/app.py", False),
+        ("cli/commands/sweep.py", False),
+        ("__init__.py", True),
+        ("sim/step.py", True),
+        ("studies/search/bounds/cache.py", True),
+        ("studies/views/table.py", True),
+        ("constants.toml", True),
+    ],
+)
+def test_the_build_digest_covers_all_but_the_views_and_the_cli(tmp_path, changed, counts):
+    package = tmp_path / "cli" / "planner"  # the folders above the package must not matter
+    path = package / changed
+    constants = package / "constants.toml"
+    path.parent.mkdir(parents=True)
+    constants.touch()
+    path.write_text("a = 1")
+    before = fingerprint.source_digest(package, [constants])
+    path.write_text("a = 2")
+    assert (fingerprint.source_digest(package, [constants]) != before) == counts
+
+
+def test_the_modules_that_views_import_do_not_load_the_simulator():
+    script = """
+import sys
+from planner.studies.common import metrics
+from planner.studies.sweeps import compare_result, study_file, sweep_result
+print(sorted({"simpy", "planner.sim.step", "planner.sim.simulate"} & sys.modules.keys()))
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[]\n"
 
 
 @pytest.mark.thorough
@@ -246,24 +294,18 @@ def test_dask_gives_the_same_rows_without_the_users_files(scheduler, search):
 
 
 def test_workers_with_another_planner_are_refused(scheduler, monkeypatch):
-    monkeypatch.setattr(executors, "build", lambda: "9.0.0")
+    monkeypatch.setattr(executors, "build_id", lambda: "9.0.0")
     with pytest.raises(planner.ScenarioError, match=rf"a worker has moe-planner {planner.__version__}.* 9\.0\.0"):
         planner.sweep(SMALL, {"layout.ep": [1]}, scheduler=scheduler)
 
 
 def test_dask_that_is_unreachable_or_absent_gets_a_message(cli, monkeypatch):
     pytest.importorskip("distributed")
-    monkeypatch.setattr(executors, "CONNECT_S", 0.2)
+    monkeypatch.setattr(executors, "CONNECT_TIMEOUT_S", 0.2)
     with socket.socket() as ours:
         ours.bind(("127.0.0.1", 0))
-        words = [
-            "sweep",
-            "job.json",
-            "--over",
-            "layout.ep=1",
-            "--scheduler",
-            f"tcp://127.0.0.1:{ours.getsockname()[1]}",
-        ]
+        address = f"tcp://127.0.0.1:{ours.getsockname()[1]}"
+        words = ["sweep", "job.json", "--over", "layout.ep=1", "--scheduler", address]
         for _ in ("refusing", "silent"):
             status, _, err = cli(*words)
             assert status == 2 and "no Dask scheduler answered" in err

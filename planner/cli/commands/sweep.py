@@ -1,10 +1,10 @@
-"""The commands that answer for many scenarios at once."""
+"""`planner sweep` and `planner compare`."""
 
 import json
 import logging
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -12,26 +12,15 @@ from planner.cli import completion
 from planner.cli.options import AsJson, Force, SetOption, scenario_argument
 from planner.cli.output import answer, progress, progress_bar, say
 from planner.cli.report import ReportFile, check_report, write_report
-from planner.files.errors import ScenarioError
-from planner.files.write import check_writable, write_text
-from planner.spec.loading.scenario import parse_settings
-from planner.studies.sweeps.grid import Axes, parse_over, split_thousands
-from planner.studies.sweeps.journal import PATTERN, Journal, read_sweep
-from planner.studies.sweeps.sweep import SweepPlan
-from planner.studies.sweeps.sweep_result import Sweep
-from planner.views.format.text import console, plural
-from planner.views.terminal.sweep import sweep_csv, sweep_screen, sweep_summary
+
+if TYPE_CHECKING:
+    from planner.studies.sweeps.grid import Axes
+    from planner.studies.sweeps.journal import Journal
+    from planner.studies.sweeps.sweep_result import Sweep
 
 OverOption = Annotated[list[str] | None, typer.Option(metavar="KEY=A,B,C", help="A key and its values. Repeatable.")]
 SearchOption = Annotated[bool, typer.Option("--search", help="Give each its own best layout.")]
-LONG = 40  # rows: a longer table is not also printed when it goes to a file
-
-
-def _axes(over: list[str] | None) -> Axes:
-    axes = parse_over(over or ())
-    for warning in split_thousands(over or ()):
-        say(f"warning: {warning}")
-    return axes
+MAX_PRINTED_ROWS = 40  # a longer sweep that is written to a file is only summarised on the screen
 
 
 def sweep(
@@ -55,57 +44,115 @@ def sweep(
     Example: planner sweep composer-2.5 --over layout.ep=4,8,16 \\
                  --over training.micro_batch=1,2,4 -o rows.csv
     """
-    if output:
-        if output.suffix.lower() not in (".csv", ".json"):
-            raise ScenarioError(f"{output}: the name must end in .csv or .json.")
-        check_writable(output, output.suffix.lower(), force)
+    from planner.files.errors import ScenarioError
+    from planner.spec.loading.scenario import parse_settings
+    from planner.studies.sweeps.journal import Journal, read_sweep
+    from planner.studies.sweeps.sweep import SweepPlan
+
+    _check_output(output, force)
     check_report(report, force)
-    if not over and (stored := read_sweep(Path(scenario))):
+
+    stored = None if over else read_sweep(Path(scenario))
+    if stored:
         if settings or search or scheduler is not None:
             raise ScenarioError(f"{scenario} is a stored sweep, which --set, --search and --scheduler cannot change.")
-        _deliver(stored, output, report, as_json)
+        _write_and_print(stored, output, report, as_json)
         return
+
     with progress():
-        plan = SweepPlan.of(scenario, _axes(over), parse_settings(settings or ()), search)
-    logging.getLogger("distributed.client").disabled = True  # it logs a traceback for what is reported here in a line
-    journal = Journal(output.parent if output else _cache(), plan.digest())
-    _greet(journal, len(plan.scenarios), beside_output=bool(output))
+        plan = SweepPlan.read(scenario, _parse_axes(over), parse_settings(settings or ()), search)
+    total_rows = len(plan.scenarios)
+    journal = Journal(_journal_folder(output), plan.digest())
+    _say_if_resuming(journal, total_rows, is_beside_output=output is not None)
+    logging.getLogger("distributed.client").disabled = True  # it logs tracebacks for errors that get a message here
     try:
         with progress_bar("Points") as advance:
-            found = plan.run(journal, scheduler, advance)
-        if output:
-            check_writable(output, output.suffix.lower(), force)  # it may have appeared meanwhile
-        _deliver(found, output, report, as_json)
+            result = plan.run(journal, scheduler, advance)
+        _check_output(output, force)  # the file may have appeared meanwhile
+        _write_and_print(result, output, report, as_json)
     except BaseException:
-        if kept := len(journal.rows()):
-            say(f"Kept {kept:,} of {plural(len(plan.scenarios), 'row')} in {journal.path}")
-            say("The same command resumes, and `planner sweep` on that file shows them.")
-        else:
-            journal.remove()
+        _keep_unless_empty(journal, total_rows)
         raise
     journal.remove()
 
 
-def _cache() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "moe-planner"  # noqa: PTH111
+def _parse_axes(over: list[str] | None) -> "Axes":
+    from planner.studies.sweeps.grid import parse_over, split_thousands
+
+    words = over or []
+    axes = parse_over(words)
+    for warning in split_thousands(words):
+        say(f"warning: {warning}")
+    return axes
 
 
-def _greet(journal: Journal, total: int, beside_output: bool) -> None:
-    if kept := len(journal.rows()):
-        say(f"Resuming: {kept:,} of {plural(total, 'row')} finished earlier.")
-    elif beside_output:
-        for other in sorted(set(journal.path.parent.glob(PATTERN.format("*"))) - {journal.path})[:1]:
-            say(f"Not resuming from {other}: its scenario, keys or planner version differ.")
+def _check_output(output: Path | None, force: bool) -> None:
+    from planner.files.errors import ScenarioError
+    from planner.files.write import check_writable
+
+    if output is None:
+        return
+    suffix = output.suffix.lower()
+    if suffix not in (".csv", ".json"):
+        raise ScenarioError(f"{output}: the name must end in .csv or .json.")
+    check_writable(output, suffix, force)
 
 
-def _deliver(found: Sweep, output: Path | None, report: Path | None, as_json: bool) -> None:
+def _journal_folder(output: Path | None) -> Path:
+    """The folder of the output file, or else the user's cache."""
     if output:
-        is_csv = output.suffix.lower() == ".csv"
-        write_text(output, sweep_csv(found) if is_csv else json.dumps(found.to_dict(), allow_nan=False) + "\n")
-        say(f"Wrote {plural(len(found.rows), 'row')} to {output}.")
-    write_report(report, "sweep", found)
-    brief = output and len(found.rows) > LONG
-    answer(as_json, found.to_dict(), lambda: sweep_summary(found) if brief else sweep_screen(found, console().width))
+        return output.parent
+    default_cache = os.path.expanduser("~/.cache")  # noqa: PTH111 - `Path.expanduser` raises if there is no home
+    return Path(os.environ.get("XDG_CACHE_HOME") or default_cache) / "moe-planner"
+
+
+def _say_if_resuming(journal: "Journal", total_rows: int, is_beside_output: bool) -> None:
+    from planner.views.format.text import plural
+
+    finished = len(journal.rows())
+    if finished:
+        say(f"Resuming: {finished:,} of {plural(total_rows, 'row')} finished earlier.")
+    elif is_beside_output:
+        others = journal.others()
+        if others:
+            say(f"Not resuming from {others[0]}: its scenario, keys or planner version differ.")
+
+
+def _keep_unless_empty(journal: "Journal", total_rows: int) -> None:
+    """After a failure or Ctrl-C, say where the finished rows are. A journal without any is removed."""
+    from planner.views.format.text import plural
+
+    finished = len(journal.rows())
+    if not finished:
+        journal.remove()
+        return
+    say(f"Kept {finished:,} of {plural(total_rows, 'row')} in {journal.path}")
+    say("The same command resumes, and `planner sweep` on that file shows them.")
+
+
+def _write_and_print(result: "Sweep", output: Path | None, report: Path | None, as_json: bool) -> None:
+    from planner.views.format.text import console
+    from planner.views.terminal.sweep import sweep_screen, sweep_summary
+
+    if output:
+        _write_rows(result, output)
+    write_report(report, "sweep", result)
+    if output and len(result.rows) > MAX_PRINTED_ROWS:
+        answer(as_json, result.to_dict(), lambda: sweep_summary(result))
+    else:
+        answer(as_json, result.to_dict(), lambda: sweep_screen(result, console().width))
+
+
+def _write_rows(result: "Sweep", output: Path) -> None:
+    from planner.files.write import write_text
+    from planner.views.format.text import plural
+    from planner.views.terminal.sweep import sweep_csv
+
+    if output.suffix.lower() == ".csv":
+        write_text(output, sweep_csv(result))
+    else:
+        write_text(output, json.dumps(result.to_dict(), allow_nan=False) + "\n")
+    say(f"Wrote {plural(len(result.rows), 'row')} to {output}.")
 
 
 def compare(
@@ -131,12 +178,15 @@ def compare(
     Example: planner compare composer-2.5 --over cluster.system=b300,gb300
     A shipped study: planner compare base-models
     """
-    from planner.studies.sweeps.compare import compare as run_comparison
+    import planner
+    from planner.spec.loading.scenario import parse_settings
+    from planner.views.format.text import console
     from planner.views.terminal.compare import compare_screen
 
-    axes, overrides = _axes(over), parse_settings(settings or ())
+    axes = _parse_axes(over)
+    overrides = parse_settings(settings or ())
     check_report(report, force)
     with progress_bar("Comparing") as advance:
-        found = run_comparison(scenarios, axes, overrides, search=search, size=size, progress=advance)
-    write_report(report, "compare", found)
-    answer(as_json, found.to_dict(), lambda: compare_screen(found, console().width))
+        comparison = planner.compare(scenarios, axes, overrides, search=search, size=size, progress=advance)
+    write_report(report, "compare", comparison)
+    answer(as_json, comparison.to_dict(), lambda: compare_screen(comparison, console().width))

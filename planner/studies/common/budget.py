@@ -1,11 +1,17 @@
-"""What one simulation counts for in the budget of a search or of the advice."""
+"""What one simulation costs, in the units of a search's budget or the advice's."""
 
 from planner.sim.result import Result
 
-UNIT_PASSES = 1500  # of a pipeline's chunks, which take as long to simulate as a whole step without a pipeline
+# Simulating this many passes of a pipeline's chunks takes as long as simulating a whole step without a pipeline.
+PASSES_PER_UNIT = 1500
+# A pipeline reaches its steady state in about this many microbatches for each stage. The rest are extrapolated.
+SETTLING_MICROBATCHES_PER_STAGE = 5
 
 
 def effort(result: Result) -> int:
-    """The simulation's cost, in steps without a pipeline. A pipeline settles in about 5·pp microbatches."""
+    """The cost of the simulation that gave `result`, where a step without a pipeline costs 1."""
     layout = result.scenario.layout
-    return 1 + 2 * layout.pp * layout.vpp * min(result.mesh.microbatches, 5 * layout.pp) // UNIT_PASSES
+    chunks = layout.pp * layout.vpp
+    simulated_microbatches = min(result.mesh.microbatches, SETTLING_MICROBATCHES_PER_STAGE * layout.pp)
+    passes = 2 * chunks * simulated_microbatches  # forward and backward
+    return 1 + passes // PASSES_PER_UNIT

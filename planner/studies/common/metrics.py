@@ -1,7 +1,8 @@
-"""The few figures and settings by which results are set against each other, from `Result.to_dict()`."""
+"""The headline metrics and the layout settings by which results are compared."""
 
 from planner.files.tree import Tree
 
+# Each metric's section and key in `Result.to_dict()`.
 PATHS = {
     "needed_gib": ("memory", "needed_gib"),
     "peak_gib": ("memory", "peak_gib"),
@@ -19,18 +20,37 @@ PATHS = {
     "cost_usd": ("run", "cost_usd"),
 }
 NAMES = (*PATHS, "usd_per_billion_tokens")
-LAYOUT_AXES = ("tp", "cp", "ep", "etp", "pp", "vpp", "schedule", "sharding", "dense_shard", "expert_shard", "mesh")
-# What a searched row reports of its layout. The search decides more keys than these: see `is_searched`.
-REPORTED = (*(f"layout.{axis}" for axis in LAYOUT_AXES), "training.micro_batch", "training.recompute")
+
+# The settings that a sweep reports for a searched layout. The search chooses more keys than these: see `is_searched`.
+REPORTED = (
+    "layout.tp",
+    "layout.cp",
+    "layout.ep",
+    "layout.etp",
+    "layout.pp",
+    "layout.vpp",
+    "layout.schedule",
+    "layout.sharding",
+    "layout.dense_shard",
+    "layout.expert_shard",
+    "layout.mesh",
+    "training.micro_batch",
+    "training.recompute",
+)
 
 
-def figures(result: Tree) -> dict[str, float]:
-    """`days` and `cost_usd` are there only with `training.tokens`."""
-    found = {name: result[part][key] for name, (part, key) in PATHS.items() if key in result.get(part, ())}
+def headline_metrics(result: Tree) -> dict[str, float]:
+    """The metrics in `NAMES`, read from a `Result.to_dict()`. `days` and `cost_usd` need `training.tokens`."""
+    metrics = {}
+    for name, (section, key) in PATHS.items():
+        if key in result.get(section, ()):
+            metrics[name] = result[section][key]
     usd_per_gpu_s = result["scenario"]["cluster"]["usd_per_gpu_hour"] / 3600
-    return found | {"usd_per_billion_tokens": 1e9 * usd_per_gpu_s / found["tokens_per_s_per_gpu"]}
+    metrics["usd_per_billion_tokens"] = 1e9 * usd_per_gpu_s / metrics["tokens_per_s_per_gpu"]
+    return metrics
 
 
 def is_searched(key: str) -> bool:
-    """Whether the layout search chooses this key, and so ignores what a scenario says of it."""
-    return key.partition(".")[0] == "layout" or key in (*REPORTED, "training.recompute_layers")
+    """Whether the layout search chooses this key, and so ignores the scenario's own value."""
+    section = key.partition(".")[0]
+    return section == "layout" or key in REPORTED or key == "training.recompute_layers"

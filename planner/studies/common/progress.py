@@ -1,4 +1,4 @@
-"""How a long study tells its caller how far it is."""
+"""The callbacks through which a long study reports its progress."""
 
 from collections.abc import Callable
 
@@ -7,3 +7,7 @@ StatusCallback = Callable[[str], None]
 
 CountCallback = Callable[[int, int], None]
 """Called with the number finished and the total."""
+
+
+def ignore_count(finished: int, total: int) -> None:
+    """The `CountCallback` for a caller that gave none."""

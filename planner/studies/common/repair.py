@@ -1,8 +1,7 @@
-"""Making a scenario legal again after a change, with as few further changes as will do."""
+"""Making a scenario legal again after a change, with as few further changes as possible."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from itertools import combinations
 from typing import Any
 
@@ -13,39 +12,74 @@ from planner.spec.loading.scenario import changed
 from planner.spec.scenario import Scenario
 
 Setting = tuple[str, Any]
-# Their defaults follow the degrees and the GPU count, so a written value is the first thing that a change breaks.
-FOLLOWERS = ("layout.expert_shard", "layout.dense_shard", "layout.stage_layers", "layout.schedule")
-MOST_SETTINGS = 5
+"""A dotted key and its value."""
+
+# The defaults of these keys are derived from the parallel degrees and the GPU count, so an explicit value is the first
+# thing that a change to those makes illegal.
+DERIVED_KEYS = ("layout.expert_shard", "layout.dense_shard", "layout.stage_layers", "layout.schedule")
+MAX_CHANGES = 5
 
 
-def resets(scenario: Scenario, keys: Iterable[str] = FOLLOWERS) -> list[Setting]:
-    """Those of the keys that the scenario gives a value, each set back to its default."""
+def resets(scenario: Scenario, keys: Iterable[str] = DERIVED_KEYS) -> list[Setting]:
+    """A setting that restores the default, for each of `keys` that the scenario sets explicitly."""
     written = flattened(scenario.written)
     return [(key, "auto") for key in keys if key in written]
 
 
 def fewest_first(settings: Sequence[Setting]) -> list[Tree]:
-    """Each way to pick at most `MOST_SETTINGS` of them."""
-    return [dict(some) for size in range(MOST_SETTINGS + 1) for some in combinations(settings, size)]
+    """Every subset of at most `MAX_CHANGES` settings, as overrides, from the empty one to the largest."""
+    subsets: list[Tree] = []
+    for size in range(MAX_CHANGES + 1):
+        subsets.extend(map(dict, combinations(settings, size)))
+    return subsets
 
 
 def legal_ways(scenario: Scenario, ways: Iterable[Tree]) -> Iterator[tuple[Tree, Job]]:
-    """The sets of overrides under which the scenario is legal, each with its job."""
+    """Those sets of overrides in `ways` under which the scenario is legal, each with its job."""
     for overrides in ways:
-        with suppress(ScenarioError):
-            yield overrides, legal_job(changed(scenario, overrides))
+        try:
+            job = legal_job(changed(scenario, overrides))
+        except ScenarioError:
+            continue
+        yield overrides, job
 
 
 def repair(scenario: Scenario, keep: str) -> dict[str, Any]:
-    """The fewest further changes that make a scenario legal, or none if it takes more than five. `keep` stays."""
-    layout, training, written = scenario.layout, scenario.training, flattened(scenario.written)
-    ways = resets(scenario, (*FOLLOWERS, "layout.vpp"))
-    spread = max(1, scenario.cluster.gpus // (layout.tp * layout.cp * layout.pp))
-    ways += [("training.micro_batch", math.gcd(training.micro_batch, max(1, training.global_batch // spread)))]
-    if training.precision not in (have := scenario.system.precisions):
-        ways += [("training.precision", "fp8" if "fp8" in have else "bf16")]
-    ways += [(f"layout.{axis}", "auto") for axis in ("etp", "ep", "cp", "tp", "pp") if getattr(layout, axis) > 1]
-    ways += [("training.global_batch", math.lcm(training.global_batch, spread))]
-    ways = [(key, value) for key, value in ways if key != keep and value != written.get(key)]
-    found = next((changes for changes, _ in legal_ways(scenario, fewest_first(ways))), {})
-    return {key: None if value == "auto" else value for key, value in found.items()}
+    """The fewest changes that make the scenario legal without changing the key `keep`.
+
+    A value of None means the key's default. The answer is empty if more than `MAX_CHANGES` would be needed.
+    """
+    written = flattened(scenario.written)
+    candidates = []
+    for key, value in _candidate_changes(scenario):
+        if key != keep and value != written.get(key):
+            candidates.append((key, value))
+
+    for changes, _ in legal_ways(scenario, fewest_first(candidates)):
+        return {key: None if value == "auto" else value for key, value in changes.items()}
+    return {}
+
+
+def _candidate_changes(scenario: Scenario) -> list[Setting]:
+    """The changes that a repair may make, in order of preference."""
+    layout = scenario.layout
+    training = scenario.training
+    gpus_per_replica = layout.tp * layout.cp * layout.pp
+    dp = max(1, scenario.cluster.gpus // gpus_per_replica)
+
+    changes = resets(scenario, (*DERIVED_KEYS, "layout.vpp"))
+
+    sequences_per_replica = max(1, training.global_batch // dp)
+    changes.append(("training.micro_batch", math.gcd(training.micro_batch, sequences_per_replica)))
+
+    supported = scenario.system.precisions
+    if training.precision not in supported:
+        fallback = "fp8" if "fp8" in supported else "bf16"
+        changes.append(("training.precision", fallback))
+
+    for axis in ("etp", "ep", "cp", "tp", "pp"):
+        if getattr(layout, axis) > 1:
+            changes.append((f"layout.{axis}", "auto"))
+
+    changes.append(("training.global_batch", math.lcm(training.global_batch, dp)))
+    return changes

@@ -1,91 +1,114 @@
-"""Running one function over many inputs on every core."""
+"""Running one function over many inputs, in a worker process for each core."""
 
+import gc
 import multiprocessing
 import os
 import signal
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
+from concurrent.futures import Future
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import contextmanager
 from functools import partial
-from multiprocessing.connection import wait
-from typing import Any, TypeVar
+from typing import TypeVar
 
-A = TypeVar("A")
-B = TypeVar("B")
-FEW = 16  # inputs that are quicker done here than handed out
+Input = TypeVar("Input")
+Output = TypeVar("Output")
 
-# A worker holds this except while it computes. If it ended with half a reply sent, the pool would wait for the rest.
-_talking = threading.Lock()
+MAX_SERIAL_INPUTS = 16  # this many light inputs take less time than starting the workers
+LIGHT_INPUTS_PER_CHUNK = 2
+MIN_LIGHT_INPUTS_PER_WORKER = 4
 
 
 def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """The number of cores that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
-def each(function: Callable[[A], B], inputs: Sequence[A], heavy: bool = False) -> Iterator[B]:
-    """The results in order. `heavy` inputs are worth handing out however few they are."""
-    if len(inputs) <= (1 if heavy else FEW) or cores() == 1:
+def each(function: Callable[[Input], Output], inputs: Sequence[Input], heavy: bool = False) -> Iterator[Output]:
+    """A parallel `map`: the results come in the order of the inputs.
+
+    A few light inputs are computed in this process. `heavy` says that each input is slow enough to be worth a worker.
+    """
+    if heavy:
+        chunk_size = 1
+        useful_workers = len(inputs)
+    elif len(inputs) > MAX_SERIAL_INPUTS:
+        chunk_size = LIGHT_INPUTS_PER_CHUNK
+        useful_workers = len(inputs) // MIN_LIGHT_INPUTS_PER_WORKER
+    else:
+        chunk_size = len(inputs)
+        useful_workers = 1
+
+    worker_count = min(cores(), useful_workers)
+    if worker_count <= 1:
         yield from map(function, inputs)
         return
-    size, count = 1 if heavy else 2, min(cores(), len(inputs) // (1 if heavy else 4))
-    chunks = (inputs[start : start + size] for start in range(0, len(inputs), size))
-    with handed_out(partial(_all, function), chunks, count) as futures:
+
+    starts = range(0, len(inputs), chunk_size)
+    chunks = (inputs[start : start + chunk_size] for start in starts)
+    with submit_all(partial(_map_chunk, function), chunks, worker_count) as futures:
         while futures:
-            yield from futures.pop(0).result()
+            yield from futures.pop(0).result()  # popped, so that a result is freed once the caller is done with it
 
 
-def _all(function: Callable[[A], B], chunk: Sequence[A]) -> list[B]:
+def _map_chunk(function: Callable[[Input], Output], chunk: Sequence[Input]) -> list[Output]:
     return list(map(function, chunk))
 
 
 @contextmanager
-def handed_out(function: Callable[[A], B], inputs: Iterable[A], count: int) -> Iterator[list[Future[B]]]:
-    """A future for each input. Only this process answers Ctrl-C, and leaving the block drops all unfinished work."""
-    stopped, stop = multiprocessing.Pipe(duplex=False)
-    with stopped, stop, ProcessPoolExecutor(count, initializer=_follow, initargs=(stopped,)) as pool:
-        try:
-            with _ctrl_c_held():
-                futures = [pool.submit(_compute, function, one) for one in inputs]
-            yield futures
-        except BrokenProcessPool:
-            raise ChildProcessError("a worker process was killed, perhaps for lack of memory.") from None
-        finally:
-            stop.send(None)
+def submit_all(
+    function: Callable[[Input], Output], inputs: Iterable[Input], worker_count: int
+) -> Iterator[list[Future[Output]]]:
+    """Start a pool of workers, and give a future for each input.
+
+    Leaving the block kills the workers at once, and drops any unfinished work. Only this process answers Ctrl-C.
+    A worker that dies raises `ChildProcessError`. `function` must not start a pool of its own.
+    """
+    import loky
+
+    # loky replaces a worker whose memory has grown. Here that is caches filling, and no work is lost.
+    warnings.filterwarnings("ignore", message="A worker was restarted", module="loky")
+    # Python's own start method: where that is fork, workers need not import the planner again, as loky's would.
+    context = multiprocessing.get_context()
+    pool = loky.ProcessPoolExecutor(worker_count, context=context, initializer=_set_up_worker)
+    try:
+        with _ctrl_c_deferred():
+            futures = [pool.submit(function, item) for item in inputs]
+        yield futures
+    except BrokenProcessPool:
+        raise ChildProcessError("a worker process was killed, perhaps for lack of memory.") from None
+    finally:
+        pool.shutdown(kill_workers=True)
 
 
 @contextmanager
-def _ctrl_c_held() -> Iterator[None]:
-    """Workers that start meanwhile inherit the hold, which covers the moment before they ignore Ctrl-C."""
+def _ctrl_c_deferred() -> Iterator[None]:
+    """Block SIGINT. Workers that start meanwhile inherit the block, which protects them until they ignore it."""
     if not hasattr(signal, "pthread_sigmask"):  # Windows
         yield
         return
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    previous_mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous_mask)
 
 
-def _follow(stopped: Any) -> None:
-    """Leave Ctrl-C to the parent, and end as soon as it says so or is killed."""
-    parent = getattr(multiprocessing.parent_process(), "sentinel", stopped)
-
-    def watch() -> None:
-        wait([stopped, parent])
-        while not (_talking.acquire(timeout=0.1) or wait([parent], 0)):
-            pass
-        os._exit(0)
-
+def _set_up_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    _talking.acquire(blocking=False)
-    threading.Thread(target=watch, daemon=True).start()
+    gc.freeze()  # or loky's garbage collections would scan, and so copy, all the memory shared with the parent
+    # Unless this is set, loky turns faulthandler on, which fails if `sys.stderr` has been redirected to a non-file.
+    os.environ.setdefault("PYTHONFAULTHANDLER", "")
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
 
 
-def _compute(function: Callable[[A], B], one: A) -> B:
-    _talking.release()
-    try:
-        return function(one)
-    finally:
-        _talking.acquire()
+def _exit_with_parent() -> None:
+    """A parent that is killed cannot stop its workers, and loky would leave them running."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)

@@ -1,26 +1,34 @@
-"""Alternatives side by side, with their differences."""
+"""A comparison: alternatives side by side, with the settings that differ and the ratios of their metrics."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from planner.files.errors import ScenarioError, shown
 from planner.files.read import plain
 from planner.files.tree import Tree, flattened
+from planner.sim.result import Result
 from planner.spec.loading.scenario import Source
 from planner.spec.scenario import Scenario
-from planner.studies.common.metrics import figures, is_searched
-from planner.studies.common.progress import CountCallback
-from planner.studies.sweeps import grid
+from planner.studies.common.metrics import headline_metrics, is_searched
+from planner.studies.common.progress import CountCallback, ignore_count
+from planner.studies.sweeps import executors, grid
 from planner.studies.sweeps.compare_result import Alternative, Case, Comparison
 from planner.studies.sweeps.study_file import MAX_ALTERNATIVES, Study, read_study
 from planner.studies.sweeps.tasks import Answer, Query, Question
 from planner.workload import kv_cache
 
-Cells = dict[tuple[str, str], Scenario | str]
-"""For a case's name and an alternative's, the scenario or why there is none."""
+
+@dataclass
+class _Cell:
+    """One alternative in one case of the comparison, with the answers found for it so far."""
+
+    case: str
+    name: str
+    scenario: grid.ScenarioOrError
+    answers: dict[Question, Answer] = field(default_factory=dict)
 
 
 def compare(
@@ -34,129 +42,227 @@ def compare(
 ) -> Comparison:
     """Set scenarios side by side, or the alternatives of one study.
 
-    The points of `over` are the alternatives of a single scenario, and otherwise cases in which to compare. With
-    `search`, each alternative gets its own best layout; with `size`, also the fewest GPUs on which it fits.
-    `progress` is called with the simulations and searches finished, and their total.
+    With a single scenario, the points of `over` are the alternatives. Otherwise each point is a case, in which all the
+    alternatives are compared. With `search`, each alternative gets its own best layout; with `size`, also the fewest
+    GPUs on which it fits. `progress` is called with the simulations and searches finished, and their total.
     """
-    study = read_study([sources] if isinstance(sources, str | os.PathLike | Mapping) else list(sources))
+    if isinstance(sources, str | os.PathLike | Mapping):
+        sources = [sources]
+    if over is None:
+        over = {}
+    study = read_study(list(sources))
     study = replace(study, search=search or study.search, size=size or study.size)
-    cells = _cells(study, {} if over is None else over, plain(overrides or {}))
-    questions: list[Question] = ["search" if study.search else "run"]
-    answers = _answers(cells, ["size", *questions] if study.size else questions, progress)
-    cases = [
-        _case(case, {name: (cells[c, name], answers[c, name]) for c, name in cells if c == case})
-        for case in dict.fromkeys(case for case, _ in cells)
-    ]
-    if not any(one.figures for case in cases for one in case.alternatives):
-        raise ScenarioError(f"no alternative is legal. {cases[0].alternatives[0].error}")
-    marked = (key for scenario in cells.values() if not isinstance(scenario, str) for key in scenario.about.assumed)
-    assumed = [key for key in dict.fromkeys(marked) if not (study.search and is_searched(key))]
-    return Comparison(study.description, study.search, study.size, cases, assumed, list(study.notes))
+    settings = plain(overrides or {})
+    axes = _checked_axes(study, over, settings)
+
+    cells = _read_cells(study, axes, settings)
+    _answer_questions(cells, _questions(study), progress or ignore_count)
+    cases = _cases(cells, study.search)
+    if not any(alternative.figures for case in cases for alternative in case.alternatives):
+        first = cases[0].alternatives[0]
+        raise ScenarioError(f"no alternative is legal. {first.error}")
+
+    return Comparison(
+        description=study.description,
+        search=study.search,
+        size=study.size,
+        cases=cases,
+        assumed=_assumed_keys(cells, study.search),
+        notes=list(study.notes),
+    )
 
 
-def _cells(study: Study, over: grid.Over, overrides: Tree) -> Cells:
-    sources = {(case, name): source for case, named in study.cases.items() for name, source in named.items()}
-    count = len(sources) * grid.size(over)
+def _checked_axes(study: Study, over: grid.Over, overrides: Tree) -> grid.Axes:
+    """The axes of `over`, after checking the comparison's size and that every key that is set has an effect."""
+    count = _source_count(study) * grid.size(over)
     if count < 2:
         raise ScenarioError("nothing to compare with. Name another scenario, or add --over, such as layout.ep=8,16.")
     if count > MAX_ALTERNATIVES:
-        rule = f"the limit is {MAX_ALTERNATIVES}. `planner sweep` takes more"
-        raise ScenarioError(f"the comparison has {count:,} alternatives, and {rule}.")
+        raise ScenarioError(
+            f"the comparison has {count:,} alternatives, and the limit is {MAX_ALTERNATIVES}. "
+            "`planner sweep` takes more."
+        )
     axes = grid.checked_axes(over, overrides, study.search, study.size)
-    grid.check_effect(study.varied, study.search, study.size)
+    grid.check_keys_have_effect(study.varied, study.search, study.size)
     for key in study.varied:
-        if key in axes or key in grid.leaves(overrides):
+        if key in axes or key in grid.leaf_keys(overrides):
             raise ScenarioError(f"{key}: the study varies it. To change it, edit a copy of the study's file.")
-    cells: Cells = {}
-    for (case, name), source in sources.items():
-        for point, scenario in zip(grid.points(axes), list(grid.read_points(source, axes, overrides)), strict=True):
-            if len(sources) == 1:
-                cells["", _label(point, keyed=False)] = scenario
-            else:
-                cells[", ".join(filter(None, (case, _label(point, keyed=True)))), name] = scenario
-    return cells
+    return axes
 
 
-def _label(point: Tree, keyed: bool) -> str:
-    """A name speaks for itself; a number needs its key."""
-    words = [
-        value if isinstance(value, str) and value[:1].isalpha() and not keyed else f"{_short(key)}={_text(value)}"
-        for key, value in point.items()
-    ]
+def _source_count(study: Study) -> int:
+    return sum(len(alternatives) for alternatives in study.cases.values())
+
+
+def _read_cells(study: Study, axes: grid.Axes, overrides: Tree) -> list[_Cell]:
+    """Read each of the study's scenarios at each point of the axes."""
+    points = grid.points(axes)
+    points_are_alternatives = _source_count(study) == 1
+    cells = {}  # by case and name, so that no two share a heading
+    for case, alternatives in study.cases.items():
+        for name, source in alternatives.items():
+            scenarios = list(grid.read_points(source, axes, overrides))
+            for point, scenario in zip(points, scenarios, strict=True):
+                if points_are_alternatives:
+                    cell = _Cell(case="", name=_label(point, always_keyed=False), scenario=scenario)
+                else:
+                    cell = _Cell(case=_case_name(case, point), name=name, scenario=scenario)
+                cells[cell.case, cell.name] = cell
+    return list(cells.values())
+
+
+def _case_name(study_case: str, point: Tree) -> str:
+    parts = [study_case, _label(point, always_keyed=True)]
+    return ", ".join(part for part in parts if part)
+
+
+def _label(point: Tree, always_keyed: bool) -> str:
+    """A point as text, such as "b300 ep=8". A value that is a name goes without its key, unless `always_keyed`."""
+    words = []
+    for key, value in point.items():
+        short_key = key.rpartition(".")[2]
+        if not isinstance(value, str):
+            words.append(f"{short_key}={shown(value)}")
+        elif value[:1].isalpha() and not always_keyed:
+            words.append(value)
+        else:
+            words.append(f"{short_key}={value}")
     return " ".join(words)
 
 
-def _short(key: str) -> str:
-    return key.rpartition(".")[2]
+def _questions(study: Study) -> list[Question]:
+    questions: list[Question] = []
+    if study.size:
+        questions.append("size")
+    questions.append(_main_question(study.search))
+    return questions
 
 
-def _text(value: object) -> str:
-    return value if isinstance(value, str) else shown(value)
+def _main_question(search: bool) -> Question:
+    """The question whose answer is an alternative's result."""
+    return "search" if search else "run"
 
 
-def _answers(
-    cells: Cells, questions: list[Question], progress: CountCallback | None
-) -> dict[tuple[str, str], dict[Question, Answer]]:
-    from planner.studies.sweeps.executors import on_cores
+def _answer_questions(cells: list[_Cell], questions: list[Question], report_progress: CountCallback) -> None:
+    """Fill in the `answers` of every cell that has a scenario."""
+    queries = []
+    askers = []
+    for question in questions:
+        for cell in cells:
+            if not isinstance(cell.scenario, str):
+                queries.append(Query(question, cell.scenario))
+                askers.append(cell)
 
-    asked = [(cell, Query(q, found)) for q in questions for cell, found in cells.items() if not isinstance(found, str)]
-    answers: dict[tuple[str, str], dict[Question, Answer]] = {cell: {} for cell in cells}
-    report = progress or (lambda done, total: None)
-    report(0, len(asked))
-    with closing(on_cores({number: task for number, (_, task) in enumerate(asked)})) as finished:
-        for done, (number, answer) in enumerate(finished, 1):
-            cell, task = asked[number]
-            answers[cell][task.question] = answer
-            report(done, len(asked))
-    return answers
-
-
-def _case(name: str, found: dict[str, tuple[Scenario | str, dict[Question, Answer]]]) -> Case:
-    whole = [_alternative(label, *parts) for label, parts in found.items()]
-    baseline = next((one for one in whole if one.result), None)
-    first = baseline.figures if baseline else {}
-    settings = [one.settings for one in whole if one.result]
-    keys = dict.fromkeys(key for one in whole for key in one.settings)
-    # An alternative with no result has no defaults filled in, so only the keys that it does have can differ.
-    differing = [
-        key
-        for key in keys
-        if len({repr(s.get(key)) for s in (*settings, *(one.settings for one in whole if key in one.settings))}) > 1
-    ]
-    alternatives = [
-        replace(
-            one,
-            settings={key: one.settings.get(key) for key in differing},
-            ratios={key: value / first[key] for key, value in one.figures.items() if first.get(key)},
-        )
-        for one in whole
-    ]
-    return Case(name, baseline.name if baseline else None, alternatives)
+    report_progress(0, len(queries))
+    with closing(executors.on_cores(dict(enumerate(queries)))) as answers:
+        for finished, (number, answer) in enumerate(answers, 1):
+            question = queries[number].question
+            askers[number].answers[question] = answer
+            report_progress(finished, len(queries))
 
 
-def _alternative(name: str, scenario: Scenario | str, answers: dict[Question, Answer]) -> Alternative:
-    """With all its settings, and no ratios yet."""
+def _cases(cells: list[_Cell], search: bool) -> list[Case]:
+    by_case: dict[str, list[Alternative]] = {}
+    for cell in cells:
+        by_case.setdefault(cell.case, []).append(_alternative(cell, search))
+    return [_case(name, alternatives) for name, alternatives in by_case.items()]
+
+
+def _alternative(cell: _Cell, search: bool) -> Alternative:
+    """The cell as an `Alternative`, with all of its settings and no ratios. `_case` finishes it."""
+    scenario = cell.scenario
     if isinstance(scenario, str):
-        return Alternative(name, None, scenario, {}, {}, {})
-    answer, smallest = answers.get("search") or answers["run"], answers.get("size", "")
-    fewest = {} if isinstance(smallest, str) else {"fewest_gpus": smallest.scenario.cluster.gpus}
+        return Alternative(cell.name, result=None, error=scenario, settings={}, figures={}, ratios={})
+
+    metrics: dict[str, float] = {}
+    smallest = cell.answers.get("size")
+    if isinstance(smallest, Result):
+        metrics["fewest_gpus"] = smallest.scenario.cluster.gpus
+
+    answer = cell.answers[_main_question(search)]
     if isinstance(answer, str):
-        given = {k: v for k, v in _settings(scenario).items() if "run" in answers or not is_searched(k)}
-        return Alternative(name, None, answer, given, dict(fewest), {})
-    tokens = scenario.training.seq_len
-    cache = {
-        "kv_bytes_per_token": kv_cache.bytes_per_token(scenario.model, "fp8", tokens),
-        "kv_bytes_per_sequence": kv_cache.sequence_bytes(scenario.model, tokens, "fp8"),
+        settings = _settings(scenario)
+        if search:
+            settings = {key: value for key, value in settings.items() if not is_searched(key)}
+        return Alternative(cell.name, result=None, error=answer, settings=settings, figures=metrics, ratios={})
+
+    metrics |= headline_metrics(answer.to_dict())
+    metrics |= _kv_cache_metrics(scenario)
+    settings = _settings(answer.scenario)
+    return Alternative(cell.name, result=answer, error=None, settings=settings, figures=metrics, ratios={})
+
+
+def _kv_cache_metrics(scenario: Scenario) -> dict[str, float]:
+    seq_len = scenario.training.seq_len
+    return {
+        "kv_bytes_per_token": kv_cache.bytes_per_token(scenario.model, "fp8", seq_len),
+        "kv_bytes_per_sequence": kv_cache.sequence_bytes(scenario.model, seq_len, "fp8"),
     }
-    return Alternative(name, answer, None, _settings(answer.scenario), fewest | figures(answer.to_dict()) | cache, {})
 
 
 def _settings(scenario: Scenario) -> Tree:
-    """A model is as it was written, so that one changed key of a preset is one difference."""
-    model = scenario.written["model"]
-    if isinstance(model, dict) and "base" in model:
-        shape = {"model": model["base"]} | {f"model.{key}": value for key, value in model.items() if key != "base"}
-    else:
-        shape = flattened({"model": model})
-    rest = {key: value for key, value in scenario.to_dict().items() if key not in ("about", "model", "format")}
-    return shape | flattened(rest)
+    """The scenario's values under their dotted keys."""
+    tables = scenario.to_dict()
+    others = {name: table for name, table in tables.items() if name not in ("about", "model", "format")}
+    return _model_settings(scenario.written["model"]) | flattened(others)
+
+
+def _model_settings(written_model: Any) -> Tree:
+    """The model as it was written, not expanded, so that one changed key of a preset shows as one difference."""
+    if not isinstance(written_model, dict) or "base" not in written_model:
+        return flattened({"model": written_model})
+    settings = {"model": written_model["base"]}
+    for key, value in written_model.items():
+        if key != "base":
+            settings[f"model.{key}"] = value
+    return settings
+
+
+def _case(name: str, alternatives: list[Alternative]) -> Case:
+    """Keep only the settings that differ, and add each metric's ratio to that of the first legal alternative."""
+    baseline_name = None
+    baseline_metrics = {}
+    legal = [alternative for alternative in alternatives if alternative.result]
+    if legal:
+        baseline_name = legal[0].name
+        baseline_metrics = legal[0].figures
+
+    differing_keys = _differing_keys(alternatives)
+    compared = []
+    for alternative in alternatives:
+        settings = {key: alternative.settings.get(key) for key in differing_keys}
+        ratios = _ratios(alternative.figures, baseline_metrics)
+        compared.append(replace(alternative, settings=settings, ratios=ratios))
+    return Case(name, baseline_name, compared)
+
+
+def _ratios(metrics: dict[str, float], baseline: dict[str, float]) -> dict[str, float]:
+    """Each metric over the baseline's, where the baseline has it and it is not zero."""
+    return {name: value / baseline[name] for name, value in metrics.items() if baseline.get(name)}
+
+
+def _differing_keys(alternatives: list[Alternative]) -> list[str]:
+    differing = []
+    for key in _union(alternative.settings for alternative in alternatives):
+        values = set()
+        for alternative in alternatives:
+            # An alternative with no result has no defaults filled in, so a key that it lacks is not a difference.
+            if alternative.result or key in alternative.settings:
+                values.add(repr(alternative.settings.get(key)))
+        if len(values) > 1:
+            differing.append(key)
+    return differing
+
+
+def _assumed_keys(cells: list[_Cell], search: bool) -> list[str]:
+    """The keys that any scenario marks as assumed, apart from those that the search chose."""
+    scenarios = [cell.scenario for cell in cells if not isinstance(cell.scenario, str)]
+    assumed = _union(scenario.about.assumed for scenario in scenarios)
+    if search:
+        return [key for key in assumed if not is_searched(key)]
+    return assumed
+
+
+def _union(groups: Iterable[Iterable[str]]) -> list[str]:
+    """The keys in any of the groups, in order of first appearance."""
+    return list(dict.fromkeys(key for group in groups for key in group))

@@ -1,4 +1,4 @@
-"""The answer of a comparison."""
+"""The result of a comparison."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -10,10 +10,10 @@ from planner.spec.scenario import FORMAT
 
 @dataclass(frozen=True)
 class Alternative:
-    """One column: a `result`, or the `error` that says why it has none.
+    """One column of a comparison: a `result`, or the `error` that says why it has none.
 
-    `settings` holds its values of the keys that differ within the case. `ratios` holds its `figures` over those of
-    the case's baseline.
+    `settings` holds its values of the keys that differ within the case. `figures` holds its headline metrics, and
+    `ratios` each of them divided by the baseline's.
     """
 
     name: str
@@ -24,7 +24,14 @@ class Alternative:
     ratios: dict[str, float]
 
     def to_dict(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "result"}
+        """Plain values, without the result, which the comparison lists separately."""
+        return {
+            "name": self.name,
+            "error": self.error,
+            "settings": self.settings,
+            "figures": self.figures,
+            "ratios": self.ratios,
+        }
 
 
 @dataclass(frozen=True)
@@ -35,10 +42,17 @@ class Case:
     baseline: str | None
     alternatives: list[Alternative]
 
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "baseline": self.baseline,
+            "alternatives": [alternative.to_dict() for alternative in self.alternatives],
+        }
+
 
 @dataclass(frozen=True)
 class Comparison:
-    """What `planner.compare` returns."""
+    """What `planner.compare` returns. `assumed` lists the keys whose values the scenarios mark as assumptions."""
 
     description: str
     search: bool
@@ -54,6 +68,13 @@ class Comparison:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, as `planner compare --json` prints them."""
-        cases = [vars(case) | {"alternatives": [one.to_dict() for one in case.alternatives]} for case in self.cases]
-        results = [result.to_dict() if result else None for result in self.results]
-        return {"format": FORMAT, **vars(self), "cases": cases, "results": results}
+        return {
+            "format": FORMAT,
+            "description": self.description,
+            "search": self.search,
+            "size": self.size,
+            "cases": [case.to_dict() for case in self.cases],
+            "assumed": self.assumed,
+            "notes": self.notes,
+            "results": [result.to_dict() if result else None for result in self.results],
+        }

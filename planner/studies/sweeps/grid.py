@@ -1,4 +1,4 @@
-"""The points of a sweep: from `key=a,b,c` words to every combination, each read as a scenario."""
+"""The grid of a sweep: checking the swept keys, and reading each combination of their values as a scenario."""
 
 import json
 import math
@@ -18,18 +18,26 @@ from planner.spec.scenario import Scenario
 from planner.studies.common.metrics import is_searched
 
 Over = Mapping[str, Sequence[Any]]
-Axes = dict[str, list[Any]]
+"""The keys to sweep and their values, as the caller gives them."""
 
-_PIECE = re.compile(r"""(?<!\w)"(?:\\.|[^"\\])*"|(?<!\w)'[^']*'|.""", re.DOTALL)  # quoted text, or one character
+Axes = dict[str, list[Any]]
+"""The same, as lists of plain values."""
+
+ScenarioOrError = Scenario | str
+"""A point's scenario, or the message that says why it cannot be read."""
+
+_QUOTED_TEXT_OR_CHARACTER = re.compile(r"""(?<!\w)"(?:\\.|[^"\\])*"|(?<!\w)'[^']*'|.""", re.DOTALL)
+_NUMBER_WITH_A_COMMA = re.compile(r"""(?<![\w."'])(?=(\d{1,3},\d{3})(?![\w."']))""")  # matches may overlap
 
 
 def parse_over(words: Iterable[str]) -> Axes:
-    """`key=a,b,c` words. Each value is read as `--set` reads it; commas in brackets or quotes do not separate."""
+    """Parse `key=a,b,c` arguments. Each value is read as `--set` reads it."""
     over: Axes = {}
     for word in words:
-        key, _, text = (part.strip() for part in word.partition("="))
-        values = [value.strip() for value in _split(text)]
-        if not (key and all(values)):
+        key, _, text = word.partition("=")
+        key = key.strip()
+        values = [value.strip() for value in _split_at_commas(text.strip())]
+        if not key or not all(values):
             raise ScenarioError(f"--over {word}: must be a key and its values, such as layout.ep=8,16,32.")
         if any(re.fullmatch(r"0\d\d", value) for value in values):
             raise ScenarioError(f"--over {word}: commas separate values, so write 1024 and not 1,024.")
@@ -40,133 +48,206 @@ def parse_over(words: Iterable[str]) -> Axes:
 
 
 def split_thousands(words: Iterable[str]) -> Iterator[str]:
-    """Warnings of neighbouring values that read as one length or count, as 32,768 does and 64,128 does not."""
+    """A warning for each pair of values that is probably one number with a thousands separator.
+
+    The sign is that the joined number is a multiple of 4096, as 32,768 is and 64,128 is not.
+    """
     for word in words:
-        for whole in re.findall(r"(?<![\w.\"'])(?=(\d{1,3},\d{3})(?![\w.\"']))", word):
-            if (number := int(whole.replace(",", ""))) % 4096 == 0:
-                yield f"--over reads {whole} as two values. For one, write {number}."
+        for text in _NUMBER_WITH_A_COMMA.findall(word):
+            number = int(text.replace(",", ""))
+            if number % 4096 == 0:
+                yield f"--over reads {text} as two values. For one, write {number}."
 
 
-def _split(text: str) -> Iterator[str]:
-    value, depth = "", 0
-    for piece in _PIECE.findall(text):
-        depth += (piece in ("[", "{")) - (piece in ("]", "}"))
-        if piece == "," and not depth:
-            yield value
-            value = ""
+def _split_at_commas(text: str) -> list[str]:
+    """Split at the commas that are outside brackets, braces and quotes."""
+    values = [""]
+    depth = 0
+    for token in _QUOTED_TEXT_OR_CHARACTER.findall(text):
+        if token in ("[", "{"):
+            depth += 1
+        elif token in ("]", "}"):
+            depth -= 1
+
+        if token == "," and depth == 0:
+            values.append("")
         else:
-            value += piece
-    if depth:
+            values[-1] += token
+    if depth != 0:
         raise ScenarioError(f"--over {text}: the brackets do not match.")
-    yield value
+    return values
 
 
 def size(over: Over) -> int:
-    """The number of points, found without making any."""
+    """The number of points, counted without building them. Raises unless each key has a list of values."""
     if not isinstance(over, Mapping):
         raise refuse("over", over, "must map keys to lists of values")
     for key, values in over.items():
-        if isinstance(values, str | bytes | Mapping) or not isinstance(values, Sized) or not len(values):
+        is_list = isinstance(values, Sized) and not isinstance(values, str | bytes | Mapping)
+        if not is_list or len(values) == 0:
             raise refuse(key, values, "must be a list of one or more values")
     return math.prod(map(len, over.values()))
 
 
-def checked_axes(over: Over, overrides: Tree, search: bool, sized: bool = False) -> Axes:
-    """The values in the form that JSON stores, once it is sure that none would be ignored."""
-    axes = _respelt({str(key): [_storable(value) for value in values] for key, values in over.items()})
-    taken = dict.fromkeys(leaves(overrides), "--set")
-    for key, values in axes.items():
-        if len({json.dumps(value) for value in values}) < len(values):
-            raise refuse(key, values, "a value appears twice")
-        own = [leaf for value in values for leaf in leaves({key: value})]
-        for leaf in own:
-            if leaf in taken:
-                raise ScenarioError(f"{leaf} is given by both --over {key} and {taken[leaf]}. Remove one.")
-        taken |= dict.fromkeys(own, f"--over {key}")
-    check_effect(taken, search, sized)
-    return axes
-
-
-def _respelt(given: Axes) -> Axes:
-    """The axes under our names for their keys. One whose values are tables keeps its name."""
-    axes: Axes = {}
-    spelt: dict[str, str] = {}
-    for key, values in given.items():
-        pairs = [pair for value in values for pair in respelt_override(key, value).items()]
-        ours, read = pairs[0][0], [value for _, value in pairs]
-        if len(pairs) != len(values) or any(isinstance(value, dict) for value in values):
-            ours, read = key, values
-        if ours in axes:
-            raise twice(f"--over {spelt[ours]}", f"--over {key}")
-        axes[ours], spelt[ours] = read, key
-    return axes
-
-
-def leaves(settings: Tree) -> list[str]:
-    """The dotted keys that these settings give a value, under our names."""
-    return [leaf for key, value in respelt_overrides(settings).items() for leaf in flattened(nested(key, value))]
-
-
-def check_effect(keys: Iterable[str], search: bool, sized: bool) -> None:
-    for key in keys:
-        if search and is_searched(key):
-            pin = f"search.{key.rpartition('.')[2]}"
-            hint = f"To fix it, use {pin}." if is_key(pin) else "Remove it, or do without the search."
-            raise ScenarioError(f"{key}: the layout search chooses it, so it would have no effect. {hint}")
-        if not (search or sized) and key.startswith("search."):
-            raise ScenarioError(f"{key}: has no effect unless the layout is searched. Add --search.")
-
-
-def _storable(value: object) -> Any:
-    """NumPy's numbers become Python's. Dates, NaN and the like become text, which no numeric key accepts."""
-    text = json.dumps(plain(value), default=lambda other: other.item() if hasattr(other, "item") else str(other))
-    return json.loads(text, parse_constant=str)
-
-
 def points(axes: Axes) -> list[Tree]:
+    """Every combination of the values, with the last key changing fastest."""
     return [dict(zip(axes, values, strict=True)) for values in product(*axes.values())]
 
 
-def read_points(source: Source, axes: Axes, overrides: Tree) -> Iterator[Scenario | str]:
-    """Each point's scenario, or why it has none. A fault that is not one point's own is raised."""
+def checked_axes(over: Over, overrides: Tree, search: bool, sized: bool = False) -> Axes:
+    """The axes with aliases resolved and with values that JSON can store.
+
+    Raises if a value is repeated, or would have no effect. `search` and `sized` say whether each point's layout, and
+    its fewest GPUs, will be searched for.
+    """
+    given = {}
+    for key, values in over.items():
+        given[str(key)] = [_as_json_value(value) for value in values]
+    axes = _resolve_aliases(given)
+
+    set_by = dict.fromkeys(leaf_keys(overrides), "--set")
     for key, values in axes.items():
-        for value in values:
-            if unknown := [leaf for leaf in leaves({key: value}) if not is_key(leaf)]:
-                read_scenario(source, overrides | {key: value})  # its message offers the nearest key
-                raise UnknownKey(f"{unknown[0]}: unknown key.")
-    base = _read(source, overrides)
+        distinct = {json.dumps(value) for value in values}
+        if len(distinct) < len(values):
+            raise refuse(key, values, "a value appears twice")
+        leaves = [leaf for value in values for leaf in leaf_keys({key: value})]
+        for leaf in leaves:
+            if leaf in set_by:
+                raise ScenarioError(f"{leaf} is given by both --over {key} and {set_by[leaf]}. Remove one.")
+        set_by |= dict.fromkeys(leaves, f"--over {key}")
+    check_keys_have_effect(set_by, search, sized)
+    return axes
+
+
+def _as_json_value(value: object) -> Any:
+    """NumPy's numbers become Python's. Dates, NaN and the like become text, which no numeric key accepts."""
+
+    def encode_unknown(unknown: Any) -> Any:
+        if hasattr(unknown, "item"):
+            return unknown.item()
+        return str(unknown)
+
+    text = json.dumps(plain(value), default=encode_unknown)
+    return json.loads(text, parse_constant=str)
+
+
+def _resolve_aliases(given: Axes) -> Axes:
+    """The axes with other frameworks' names for keys replaced by the planner's own."""
+    axes: Axes = {}
+    given_as: dict[str, str] = {}
+    for given_key, given_values in given.items():
+        key, values = _resolve_alias(given_key, given_values)
+        if key in axes:
+            raise twice(f"--over {given_as[key]}", f"--over {given_key}")
+        axes[key] = values
+        given_as[key] = given_key
+    return axes
+
+
+def _resolve_alias(key: str, values: list[Any]) -> tuple[str, list[Any]]:
+    """One axis under the planner's name. It stays as given if a value is a table, or stands for several settings."""
+    settings: list[tuple[str, Any]] = []
+    for value in values:
+        settings.extend(respelt_override(key, value).items())
+    has_tables = any(isinstance(value, dict) for value in values)
+    if has_tables or len(settings) != len(values):
+        return key, values
+    own_key = settings[0][0]
+    return own_key, [value for _, value in settings]
+
+
+def leaf_keys(settings: Tree) -> list[str]:
+    """The full dotted keys that these settings give a value, with tables expanded and aliases resolved."""
+    leaves: list[str] = []
+    for key, value in respelt_overrides(settings).items():
+        leaves.extend(flattened(nested(key, value)))
+    return leaves
+
+
+def check_keys_have_effect(keys: Iterable[str], search: bool, sized: bool) -> None:
+    """Refuse a key that the layout search would override, and a `search.*` key when nothing is searched."""
+    for key in keys:
+        if search and is_searched(key):
+            pin = "search." + key.rpartition(".")[2]
+            hint = "Remove it, or do without the search."
+            if is_key(pin):
+                hint = f"To fix it, use {pin}."
+            raise ScenarioError(f"{key}: the layout search chooses it, so it would have no effect. {hint}")
+        if key.startswith("search.") and not (search or sized):
+            raise ScenarioError(f"{key}: has no effect unless the layout is searched. Add --search.")
+
+
+def read_points(source: Source, axes: Axes, overrides: Tree) -> Iterator[ScenarioOrError]:
+    """Each point's scenario, or its error message.
+
+    An error that no one point causes is raised: an unknown key, or a source that cannot be read at any point.
+    """
+    _check_keys_exist(source, axes, overrides)
+    base = _try_to_read(source, overrides)
     if isinstance(base, UnknownKey):
         raise base
-    faults = []
-    for point in (everywhere := points(axes)):
-        first = {"model": point["model"]} if "model" in point else {}  # or it would undo `model.layers`
-        found = _read(source, first | overrides | point)
-        if isinstance(found, ScenarioError):
-            faults.append(str(found))
-            yield str(found)
+
+    all_points = points(axes)
+    errors = []
+    for point in all_points:
+        settings = overrides | point
+        if "model" in point:
+            # The model goes first, or it would undo an override such as `model.layers`.
+            settings = {"model": point["model"]} | settings
+        scenario = _try_to_read(source, settings)
+        if isinstance(scenario, ScenarioError):
+            errors.append(str(scenario))
+            yield str(scenario)
         else:
-            yield found
-    if isinstance(base, ScenarioError) and len(faults) == len(everywhere):
-        raise ScenarioError(faults[0])
+            yield scenario
+    if isinstance(base, ScenarioError) and len(errors) == len(all_points):
+        raise ScenarioError(errors[0])
 
 
-def _read(source: Source, overrides: Tree) -> Scenario | ScenarioError:
-    """A layout that is illegal at some point is the point's doing, so that message names no file."""
+def _check_keys_exist(source: Source, axes: Axes, overrides: Tree) -> None:
+    for key, values in axes.items():
+        for value in values:
+            unknown = [leaf for leaf in leaf_keys({key: value}) if not is_key(leaf)]
+            if unknown:
+                read_scenario(source, overrides | {key: value})  # raises a better message, with the nearest key
+                raise UnknownKey(f"{unknown[0]}: unknown key.")
+
+
+def _try_to_read(source: Source, overrides: Tree) -> Scenario | ScenarioError:
     try:
-        return replace(read_scenario(source, overrides), origins={})
+        scenario = read_scenario(source, overrides)
     except ScenarioError as error:
         return error
+    # If the layout proves illegal, the point is the cause, so the message should not name a file.
+    return replace(scenario, origins={})
 
 
-def as_read(axes: Axes, scenarios: Sequence[Scenario | str]) -> Axes:
-    """The axes with "32k" and "1T" as the numbers that they were read as, which can be plotted and sorted."""
-    numbers: dict[tuple[str, str], Any] = {}
+def with_parsed_numbers(axes: Axes, scenarios: Sequence[ScenarioOrError]) -> Axes:
+    """The axes with text such as "32k" and "1T" replaced by the numbers read from it, to be plotted and sorted."""
+    parsed: dict[tuple[str, str], Any] = {}
     for point, scenario in zip(points(axes), scenarios, strict=True):
+        if isinstance(scenario, str):
+            continue
         for key, value in point.items():
-            if isinstance(value, str) and value[:1].isdigit() and (key, value) not in numbers:
-                read = None if isinstance(scenario, str) else flattened(scenario.to_dict()).get(key, value)
-                numbers |= {} if read is None else {(key, value): read if isinstance(read, int | float) else value}
-    return {
-        key: [numbers.get((key, value), value) if isinstance(value, str) else value for value in values]
-        for key, values in axes.items()
-    }
+            if _starts_with_digit(value) and (key, value) not in parsed:
+                parsed[key, value] = _number_read(scenario, key, value)
+
+    numeric_axes: Axes = {key: [] for key in axes}
+    for key, values in axes.items():
+        for value in values:
+            if _starts_with_digit(value):
+                value = parsed.get((key, value), value)
+            numeric_axes[key].append(value)
+    return numeric_axes
+
+
+def _starts_with_digit(value: object) -> bool:
+    return isinstance(value, str) and value[:1].isdigit()
+
+
+def _number_read(scenario: Scenario, key: str, text: str) -> int | float | str:
+    """The scenario's value of `key` if that is a number, or else `text`, which it was read from."""
+    value = flattened(scenario.to_dict()).get(key)
+    if isinstance(value, int | float):
+        return value
+    return text

@@ -1,4 +1,4 @@
-"""Stored sweeps: the journal that keeps each row as it finishes, and reading one back."""
+"""Sweeps on disk: the journal that saves each row as it finishes, and reading a stored sweep back."""
 
 import json
 import math
@@ -12,60 +12,78 @@ from planner.files.read import parse_json, read_bytes, read_text
 from planner.files.tree import Tree, flattened
 from planner.spec.loading import profiles
 from planner.spec.loading.origins import placed
-from planner.studies.common.metrics import PATHS, REPORTED
+from planner.studies.common import metrics
 from planner.studies.sweeps.sweep_result import Sweep, SweepRow
 
-PATTERN = "planner-sweep-{}.partial"
+FILE_NAME = "planner-sweep-{digest}.partial"
 MAX_STORED_BYTES = 2**28
-_WORDS = ("layout.schedule", "layout.sharding", "layout.mesh", "training.recompute")
+# Those of `metrics.REPORTED` whose value is a word or a list of words. The others are numbers.
+TEXT_SETTINGS = ("layout.schedule", "layout.sharding", "layout.mesh", "training.recompute")
 
 
 class Journal:
-    """JSON lines: the sweep without its rows, then each row with its `number`.
+    """The finished rows of a sweep that is running, from which it can resume.
 
-    The name holds a digest of all that the rows depend on, so no other sweep reads the file or writes to it.
+    The file is JSON lines: a header, which is the sweep without its rows, and then each row with its `number`. Its
+    name holds a digest of everything that the rows depend on, so no other sweep reads it or writes to it.
     """
 
     def __init__(self, folder: Path, digest: str) -> None:
-        self.path = folder / PATTERN.format(digest)
+        self.path = folder / FILE_NAME.format(digest=digest)
 
     def rows(self) -> dict[int, SweepRow]:
-        return _rows(self.path.read_bytes()) if self.path.exists() else {}
+        """The rows saved so far, by point number."""
+        if not self.path.exists():
+            return {}
+        return _numbered_rows(_complete_lines(self.path.read_bytes()))
 
-    def start(self, empty: Sweep) -> None:
-        """A resumed sweep repeats the heading, which also ends a line that a kill cut short."""
+    def others(self) -> list[Path]:
+        """The journals of other sweeps in the same folder."""
+        journals = self.path.parent.glob(FILE_NAME.format(digest="*"))
+        return sorted(path for path in journals if path != self.path)
+
+    def start(self, header: Sweep) -> None:
+        """Write the header. A resumed sweep writes it again, which also ends any line that a kill cut short."""
+        folder = self.path.parent
         try:
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            self._append(empty.to_dict())
+            folder.mkdir(parents=True, exist_ok=True)
+            self._append(header.to_dict())
         except OSError as error:
-            raise ScenarioError(f"{self.path.parent}: cannot keep finished rows there: {error.strerror}.") from None
+            raise ScenarioError(f"{folder}: cannot keep finished rows there: {error.strerror}.") from None
 
     def add(self, number: int, row: SweepRow) -> None:
         self._append({"number": number} | row.to_dict())
 
-    def _append(self, entry: Tree) -> None:
-        with self.path.open("ab") as file:
-            file.write(b"\n" * bool(file.tell()) + json.dumps(entry, separators=(",", ":")).encode())
-            file.flush()
-            os.fsync(file.fileno())
-
     def remove(self) -> None:
         self.path.unlink(missing_ok=True)
 
+    def _append(self, entry: Tree) -> None:
+        line = json.dumps(entry, separators=(",", ":"))
+        with self.path.open("ab") as file:
+            if file.tell() > 0:
+                line = "\n" + line
+            file.write(line.encode())
+            file.flush()
+            os.fsync(file.fileno())
 
-def _entries(raw: bytes) -> list[Tree]:
-    """The lines that are whole."""
+
+def _complete_lines(journal: bytes) -> list[Tree]:
+    """The JSON object on each line of a journal, skipping lines that are cut short or damaged."""
     entries = []
-    for line in raw.splitlines():
-        with suppress(ValueError, RecursionError):
-            entries.append(json.loads(line))
-    return [entry for entry in entries if isinstance(entry, dict)]
+    for line in journal.splitlines():
+        try:
+            entry = json.loads(line)
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(entry, dict):
+            entries.append(entry)
+    return entries
 
 
-def _rows(raw: bytes) -> dict[int, SweepRow]:
+def _numbered_rows(entries: list[Tree]) -> dict[int, SweepRow]:
     rows = {}
-    for entry in _entries(raw):
-        with suppress(KeyError, TypeError):
+    for entry in entries:
+        with suppress(KeyError, TypeError):  # a header, or a damaged row
             rows[entry["number"]] = _row(entry)
     return rows
 
@@ -75,61 +93,104 @@ def _row(entry: Tree) -> SweepRow:
 
 
 def read_sweep(path: Path) -> Sweep | None:
-    """The sweep in a JSON result, or the finished part of one in a journal. None if the file is neither."""
-    ending, raw = path.suffix.lower(), b""
-    if ending not in (".json", ".partial") or not os.path.isfile(path):  # noqa: PTH113 - an impossible name is no error
+    """The sweep in a `.json` result, or the finished part of one in a `.partial` journal.
+
+    Returns None if the file is neither, and raises `ScenarioError` if it is a damaged one.
+    """
+    suffix = path.suffix.lower()
+    if suffix not in (".json", ".partial"):
         return None
-    try:
-        if ending == ".partial":
-            heads: list[Any] = _entries(raw := read_bytes(path, MAX_STORED_BYTES))
-        else:
-            heads = [parse_json(read_text(path, MAX_STORED_BYTES))]
-    except (ValueError, RecursionError) as error:
-        reason = error if isinstance(error, ScenarioError) else ScenarioError(f"is not whole JSON: {error}.")
-        raise placed(reason, {"": str(path)}) from None
-    head = next((head for head in heads if isinstance(head, dict) and "rows" in head), None)
-    if head is None:
+    if not os.path.isfile(path):  # noqa: PTH113 - `Path.is_file` raises if the name is too long
         return None
+
+    is_journal = suffix == ".partial"
+    entries = _read_entries(path, is_journal)
+    headers = [entry for entry in entries if isinstance(entry, dict) and "rows" in entry]
+    if not headers:
+        return None
+
+    journal_entries = entries if is_journal else []
     with profiles.inside(path):
-        profiles.check_format(head)
-        try:
-            kept = sorted(_rows(raw).items())
-            rows = [*map(_row, head["rows"]), *(row for _, row in kept)]
-            found = Sweep(head["version"], head["over"], head["search"], rows)
-            if _is_whole(found):
-                return found
-        except (KeyError, TypeError, AttributeError, ArithmeticError, ValueError, RecursionError):
-            pass
+        profiles.check_format(headers[0])
+        with suppress(KeyError, TypeError, AttributeError, ArithmeticError, ValueError, RecursionError):
+            sweep = _assemble(headers[0], journal_entries)
+            if _is_valid_sweep(sweep):
+                return sweep
         raise ScenarioError("is not a sweep as `planner sweep` stores one: a key is missing or has the wrong type.")
 
 
-def _is_whole(found: Sweep) -> bool:
-    """Whether it has all that a table, a CSV file or a report of it shows."""
-    json.dumps(found.to_dict(), allow_nan=False)
+def _read_entries(path: Path, is_journal: bool) -> list[Any]:
+    """The JSON values in a file: one for each line of a journal, or the only one of a result."""
+    try:
+        if is_journal:
+            return _complete_lines(read_bytes(path, MAX_STORED_BYTES))
+        return [parse_json(read_text(path, MAX_STORED_BYTES))]
+    except ScenarioError as error:
+        reason = error
+    except (ValueError, RecursionError) as error:
+        reason = ScenarioError(f"is not whole JSON: {error}.")
+    raise placed(reason, {"": str(path)})
+
+
+def _assemble(header: Tree, journal_entries: list[Tree]) -> Sweep:
+    rows = [_row(entry) for entry in header["rows"]]
+    journal_rows = _numbered_rows(journal_entries)
+    rows += [journal_rows[number] for number in sorted(journal_rows)]
+    return Sweep(header["version"], header["over"], header["search"], rows)
+
+
+def _is_valid_sweep(sweep: Sweep) -> bool:
+    """Whether a stored sweep has everything that a table, a CSV file or a report shows. It may also raise if not."""
+    json.dumps(sweep.to_dict(), allow_nan=False)  # raises on NaN and infinity
     return (
-        isinstance(found.version, str)
-        and isinstance(found.search, bool)
-        and bool(found.over)
-        and all(isinstance(values, list) and values for values in found.over.values())
-        and all(row.point.keys() == found.over.keys() for row in found.rows)
-        and all(value in found.over[key] for row in found.rows for key, value in row.point.items())
-        and all(isinstance(row.error, str) if row.result is None else _has_result(row) for row in found.rows)
+        isinstance(sweep.version, str)
+        and isinstance(sweep.search, bool)
+        and bool(sweep.over)
+        and all(isinstance(values, list) and values for values in sweep.over.values())
+        and all(_is_valid_row(row, sweep.over) for row in sweep.rows)
     )
 
 
-def _has_result(row: SweepRow) -> bool:
-    result, numbers = row.result or {}, row.figures
-    settings = flattened(result["scenario"])
+def _is_valid_row(row: SweepRow, over: dict[str, list[Any]]) -> bool:
+    if row.point.keys() != over.keys():
+        return False
+    if any(value not in over[key] for key, value in row.point.items()):
+        return False
+    if row.result is None:
+        return isinstance(row.error, str)
     return (
         row.error is None
-        and isinstance(result["fits"], bool)
-        and all(
-            isinstance(count, int | float) for count in (result["mesh"]["dp"], result["model"]["routed_expert_params"])
-        )
-        and isinstance(result["warnings"], list)
-        and all(isinstance(words, str) for words in (result["bottleneck"], *result["warnings"]))
-        and numbers.keys() >= {name for name, (part, _) in PATHS.items() if part != "run"}
-        and all(0 <= number < math.inf for number in numbers.values())
-        and min(numbers["time_s"], numbers["time_high_s"]) > 0
-        and all(isinstance(settings[key], str | list if key in _WORDS else int | float) for key in REPORTED)
+        and _has_valid_summary(row.result)
+        and _are_valid_metrics(row.figures)
+        and _has_reported_settings(row.result["scenario"])
     )
+
+
+def _has_valid_summary(result: Tree) -> bool:
+    return (
+        isinstance(result["fits"], bool)
+        and isinstance(result["mesh"]["dp"], int | float)
+        and isinstance(result["model"]["routed_expert_params"], int | float)
+        and isinstance(result["bottleneck"], str)
+        and isinstance(result["warnings"], list)
+        and all(isinstance(warning, str) for warning in result["warnings"])
+    )
+
+
+def _are_valid_metrics(values: dict[str, float]) -> bool:
+    required = {name for name, (section, _) in metrics.PATHS.items() if section != "run"}
+    return (
+        values.keys() >= required
+        and all(0 <= value < math.inf for value in values.values())
+        and values["time_s"] > 0
+        and values["time_high_s"] > 0
+    )
+
+
+def _has_reported_settings(scenario: Tree) -> bool:
+    settings = flattened(scenario)
+    for key in metrics.REPORTED:
+        expected_type = str | list if key in TEXT_SETTINGS else int | float
+        if not isinstance(settings[key], expected_type):
+            return False
+    return True

@@ -1,7 +1,7 @@
-"""What a comparison sets side by side: from scenarios and `--over`, or from a study file."""
+"""What a comparison compares: a list of scenarios, or the alternatives and cases of a study file."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -21,7 +21,7 @@ MAX_ALTERNATIVES = 64
 
 
 class StudyTable(Table):
-    """The `[study]` table. The rest of its file is a scenario, on which each alternative and then each case is laid."""
+    """The `[study]` table. The rest of its file is a scenario, which each alternative and then each case overrides."""
 
     alternatives: tuple[dict[str, Any], ...]
     cases: tuple[dict[str, Any], ...] = ()
@@ -32,7 +32,11 @@ class StudyTable(Table):
 
 @dataclass(frozen=True)
 class Study:
-    """`cases` maps each case's name to its alternatives' names and sources."""
+    """The scenarios of a comparison, and its options.
+
+    `cases[case][alternative]` is a scenario's source. A study without cases has one, named "". `varied` lists the keys
+    that its alternatives and cases set.
+    """
 
     cases: dict[str, dict[str, Source]]
     description: str = ""
@@ -44,77 +48,151 @@ class Study:
 
 @cache
 def shipped() -> dict[str, Path]:
-    return {path.stem: path for path in sorted(catalog.data_path("scenarios/studies").glob("*.toml"))}
+    """The file of each shipped study, by name."""
+    folder = catalog.data_path("scenarios/studies")
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
 
 
 def read_study(sources: Sequence[Source]) -> Study:
-    """The study that is the only source, or one whose alternatives are the sources."""
-    tables = [_table(source) for source in sources]
-    if not any("study" in table for table, _ in tables):
-        return Study({"": dict(zip(_names(sources), sources, strict=True))})
+    """Read a single study, or make one whose alternatives are the given scenarios."""
+    files = [_read_source(source) for source in sources]
+    if not any("study" in table for table, _ in files):
+        alternatives = dict(zip(_distinct_names(sources), sources, strict=True))
+        return Study(cases={"": alternatives})
     if len(sources) > 1:
         raise ScenarioError("a study has alternatives of its own, so it must be the only thing to compare.")
-    ((table, path),) = tables
+
+    table, path = files[0]
     if path is None:
-        return _study(table, Path.cwd(), "")
+        return _parse_study(table, Path.cwd(), origin="")
+    origin = "" if path in shipped().values() else str(path)
     with profiles.inside(path):
-        return _study(table, path.parent, "" if path in shipped().values() else str(path))
+        return _parse_study(table, path.parent, origin)
 
 
-def _table(source: Source) -> tuple[Tree, Path | None]:
+def _read_source(source: Source) -> tuple[Tree, Path | None]:
+    """The source's top-level table, and its file unless it is a mapping."""
     reference = plain(source)
     if isinstance(reference, dict):
         return reference, None
-    path = shipped().get(str(canonical(reference)))
-    if path is None:
-        reference = catalog.anchored("scenario", reference, Path.cwd())
-        if isinstance(reference, str) and not os.path.isabs(reference) and reference not in catalog.shipped("scenario"):  # noqa: PTH117
-            hint = did_you_mean(reference, [*catalog.names("scenario"), *shipped()]) or " `planner list` shows them."
-            raise ScenarioError(f"{reference}: no such scenario or study.{hint}")
-        path = catalog.locate("scenario", reference, "scenario")
+    path = shipped().get(str(canonical(reference))) or _locate(reference)
     return read_table(path), path
 
 
-def _names(sources: Sequence[Source]) -> list[str]:
-    """File names without their endings; failing that, as they were given; failing that, numbered."""
-    given = [os.fspath(source) if isinstance(source, str | os.PathLike) else "scenario" for source in sources]
-    short = [name if name in catalog.shipped("scenario") else Path(name).stem for name in given]
-    numbered = [f"{name} {number}" for number, name in enumerate(short, 1)]
-    return next(names for names in (short, given, numbered) if len(set(names)) == len(names))
+def _locate(reference: Any) -> Path:
+    """The file of a shipped scenario's name or of a path. An unknown name is matched against the studies too."""
+    reference = catalog.anchored("scenario", reference, Path.cwd())
+    is_name = isinstance(reference, str) and not Path(reference).is_absolute()
+    if is_name and reference not in catalog.shipped("scenario"):
+        known = [*catalog.names("scenario"), *shipped()]
+        hint = did_you_mean(reference, known) or " `planner list` shows them."
+        raise ScenarioError(f"{reference}: no such scenario or study.{hint}")
+    return catalog.locate("scenario", reference, "scenario")
 
 
-def _study(table: Tree, folder: Path, place: str) -> Study:
-    table = profiles.check_format(table)
-    study = validate(StudyTable, table.pop("study"), "study")
-    alternatives, cases = _named(study.alternatives, "study.alternatives"), _named(study.cases, "study.cases")
+def _distinct_names(sources: Sequence[Source]) -> list[str]:
+    """A name for each source: its file's stem, or if those clash its name as given, or else a numbered stem."""
+    as_given = []
+    stems = []
+    for source in sources:
+        name = "scenario"
+        if isinstance(source, str | os.PathLike):
+            name = os.fspath(source)
+        as_given.append(name)
+        if name in catalog.shipped("scenario"):
+            stems.append(name)  # whole, since a name such as composer-2.5 has no suffix to remove
+        else:
+            stems.append(Path(name).stem)
+
+    for names in (stems, as_given):
+        if _are_distinct(names):
+            return names
+    return [f"{stem} {number}" for number, stem in enumerate(stems, 1)]
+
+
+def _are_distinct(names: Sequence[Any]) -> bool:
+    return len(set(names)) == len(names)
+
+
+def _parse_study(table: Tree, folder: Path, origin: str) -> Study:
+    """The study in a file's table. Relative paths start from `folder`, and error messages name `origin`."""
+    base = profiles.check_format(table)
+    options = validate(StudyTable, base.pop("study"), "study")
+    alternatives = _overrides_by_name(options.alternatives, "study.alternatives")
+    cases = _overrides_by_name(options.cases, "study.cases") or {"": {}}
     if len(alternatives) < 2:
         raise refuse("study.alternatives", list(alternatives), "must be two or more")
-    if (count := len(alternatives) * max(1, len(cases))) > MAX_ALTERNATIVES:
+    count = len(alternatives) * len(cases)
+    if count > MAX_ALTERNATIVES:
         raise ScenarioError(f"study: it has {count:,} alternatives in all, and the limit is {MAX_ALTERNATIVES}.")
-    sources: dict[str, dict[str, Source]] = {
-        case: {name: _layered(table, (keys, conditions), folder, place) for name, keys in alternatives.items()}
-        for case, conditions in (cases or {"": {}}).items()
-    }
-    of_alternatives, of_cases = ({k for keys in t.values() for k in grid.leaves(keys)} for t in (alternatives, cases))
-    varied = sorted(key for key in of_alternatives | of_cases if not key.startswith("about."))
-    for key in set(varied) & of_alternatives & of_cases:
-        raise ScenarioError(f"{key} is in both study.alternatives and study.cases, which would hide it. Remove one.")
-    about = table.get("about")
-    description = str(about.get("description", "")) if isinstance(about, dict) else ""
-    return Study(sources, description, study.search, study.size, study.notes, tuple(varied))
+
+    sources: dict[str, dict[str, Source]] = {}
+    for case, case_overrides in cases.items():
+        sources[case] = {}
+        for alternative, overrides in alternatives.items():
+            sources[case][alternative] = _overlay(base, [overrides, case_overrides], folder, origin)
+
+    return Study(
+        cases=sources,
+        description=_description(base),
+        search=options.search,
+        size=options.size,
+        notes=options.notes,
+        varied=_varied_keys(alternatives, cases),
+    )
 
 
-def _named(tables: Sequence[Tree], key: str) -> dict[str, Tree]:
+def _overrides_by_name(tables: Sequence[Tree], key: str) -> dict[str, Tree]:
+    """Each alternative's or case's scenario keys, under its `name`."""
     names = [table.get("name") for table in tables]
-    if not all(isinstance(name, str) and name.strip() for name in names) or len(set(names)) < len(names):
+    all_named = all(isinstance(name, str) and name.strip() for name in names)
+    if not all_named or not _are_distinct(names):
         raise refuse(f"{key}.name", names, "each needs a name of its own")
-    return {table["name"]: respelt_overrides({k: v for k, v in table.items() if k != "name"}) for table in tables}
+
+    by_name = {}
+    for table in tables:
+        overrides = dict(table)
+        name = overrides.pop("name")
+        by_name[name] = respelt_overrides(overrides)
+    return by_name
 
 
-def _layered(table: Tree, layers: Sequence[Tree], folder: Path, place: str) -> Written:
-    """One scenario. A layer's `extends` takes the place of the file's."""
-    parents = [layer["extends"] for layer in layers if "extends" in layer]
-    written = gather(table | ({"extends": parents[-1]} if parents else {}), folder, place)
-    for key, value in (item for layer in layers for item in layer.items() if item[0] != "extends"):
-        written = written.under(nested(key, value), folder, place)
+def _overlay(base: Tree, layers: Sequence[Tree], folder: Path, origin: str) -> Written:
+    """The base scenario with each layer of overrides applied in turn. A layer's `extends` replaces the base's."""
+    for layer in layers:
+        if "extends" in layer:
+            base = base | {"extends": layer["extends"]}
+
+    written = gather(base, folder, origin)
+    for layer in layers:
+        for key, value in layer.items():
+            if key != "extends":
+                written = written.under(nested(key, value), folder, origin)
     return written
+
+
+def _varied_keys(alternatives: dict[str, Tree], cases: dict[str, Tree]) -> tuple[str, ...]:
+    """The keys that the alternatives or the cases set. Both setting one key is an error, since the case would win."""
+    alternative_keys = _keys_set(alternatives.values())
+    case_keys = _keys_set(cases.values())
+    in_both = alternative_keys & case_keys
+    if in_both:
+        raise ScenarioError(
+            f"{min(in_both)} is in both study.alternatives and study.cases, which would hide it. Remove one."
+        )
+    return tuple(sorted(alternative_keys | case_keys))
+
+
+def _keys_set(layers: Iterable[Tree]) -> set[str]:
+    """The keys that any of the layers sets, apart from `about.*`, which changes no result."""
+    keys: set[str] = set()
+    for layer in layers:
+        keys.update(grid.leaf_keys(layer))
+    return {key for key in keys if not key.startswith("about.")}
+
+
+def _description(table: Tree) -> str:
+    about = table.get("about")
+    if not isinstance(about, dict):
+        return ""
+    return str(about.get("description", ""))

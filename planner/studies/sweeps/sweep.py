@@ -1,26 +1,27 @@
-"""A grid of what-ifs."""
+"""A sweep: simulating every combination of some keys' values."""
 
 import hashlib
 import json
 import os
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from planner.files.errors import ScenarioError
 from planner.files.read import plain
+from planner.files.tree import Tree
 from planner.spec.loading.scenario import Source
-from planner.spec.scenario import Scenario
-from planner.studies.common.progress import CountCallback
-from planner.studies.sweeps import grid
+from planner.studies.common.progress import CountCallback, ignore_count
+from planner.studies.sweeps import executors, grid
+from planner.studies.sweeps.fingerprint import build_id, version
 from planner.studies.sweeps.journal import Journal
 from planner.studies.sweeps.sweep_result import Sweep, SweepRow
-from planner.studies.sweeps.tasks import Query, build, version
+from planner.studies.sweeps.tasks import Answer, Query, Question
 
 MAX_POINTS = 10_000
-MAX_SEARCHES = 1_000
+MAX_SEARCHED_POINTS = 1_000
 
 
 def sweep(
@@ -38,76 +39,117 @@ def sweep(
     With `search`, each point gets its own best layout. Until the sweep ends, finished rows are kept in the folder
     `keep_in`, and the same call resumes from them. `progress` is called with the rows finished and their total.
     """
-    plan = SweepPlan.of(source, over, overrides, search)
-    journal = None if keep_in is None else Journal(Path(keep_in), plan.digest())
-    found = plan.run(journal, scheduler, progress)
-    if journal:
-        journal.remove()
-    return found
+    plan = SweepPlan.read(source, over, overrides, search)
+    if keep_in is None:
+        return plan.run(None, scheduler, progress)
+
+    journal = Journal(Path(keep_in), plan.digest())
+    result = plan.run(journal, scheduler, progress)
+    journal.remove()
+    return result
 
 
 @dataclass(frozen=True)
 class SweepPlan:
-    """Every point, read before any is simulated, so that a file that is edited meanwhile changes none of them."""
+    """A sweep that is ready to run, with a scenario for each point.
+
+    Every point is read before any is simulated, so editing a file does not affect a sweep that is running.
+    """
 
     over: grid.Axes
     search: bool
-    scenarios: list[Scenario | str]
+    scenarios: list[grid.ScenarioOrError]
 
     @classmethod
-    def of(cls, source: Source, over: grid.Over, overrides: Mapping[str, Any] | None, search: bool) -> "SweepPlan":
+    def read(cls, source: Source, over: grid.Over, overrides: Mapping[str, Any] | None, search: bool) -> "SweepPlan":
+        """Check the sweep, and read each of its points."""
         _check_size(over, search)
         settings = plain(overrides or {})
         axes = grid.checked_axes(over, settings, search)
         scenarios = list(grid.read_points(source, axes, settings))
-        return cls(grid.as_read(axes, scenarios), search, scenarios)
+        return cls(grid.with_parsed_numbers(axes, scenarios), search, scenarios)
 
     def digest(self) -> str:
-        """Of all that the rows depend on, down to each figure of the models and profiles."""
-        digest = hashlib.sha256(json.dumps([build(), self.over, self.search]).encode())
+        """A digest of everything that the rows depend on, including each value in the models and profiles."""
+        header = json.dumps([build_id(), self.over, self.search])
+        digest = hashlib.sha256(header.encode())
         for scenario in self.scenarios:
             written = None if isinstance(scenario, str) else scenario.written
-            digest.update(json.dumps([repr(scenario), written], sort_keys=True, default=str).encode())
+            text = json.dumps([repr(scenario), written], sort_keys=True, default=str)
+            digest.update(text.encode())
         return digest.hexdigest()[:16]
 
     def run(self, journal: Journal | None, scheduler: str | None, progress: CountCallback | None) -> Sweep:
-        from planner.studies.sweeps import executors
-
-        points, report = grid.points(self.over), progress or (lambda done, total: None)
+        """Compute the rows that the journal lacks, and add each to it as it finishes."""
+        report_progress = progress or ignore_count
+        points = grid.points(self.over)
         rows = journal.rows() if journal else {}
-        unread = {n: SweepRow(points[n], None, why) for n, why in enumerate(self.scenarios) if isinstance(why, str)}
-        tasks = {
-            number: Query("search" if self.search else "run", scenario)
-            for number, scenario in enumerate(self.scenarios)
-            if number not in rows and not isinstance(scenario, str)
-        }
-        with ExitStack() as stack:
-            client = None if scheduler is None else stack.enter_context(executors.connect(scheduler))
-            answers = executors.on_cores(tasks) if client is None else executors.on_dask(client, tasks)
+        errors, queries = self._unfinished(rows)
+
+        def record(number: int, answer: Answer) -> None:
+            rows[number] = _row(points[number], answer)
             if journal:
-                journal.start(Sweep(version(), self.over, self.search, []))
-                for number in unread.keys() - rows.keys():
-                    journal.add(number, unread[number])
-            rows |= unread
-            report(len(rows), len(points))
-            for number, answer in stack.enter_context(closing(answers)):
-                point = points[number]
-                rows[number] = (
-                    SweepRow(point, None, answer)
-                    if isinstance(answer, str)
-                    else SweepRow(point, answer.to_dict(), None)
-                )
-                if journal:
-                    journal.add(number, rows[number])
-                report(len(rows), len(points))
-        return Sweep(version(), self.over, self.search, [rows[number] for number in range(len(points))])
+                journal.add(number, rows[number])
+
+        with _answers(queries, scheduler) as answers:
+            if journal:
+                journal.start(self._result(rows=[]))
+            for number, error in errors.items():
+                record(number, error)
+            report_progress(len(rows), len(points))
+            for number, answer in answers:
+                record(number, answer)
+                report_progress(len(rows), len(points))
+        return self._result([rows[number] for number in range(len(points))])
+
+    def _unfinished(self, finished: Mapping[int, SweepRow]) -> tuple[dict[int, str], dict[int, Query]]:
+        """By point number, the errors of the unfinished points that could not be read, and the queries of the rest."""
+        question: Question = "search" if self.search else "run"
+        errors = {}
+        queries = {}
+        for number, scenario in enumerate(self.scenarios):
+            if number in finished:
+                continue
+            if isinstance(scenario, str):
+                errors[number] = scenario
+            else:
+                queries[number] = Query(question, scenario)
+        return errors, queries
+
+    def _result(self, rows: list[SweepRow]) -> Sweep:
+        return Sweep(version(), self.over, self.search, rows)
+
+
+@contextmanager
+def _answers(queries: Mapping[int, Query], scheduler: str | None) -> Iterator[executors.Answers]:
+    """Connect to the scheduler, if there is one. The work starts when the first answer is asked for."""
+    if scheduler is None:
+        with closing(executors.on_cores(queries)) as answers:
+            yield answers
+    else:
+        with executors.connect(scheduler) as client, closing(executors.on_dask(client, queries)) as answers:
+            yield answers
+
+
+def _row(point: Tree, answer: Answer) -> SweepRow:
+    if isinstance(answer, str):
+        return SweepRow(point, result=None, error=answer)
+    return SweepRow(point, result=answer.to_dict(), error=None)
 
 
 def _check_size(over: grid.Over, search: bool) -> None:
-    count, limit = grid.size(over), MAX_SEARCHES if search else MAX_POINTS
+    count = grid.size(over)
     if not over:
         raise ScenarioError("a sweep needs a key to vary, such as --over layout.ep=8,16,32.")
-    if count > limit:
-        shape = f" ({' × '.join(f'{len(values):,}' for values in over.values())})" * (len(over) > 1)
-        rule = f"the limit is {limit:,}" + " with --search" * search
-        raise ScenarioError(f"the sweep has {count:,} points{shape}, and {rule}. Use fewer values, or split it.")
+    limit = MAX_SEARCHED_POINTS if search else MAX_POINTS
+    if count <= limit:
+        return
+
+    size_text = f"{count:,} points"
+    if len(over) > 1:
+        shape = " × ".join(f"{len(values):,}" for values in over.values())
+        size_text += f" ({shape})"
+    limit_text = f"{limit:,}"
+    if search:
+        limit_text += " with --search"
+    raise ScenarioError(f"the sweep has {size_text}, and the limit is {limit_text}. Use fewer values, or split it.")

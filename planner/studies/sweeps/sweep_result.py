@@ -1,16 +1,20 @@
-"""The answer of a sweep. It is made of plain values, so a stored one opens without the files that it came from."""
+"""The result of a sweep. It holds only plain values, so a stored one opens without the files that it came from."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from planner.files.tree import Tree
 from planner.spec.scenario import FORMAT
-from planner.studies.common.metrics import figures
+from planner.studies.common.metrics import headline_metrics
 
 
 @dataclass(frozen=True)
 class SweepRow:
-    """One value of each swept key, and either its `result`, as `Result.to_dict()` gives it, or why it is illegal."""
+    """One point of a sweep.
+
+    `point` has the value of each swept key. A legal point has a `result`, as `Result.to_dict()` gives it, and an
+    illegal one has an `error` that says why.
+    """
 
     point: Tree
     result: Tree | None
@@ -18,12 +22,15 @@ class SweepRow:
 
     @property
     def fits(self) -> bool:
+        """Whether the point is legal and fits in GPU memory."""
         return bool(self.result and self.result["fits"])
 
     @property
     def figures(self) -> dict[str, float]:
-        """The headline numbers, named as the CSV's columns. An illegal point has none."""
-        return figures(self.result) if self.result else {}
+        """The headline metrics, named as the CSV's columns. An illegal point has none."""
+        if not self.result:
+            return {}
+        return headline_metrics(self.result)
 
     def to_dict(self) -> dict[str, Any]:
         return {"point": self.point, "error": self.error, "result": self.result}
@@ -40,5 +47,10 @@ class Sweep:
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, as `planner sweep --json` prints them."""
-        head = {"format": FORMAT, "version": self.version, "over": self.over, "search": self.search}
-        return head | {"rows": [row.to_dict() for row in self.rows]}
+        return {
+            "format": FORMAT,
+            "version": self.version,
+            "over": self.over,
+            "search": self.search,
+            "rows": [row.to_dict() for row in self.rows],
+        }

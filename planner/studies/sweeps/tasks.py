@@ -1,66 +1,59 @@
-"""One question about one scenario, in a form that needs none of the user's files, so that any worker can answer it."""
+"""The unit of work of a sweep or a comparison: one question about one scenario."""
 
-import hashlib
 import threading
 from dataclasses import dataclass
-from functools import cache
-from importlib import import_module, resources
-from pathlib import Path
-from typing import Literal
+from typing import Literal, assert_never
 
 from planner.files.errors import ScenarioError
-from planner.sim.diagnostics.interval import INTERVALS_FILE
 from planner.sim.result import Result
 from planner.sim.simulate import simulate
-from planner.spec.loading import catalog, profiles
 from planner.spec.scenario import Scenario
 
 Question = Literal["run", "search", "size"]
+"""Simulate the scenario as it is, find its best layout, or find the fewest GPUs that it fits on."""
+
 Answer = Result | str
 """A result, or the reason why there is none."""
 
-ONE_AT_A_TIME = threading.Lock()  # for a worker with threads, which would gain nothing and share every cache
+# Held around each query on a Dask worker. Its threads would gain no speed, and would share every cache.
+WORKER_LOCK = threading.Lock()
 
 
 @dataclass(frozen=True)
 class Query:
+    """A question about a scenario that is already loaded, so that a worker needs none of the user's files."""
+
     question: Question
     scenario: Scenario
 
 
-def perform(task: Query) -> Answer:
+def perform(query: Query) -> Answer:
+    """Answer the query. An illegal scenario gives its error message, and does not raise."""
     try:
-        if task.question == "run":
-            return simulate(task.scenario)
-        return _best(task.scenario) if task.question == "search" else _smallest(task.scenario)
+        match query.question:
+            case "run":
+                return simulate(query.scenario)
+            case "search":
+                return _best_layout(query.scenario)
+            case "size":
+                return _smallest_cluster(query.scenario)
+            case _:
+                assert_never(query.question)
     except ScenarioError as error:
         return str(error)
 
 
-def _best(scenario: Scenario) -> Answer:
+def _best_layout(scenario: Scenario) -> Answer:
+    """The best layout, or the one that comes closest if none fits."""
     from planner.studies.search.search import search
 
     found = search(scenario, top=1)
-    return found.best[0] if found.best else found.closest or "No layout is legal."
+    if found.best:
+        return found.best[0]
+    return found.closest or "No layout is legal."
 
 
-def _smallest(scenario: Scenario) -> Answer:
+def _smallest_cluster(scenario: Scenario) -> Answer:
     from planner.studies.search.size import size
 
     return size(scenario).result or "It fits on no number of GPUs."
-
-
-def version() -> str:
-    return str(import_module("planner").__version__)
-
-
-@cache
-def build() -> str:
-    """The version, and a digest of the code and constants behind a result: a checkout changes under one version."""
-    digest = hashlib.sha256()
-    package = Path(str(resources.files("planner")))
-    code = sorted(package.rglob("*.py"), key=Path.as_posix)
-    data = map(catalog.data_path, (profiles.CURVES_FILE, profiles.CONSTANTS_FILE, INTERVALS_FILE))
-    for path in (*(path for path in code if path.relative_to(package).parts[0] not in ("views", "cli")), *data):
-        digest.update(path.read_text(encoding="utf-8").encode())
-    return f"{version()}+{digest.hexdigest()[:8]}"
