@@ -47,13 +47,11 @@ def deployed(model=MLA, system="h100", **keys):
 
 
 def decode_step(model=MLA, **keys):
-    server = deployed(model, **keys).decode.server
-    return server.step(server.decode_batch(keys["batch"]))
+    return deployed(model, **keys).decode.decode_step(keys["batch"])
 
 
 def prefill_step(model=MLA, **keys):
-    server = deployed(model, **keys).prefill.server
-    return server.step(server.prefill_batch(8192))
+    return deployed(model, **keys).prefill.prefill_step(8192)
 
 
 def test_kimis_cache_is_exact_and_whole_on_every_tp_rank():

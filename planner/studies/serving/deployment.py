@@ -10,126 +10,187 @@ from planner.mesh.serving_instance import Instance, instance_of, instances
 from planner.mesh.shards import ceil_div
 from planner.sim.result import GIB
 from planner.spec.scenario import Scenario
-from planner.studies.serving.step import Constants, Server
+from planner.studies.serving.step import Constants, Server, StepTime
 from planner.workload import kv_cache
 from planner.workload.serving import WEIGHT_ONLY, Precisions
 
-MOST_FOR_WEIGHTS = 2 / 3  # of the usable memory, in an instance that is chosen: with less cache, batches are too small
+# Of the usable memory, in an instance whose size is chosen for the user. With less KV cache, batches are too small.
+MAX_WEIGHTS_SHARE = 2 / 3
 
 
 def precisions_of(scenario: Scenario) -> Precisions:
-    """FP8 throughout, where the GPU has it."""
-    asked, has = scenario.inference, scenario.system.precisions
-    offered = [name for name in (*has, WEIGHT_ONLY) if name != "fp16"]
-    for key in ("precision", "expert_precision"):
-        if getattr(asked, key) not in (None, *offered):
-            raise refuse(
-                f"inference.{key}", getattr(asked, key), f"{scenario.cluster.system} does not have it", offered
-            )
-    weights = asked.precision or next((name for name in ("fp8-block", "fp8") if name in has), "bf16")
-    cache = asked.kv_precision or ("fp8" if scenario.system.fp8_tflops else "bf16")
-    return Precisions(weights, asked.expert_precision or weights, cache)
+    """The precisions that the scenario gives, and otherwise FP8 where the GPU has it. Raises for one that it lacks."""
+    settings = scenario.inference
+    _check_precision(scenario, "inference.precision", settings.precision)
+    _check_precision(scenario, "inference.expert_precision", settings.expert_precision)
+    weights = settings.precision or _default_weight_precision(scenario)
+    return Precisions(
+        weights=weights,
+        experts=settings.expert_precision or weights,
+        cache=settings.kv_precision or ("fp8" if scenario.system.fp8_tflops else "bf16"),
+    )
 
 
-def drafts_of(scenario: Scenario) -> int:
-    """Unless told, the fewest drafts that give the accepted length without every one being right."""
-    accepted, drafts = scenario.inference.accepted_len, scenario.inference.draft_tokens
-    if drafts is None:
-        return math.floor(accepted) if accepted > 1 else 0
-    if accepted > drafts + 1:
-        rule = f"a step gives at most one token more than its drafts, and inference.accepted_len is {accepted:g}"
-        raise refuse("inference.draft_tokens", drafts, rule, [math.ceil(accepted) - 1])
-    return drafts
+def _check_precision(scenario: Scenario, key: str, precision: str | None) -> None:
+    offered = [name for name in (*scenario.system.precisions, WEIGHT_ONLY) if name != "fp16"]
+    if precision is not None and precision not in offered:
+        raise refuse(key, precision, f"{scenario.cluster.system} does not have it", offered)
+
+
+def _default_weight_precision(scenario: Scenario) -> str:
+    for precision in ("fp8-block", "fp8"):
+        if precision in scenario.system.precisions:
+            return precision
+    return "bf16"
+
+
+def draft_tokens_of(scenario: Scenario) -> int:
+    """The draft tokens in a step of speculative decoding.
+
+    By default, the fewest that can give the accepted length without every draft being right.
+    """
+    accepted_len = scenario.inference.accepted_len
+    draft_tokens = scenario.inference.draft_tokens
+    if draft_tokens is None:
+        return math.floor(accepted_len) if accepted_len > 1 else 0
+    if accepted_len > draft_tokens + 1:
+        rule = f"a step gives at most one token more than its drafts, and inference.accepted_len is {accepted_len:g}"
+        raise refuse("inference.draft_tokens", draft_tokens, rule, [math.ceil(accepted_len) - 1])
+    return draft_tokens
 
 
 class Pool:
-    """The memory of one GPU of an instance that prefills, decodes, or does both."""
+    """Identical instances that prefill, decode, or do both. Every size in bytes is that of one GPU."""
 
-    def __init__(self, server: Server, prefills: bool, decodes: bool) -> None:
-        self.server, self.instance, self.prefills, self.decodes = server, server.instance, prefills, decodes
-        asked, scenario = server.asked, server.job.scenario
-        model = scenario.model
+    def __init__(self, scenario: Scenario, server: Server, *, prefills: bool, decodes: bool) -> None:
+        self.model = scenario.model
+        self.settings = scenario.inference
+        self.server = server
+        self.instance = server.instance
+        self.prefills = prefills
+        self.decodes = decodes
         self.capacity_bytes = scenario.system.memory_gib * GIB
-        self.usable_bytes = asked.memory_fraction * self.capacity_bytes
+        self.usable_bytes = self.settings.memory_fraction * self.capacity_bytes
         self.weight_bytes = server.weight_bytes()
-        whole = kv_cache.sequence_bytes(model, asked.input_len + asked.output_len * decodes, server.precisions.cache)
-        with_drafter = 1 + bool(server.drafts) / model.layers
-        self.sequence_bytes = whole * with_drafter * kv_cache.rank_share(model, self.instance.tp)
 
     @cached_property
-    def _token_bytes(self) -> float:
-        chunk = self.server.asked.prefill_chunk
-        return self.server.working_bytes(self.server.prefill_batch(chunk)) / chunk
+    def sequence_bytes(self) -> float:
+        """The KV cache of one sequence, at the longest that it gets in this pool."""
+        tokens = self.settings.input_len
+        if self.decodes:
+            tokens += self.settings.output_len
+        cache_bytes: float = kv_cache.sequence_bytes(self.model, tokens, self.server.precisions.cache)
+        if self.server.drafts:
+            cache_bytes *= 1 + 1 / self.model.layers  # the draft layer has a cache too
+        return cache_bytes * kv_cache.rank_share(self.model, self.instance.tp)
+
+    @cached_property
+    def _activation_bytes_per_token(self) -> float:
+        tokens = self.settings.prefill_chunk
+        return self.server.working_bytes(self.server.prefill_batch(tokens)) / tokens
 
     def breakdown_bytes(self, batch: int) -> dict[str, float]:
-        """On the fullest GPU, with every sequence at its full length."""
+        """The memory of the fullest GPU, when the instance holds `batch` sequences at their full length."""
         sequences = ceil_div(batch, self.instance.dp)
-        tokens = self.server.asked.prefill_chunk * self.prefills + sequences * (1 + self.server.drafts) * self.decodes
+        step_tokens = 0
+        if self.prefills:
+            step_tokens += self.settings.prefill_chunk
+        if self.decodes:
+            step_tokens += sequences * (1 + self.server.drafts)
         return {
             "weights": self.weight_bytes,
             "kv_cache": sequences * self.sequence_bytes,
-            "activations": tokens * self._token_bytes,
+            "activations": step_tokens * self._activation_bytes_per_token,
             "reserve": self.capacity_bytes - self.usable_bytes,
         }
 
     @cached_property
     def largest_batch(self) -> int:
-        empty, one_each = (sum(self.breakdown_bytes(batch).values()) for batch in (0, self.instance.dp))
-        return self.instance.dp * max(0, math.floor((self.capacity_bytes - empty) / (one_each - empty)))
+        """The most sequences that fit in one instance, with the same number in each attention group."""
+        groups = self.instance.dp
+        empty_bytes = sum(self.breakdown_bytes(0).values())
+        bytes_per_sequence = sum(self.breakdown_bytes(groups).values()) - empty_bytes
+        per_group = math.floor((self.capacity_bytes - empty_bytes) / bytes_per_sequence)
+        return groups * max(0, per_group)
+
+    def prefill_step(self, tokens: float) -> StepTime:
+        """One step over `tokens` of prompts in each attention group."""
+        return self.server.step(self.server.prefill_batch(tokens))
+
+    def decode_step(self, batch: int) -> StepTime:
+        """One step of decoding, for `batch` sequences in the instance."""
+        return self.server.step(self.server.decode_batch(batch))
 
 
 class Deployment:
-    """`decode` and `prefill` are one pool unless the scenario parts them."""
+    """The pools that serve a scenario's model. `prefill` and `decode` are one pool unless they are disaggregated."""
 
     def __init__(self, scenario: Scenario, constants: Constants) -> None:
-        self.scenario, self.asked, self.constants = scenario, scenario.inference, constants
-        self.precisions, self.drafts = precisions_of(scenario), drafts_of(scenario)
-        asked, self.together = self.asked, self.asked.pools == "together"
-        if self.together and asked.prefill_gpus:
-            raise refuse("inference.prefill_gpus", asked.prefill_gpus, 'needs inference.pools = "separate"', ['"auto"'])
-        self.decode = self.prefill = self._decode_pool()
-        if not self.together:
+        self.scenario = scenario
+        self.settings = scenario.inference
+        self.constants = constants
+        self.precisions = precisions_of(scenario)
+        self.draft_tokens = draft_tokens_of(scenario)
+        self.colocated = self.settings.pools == "together"
+        if self.colocated and self.settings.prefill_gpus:
+            rule = 'needs inference.pools = "separate"'
+            raise refuse("inference.prefill_gpus", self.settings.prefill_gpus, rule, ['"auto"'])
+
+        self.decode = self._choose_decode_pool()
+        self.prefill = self.decode
+        if not self.colocated:
             self.prefill = self._pool(self._prefill_instance(), prefills=True, decodes=False)
-
-    def _pool(self, instance: Instance, prefills: bool, decodes: bool) -> Pool:
-        return Pool(Server(self.scenario, instance, self.precisions, self.drafts, self.constants), prefills, decodes)
-
-    def _decode_pool(self) -> Pool:
-        """The smallest that leaves room for a cache and holds the batch; failing that, the smallest to come nearest."""
-        asked, model = self.asked, self.scenario.model
-        if asked.gpus:
-            return self._pool(instance_of(model, asked.gpus, asked.tp, asked.ep), self.together, True)
-        tried = []
-        for instance in instances(model, asked.tp, asked.ep):
-            pool = self._pool(instance, self.together, True)
-            roomy = pool.weight_bytes <= MOST_FOR_WEIGHTS * pool.usable_bytes
-            holds = pool.largest_batch >= (asked.batch or 1)
-            if roomy and holds:
-                return pool
-            tried.append(((holds, roomy), pool))
-        return max(tried, key=lambda one: one[0])[1]
-
-    def _prefill_instance(self) -> Instance:
-        gpus, like = self.asked.prefill_gpus, self.decode.instance
-        if gpus in (None, like.gpus):
-            return like
-        return instance_of(self.scenario.model, gpus or 1, self.asked.tp, None, "inference.prefill_gpus")
 
     def prefill_rate(self) -> float:
         """Computed tokens a second for each GPU, with every chunk full."""
-        server, chunk = self.prefill.server, self.asked.prefill_chunk
-        return chunk / server.instance.tp / server.step(server.prefill_batch(chunk)).seconds
+        tokens = self.settings.prefill_chunk
+        return tokens / self.prefill.instance.tp / self.prefill.prefill_step(tokens).seconds
 
     def decode_rate(self, batch: int) -> float:
         """Output tokens a second for each GPU."""
-        server = self.decode.server
-        return batch * self.asked.accepted_len / server.instance.gpus / server.step(server.decode_batch(batch)).seconds
+        tokens = batch * self.settings.accepted_len
+        return tokens / self.decode.instance.gpus / self.decode.decode_step(batch).seconds
 
-    def handover_s(self) -> float:
-        """Sending a prompt's cache to the other pool, each GPU its part through its own NIC."""
-        if self.together:
+    def kv_transfer_s(self) -> float:
+        """The time to send a prompt's KV cache to the decode pool. Each GPU sends its part through its own NIC."""
+        if self.colocated:
             return 0.0
         system = self.scenario.system
-        fabric = fabric_of(system, 2 * system.gpus_per_domain)
-        size = self.prefill.sequence_bytes
-        return transfer(system.curves, fabric, "send", size, between(fabric, 0, system.gpus_per_domain)).seconds
+        two_domains = fabric_of(system, 2 * system.gpus_per_domain)
+        route = between(two_domains, 0, system.gpus_per_domain)
+        return transfer(system.curves, two_domains, "send", self.prefill.sequence_bytes, route).seconds
+
+    def _pool(self, instance: Instance, *, prefills: bool, decodes: bool) -> Pool:
+        server = Server(self.scenario, instance, self.precisions, self.draft_tokens, self.constants)
+        return Pool(self.scenario, server, prefills=prefills, decodes=decodes)
+
+    def _choose_decode_pool(self) -> Pool:
+        """Of the given size, or else the smallest that holds the batch and leaves room for a KV cache.
+
+        If none does both, it is the smallest that comes nearest, and holding the batch counts for more.
+        """
+        settings = self.settings
+        model = self.scenario.model
+        if settings.gpus:
+            instance = instance_of(model, settings.gpus, settings.tp, settings.ep)
+            return self._pool(instance, prefills=self.colocated, decodes=True)
+
+        def criteria(pool: Pool) -> tuple[bool, bool]:
+            holds_batch = pool.largest_batch >= (settings.batch or 1)
+            leaves_room = pool.weight_bytes <= MAX_WEIGHTS_SHARE * pool.usable_bytes
+            return holds_batch, leaves_room
+
+        tried = []
+        for instance in instances(model, settings.tp, settings.ep):
+            pool = self._pool(instance, prefills=self.colocated, decodes=True)
+            if all(criteria(pool)):
+                return pool
+            tried.append(pool)
+        return max(tried, key=criteria)
+
+    def _prefill_instance(self) -> Instance:
+        """The same as a decode instance, unless `prefill_gpus` gives another size, where `ep` takes its default."""
+        gpus = self.settings.prefill_gpus
+        if gpus is None or gpus == self.decode.instance.gpus:
+            return self.decode.instance
+        return instance_of(self.scenario.model, gpus, self.settings.tp, ep=None, key="inference.prefill_gpus")

@@ -10,7 +10,10 @@ from planner.spec.scenario import FORMAT
 
 @dataclass(frozen=True)
 class KvCache:
-    """The first two are for one whole copy, and the others for one GPU. Only MLA is set beside GQA."""
+    """The KV cache of one token: one whole copy, and what one GPU keeps.
+
+    For a model with MLA, the `gqa_` figures are what it would take with grouped-query attention. Others have None.
+    """
 
     bytes_per_token: float
     gqa_bytes_per_token: float | None
@@ -20,7 +23,7 @@ class KvCache:
 
 @dataclass(frozen=True)
 class PoolStep:
-    """An instance, its fullest GPU's memory, and its estimated step."""
+    """One instance of a pool: its parallel degrees, the memory of its fullest GPU, and its estimated step."""
 
     gpus: int
     tp: int
@@ -38,7 +41,10 @@ class PoolStep:
 
 @dataclass(frozen=True)
 class Cost:
-    """Input is per token sent, cache hits included. A margin is a share of the list price."""
+    """The cost of serving and, if the scenario has list prices, the margin as a share of them.
+
+    Input is counted in tokens sent, cache hits included.
+    """
 
     usd_per_gpu_hour: float
     usd_per_million_input: float
@@ -55,7 +61,7 @@ class Cost:
 
 @dataclass(frozen=True)
 class BatchPoint:
-    """What one batch size gives, by the estimate."""
+    """The estimated decode rates and cost at one batch size."""
 
     batch: int
     decode_tokens_per_s_per_gpu: float
@@ -66,7 +72,7 @@ class BatchPoint:
 
 @dataclass(frozen=True)
 class Serving:
-    """A deployment that does not fit still has every figure."""
+    """What `planner.inference` returns. A deployment that does not fit still has every figure."""
 
     scenario: Tree
     model: str
@@ -100,4 +106,5 @@ class Serving:
         return dict(self.scenario["inference"])
 
     def to_dict(self) -> dict[str, Any]:
+        """Plain values, as `planner inference --json` prints them."""
         return {"format": FORMAT, **plain(asdict(self))}
