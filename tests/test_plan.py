@@ -93,7 +93,7 @@ def test_a_bad_phase_is_named(phases, message):
 
 
 def test_at_a_million_gpus_restarts_collapse_and_replica_recovery_does_not(monkeypatch):
-    monkeypatch.setattr(failures, "STOPS", 3000)
+    monkeypatch.setattr(failures, "FAILURE_BUDGET", 3000)
     replica, restart = (plan("million-h100", failures__recovery=way) for way in ("replica", "restart"))
     assert replica.goodput > 0.9
     assert restart.goodput < 0.05
@@ -102,7 +102,7 @@ def test_at_a_million_gpus_restarts_collapse_and_replica_recovery_does_not(monke
 
 
 def test_a_job_that_can_never_finish_says_so(cli, monkeypatch):
-    monkeypatch.setattr(failures, "STOPS", 3000)
+    monkeypatch.setattr(failures, "FAILURE_BUDGET", 3000)
     words = ("plan", "one-node", "--tokens", "1T", "--set", "failures.per_thousand_node_days=1e6", "--set")
     status, out, _ = cli(*words, "failures.restart_s=3600", "--json")
     found = json.loads(out)
@@ -160,18 +160,17 @@ MOVED = {
 
 @pytest.mark.parametrize(("section", "table"), [("failures", Failures), ("checkpoints", Checkpoints), ("rl", Rl)])
 def test_every_key_changes_the_plan(section, table, monkeypatch):
-    monkeypatch.setattr(loop_sim, "MEASURED", 1)
+    monkeypatch.setattr(loop_sim, "MIN_MEASURED_EPISODES", 1)
 
     def outcome(changes):
         (phase,) = planner.plan(BASE, OFTEN | start | changes).phases
         return phase.figures(), phase.rl and phase.rl.chosen
 
-    start = (
-        {"rl": LOOP, "layout.dense_shard": "auto", "training.global_batch": 4, "cluster.gpus": 4}
-        if section == "rl"
-        else {}
-    )
-    start |= {"failures.per_thousand_node_days": 200} if section == "checkpoints" else {}
+    start = {
+        "failures": {},
+        "checkpoints": {"failures.per_thousand_node_days": 200},
+        "rl": {"rl": LOOP, "layout.dense_shard": "auto", "training.global_batch": 4, "cluster.gpus": 4},
+    }[section]
     assert MOVED[section].keys() == table.model_fields.keys()
     before = outcome({})
     assert [key for key, value in MOVED[section].items() if outcome({f"{section}.{key}": value}) == before] == []

@@ -8,9 +8,10 @@ from jobs import keys, small
 import planner
 from planner.mesh.job import legal_job
 from planner.spec.loading.scenario import read_scenario
-from planner.studies.programme.rl.episodes import contexts, teacher_s
-from planner.studies.programme.rl.loop_sim import Loop, pace
-from planner.studies.programme.rl.split import Splitter, reinforce
+from planner.studies.programme.rl.episodes import context_lengths, teacher_s
+from planner.studies.programme.rl.loop import Loop
+from planner.studies.programme.rl.loop_sim import steady_pace
+from planner.studies.programme.rl.split import Splitter, plan_rl
 
 STEADY = Loop(
     batch=64,
@@ -44,7 +45,7 @@ def scenario(**changes):
     ],
 )
 def test_when_nothing_varies_the_loop_goes_at_the_pace_of_its_slowest_part(changes, step_s):
-    steady = pace(replace(STEADY, **changes), 0)
+    steady = steady_pace(replace(STEADY, **changes), 0)
     assert steady.step_s == pytest.approx(step_s, rel=1e-6)
     assert steady.counted_step_s == pytest.approx(step_s, rel=0.01)
 
@@ -53,7 +54,7 @@ def test_when_nothing_varies_the_loop_goes_at_the_pace_of_its_slowest_part(chang
 @given(st.integers(32, 1000), st.integers(1, 500), st.floats(1, 100), st.floats(5, 500), st.integers(1, 3))
 def test_the_loop_never_beats_its_slower_side(environments, slots, train_s, p99_s, queue):
     loop = replace(STEADY, environments=environments, slots=slots, train_s=train_s, wait_p99_s=p99_s)
-    steady = pace(replace(loop, queue_batches=queue), 0)
+    steady = steady_pace(replace(loop, queue_batches=queue), 0)
     assert steady.step_s >= max(train_s, 64 * 4 * 10 / slots + 1) * (1 - 1e-9)
     assert steady.counted_step_s == pytest.approx(steady.step_s, rel=0.1)
 
@@ -61,7 +62,7 @@ def test_the_loop_never_beats_its_slower_side(environments, slots, train_s, p99_
 def test_a_long_tail_starves_both_sides_unless_more_episodes_are_in_flight():
     tailed = replace(STEADY, wait_p99_s=500.0, swap_s=0.0)
     assert tailed.episode_s == pytest.approx(4 * (10 + 5 * 7.096), rel=1e-3)  # e^(σ²/2) with σ = ln 100 / 2.326
-    few, many = (pace(replace(tailed, environments=n), 0) for n in (200, 1600))
+    few, many = (steady_pace(replace(tailed, environments=n), 0) for n in (200, 1600))
     assert few.step_s >= 64 * tailed.episode_s / 200
     assert few.counted_step_s == pytest.approx(64 * tailed.episode_s / 200, rel=0.1)  # Little's law
     assert many.step_s == pytest.approx(20, rel=0.01)
@@ -71,13 +72,13 @@ def test_a_long_tail_starves_both_sides_unless_more_episodes_are_in_flight():
 
 def test_behind_a_slow_trainer_staleness_is_what_is_in_flight_and_queued():
     for queue in (1, 4):
-        steady = pace(replace(STEADY, train_s=1000.0, sync_s=0.0, environments=192, queue_batches=queue), 0)
+        steady = steady_pace(replace(STEADY, train_s=1000.0, sync_s=0.0, environments=192, queue_batches=queue), 0)
         assert steady.staleness_mean == pytest.approx(192 / 64 + queue, abs=0.6)
 
 
 def test_the_default_episode_is_that_of_the_published_coding_agent_traces():
     loaded = planner.load("composer-2.5", {"rl.tasks": 1, "training.seq_len": 80_000})
-    read = contexts(loaded.rl, 80_000)
+    read = context_lengths(loaded.rl, 80_000)
     assert (len(read), read[0], read[-1]) == (33, 12_000, 80_000 - 350)
     assert sum(read) / (33 * 350) == pytest.approx(131, abs=1)
 
@@ -92,15 +93,15 @@ def test_the_teacher_costs_a_forward_pass_over_the_contexts_of_its_turns():
 
 def test_the_split_is_the_fastest_of_all_that_are_legal():
     many = scenario(cluster__gpus=24, inference__batch=16, rl__turns=1, rl__output_tokens=1000)
-    found, splitter = reinforce(many, many.rl), Splitter(many, many.rl)
-    assert len(found.splits) < len(splitter.jobs)
-    assert found.chosen.step_s == pytest.approx(min(splitter.split(gpus).step_s for gpus in splitter.jobs))
+    found, splitter = plan_rl(many, many.rl), Splitter(many, many.rl)
+    assert len(found.splits) < len(splitter.trainer_jobs)
+    assert found.chosen.step_s == pytest.approx(min(splitter.split(gpus).step_s for gpus in splitter.trainer_jobs))
 
 
 def test_measured_rates_set_the_fleets_pace_and_a_given_split_is_kept():
     rates = {"measured_prefill_tokens_per_s_per_gpu": 8000, "measured_decode_tokens_per_s_per_gpu": 100, "batch": 8}
     pinned = scenario(inference=rates, inference__gpus=2, rl__rollout_gpus=2)
-    found = reinforce(pinned, pinned.rl)
+    found = plan_rl(pinned, pinned.rl)
     assert (found.chosen.trainer_gpus, found.chosen.rollout_gpus, found.steps) == (6, 2, 134)
     assert found.chosen.step_s == pytest.approx(60 * ((4096 - 800) / 8000 + 800 / 100) / 2 + 0.01, rel=0.002)
     assert any("rl.rollout_gpus = 6 would be" in warning for warning in found.warnings)
@@ -108,7 +109,7 @@ def test_measured_rates_set_the_fleets_pace_and_a_given_split_is_kept():
 
 def test_a_short_phase_has_no_more_in_flight_or_stale_than_there_is():
     short = scenario(rl__tasks=15, rl__environments=600, rl__rollout_gpus=4, inference__utilisation=0.5)
-    found = reinforce(short, short.rl)
+    found = plan_rl(short, short.rl)
     assert (found.steps, found.chosen.environments, found.chosen.staleness_mean) == (2, 120, 0.5)
     assert found.step_low_s < found.chosen.step_s < found.step_high_s
     assert "too short" in str(found.warnings) and "inference.utilisation: no effect" in str(found.warnings)

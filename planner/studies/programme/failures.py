@@ -1,192 +1,176 @@
-"""What failures and checkpoints make of a run: the best interval, the spares that pay, and the spread of its end."""
+"""Monte Carlo estimates from the failure simulation: the distribution of a run's length, and goodput against size."""
 
 import math
 import random
-from bisect import bisect_left
-from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import lambertw, ndtri, pdtrc
+from scipy.special import ndtri  # the standard normal's quantile function
 
-from planner.mesh.job import Job
 from planner.mesh.shards import ceil_div
-from planner.sim.summary import DAY_S
-from planner.spec.scenario import Scenario
-from planner.studies.programme.failure_sim import ACCOUNTS, CalendarOutcome, Terms, play
-from planner.workload.checkpoint import checkpoint_bytes, replica_gpus
+from planner.studies.programme.exposure import Exposure
+from planner.studies.programme.failure_model import FailureModel, failure_model
+from planner.studies.programme.failure_sim import ACCOUNTS, SimulatedRun, simulate_run
 
-STOPS = 20_000  # the most failures that are simulated for one answer
-FEWEST_TRIALS = 20  # whole runs, for their percentiles to be read off
+FAILURE_BUDGET = 20_000  # the most failures that are simulated for one answer
+MIN_RUNS_FOR_QUANTILES = 20  # with fewer, the run's length is taken to be normal
+MIN_RUNS_FOR_DEVIATION = 5  # with fewer, its standard deviation comes from windows of one run
 WINDOWS = 40
-HOPELESS = 0.001  # the goodput below which a job is said never to finish
-NEGLIGIBLE = 1e-13  # failures a second
-PER_THOUSAND_GPU_DAYS = 3.8 / 8  # Llama 3's stops (arXiv 2407.21783)
-LONGEST_INTERVAL_S = DAY_S  # replicas can also be lost together, which is not simulated
-STORAGE_GB_PER_S = 1.0, 4.0, 2000.0  # assumed: for each node, at least, and at most
-CURVE_GPUS, CURVE_POINTS = 2**20, 7  # of goodput against size
-LEVELS = (np.arange(1001) + 0.5) / 1001
+MIN_GOODPUT = 0.001  # below which a job is said never to finish
+QUANTILE_LEVELS = (np.arange(1001) + 0.5) / 1001
+
+CURVE_MAX_GPUS = 2**20
+CURVE_POINTS = 7
+CURVE_MIN_GAP = 0.3  # between the job's own size and another point, as a share of its own
 
 
-@dataclass(frozen=True)
-class Exposure:
-    """What a job stands to lose, and how often."""
+class RunDistribution(NamedTuple):
+    """How a job fares over many runs."""
 
-    scenario: Scenario
-    gpus: int
-    replica_gpus: int
-    state_bytes: int
-    step_s: float
-    work_s: float = math.inf
-    slack: float = 1.0
-
-    @classmethod
-    def of(cls, job: Job, step_s: float, work_s: float, slack: float = 1.0) -> Self:
-        return cls(job.scenario, job.mesh.gpus, replica_gpus(job), checkpoint_bytes(job), step_s, work_s, slack)
-
-    @property
-    def nodes(self) -> int:
-        return ceil_div(self.gpus, self.scenario.system.node_gpus)
-
-    @property
-    def replicas(self) -> int:
-        """Those that fail one at a time: replicas that share a node go down together."""
-        if self.scenario.failures.recovery == "restart":
-            return 1
-        together = math.lcm(self.replica_gpus, self.scenario.system.node_gpus)
-        return max(1, self.gpus // together)
-
-    @property
-    def storage_gb_per_s(self) -> float:
-        per_node, least, most = STORAGE_GB_PER_S
-        given = self.scenario.checkpoints.storage_gb_per_s or min(max(per_node * self.nodes, least), most)
-        return min(given, self.gpus * self.scenario.system.nic_gbps / 8)
-
-    def terms(self) -> Terms:
-        failures, saving = self.scenario.failures, self.scenario.checkpoints
-        given, usual = failures.per_thousand_node_days, PER_THOUSAND_GPU_DAYS * self.scenario.system.node_gpus
-        rate = (usual if given is None else given) / 1000 / DAY_S * self.nodes
-        storage_s, shard = self.state_bytes / self.storage_gb_per_s / 1e9, self.state_bytes / self.replica_gpus
-        blocking, copy_s = saving.mode == "blocking", shard / saving.copy_gb_per_s / 1e9
-        stall_s = copy_s + storage_s * blocking if saving.save_s is None else saving.save_s
-        terms = Terms(
-            replicas=self.replicas,
-            replica_mtbf_s=self.replicas / rate if rate > NEGLIGIBLE else math.inf,
-            step_s=self.step_s,
-            interval_s=math.inf,
-            stall_s=stall_s,
-            write_s=0.0 if blocking else storage_s,
-            restart_s=failures.restart_s + (storage_s if saving.load_s is None else saving.load_s),
-            rejoin_s=failures.restart_s + shard / (self.scenario.system.nic_gbps / 8e-9),
-            regroup_s=failures.regroup_s,
-            spares=failures.spare_nodes or 0,
-            repair_s=failures.repair_hours * 3600,
-            slack=self.slack,
-        )
-        if failures.spare_nodes is None:
-            terms = replace(
-                terms, spares=spares_that_pay(rate, terms.repair_s, self.work_s, self.nodes / self.replicas)
-            )
-        steps = round((saving.interval_s or best_interval_s(terms)) / self.step_s)
-        return replace(terms, interval_s=max(1, steps, math.ceil(terms.write_s / self.step_s)) * self.step_s)
-
-
-def spares_that_pay(rate: float, repair_s: float, work_s: float, idled_nodes: float) -> int:
-    """One more spare pays while the chance that it is needed, times the nodes that would idle, is over one.
-
-    The chance is the mean over the run, which starts with no node in repair.
-    """
-    in_repair = rate * np.minimum(repair_s, work_s * LEVELS[25::50])
-    most = int(in_repair[-1] + 10 * math.sqrt(in_repair[-1])) + 20
-    return bisect_left(range(most), True, key=lambda spares: float(pdtrc(spares, in_repair).mean()) * idled_nodes <= 1)
-
-
-def best_interval_s(terms: Terms) -> float:
-    """The interval T that minimises (e^((T+C)/M) − 1) / T, for a stall of C and a rollback every M."""
-    rate, spares = terms.replicas / terms.replica_mtbf_s, terms.spares
-    in_repair = rate * terms.repair_s
-    lacking = in_repair * (pdtrc(spares - 1, in_repair) if spares else 1) - spares * pdtrc(spares, in_repair)
-    down = min(1.0, float(rate * terms.rejoin_s + lacking) / terms.replicas)  # the share of replicas, on average
-    rollbacks_per_s = rate * down ** (terms.replicas - 1)
-    if rollbacks_per_s < NEGLIGIBLE:
-        return LONGEST_INTERVAL_S
-    x = terms.stall_s * rollbacks_per_s
-    scaled = math.sqrt(2 * x) if x < 1e-9 else 1 + float(lambertw(-math.exp(-1 - x)).real)  # W is singular at x = 0
-    return min(scaled / rollbacks_per_s, LONGEST_INTERVAL_S)
-
-
-class Spread(NamedTuple):
-    """`shares` of the mean run's time, by account. `seconds` has the run's length at each of `LEVELS`, if it ends."""
-
-    shares: dict[str, float]
+    time_shares: dict[str, float]  # of the mean run, by account
     stops_per_s: float
-    seconds: NDArray[np.float64] | None
+    quantiles_s: NDArray[np.float64] | None  # the run's length at each of `QUANTILE_LEVELS`; None if it never ends
+
+    @property
+    def goodput(self) -> float:
+        return self.time_shares["training"]
 
 
-def spread(terms: Terms, work_s: float, trials: int, seed: int) -> Spread:
-    """As many whole runs as can be afforded. If few, each has so many failures that its end is normal."""
+def run_distribution(model: FailureModel, work_s: float, trials: int, seed: int) -> RunDistribution:
+    """Simulate up to `trials` runs of `work_s` seconds of training, as many as the failure budget allows.
+
+    If that is only a few, each has so many failures that its length is close to normal.
+    """
+    runs = _sample_runs(model, work_s, trials, seed)
+    simulated_s = sum(run.seconds for run in runs)
+    stops_per_s = sum(run.stops for run in runs) / simulated_s
+    simulated_shares = _time_shares([run.spent_s for run in runs], simulated_s)
+    never_ends = RunDistribution(simulated_shares, stops_per_s, quantiles_s=None)
+    if never_ends.goodput < MIN_GOODPUT:
+        return never_ends
+
+    whole_runs = []
+    for run in runs:
+        spent_s = _extrapolate_to_end(run, work_s)
+        if spent_s is None:
+            return never_ends
+        whole_runs.append(spent_s)
+
+    lengths_s = np.array([sum(spent_s.values()) for spent_s in whole_runs])
+    shares = _time_shares(whole_runs, float(lengths_s.sum()))
+    if len(runs) >= min(trials, MIN_RUNS_FOR_QUANTILES):
+        quantiles_s = np.quantile(lengths_s, QUANTILE_LEVELS)
+    else:
+        normal_s = _normal_quantiles_s(runs, lengths_s, shares["training"])
+        quantiles_s = np.maximum(work_s, normal_s)
+    return RunDistribution(shares, stops_per_s, quantiles_s)
+
+
+def _sample_runs(model: FailureModel, work_s: float, trials: int, seed: int) -> list[SimulatedRun]:
+    """At least one run, and then more for as long as another like the last would stay within the budget."""
     rng = random.Random(seed)
-    played = [play(terms, work_s, STOPS, rng)]
-    while len(played) < trials and sum(run.effort for run in played) + played[-1].effort <= STOPS:
-        played.append(play(terms, work_s, STOPS, rng))
-    shares, stops_per_s = _rates(played)
-    if shares["training"] < HOPELESS or not all(spent := [_to_the_end(run, work_s) for run in played]):
-        return Spread(shares, stops_per_s, None)
-    seconds = np.array([sum(each.values()) for each in spent])
-    shares = {name: max(0.0, sum(each[name] for each in spent) / float(seconds.sum())) for name in ACCOUNTS}
-    if len(played) >= min(trials, FEWEST_TRIALS):
-        return Spread(shares, stops_per_s, np.quantile(seconds, LEVELS))
-    longest = max(played, key=lambda run: run.stops)
-    deviation_s = seconds.std(ddof=1) if len(played) > 4 else _deviation_s(longest, seconds.mean()) / shares["training"]
-    unsure = math.sqrt(1 + seconds.mean() / sum(run.seconds for run in played))  # the mean is itself a sample's
-    return Spread(shares, stops_per_s, np.maximum(work_s, seconds.mean() + deviation_s * unsure * ndtri(LEVELS)))
+    runs = []
+    budget_used = 0.0
+    while True:
+        run = simulate_run(model, work_s, FAILURE_BUDGET, rng)
+        runs.append(run)
+        budget_used += run.budget_used
+        if len(runs) >= trials or budget_used + run.budget_used > FAILURE_BUDGET:
+            return runs
 
 
-def _to_the_end(run: CalendarOutcome, work_s: float) -> dict[str, float]:
-    """A run that was cut short goes on as its second half did, by when its spares had settled. Empty if hopeless."""
+def _time_shares(runs_spent_s: list[dict[str, float]], total_s: float) -> dict[str, float]:
+    shares = {}
+    for account in ACCOUNTS:
+        account_s = sum(spent_s[account] for spent_s in runs_spent_s)
+        shares[account] = max(0.0, account_s / total_s)
+    return shares
+
+
+def _extrapolate_to_end(run: SimulatedRun, work_s: float) -> dict[str, float] | None:
+    """The time by account that the whole run would take, or None if it would never finish.
+
+    A run that the budget cut short goes on as its second half did, by when its pool of spares had settled.
+    """
     if run.finished:
         return run.spent_s
-    late = {name: run.spent_s[name] - run.halfway_s[name] for name in ACCOUNTS}
-    if late["training"] < HOPELESS * sum(late.values()):
-        return {}
-    halves = (work_s - run.spent_s["training"]) / late["training"]
-    return {name: run.spent_s[name] + halves * late[name] for name in ACCOUNTS}
+    second_half_s = {account: run.spent_s[account] - run.spent_at_half_budget_s[account] for account in ACCOUNTS}
+    if second_half_s["training"] < MIN_GOODPUT * sum(second_half_s.values()):
+        return None
+    work_left_s = work_s - run.spent_s["training"]
+    repeats = work_left_s / second_half_s["training"]
+    return {account: run.spent_s[account] + repeats * second_half_s[account] for account in ACCOUNTS}
 
 
-def _deviation_s(run: CalendarOutcome, seconds: float) -> float:
-    """Of the work that is done in that long, from how it differs between neighbouring windows of one run."""
-    times, done = np.array([*run.marks, (run.seconds, run.spent_s["training"])]).T
-    gains = np.diff(np.interp(np.linspace(0, run.seconds, WINDOWS + 1), times, done))
-    return math.sqrt(np.mean(np.diff(gains) ** 2) / 2 * seconds * WINDOWS / run.seconds)
+def _normal_quantiles_s(
+    runs: list[SimulatedRun], lengths_s: NDArray[np.float64], goodput: float
+) -> NDArray[np.float64]:
+    """The quantiles of a normal distribution fitted to a few runs, widened because their mean is itself uncertain."""
+    mean_s = float(lengths_s.mean())
+    if len(runs) >= MIN_RUNS_FOR_DEVIATION:
+        deviation_s = float(lengths_s.std(ddof=1))
+    else:
+        longest = max(runs, key=lambda run: run.stops)
+        deviation_s = _work_deviation_s(longest, mean_s) / goodput
+    simulated_s = sum(run.seconds for run in runs)
+    widening = math.sqrt(1 + mean_s / simulated_s)
+    return mean_s + deviation_s * widening * ndtri(QUANTILE_LEVELS)
 
 
-def steady_goodput(terms: Terms, seed: int, stops: int = STOPS) -> float:
-    """The share of the calendar that becomes training, in a run that does not end."""
-    if math.isinf(terms.replica_mtbf_s):
-        return terms.interval_s / (terms.interval_s + terms.stall_s)
-    return _rates([play(terms, math.inf, stops, random.Random(seed))])[0]["training"]
+def _work_deviation_s(run: SimulatedRun, duration_s: float) -> float:
+    """The standard deviation of the work done in `duration_s`, by the method of batch means on one run.
+
+    The variance comes from the differences between neighbouring windows, so that a slow drift does not count.
+    """
+    end = (run.seconds, run.spent_s["training"])
+    times_s, done_s = np.array([*run.progress_at_stops, end]).T
+    edges_s = np.linspace(0, run.seconds, WINDOWS + 1)
+    window_work_s = np.diff(np.interp(edges_s, times_s, done_s))
+    window_variance = np.mean(np.diff(window_work_s) ** 2) / 2
+    return math.sqrt(window_variance * duration_s * WINDOWS / run.seconds)
 
 
-def _rates(runs: list[CalendarOutcome]) -> tuple[dict[str, float], float]:
-    seconds = sum(run.seconds for run in runs)
-    shares = {name: max(0.0, sum(run.spent_s[name] for run in runs) / seconds) for name in ACCOUNTS}
-    return shares, sum(run.stops for run in runs) / seconds
+def steady_goodput(model: FailureModel, seed: int, failure_budget: int) -> float:
+    """The share of wall-clock time that becomes training, in a run without an end."""
+    if model.never_fails:
+        return model.interval_s / (model.interval_s + model.stall_s)
+    run = simulate_run(model, math.inf, failure_budget, random.Random(seed))
+    return _time_shares([run.spent_s], run.seconds)["training"]
 
 
 def goodput_by_size(exposure: Exposure) -> dict[str, dict[int, float]]:
-    """For each way to recover, the goodput of the job with fewer or more replicas at the same step time."""
-    scenario, own = exposure.scenario, exposure.gpus // exposure.replica_gpus
-    least = ceil_div(scenario.system.node_gpus, exposure.replica_gpus)
-    counts = {round(count) for count in np.geomspace(least, max(CURVE_GPUS / exposure.replica_gpus, own), CURVE_POINTS)}
-    sizes = [count * exposure.replica_gpus for count in sorted({own, *(n for n in counts if abs(n / own - 1) > 0.3)})]
-    curves: dict[str, dict[int, float]] = {}
-    for recovery in ("restart", "replica"):
-        curves[recovery] = {}
-        for gpus in sizes:
-            spares = scenario.failures.spare_nodes
-            changes = {"recovery": recovery, "spare_nodes": spares and round(spares * gpus / exposure.gpus)}
-            other = replace(scenario, failures=scenario.failures.model_copy(update=changes))
-            terms = replace(exposure, scenario=other, gpus=gpus, work_s=math.inf).terms()
-            curves[recovery][gpus] = steady_goodput(terms, scenario.failures.seed, STOPS // 10)
+    """Goodput by way of recovery and by GPUs, for the job with fewer or more replicas at the same step time."""
+    seed = exposure.scenario.failures.seed
+    curves: dict[str, dict[int, float]] = {"restart": {}, "replica": {}}
+    for recovery, curve in curves.items():
+        for gpus in _curve_gpus(exposure):
+            model = failure_model(_resized(exposure, gpus, recovery))
+            curve[gpus] = steady_goodput(model, seed, FAILURE_BUDGET // 10)
     return curves
+
+
+def _curve_gpus(exposure: Exposure) -> list[int]:
+    """The job's own size, and sizes in whole replicas on a log scale from one node up."""
+    replica_gpus = exposure.replica_gpus
+    own = exposure.gpus // replica_gpus
+    fewest = ceil_div(exposure.scenario.system.node_gpus, replica_gpus)
+    most = max(CURVE_MAX_GPUS / replica_gpus, own)
+    replica_counts = {own}
+    for point in np.geomspace(fewest, most, CURVE_POINTS):
+        replicas = round(point)
+        if abs(replicas / own - 1) > CURVE_MIN_GAP:
+            replica_counts.add(replicas)
+    return [replicas * replica_gpus for replicas in sorted(replica_counts)]
+
+
+def _resized(exposure: Exposure, gpus: int, recovery: str) -> Exposure:
+    """The same job on `gpus`, without an end. Spares that the scenario gives are scaled with it."""
+    failures = exposure.scenario.failures
+    spare_nodes = failures.spare_nodes
+    if spare_nodes:
+        spare_nodes = round(spare_nodes * gpus / exposure.gpus)
+    failures = failures.model_copy(update={"recovery": recovery, "spare_nodes": spare_nodes})
+    scenario = replace(exposure.scenario, failures=failures)
+    return replace(exposure, scenario=scenario, gpus=gpus, work_s=math.inf)

@@ -1,17 +1,22 @@
-"""The answer for a programme. A run that never finishes has None for all that depends on its length."""
+"""The answer of `planner plan`. docs/programmes.md gives the meaning of each key."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, fields
 from typing import Any
 
 from planner.sim.result import Result
 from planner.spec.scenario import FORMAT, Scenario
-from planner.studies.programme.failures import Exposure
+from planner.studies.programme.exposure import Exposure
 from planner.studies.programme.rl.result import RlPhase
 
 
 @dataclass(frozen=True, kw_only=True)
 class Totals:
-    """Hours, cost and energy are those of the median run. `goodput` and `stops` are means."""
+    """The figures that a phase and a whole plan both have.
+
+    Hours, cost and energy are those of the median run; `goodput` and `stops` are means. The percentiles are over
+    the failures, and `_low` and `_high` are the median at each end of the step time's 80% interval. A run that never
+    finishes has None for all that depends on its length.
+    """
 
     fits: bool
     finishes: bool
@@ -36,37 +41,42 @@ class Totals:
     spare_nodes: int
 
     def figures(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in Totals.__dataclass_fields__}
+        """The fields above by name, without those that a subclass adds."""
+        return {figure.name: getattr(self, figure.name) for figure in fields(Totals)}
 
 
 @dataclass(frozen=True)
 class Recovery:
-    """`mode` is what really happens: a job of one replica restarts whatever was asked."""
+    """How often a phase fails, and how it recovers."""
 
-    mode: str
+    mode: str  # what really happens: a job of one replica restarts whatever was asked
     replica_gpus: int
     stops_per_day: float
-    restart_s: float
+    restart_s: float  # with the loading of the state
 
 
 @dataclass(frozen=True)
-class Saving:
+class Checkpointing:
+    """The size of a phase's checkpoints, how often they are saved, and how long a save takes."""
+
     bytes: int
     storage_gb_per_s: float
     interval_s: float
-    stall_s: float
-    write_s: float
+    stall_s: float  # for which a save stops training
+    write_s: float  # for which its write goes on in the background
 
 
 @dataclass(frozen=True, kw_only=True)
 class Phase(Totals):
+    """One phase of a plan."""
+
     name: str
     steps: int
     step_s: float
     tokens: int
     time_shares: dict[str, float]
     recovery: Recovery
-    checkpoint: Saving
+    checkpoint: Checkpointing
     assumed: list[str]
     warnings: list[str]
     scenario: Scenario = field(repr=False)
@@ -75,17 +85,22 @@ class Phase(Totals):
     exposure: Exposure = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
-        tree = {"name": self.name, **self.figures(), "steps": self.steps, "step_s": self.step_s, "tokens": self.tokens}
-        tree |= {"time_shares": self.time_shares, "recovery": asdict(self.recovery)}
-        tree |= {"checkpoint": asdict(self.checkpoint), "assumed": self.assumed, "warnings": self.warnings}
+        tree = {
+            "name": self.name,
+            **self.figures(),
+            "steps": self.steps,
+            "step_s": self.step_s,
+            "tokens": self.tokens,
+            "time_shares": self.time_shares,
+            "recovery": asdict(self.recovery),
+            "checkpoint": asdict(self.checkpoint),
+            "assumed": self.assumed,
+            "warnings": self.warnings,
+        }
         if self.rl:
-            tree["rl"] = {
-                "episodes": self.rl.episodes,
-                **asdict(self.rl.chosen),
-                "splits": [asdict(split) for split in self.rl.splits],
-                "rollouts": self.rl.rollouts.to_dict(),
-            }
-        return tree | {"result": self.result.to_dict()}
+            tree["rl"] = self.rl.to_dict()
+        tree["result"] = self.result.to_dict()
+        return tree
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,5 +116,10 @@ class Plan(Totals):
     def to_dict(self) -> dict[str, Any]:
         """Plain values, as `planner plan --json` prints them."""
         written = {section: table for section, table in self.scenario.written.items() if table}
-        phases = [phase.to_dict() for phase in self.phases]
-        return {"format": FORMAT, **self.figures(), "warnings": self.warnings, "phases": phases, "scenario": written}
+        return {
+            "format": FORMAT,
+            **self.figures(),
+            "warnings": self.warnings,
+            "phases": [phase.to_dict() for phase in self.phases],
+            "scenario": written,
+        }

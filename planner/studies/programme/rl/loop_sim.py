@@ -1,184 +1,192 @@
-"""The asynchronous RL loop: episodes take turns on a fleet and in their environments, and a trainer learns from them.
+"""The asynchronous RL loop, simulated to find its steady step time and the staleness of its episodes.
 
-A few simulated episodes stand for all, each with the weight of many.
+The loop is scaled down: each simulated environment stands for `weight` real ones, and the fleet shrinks to match.
 """
 
 import math
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 import numpy as np
 import simpy
 from numpy.typing import ArrayLike, NDArray
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtr, ndtri  # the standard normal's distribution function, and its inverse
 
 from planner.engine.rank import Process
+from planner.studies.programme.rl.loop import Loop
 
-LANES = 24, 96  # simulated episodes in flight: at least, and enough
-IN_A_BATCH = 8, 24  # simulated episodes in a batch: likewise
-MOST_ROUNDS = 40  # a longer episode takes its turns several at a time
-MEASURED = 800  # simulated episodes, at least
-PACK = 2048
-Z_99 = 2.3263
+# How far the loop is scaled down. Both minimums are met, and then whichever target is reached first.
+MIN_ENVIRONMENTS = 24
+TARGET_ENVIRONMENTS = 96
+MIN_EPISODES_PER_BATCH = 8
+TARGET_EPISODES_PER_BATCH = 24
 
-
-@dataclass(frozen=True)
-class Loop:
-    batch: int  # episodes in a step
-    environments: int  # episodes in flight
-    queue_batches: int
-    turns: int
-    slots: int  # turns that the fleet serves at once
-    turn_s: float  # in a slot
-    wait_median_s: float  # in the environment, after each turn
-    wait_p99_s: float
-    train_s: float
-    sync_s: float  # to send one step's weights
-    swap_s: float  # for which the fleet stops to take them in
-
-    @property
-    def sigma(self) -> float:
-        """Waits are log-normal."""
-        return math.log(self.wait_p99_s / self.wait_median_s) / Z_99 if self.wait_median_s else 0.0
-
-    @property
-    def wait_s(self) -> float:
-        return self.wait_median_s * math.exp(self.sigma**2 / 2)
-
-    @property
-    def episode_s(self) -> float:
-        """The mean, if it never queues."""
-        return self.turns * (self.turn_s + self.wait_s)
-
-    @property
-    def environments_s(self) -> float:
-        """The step that the episodes in flight can keep up, by Little's law."""
-        return self.batch * self.episode_s / self.environments
-
-    @property
-    def trainer_s(self) -> float:
-        """The trainer's side of a step. It sends one version at a time."""
-        return max(self.train_s, self.sync_s)
-
-    @property
-    def rollouts_s(self) -> float:
-        """The fleet's side of a step."""
-        return self.batch * self.turns * self.turn_s / self.slots + self.swap_s
+MAX_ROUNDS = 40  # an episode with more turns takes several of them in each round
+MIN_MEASURED_EPISODES = 800
+WAIT_STRATA = 2048
 
 
 class Pace(NamedTuple):
-    """`step_s` is read off the slower side's idle time; `counted_step_s`, from counting steps, has more noise."""
+    """The loop's steady state. Staleness is in steps."""
 
-    step_s: float
-    counted_step_s: float
+    step_s: float  # from how busy the slower side is
+    counted_step_s: float  # from counting the steps, which has more noise
     staleness_mean: float
     staleness_p99: float
 
 
 class Fleet:
-    """Like slots, first come first served. A turn's length is known, so it books its slot when it arrives."""
+    """The rollout fleet: identical slots, first come first served.
+
+    A turn's length is known, so it books its slot when it arrives and needs no event of its own.
+    """
 
     def __init__(self, env: simpy.Environment, slots: int) -> None:
-        self.env, self.free_at, self.version = env, deque([0.0] * slots), 0
-        self.turn_starts: list[float] = []
-        self.swap_starts: list[NDArray[np.float64]] = []
+        self.env = env
+        self.slots = slots
+        self.version = 0  # of the weights
+        self.free_at_s = deque([0.0] * slots)
+        self.turn_starts_s: list[float] = []
+        self.swap_starts_s: list[NDArray[np.float64]] = []
 
-    def serve(self, seconds: float) -> float:
-        """When a turn that arrives now is done."""
-        start = max(self.env.now, self.free_at.popleft())
-        self.free_at.append(start + seconds)
-        self.turn_starts.append(start)
-        return start + seconds
+    def serve(self, duration_s: float) -> float:
+        """Book a slot for a turn that arrives now. Returns the time at which it is done."""
+        start_s = max(self.env.now, self.free_at_s.popleft())
+        end_s = start_s + duration_s
+        self.free_at_s.append(end_s)
+        self.turn_starts_s.append(start_s)
+        return end_s
 
-    def swap(self, version: int, seconds: float) -> None:
-        starts = np.maximum(self.free_at, self.env.now)
-        self.swap_starts.append(starts)
-        self.free_at, self.version = deque((starts + seconds).tolist()), version
-
-
-def _within_s(starts: ArrayLike, seconds: float, window: tuple[float, float]) -> float:
-    """How much of some like spans lies in a window."""
-    return float((np.clip(np.add(starts, seconds), *window) - np.clip(starts, *window)).sum())
+    def swap_weights(self, version: int, duration_s: float) -> None:
+        """Stop every slot for `duration_s`, once it has served the turns that are booked on it."""
+        starts_s = np.maximum(self.free_at_s, self.env.now)
+        self.swap_starts_s.append(starts_s)
+        self.free_at_s = deque((starts_s + duration_s).tolist())
+        self.version = version
 
 
 class LoopSimulation:
+    """One seeded run of the loop, with a process for each simulated environment and one for the trainer."""
+
     def __init__(self, loop: Loop, seed: int) -> None:
-        self.loop, self.env, self.rng = loop, simpy.Environment(), np.random.default_rng(seed)
-        least, enough = (episodes * loop.environments // loop.batch for episodes in IN_A_BATCH)
-        self.lanes = min(loop.environments, max(LANES[0], least, min(LANES[1], enough)))
-        self.weight = loop.environments / self.lanes
+        self.loop = loop
+        self.env = simpy.Environment()
+        self.waits_s = _stratified_waits_s(loop, seed)
+
+        self.environments = _simulated_environments(loop)
+        self.weight = loop.environments / self.environments
         self.slots = max(1, round(loop.slots / self.weight))
-        self.fleet = Fleet(self.env, min(self.slots, self.lanes))
-        self.rounds = min(loop.turns, MOST_ROUNDS)
-        rounding = self.slots * self.weight / loop.slots  # so that the fleet's rate stays what it was
-        self.round_s = loop.turn_s * loop.turns / self.rounds * rounding
-        self.draws_s, self.round_turns = (
-            self._draws_s(),
-            np.diff(np.arange(self.rounds + 1) * loop.turns // self.rounds).tolist(),
-        )
+        self.fleet = Fleet(self.env, min(self.slots, self.environments))
+
+        self.rounds = min(loop.turns, MAX_ROUNDS)
+        round_edges = np.arange(self.rounds + 1) * loop.turns // self.rounds
+        self.turns_by_round: list[int] = np.diff(round_edges).tolist()
+        # The count of slots was rounded, so the time in one is corrected to keep the fleet's throughput.
+        slot_correction = self.slots * self.weight / loop.slots
+        self.round_s = loop.turn_s * loop.turns / self.rounds * slot_correction
+
         self.queue = simpy.Container(self.env, capacity=loop.queue_batches * loop.batch + self.weight)
-        self.born: deque[int] = deque()  # the version that each queued episode began with
-        self.ends: list[float] = []
-        self.staleness: list[list[int]] = []
+        self.queued_versions: deque[int] = deque()  # of the weights that each queued episode began with
+        self.step_ends_s: list[float] = []
+        self.staleness_by_step: list[list[int]] = []
 
-    def _draws_s(self) -> Iterator[float]:
-        """Waits are dealt from a shuffled pack whose mean is exact, so that a long tail weighs what it should."""
-        edges = ndtri(np.linspace(0, 1, PACK + 1))
-        pack = self.loop.wait_s * PACK * np.diff(ndtr(edges - self.loop.sigma))
-        while True:
-            yield from self.rng.permutation(pack).tolist()
+    def run(self) -> Pace:
+        loop = self.loop
+        # The warm-up replaces all that is in flight and queued, twice.
+        warm_up_steps = math.ceil(2 * (loop.environments / loop.batch + loop.queue_batches))
+        measured_episodes = max(MIN_MEASURED_EPISODES, 3 * self.environments)
+        measured_steps = max(4, math.ceil(measured_episodes * self.weight / loop.batch))
 
-    def _environment(self, lane: int) -> Process:
-        """The lanes start spread evenly over an episode, as they are in the steady state."""
-        env, fleet = self.env, self.fleet
-        done, part = divmod(lane * self.rounds, self.lanes)
-        yield env.timeout((1 - part / self.lanes) * self.loop.episode_s / self.rounds)
+        for index in range(self.environments):
+            self.env.process(self._environment(index))
+        trainer = self.env.process(self._trainer(warm_up_steps + measured_steps + 1))
+        self.env.run(trainer)
+
+        start_s = self.step_ends_s[warm_up_steps]
+        end_s = self.step_ends_s[-1]
+        counted_step_s = (end_s - start_s) / measured_steps
+        step_s = counted_step_s
+        if loop.rollouts_s > loop.trainer_s:
+            step_s = loop.rollouts_s * (end_s - start_s) / self._fleet_busy_s(start_s, end_s)
+        staleness = list(chain.from_iterable(self.staleness_by_step[warm_up_steps:]))
+        return Pace(
+            # A short window sees too few of the longest waits end, so Little's law is a floor.
+            step_s=max(step_s, loop.environments_s),
+            counted_step_s=counted_step_s,
+            staleness_mean=float(np.mean(staleness)),
+            staleness_p99=float(np.quantile(staleness, 0.99)),
+        )
+
+    def _environment(self, index: int) -> Process:
+        """Run one episode after another. The environments start spread evenly over an episode, as in steady state."""
+        first_round, remainder = divmod(index * self.rounds, self.environments)
+        share_of_round = 1 - remainder / self.environments
+        yield self.env.timeout(share_of_round * self.loop.episode_s / self.rounds)
         while True:
-            version = fleet.version
-            for turns in self.round_turns[done:]:
-                wait_s = sum(islice(self.draws_s, turns))
-                yield env.timeout(fleet.serve(self.round_s) + wait_s - env.now)
-            done = 0
-            self.born.append(version)
+            version = self.fleet.version
+            for turns in self.turns_by_round[first_round:]:
+                wait_s = sum(islice(self.waits_s, turns))
+                served_at_s = self.fleet.serve(self.round_s)
+                yield self.env.timeout(served_at_s + wait_s - self.env.now)
+            first_round = 0
+            self.queued_versions.append(version)
             yield self.queue.put(self.weight)
 
-    def _sync(self, version: int) -> Process:
-        yield self.env.timeout(self.loop.sync_s)
-        self.fleet.swap(version, self.loop.swap_s)
-
     def _trainer(self, steps: int) -> Process:
-        taken, sent = 0, self.env.event().succeed()
+        episodes_taken = 0  # simulated ones, of which a batch need not hold a whole number
+        last_sync = self.env.event().succeed()
         for step in range(steps):
             yield self.queue.get(self.loop.batch)
-            due = math.floor((step + 1) * self.loop.batch / self.weight + 1e-9)
-            self.staleness.append([step - self.born.popleft() for _ in range(due - taken)])
-            taken = due
+            episodes_due = math.floor((step + 1) * self.loop.batch / self.weight + 1e-9)
+            staleness = [step - self.queued_versions.popleft() for _ in range(episodes_due - episodes_taken)]
+            self.staleness_by_step.append(staleness)
+            episodes_taken = episodes_due
+
             yield self.env.timeout(self.loop.train_s)
-            yield sent
-            sent = self.env.process(self._sync(step + 1))
-            self.ends.append(self.env.now)
+            yield last_sync
+            last_sync = self.env.process(self._sync_weights(version=step + 1))
+            self.step_ends_s.append(self.env.now)
 
-    def pace(self) -> Pace:
-        loop = self.loop
-        first = math.ceil(2 * (loop.environments / loop.batch + loop.queue_batches))  # two turnovers, to warm up
-        steps = max(4, math.ceil(max(MEASURED, 3 * self.lanes) * self.weight / loop.batch))
-        for lane in range(self.lanes):
-            self.env.process(self._environment(lane))
-        self.env.run(self.env.process(self._trainer(first + steps + 1)))
-        start, end = self.ends[first], self.ends[-1]
-        counted_s = step_s = (end - start) / steps
-        if loop.rollouts_s > loop.trainer_s:
-            serving_s = _within_s(self.fleet.turn_starts, self.round_s, (start, end)) / self.slots
-            swapping_s = _within_s(self.fleet.swap_starts, loop.swap_s, (start, end)) / len(self.fleet.free_at)
-            step_s = loop.rollouts_s * (end - start) / (serving_s + swapping_s)
-        staleness = [lag for step in self.staleness[first:] for lag in step]
-        step_s = max(step_s, loop.environments_s)  # a short window sees too few of the longest waits end
-        return Pace(step_s, counted_s, float(np.mean(staleness)), float(np.quantile(staleness, 0.99)))
+    def _sync_weights(self, version: int) -> Process:
+        yield self.env.timeout(self.loop.sync_s)
+        self.fleet.swap_weights(version, self.loop.swap_s)
+
+    def _fleet_busy_s(self, start_s: float, end_s: float) -> float:
+        """The time that the mean slot spent serving or swapping weights, between two moments."""
+        serving_s = _overlap_s(self.fleet.turn_starts_s, self.round_s, start_s, end_s)
+        swapping_s = _overlap_s(self.fleet.swap_starts_s, self.loop.swap_s, start_s, end_s)
+        return serving_s / self.slots + swapping_s / self.fleet.slots
 
 
-def pace(loop: Loop, seed: int) -> Pace:
-    """The loop's steady state."""
-    return LoopSimulation(loop, seed).pace()
+def steady_pace(loop: Loop, seed: int) -> Pace:
+    """The loop's step time and staleness, measured after a warm-up."""
+    return LoopSimulation(loop, seed).run()
+
+
+def _simulated_environments(loop: Loop) -> int:
+    for_min_batch = MIN_EPISODES_PER_BATCH * loop.environments // loop.batch
+    for_target_batch = TARGET_EPISODES_PER_BATCH * loop.environments // loop.batch
+    target = min(TARGET_ENVIRONMENTS, for_target_batch)
+    return min(loop.environments, max(MIN_ENVIRONMENTS, for_min_batch, target))
+
+
+def _stratified_waits_s(loop: Loop, seed: int) -> Iterator[float]:
+    """Endless log-normal waits, by stratified sampling: the means of equally likely strata, shuffled again and again.
+
+    Their mean is exact, so a long tail weighs what it should even in a short run.
+    """
+    rng = np.random.default_rng(seed)
+    edges = ndtri(np.linspace(0, 1, WAIT_STRATA + 1))
+    shares_of_mean = np.diff(ndtr(edges - loop.wait_sigma))
+    strata_s = loop.wait_mean_s * WAIT_STRATA * shares_of_mean
+    while True:
+        yield from rng.permutation(strata_s).tolist()
+
+
+def _overlap_s(starts_s: ArrayLike, duration_s: float, window_start_s: float, window_end_s: float) -> float:
+    """The total time that spans of one duration spend inside a window."""
+    clipped_starts_s = np.clip(starts_s, window_start_s, window_end_s)
+    clipped_ends_s = np.clip(np.add(starts_s, duration_s), window_start_s, window_end_s)
+    return float((clipped_ends_s - clipped_starts_s).sum())
