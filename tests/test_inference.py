@@ -17,6 +17,7 @@ from planner.engine.steady_state import repeat
 from planner.spec.inference import Inference
 from planner.spec.loading.profiles import shipped_table
 from planner.spec.loading.serving import read_served
+from planner.studies.accuracy import prediction
 from planner.studies.accuracy.data import serving_runs
 from planner.studies.accuracy.fit import serving as serving_fit
 from planner.studies.serving import step as simulated
@@ -262,7 +263,7 @@ def test_the_command_shows_the_error_and_the_assumptions(cli, monkeypatch, tmp_p
 
 @pytest.fixture(scope="module")
 def validation():
-    return serving_runs.validate_serving()
+    return prediction.validate_serving()
 
 
 def test_the_error_beside_each_answer_and_in_the_docs_is_todays(validation):
@@ -271,7 +272,7 @@ def test_the_error_beside_each_answer_and_in_the_docs_is_todays(validation):
     for group, errors in unseen.items():
         today = [errors.median, seen[group].median, errors.worst]
         assert documented("docs/accuracy.md", f"Serving, {group}") == pytest.approx(today, abs=0.00051)
-    assumed = [serving_runs.predict_serving(one.run, serving_fit.registered("assumed")) for one in validation.fitted]
+    assumed = [prediction.predict_serving(one.run, serving_fit.registered("assumed")) for one in validation.fitted]
     row = documented("docs/accuracy.md", "Serving, with nothing fitted")
     assert row == pytest.approx([serving_runs.errors(assumed).median, serving_runs.errors(assumed).worst], abs=0.00051)
     assert sum(len(trace["x"]) for trace in serving_panels(validation)[0].figure["data"][1:]) == 32
@@ -279,12 +280,12 @@ def test_the_error_beside_each_answer_and_in_the_docs_is_todays(validation):
 
 def test_six_bounded_constants_are_fitted_and_no_fold_sees_its_publisher(monkeypatch):
     low, high = map(serving_fit.registered, ("low", "high"))
-    for constants in (shipped_constants(), *serving_runs.shipped_serving_folds().values()):
+    for constants in (shipped_constants(), *prediction.shipped_serving_folds().values()):
         assert len(constants) <= 6
         assert all(a <= value <= b for a, value, b in zip(low, constants, high, strict=True))
     monkeypatch.setattr(serving_fit, "each", lambda function, inputs, heavy: map(function, inputs))
     monkeypatch.setattr(serving_fit, "fit", lambda runs: low._replace(sequence_us={run.publisher for run in runs}))
-    monkeypatch.setattr(serving_fit, "held_out", lambda runs, _: [serving_runs.Predicted(runs[0], 1)])
+    monkeypatch.setattr(serving_fit, "held_out_serving", lambda runs, _: [serving_runs.Predicted(runs[0], 1)])
     without = serving_fit.fitted_tree()["without"]
     assert {name: without.keys() - fold["sequence_us"] for name, fold in without.items()} == {n: {n} for n in without}
 
@@ -295,7 +296,7 @@ def test_the_fit_finds_a_constant_that_the_runs_depend_on(monkeypatch):
     scenarios = [read_served(source(DENSE, batch=n, input_len=16, output_len=2))[0] for n in (1, 64, 512)]
     runs = [serving_runs.ServingRun("", "", "", "output", 1, scenario) for scenario in scenarios]
     runs = [
-        run._replace(tokens_per_s_per_gpu=serving_runs.predict_serving(run, truth).tokens_per_s_per_gpu) for run in runs
+        run._replace(tokens_per_s_per_gpu=prediction.predict_serving(run, truth).tokens_per_s_per_gpu) for run in runs
     ]
     assert math.isclose(serving_fit.fit(runs).sequence_us, 50, rel_tol=0.05)
 
