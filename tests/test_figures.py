@@ -7,11 +7,12 @@ import pytest
 import planner
 from planner.spec.loading.scenario import read_scenario
 from planner.studies.common.legal_values import choices
+from planner.studies.step.details import step_details, step_timeline
 from planner.studies.sweeps.sweep import sweep
 from planner.views.dashboard.controls import KEYS
-from planner.views.figures import headline, style
+from planner.views.figures import colours, headline
 from planner.views.figures import sweep as sweep_figures
-from planner.views.figures.tabs import VIEWS
+from planner.views.figures.tabs import all_tabs, timeline_tab
 
 AUTO = {"layout.dense_shard": "auto", "layout.expert_shard": "auto"}
 SMALL = {"model.layers": 4, "model.base": "moonlight-16b-a3b"}
@@ -33,8 +34,12 @@ JOBS = {
 @pytest.fixture(scope="module")
 def drawn():
     """For each job, its result and its panels by id."""
-    results = {name: planner.simulate(planner.load(*job)) for name, job in JOBS.items()}
-    return {name: (r, {p.id: p for view in VIEWS.values() for p in view(r)}) for name, r in results.items()}
+    by_job = {}
+    for name, job in JOBS.items():
+        result = planner.simulate(planner.load(*job))
+        tabs = all_tabs(result, step_details(result.scenario))
+        by_job[name] = result, {panel.id: panel for panels in tabs.values() for panel in panels}
+    return by_job
 
 
 def intervals(panel, row):
@@ -93,7 +98,7 @@ def test_a_stages_compute_stream_is_busy_through_its_repeated_passes(drawn):
     assert result.mesh.microbatches > 2 and stream == pytest.approx(stage, rel=0.01)
 
 
-def colours(panel, row):
+def span_colours(panel, row):
     """The colour of each span in a row of a timeline."""
     (trace,) = [trace for trace in panel.figure["data"] if trace.get("name") == row]
     return [trace["colorscale"][4 * (shade // 2)][1] for shade in trace["z"][0] if shade is not None]
@@ -104,14 +109,14 @@ def test_a_stage_that_is_done_is_drawn_idle_to_the_end_of_the_step(drawn):
     for stage in range(4):
         spans = intervals(panels["streams"], f"stage {stage}")
         assert sum(end - start for start, end, _ in spans) == pytest.approx(result.step.time_s, rel=1e-3)
-    last = zip(spans, colours(panels["streams"], "stage 3"), strict=True)
-    assert {colour for (*_, words), colour in last if "other ranks" in words} == {style.TIME["bubble"]}
+    last = zip(spans, span_colours(panels["streams"], "stage 3"), strict=True)
+    assert {colour for (*_, words), colour in last if "other ranks" in words} == {colours.TIME["bubble"]}
 
 
 def test_the_optimizers_transfers_have_its_colour(drawn):
     _, panels = drawn["composer"]
-    found = colours(panels["streams"], "optimizer") + colours(panels["update"], "all-to-all")
-    assert set(found) == {style.TIME["optimizer"]}
+    found = span_colours(panels["streams"], "optimizer") + span_colours(panels["update"], "all-to-all")
+    assert set(found) == {colours.TIME["optimizer"]}
 
 
 @pytest.mark.parametrize("job", ["composer", "one gpu"])
@@ -119,6 +124,13 @@ def test_memory_over_the_step_keeps_its_peak(drawn, job):
     result, panels = drawn[job]
     stacked = np.sum([trace["y"] for trace in panels["memory-over-time"].figure["data"]], axis=0)
     assert stacked.max() == pytest.approx(result.memory.allocated_gib, rel=0.02) and len(stacked) < 1000
+
+
+def test_a_step_that_is_too_long_to_record_gets_a_message_in_place_of_its_timeline(drawn):
+    result, _ = drawn["one gpu"]
+    too_long = planner.load("one-node", SMALL | {"training.global_batch": 2**21})
+    (panel,) = timeline_tab(result, step_timeline(too_long))
+    assert panel.figure is None and "too long to draw" in panel.caption and "a smaller batch" in panel.caption
 
 
 def test_all_to_all_is_seen_to_overlap_newton_schulz(drawn):
@@ -169,7 +181,7 @@ def test_cards_compare_with_a_baseline_in_the_right_direction():
     cards = {card.id: card for card in headline.cards(slow, fast)}
     assert cards["step"].change == f"+{100 * (slow.step.time_s - fast.step.time_s) / fast.step.time_s:.1f}%"
     assert [cards[name].trend for name in ("memory", "step", "speed", "optimizer")] == ["good", "bad", "bad", ""]
-    assert headline.differences(slow, fast).table.rows[0] == ["training.recompute", "none", "full", ""]
+    assert headline.differences_panel(slow, fast).table.rows[0] == ["training.recompute", "none", "full", ""]
 
 
 def test_a_heat_map_has_each_point_in_its_place():
@@ -187,7 +199,7 @@ def test_a_heat_map_does_not_spread_a_small_difference_over_its_whole_scale():
 
 
 # Machado, Oliveira and Fernandes (2009), at full severity, on linear RGB.
-EYES = {
+COLOUR_VISION = {
     "usual": np.eye(3),
     "protanopia": [[0.152286, 1.052583, -0.204868], [0.114503, 0.786281, 0.099216], [-0.003882, -0.048116, 1.051998]],
     "deuteranopia": [[0.367322, 0.860646, -0.227968], [0.280085, 0.672501, 0.047413], [-0.01182, 0.04294, 0.968881]],
@@ -196,17 +208,19 @@ EYES = {
 XYZ = np.array([[0.4124, 0.3576, 0.1805], [0.2126, 0.7152, 0.0722], [0.0193, 0.1192, 0.9505]])
 
 
-def lab(colour, eye):
+def cielab(colour, vision_matrix):
+    """A colour as it is seen, in a space where distance is perceived difference."""
     rgb = np.array(list(bytes.fromhex(colour[1:]))) / 255
-    seen = np.clip(eye @ np.where(rgb > 0.04045, ((rgb + 0.055) / 1.055) ** 2.4, rgb / 12.92), 0, 1)
+    seen = np.clip(vision_matrix @ np.where(rgb > 0.04045, ((rgb + 0.055) / 1.055) ** 2.4, rgb / 12.92), 0, 1)
     x, y, z = np.cbrt(XYZ @ seen / XYZ.sum(axis=1))
     return np.array([116 * y - 16, 500 * (x - y), 200 * (y - z)])
 
 
-@pytest.mark.parametrize("eye", EYES)
-def test_colours_that_meet_stay_apart_for_every_eye(eye):
-    for palette in (style.TIME.values(), style.MEMORY.values(), style.SERIES):
-        apart = {(a, b): np.linalg.norm(lab(a, EYES[eye]) - lab(b, EYES[eye])) for a, b in combinations(palette, 2)}
+@pytest.mark.parametrize("vision", COLOUR_VISION)
+def test_colours_in_one_figure_stay_distinct_with_colour_blindness(vision):
+    for palette in (colours.TIME.values(), colours.MEMORY.values(), colours.SERIES):
+        seen = {colour: cielab(colour, COLOUR_VISION[vision]) for colour in palette}
+        apart = {(a, b): np.linalg.norm(seen[a] - seen[b]) for a, b in combinations(palette, 2)}
         assert {pair: round(gap) for pair, gap in apart.items() if gap < 12} == {}
 
 

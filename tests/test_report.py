@@ -17,14 +17,15 @@ import planner
 from planner.files.tree import flattened, nested
 from planner.spec.loading.keys import HOMES
 from planner.spec.loading.scenario import read_scenario
+from planner.studies.step.optimizer_study import study_optimizer
 from planner.views.dashboard import controls
-from planner.views.dashboard.pages import Pages
+from planner.views.dashboard.pages import VIEWS, Pages
 from planner.views.dashboard.state import State
 from planner.views.dashboard.uploads import with_uploads
 
 SMALL = ["--set", "model.layers=3"]
 NARROW = ["--set", "search.budget=3", "--set", "search.pp=1", "--set", "search.tp=1"]
-HOSTILE = "</script><script>alert(1)</script><a href='x'>"
+MARKUP = "</script><script>alert(1)</script><a href='x'>"
 CONFIG = {
     "model_type": "llama",
     "num_hidden_layers": 4,
@@ -67,12 +68,12 @@ class Page(HTMLParser):
     ],
 )
 def test_a_report_holds_the_version_and_a_scenario_that_gives_its_numbers(cli, words, figure):
-    hostile = ["--set", f"model.name={HOSTILE}", "--set", f"about.description={HOSTILE}"]
-    status, out, _ = cli(words[0], "one-node", *words[1:], *SMALL, *hostile, "--report", "out.html", "--json")
+    with_markup = ["--set", f"model.name={MARKUP}", "--set", f"about.description={MARKUP}"]
+    status, out, _ = cli(words[0], "one-node", *words[1:], *SMALL, *with_markup, "--report", "out.html", "--json")
     page = Page("out.html")
     assert status == 0 and figure in page.figures and f"moe-planner {planner.__version__}" in page.text
     again = planner.simulate(planner.load(page.scenarios[0]))
-    assert again.model.name == HOSTILE and repr(again.step.time_s) in out
+    assert again.model.name == MARKUP and repr(again.step.time_s) in out
     assert f"{again.step.tokens_per_s_per_gpu:,.0f}" in page.text
     assert [(tag, a) for tag, a in page.tags if "src" in a or a.get("href", "data:,") != "data:,"] == []
     assert "<script" not in json.dumps(page.figures)
@@ -146,9 +147,27 @@ def test_an_unknown_tab_gets_a_message():
     assert "no such tab" in text and "Where the time goes" in text
 
 
+def test_a_tab_simulates_only_what_it_draws(monkeypatch):
+    studied = []
+
+    def spy(scenario):
+        studied.append(scenario)
+        return study_optimizer(scenario)
+
+    monkeypatch.setattr("planner.views.dashboard.pages.study_optimizer", spy)
+    pages = Pages({})
+    for view in VIEWS:
+        studied.clear()
+        pages.html(State("one-node", changes={"model.layers": "3"}, view=view), [], "")
+        assert bool(studied) == (view == "optimizer"), view
+
+
 def uploaded(state=None, **files):
     """`job_toml="..."` is a file named job.toml."""
-    encoded = [(n.replace("_", "."), "data:;base64," + base64.b64encode(t.encode()).decode()) for n, t in files.items()]
+    encoded = []
+    for name, text in files.items():
+        data_url = "data:;base64," + base64.b64encode(text.encode()).decode()
+        encoded.append((name.replace("_", "."), data_url))
     return State.parse(with_uploads(state or State("one-node"), encoded, {}).query)
 
 
@@ -168,9 +187,9 @@ def test_uploads_give_the_numbers_that_the_same_files_give_as_paths(tmp_path):
         (tmp_path / name.replace("_", ".")).write_text(text)
     state = uploaded(**files)
     assert numbers(state.read({})) == numbers(read_scenario(tmp_path / "job.toml"))
-    shipped = controls.moved(state, {"cluster.system": "b200"})
+    shipped = controls.apply_edits(state, {"cluster.system": "b200"})
     assert numbers(shipped.read({})) == numbers(read_scenario(tmp_path / "job.toml", {"cluster.system": "b200"}))
-    assert controls.moved(shipped, {"cluster.system": controls.OWN}) == state
+    assert controls.apply_edits(shipped, {"cluster.system": controls.OWN}) == state
 
 
 @pytest.mark.parametrize(
@@ -195,14 +214,15 @@ def test_a_bad_upload_is_named_with_its_fault(files, message):
 
 @pytest.fixture
 def private(tmp_path, monkeypatch):
-    """The ways to name a file that is no business of the page's, and a list of every time that it is opened."""
+    """The names of files that the dashboard must not read, and a list that records each time one is opened."""
     for name in ("private.toml", "private/config.json", "AUTO/config.json"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text("{}")
     opened, real = [], Path.open
 
     def spy(path, *more, **named):
-        opened.extend([path] * path.absolute().is_relative_to(tmp_path))
+        if path.absolute().is_relative_to(tmp_path):
+            opened.append(path)
         return real(path, *more, **named)
 
     monkeypatch.setattr(Path, "open", spy)

@@ -10,12 +10,12 @@ from contextlib import contextmanager
 
 import pytest
 
-NAMES = ("chromium", "chromium-browser", "google-chrome")
+CHROMIUM_NAMES = ("chromium", "chromium-browser", "google-chrome")
 
 
 @pytest.fixture(scope="module")
 def browser():
-    path = os.environ.get("PLANNER_CHROMIUM") or next(filter(None, map(shutil.which, NAMES)), None)
+    path = os.environ.get("PLANNER_CHROMIUM") or next(filter(None, map(shutil.which, CHROMIUM_NAMES)), None)
     if path is None:
         stop = pytest.fail if os.environ.get("PLANNER_NEED_BROWSER") else pytest.skip
         stop("no browser: install Chromium, or set PLANNER_CHROMIUM to its path")
@@ -23,13 +23,13 @@ def browser():
 
     expect.set_options(timeout=30_000)
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=path, args=["--disable-gpu"]
-        )  # an emulated GPU is slower than none
+        # An emulated GPU is slower than none.
+        yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
 
 
 @contextmanager
 def serving(*words, folder=None):
+    """Run `planner dashboard` with these arguments, and give its address."""
     command = [sys.executable, "-m", "planner", "dashboard", "--port", "0", *words]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=folder, **pipes) as server:

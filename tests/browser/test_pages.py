@@ -19,8 +19,8 @@ CONFIG = {
     "intermediate_size": 2048,
     "vocab_size": 32000,
 }
-# Text that is cut off by its box or leaves its figure, and labels of one figure that lie on each other.
-BLEMISHES = """() => {
+# Text that is cut off by its box or leaves its figure, and labels of one figure that overlap.
+LAYOUT_FAULTS = """() => {
   const found = [], box = (element) => element.getBoundingClientRect();
   if (document.documentElement.scrollWidth > innerWidth) found.push("the page scrolls sideways");
   for (const e of document.querySelectorAll(".card, .scroll, .dash-dropdown-value, .dash-dropdown-value-item"))
@@ -34,7 +34,7 @@ BLEMISHES = """() => {
       for (const other of texts.slice(0, i)) {
         const b = box(other), across = Math.min(a.right, b.right) - Math.max(a.left, b.left);
         if (Math.min(across, Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top)) > 2)
-          found.push(`${plot.id}: ${text.textContent} lies on ${other.textContent}`);
+          found.push(`${plot.id}: ${text.textContent} overlaps ${other.textContent}`);
       }
     });
   }
@@ -115,7 +115,7 @@ def test_an_illegal_combination_gives_the_commands_message_and_keeps_the_view(pa
 
 
 @thorough
-def test_an_error_can_be_undone_or_mended_with_one_click(page, site, cli):
+def test_an_error_can_be_undone_or_repaired_with_one_click(page, site, cli):
     visit(page, site)
     choose(page, "cluster.gpus", "128 △")
     follow(page, "Back to it")
@@ -213,7 +213,7 @@ def test_a_search_shows_progress_and_a_click_loads_that_layout(page, site):
     expect(page.locator("progress")).to_be_visible()
     points = page.locator("#plot-search .scatterlayer .trace:first-child .point")
     points.first.scroll_into_view_if_needed(timeout=90_000)
-    assert page.evaluate(BLEMISHES) == []
+    assert page.evaluate(LAYOUT_FAULTS) == []
     page.evaluate("document.getElementById('plot-search').on('plotly_hover', (e) => { window.at = e.points[0]; })")
     points.last.hover(force=True)
     expect(page.locator(".hovertext")).to_contain_text("tokens/s/GPU")
@@ -276,7 +276,7 @@ def test_the_plan_tab_draws_the_commands_programme(page, site, cli):
     expect(page.locator("#plot-split-3 .scatterlayer")).to_be_visible(timeout=90_000)
     planned = json.loads(cli("plan", "composer-2.5-programme", "--json")[1])
     assert sum(bars(page, "calendar")) == pytest.approx(planned["days_p50"])
-    assert page.evaluate(BLEMISHES) == []
+    assert page.evaluate(LAYOUT_FAULTS) == []
 
 
 @pytest.mark.parametrize("width", [1280, 1920])
@@ -288,7 +288,7 @@ def test_nothing_is_clipped_or_overlaps(page, site, width):
         follow(page, tab)
         expect(page.locator("#later[aria-busy]")).to_have_count(0)
         expect(page.locator(".panel").first).to_be_visible()
-        assert page.evaluate(BLEMISHES) == [], tab
+        assert page.evaluate(LAYOUT_FAULTS) == [], tab
 
 
 @pytest.mark.parametrize(
@@ -314,4 +314,4 @@ def test_a_report_draws_with_the_network_blocked(page, cli, words):
     visit(page, Path("out.html").absolute().as_uri())
     plots = page.locator(".plot")
     assert plots.count() >= 2 and plots.filter(has=page.locator(".trace, .hm image")).count() == plots.count()
-    assert page.evaluate(BLEMISHES) == []
+    assert page.evaluate(LAYOUT_FAULTS) == []

@@ -1,4 +1,4 @@
-"""Which group, replica and stage a GPU belongs to, beside where it stands in the racks."""
+"""Which group, replica and pipeline stage a GPU belongs to, and where it is in the racks."""
 
 from typing import NamedTuple
 
@@ -10,20 +10,29 @@ from planner.spec.scenario import Scenario
 
 
 class RankPlacement(NamedTuple):
+    """A job's device mesh, and the network fabric that its ranks are placed on."""
+
     mesh: Mesh
     fabric: Fabric
 
-    def copy_of(self, replicas: Axis, rank: int) -> tuple[int, int]:
-        """The pipeline stage that a rank is in, and its replica of that stage's weights."""
-        return _position(self.mesh.groups["pp"], rank), _position(self.mesh.groups[replicas], rank)
+    def stage_of(self, rank: int) -> int:
+        return _index_in_group(self.mesh.groups["pp"], rank)
+
+    def replica_of(self, replica_axis: Axis, rank: int) -> int:
+        """Which replica of its stage's dense or expert weights a rank belongs to."""
+        return _index_in_group(self.mesh.groups[replica_axis], rank)
 
 
-def placement(scenario: Scenario) -> RankPlacement:
-    return RankPlacement(legal_job(scenario).mesh, fabric_of(scenario.system, scenario.cluster.gpus))
+def rank_placement(scenario: Scenario) -> RankPlacement:
+    mesh = legal_job(scenario).mesh
+    fabric = fabric_of(scenario.system, scenario.cluster.gpus)
+    return RankPlacement(mesh, fabric)
 
 
-def _position(group: Group, rank: int) -> int:
-    position = 0
+def _index_in_group(group: Group, rank: int) -> int:
+    """A rank's index among the members of its group, in which the first axis varies fastest."""
+    index = 0
     for size, stride in reversed(group.axes):
-        position = position * size + rank // stride % size
-    return position
+        coordinate = rank // stride % size
+        index = index * size + coordinate
+    return index

@@ -1,1 +1,1 @@
-"""The live page. Its whole state is its address, and nothing that a browser sends is taken as a path."""
+"""The dashboard. Its whole state is in the page's address, and nothing that a browser sends is read as a file path."""

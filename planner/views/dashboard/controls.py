@@ -1,10 +1,9 @@
-"""The sidebar: what each control shows and offers, and what a change to it does to the state."""
+"""The sidebar's controls: what each shows and offers, and what an edit to one does to the state."""
 
 import shlex
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from planner.files.errors import ScenarioError, shown
 from planner.mesh.job import legal_job
@@ -12,9 +11,10 @@ from planner.spec.loading import catalog
 from planner.spec.loading.scenario import parse_settings
 from planner.spec.scenario import Scenario
 from planner.studies.common.legal_values import choices
-from planner.views.dashboard.state import NAMING, Offered, State, is_shipped, plain_name, spelt
+from planner.views.dashboard.state import REFERENCE_KEYS, Offered, State, is_shipped, plain_name, setting_text
 from planner.views.format.text import count, plural
 
+# Under each heading, the label of each scenario key that has a menu.
 GROUPS = {
     "Job": {
         "model": "Model",
@@ -40,95 +40,155 @@ GROUPS = {
     "Optimizer": {"optimizer.name": "Optimizer", "optimizer.ns_variant": "Newton-Schulz"},
 }
 KEYS = [key for group in GROUPS.values() for key in group]
-SCENARIO, OTHERS = "scenario", "others"
-OWN = "(own)"  # the value of an upload, or of a file from the command line
-CONFLICT = "△"
+SCENARIO = "scenario"  # the menu of scenarios
+OTHERS = "others"  # the text box for any key that has no menu
+OWN = "(own)"  # a menu's value for an upload, or for a file from the command line
+CONFLICT = "△"  # marks a value that is legal only after a second change
 
 Option = dict[str, str]
+"""An entry of a Dash menu: its "value" and its "label"."""
+
+
+class ControlContents(NamedTuple):
+    """What one control shows. The text box has no options."""
+
+    value: str
+    options: Sequence[Option] = ()
+
+
+def contents(state: State, offered: Offered) -> dict[str, ControlContents]:
+    """What each control shows in a state. The keys' menus are left out if the scenario cannot be read."""
+    other_changes = [f"{key}={text}" for key, text in state.changes.items() if key not in KEYS]
+    by_control = {
+        SCENARIO: _scenario_menu(state, offered),
+        OTHERS: ControlContents(shlex.join(other_changes)),
+    }
+    try:
+        scenario = state.read(offered)
+        resolved = _resolved_if_legal(scenario)
+        for key in KEYS:
+            options = _own_options(state, scenario, key, offered) + _value_options(scenario, resolved, key)
+            by_control[key] = ControlContents(_selected(state, scenario, key), options)
+    except ScenarioError:
+        pass  # the main area shows the message
+    return by_control
+
+
+def _scenario_menu(state: State, offered: Offered) -> ControlContents:
+    labels = {name: name for name in (*offered, *catalog.names("scenario"))}
+    if "scenario" in state.uploads:
+        labels[OWN] = state.uploads["scenario"].name
+        selected = OWN
+    elif state.scenario in offered:
+        selected = state.scenario
+    else:
+        selected = plain_name("scenario", state.scenario) or state.scenario
+    return ControlContents(selected, _as_options(labels))
+
+
+def _as_options(labels: Mapping[str, str]) -> list[Option]:
+    return [{"value": value, "label": label} for value, label in labels.items()]
+
+
+def _resolved_if_legal(scenario: Scenario) -> Scenario:
+    """The scenario with its "auto" values filled in, or as it is if its layout is illegal."""
+    try:
+        return legal_job(scenario).scenario
+    except ScenarioError:
+        return scenario
 
 
 def _value(scenario: Scenario, key: str) -> Any:
-    section, _, name = key.partition(".")
-    return getattr(getattr(scenario, section), name) if name else scenario.written["model"]
+    if key == "model":
+        return scenario.written["model"]
+    section, name = key.split(".")
+    return getattr(getattr(scenario, section), name)
 
 
-def _text(state: State, scenario: Scenario, key: str) -> str:
+def _selected(state: State, scenario: Scenario, key: str) -> str:
     value = _value(scenario, key)
-    if key in NAMING and not is_shipped(NAMING[key], value):
-        return OWN
-    return OWN if NAMING.get(key) in state.uploads and key not in state.changes else spelt(value)
+    if key in REFERENCE_KEYS:
+        kind = REFERENCE_KEYS[key]
+        uses_upload = kind in state.uploads and key not in state.changes
+        if uses_upload or not is_shipped(kind, value):
+            return OWN
+    return setting_text(value)
 
 
 def _label(key: str, value: Any) -> str:
     if key == "training.tokens":
         return count(value) if value else "not set"
-    if isinstance(value, tuple):  # modules to recompute, which the line under the title names
+    if isinstance(value, tuple):  # modules to recompute, which the line under the page's title names
         return value[0] if len(value) == 1 else plural(len(value), "module")
-    return f"{value:,}" if isinstance(value, int) else spelt(value)
+    if isinstance(value, int):
+        return f"{value:,}"
+    return setting_text(value)
 
 
-def _own(state: State, scenario: Scenario, key: str, offered: Offered) -> list[Option]:
-    """The option that goes back to an uploaded model or system, or to one that the scenario itself describes."""
-    if NAMING[key] in state.uploads:
-        return [{"value": OWN, "label": state.uploads[NAMING[key]].name}]
-    with suppress(ScenarioError):
-        start = scenario if _text(state, scenario, key) == OWN else state.changed({}, [key]).read(offered)
-        if not is_shipped(NAMING[key], _value(start, key)):
-            return [{"value": OWN, "label": start.model.name if key == "model" else "own profile"}]
-    return []
+def _own_options(state: State, scenario: Scenario, key: str, offered: Offered) -> list[Option]:
+    """The option, if any, that goes back to an uploaded model or system, or to one that the scenario describes."""
+    if key not in REFERENCE_KEYS:
+        return []
+    kind = REFERENCE_KEYS[key]
+    if kind in state.uploads:
+        return _as_options({OWN: state.uploads[kind].name})
+    original = scenario
+    if _selected(state, scenario, key) != OWN:
+        try:
+            original = state.changed({}, without=[key]).read(offered)
+        except ScenarioError:
+            return []
+    if is_shipped(kind, _value(original, key)):
+        return []
+    label = original.model.name if key == "model" else "own profile"
+    return _as_options({OWN: label})
 
 
-def _options(scenario: Scenario, key: str, filled: Scenario) -> list[Option]:
-    now = _value(scenario, key)
-    offered = dict(choices(scenario, key)) | ({} if key in NAMING else {now: True})
-    values = sorted(offered, key=lambda value: value or 0) if isinstance(now, int) else list(offered)
-    labels = {
-        spelt(value): _label(key, value) + ("" if offered[value] or value == now else f" {CONFLICT}")
-        for value in values
-    }
-    if now is None and (default := _value(filled, key)):
-        labels["auto"] = f"auto: {_label(key, default)}"
-    return [{"value": value, "label": label} for value, label in labels.items()]
+def _value_options(scenario: Scenario, resolved: Scenario, key: str) -> list[Option]:
+    """The values that some layout allows, and the current one."""
+    current = _value(scenario, key)
+    is_legal = dict(choices(scenario, key))
+    if key not in REFERENCE_KEYS:
+        is_legal[current] = True
+    values = list(is_legal)
+    if isinstance(current, int):
+        values.sort(key=lambda value: value or 0)
+
+    labels = {}
+    for value in values:
+        label = _label(key, value)
+        if not is_legal[value] and value != current:
+            label += f" {CONFLICT}"
+        labels[setting_text(value)] = label
+    if current is None and _value(resolved, key):
+        labels["auto"] = f"auto: {_label(key, _value(resolved, key))}"
+    return _as_options(labels)
 
 
-def properties(state: State, offered: Offered) -> dict[str, dict[str, Any]]:
-    """For each control, its value and its options. Those of the keys are left out if the scenario cannot be read."""
-    upload = state.uploads.get("scenario")
-    names = {name: name for name in (*offered, *catalog.names("scenario"))} | ({OWN: upload.name} if upload else {})
-    chosen = state.scenario if state.scenario in offered else plain_name("scenario", state.scenario) or state.scenario
-    others = (f"{key}={text}" for key, text in state.changes.items() if key not in KEYS)
-    made: dict[str, dict[str, Any]] = {
-        SCENARIO: {
-            "value": OWN if upload else chosen,
-            "options": [{"value": value, "label": label} for value, label in names.items()],
-        },
-        OTHERS: {"value": shlex.join(others)},
-    }
-    with suppress(ScenarioError):
-        scenario = filled = state.read(offered)
-        with suppress(ScenarioError):
-            filled = legal_job(scenario).scenario
-        for key in KEYS:
-            own = _own(state, scenario, key, offered) if key in NAMING else []
-            made[key] = {"value": _text(state, scenario, key), "options": own + _options(scenario, key, filled)}
-    return made
-
-
-def moved(state: State, values: Mapping[str, str]) -> State:
-    """The state after controls were moved to these values."""
-    for control, text in values.items():
+def apply_edits(state: State, edits: Mapping[str, str]) -> State:
+    """The state after some controls were set to new values."""
+    for control, text in edits.items():
         if control == SCENARIO:
-            state = state if text == OWN else State(text, view=state.view, baseline=state.baseline)
+            if text != OWN:
+                state = State(text, view=state.view, baseline=state.baseline)
         elif control == OTHERS:
-            state = state.changed(parse_settings(_words(text)), [key for key in state.changes if key not in KEYS])
+            earlier_keys = [key for key in state.changes if key not in KEYS]
+            state = state.changed(parse_settings(_shell_words(text)), without=earlier_keys)
         else:
-            parts = [key for key in state.changes if key == control or key.startswith(f"{control}.")]
-            state = state.changed({}, parts)
-            state = state if text == OWN else replace(state, changes={**state.changes, control: text})
+            state = _with_menu_value(state, control, text)
     return state
 
 
-def _words(text: str) -> list[str]:
+def _with_menu_value(state: State, key: str, text: str) -> State:
+    """Choosing a value drops earlier changes inside it, such as `model.layers` when a model is chosen."""
+    superseded = [changed for changed in state.changes if changed == key or changed.startswith(f"{key}.")]
+    state = state.changed({}, without=superseded)
+    if text == OWN:
+        return state
+    return replace(state, changes={**state.changes, key: text})
+
+
+def _shell_words(text: str) -> list[str]:
     try:
         return shlex.split(text)
     except ValueError:

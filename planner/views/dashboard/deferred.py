@@ -1,8 +1,9 @@
-"""The parts that take too long for a redraw: advice, the slow tabs, and downloads."""
+"""What takes too long for a redraw, and so is asked for separately: advice, the slow tabs, and downloads."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import tomli_w
 
@@ -10,92 +11,128 @@ from planner.files.errors import ScenarioError
 from planner.files.tree import flattened
 from planner.sim.result import Result
 from planner.spec.scenario import Scenario
-from planner.studies.programme import plan as programme
+from planner.studies.programme.failures import goodput_by_size
+from planner.studies.programme.plan import plan
 from planner.studies.serving.inference import serve
 from planner.studies.step.advice import advice_on
+from planner.studies.step.details import step_details, step_timeline
 from planner.views.dashboard.pages import Pages
 from planner.views.dashboard.searches import Searches
 from planner.views.dashboard.state import State
 from planner.views.export import TARGETS, export
-from planner.views.figures import headline, search
-from planner.views.figures.style import Panel
-from planner.views.figures.tabs import along_time
-from planner.views.report import html, pages
+from planner.views.figures import headline, search, tabs
+from planner.views.figures.panel import Panel
+from planner.views.figures.plan import largest_phase
+from planner.views.report.html import Report, document, fragment
+from planner.views.report.pages import inference_report, plan_report, run_report
 
-INVITATION = "It chooses the mesh, the micro-batch and the recompute policy, and keeps everything else."
-
-
-def advice(site: Pages, state: State) -> str:
-    found = advice_on(site.result(state))
-    return html.part("panels", [headline.advice(found, [state.changed(one.changes).query for one in found])])
+SEARCH_DESCRIPTION = "It chooses the mesh, the micro-batch and the recompute policy, and keeps everything else."
 
 
-def timeline(site: Pages, state: State) -> str:
-    return html.part("panels", along_time(site.result(state)))
+class PartReply(NamedTuple):
+    """A deferred part's HTML. While `progress` is not empty, the browser keeps asking for the part."""
+
+    html: str
+    progress: str = ""
 
 
-def launch(site: Pages, state: State) -> str:
+def advice_part(pages: Pages, state: State) -> str:
+    suggestions = advice_on(pages.result(state))
+    links = [state.changed(advice.changes).query for advice in suggestions]
+    return fragment("panels", [headline.advice_panel(suggestions, links)])
+
+
+def timeline_part(pages: Pages, state: State) -> str:
+    result = pages.result(state)
+    return fragment("panels", tabs.timeline_tab(result, step_timeline(result.scenario)))
+
+
+def launch_part(pages: Pages, state: State) -> str:
+    scenario = pages.result(state).scenario
     panels = []
-    for to, target in TARGETS.items():
-        made, address = export(site.result(state).scenario, to), f"/download/{to}{state.job.query}"
-        panels.append(Panel(f"launch-{to}", target.title, made.filename, code=made.summary, download=address))
-    return html.part("panels", panels)
+    for name, target in TARGETS.items():
+        exported = export(scenario, name)
+        address = f"/download/{name}{state.job.query}"
+        panels.append(Panel(f"launch-{name}", target.title, exported.filename, code=exported.summary, download=address))
+    return fragment("panels", panels)
 
 
-def _plan_report(scenario: Scenario) -> html.Report:
+def _plan_report(scenario: Scenario) -> Report:
     if not (scenario.training.tokens or scenario.rl or "phase" in scenario.written):
         raise ScenarioError("A plan needs a length. Choose Tokens to train, or the scenario composer-2.5-programme.")
-    return pages.plan(programme.plan(scenario))
+    programme = plan(scenario)
+    goodput = goodput_by_size(largest_phase(programme).exposure)
+    return plan_report(programme, goodput)
 
 
-def _serving_report(scenario: Scenario) -> html.Report:
-    return pages.inference(serve(scenario))
+def _serving_report(scenario: Scenario) -> Report:
+    return inference_report(serve(scenario))
 
 
-OWN_REPORTS = {"plan": _plan_report, "serving": _serving_report}
+# The tabs that show another command's report, and not a view of the training step.
+REPORT_TABS = {"plan": _plan_report, "serving": _serving_report}
 
 
-def own_report(view: str, site: Pages, state: State) -> str:
-    """A tab that answers another question than the step does, and so has its own headline."""
-    report = OWN_REPORTS[view](site.result(state).scenario)
-    top = replace(report.headline, cards=[card._replace(id=f"{view}-{card.id}") for card in report.headline.cards])
-    shown = [panel for name, some in report.sections.items() if name != "Scenario" for panel in some]
-    return html.part("inset", top) + html.part("panels", shown)
+def report_part(view: str, pages: Pages, state: State) -> str:
+    """One of `REPORT_TABS`, with its own headline under the step's and without its scenario."""
+    report = REPORT_TABS[view](pages.result(state).scenario)
+    cards = [card._replace(id=f"{view}-{card.id}") for card in report.headline.cards]  # apart from the step's ids
+    panels: list[Panel] = []
+    for heading, section in report.sections.items():
+        if heading != "Scenario":
+            panels += section
+    return fragment("inset", replace(report.headline, cards=cards)) + fragment("panels", panels)
 
 
-PARTS: dict[str, Callable[[Pages, State], str]] = {"advice": advice, "timeline": timeline, "launch": launch}
-PARTS |= {view: partial(own_report, view) for view in OWN_REPORTS}
+PARTS: dict[str, Callable[[Pages, State], str]] = {
+    "advice": advice_part,
+    "timeline": timeline_part,
+    "launch": launch_part,
+    **{view: partial(report_part, view) for view in REPORT_TABS},
+}
 
 
-def searching(site: Pages, searches: Searches, state: State, command: str) -> tuple[str, str]:
-    """The search's part of the page, and its line of progress while it runs. The layout need not be legal."""
-    scenario = state.read(site.offered)
-    running = searches.of(scenario, command)
-    if running is None:
-        return html.part("searching", INVITATION, False), ""
-    if not running.done:
-        return html.part("searching", running.line, True), running.line or "searching"
-    if running.found is None:
-        return html.part("searching", running.line, False), ""
+def search_part(pages: Pages, searches: Searches, state: State, command: str) -> PartReply:
+    """The Search tab, after "start", "stop" or no command. The scenario's own layout need not be legal."""
+    scenario = state.read(pages.offered)
+    task = searches.task_for(scenario, command)
+    if task is None:
+        return PartReply(_search_box(SEARCH_DESCRIPTION, running=False))
+    if not task.done:
+        return PartReply(_search_box(task.status, running=True), progress=task.status or "searching")
+    if task.found is None:
+        return PartReply(_search_box(task.status, running=False))
+    address_of = partial(_address_of_layout, state, scenario)
+    panels = search.panels(task.found, address_of, current=pages.legal_result(state))
+    return PartReply(fragment("panels", panels))
+
+
+def _search_box(status: str, running: bool) -> str:
+    return fragment("searching", status, running)
+
+
+def _address_of_layout(state: State, scenario: Scenario, result: Result) -> str:
+    """The address that changes the state's scenario into that of one of a search's results."""
     before = flattened(scenario.written)
+    after = flattened(result.scenario.written)
+    changes = {}
+    for key in before | after:
+        if before.get(key) != after.get(key) and not key.startswith("about."):
+            changes[key] = after.get(key)
+    return state.changed(changes).query
 
-    def link(result: Result) -> str:
-        after = flattened(result.scenario.written)
-        keys = [key for key in before | after if before.get(key) != after.get(key) and not key.startswith("about.")]
-        return state.changed({key: after.get(key) for key in keys}).query
 
-    return html.part("panels", search.panels(running.found, link, site.legal_result(state))), ""
-
-
-def download(site: Pages, state: State, what: str, version: str) -> tuple[str, str]:
-    """A file's name and text. `what` is "scenario", "report" or a launch target."""
-    result = site.result(state)
+def download(pages: Pages, state: State, what: str, version: str) -> tuple[str, str]:
+    """A file's name and its text. `what` is "scenario", "report" or a launch target."""
+    result = pages.result(state)
     if what == "scenario":
         return "scenario.toml", tomli_w.dumps(result.scenario.to_file())
-    if what == "report" and state.view in OWN_REPORTS:
-        return f"{state.view}.html", html.document(OWN_REPORTS[state.view](result.scenario), version)
+    if what == "report" and state.view in REPORT_TABS:
+        report = REPORT_TABS[state.view](result.scenario)
+        return f"{state.view}.html", document(report, version)
     if what == "report":
-        report = pages.run(result, advice_on(result), site.baseline(state))
-        return "report.html", html.document(replace(report, command="dashboard"), version)
-    made = export(result.scenario, what)
-    return made.filename, made.text
+        baseline = pages.baseline(state)
+        report = run_report(result, advice_on(result), step_details(result.scenario), baseline)
+        return "report.html", document(replace(report, command="dashboard"), version)
+    exported = export(result.scenario, what)
+    return exported.filename, exported.text

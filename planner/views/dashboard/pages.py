@@ -1,7 +1,6 @@
-"""The main area for a state: the answer, and the panels of one tab."""
+"""The dashboard's main area for a state: the headline, and the panels of the open tab."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -11,114 +10,163 @@ from planner.mesh.job import legal_job
 from planner.sim.result import Result
 from planner.sim.simulate import simulate
 from planner.studies.common.repair import repair
-from planner.views.dashboard.state import Offered, State, spelt
-from planner.views.figures.style import Panel
-from planner.views.figures.tabs import VIEWS, overview
-from planner.views.report.html import Headline, part
-from planner.views.report.pages import headline
+from planner.studies.step.optimizer_study import study_optimizer
+from planner.views.dashboard.state import Offered, State, setting_text
+from planner.views.figures import tabs
+from planner.views.figures.panel import Panel
+from planner.views.report.html import Headline, fragment
+from planner.views.report.pages import step_headline
 
-TABS = (*VIEWS, "Plan", "Serving", "Search", "Launch")
-WAITING = {  # the tabs that are slow as a whole
-    "timeline": ("Streams and stages", "Tracing the step…"),
-    "plan": ("The programme", "Simulating the calendar…"),
-    "serving": ("Serving", "Simulating prefill and decode…"),
-    "launch": ("Launch settings", "Writing them…"),
+TABS = ("Overview", "Timeline", "Optimizer", "Mesh", "Network", "Plan", "Serving", "Search", "Launch")
+VIEWS = [tab.lower() for tab in TABS]  # as an address names them
+# What is shown while a deferred part is being computed.
+PLACEHOLDERS = {
+    "advice": Panel("waiting", "Advice", "Simulating changes…"),
+    "timeline": Panel("waiting", "Streams and stages", "Tracing the step…"),
+    "plan": Panel("waiting", "The programme", "Simulating the calendar…"),
+    "serving": Panel("waiting", "Serving", "Simulating prefill and decode…"),
+    "launch": Panel("waiting", "Launch settings", "Writing them…"),
 }
 
 
-class Later(NamedTuple):
+class DeferredPart(NamedTuple):
     """A slow part of a page, which the browser asks for once the rest is drawn."""
 
     part: str
     query: str
-    meanwhile: Sequence[Panel] = ()
+    placeholder: Sequence[Panel] = ()
 
 
 @dataclass(frozen=True)
 class Page:
+    """What the `live` macro of parts.html draws. Each dictionary has an address for each label."""
+
     problem: str
-    remedy: dict[str, str]  # words, and the address that applies them
+    remedy: dict[str, str]
     headline: Headline
     actions: dict[str, str]
     downloads: dict[str, str]
     view: str
     tabs: dict[str, str]
     panels: Sequence[Panel]
-    later: Later | None
+    deferred: DeferredPart | None
 
 
 class Pages:
-    """Results are kept for the latest addresses, so a tab or a baseline costs no second simulation."""
+    """Renders states. It caches the latest results, so that another tab or a baseline needs no second simulation."""
 
     def __init__(self, offered: Offered) -> None:
         self.offered = offered
-        self._simulated = lru_cache(maxsize=64)(self._simulate)
+        self._cached_result = lru_cache(maxsize=64)(self._simulate)
 
     def _simulate(self, query: str) -> Result:
-        return simulate(legal_job(State.parse(query).read(self.offered)).scenario)
+        scenario = State.parse(query).read(self.offered)
+        return simulate(legal_job(scenario).scenario)
 
     def result(self, state: State) -> Result:
-        return self._simulated(state.job.query)
+        return self._cached_result(state.job.query)
 
     def legal_result(self, state: State) -> Result | None:
+        """The result, or None if the state's scenario is illegal."""
         try:
             return self.result(state)
         except ScenarioError:
             return None
 
     def baseline(self, state: State) -> Result | None:
+        if not state.baseline:
+            return None
         try:
-            return self.result(State.parse(state.baseline)) if state.baseline else None
+            return self.result(State.parse(state.baseline))
         except ScenarioError as error:
             raise ScenarioError(f"The baseline: {error}") from None
 
-    def html(self, state: State, earlier: Sequence[State], problem: str) -> tuple[str, State]:
-        """The page, and the state whose answer it shows: this one, or else the first good one of those `earlier`."""
-        result = baseline = None
-        for good in (state, *earlier, State()):
-            try:
-                result = self.result(good)
-                break
-            except ScenarioError as error:
-                problem = problem or str(error)
+    def html(self, state: State, fallbacks: Sequence[State], problem: str) -> tuple[str, State]:
+        """The main area, and the state whose result it shows: this one, or else the first legal one of `fallbacks`.
+
+        The page gives one message: `problem` if there is one, or else the first error that is met here.
+        """
+        good, result, error_text = self._first_legal([state, *fallbacks, State()])
+        problem = problem or error_text
+        baseline = None
         try:
             baseline = self.baseline(state)
         except ScenarioError as error:
             problem = problem or str(error)
-        if state.view not in (views := [tab.lower() for tab in TABS]):
-            problem = problem or str(refuse("view", state.view, "no such tab", views))
+        if state.view not in VIEWS:
+            problem = problem or str(refuse("view", state.view, "no such tab", VIEWS))
             state = replace(state, view=State.view)
-        assert result
-        return part("live", self._page(state, good.job, result, baseline, problem)), good.job
+        page = self._page(state, good, result, baseline, problem)
+        return fragment("live", page), good
+
+    def _first_legal(self, states: Sequence[State]) -> tuple[State, Result, str]:
+        """The job of the first state that is legal, its result, and the error of the first that is not."""
+        first_error = ""
+        for state in states:
+            try:
+                return state.job, self.result(state), first_error
+            except ScenarioError as error:
+                first_error = first_error or str(error)
+        raise AssertionError(f"not even the default scenario is legal: {first_error}")
 
     def _page(self, state: State, good: State, result: Result, baseline: Result | None, problem: str) -> Page:
-        shown = replace(good, view=state.view, baseline=state.baseline if baseline else "")
-        actions = {"Back to it": shown.query} if good != state.job else {}
-        actions |= {"Reset": replace(state, changes={}).query} if state.changes else {}
-        actions |= {"Pin as baseline": replace(state, baseline=good.query).query}
-        actions |= {"Unpin": replace(state, baseline="").query} if state.baseline else {}
-        downloads = {name: f"/download/{name.lower()}{shown.query}" for name in ("Scenario", "Report")}
-        tabs = {tab: replace(state, view=tab.lower()).query for tab in TABS}
-        remedy = self._remedy(state) if good != state.job else {}
-        panels, later = self._tab(state, shown, result, baseline)
-        return Page(problem, remedy, headline(result, baseline), actions, downloads, state.view, tabs, panels, later)
+        """`state` is what was asked for, and `good` is the job whose `result` is drawn."""
+        drawn = replace(good, view=state.view, baseline=state.baseline if baseline else "")
+        remedy = {}
+        actions = {}
+        if good != state.job:
+            remedy = self._remedy(state)
+            actions["Back to it"] = drawn.query
+        if state.changes:
+            actions["Reset"] = replace(state, changes={}).query
+        actions["Pin as baseline"] = replace(state, baseline=good.query).query
+        if state.baseline:
+            actions["Unpin"] = replace(state, baseline="").query
+        return Page(
+            problem=problem,
+            remedy=remedy,
+            headline=step_headline(result, baseline),
+            actions=actions,
+            downloads={"Scenario": f"/download/scenario{drawn.query}", "Report": f"/download/report{drawn.query}"},
+            view=state.view,
+            tabs={tab: replace(state, view=tab.lower()).query for tab in TABS},
+            panels=_immediate_panels(state.view, result, baseline),
+            deferred=_deferred_part(state, drawn),
+        )
 
     def _remedy(self, state: State) -> dict[str, str]:
-        """What else would make the latest change legal."""
-        with suppress(ScenarioError):
-            if changes := repair(state.read(self.offered), next(reversed(list(state.changes)), "")):
-                words = ", ".join(f"{key.partition('.')[2]} = {spelt(value)}" for key, value in changes.items())
-                return {f"Set {words}": state.changed(changes).query}
-        return {}
+        """A link to the further changes that would make the latest change legal, if there are any."""
+        latest_key = next(reversed(list(state.changes)), "")
+        try:
+            changes = repair(state.read(self.offered), latest_key)
+        except ScenarioError:
+            return {}
+        if not changes:
+            return {}
+        settings = ", ".join(f"{key.partition('.')[2]} = {setting_text(value)}" for key, value in changes.items())
+        return {f"Set {settings}": state.changed(changes).query}
 
-    def _tab(
-        self, state: State, shown: State, result: Result, baseline: Result | None
-    ) -> tuple[Sequence[Panel], Later | None]:
-        if state.view == "overview":
-            meanwhile = Panel("waiting", "Advice", "Simulating changes…")
-            return overview(result, baseline), Later("advice", shown.query, [meanwhile])
-        if state.view in WAITING:
-            return (), Later(state.view, shown.query, [Panel("waiting", *WAITING[state.view])])
-        if state.view == "search":
-            return (), Later("search", state.query)
-        return VIEWS[state.view.title()](result), None
+
+def _immediate_panels(view: str, result: Result, baseline: Result | None) -> list[Panel]:
+    """The panels that are quick enough to come with the page. Only what the open tab needs is simulated."""
+    match view:
+        case "overview":
+            return tabs.overview_tab(result, baseline)
+        case "optimizer":
+            return tabs.optimizer_tab(result, study_optimizer(result.scenario))
+        case "mesh":
+            return tabs.mesh_tab(result)
+        case "network":
+            return tabs.network_tab(result)
+        case "timeline" | "plan" | "serving" | "search" | "launch":
+            return []
+    raise ValueError(f"unknown view {view!r}")
+
+
+def _deferred_part(state: State, drawn: State) -> DeferredPart | None:
+    if state.view == "search":  # a search replaces the layout, so it can start from a state that is illegal
+        return DeferredPart("search", state.query)
+    part = "advice" if state.view == "overview" else state.view
+    if part not in PLACEHOLDERS:
+        return None
+    return DeferredPart(part, drawn.query, [PLACEHOLDERS[part]])

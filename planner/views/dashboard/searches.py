@@ -11,57 +11,69 @@ from planner.studies.common.metrics import is_searched
 from planner.studies.search.result import SearchResult
 from planner.studies.search.search import search
 
-KEPT = 8
+EARLIER_SEARCHES_KEPT = 8
 
 
-class Stopped(Exception):
-    """Raised inside a search, from its report of progress."""
+class SearchStopped(Exception):
+    """Raised from a search's progress callback, to end the search."""
 
 
 @dataclass
-class Running:
-    """`line` says how far it is, or why it ended with nothing `found`."""
+class SearchTask:
+    """One search, which may still be running."""
 
-    line: str = "starting"
+    status: str = "starting"  # how far it is, or why it ended with nothing found
     found: SearchResult | None = None
     done: bool = False
-    stop: bool = False
+    stop_requested: bool = False
 
     def run(self, scenario: Scenario) -> None:
         try:
-            self.found = search(scenario.written, progress=self._report)
-        except (ScenarioError, Stopped) as error:
-            self.line = str(error)
+            self.found = search(scenario.written, progress=self._on_progress)
+        except (ScenarioError, SearchStopped) as error:
+            self.status = str(error)
         except BaseException:
-            self.line = "The search failed; the terminal says why."
+            self.status = "The search failed; the terminal says why."
             raise
         finally:
             self.done = True
 
-    def _report(self, line: str) -> None:
-        if self.stop:
-            raise Stopped("The search was stopped.")
-        self.line = line
-
-
-def _question(scenario: Scenario) -> str:
-    """What a search depends on, so that its results stay while one of its layouts is loaded."""
-    keys = flattened(scenario.written | {"about": {}})
-    return json.dumps({key: value for key, value in keys.items() if not is_searched(key)}, sort_keys=True, default=str)
+    def _on_progress(self, status: str) -> None:
+        if self.stop_requested:
+            raise SearchStopped("The search was stopped.")
+        self.status = status
 
 
 class Searches:
+    """The server's latest searches, by the scenario that each was for."""
+
     def __init__(self) -> None:
-        self._all: dict[str, Running] = {}
+        self._tasks: dict[str, SearchTask] = {}
         self._lock = threading.Lock()
 
-    def of(self, scenario: Scenario, command: str) -> Running | None:
-        """The scenario's search, if it has had one, after "start", "stop" or no command."""
-        question = _question(scenario)
+    def task_for(self, scenario: Scenario, command: str) -> SearchTask | None:
+        """The scenario's search, if it has had one, after "start", "stop" or no command.
+
+        Either command stops any search that is running.
+        """
+        key = _cache_key(scenario)
         with self._lock:
-            for running in self._all.values() if command else ():
-                running.stop = True
+            if command:
+                for task in self._tasks.values():
+                    task.stop_requested = True
             if command == "start":
-                self._all = dict(list(self._all.items())[-KEPT:]) | {question: Running()}
-                threading.Thread(target=self._all[question].run, args=(scenario,), daemon=True).start()
-            return self._all.get(question)
+                self._start(key, scenario)
+            return self._tasks.get(key)
+
+    def _start(self, key: str, scenario: Scenario) -> None:
+        latest = list(self._tasks.items())[-EARLIER_SEARCHES_KEPT:]
+        task = SearchTask()
+        self._tasks = dict(latest) | {key: task}
+        threading.Thread(target=task.run, args=(scenario,), daemon=True).start()
+
+
+def _cache_key(scenario: Scenario) -> str:
+    """The keys that a search does not choose, so that its results stay when one of its layouts is loaded."""
+    settings = flattened(scenario.written | {"about": {}})
+    fixed = {key: value for key, value in settings.items() if not is_searched(key)}
+    return json.dumps(fixed, sort_keys=True, default=str)

@@ -1,10 +1,8 @@
-"""What an address says: a scenario, uploads, changes to its keys, a tab and a baseline."""
+"""The state that an address holds: a scenario, uploads, changes to its keys, a tab and a baseline."""
 
 import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import reduce
-from operator import getitem
 from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl, quote, urlencode
 
@@ -18,19 +16,23 @@ from planner.spec.loading.scenario import parse_settings, read_scenario
 from planner.spec.scenario import FORMAT, Scenario
 from planner.spec.values import canonical
 
-DEFAULT = "composer-2.5"
-NAMING: dict[str, CatalogKind] = {
+DEFAULT_SCENARIO = "composer-2.5"
+# Every key whose value the loader may take for a path, and the kind of file that it names.
+REFERENCE_KEYS: dict[str, CatalogKind] = {
     "extends": "scenario",
     "model": "model",
-    **{".".join(k): v for k, v in REFERENCES.items()},
+    **{".".join(path): kind for path, kind in REFERENCES.items()},
 }
-PROFILES: dict[CatalogKind, tuple[str, str]] = {"system": ("cluster", "system"), "stack": ("stack", "name")}
+# The section and the key at which a scenario names each kind of profile.
+PROFILE_KEYS: dict[CatalogKind, tuple[str, str]] = {"system": ("cluster", "system"), "stack": ("stack", "name")}
 
 Offered = Mapping[str, Tree]
-"""Scenarios from the command line, by name. They alone may hold paths."""
+"""The scenarios that the command line offers to the page, by name. They alone may hold paths."""
 
 
 class Upload(NamedTuple):
+    """A file from the browser: its name there, and its parsed contents."""
+
     name: str
     table: Tree
 
@@ -39,8 +41,10 @@ def plain_name(kind: CatalogKind, value: object) -> str | None:
     """The shipped name that a value means, if any. No file of the user's is looked at, whatever its name."""
     if not isinstance(value, str):
         return None
-    exact = (name for name in (value, str(canonical(value))) if name in catalog.shipped(kind))
-    return next(exact, None) or catalog.shipped_name(kind, value)
+    for name in (value, str(canonical(value))):
+        if name in catalog.shipped(kind):
+            return name
+    return catalog.shipped_name(kind, value)
 
 
 def is_shipped(kind: CatalogKind, value: object) -> bool:
@@ -52,105 +56,154 @@ def shipped_only(tree: Tree) -> Tree:
 
     Any other reference is refused, in the same words whether or not such a file exists.
     """
-    for key, kind in NAMING.items():
-        section, _, name = key.rpartition(".")
-        table = tree.get(section) if section else tree
-        value = table.get(name, "auto") if isinstance(table, dict) else "auto"
-        if found := plain_name(kind, value):
-            tree = merged(tree, nested(key, found))
-        elif not (value == "auto" or (key == "model" and isinstance(value, dict))):
+    for key, kind in REFERENCE_KEYS.items():
+        value = _reference_at(tree, key)
+        name = plain_name(kind, value)
+        is_inline_model = key == "model" and isinstance(value, dict)
+        if name:
+            tree = merged(tree, nested(key, name))
+        elif value != "auto" and not is_inline_model:
             hint = did_you_mean(str(value)[:80], catalog.names(kind))
             rule = f"not a shipped {kind}, and this page reads no paths. Use a shipped name, or upload the file"
             raise ScenarioError(f"{key} = {shown(value)}: {rule}.{hint}")
-    return tree | {"phase": phases.each(tree["phase"], shipped_only)} if "phase" in tree else tree
+    if "phase" in tree:
+        return tree | {"phase": phases.each(tree["phase"], shipped_only)}
+    return tree
+
+
+def _reference_at(tree: Tree, key: str) -> object:
+    """The value of one of `REFERENCE_KEYS`, or "auto" if the tree does not set it."""
+    section, _, name = key.rpartition(".")
+    table = tree.get(section) if section else tree
+    if not isinstance(table, dict):
+        return "auto"
+    return table.get(name, "auto")
 
 
 def _shipped_only_at(key: str, value: object) -> Any:
-    """The same, for the value of one dotted key."""
-    return reduce(getitem, key.split("."), shipped_only(plain(nested(key, value))))
+    """`shipped_only`, for the value of one dotted key."""
+    node: Any = shipped_only(plain(nested(key, value)))
+    for name in key.split("."):
+        node = node[name]
+    return node
 
 
-def spelt(value: object) -> str:
-    """A value as `--set` takes it."""
-    if isinstance(value, str) and parse_settings([f"key={value or 0}"])["key"] == value:
+def setting_text(value: object) -> str:
+    """A value as `--set` takes it. A string is quoted only if it would otherwise be read as something else."""
+    if value is None:
+        return "auto"
+    if isinstance(value, str) and value and parse_settings([f"key={value}"])["key"] == value:
         return value
-    return "auto" if value is None else json.dumps(value, separators=(", ", " = "), default=str)  # a table as TOML
+    return json.dumps(value, separators=(", ", " = "), default=str)  # with these separators, a table is TOML
 
 
 @dataclass(frozen=True)
 class State:
-    """An uploaded scenario takes the place of `scenario`. `baseline` is the query of another state."""
+    """Everything that decides what the page shows. `parse` reads it from an address's query, and `query` writes it."""
 
-    scenario: str = DEFAULT
+    scenario: str = DEFAULT_SCENARIO  # an uploaded scenario takes its place
     uploads: Mapping[CatalogKind, Upload] = field(default_factory=dict)
-    changes: Mapping[str, str] = field(default_factory=dict)
+    changes: Mapping[str, str] = field(default_factory=dict)  # as `--set` takes them, with the latest last
     view: str = "overview"
-    baseline: str = ""
+    baseline: str = ""  # the query of another state
 
     @classmethod
     def parse(cls, query: str) -> Self:
-        keys = dict(parse_qsl(query.removeprefix("?"), keep_blank_values=True))
-        if (version := keys.pop("format", str(FORMAT))) != str(FORMAT):
+        """Any parameter that is not one of the page's own is a change to the scenario."""
+        parameters = dict(parse_qsl(query.removeprefix("?"), keep_blank_values=True))
+        version = parameters.pop("format", str(FORMAT))
+        if version != str(FORMAT):
             raise refuse("format", version, f"this release reads addresses of format {FORMAT}")
-        uploads = {kind: _upload(keys.pop(f"upload.{kind}")) for kind in catalog.FOLDERS if f"upload.{kind}" in keys}
-        own = {name: keys.pop(name) for name in ("scenario", "view", "baseline") if name in keys}
-        return cls(uploads=uploads, changes=keys, **own)
+        uploads = {}
+        for kind in catalog.FOLDERS:
+            if f"upload.{kind}" in parameters:
+                uploads[kind] = _parse_upload(parameters.pop(f"upload.{kind}"))
+        scenario = parameters.pop("scenario", cls.scenario)
+        view = parameters.pop("view", cls.view)
+        baseline = parameters.pop("baseline", cls.baseline)
+        return cls(scenario=scenario, uploads=uploads, changes=parameters, view=view, baseline=baseline)
 
     @property
     def query(self) -> str:
-        keys = {"format": str(FORMAT), **({} if "scenario" in self.uploads else {"scenario": self.scenario})}
-        keys |= self.changes
-        keys |= {"view": self.view} if self.view != State.view else {}
+        parameters = {"format": str(FORMAT)}
+        if "scenario" not in self.uploads:
+            parameters["scenario"] = self.scenario
+        parameters |= self.changes
+        if self.view != State.view:
+            parameters["view"] = self.view
         for kind, upload in self.uploads.items():
-            keys[f"upload.{kind}"] = json.dumps(upload, separators=(",", ":"), default=str)
-        keys |= {"baseline": self.baseline} if self.baseline else {}
-        return "?" + urlencode(keys, quote_via=quote, errors="replace")
+            parameters[f"upload.{kind}"] = json.dumps(upload, separators=(",", ":"), default=str)
+        if self.baseline:
+            parameters["baseline"] = self.baseline
+        return "?" + urlencode(parameters, quote_via=quote, errors="replace")
 
     @property
     def job(self) -> Self:
-        """Without what does not change the answer."""
+        """The state without its tab and its baseline, which do not change the result."""
         return replace(self, view=State.view, baseline="")
 
     def changed(self, changes: Mapping[str, Any], without: Iterable[str] = ()) -> Self:
-        """A later change comes last, so that it wins."""
+        """The state with new changes, and without its changes to some keys. The new ones come last, so they win."""
         dropped = {*changes, *without}
         kept = {key: text for key, text in self.changes.items() if key not in dropped}
-        return replace(self, changes=kept | {key: spelt(value) for key, value in changes.items()})
+        added = {key: setting_text(value) for key, value in changes.items()}
+        return replace(self, changes=kept | added)
 
     def read(self, offered: Offered) -> Scenario:
-        """The scenario, with each value valid alone. This is the only way from the browser to the loader."""
-        asked = parse_settings(f"{key}={text}" for key, text in self.changes.items())
-        overrides = {key: _shipped_only_at(key, value) for key, value in asked.items()}
+        """The scenario, whose values are each valid but whose layout may be illegal.
+
+        This is the only way from the browser to the loader.
+        """
+        settings = parse_settings(f"{key}={text}" for key, text in self.changes.items())
+        overrides = {key: _shipped_only_at(key, value) for key, value in settings.items()}
         scenario = read_scenario(self._source(offered), overrides)
+
+        # An uploaded profile's figures go under the scenario's own, unless a change names another profile.
         tree = scenario.written
-        for kind, (section, key) in PROFILES.items():
+        for kind, (section, key) in PROFILE_KEYS.items():
             if kind in self.uploads and f"{section}.{key}" not in overrides:
                 figures = {name: value for name, value in self.uploads[kind].table.items() if name != "base"}
                 tree = merged({section: figures}, tree)
-        return scenario if tree is scenario.written else read_scenario(tree)
+        if tree is scenario.written:
+            return scenario
+        return read_scenario(tree)
 
     def _source(self, offered: Offered) -> Tree:
-        """An uploaded model or profile takes the place of the one that the scenario names."""
-        named: Tree = {"model": self.uploads["model"].table} if "model" in self.uploads else {}
-        for kind, (section, key) in PROFILES.items():
-            named |= {section: {key: self.uploads[kind].table.get("base")}} if kind in self.uploads else {}
-        named = shipped_only(named)
-        trusted = "scenario" not in self.uploads and self.scenario in offered
+        """The scenario before the changes. An uploaded model or profile takes the place of the one that it names."""
+        references = shipped_only(self._uploaded_references())
+        is_offered = "scenario" not in self.uploads and self.scenario in offered
         if "scenario" in self.uploads:
             tree = self.uploads["scenario"].table
-        elif trusted or is_shipped("scenario", self.scenario):
-            tree = offered.get(self.scenario, {"extends": self.scenario})
+        elif is_offered:
+            tree = offered[self.scenario]
+        elif is_shipped("scenario", self.scenario):
+            tree = {"extends": self.scenario}
         else:
             raise refuse("scenario", self.scenario, "no such scenario", [*offered, *catalog.names("scenario")])
-        tree = merged(tree | {"model": {}} if "model" in named else tree, named)
-        return tree if trusted else shipped_only(tree)
+        if "model" in references:
+            tree = tree | {"model": {}}  # so that no key of the scenario's own model is merged into the upload
+        tree = merged(tree, references)
+        if is_offered:
+            return tree
+        return shipped_only(tree)
+
+    def _uploaded_references(self) -> Tree:
+        """The uploaded model, and the shipped base of each uploaded profile, at their keys in a scenario."""
+        references: Tree = {}
+        if "model" in self.uploads:
+            references["model"] = self.uploads["model"].table
+        for kind, (section, key) in PROFILE_KEYS.items():
+            if kind in self.uploads:
+                references[section] = {key: self.uploads[kind].table.get("base")}
+        return references
 
 
-def _upload(text: str) -> Upload:
+def _parse_upload(text: str) -> Upload:
+    damaged = ScenarioError("The upload in this address is damaged; it may have been cut short. Upload the file again.")
     try:
         name, table = plain(json.loads(text))
     except (ValueError, TypeError, RecursionError):
-        name = table = None
+        raise damaged from None
     if not (isinstance(name, str) and isinstance(table, dict)):
-        raise ScenarioError("The upload in this address is damaged; it may have been cut short. Upload the file again.")
+        raise damaged
     return Upload(name, table)

@@ -11,66 +11,97 @@ from planner.files.read import read_table
 from planner.files.tree import Tree, flattened
 from planner.spec.loading import huggingface, profiles
 from planner.spec.loading.catalog import CatalogKind
-from planner.views.dashboard.state import NAMING, PROFILES, Offered, State, Upload, is_shipped, shipped_only
+from planner.views.dashboard.state import (
+    PROFILE_KEYS,
+    REFERENCE_KEYS,
+    Offered,
+    State,
+    Upload,
+    is_shipped,
+    shipped_only,
+)
 
-MOST_CHARACTERS = 20_000  # of an address, which may then hold a baseline too
+MAX_QUERY_CHARACTERS = 20_000  # low enough that an address can hold a baseline of the same length too
 
 
 def with_uploads(state: State, files: Iterable[tuple[str, str]], offered: Offered) -> State:
-    """`files` are names and data URLs. A new scenario keeps only those earlier uploads that it names by path."""
+    """The state after an upload of `files`, each a name and a data URL. An error names the file that caused it."""
     new: dict[CatalogKind, Upload] = {}
-    for name, contents in files:
+    for name, data_url in files:
         with profiles.inside(Path(name)):
-            new |= {kind: Upload(name, table) for kind, table in _parts(name, _table(name, contents)).items()}
-    kept = dict(state.uploads)
-    changes = {key: text for key, text in state.changes.items() if not _replaced(key, new)}
-    if "scenario" in new:
-        named = flattened(new["scenario"].table)
-        paths = {kind for key, kind in NAMING.items() if key in named and not is_shipped(kind, named[key])}
-        kept, changes = {kind: upload for kind, upload in kept.items() if kind in paths}, {}
-    state, names = replace(state, uploads=kept | new, changes=changes), ", ".join({u.name: 0 for u in new.values()})
-    with profiles.inside(Path(names)):
-        if len(state.job.query) > MOST_CHARACTERS:
-            raise ScenarioError(f"too large for the page's address, which holds {MOST_CHARACTERS:,} characters.")
+            for kind, table in _tables_by_kind(name, _read_upload(name, data_url)).items():
+                new[kind] = Upload(name, table)
+    state = _merge_uploads(state, new)
+
+    names = dict.fromkeys(upload.name for upload in new.values())
+    with profiles.inside(Path(", ".join(names))):
+        if len(state.job.query) > MAX_QUERY_CHARACTERS:
+            raise ScenarioError(f"too large for the page's address, which holds {MAX_QUERY_CHARACTERS:,} characters.")
         state.read(offered)
     return state
 
 
-def _replaced(key: str, new: dict[CatalogKind, Upload]) -> bool:
-    return NAMING.get(key) in new or ("model" in new and key.startswith("model."))
+def _merge_uploads(state: State, new: dict[CatalogKind, Upload]) -> State:
+    """A new scenario drops all changes, and keeps only those earlier uploads that it names by a path."""
+    if "scenario" in new:
+        needed = _kinds_named_by_path(new["scenario"].table)
+        kept = {kind: upload for kind, upload in state.uploads.items() if kind in needed}
+        return replace(state, uploads=kept | new, changes={})
+    changes = {key: text for key, text in state.changes.items() if not _is_superseded(key, new)}
+    return replace(state, uploads={**state.uploads, **new}, changes=changes)
 
 
-def _table(name: str, contents: str) -> Tree:
-    """Read as a file of the command line would be. Of the browser's name, only a known ending is used."""
-    ending = PurePosixPath(name).suffix.lower()
-    if ending not in (".toml", ".json", ".yaml", ".yml"):
+def _kinds_named_by_path(scenario: Tree) -> set[CatalogKind]:
+    settings = flattened(scenario)
+    return {kind for key, kind in REFERENCE_KEYS.items() if key in settings and not is_shipped(kind, settings[key])}
+
+
+def _is_superseded(key: str, new: dict[CatalogKind, Upload]) -> bool:
+    """Whether a change to this key was about something that an upload replaces."""
+    if "model" in new and key.startswith("model."):
+        return True
+    return REFERENCE_KEYS.get(key) in new
+
+
+def _read_upload(name: str, data_url: str) -> Tree:
+    """Parse an upload as a file on the command line would be. Of the browser's name, only a known suffix is used."""
+    suffix = PurePosixPath(name).suffix.lower()
+    if suffix not in (".toml", ".json", ".yaml", ".yml"):
         raise ScenarioError("the name must end in .toml, .json or .yaml.")
+    _, _, encoded = data_url.partition(",")
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / f"upload{ending}"
+        path = Path(folder) / f"upload{suffix}"
         try:
-            path.write_bytes(base64.b64decode(contents.partition(",")[2]))
+            path.write_bytes(base64.b64decode(encoded))
             return read_table(path)
         except ValueError as error:
             raise ScenarioError(str(error).removeprefix(f"{path}: ")) from None
 
 
-def _parts(name: str, table: Tree) -> dict[CatalogKind, Tree]:
+def _tables_by_kind(name: str, table: Tree) -> dict[CatalogKind, Tree]:
+    """Tell from its contents what a file is. A calibrated profile may hold both a system and a stack."""
     if huggingface.is_config(table):
-        return {"model": _model(name, huggingface.from_config(table))}
+        return {"model": _model_table(name, huggingface.from_config(table))}
     table = profiles.check_format(table)
-    parts = {kind: table[kind] for kind in PROFILES if isinstance(table.get(kind), dict)}
-    if len(parts) == len(table) and parts:
-        for kind, part in parts.items():
-            if not is_shipped(kind, part.get("base")):
+
+    sections = {kind: table[kind] for kind in PROFILE_KEYS if isinstance(table.get(kind), dict)}
+    if sections and len(sections) == len(table):
+        for kind, section in sections.items():
+            if not is_shipped(kind, section.get("base")):
                 raise ScenarioError(f"{kind}.base must name a shipped {kind}, since this page reads no paths.")
-        return parts
-    for kind in PROFILES:
+        return sections
+    for kind in PROFILE_KEYS:
         if is_shipped(kind, table.get("base")):
             return {kind: table}
-    return {"model": _model(name, table)} if table.keys() & {"layers", "base"} else {"scenario": table}
+    if "layers" in table or "base" in table:
+        return {"model": _model_table(name, table)}
+    return {"scenario": table}
 
 
-def _model(name: str, table: Tree) -> Tree:
-    stem = PurePosixPath(name).stem
-    named = table | {"name": "uploaded model" if stem == "config" else stem}
-    return profiles.load_model(shipped_only({"model": named})["model"]).model_dump(exclude_defaults=True)
+def _model_table(file_name: str, table: Tree) -> Tree:
+    """A model named after its file. It is checked, and its defaults are left out to keep the address short."""
+    name = PurePosixPath(file_name).stem
+    if name == "config":
+        name = "uploaded model"
+    checked = shipped_only({"model": table | {"name": name}})
+    return profiles.load_model(checked["model"]).model_dump(exclude_defaults=True)

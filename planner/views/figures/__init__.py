@@ -1,4 +1,4 @@
-"""Results as panels, which the report and the dashboard both show.
+"""Results as panels, which the report and the dashboard both show. Nothing here runs a simulation.
 
-A figure is Plotly's plain dictionary: building `graph_objects` would take longer than the simulation does.
+A figure is Plotly's plain dictionary, because building `graph_objects` would take longer than the simulation does.
 """

@@ -1,25 +1,36 @@
-"""The answer first: the job in a line, the headline figures, and how they differ from a baseline's."""
+"""The top of a step's page: the job in one line, the headline numbers, the advice, and the changes from a baseline."""
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-from planner.files.tree import flattened
+from planner.files.tree import Tree, flattened
 from planner.sim.result import Result
 from planner.studies.step.advice_result import Advice
-from planner.views.figures.style import Card, DataTable, Panel
+from planner.views.figures.panel import MISSING, Card, DataTable, Panel
 from planner.views.format.phrases import gpus_and_system, interval, model_size, price
 from planner.views.format.settings import layout_words, value_text
 from planner.views.format.text import count, figure, plural, seconds
 from planner.views.terminal.run import OPTIMIZERS
 
-# Each card's quantity, and whether more of it is better.
-MEASURES: dict[str, tuple[Callable[[Result], float | None], bool]] = {
-    "memory": (lambda r: r.memory.needed_gib, False),
-    "step": (lambda r: r.step.time_s, False),
-    "speed": (lambda r: r.step.tokens_per_s_per_gpu, True),
-    "mfu": (lambda r: r.step.mfu, True),
-    "optimizer": (lambda r: r.optimizer.time_s, False),
-    "days": (lambda r: r.run.days if r.run else None, False),
-    "cost": (lambda r: r.run.cost_usd if r.run else None, False),
+NO_CHANGE = "no change"
+MIN_CHANGE = 5e-4  # a smaller one would be shown as 0.0%
+
+
+class CardMetric(NamedTuple):
+    """The number behind a card, by which it is compared with a baseline's."""
+
+    read: Callable[[Result], float | None]
+    higher_is_better: bool = False
+
+
+CARD_METRICS = {
+    "memory": CardMetric(lambda result: result.memory.needed_gib),
+    "step": CardMetric(lambda result: result.step.time_s),
+    "speed": CardMetric(lambda result: result.step.tokens_per_s_per_gpu, higher_is_better=True),
+    "mfu": CardMetric(lambda result: result.step.mfu, higher_is_better=True),
+    "optimizer": CardMetric(lambda result: result.optimizer.time_s),
+    "days": CardMetric(lambda result: result.run.days if result.run else None),
+    "cost": CardMetric(lambda result: result.run.cost_usd if result.run else None),
 }
 
 
@@ -28,94 +39,154 @@ def title(result: Result) -> str:
 
 
 def subtitle(result: Result) -> str:
-    training, cluster = result.scenario.training, result.cluster
+    training = result.scenario.training
     batch = f"{training.global_batch:,} × {training.seq_len:,} tokens a step in {training.precision}"
-    room = f"{plural(cluster.nodes, 'node')} in {plural(cluster.racks, 'rack')}"
-    return " · ".join([model_size(result), batch, room, layout_words(result)])
+    footprint = nodes_and_racks(result.cluster.nodes, result.cluster.racks)
+    return " · ".join([model_size(result), batch, footprint, layout_words(result)])
 
 
-def percent_change(value: float, base: float) -> str:
-    return f"{value / base - 1:+.1%}".replace("-", "−") if abs(value / base - 1) >= 5e-4 else "no change"
+def nodes_and_racks(nodes: int, racks: int) -> str:
+    return f"{plural(nodes, 'node')} in {plural(racks, 'rack')}"
+
+
+def fit_words(fits: bool) -> str:
+    return "fits" if fits else "does not fit"
+
+
+def percent_change(ratio: float) -> str:
+    """A ratio to a baseline as a signed percentage: 1.25 is "+25.0%"."""
+    change = ratio - 1
+    if abs(change) >= MIN_CHANGE:
+        return f"{change:+.1%}".replace("-", "−")
+    return NO_CHANGE
+
+
+def memory_card(fits: bool, note: str) -> Card:
+    if fits:
+        return Card("memory", "Memory", "Fits", note, tone="good")
+    return Card("memory", "Memory", "Does not fit", note, tone="bad")
 
 
 def cards(result: Result, baseline: Result | None = None) -> list[Card]:
-    memory, step, optimizer = result.memory, result.step, result.optimizer
-    needs = f"needs {memory.needed_gib:,.1f} of {memory.capacity_gib:,.1f} GiB a GPU"
-    spread = f"80% interval {interval(step)}"
-    busy = f"{seconds(optimizer.communication_s)} communicating"
-    made = [
-        Card("memory", "Memory", "Fits" if result.fits else "Does not fit", needs, "good" if result.fits else "bad"),
-        Card("step", "Step time", seconds(step.time_s), spread + ("" if result.fits else ", if it had the memory")),
-        Card("speed", "Tokens/s/GPU", figure(step.tokens_per_s_per_gpu), f"{count(step.tokens)} tokens a step"),
-        Card(
-            "mfu",
-            "MFU",
-            f"{step.mfu:.1%}",
-            f"of BF16 peak, at {figure(step.model_tflops_per_gpu)}\N{NO-BREAK SPACE}TFLOP/s",
-        ),
-        Card("optimizer", f"{OPTIMIZERS[optimizer.name]} step", seconds(optimizer.time_s), busy),
-        *_whole_run(result),
-    ]
-    return [_against(card, result, baseline) for card in made] if baseline else made
+    """The headline numbers, each with its change from the baseline if there is one."""
+    plain_cards = _step_cards(result) + _whole_run_cards(result)
+    if baseline is None:
+        return plain_cards
+    return [_with_change(card, result, baseline) for card in plain_cards]
 
 
-def _whole_run(result: Result) -> list[Card]:
-    run, scenario = result.run, result.scenario
-    if not (run and scenario.training.tokens):
-        return [Card("days", "Days and cost", "–", "set training.tokens to see them")]
+def _step_cards(result: Result) -> list[Card]:
+    memory = result.memory
+    step = result.step
+    optimizer = result.optimizer
+    step_note = f"80% interval {interval(step)}"
+    if not result.fits:
+        step_note += ", if it had the memory"
+    mfu_note = f"of BF16 peak, at {figure(step.model_tflops_per_gpu)}\N{NO-BREAK SPACE}TFLOP/s"
+    optimizer_note = f"{seconds(optimizer.communication_s)} communicating"
     return [
-        Card("days", "Days", figure(run.days), f"for {count(scenario.training.tokens)} tokens with no failures"),
-        Card("cost", "Cost", f"${count(run.cost_usd)}", f"at {price(scenario)}"),
+        memory_card(result.fits, f"needs {memory.needed_gib:,.1f} of {memory.capacity_gib:,.1f} GiB a GPU"),
+        Card("step", "Step time", seconds(step.time_s), step_note),
+        Card("speed", "Tokens/s/GPU", figure(step.tokens_per_s_per_gpu), f"{count(step.tokens)} tokens a step"),
+        Card("mfu", "MFU", f"{step.mfu:.1%}", mfu_note),
+        Card("optimizer", f"{OPTIMIZERS[optimizer.name]} step", seconds(optimizer.time_s), optimizer_note),
     ]
 
 
-def _against(card: Card, result: Result, baseline: Result) -> Card:
-    measure, more_is_better = MEASURES[card.id]
-    value, base = measure(result), measure(baseline)
-    if not (value and base):
+def _whole_run_cards(result: Result) -> list[Card]:
+    run = result.run
+    tokens = result.scenario.training.tokens
+    if not (run and tokens):
+        return [Card("days", "Days and cost", MISSING, "set training.tokens to see them")]
+    return [
+        Card("days", "Days", figure(run.days), f"for {count(tokens)} tokens with no failures"),
+        Card("cost", "Cost", f"${count(run.cost_usd)}", f"at {price(result.scenario)}"),
+    ]
+
+
+def _with_change(card: Card, result: Result, baseline: Result) -> Card:
+    metric = CARD_METRICS[card.id]
+    value = metric.read(result)
+    baseline_value = metric.read(baseline)
+    if not (value and baseline_value):
         return card
-    change = percent_change(value, base)
-    trend = "" if change == "no change" else "good" if (value > base) == more_is_better else "bad"
-    real = card.id == "memory" or (result.fits and baseline.fits)  # a speed that cannot be had is no better
-    alike = card.id != "step" or result.step.tokens == baseline.step.tokens  # nor is a step that does less
-    return card._replace(change=change, trend=trend if real and alike else "")
+    change = percent_change(value / baseline_value)
+    if change == NO_CHANGE or not _is_fair_comparison(card, result, baseline):
+        trend = ""
+    elif (value > baseline_value) == metric.higher_is_better:
+        trend = "good"
+    else:
+        trend = "bad"
+    return card._replace(change=change, trend=trend)
 
 
-def advice(found: Sequence[Advice], links: Sequence[str] = ()) -> Panel:
+def _is_fair_comparison(card: Card, result: Result, baseline: Result) -> bool:
+    """Whether a change may be called better or worse.
+
+    A job that does not fit cannot reach its speed, and a step is no better for being short if it has fewer tokens.
+    """
+    if card.id == "memory":
+        return True
+    if card.id == "step" and result.step.tokens != baseline.step.tokens:
+        return False
+    return result.fits and baseline.fits
+
+
+def advice_panel(suggestions: Sequence[Advice], links: Sequence[str] = ()) -> Panel:
+    """`links` has the dashboard address that loads each suggestion. A report has none."""
     rows = [
         [
-            one.text,
-            seconds(one.result.step.time_s),
-            percent_change(1 + one.gain, 1),
-            f"{one.result.memory.needed_gib:,.1f} GiB",
+            advice.text,
+            seconds(advice.result.step.time_s),
+            percent_change(1 + advice.gain),
+            f"{advice.result.memory.needed_gib:,.1f} GiB",
         ]
-        for one in found
+        for advice in suggestions
     ]
-    caption = "Each change was simulated." if found else "No single change that was tried helps."
-    return Panel(
-        "advice", "Advice", caption, table=DataTable(["Change", ">Step", ">Throughput", ">Needs"], rows, links)
-    )
+    table = DataTable(["Change", ">Step", ">Throughput", ">Needs"], rows, links)
+    caption = "Each change was simulated." if suggestions else "No single change that was tried helps."
+    return Panel("advice", "Advice", caption, table=table)
 
 
-def _differing_keys(results: list[Result]) -> list[list[str]]:
-    """A row for each resolved key on which the scenarios disagree."""
-    trees = [flattened(r.scenario.to_dict() | {"about": {}, "model": r.model.name}) for r in results]
-    if len({r.model.name for r in results}) == 1:
-        trees = [t | flattened(r.scenario.model.model_dump(), "model.") for t, r in zip(trees, results, strict=True)]
-    keys = dict.fromkeys(key for tree in trees for key in tree)
-    rows = [[key, *(value_text(tree[key]) if key in tree else "–" for tree in trees)] for key in keys]
-    return [row for row in rows if len(set(row[1:])) > 1]
-
-
-def differences(result: Result, baseline: Result) -> Panel:
-    was = {card.id: card for card in cards(baseline)}
-    rows = [[*row, ""] for row in _differing_keys([baseline, result])]
+def differences_panel(result: Result, baseline: Result) -> Panel:
+    """The scenario keys that differ from the baseline's, and then the headline numbers of both."""
+    rows = _differing_key_rows(result, baseline)
+    baseline_values = {card.id: card.value for card in cards(baseline)}
     for card in cards(result, baseline):
         if card.id == "memory":
-            sizes = (
-                f"{r.memory.needed_gib:,.1f} GiB, {'fits' if r.fits else 'does not fit'}" for r in (baseline, result)
-            )
-            rows.append([card.label, *sizes, card.change])
+            rows.append([card.label, _memory_cell(baseline), _memory_cell(result), card.change])
         elif card.change:
-            rows.append([card.label, was[card.id].value, card.value, card.change])
-    return Panel("differences", "Against the baseline", table=DataTable(["", ">Baseline", ">Now", ">Change"], rows))
+            rows.append([card.label, baseline_values[card.id], card.value, card.change])
+    table = DataTable(["", ">Baseline", ">Now", ">Change"], rows)
+    return Panel("differences", "Against the baseline", table=table)
+
+
+def _memory_cell(result: Result) -> str:
+    return f"{result.memory.needed_gib:,.1f} GiB, {fit_words(result.fits)}"
+
+
+def _differing_key_rows(result: Result, baseline: Result) -> list[list[str]]:
+    # Two different models would differ in nearly every key, so they are told apart by name alone.
+    same_model = result.model.name == baseline.model.name
+    before = _resolved_keys(baseline, with_model_keys=same_model)
+    after = _resolved_keys(result, with_model_keys=same_model)
+    rows = []
+    for key in before | after:
+        old_text = _key_cell(before, key)
+        new_text = _key_cell(after, key)
+        if old_text != new_text:
+            rows.append([key, old_text, new_text, ""])
+    return rows
+
+
+def _resolved_keys(result: Result, with_model_keys: bool) -> Tree:
+    keys = flattened(result.scenario.to_dict() | {"about": {}, "model": result.model.name})
+    if with_model_keys:
+        keys |= flattened(result.scenario.model.model_dump(), "model.")
+    return keys
+
+
+def _key_cell(keys: Tree, key: str) -> str:
+    if key not in keys:
+        return MISSING
+    return value_text(keys[key])

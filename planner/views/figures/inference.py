@@ -1,172 +1,218 @@
-"""A serving deployment: speed against batch, cost against list price, memory, and where a step's time goes."""
+"""A serving deployment: speed against batch size, cost against list price, memory, and where a step's time goes."""
 
-from itertools import accumulate
-
-from planner.studies.serving.result import PoolStep, Serving
-from planner.views.figures.style import (
-    ACCENT,
-    ALARM,
-    BASELINE,
-    INK,
-    MEMORY,
-    MUTED,
-    SERIES,
-    TIME,
-    Card,
-    DataTable,
-    Panel,
-    Spec,
-    axis,
-    chart,
-    hover,
-    note,
-    row_bars,
-    rows_axis,
-    rule,
-)
+from planner.studies.serving.result import BatchPoint, PoolStep, Serving
+from planner.views.figures import colours, plots
+from planner.views.figures.headline import memory_card
+from planner.views.figures.panel import Card, DataTable, Panel
+from planner.views.figures.plots import Spec
+from planner.views.figures.step import memory_rows, memory_waterfall
 from planner.views.format.text import figure, plural, seconds
-from planner.views.terminal import inference as words
+from planner.views.terminal.inference import (
+    MEMORY_LABELS,
+    STEP_LABELS,
+    instance_words,
+    margin_words,
+    memory_words,
+    own,
+    precision_words,
+    request_words,
+    step_parts,
+    usd,
+)
 
-HEIGHT = 250
-HELD = {
-    "weights": MEMORY["weights"],
-    "kv_cache": SERIES[2],
-    "activations": MEMORY["activations"],
-    "reserve": MEMORY["slack"],
+HEIGHT_PX = 250
+MEMORY_COLOURS = {
+    "weights": colours.MEMORY["weights"],
+    "kv_cache": colours.SERIES[2],
+    "activations": colours.MEMORY["activations"],
+    "reserve": colours.MEMORY["slack"],
 }
 
 
 def subtitle(serving: Serving) -> str:
-    return " · ".join(part(serving) for part in (words.instance_words, words.request_words, words.precision_words))
+    return " · ".join([instance_words(serving), request_words(serving), precision_words(serving)])
 
 
 def cards(serving: Serving) -> list[Card]:
-    cost, verdict = serving.cost, ("Fits", "good") if serving.fits else ("Does not fit", "bad")
-    prefill, decode = (f"tokens/s/GPU{words.own(serving, side)}" for side in ("prefill", "decode"))
-    first = f"tokens/s; the first after {seconds(serving.first_token_s)}"
-    made = [
-        Card("memory", "Memory", verdict[0], words.memory_words(serving), verdict[1]),
-        Card("prefill", "Prefill", figure(serving.prefill_tokens_per_s_per_gpu), prefill),
-        Card("decode", "Decode", figure(serving.decode_tokens_per_s_per_gpu), decode),
-        Card("user", "Each user", figure(serving.served_tokens_per_s_per_user), first),
-        Card(
-            "cost",
-            "Per million out",
-            words.usd(cost.usd_per_million_output),
-            f"and {words.usd(cost.usd_per_million_input)} per million in",
-        ),
+    cost = serving.cost
+    prefill_note = f"tokens/s/GPU{own(serving, 'prefill')}"
+    decode_note = f"tokens/s/GPU{own(serving, 'decode')}"
+    user_note = f"tokens/s; the first after {seconds(serving.first_token_s)}"
+    cost_note = f"and {usd(cost.usd_per_million_input)} per million in"
+    shown = [
+        memory_card(serving.fits, memory_words(serving)),
+        Card("prefill", "Prefill", figure(serving.prefill_tokens_per_s_per_gpu), prefill_note),
+        Card("decode", "Decode", figure(serving.decode_tokens_per_s_per_gpu), decode_note),
+        Card("user", "Each user", figure(serving.served_tokens_per_s_per_user), user_note),
+        Card("cost", "Per million out", usd(cost.usd_per_million_output), cost_note),
     ]
     if cost.margin is not None:
-        tone = "good" if (cost.margin_low or 0) > 0 else "" if cost.margin > 0 else "bad"
-        made.append(Card("margin", "Margin", f"{cost.margin:.0%}", words.margin_words(serving), tone))
-    return made
+        tone = _margin_tone(cost.margin, cost.margin_low)
+        shown.append(Card("margin", "Margin", f"{cost.margin:.0%}", margin_words(serving), tone))
+    return shown
 
 
-def batches(serving: Serving) -> Panel:
-    curve, floor = serving.curve, serving.settings.get("min_tokens_per_s_per_user")
-    tips = [
-        f"batch {p.batch:,}<br>{figure(p.decode_tokens_per_s_per_gpu)} tokens/s/GPU<br>"
-        f"{figure(p.served_tokens_per_s_per_user)} tokens/s per user<br>"
-        f"{words.usd(p.usd_per_million_output)} per million"
-        for p in curve
-    ]
-    line = {
-        "type": "scatter",
-        "mode": "lines+markers+text",
-        "name": "estimate, by batch",
-        "x": [p.served_tokens_per_s_per_user for p in curve],
-        "y": [p.decode_tokens_per_s_per_gpu for p in curve],
-        "text": [
-            f" {p.batch:,}" * (p.batch == serving.batch or not 0.6 < p.batch / serving.batch < 1.7) for p in curve
-        ],
-        "textposition": "top right",
-        "textfont": {"color": MUTED},
-        "cliponaxis": False,
-        "line": {"color": ACCENT},
-        **hover(tips),
-    }
-    here = {
-        "type": "scatter",
-        "mode": "markers",
-        "name": f"this deployment{words.own(serving, 'decode')}",
-        "x": [serving.served_tokens_per_s_per_user],
-        "y": [serving.decode_tokens_per_s_per_gpu],
-        "marker": {"color": INK, "symbol": "circle-open", "size": 15, "line": {"width": 2}},
-        "hoverinfo": "skip",
-    }
-    marks: Spec = {}
-    if floor:
-        label = note(" floor", floor, 0, yref="paper", font={"color": ALARM})
-        marks = {"shapes": [rule("x", floor, ALARM)], "annotations": [label]}
-    x, y = axis("tokens/s per user", rangemode="tozero"), axis("decode tokens/s/GPU", rangemode="tozero")
-    drawn = chart([line, here], x, y, 320, showlegend=True, **marks)
-    caption = "A larger batch is cheaper, and slower for each user."
-    caption += " A user's rate includes the stops for prefill." * (serving.settings["pools"] == "together")
-    return Panel("serving-batches", "Speed for a GPU against speed for a user", caption, drawn, wide=False)
-
-
-def prices(serving: Serving) -> Panel:
-    cost = serving.cost
-    sides = [("cost", ACCENT, [cost.usd_per_million_input, cost.usd_per_million_output])]
-    if cost.list_usd_per_million_input is not None and cost.list_usd_per_million_output is not None:
-        sides.append(("list price", BASELINE, [cost.list_usd_per_million_input, cost.list_usd_per_million_output]))
-    traces = [
-        row_bars(values, colour, [words.usd(v) for v in values], name=name, width=0.3) for name, colour, values in sides
-    ]
-    x = axis("US dollars per million tokens", range=[0, 1.2 * max(max(v) for *_, v in sides) or 1], fixedrange=True)
-    drawn = chart(traces, x, rows_axis(["input", "output"]), 320, showlegend=True, barmode="group", bargap=0.4)
-    caption = f"At {words.usd(cost.usd_per_gpu_hour)} a GPU-hour and {serving.settings['utilisation']:.0%} utilisation."
-    caption += " Input is the mean over cached and fresh tokens." * bool(serving.settings["prefix_cache_hits"])
-    return Panel("serving-prices", "Cost" + " against list price" * (len(sides) > 1), caption, drawn, wide=False)
-
-
-def memory(serving: Serving) -> Panel:
-    name, pool = (
-        ("prefill", serving.prefill) if serving.decode.fits and not serving.fits else ("decode", serving.decode)
-    )
-    sizes = [pool.memory_gib[part] for part in HELD]
-    starts, labels = [0, *accumulate(sizes[:-1])], [f"{size:,.1f} GiB" for size in sizes]
-    bars = row_bars(sizes, list(HELD.values()), labels, base=starts, textposition="none")
-    rows = rows_axis([f"{words.MEMORY_LABELS[part]} <b>{pool.memory_gib[part]:,.1f}</b>" for part in HELD])
-    x = axis(
-        "memory on the fullest GPU (GiB)", range=[0, 1.05 * max(pool.capacity_gib, pool.needed_gib)], fixedrange=True
-    )
-    mark = note(f"capacity {pool.capacity_gib:,.1f}", pool.capacity_gib, 1, yref="paper", font={"color": ALARM})
-    mark["xanchor"] = "right" if pool.needed_gib < 2 * pool.capacity_gib else "left"
-    drawn = chart([bars], x, rows, HEIGHT, shapes=[rule("x", pool.capacity_gib, ALARM)], annotations=[mark])
-    caption = f"A GPU that does {name}, with every sequence at its full length."
-    return Panel("serving-memory", "Where the memory goes", caption, drawn, wide=False)
-
-
-def cache(serving: Serving) -> Panel:
-    kv = serving.kv_cache
-    rows = [["This model", f"{kv.bytes_per_token:,.0f}", f"{kv.bytes_per_token_per_gpu:,.0f}"]]
-    caption = f"Bytes for each token, in {serving.settings['kv_precision']}."
-    if kv.gqa_bytes_per_token and kv.gqa_bytes_per_token_per_gpu:
-        rows.append(["With GQA", f"{kv.gqa_bytes_per_token:,.0f}", f"{kv.gqa_bytes_per_token_per_gpu:,.0f}"])
-        caption += " MLA's latent is whole on every TP rank, where GQA's heads are shared out."
-    table = DataTable(["", ">One copy", f">On a GPU, with tp={serving.decode.tp}"], rows)
-    return Panel("serving-cache", "The KV cache", caption, table=table, wide=False)
-
-
-def _step(pool: PoolStep, side: str, work: str) -> Panel:
-    parts = words.step_parts(pool)
-    labels = [f"{seconds(value)} · {value / pool.step_s:.0%}" for value in parts.values()]
-    colours = [TIME.get(name, TIME["compute"]) for name in parts]
-    bars = row_bars([1000 * value for value in parts.values()], colours, labels)
-    x = axis("time in one step (ms)", range=[0, 1400 * max(parts.values())], fixedrange=True, showgrid=False)
-    drawn = chart([bars], x, rows_axis([words.STEP_LABELS.get(name, name) for name in parts]), HEIGHT)
-    caption = f"An estimated {seconds(pool.step_s)} for {work}" + ", in two halves that take turns" * pool.ep_overlap
-    return Panel(f"serving-{side}", f"A step of {side}", f"{caption}.", drawn, wide=False)
+def _margin_tone(margin: float, margin_low: float | None) -> str:
+    """A margin is good only if the low end of its interval is positive too."""
+    if margin_low is not None and margin_low > 0:
+        return "good"
+    if margin > 0:
+        return ""
+    return "bad"
 
 
 def panels(serving: Serving) -> list[Panel]:
-    chunk = f"{serving.settings['prefill_chunk']:,} tokens in each attention group"
+    decode_work = plural(serving.batch, "sequence")
+    prefill_work = f"{serving.settings['prefill_chunk']:,} tokens in each attention group"
     return [
-        batches(serving),
-        prices(serving),
-        _step(serving.decode, "decode", plural(serving.batch, "sequence")),
-        _step(serving.prefill, "prefill", chunk),
-        memory(serving),
-        cache(serving),
+        _batches_panel(serving),
+        _prices_panel(serving),
+        _step_panel("decode", serving.decode, decode_work),
+        _step_panel("prefill", serving.prefill, prefill_work),
+        _memory_panel(serving),
+        _kv_cache_panel(serving),
     ]
+
+
+def _batches_panel(serving: Serving) -> Panel:
+    """The trade between a GPU's throughput and a user's speed, as the batch size varies."""
+    this_deployment = plots.scatter(
+        "markers",
+        name=f"this deployment{own(serving, 'decode')}",
+        x=[serving.served_tokens_per_s_per_user],
+        y=[serving.decode_tokens_per_s_per_gpu],
+        marker={"color": colours.INK, "symbol": "circle-open", "size": 15, "line": {"width": 2}},
+        hoverinfo="skip",
+    )
+    chart = plots.chart(
+        [_batch_curve(serving), this_deployment],
+        x_axis=plots.axis("tokens/s per user", rangemode="tozero"),
+        y_axis=plots.axis("decode tokens/s/GPU", rangemode="tozero"),
+        showlegend=True,
+    )
+    floor = serving.settings.get("min_tokens_per_s_per_user")
+    if floor:
+        chart["layout"]["shapes"] = [plots.vertical_line(floor, colours.ALARM)]
+        chart["layout"]["annotations"] = [plots.vertical_line_label(" floor", floor, colours.ALARM, at_top=False)]
+    caption = "A larger batch is cheaper, and slower for each user."
+    if serving.settings["pools"] == "together":
+        caption += " A user's rate includes the stops for prefill."
+    return Panel("serving-batches", "Speed for a GPU against speed for a user", caption, chart, wide=False)
+
+
+def _batch_curve(serving: Serving) -> Spec:
+    points = serving.curve
+    return plots.scatter(
+        "lines+markers+text",
+        name="estimate, by batch",
+        x=[point.served_tokens_per_s_per_user for point in points],
+        y=[point.decode_tokens_per_s_per_gpu for point in points],
+        text=[_batch_label(point.batch, serving.batch) for point in points],
+        textposition="top right",
+        textfont={"color": colours.MUTED},
+        cliponaxis=False,
+        line={"color": colours.ACCENT},
+        **plots.hover([_batch_tooltip(point) for point in points]),
+    )
+
+
+def _batch_label(batch: int, own_batch: int) -> str:
+    """A batch size near the deployment's own gets no label, since the two would overlap."""
+    if batch != own_batch and 0.6 < batch / own_batch < 1.7:
+        return ""
+    return f" {batch:,}"
+
+
+def _batch_tooltip(point: BatchPoint) -> str:
+    return (
+        f"batch {point.batch:,}<br>"
+        f"{figure(point.decode_tokens_per_s_per_gpu)} tokens/s/GPU<br>"
+        f"{figure(point.served_tokens_per_s_per_user)} tokens/s per user<br>"
+        f"{usd(point.usd_per_million_output)} per million"
+    )
+
+
+def _prices_panel(serving: Serving) -> Panel:
+    cost = serving.cost
+    title = "Cost"
+    traces = [_price_bars("cost", colours.ACCENT, cost.usd_per_million_input, cost.usd_per_million_output)]
+    list_input_usd = cost.list_usd_per_million_input
+    list_output_usd = cost.list_usd_per_million_output
+    if list_input_usd is not None and list_output_usd is not None:
+        title += " against list price"
+        traces.append(_price_bars("list price", colours.BASELINE, list_input_usd, list_output_usd))
+
+    highest_usd = max(max(trace["x"]) for trace in traces)
+    chart = plots.chart(
+        traces,
+        x_axis=plots.axis("US dollars per million tokens", range=[0, 1.2 * highest_usd or 1], fixedrange=True),
+        y_axis=plots.row_axis(["input", "output"]),
+        showlegend=True,
+        barmode="group",
+        bargap=0.4,
+    )
+    caption = f"At {usd(cost.usd_per_gpu_hour)} a GPU-hour and {serving.settings['utilisation']:.0%} utilisation."
+    if serving.settings["prefix_cache_hits"]:
+        caption += " Input is the mean over cached and fresh tokens."
+    return Panel("serving-prices", title, caption, chart, wide=False)
+
+
+def _price_bars(name: str, colour: str, input_usd: float, output_usd: float) -> Spec:
+    labels = [usd(input_usd), usd(output_usd)]
+    return plots.labelled_bars([input_usd, output_usd], colour, labels, name=name, width=0.3)
+
+
+def _step_panel(stage: str, pool: PoolStep, work: str) -> Panel:
+    """Where one step of "prefill" or "decode" goes. `work` says what the step processes."""
+    parts_s = step_parts(pool)
+    bars = plots.labelled_bars(
+        values=[1000 * time_s for time_s in parts_s.values()],
+        colour=[colours.TIME.get(part, colours.TIME["compute"]) for part in parts_s],  # the other parts are kernels
+        labels=[f"{seconds(time_s)} · {time_s / pool.step_s:.0%}" for time_s in parts_s.values()],
+    )
+    axis_end_ms = 1400 * max(parts_s.values())  # with room for the longest bar's label
+    x_axis = plots.axis("time in one step (ms)", range=[0, axis_end_ms], fixedrange=True, showgrid=False)
+    y_axis = plots.row_axis([STEP_LABELS.get(part, part) for part in parts_s])
+    chart = plots.chart([bars], x_axis, y_axis, HEIGHT_PX)
+    caption = f"An estimated {seconds(pool.step_s)} for {work}"
+    if pool.ep_overlap:
+        caption += ", in two halves that take turns"
+    return Panel(f"serving-{stage}", f"A step of {stage}", f"{caption}.", chart, wide=False)
+
+
+def _memory_panel(serving: Serving) -> Panel:
+    """The memory of a decode GPU, or of a prefill GPU if that is the one that does not fit."""
+    if serving.decode.fits and not serving.fits:
+        stage, pool = "prefill", serving.prefill
+    else:
+        stage, pool = "decode", serving.decode
+    sizes_gib = [pool.memory_gib[part] for part in MEMORY_COLOURS]
+    capacity_gib = pool.capacity_gib
+    axis_end_gib = 1.05 * max(capacity_gib, pool.needed_gib)
+
+    capacity_label = plots.vertical_line_label(
+        f"capacity {capacity_gib:,.1f}", capacity_gib, colours.ALARM, at_top=True
+    )
+    if pool.needed_gib < 2 * capacity_gib:  # the line is in the right half, so its label goes to its left
+        capacity_label["xanchor"] = "right"
+    chart = plots.chart(
+        [memory_waterfall(sizes_gib, list(MEMORY_COLOURS.values()))],
+        x_axis=plots.axis(plots.MEMORY_AXIS_TITLE, range=[0, axis_end_gib], fixedrange=True),
+        y_axis=memory_rows([MEMORY_LABELS[part] for part in MEMORY_COLOURS], sizes_gib),
+        height_px=HEIGHT_PX,
+        shapes=[plots.vertical_line(capacity_gib, colours.ALARM)],
+        annotations=[capacity_label],
+    )
+    caption = f"A GPU that does {stage}, with every sequence at its full length."
+    return Panel("serving-memory", "Where the memory goes", caption, chart, wide=False)
+
+
+def _kv_cache_panel(serving: Serving) -> Panel:
+    cache = serving.kv_cache
+    rows = [["This model", f"{cache.bytes_per_token:,.0f}", f"{cache.bytes_per_token_per_gpu:,.0f}"]]
+    caption = f"Bytes for each token, in {serving.settings['kv_precision']}."
+    if cache.gqa_bytes_per_token and cache.gqa_bytes_per_token_per_gpu:
+        rows.append(["With GQA", f"{cache.gqa_bytes_per_token:,.0f}", f"{cache.gqa_bytes_per_token_per_gpu:,.0f}"])
+        caption += " MLA's latent is whole on every TP rank, where GQA's heads are shared out."
+    table = DataTable(["", ">One copy", f">On a GPU, with tp={serving.decode.tp}"], rows)
+    return Panel("serving-cache", "The KV cache", caption, table=table, wide=False)

@@ -2,40 +2,51 @@
 
 from planner.sim.result import Result
 from planner.studies.search.result import Sizing
-from planner.views.figures import headline
-from planner.views.figures.compare import side_by_side
-from planner.views.figures.style import DataTable, Panel
+from planner.views.figures import headline, side_by_side
+from planner.views.figures.panel import MISSING, DataTable, Panel, labelled_notes
 from planner.views.format.settings import layout_words
 from planner.views.format.text import plural
 from planner.views.terminal.search import counts, targets
 
 
 def verdict(sizing: Sizing) -> str:
-    start = f"{sizing.gpus:,} GPUs are the fewest that" if sizing.gpus else "No GPU count will"
-    return f"{start} {targets(sizing)}"
-
-
-def _cells(result: Result) -> dict[str, str]:
-    cards = {card.label: card.value for card in headline.cards(result) if card.id != "memory" and card.value != "–"}
-    return {
-        "GPUs": f"{result.scenario.cluster.gpus:,} in {plural(result.cluster.nodes, 'node')}",
-        "Memory": f"{result.memory.needed_gib:,.1f} of {result.memory.capacity_gib:,.1f} GiB",
-        **cards,
-        "Layout": layout_words(result),
-    }
+    if sizing.gpus:
+        return f"{sizing.gpus:,} GPUs are the fewest that {targets(sizing)}"
+    return f"No GPU count will {targets(sizing)}"
 
 
 def panels(sizing: Sizing) -> list[Panel]:
     results = counts(sizing)
     if not results:
         return []
-    columns = [_cells(result) for result in results.values()]
-    table = DataTable(["", *results], [[label, *(column[label] for column in columns)] for label in columns[0]])
-    caption = "The cheapest takes the fewest GPU-hours." if sizing.cheapest else ""
+    caption = ""
+    if sizing.cheapest:
+        caption += "The cheapest takes the fewest GPU-hours."
     if sizing.smallest_mesh:
         caption += f" The smallest mesh is {plural(sizing.smallest_mesh, 'GPU')}, which says nothing about memory."
-    bars = {f"{result.scenario.cluster.gpus:,} GPUs: {name.lower()}": result for name, result in results.items()}
-    return [
-        Panel("counts", "How many GPUs", caption, table=table, notes=[("Note", note) for note in sizing.notes]),
-        *side_by_side(bars, "counts"),
-    ]
+    notes = labelled_notes("Note", sizing.notes)
+    summary = Panel("counts", "How many GPUs", caption, table=_table(results), notes=notes)
+    by_label = {f"{result.scenario.cluster.gpus:,} GPUs: {name.lower()}": result for name, result in results.items()}
+    return [summary, *side_by_side.panels(by_label, id_prefix="counts")]
+
+
+def _table(results: dict[str, Result]) -> DataTable:
+    """A column for each GPU count."""
+    columns = [_cells_by_label(result) for result in results.values()]
+    rows = []
+    for label in columns[0]:
+        cells = [column[label] for column in columns]
+        rows.append([label, *cells])
+    return DataTable(["", *results], rows)
+
+
+def _cells_by_label(result: Result) -> dict[str, str]:
+    cells = {
+        "GPUs": f"{result.scenario.cluster.gpus:,} in {plural(result.cluster.nodes, 'node')}",
+        "Memory": f"{result.memory.needed_gib:,.1f} of {result.memory.capacity_gib:,.1f} GiB",
+    }
+    for card in headline.cards(result):
+        if card.id != "memory" and card.value != MISSING:
+            cells[card.label] = card.value
+    cells["Layout"] = layout_words(result)
+    return cells

@@ -1,178 +1,240 @@
-"""A step along time: its streams and stages, and its memory."""
+"""A step's timeline: the passes of each pipeline stage, and the streams of the GPU that needs the most memory."""
 
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterable
+from functools import lru_cache
 from operator import attrgetter
+from typing import NamedTuple
 
 from planner.engine.record import MAIN, Span
+from planner.mesh.shards import ceil_div
 from planner.sim.lanes import OPTIMIZER_ACCOUNT, OPTIMIZER_STREAM, Lane
-from planner.sim.result import GIB, LIVE_MEMORY, Result
-from planner.views.figures.style import (
-    ALARM,
-    MEMORY,
-    MUTED,
-    TIME,
-    Panel,
-    Spec,
-    axis,
-    cells,
-    chart,
-    note,
-    rows_axis,
-    rule,
-    tint,
-)
+from planner.sim.result import Result
+from planner.views.figures import colours, plots
+from planner.views.figures.panel import Panel
+from planner.views.figures.plots import Spec
 from planner.views.format.text import seconds
 
-PASSES = "schedule"
-MOST_LANES, PIXELS = 64, 600
-COLOURS = TIME | {"waiting": TIME["bubble"], "repeat": MUTED}
-LEGEND = {
+PASS_STREAM = "schedule"  # it has one span for each forward or backward pass
+MAX_LANES = 64
+WIDTH_PX = 600  # about the width of the plot, to judge what is too short to see
+HALF_ROW = 0.4  # half the height of a row's spans, where rows are 1 apart
+# The margin is fixed, and `automargin` is off, because Plotly paints every row twice if it has to work one out.
+MARGIN_PX = {"l": 104, "r": 16, "t": 22, "b": 44}
+
+ACCOUNT_COLOURS = colours.TIME | {"waiting": colours.TIME["bubble"], "repeat": colours.MUTED}
+LEGEND_LABELS = {
     "backward": "backward pass",
     "bubble": "idle",
     "waiting": "idle",
     "dp": "dp and FSDP",
     "repeat": "a repeated pass",
 }
-# A margin that Plotly had to work out would make it paint every row twice.
-FIXED = {"automargin": False}
-MARGIN = {"l": 104, "r": 16, "t": 22, "b": 44}
+
+
+def streams_panel(result: Result, lanes: list[Lane]) -> Panel:
+    """A row of passes for each lane, and below them a row for each stream of the fullest lane."""
+    step_s = result.step.time_s
+    fullest = fullest_lane(result, lanes)
+    fullest_spans = _with_final_waits(fullest, step_s)
+    pass_rows = _pass_rows(lanes, step_s)
+    stream_rows = _stream_rows(fullest_spans)
+    rows = pass_rows | stream_rows
+
+    shapes = _short_transfer_lines(rows, step_s)
+    caption = "Drag to zoom, hover for an op and its time, double-click to go back."
+    if pass_rows:
+        shapes.append(plots.horizontal_line(len(pass_rows) - 0.5, colours.MUTED, dash="solid"))
+        caption += f" Below the line are the streams of {fullest.name}"
+        if not result.scenario.simulation.unfolded:
+            caption += "; a repeated pass has the ops and transfers of its first"
+        caption += "."
+
+    row_height_px = 26 if len(rows) <= 16 else 17
+    chart = plots.chart(
+        [span_row(row, name, rows[name]) for row, name in enumerate(rows)],
+        x_axis=plots.axis("time in the step (s)", range=[0, step_s], automargin=False),
+        y_axis=plots.row_axis(list(rows), automargin=False),
+        height_px=66 + len(rows) * row_height_px,
+        margin=MARGIN_PX,
+        shapes=shapes,
+    )
+    return Panel("streams", "Streams and stages", caption, chart, legend=_legend(rows))
+
+
+def fullest_lane(result: Result, lanes: list[Lane]) -> Lane:
+    """The lane with the highest peak of memory. Lanes are stages, or ranks if the simulation is unfolded."""
+    if result.scenario.simulation.unfolded:
+        return max(lanes, key=_peak_bytes)
+    return lanes[result.memory.stage]
+
+
+def _peak_bytes(lane: Lane) -> float:
+    return max(sum(live_bytes.values()) for _, live_bytes in lane.record.memory)
+
+
+def span_row(row: int, name: str, spans: Iterable[Span], units_per_s: int = 1) -> Spec:
+    """One row of a timeline, as a heat map with a cell for each span. A browser paints that far faster than bars.
+
+    Each account has two shades of its colour, which alternate so that neighbouring spans can be told apart.
+    """
+    edges = [0.0]
+    shades: list[int | None] = []
+    tooltips = []
+    account_numbers: dict[str, int] = {}
+    for span in sorted(spans, key=attrgetter("start_s")):
+        start = span.start_s * units_per_s
+        end = round(_end_s(span) * units_per_s, 7)
+        if start > edges[-1] + 2e-7:  # a gap, and not just the rounding of the last edge
+            edges.append(round(start, 7))
+            shades.append(None)
+            tooltips.append("")
+        if end > edges[-1]:
+            account_number = account_numbers.setdefault(_account(span), len(account_numbers))
+            edges.append(end)
+            shades.append(2 * account_number + len(shades) % 2)
+            tooltips.append(_tooltip(span.name, span.seconds))
+    return {
+        **plots.indexed_heat_map(_two_shades_each(list(account_numbers) or ["bubble"])),
+        "x": edges,
+        "y": [row - HALF_ROW, row + HALF_ROW],
+        "z": [shades],
+        "text": [tooltips],
+        "hoverinfo": "text",
+        "name": name,
+    }
+
+
+@lru_cache(maxsize=4096)  # every layer repeats the same ops
+def _tooltip(name: str, time_s: float) -> str:
+    return f"{name}: {seconds(time_s)}"
+
+
+def _two_shades_each(accounts: list[str]) -> list[str]:
+    palette = []
+    for account in accounts:
+        colour = ACCOUNT_COLOURS[account]
+        palette += [colour, colours.tint(colour, 0.86)]
+    return palette
 
 
 def _account(span: Span) -> str:
-    """A transfer is booked by the axis that it crosses, but the optimizer's time includes its own."""
-    return OPTIMIZER_ACCOUNT if span.stream == OPTIMIZER_STREAM else span.account
+    """A transfer is coloured by the mesh axis that it crosses, but the optimizer's transfers count as the optimizer."""
+    if span.stream == OPTIMIZER_STREAM:
+        return OPTIMIZER_ACCOUNT
+    return span.account
 
 
-def strip(row: int, spans: Iterable[Span], per_second: int = 1) -> Spec:
-    """One stream as a heat map with a cell for each span, which a browser paints far faster than it does bars."""
-    edges, accounts, words, known = [0.0], dict[str, int](), [], dict[tuple[str, float], str]()
-    shades: list[int | None] = []
-    for span in sorted(spans, key=attrgetter("start_s")):
-        name, account, start_s, time_s = span.name, _account(span), span.start_s, span.seconds
-        start, end = start_s * per_second, round((start_s + time_s) * per_second, 7)
-        if start > edges[-1] + 2e-7:
-            edges.append(round(start, 7))
-            shades.append(None)
-            words.append("")
-        if end > edges[-1]:
-            edges.append(end)
-            shades.append(2 * accounts.setdefault(account, len(accounts)) + len(shades) % 2)  # neighbours differ
-            words.append(known.get((name, time_s)) or known.setdefault((name, time_s), f"{name}: {seconds(time_s)}"))
-    colours = cells([shade for a in accounts or ["bubble"] for shade in (COLOURS[a], tint(COLOURS[a], 0.86))])
-    return colours | {"x": edges, "y": [row - 0.4, row + 0.4], "z": [shades], "text": [words], "hoverinfo": "text"}
+def _end_s(span: Span) -> float:
+    return span.start_s + span.seconds
 
 
-def _hairlines(row: int, spans: list[Span], end_s: float) -> Spec:
-    """A heat map drops what is narrower than a pixel, which would make a stream of short transfers look idle."""
-    starts = (span.start_s for span in spans if span.seconds < end_s / PIXELS)
-    path = "".join(f"M{start:.7f},{row - 0.4:g}V{row + 0.4:g}" for start in starts)
-    return {"type": "path", "path": path, "line": {"color": COLOURS[_account(spans[0])], "width": 0.4}}
+def _legend(rows: dict[str, list[Span]]) -> dict[str, str]:
+    used_accounts = {_account(span) for spans in rows.values() for span in spans}
+    legend = {}
+    for account, colour in ACCOUNT_COLOURS.items():
+        if account in used_accounts:
+            legend[LEGEND_LABELS.get(account, account)] = colour
+    return legend
 
 
-def _by_pass(spans: list[Span]) -> tuple[list[Span], dict[int, list[Span]]]:
-    """The passes in order, and the compute stream by place: 2n + 1 is inside pass n, and an even place is between."""
-    whole = sorted((span for span in spans if span.stream == PASSES), key=attrgetter("start_s"))
-    edges = [edge for span in whole for edge in (span.start_s, span.start_s + span.seconds)]
-    places = defaultdict(list)
+def _short_transfer_lines(rows: dict[str, list[Span]], step_s: float) -> list[Spec]:
+    """A thin line at each transfer that is narrower than a pixel.
+
+    A heat map drops such cells, which would make a stream of short transfers look idle.
+    """
+    pixel_s = step_s / WIDTH_PX
+    shapes = []
+    for row, (name, spans) in enumerate(rows.items()):
+        is_transfer_stream = name != MAIN and name == spans[0].stream
+        if not is_transfer_stream:
+            continue
+        stroke = f"{row - HALF_ROW:g}V{row + HALF_ROW:g}"
+        path = "".join(f"M{span.start_s:.7f},{stroke}" for span in spans if span.seconds < pixel_s)
+        if path:
+            colour = ACCOUNT_COLOURS[_account(spans[0])]
+            shapes.append({"type": "path", "path": path, "line": {"color": colour, "width": 0.4}})
+    return shapes
+
+
+def _pass_rows(lanes: list[Lane], step_s: float) -> dict[str, list[Span]]:
+    """A row of passes for each lane. Of very many lanes, an even sample and the last are drawn."""
+    if len(lanes) == 1:
+        passes = sum(span.stream == PASS_STREAM for span in lanes[0].record.spans)
+        if passes <= 1:
+            return {}
+        return {"passes": _pass_row(lanes[0], step_s)}
+    stride = ceil_div(len(lanes), MAX_LANES)
+    sample = [*lanes[:-1:stride], lanes[-1]]
+    return {lane.name: _pass_row(lane, step_s) for lane in sample}
+
+
+def _pass_row(lane: Lane, step_s: float) -> list[Span]:
+    """Each pass as one block, and whatever else the compute stream did between passes."""
+    compute = _split_by_pass(_with_final_waits(lane, step_s))
+    return compute.passes + compute.between_passes
+
+
+def _stream_rows(spans: list[Span]) -> dict[str, list[Span]]:
+    """A row for each stream of one lane, with the compute stream first.
+
+    Ops are recorded only the first time that a pass runs. Each repeat is drawn as one block, or else the compute
+    stream would look idle.
+    """
+    rows: dict[str, list[Span]] = defaultdict(list)
+    rows[MAIN] = [span._replace(account="repeat") for span in _split_by_pass(spans).repeated_passes]
     for span in spans:
-        if span.stream == MAIN and span.seconds:
-            places[bisect_right(edges, span.start_s + span.seconds / 2)].append(span)
-    return [span._replace(account="backward") if span.name.startswith("backward") else span for span in whole], places
+        if span.stream != PASS_STREAM:
+            rows[span.stream].append(span)
+    return rows
 
 
-def _passes(spans: list[Span]) -> list[Span]:
-    """Each pass as one block, and whatever else the compute stream did between them."""
-    whole, places = _by_pass(spans)
-    return whole + [span for place, some in places.items() if place % 2 == 0 for span in some]
+class ComputeByPass(NamedTuple):
+    """A lane's compute stream, divided by its passes."""
+
+    passes: list[Span]  # in order of time
+    repeated_passes: list[Span]  # those with no ops recorded inside them
+    between_passes: list[Span]  # the compute stream's spans outside every pass
 
 
-def _repeats(spans: list[Span]) -> list[Span]:
-    """The passes whose ops were shown earlier. Without them the compute stream would look idle."""
-    whole, places = _by_pass(spans)
-    return [span._replace(account="repeat") for n, span in enumerate(whole) if 2 * n + 1 not in places]
+def _split_by_pass(spans: list[Span]) -> ComputeByPass:
+    passes = [_coloured_by_direction(span) for span in spans if span.stream == PASS_STREAM]
+    passes.sort(key=attrgetter("start_s"))
+    edges_s = []
+    for span in passes:
+        edges_s += [span.start_s, _end_s(span)]
+
+    passes_with_ops = set()
+    between_passes = []
+    for span in spans:
+        if span.stream != MAIN or not span.seconds:
+            continue
+        edges_before = bisect_right(edges_s, span.start_s + span.seconds / 2)
+        pass_index, is_inside = divmod(edges_before, 2)  # an odd count: that pass has started and not ended
+        if is_inside:
+            passes_with_ops.add(pass_index)
+        else:
+            between_passes.append(span)
+    repeated_passes = [span for index, span in enumerate(passes) if index not in passes_with_ops]
+    return ComputeByPass(passes, repeated_passes, between_passes)
 
 
-def _last_waits(spans: list[Span], end_s: float) -> list[Span]:
-    """A rank waits for the others before its update and after it. No event of its own records that."""
-    own = [span for span in spans if span.stream in (MAIN, PASSES)]
-    update_s = min(span.start_s for span in own if span.account == OPTIMIZER_ACCOUNT)
-    ends = [span.start_s + span.seconds for span in own]
-    done_s = max((end for span, end in zip(own, ends, strict=True) if span.start_s < update_s), default=0)
-    gaps = (done_s, update_s), (max(ends), end_s)
-    return [Span(MAIN, "wait: other ranks", "bubble", start, end - start) for start, end in gaps if end - start > 1e-6]
+def _coloured_by_direction(span: Span) -> Span:
+    if span.name.startswith("backward"):
+        return span._replace(account="backward")
+    return span
 
 
-def _rows(lanes: list[Lane], fullest: int, end_s: float) -> dict[str, list[Span]]:
-    """A row of passes for each lane, and then the streams of the fullest."""
-    shown = sorted({*range(0, len(lanes), (len(lanes) - 1) // MOST_LANES + 1), len(lanes) - 1})
-    whole = {i: lanes[i].record.spans + _last_waits(lanes[i].record.spans, end_s) for i in {*shown, fullest}}
-    rows = {lanes[i].name: _passes(whole[i]) for i in shown} if len(lanes) > 1 else {}
-    if len(lanes) == 1 and sum(span.stream == PASSES for span in whole[0]) > 1:
-        rows["passes"] = _passes(whole[0])
-    streams: dict[str, list[Span]] = defaultdict(list, {MAIN: _repeats(whole[fullest])})
-    for span in whole[fullest]:
-        streams[span.stream].append(span)
-    return rows | {stream: spans for stream, spans in streams.items() if spans and stream != PASSES}
-
-
-def _fullest(result: Result, lanes: list[Lane]) -> int:
-    if not result.scenario.simulation.unfolded:
-        return result.memory.stage
-    return max(range(len(lanes)), key=lambda i: max(sum(held.values()) for _, held in lanes[i].record.memory))
-
-
-def streams(result: Result, lanes: list[Lane]) -> Panel:
-    fullest = _fullest(result, lanes)
-    rows = _rows(lanes, fullest, result.step.time_s)
-    used = {_account(span) for spans in rows.values() for span in spans}
-    legend = {LEGEND.get(account, account): colour for account, colour in COLOURS.items() if account in used}
-    traces = [strip(row, spans) | {"name": name} for row, (name, spans) in enumerate(rows.items())]
-    sides = [(row, spans) for row, (name, spans) in enumerate(rows.items()) if name == spans[0].stream != MAIN]
-    shapes = [shape for side in sides if (shape := _hairlines(*side, result.step.time_s))["path"]]
-    caption = "Drag to zoom, hover for an op and its time, double-click to go back."
-    if above := list(rows).index(MAIN):
-        shapes.append(rule("y", above - 0.5, MUTED, "solid"))
-        caption += f" Below the line are the streams of {lanes[fullest].name}"
-        caption += (
-            "." if result.scenario.simulation.unfolded else "; a repeated pass has the ops and transfers of its first."
-        )
-    x, y = axis("time in the step (s)", range=[0, result.step.time_s], **FIXED), rows_axis(list(rows), **FIXED)
-    drawn = chart(traces, x, y, 66 + len(rows) * (26 if len(rows) <= 16 else 17), margin=MARGIN, shapes=shapes)
-    return Panel("streams", "Streams and stages", caption, drawn, legend=legend)
-
-
-def _thinned(moments: list[tuple[float, dict[str, float]]], end_s: float) -> list[tuple[float, dict[str, float]]]:
-    """The fullest moment of each short stretch, and its last if a lull follows: no peak is lost or drawn out."""
-    stretches: dict[int, list[int]] = defaultdict(list)
-    for i, (at, _) in enumerate(moments):
-        stretches[int(at / end_s * PIXELS / 2)].append(i)
-    kept = {0, *(max(some, key=lambda i: sum(moments[i][1].values())) for some in stretches.values())}
-    kept |= {some[-1] for n, some in stretches.items() if not stretches.keys() & {n + 1, n + 2}}
-    return [*(moments[i] for i in sorted(kept)), (end_s, moments[-1][1])]
-
-
-def memory_over_time(result: Result, lanes: list[Lane]) -> Panel:
-    lane, capacity = lanes[_fullest(result, lanes)], result.memory.capacity_gib
-    moments = _thinned(lane.record.memory, result.step.time_s)
-    times, traces = [round(at, 6) for at, _ in moments], list[Spec]()
-    for name in sorted(LIVE_MEMORY, key=lambda name: name not in ("weights", "optimizer")):
-        sizes = [round(held[name] / GIB, 3) for _, held in moments]
-        area = {
-            "stackgroup": "live",
-            "fillcolor": MEMORY[name],
-            "line": {"width": 0, "shape": "hv", "color": MEMORY[name]},
-        }
-        traces.append({"type": "scatter", "mode": "lines", "name": name, "x": times, "y": sizes, **area})
-    y = axis("live tensors (GiB)", range=[0, 1.12 * max(capacity, result.memory.peak_gib)], hoverformat=",.1f")
-    x = axis("time in the step (s)", range=[0, result.step.time_s], hoverformat=".3f")
-    mark = note(f"capacity {capacity:,.1f} GiB", 0, capacity, xref="paper", font={"color": ALARM})
-    more = {"shapes": [rule("y", capacity, ALARM)], "annotations": [mark], "hovermode": "x unified"}
-    drawn = chart(traces, x | FIXED, y | FIXED | {"fixedrange": True}, 280, margin=MARGIN, **more)
-    caption = (
-        f"On {lane.name}. With the allocator's slack and the runtime it needs {result.memory.needed_gib:,.1f} GiB."
-    )
-    return Panel(
-        "memory-over-time", "Memory over the step", caption, drawn, legend={t["name"]: t["fillcolor"] for t in traces}
-    )
+def _with_final_waits(lane: Lane, step_s: float) -> list[Span]:
+    """A lane's spans, and its waits for other ranks before and after the optimizer step, which no event records."""
+    spans = lane.record.spans
+    compute = [span for span in spans if span.stream in (MAIN, PASS_STREAM)]
+    update_start_s = min(span.start_s for span in compute if span.account == OPTIMIZER_ACCOUNT)
+    passes_end_s = max((_end_s(span) for span in compute if span.start_s < update_start_s), default=0)
+    update_end_s = max(_end_s(span) for span in compute)
+    waits = []
+    for start_s, end_s in [(passes_end_s, update_start_s), (update_end_s, step_s)]:
+        if end_s - start_s > 1e-6:
+            waits.append(Span(MAIN, "wait: other ranks", "bubble", start_s, end_s - start_s))
+    return spans + waits

@@ -1,1 +1,1 @@
-"""Panels as HTML: whole files that work offline, and the same parts for the dashboard."""
+"""Panels as HTML: whole files that work offline, and fragments for the dashboard. Nothing here runs a simulation."""

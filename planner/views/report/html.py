@@ -1,4 +1,4 @@
-"""The templates. They escape all text, so that a user's text stays text."""
+"""Rendering with Jinja. The templates escape all text, so a user's text is never read as HTML."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from planner.spec.scenario import FORMAT
-from planner.views.figures.style import Card, Panel
+from planner.views.figures.panel import Card, Panel
 
 TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("planner.views.report"),
@@ -18,37 +18,49 @@ TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}
+TEMPLATES.policies["json.dumps_kwargs"] = {"separators": (",", ":")}  # compact, and with the keys left in order
 
 
 @dataclass(frozen=True)
 class Headline:
-    """The answer, which comes first. `lead` is a sentence, and `notes` are small print under a label each."""
+    """The top of a page, which gives the answer before any figure."""
 
     title: str
     subtitle: str = ""
     cards: Sequence[Card] = ()
-    lead: str = ""
-    notes: Sequence[tuple[str, str]] = ()
+    lead: str = ""  # one sentence, under the cards
+    notes: Sequence[tuple[str, str]] = ()  # small print, as a label and its text
 
 
 @dataclass(frozen=True)
 class Report:
+    """A whole page: the command that made it, its headline, and the panels under each heading."""
+
     command: str
     headline: Headline
     sections: Mapping[str, Sequence[Panel]] = field(default_factory=dict)
 
 
-def part(name: str, *arguments: Any) -> str:
-    """What one macro of parts.html makes."""
-    return str(getattr(TEMPLATES.get_template("parts.html").module, name)(*arguments))
+def fragment(macro: str, *arguments: Any) -> str:
+    """The HTML that one macro of parts.html makes."""
+    macros = TEMPLATES.get_template("parts.html").module
+    return str(getattr(macros, macro)(*arguments))
 
 
 def document(report: Report, version: str) -> str:
-    """One file, with Plotly inside it."""
+    """A report as one HTML file, with its styles, its script and Plotly inside it."""
     from plotly.offline import get_plotlyjs
 
-    static = resources.files("planner.views.report") / "static"
-    css, script = (Markup((static / name).read_text(encoding="utf-8")) for name in ("page.css", "page.js"))
-    inside = {"css": css, "script": script, "plotly": Markup(get_plotlyjs())}
-    return TEMPLATES.get_template("report.html").render(report=report, version=version, format=FORMAT, **inside)
+    return TEMPLATES.get_template("report.html").render(
+        report=report,
+        version=version,
+        format=FORMAT,
+        css=_static_file("page.css"),
+        script=_static_file("page.js"),
+        plotly=Markup(get_plotlyjs()),
+    )
+
+
+def _static_file(name: str) -> Markup:
+    path = resources.files("planner.views.report") / "static" / name
+    return Markup(path.read_text(encoding="utf-8"))

@@ -1,4 +1,7 @@
-"""What each command's report holds."""
+"""What each command's report holds.
+
+Some figures need simulations beyond the command's answer. The caller runs those and passes their results in.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -15,151 +18,251 @@ from planner.studies.programme.result import Plan
 from planner.studies.search.result import SearchResult, Sizing
 from planner.studies.serving.result import Serving
 from planner.studies.step.advice_result import Advice
+from planner.studies.step.details_result import StepDetails
 from planner.studies.sweeps.compare_result import Comparison
-from planner.studies.sweeps.sweep_result import Sweep
-from planner.views.figures import accuracy
-from planner.views.figures import compare as comparisons
-from planner.views.figures import headline as answer
-from planner.views.figures import inference as servings
-from planner.views.figures import plan as plans
-from planner.views.figures import search as searches
-from planner.views.figures import size as sizes
-from planner.views.figures import sweep as sweeps
-from planner.views.figures.style import Panel
-from planner.views.figures.tabs import VIEWS, overview
+from planner.studies.sweeps.sweep_result import Sweep, SweepRow
+from planner.views.figures import accuracy, compare, headline, inference, plan, search, size, sweep, tabs
+from planner.views.figures.panel import Panel, labelled_notes
+from planner.views.figures.sweep_charts import point_text
 from planner.views.format.settings import key_names
 from planner.views.format.text import figure, plural, seconds
 from planner.views.report.html import Headline, Report
-from planner.views.terminal import inference as serving_words
-from planner.views.terminal import plan as plan_words
+from planner.views.terminal import inference as inference_text
+from planner.views.terminal import plan as plan_text
 
-MOST_WARNINGS = 4
-
-
-def headline(result: Result, baseline: Result | None = None) -> Headline:
-    about = result.scenario.about
-    notes = [("Warning", warning) for warning in result.warnings]
-    notes += [("Assumed", ", ".join(key_names(about.assumed)))] * bool(about.assumed)
-    cards = answer.cards(result, baseline)
-    return Headline(answer.title(result), answer.subtitle(result), cards, result.bottleneck, notes)
+MAX_SWEEP_WARNINGS = 4
+MAX_NAMES_IN_TITLE = 4
 
 
-def _scenario(tree: Tree, title: str = "The resolved scenario", number: int = 0, command: str = "run") -> Panel:
+def step_headline(result: Result, baseline: Result | None = None) -> Headline:
+    notes = labelled_notes("Warning", result.warnings)
+    assumed = result.scenario.about.assumed
+    if assumed:
+        notes.append(("Assumed", ", ".join(key_names(assumed))))
+    return Headline(
+        title=headline.title(result),
+        subtitle=headline.subtitle(result),
+        cards=headline.cards(result, baseline),
+        lead=result.bottleneck,
+        notes=notes,
+    )
+
+
+def _step_sections(result: Result, details: StepDetails, baseline: Result | None = None) -> dict[str, list[Panel]]:
+    sections = tabs.all_tabs(result, details, baseline)
+    sections["Scenario"] = [_scenario_panel(result.scenario.to_dict())]
+    return sections
+
+
+def _scenario_panel(tree: Tree, title: str = "The resolved scenario", number: int = 0, command: str = "run") -> Panel:
+    """A scenario as TOML. `number` keeps the ids of several on one page apart."""
     caption = f"Save this as a .toml file, and planner {command} gives the same numbers."
     return Panel(f"scenario-{number}", title, caption, code=tomli_w.dumps(tree), folded=True)
 
 
-def _asked(scenario: Scenario) -> dict[str, Sequence[Panel]]:
-    """With no answer there is nothing resolved, so a report holds the question."""
-    return {"Scenario": [Panel("asked", "The scenario", code=tomli_w.dumps(scenario.written))]}
+def _unresolved_scenario_panel(scenario: Scenario) -> Panel:
+    """The scenario as it was written, for a report that has no layout to resolve it with."""
+    return Panel("asked", "The scenario", code=tomli_w.dumps(scenario.written))
 
 
-def _step(result: Result) -> dict[str, Sequence[Panel]]:
-    return {name: view(result) for name, view in VIEWS.items()} | {"Scenario": [_scenario(result.scenario.to_dict())]}
+def run_report(
+    result: Result, advice: Sequence[Advice], details: StepDetails, baseline: Result | None = None
+) -> Report:
+    sections = _step_sections(result, details, baseline)
+    sections["Overview"].insert(0, headline.advice_panel(advice))
+    return Report("run", step_headline(result, baseline), sections)
 
 
-def run(result: Result, advice: Sequence[Advice], baseline: Result | None = None) -> Report:
-    first = {"Overview": [answer.advice(advice), *overview(result, baseline)]}
-    return Report("run", headline(result, baseline), _step(result) | first)
+def featured_in_search(found: SearchResult) -> Result | None:
+    """The layout that a search's report shows in full: the winner, or else the one that comes closest to fitting."""
+    if found.best:
+        return found.best[0]
+    return found.closest
 
 
-def search(found: SearchResult) -> Report:
-    """The search, and then the winner or the closest layout in full."""
-    sections, result = (
-        {"Search": searches.panels(found, current=found.own)},
-        found.best[0] if found.best else found.closest,
-    )
+def search_report(found: SearchResult, details: StepDetails | None) -> Report:
+    """`details` are those of the layout `featured_in_search`, if there is one."""
+    sections = {"Search": search.panels(found, current=found.own)}
+    result = featured_in_search(found)
     if result is None:
-        return Report("search", Headline("No layout was found"), sections | _asked(found.scenario))
-    top = replace(
-        headline(result), title=f"The {'best' if found.best else 'closest'} layout for {answer.title(result)}"
-    )
-    return Report("search", top, sections | _step(result))
+        sections["Scenario"] = [_unresolved_scenario_panel(found.scenario)]
+        return Report("search", Headline("No layout was found"), sections)
+    assert details
+    sections |= _step_sections(result, details)
+    adjective = "best" if found.best else "closest"
+    title = f"The {adjective} layout for {headline.title(result)}"
+    return Report("search", replace(step_headline(result), title=title), sections)
 
 
-def size(sizing: Sizing) -> Report:
-    """The counts side by side, and then the answer in full, or else the smallest that fits."""
-    result = sizing.result or sizing.smallest_fit
+def featured_in_size(sizing: Sizing) -> Result | None:
+    """The job that a sizing's report shows in full: the one that meets the targets, or else the smallest that fits."""
+    return sizing.result or sizing.smallest_fit
+
+
+def size_report(sizing: Sizing, details: StepDetails | None) -> Report:
+    """`details` are those of the job `featured_in_size`, if there is one."""
+    title = size.verdict(sizing)
+    result = featured_in_size(sizing)
     if result is None:
-        notes = [("Note", note) for note in sizing.notes]
-        return Report(
-            "size", Headline(sizes.verdict(sizing), sizing.scenario.model.name, notes=notes), _asked(sizing.scenario)
-        )
-    top = headline(result)
-    shown = top.title if sizing.result else f"The smallest that fits is {top.title}"
-    top = replace(top, title=sizes.verdict(sizing), subtitle=f"{shown} · {top.subtitle}")
-    return Report("size", top, {"Size": sizes.panels(sizing)} | _step(result))
+        top = Headline(title, sizing.scenario.model.name, notes=labelled_notes("Note", sizing.notes))
+        return Report("size", top, {"Scenario": [_unresolved_scenario_panel(sizing.scenario)]})
+    assert details
+    top = step_headline(result)
+    subtitle = f"{top.title} · {top.subtitle}"
+    if not sizing.result:
+        subtitle = f"The smallest that fits is {subtitle}"
+    sections = {"Size": size.panels(sizing), **_step_sections(result, details)}
+    return Report("size", replace(top, title=title, subtitle=subtitle), sections)
 
 
-def sweep(found: Sweep) -> Report:
-    rows, best = found.rows, sweeps.fastest(found.rows)
-    results = [row.result for row in rows if row.result]
-    tally = (
-        f"{sum(row.fits for row in rows):,} of {plural(len(rows), 'point')} fit; {len(rows) - len(results):,} illegal"
+def sweep_report(found: Sweep) -> Report:
+    sections = sweep.sections(found)
+    fastest = sweep.fastest(found.rows)
+    if fastest and fastest.result:
+        title = f"The resolved scenario at {point_text(fastest)}"
+        sections["Scenario"] = [_scenario_panel(fastest.result["scenario"], title)]
+    top = Headline(
+        title=f"A sweep over {', '.join(found.over)}",
+        subtitle=_sweep_subtitle(found),
+        lead=_sweep_lead(fastest),
+        notes=labelled_notes("Warning", _sweep_warnings(found)),
     )
-    warnings = Counter(warning for result in results for warning in result["warnings"]).most_common()
-    notes = [("Warning", f"{warning} ({plural(times, 'point')})") for warning, times in warnings]
-    if len(notes) > MOST_WARNINGS:
-        notes[MOST_WARNINGS:] = [("Warning", f"And {len(notes) - MOST_WARNINGS} more, which --output writes.")]
-    sections, lead = sweeps.sections(found), "No point fits."
-    if best and best.result:
-        sections["Scenario"] = [
-            _scenario(best.result["scenario"], f"The resolved scenario at {sweeps.point_words(best)}")
-        ]
-    if best and best.fits:
-        low, high, rate = (figure(best.figures[key]) for key in ("time_low_s", "time_high_s", "tokens_per_s_per_gpu"))
-        step = f"{seconds(best.figures['time_s'])} a step (80% interval {low} to {high} s)"
-        lead = (
-            f"Of those that fit, {sweeps.point_words(best)} gets the most from a GPU: {rate} tokens/s/GPU, and {step}."
-        )
-    tally += "; each has its own best layout" * found.search + f". Simulated by moe-planner {found.version}."
-    return Report("sweep", Headline(f"A sweep over {', '.join(found.over)}", tally, (), lead, notes), sections)
+    return Report("sweep", top, sections)
 
 
-def compare(found: Comparison) -> Report:
-    named = [(case, one, one.result) for case in found.cases for one in case.alternatives if one.result]
-    labels = [comparisons.label_of(one, case) for case, one, _ in named]
-    results = dict(zip(labels, (result for *_, result in named), strict=True))
-    notes = [("Note", note) for note in found.notes] + [("Assumed", ", ".join(found.assumed))] * bool(found.assumed)
-    for warning in dict.fromkeys(warning for result in results.values() for warning in result.warnings):
-        whose = [label for label, result in results.items() if warning in result.warnings]
-        notes.append(("Warning", warning + f" ({'; '.join(whose)})" * (len(whose) < len(results))))
+def _sweep_subtitle(found: Sweep) -> str:
+    fitting = sum(row.fits for row in found.rows)
+    illegal = sum(not row.result for row in found.rows)
+    tally = f"{fitting:,} of {plural(len(found.rows), 'point')} fit; {illegal:,} illegal"
+    if found.search:
+        tally += "; each has its own best layout"
+    return f"{tally}. Simulated by moe-planner {found.version}."
+
+
+def _sweep_lead(fastest: SweepRow | None) -> str:
+    if fastest is None or not fastest.fits:
+        return "No point fits."
+    metrics = fastest.figures
+    return (
+        f"Of those that fit, {point_text(fastest)} gets the most from a GPU: "
+        f"{figure(metrics['tokens_per_s_per_gpu'])} tokens/s/GPU, and {seconds(metrics['time_s'])} a step "
+        f"(80% interval {figure(metrics['time_low_s'])} to {figure(metrics['time_high_s'])} s)."
+    )
+
+
+def _sweep_warnings(found: Sweep) -> list[str]:
+    """The most frequent warnings, each with the number of points that gave it."""
+    counts: Counter[str] = Counter()
+    for row in found.rows:
+        if row.result:
+            counts.update(row.result["warnings"])
+    lines = [f"{warning} ({plural(points, 'point')})" for warning, points in counts.most_common(MAX_SWEEP_WARNINGS)]
+    if len(counts) > MAX_SWEEP_WARNINGS:
+        lines.append(f"And {len(counts) - MAX_SWEEP_WARNINGS} more, which --output writes.")
+    return lines
+
+
+def compare_report(comparison: Comparison) -> Report:
+    results = _results_by_label(comparison)
+    sections = {}
+    for number, case in enumerate(comparison.cases):
+        sections[case.name or "Alternatives"] = compare.panels(case, id_prefix=f"case-{number}")
+    sections["Resolved scenarios"] = [
+        _scenario_panel(result.scenario.to_dict(), label, number)
+        for number, (label, result) in enumerate(results.items())
+    ]
+    top = Headline(
+        title=_comparison_title(comparison),
+        subtitle=_comparison_subtitle(comparison),
+        cards=compare.cards(comparison),
+        notes=_comparison_notes(comparison, results),
+    )
+    return Report("compare", top, sections)
+
+
+def _results_by_label(comparison: Comparison) -> dict[str, Result]:
+    results = {}
+    for case in comparison.cases:
+        for alternative in case.alternatives:
+            if alternative.result:
+                results[compare.label_of(alternative, case)] = alternative.result
+    return results
+
+
+def _comparison_title(comparison: Comparison) -> str:
+    names = [alternative.name for alternative in comparison.cases[0].alternatives]
+    title = " against ".join(names[:MAX_NAMES_IN_TITLE])
+    if len(names) > MAX_NAMES_IN_TITLE:
+        title += " and others"
+    return title
+
+
+def _comparison_subtitle(comparison: Comparison) -> str:
+    parts = []
+    if comparison.description:
+        parts.append(comparison.description)
+    if comparison.search:
+        parts.append("Each has the best layout that the search found")
+    return " · ".join(parts)
+
+
+def _comparison_notes(comparison: Comparison, results: dict[str, Result]) -> list[tuple[str, str]]:
+    """A warning is given once, and names its alternatives unless it holds for all of them."""
+    notes = labelled_notes("Note", comparison.notes)
+    if comparison.assumed:
+        notes.append(("Assumed", ", ".join(comparison.assumed)))
+    warnings = dict.fromkeys(warning for result in results.values() for warning in result.warnings)
+    for warning in warnings:
+        labels = [label for label, result in results.items() if warning in result.warnings]
+        if len(labels) < len(results):
+            notes.append(("Warning", f"{warning} ({'; '.join(labels)})"))
+        else:
+            notes.append(("Warning", warning))
+    return notes
+
+
+def inference_report(serving: Serving) -> Report:
+    top = Headline(
+        title=inference_text.title(serving),
+        subtitle=inference.subtitle(serving),
+        cards=inference.cards(serving),
+        notes=inference_text.notes(serving),
+    )
     sections = {
-        case.name or "Alternatives": comparisons.panels(case, f"case-{n}") for n, case in enumerate(found.cases)
+        "Serving": inference.panels(serving),
+        "Scenario": [_scenario_panel(serving.scenario, command="inference")],
     }
-    scenarios = [_scenario(r.scenario.to_dict(), label, n) for n, (label, r) in enumerate(results.items())]
-    title = " against ".join(one.name for one in found.cases[0].alternatives[:4])
-    title += " and others" * (len(found.cases[0].alternatives) > 4)
-    words = " · ".join(
-        filter(None, (found.description, "Each has the best layout that the search found" * found.search))
+    return Report("inference", top, sections)
+
+
+def plan_report(
+    programme: Plan,
+    goodput: plan.GoodputCurves,
+    what_ifs: Mapping[str, Plan] | None = None,
+    start: date | None = None,
+) -> Report:
+    """`goodput` holds the curves of the programme's `largest_phase`, and `start` is its first day."""
+    what_ifs = what_ifs or {}
+    answers = [(label, text.replace("\n", "; ")) for label, text in plan_text.answers(programme, start)]
+    top = Headline(
+        title=plan_text.title(programme),
+        subtitle=programme.scenario.about.description,
+        cards=plan.cards(programme, start),
+        notes=answers + plan_text.notes(programme, what_ifs),
     )
-    top = Headline(title, words, comparisons.cards(found), "", notes)
-    return Report("compare", top, sections | {"Resolved scenarios": scenarios})
+    sections = {
+        "Programme": plan.panels(programme, goodput, what_ifs),
+        "Scenario": [_scenario_panel(programme.to_dict()["scenario"], "The scenario", command="plan")],
+    }
+    return Report("plan", top, sections)
 
 
-def serving_headline(serving: Serving) -> Headline:
-    title, notes = serving_words.title(serving), serving_words.notes(serving)
-    return Headline(title, servings.subtitle(serving), servings.cards(serving), notes=notes)
-
-
-def inference(serving: Serving) -> Report:
-    sections = {"Serving": servings.panels(serving), "Scenario": [_scenario(serving.scenario, command="inference")]}
-    return Report("inference", serving_headline(serving), sections)
-
-
-def plan(found: Plan, others: Mapping[str, Plan] | None = None, start: date | None = None) -> Report:
-    small = [(label, text.replace("\n", "; ")) for label, text in plan_words.answers(found, start)]
-    words, cards = found.scenario.about.description, plans.cards(found, start)
-    top = Headline(plan_words.title(found), words, cards, "", small + plan_words.notes(found, others or {}))
-    scenario = _scenario(found.to_dict()["scenario"], "The scenario", command="plan")
-    return Report("plan", top, {"Programme": plans.panels(found, others or {}), "Scenario": [scenario]})
-
-
-def validate(validation: Validation) -> Report:
-    how = "Nothing was refitted."
-    if validation.cross_validated:
-        how = "Cross-validated: each run is predicted with constants fitted without its family."
+def validate_report(validation: Validation) -> Report:
     title = f"Predictions against {plural(len(validation.predictions), 'measured run')}"
-    top = Headline(title, how, accuracy.cards(validation))
-    serving = {"Serving": accuracy.serving_panels(validation.serving)} if validation.serving else {}
-    return Report("validate", top, {"Predicted against measured": accuracy.panels(validation)} | serving)
+    method = "Nothing was refitted."
+    if validation.cross_validated:
+        method = "Cross-validated: each run is predicted with constants fitted without its family."
+    sections = {"Predicted against measured": accuracy.training_panels(validation)}
+    if validation.serving:
+        sections["Serving"] = accuracy.serving_panels(validation.serving)
+    return Report("validate", Headline(title, method, accuracy.cards(validation)), sections)
