@@ -1,3 +1,5 @@
+"""The answers of `run`, `muon`, `mesh`, `list`, `show` and `init`, and what start-up imports."""
+
 import json
 import subprocess
 import sys
@@ -141,3 +143,21 @@ def test_bad_input_exits_with_2_and_one_line(cli, words):
 
 def test_a_name_that_looks_like_markup_stays_text(cli):
     assert "[bold]x[/nothing]" in cli("run", "one-node", "--set", 'model.name="[bold]x[/nothing]"')[1]
+
+
+SLOW_IMPORTS = {"dash", "jinja2", "networkx", "numpy", "planner.sim", "plotly", "pydantic", "scipy", "simpy"}
+LIST_IMPORTS_AT_EXIT = """
+import atexit, sys
+atexit.register(lambda: print(*sys.modules, file=sys.stderr))
+from planner.cli import main
+main()
+"""
+
+
+@pytest.mark.parametrize("words", ["--version", "--help", "run --help"])
+def test_version_and_help_import_nothing_slow(words):
+    command = [sys.executable, "-c", LIST_IMPORTS_AT_EXIT, *words.split()]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = set(done.stderr.split())
+    assert "planner" in done.stdout and "planner.cli" in imported
+    assert imported & SLOW_IMPORTS == set()

@@ -7,7 +7,16 @@ import typer
 from planner.cli.commands import accuracy, catalog, dashboard, export, inference, plan, run, search, sweep
 from planner.cli.output import print_version
 
-app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+# Typer imports Pydantic to validate any value that is not a plain bool, and its built-in flags default to None.
+# With these defaults, `planner COMMAND --help` does not wait for that import.
+BUILT_IN_FLAG_DEFAULTS = {"help": False, "install_completion": False, "show_completion": False}
+
+app = typer.Typer(
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"default_map": BUILT_IN_FLAG_DEFAULTS},
+)
 
 
 def _on_version(requested: bool) -> None:
