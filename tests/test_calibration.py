@@ -18,7 +18,7 @@ PROFILE = {"cluster.system": "ours.toml", "stack.name": "ours.toml"}
 CSV = "m,n,k,time_us\n4096,4096,4096,200.5\n"
 
 
-def result(job=JOB, overrides=None):
+def simulate(job=JOB, overrides=None):
     return planner.simulate(planner.load(job, overrides))
 
 
@@ -27,19 +27,22 @@ def write_runs(*lines):
 
 
 def log(name="all_gather", hosts=2, gb_per_s=100, named=True):
-    lines = [f"# Collective test starting: {name}_perf"] * named + ["# nThread 1 nGpus 1 minBytes 1"]
-    lines += [
-        f"#  Rank {r} Group 0 Pid 1 on host{r // 8} device {r % 8} [0x1b] NVIDIA H100 80GB HBM3"
-        for r in range(8 * hosts)
-    ]
+    """The output of an nccl-tests program on hosts of eight H100s, at one bandwidth for every size."""
+    lines = []
+    if named:
+        lines.append(f"# Collective test starting: {name}_perf")
+    lines.append("# nThread 1 nGpus 1 minBytes 1")
+    for rank in range(8 * hosts):
+        host, device = divmod(rank, 8)
+        lines.append(f"#  Rank {rank} Group 0 Pid 1 on host{host} device {device} [0x1b] NVIDIA H100 80GB HBM3")
     for size in (2**power for power in range(26, 34)):
-        half = f"{size / gb_per_s / 1000:.1f} {gb_per_s:.2f} {gb_per_s:.2f} 0"
-        lines.append(f"  {size} {size // 4} float none -1 {half} {half}")
+        timing = f"{size / gb_per_s / 1000:.1f} {gb_per_s:.2f} {gb_per_s:.2f} 0"
+        lines.append(f"  {size} {size // 4} float none -1 {timing} {timing}")
     return "\n".join(lines)
 
 
 def test_one_run_moves_the_prediction_most_of_the_way_and_no_link_constant(cli):
-    shipped = result()
+    shipped = simulate()
     write_runs(
         {
             "scenario": JOB,
@@ -48,11 +51,11 @@ def test_one_run_moves_the_prediction_most_of_the_way_and_no_link_constant(cli):
     )
     status, out, _ = cli("calibrate", "runs.jsonl", "-o", "ours.toml")
     assert status == 0 and "16.7%" in out
-    ours = result(JOB, PROFILE)
+    ours = simulate(JOB, PROFILE)
     assert 1.16 < ours.step.time_s / shipped.step.time_s <= 1.2
     assert 1.06 < ours.memory.reserved_gib / shipped.memory.reserved_gib <= 1.1
-    curves = ours.scenario.system.curves, shipped.scenario.system.curves
-    assert (curves[0].network, curves[0].nvlink) == (curves[1].network, curves[1].nvlink)
+    assert ours.scenario.system.curves.network == shipped.scenario.system.curves.network
+    assert ours.scenario.system.curves.nvlink == shipped.scenario.system.curves.nvlink
     checked = json.loads(cli("validate", "runs.jsonl", "--profile", "ours.toml", "--json")[1])
     assert checked["runs"][0]["predicted"]["step_time_s"] == ours.step.time_s
 
@@ -60,11 +63,11 @@ def test_one_run_moves_the_prediction_most_of_the_way_and_no_link_constant(cli):
 def test_a_calibration_carries_over_to_a_job_that_it_has_not_seen(cli):
     truth = {"cluster.sustained_clock": 0.77}
     jobs = [JOB | {"training": {"seq_len": seq_len, "global_batch": 64}} for seq_len in (8192, 32768)]
-    write_runs(*({"scenario": job, "measured": {"step_time_s": result(job, truth).step.time_s}} for job in jobs))
+    write_runs(*({"scenario": job, "measured": {"step_time_s": simulate(job, truth).step.time_s}} for job in jobs))
     cli("calibrate", "runs.jsonl", "-o", "ours.toml")
     unseen = JOB | {"model": "qwen3-32b"}
-    real = result(unseen, truth).step.time_s
-    assert abs(result(unseen, PROFILE).step.time_s - real) < 0.6 * abs(result(unseen).step.time_s - real)
+    real = simulate(unseen, truth).step.time_s
+    assert abs(simulate(unseen, PROFILE).step.time_s - real) < 0.6 * abs(simulate(unseen).step.time_s - real)
 
 
 def test_logs_and_gemm_timings_recover_the_rates_that_made_them(cli):
@@ -74,9 +77,9 @@ def test_logs_and_gemm_timings_recover_the_rates_that_made_them(cli):
         "m,n,k,time_us\n" + "".join(f"{m},{n},{k},{slow.gemm_s(m, n, k, 'bf16') * 1e6}\n" for m, n, k in shapes)
     )
     Path("n.log").write_text(log(gb_per_s=100))
-    made = json.loads(cli("calibrate", "g.csv", "n.log", "-o", "ours.toml", "--json")[1])
-    assert made["profile"] == tomllib.loads(Path("ours.toml").read_text())
-    assert all(change["after"] < 0.1 < change["before"] for change in made["errors"])
+    calibration = json.loads(cli("calibrate", "g.csv", "n.log", "-o", "ours.toml", "--json")[1])
+    assert calibration["profile"] == tomllib.loads(Path("ours.toml").read_text())
+    assert all(change["after"] < 0.1 < change["before"] for change in calibration["errors"])
     curves = planner.load(JOB, {"cluster.system": "ours.toml"}).system.curves
     assert curves.gemm["bf16"].efficiency == pytest.approx(0.6, rel=0.02)
     assert curves.network.ring.efficiency == pytest.approx(100 * 15 / 16 / 400, rel=0.05)
@@ -138,13 +141,15 @@ def test_gemm_timings_as_spreadsheets_save_them(text):
         (";", ["1,234", "1,234.5"], [1234, 1234.5]),
         (",", ['"1,234"', '"20,5"'], [1.234, 20.5]),
         (",", ["1.234"], [1.234]),
+        (";", ["4.096e3", "20,5"], [4096, 20.5]),
         (";", ["1.234"], None),
         (",", ['"1,234"'], None),
         ("\t", ["1,234"], None),
     ],
 )
-def test_the_other_times_say_what_a_mark_means(delimiter, cells, times):
-    text = "\n".join(map(delimiter.join, [("m", "n", "k", "time_us"), *(("8", "8", "8", cell) for cell in cells)]))
+def test_the_other_times_show_which_mark_is_the_decimal_one(delimiter, cells, times):
+    rows = [("m", "n", "k", "time_us")] + [("8", "8", "8", cell) for cell in cells]
+    text = "\n".join(delimiter.join(row) for row in rows)
     if times:
         assert [row.time_us for row in read_gemms(Path("g.csv"), text)] == times
     else:
@@ -152,7 +157,7 @@ def test_the_other_times_say_what_a_mark_means(delimiter, cells, times):
             read_gemms(Path("g.csv"), text)
 
 
-def test_what_a_log_loses_is_listed():
+def test_what_is_left_out_of_a_log_is_listed():
     lines = log().split("\n")
     lines[20] = lines[20].replace("-1 ", "-1 host0:1:1 [0] NCCL INFO Connected\n")
     found, notes = read_log(Path("a.log"), "\n".join(lines) + "\n" + log("all_reduce")[:200])
@@ -161,7 +166,10 @@ def test_what_a_log_loses_is_listed():
         "a.log: left out line 21: cut short, or broken by other output.",
         "a.log: the test at line 28 has no timings.",
     ]
-    assert read_log(Path("a.log"), log().replace("\n", "\x1b[0m\n\x1b[32m")) == (read_log(Path("a.log"), log())[0], [])
+    assert read_log(Path("a.log"), log().replace("\n", "\x1b[0m\n\x1b[32m")) == (
+        read_log(Path("a.log"), log())[0],
+        [],
+    )
     assert "algbw is not size over time" in read_log(Path("a.log"), log().replace("100.00", "50.00"))[1][0]
 
 
@@ -201,13 +209,13 @@ def test_curves_are_shares_of_the_runs_own_link_speeds(cli):
     Path("ag.log").write_text(log(gb_per_s=100))
     assert cli("calibrate", "runs.jsonl", "ag.log", "-o", "ours.toml")[0] == 0
     assert cli("calibrate", "ag.log", "-o", "alone.toml")[0] == 0
-    with_runs, alone = result(job, PROFILE), result(JOB, {"cluster.system": "alone.toml"})
+    with_runs, alone = simulate(job, PROFILE), simulate(JOB, {"cluster.system": "alone.toml"})
     gathers = [each.step.communication["dense gather"].alone_s for each in (with_runs, alone)]
     assert gathers[0] == pytest.approx(gathers[1], rel=0.1)
 
 
-def test_large_messages_move_no_latency_and_one_run_no_small_term_far(cli):
-    write_runs({"scenario": JOB, "measured": {"step_time_s": result().step.time_s * 1.15}})
+def test_large_messages_leave_latencies_alone_and_the_prior_limits_what_one_run_moves(cli):
+    write_runs({"scenario": JOB, "measured": {"step_time_s": simulate().step.time_s * 1.15}})
     Path("sr.log").write_text(log("sendrecv", hosts=1))
     moved = json.loads(cli("calibrate", "runs.jsonl", "sr.log", "-o", "ours.toml", "--json")[1])["moved"]
     assert not [key for key in moved if "latency" in key]
@@ -216,9 +224,10 @@ def test_large_messages_move_no_latency_and_one_run_no_small_term_far(cli):
 
 def test_measurements_that_do_not_belong_together_are_refused(cli):
     write_runs({"scenario": JOB, "measured": {"fits": True}})
-    files = {"b.log": log().replace("H100", "B200"), "p.log": log().replace("80GB HBM3", "PCIe")}
-    for name, text in (files | {"ms.csv": CSV.replace("200.5", "0.2"), "b.toml": '[system]\nbase = "b200"'}).items():
-        Path(name).write_text(text)
+    Path("b.log").write_text(log().replace("H100", "B200"))
+    Path("p.log").write_text(log().replace("80GB HBM3", "PCIe"))
+    Path("ms.csv").write_text(CSV.replace("200.5", "0.2"))
+    Path("b.toml").write_text('[system]\nbase = "b200"')
     for words, message in (
         (("calibrate", "runs.jsonl", "b.log", "-o", "x.toml"), "several systems"),
         (("calibrate", "p.log", "-o", "x.toml"), "--system"),

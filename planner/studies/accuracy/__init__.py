@@ -1,1 +1,1 @@
-"""Measurements in; errors and fitted constants out."""
+"""Scoring the planner against measurements, and fitting its constants to them."""

@@ -1,47 +1,75 @@
-"""Simulating measured runs."""
+"""Simulating measured training and serving runs, to compare with what was measured."""
 
 from collections.abc import Mapping, Sequence
 
 from planner.sim.simulate import simulate
 from planner.spec.loading.profiles import shipped_table
-from planner.studies.accuracy.data.serving_runs import Predicted, ServingRun, ServingValidation, read_serving_runs
+from planner.studies.accuracy.data import serving_runs
+from planner.studies.accuracy.data.serving_runs import Predicted, ServingRun, ServingValidation
 from planner.studies.accuracy.data.training_runs import MeasuredRun
 from planner.studies.accuracy.scoring import Prediction
+from planner.studies.common.progress import StatusCallback
+from planner.studies.common.workers import each
 from planner.studies.serving.deployment import Deployment
 from planner.studies.serving.step import FITTED_FILE, Constants, shipped_constants
 
 
 def predict_training(run: MeasuredRun) -> Prediction:
     result = simulate(run.scenario)
-    step, memory = (
-        result.step,
-        {"allocated_gib": result.memory.allocated_gib, "reserved_gib": result.memory.reserved_gib},
+    return Prediction(
+        run=run,
+        time_s=result.step.time_s,
+        time_low_s=result.step.time_low_s,
+        time_high_s=result.step.time_high_s,
+        memory_gib={
+            "allocated_gib": result.memory.allocated_gib,
+            "reserved_gib": result.memory.reserved_gib,
+        },
+        fits=result.fits,
     )
-    return Prediction(run, step.time_s, step.time_low_s, step.time_high_s, memory, result.fits)
+
+
+def predict_training_runs(runs: Sequence[MeasuredRun], progress: StatusCallback, label: str) -> list[Prediction]:
+    """Predict the runs on every core, in order. `label` starts each progress message."""
+    predictions = []
+    for prediction in each(predict_training, runs):
+        predictions.append(prediction)
+        progress(f"{label}: run {len(predictions)} of {len(runs)}")
+    return predictions
 
 
 def predict_serving(run: ServingRun, constants: Constants) -> Predicted:
-    """The rate as the source counts it."""
-    deployment, asked = Deployment(run.scenario, constants), run.scenario.inference
-    tokens = gpu_s = 0.0
-    if run.basis != "output":
-        tokens, gpu_s = asked.input_len, asked.computed_len / deployment.prefill_rate()
-    if run.basis != "input":
-        tokens += asked.output_len
-        gpu_s += asked.output_len / deployment.decode_rate(asked.batch or deployment.decode.largest_batch)
+    """Predict tokens per second per GPU, counting the tokens that the run's `basis` counts."""
+    deployment = Deployment(run.scenario, constants)
+    inference = run.scenario.inference
+    tokens = 0.0
+    gpu_s = 0.0
+    if run.includes_prefill:
+        tokens += inference.input_len
+        gpu_s += inference.computed_len / deployment.prefill_rate()
+    if run.includes_decode:
+        batch = inference.batch or deployment.decode.largest_batch
+        tokens += inference.output_len
+        gpu_s += inference.output_len / deployment.decode_rate(batch)
     return Predicted(run, tokens / gpu_s)
 
 
-def held_out_serving(runs: Sequence[ServingRun], without: Mapping[str, Constants]) -> list[Predicted]:
-    return [predict_serving(run, without[run.publisher]) for run in runs]
+def held_out_serving(runs: Sequence[ServingRun], folds: Mapping[str, Constants]) -> list[Predicted]:
+    """Predict each run with the constants that were fitted without its publisher."""
+    return [predict_serving(run, folds[run.publisher]) for run in runs]
 
 
 def shipped_serving_folds() -> dict[str, Constants]:
-    return {publisher: Constants(**values) for publisher, values in shipped_table(FITTED_FILE)["without"].items()}
+    """The cross-validation folds: for each publisher, the constants that were fitted without its runs."""
+    folds = shipped_table(FITTED_FILE)["without"]
+    return {publisher: Constants(**values) for publisher, values in folds.items()}
 
 
 def validate_serving() -> ServingValidation:
-    runs = read_serving_runs()
+    """Predict the published serving runs, cross-validated and with the shipped constants."""
+    runs = serving_runs.read_serving_runs()
     return ServingValidation(
-        held_out_serving(runs, shipped_serving_folds()), [predict_serving(run, shipped_constants()) for run in runs]
+        cross_validated=held_out_serving(runs, shipped_serving_folds()),
+        fitted=[predict_serving(run, shipped_constants()) for run in runs],
+        constants=len(Constants._fields),
     )

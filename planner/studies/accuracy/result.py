@@ -1,4 +1,4 @@
-"""The answers of `planner validate` and `planner calibrate`."""
+"""The results of `planner validate` and `planner calibrate`."""
 
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -11,7 +11,11 @@ from planner.studies.accuracy.scoring import Prediction, Scores
 
 @dataclass(frozen=True)
 class Validation:
-    """For a user's runs, which no fit has seen, there is nothing to cross-validate, and nothing about serving."""
+    """Predictions scored against measured runs.
+
+    `constants` counts the constants that are fitted to whole runs. `predictions` are the cross-validated ones where
+    there are any. For a user's own runs or profile nothing is cross-validated, and serving is not scored.
+    """
 
     fitted: Scores
     cross_validated: Scores | None
@@ -20,32 +24,39 @@ class Validation:
     serving: ServingValidation | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        """`runs` has the cross-validated predictions where there are any."""
-        runs = [
-            {
-                "id": p.run.id,
-                "family": p.run.family,
-                "source": p.run.source,
-                "score": list(p.run.score),
-                "measured": p.run.measured.model_dump(exclude_none=True),
-                "predicted": {
-                    "fits": p.fits,
-                    "step_time_s": p.time_s,
-                    "time_low_s": p.time_low_s,
-                    "time_high_s": p.time_high_s,
-                }
-                | p.memory_gib,
-            }
-            for p in self.predictions
-        ]
-        held_out = {"cross_validated": asdict(self.cross_validated)} if self.cross_validated else {}
-        serving = {"serving": self.serving.to_dict()} if self.serving else {}
-        return {**held_out, "fitted": asdict(self.fitted), "constants": self.constants, "runs": runs, **serving}
+        """What `planner validate --json` prints."""
+        result: dict[str, Any] = {}
+        if self.cross_validated:
+            result["cross_validated"] = asdict(self.cross_validated)
+        result["fitted"] = asdict(self.fitted)
+        result["constants"] = self.constants
+        result["runs"] = [_run_to_dict(prediction) for prediction in self.predictions]
+        if self.serving:
+            result["serving"] = self.serving.to_dict()
+        return result
+
+
+def _run_to_dict(prediction: Prediction) -> dict[str, Any]:
+    run = prediction.run
+    return {
+        "id": run.id,
+        "family": run.family,
+        "source": run.source,
+        "score": list(run.score),
+        "measured": run.measured.model_dump(exclude_none=True),
+        "predicted": {
+            "fits": prediction.fits,
+            "step_time_s": prediction.time_s,
+            "time_low_s": prediction.time_low_s,
+            "time_high_s": prediction.time_high_s,
+            **prediction.memory_gib,
+        },
+    }
 
 
 @dataclass(frozen=True)
 class ErrorChange:
-    """The mean error on some of the measurements, under the starting profile and under the new one."""
+    """The mean error on one kind of measurement, under the starting profile and under the calibrated one."""
 
     what: str
     rows: int
@@ -55,13 +66,17 @@ class ErrorChange:
 
 @dataclass
 class Calibration:
-    """`profile` is the file's contents, and `moved` has each changed constant's old and new value."""
+    """A profile fitted to a user's measurements, and an account of the fit.
+
+    `profile` is the contents of the file to write. `moved` has the old and the new value of each changed constant.
+    """
 
     profile: Tree = field(default_factory=lambda: {"format": FORMAT})
     errors: list[ErrorChange] = field(default_factory=list)
     moved: dict[str, tuple[float, float]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def keep(self, key: str, old: float, new: float) -> None:
+    def set_constant(self, key: str, old: float, new: float) -> None:
+        """Put a fitted value in the profile under its dotted key, and record the change."""
         self.profile = merged(self.profile, nested(key, new))
-        self.moved[key] = old, new
+        self.moved[key] = (old, new)

@@ -1,19 +1,21 @@
-"""How far predictions lie from measured runs."""
+"""The error of predictions against measured training runs."""
 
 import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from planner.studies.accuracy.data.training_runs import MeasuredRun
 
-WORST = 10
-COVERAGE = 0.8
+WORST_RUNS_LISTED = 10
+COVERAGE = 0.8  # the share of runs that a prediction interval should contain
 
 
 class Prediction(NamedTuple):
+    """What the simulator predicts for a measured run. `memory_gib` has `allocated_gib` and `reserved_gib`."""
+
     run: MeasuredRun
     time_s: float
     time_low_s: float
@@ -23,18 +25,20 @@ class Prediction(NamedTuple):
 
     @property
     def time_errors(self) -> list[float]:
-        """Signed, and empty where the run's time does not count."""
-        measured = self.run.measured.step_time_s
-        return [self.time_s / measured - 1] if measured and "time" in self.run.score else []
+        """The signed relative error of the step time, or nothing if the run's time is not scored."""
+        measured_s = self.run.measured.step_time_s
+        if measured_s and "time" in self.run.score:
+            return [self.time_s / measured_s - 1]
+        return []
 
     @property
     def memory_errors(self) -> list[float]:
-        measured = self.run.measured.memory if "memory" in self.run.score else {}
-        return [self.memory_gib[key] / size - 1 for key, size in measured.items()]
+        """The signed relative error of each peak that is scored."""
+        return [self.memory_gib[key] / gib - 1 for key, gib in self.run.scored_memory_gib.items()]
 
 
 @dataclass(frozen=True)
-class Error:
+class MeanError:
     """The mean, over families, of each family's mean absolute relative error."""
 
     error: float
@@ -43,8 +47,11 @@ class Error:
 
 
 @dataclass(frozen=True)
-class Fit:
-    """The confusion matrix. `missed_oom` is the share of out-of-memory runs that were said to fit."""
+class ConfusionMatrix:
+    """Whether runs fitted in memory, against whether they were predicted to.
+
+    `missed_oom` is the share of out-of-memory runs that were predicted to fit. A share of no runs is None.
+    """
 
     fits_called_fits: int
     fits_called_oom: int
@@ -56,7 +63,11 @@ class Fit:
 
 @dataclass(frozen=True)
 class SweepScore:
-    """`regret` is the share of measured throughput lost by choosing the layout predicted fastest."""
+    """How well the layouts of one job are ranked.
+
+    `regret` is the share of measured throughput lost by choosing the layout predicted fastest. `rank_correlation` is
+    Spearman's, and is None if the predicted or the measured throughputs are all equal.
+    """
 
     runs: int
     regret: float
@@ -65,6 +76,8 @@ class SweepScore:
 
 @dataclass(frozen=True)
 class Miss:
+    """One run's measured and predicted step time, with the signed relative error."""
+
     id: str
     family: str
     measured_s: float
@@ -75,11 +88,14 @@ class Miss:
 
 @dataclass(frozen=True)
 class Scores:
-    """`time` and `memory` have the groups `overall`, `dense`, `moe`, `system NAME` and `stack NAME`."""
+    """Every accuracy figure for a set of runs.
 
-    time: dict[str, Error]
-    memory: dict[str, Error]
-    fit: Fit
+    `time` and `memory` have the groups `overall`, `dense`, `moe`, `system NAME` and `stack NAME`.
+    """
+
+    time: dict[str, MeanError]
+    memory: dict[str, MeanError]
+    fit: ConfusionMatrix
     sweeps: dict[str, SweepScore]
     mean_regret: float | None
     interval_coverage: float | None
@@ -87,80 +103,129 @@ class Scores:
 
 
 def score(predictions: Sequence[Prediction]) -> Scores:
-    sweeps = _sweeps(predictions)
-    timed = [(p, p.run.measured.step_time_s or 0) for p in predictions if p.time_errors]
-    misses = [Miss(p.run.id, p.run.family, s, p.time_s, p.time_errors[0], p.run.source) for p, s in timed]
+    """Score step time, peak memory and fit verdicts, each on the runs whose `score` lists it."""
+    misses = []
+    inside_interval = []
+    for prediction in predictions:
+        run = prediction.run
+        measured_s = run.measured.step_time_s
+        if measured_s and "time" in run.score:
+            (error,) = prediction.time_errors
+            misses.append(Miss(run.id, run.family, measured_s, prediction.time_s, error, run.source))
+            inside_interval.append(prediction.time_low_s <= measured_s <= prediction.time_high_s)
+    misses.sort(key=lambda miss: abs(miss.error), reverse=True)
+
+    sweeps = _sweep_scores(predictions)
     return Scores(
-        time=_errors(predictions, lambda p: p.time_errors),
-        memory=_errors(predictions, lambda p: p.memory_errors),
-        fit=_fit([p for p in predictions if "fit" in p.run.score]),
+        time=_errors_by_group(predictions, lambda prediction: prediction.time_errors),
+        memory=_errors_by_group(predictions, lambda prediction: prediction.memory_errors),
+        fit=_confusion_matrix(predictions),
         sweeps=sweeps,
-        mean_regret=_mean(sweep.regret for sweep in sweeps.values()),
-        interval_coverage=_mean(p.time_low_s <= measured <= p.time_high_s for p, measured in timed),
-        worst=sorted(misses, key=lambda miss: -abs(miss.error))[:WORST],
+        mean_regret=_mean_or_none([sweep.regret for sweep in sweeps.values()]),
+        interval_coverage=_mean_or_none(inside_interval),
+        worst=misses[:WORST_RUNS_LISTED],
     )
+
+
+def percentile_80(values: Sequence[float]) -> float:
+    """The least of the values that 80% of them do not exceed: the nearest rank, without interpolation."""
+    rank = math.ceil(COVERAGE * len(values))
+    return sorted(values)[rank - 1]
 
 
 def half_widths(predictions: Iterable[Prediction]) -> dict[str, float]:
-    """For dense and for MoE models, the log error that 80% of the timed runs stay within."""
-    misses: dict[str, list[float]] = defaultdict(list)
-    for p in predictions:
-        misses[p.run.kind] += [abs(math.log1p(error)) for error in p.time_errors]
-    return {
-        kind: sorted(sizes)[math.ceil(COVERAGE * len(sizes)) - 1] for kind, sizes in sorted(misses.items()) if sizes
-    }
+    """For dense and for MoE models, the absolute log error that 80% of the timed runs stay within."""
+    log_errors: dict[str, list[float]] = defaultdict(list)
+    for prediction in predictions:
+        for error in prediction.time_errors:
+            log_errors[prediction.run.kind].append(abs(math.log1p(error)))
+    return {kind: percentile_80(log_errors[kind]) for kind in sorted(log_errors)}
 
 
-def _mean(values: Iterable[float]) -> float | None:
-    listed = list(values)
-    return statistics.fmean(listed) if listed else None
+def rank_correlation(predicted: Sequence[float], measured: Sequence[float]) -> float | None:
+    """Spearman's correlation, in which ties share their mean rank. It is undefined if either side is constant."""
+    from scipy.stats import spearmanr  # slow to import, and the views import this module only for its types
+
+    if len(set(predicted)) == 1 or len(set(measured)) == 1:
+        return None
+    return float(spearmanr(predicted, measured).statistic)
 
 
-def _errors(predictions: Sequence[Prediction], errors: Callable[[Prediction], list[float]]) -> dict[str, Error]:
+def _mean_or_none(values: Sequence[float]) -> float | None:
+    if not values:
+        return None
+    return statistics.fmean(values)
+
+
+def _groups_of(run: MeasuredRun) -> list[str]:
+    """The groups that a run is reported in, in the order of the report."""
+    system = run.scenario.system.like or "own"
+    stack = run.scenario.stack.like or "own"
+    return ["overall", run.kind, f"system {system}", f"stack {stack}"]
+
+
+def _errors_by_group(
+    predictions: Sequence[Prediction], errors_of: Callable[[Prediction], list[float]]
+) -> dict[str, MeanError]:
     groups: dict[tuple[int, str], dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-    for p in predictions:
-        scenario = p.run.scenario
-        names = (
-            "overall",
-            p.run.kind,
-            f"system {scenario.system.like or 'own'}",
-            f"stack {scenario.stack.like or 'own'}",
-        )
-        for group in enumerate(names) if errors(p) else ():
-            groups[group][p.run.family].append(statistics.fmean(map(abs, errors(p))))
-    return {
-        name: Error(
-            statistics.fmean(map(statistics.fmean, families.values())), sum(map(len, families.values())), len(families)
-        )
-        for (_, name), families in sorted(groups.items())
-    }
+    for prediction in predictions:
+        errors = errors_of(prediction)
+        if not errors:
+            continue
+        run_error = statistics.fmean(map(abs, errors))
+        for position, name in enumerate(_groups_of(prediction.run)):
+            groups[position, name][prediction.run.family].append(run_error)
+    return {name: _mean_over_families(families) for (_, name), families in sorted(groups.items())}
 
 
-def _fit(predictions: Sequence[Prediction]) -> Fit:
-    verdicts = [(p.run.measured.fits, p.fits) for p in predictions]
-    counts = [verdicts.count((truth, said)) for truth in (True, False) for said in (True, False)]
-    accuracy, missed = (
-        _mean(truth == said for truth, said in verdicts),
-        _mean(said for truth, said in verdicts if not truth),
+def _mean_over_families(errors_by_family: dict[str, list[float]]) -> MeanError:
+    family_means = [statistics.fmean(errors) for errors in errors_by_family.values()]
+    return MeanError(
+        error=statistics.fmean(family_means),
+        runs=sum(len(errors) for errors in errors_by_family.values()),
+        families=len(errors_by_family),
     )
-    return Fit(counts[0], counts[1], counts[2], counts[3], accuracy, missed)
 
 
-def _sweeps(predictions: Sequence[Prediction]) -> dict[str, SweepScore]:
-    """Every run of a sweep that has a step time counts, whatever its `score`."""
-    rates: dict[str, list[tuple[float, float]]] = defaultdict(list)
-    for p in predictions:
-        if p.run.sweep and p.run.measured.step_time_s:
-            tokens = p.run.scenario.training.step_tokens
-            rates[p.run.sweep].append((tokens / p.time_s, tokens / p.run.measured.step_time_s))
-    return {name: _ranking(*zip(*pairs, strict=True)) for name, pairs in sorted(rates.items()) if len(pairs) > 1}
+def _confusion_matrix(predictions: Sequence[Prediction]) -> ConfusionMatrix:
+    verdicts = [(each.run.measured.fits, each.fits) for each in predictions if "fit" in each.run.score]
+    counts = Counter(verdicts)
+    return ConfusionMatrix(
+        fits_called_fits=counts[True, True],
+        fits_called_oom=counts[True, False],
+        oom_called_fits=counts[False, True],
+        oom_called_oom=counts[False, False],
+        accuracy=_mean_or_none([measured == predicted for measured, predicted in verdicts]),
+        missed_oom=_mean_or_none([predicted for measured, predicted in verdicts if not measured]),
+    )
 
 
-def _ranking(predicted: Sequence[float], measured: Sequence[float]) -> SweepScore:
-    """Layouts that tie for fastest share the choice equally."""
-    chosen = statistics.fmean(real for said, real in zip(predicted, measured, strict=True) if said == max(predicted))
-    ranks = [[sum(b < a for b in rates) + rates.count(a) / 2 for a in rates] for rates in (predicted, measured)]
-    varied = all(len(set(some)) > 1 for some in ranks)
+class _Throughput(NamedTuple):
+    """One layout's tokens per second."""
+
+    predicted: float
+    measured: float
+
+
+def _sweep_scores(predictions: Sequence[Prediction]) -> dict[str, SweepScore]:
+    """Score each sweep of two or more timed runs. Every run that has a step time counts, whatever its `score`."""
+    sweeps: dict[str, list[_Throughput]] = defaultdict(list)
+    for prediction in predictions:
+        run = prediction.run
+        if run.sweep and run.measured.step_time_s:
+            tokens = run.scenario.training.step_tokens
+            sweeps[run.sweep].append(_Throughput(tokens / prediction.time_s, tokens / run.measured.step_time_s))
+    return {name: _sweep_score(layouts) for name, layouts in sorted(sweeps.items()) if len(layouts) > 1}
+
+
+def _sweep_score(layouts: Sequence[_Throughput]) -> SweepScore:
+    """If several layouts tie as predicted fastest, the regret is that of choosing among them at random."""
+    predicted = [layout.predicted for layout in layouts]
+    measured = [layout.measured for layout in layouts]
+    fastest = max(predicted)
+    chosen = statistics.fmean(layout.measured for layout in layouts if layout.predicted == fastest)
     return SweepScore(
-        len(measured), 1 - chosen / max(measured), statistics.correlation(ranks[0], ranks[1]) if varied else None
+        runs=len(layouts),
+        regret=1 - chosen / max(measured),
+        rank_correlation=rank_correlation(predicted, measured),
     )

@@ -1,51 +1,70 @@
-"""Predictions against measured runs: with the shipped constants, and with those fitted without each run's family."""
+"""`planner validate`: predictions against measured runs, with the shipped constants and cross-validated.
 
+A cross-validation fold holds out whole families, since the runs of a family are near copies of each other.
+"""
+
+import math
 from collections.abc import Sequence
-from dataclasses import replace
-from math import exp
 from pathlib import Path
 
 from planner.spec.loading.profiles import shipped_table
-from planner.studies.accuracy.data.training_runs import FOLDS, MeasuredRun, fold_of, read_runs
-from planner.studies.accuracy.fit.parameters import Values, from_tree, register, with_values
-from planner.studies.accuracy.prediction import predict_training, validate_serving
+from planner.studies.accuracy.data.training_runs import FOLDS, MeasuredRun, read_runs
+from planner.studies.accuracy.fit.parameters import Values, all_free_constants, from_tree, run_with_values
+from planner.studies.accuracy.prediction import predict_training_runs, validate_serving
 from planner.studies.accuracy.result import Validation
 from planner.studies.accuracy.scoring import Prediction, half_widths, score
 from planner.studies.common.progress import StatusCallback
-from planner.studies.common.workers import each
 
 FOLDS_FILE = "scenarios/fitted/folds.toml"
-
-
-def predictions(runs: Sequence[MeasuredRun], progress: StatusCallback, label: str) -> list[Prediction]:
-    done = []
-    for prediction in each(predict_training, runs):
-        done.append(prediction)
-        progress(f"{label}: run {len(done)} of {len(runs)}")
-    return done
-
-
-def held_out(runs: Sequence[MeasuredRun], folds: Sequence[Values], progress: StatusCallback) -> list[Prediction]:
-    """Each run under its fold's constants, with the interval that the other folds' errors give."""
-    unseen = [replace(run, scenario=with_values(run.scenario, folds[fold_of(run.family)])) for run in runs]
-    made = predictions(unseen, progress, "cross-validated")
-    widths = [half_widths(p for p in made if fold_of(p.run.family) != fold) for fold in range(FOLDS)]
-    factors = [exp(widths[fold_of(p.run.family)][p.run.kind]) for p in made]
-    return [p._replace(time_low_s=p.time_s / f, time_high_s=p.time_s * f) for p, f in zip(made, factors, strict=True)]
-
-
-def shipped_folds() -> list[Values]:
-    return [from_tree(fold) for fold in shipped_table(FOLDS_FILE)["fold"]]
 
 
 def validate(
     path: Path | None = None, profile: Path | None = None, progress: StatusCallback = lambda _: None
 ) -> Validation:
-    """The shipped runs, or those in the file at `path`, under a calibrated `profile` if one is given."""
+    """Score the shipped runs, or those in the file at `path`, under a calibrated `profile` if one is given."""
     runs = read_runs(path, profile=profile)
-    fitted = predictions(runs, progress, "fitted")
-    constants = len(register("time")) + len(register("memory"))
+    fitted = predict_training_runs(runs, progress, "fitted")
+    constants = len(all_free_constants())
     if path or profile:
-        return Validation(score(fitted), None, constants, fitted)
-    unseen = held_out(runs, shipped_folds(), progress)
-    return Validation(score(fitted), score(unseen), constants, unseen, validate_serving())
+        return Validation(fitted=score(fitted), cross_validated=None, constants=constants, predictions=fitted)
+
+    held_out = cross_validate(runs, shipped_folds(), progress)
+    return Validation(
+        fitted=score(fitted),
+        cross_validated=score(held_out),
+        constants=constants,
+        predictions=held_out,
+        serving=validate_serving(),
+    )
+
+
+def cross_validate(runs: Sequence[MeasuredRun], folds: Sequence[Values], progress: StatusCallback) -> list[Prediction]:
+    """Predict each run with the constants that were fitted without its fold.
+
+    Its interval comes from the errors of the other folds, so the interval's coverage is cross-validated too.
+    """
+    held_out_runs = [run_with_values(run, folds[run.fold]) for run in runs]
+    predictions = predict_training_runs(held_out_runs, progress, "cross-validated")
+
+    fold_widths = []
+    for fold in range(FOLDS):
+        other_folds = [prediction for prediction in predictions if prediction.run.fold != fold]
+        fold_widths.append(half_widths(other_folds))
+    return [_with_interval(prediction, fold_widths[prediction.run.fold]) for prediction in predictions]
+
+
+def shipped_folds() -> list[Values]:
+    """For each cross-validation fold, the constants that were fitted without it."""
+    folds: list[Values] = []
+    for table in shipped_table(FOLDS_FILE)["fold"]:
+        constants = {key: value for key, value in table.items() if key != "held_out"}
+        folds.append(from_tree(constants))
+    return folds
+
+
+def _with_interval(prediction: Prediction, half_width_by_kind: dict[str, float]) -> Prediction:
+    factor = math.exp(half_width_by_kind[prediction.run.kind])
+    return prediction._replace(
+        time_low_s=prediction.time_s / factor,
+        time_high_s=prediction.time_s * factor,
+    )

@@ -1,41 +1,44 @@
-"""A user's GEMM timings, in a CSV file as a script or a spreadsheet saves it."""
+"""A user's GEMM timings, read from a CSV file as a script or a spreadsheet saves it."""
 
 import csv
 import io
 import re
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator
 
-from planner.files.errors import ScenarioError, refuse
+from planner.files.errors import ScenarioError
 from planner.spec.loading import catalog
 from planner.spec.system import Precision
 from planner.spec.values import NAME, Table, real, validate, whole
+from planner.studies.accuracy.data.csv_numbers import NumberFormat
 
-Size = Annotated[int, whole(1, 2**26)]
-REQUIRED = {"m", "n", "k", "time_us"}
+Dimension = Annotated[int, whole(1, 2**26)]
+
+DELIMITERS = ",;\t|"
+SHAPE_COLUMNS = {"m", "n", "k"}
+REQUIRED_COLUMNS = {*SHAPE_COLUMNS, "time_us"}
 # Columns that cannot change what a row means. Any other might, as `batch` or `precision` would, and is refused.
-LABELS = {"id", "name", "date", "host", "note", "notes", "comment", "comments", "remarks", "tflops", "gflops"}
+IGNORED_COLUMNS = {"id", "name", "date", "host", "note", "notes", "comment", "comments", "remarks", "tflops", "gflops"}
 MAX_LINES = 100_000
 MAX_TITLE_LINES = 100
 MAX_COLUMNS = 100
 
-CsvLine = tuple[int, list[str]]
-_TWO_WAYS = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
-_GROUPED = r"([1-9]\d{{0,2}}([{groups}'’\s])\d{{3}}(?:\2\d{{3}})*|\d*)(?:[{point}](\d*))?([eE][-+]?\d+)?"
-_OTHER = {".": ",", ",": "."}
-
 
 class GemmRow(Table):
-    """`pass` and `source` are labels: a GEMM's time depends only on its shape and dtype."""
+    """One timed GEMM.
 
-    m: Size
-    n: Size
-    k: Size
+    `direction` holds the column `pass`, which is a keyword in Python. It and `source` are only labels: a GEMM's time
+    depends on its shape and dtype alone.
+    """
+
+    m: Dimension
+    n: Dimension
+    k: Dimension
     time_us: Annotated[float, real(1e-3, 1e9)]
     dtype: Precision = "bf16"
     system: Annotated[str, NAME, AfterValidator(lambda name: catalog.shipped_name("system", name) or name)] = ""
@@ -43,83 +46,102 @@ class GemmRow(Table):
     direction: Annotated[Literal["fwd", "dgrad", "wgrad"], NAME] = "fwd"
 
 
-def _columns(cells: list[str]) -> list[str]:
-    """`Time (µs)` is `time_us`."""
-    names = [re.sub(r"[\W_]+", "_", re.sub("[µμ]", "u", cell.lower())).strip("_") for cell in cells]
-    return ["direction" if name == "pass" else name for name in names]
-
-
-def _read_as(cell: str, point: str) -> str | None:
-    """The number in plain form, if the cell is one where `point` marks decimals and the other mark thousands."""
-    match = re.fullmatch(_GROUPED.format(point=point, groups=_OTHER[point]), cell)
-    units, _, fraction, exponent = match.groups("") if match else ("",) * 4
-    return (re.sub(r"\D", "", units) or "0") + f".{fraction or 0}{exponent}" if units or fraction else None
-
-
-def _points(cell: str, is_count: bool) -> list[str]:
-    """The decimal marks under which a cell makes sense."""
-    read = {point: _read_as(cell, point) for point in _OTHER}
-    return [point for point, text in read.items() if text and not (is_count and float(text) % 1)]
-
-
-def _number(name: str, cell: str, known: str | None, delimiter: str) -> str:
-    """`known` is the decimal mark, if other cells show it. A time that could be read two ways is refused."""
-    if re.fullmatch(r"\d+", cell):
-        return cell
-    points, usual = _points(cell, name != "time_us"), "," if delimiter == ";" else "."
-    if len(points) == 2 and (mark := _TWO_WAYS.fullmatch(cell)):
-        if not known and name == "time_us" and mark[1] != usual:
-            rule = "the mark could be for decimals or for thousands"
-            raise refuse(name, cell, rule, [re.sub("[.,]", "", cell), f"{cell.replace(',', '.')}0"])
-        points = [known or usual]
-    return (points and _read_as(cell, points[0])) or cell
-
-
-def _lines(path: Path, text: str, delimiter: str) -> Iterator[CsvLine]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-    try:
-        for cells in reader:
-            yield reader.line_num, cells
-    except csv.Error as error:
-        raise ScenarioError(f"{path}, line {reader.line_num}: {error}.") from None
+class _CsvLine(NamedTuple):
+    number: int
+    cells: list[str]
 
 
 def read_gemms(path: Path, text: str) -> list[GemmRow]:
-    """The header is the first line that has the required columns; anything above it is a title."""
+    """The timings in `text`, which was read from `path`.
+
+    The header is the first line that has the required columns under some delimiter. Anything above it is a title.
+    """
     if text.count("\n") > MAX_LINES:
         raise ScenarioError(f"{path}: a table of GEMM timings is limited to {MAX_LINES:,} lines.")
-    closest: set[str] = set()
-    for delimiter in ",;\t|":
-        lines = _lines(path, text, delimiter)
-        for _, cells in islice(lines, MAX_TITLE_LINES + 1):
-            if set(header := _columns(cells[:MAX_COLUMNS])) >= REQUIRED:
-                return _rows(path, header, list(lines), delimiter)
-            closest = max(closest, REQUIRED & set(header), key=len)
-    if len(closest) == len(REQUIRED) - 1:
-        raise ScenarioError(f"{path}: the header of these GEMM timings has no column {min(REQUIRED - closest)}.")
+
+    fewest_missing = REQUIRED_COLUMNS
+    for delimiter in DELIMITERS:
+        lines = _csv_lines(path, text, delimiter)
+        for line in islice(lines, MAX_TITLE_LINES + 1):
+            header = _column_names(line.cells[:MAX_COLUMNS])
+            missing = REQUIRED_COLUMNS - set(header)
+            if not missing:
+                return _read_rows(path, header, list(lines), delimiter)
+            fewest_missing = min(fewest_missing, missing, key=len)
+
+    if len(fewest_missing) == 1:
+        (column,) = fewest_missing
+        raise ScenarioError(f"{path}: the header of these GEMM timings has no column {column}.")
     raise ScenarioError(
         f"{path}: not measured runs (JSON lines), an nccl-tests log, "
         "or GEMM timings (CSV with the columns m, n, k and time_us)."
     )
 
 
-def _rows(path: Path, header: list[str], lines: list[CsvLine], delimiter: str) -> list[GemmRow]:
-    if twice := [name for name, count in Counter(header).items() if name and count > 1]:
-        raise ScenarioError(f"{path}: the column {twice[0]} appears twice.")
-    column = header.index("time_us")
-    times = {cell.strip() for _, cells in lines for cell in cells[column : column + 1]}
-    marks = {points[0] for cell in times if len(points := _points(cell, False)) == 1}
-    known, rows = marks.pop() if len(marks) == 1 else None, []
-    for number, cells in lines:
-        filled = [(header[i] if i < len(header) else "", cell.strip()) for i, cell in enumerate(cells) if cell.strip()]
+def _csv_lines(path: Path, text: str, delimiter: str) -> Iterator[_CsvLine]:
+    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+    try:
+        for cells in reader:
+            yield _CsvLine(reader.line_num, cells)
+    except csv.Error as error:
+        raise ScenarioError(f"{path}, line {reader.line_num}: {error}.") from None
+
+
+def _column_names(cells: list[str]) -> list[str]:
+    """A header's cells, spelt as the fields of `GemmRow` are: `Time (µs)` is `time_us`."""
+    names = []
+    for cell in cells:
+        name = re.sub("[µμ]", "u", cell.lower())
+        name = re.sub(r"[\W_]+", "_", name).strip("_")
+        if name == "pass":
+            name = "direction"
+        names.append(name)
+    return names
+
+
+def _read_rows(path: Path, header: list[str], lines: list[_CsvLine], delimiter: str) -> list[GemmRow]:
+    """The timings under the header. Empty lines and repeats of the header are skipped."""
+    for name, count in Counter(header).items():
+        if name and count > 1:
+            raise ScenarioError(f"{path}: the column {name} appears twice.")
+
+    time_column = header.index("time_us")
+    times = {line.cells[time_column].strip() for line in lines if time_column < len(line.cells)}
+    numbers = NumberFormat(times, delimiter)
+
+    rows = []
+    for line in lines:
         try:
-            if any(not name for name, _ in filled):
-                raise ScenarioError("a value has no column above it.")
-            if filled and _columns(cells) != header:
-                row = {key: _number(key, cell, known, delimiter) if key in REQUIRED else cell for key, cell in filled}
-                rows.append(validate(GemmRow, {key: row[key] for key in row if key not in LABELS}, "gemm"))
+            cells = _cells_by_column(header, line.cells)
+            if cells and _column_names(line.cells) != header:
+                rows.append(_gemm_row(cells, numbers))
         except ScenarioError as error:
-            raise ScenarioError(f"{path}, line {number}: {str(error).replace('direction', 'pass')}") from None
+            message = str(error).replace("direction", "pass")
+            raise ScenarioError(f"{path}, line {line.number}: {message}") from None
     if not rows:
         raise ScenarioError(f"{path}: there are no timings under the header.")
     return rows
+
+
+def _cells_by_column(header: list[str], cells: list[str]) -> dict[str, str]:
+    """The cells that are not blank, under the names of their columns."""
+    filled = {}
+    for column, cell in zip_longest(header, cells, fillvalue=""):
+        if not cell.strip():
+            continue
+        if not column:
+            raise ScenarioError("a value has no column above it.")
+        filled[column] = cell.strip()
+    return filled
+
+
+def _gemm_row(cells: dict[str, str], numbers: NumberFormat) -> GemmRow:
+    values = {}
+    for column, cell in cells.items():
+        if column in SHAPE_COLUMNS:
+            values[column] = numbers.integer(cell)
+        elif column == "time_us":
+            values[column] = numbers.decimal(column, cell)
+        elif column not in IGNORED_COLUMNS:
+            values[column] = cell
+    return validate(GemmRow, values, "gemm")

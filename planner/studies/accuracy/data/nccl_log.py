@@ -12,21 +12,29 @@ from planner.studies.accuracy.data.microbench import COLLECTIVES
 from planner.workload.ops import CollectiveKind
 
 MAX_LINES = 200_000
-LONGEST_LINE = 1000  # any that is longer is other output
+MAX_LINE_LENGTH = 1000  # a longer line is some other program's output
 
-_START = re.compile(r"#\s*Collective test starting:\s*(\w+?)(?:_perf\w*)?\s*$")
-_HEADER = re.compile(r"#\s*nThread\s")
-_RANK = re.compile(r"#\s*Rank\s+(\d{1,9})\s.*?\bon\s+(\S+)\s+device\s+\d+\s+\[[^\]]*\]\s*(.*)")
+_ANY_HEADER = re.compile(r"#[ \t]*+(Rank\s++\d++\s[^\n#]{0,200}\bdevice\s|nThread\s|Collective test starting:)")
+_TERMINAL_COLOUR = re.compile(r"\x1b\[[\d;]{0,20}m")
+_TEST_START = re.compile(r"#\s*Collective test starting:\s*(?P<name>\w+?)(?:_perf\w*)?\s*$")
+_SETTINGS = re.compile(r"#\s*nThread\s")
+_RANK = re.compile(
+    r"#\s*Rank\s+(?P<rank>\d{1,9})\s.*?\bon\s+(?P<host>\S+)\s+device\s+\d+\s+\[[^\]]*\]\s*(?P<device>.*)"
+)
 _NUMBER = r"\d{1,15}(?:\.\d+)?(?:e[-+]?\d{1,2})?"
-# size, count, type, [redop], [root], then time, algbw, busbw and errors, out of place and in place
 _ROW = re.compile(
-    rf"(?:^|\s)(\d{{1,15}})\s+\d+\s+[a-z]\w*(?:\s+([a-z]+))?(?:\s+-?\d+(?=(?:\s+\S+){{8}}))?"
-    rf"\s+({_NUMBER})\s+({_NUMBER})\s+({_NUMBER})\s+(\S+)\s+{_NUMBER}\s+{_NUMBER}\s+{_NUMBER}\s+(\S+)"
+    r"(?:^|\s)(?P<bytes>\d{1,15})\s+\d+\s+[a-z]\w*"  # size, count, type
+    r"(?:\s+[a-z]+)?"  # redop, in some tests
+    r"(?:\s+-?\d+(?=(?:\s+\S+){8}))?"  # root, in some tests
+    rf"\s+(?P<time_us>{_NUMBER})\s+(?P<algbw>{_NUMBER})\s+{_NUMBER}\s+(?P<wrong>\S+)"  # out of place
+    rf"\s+{_NUMBER}\s+{_NUMBER}\s+{_NUMBER}\s+\S+"  # in place: time, algbw, busbw and #wrong again
 )
 _ROW_START = re.compile(r"(?:^|\s)\d+\s+\d+\s+(?:u?int\d+|half|float|double|bfloat16|f8e\w+)\b")
 
 
-class Measurement(NamedTuple):
+class CollectiveRow(NamedTuple):
+    """One timed collective. `per_host` is the fewest GPUs on any host, and `device` is the GPU's name in the log."""
+
     collective: CollectiveKind
     bytes: float
     seconds: float
@@ -36,85 +44,144 @@ class Measurement(NamedTuple):
 
 
 @dataclass
-class _Test:
+class _LoggedTest:
+    """One run of an nccl-tests program. A log may hold several."""
+
     name: str = ""
-    hosts: dict[int, str] = field(default_factory=dict)
+    first_line: int = 1
+    host_by_rank: dict[int, str] = field(default_factory=dict)
     device: str = ""
     rows: list[re.Match[str]] = field(default_factory=list)
-    broken: list[int] = field(default_factory=list)  # the lines of rows that are not whole
-    line: int = 1
+    broken_lines: list[int] = field(default_factory=list)  # of rows that are cut short or interrupted
 
+    @property
+    def gpus(self) -> int:
+        return len(self.host_by_rank)
 
-def _lines(text: str) -> list[tuple[int, str]]:
-    """Numbered, and without a terminal's colours."""
-    lines = re.sub(r"\x1b\[[\d;]{0,20}m", "", text).split("\n")
-    return [(number, line) for number, line in enumerate(lines, 1) if 0 < len(line) < LONGEST_LINE]
+    @property
+    def lists_every_rank(self) -> bool:
+        return self.gpus > 0 and self.gpus == max(self.host_by_rank) + 1
 
 
 def is_log(text: str) -> bool:
-    return bool(re.search(r"#[ \t]*+(Rank\s++\d++\s[^\n#]{0,200}\bdevice\s|nThread\s|Collective test starting:)", text))
+    """Whether the text has any of the header lines that nccl-tests prints."""
+    return _ANY_HEADER.search(text) is not None
 
 
-def _tests(text: str) -> list[_Test]:
-    tests = [_Test()]
-    for number, line in _lines(text):
-        start, rank = _START.search(line), _RANK.search(line)
-        if start or ((tests[-1].rows or tests[-1].broken) and (rank or _HEADER.search(line))):
-            tests.append(_Test(start[1] if start else "", line=number))
+def read_log(path: Path, text: str) -> tuple[list[CollectiveRow], list[str]]:
+    """The out-of-place timings in `text`, which was read from `path`, and notes on what was left out or looks wrong."""
+    if text.count("\n") > MAX_LINES:
+        raise ScenarioError(f"{path}: a log is limited to {MAX_LINES:,} lines. Leave out NCCL's debugging output.")
+
+    tests = _split_tests(text)
+    notes = _broken_row_notes(path, tests)
+    rows = []
+    for test in tests:
+        rows += _read_test(path, test, notes)
+
+    if not rows:
+        message = f"{path}: this log has no timings of {', '.join(COLLECTIVES)}."
+        if notes:
+            message += f" {notes[0]}"
+        raise ScenarioError(message)
+    return rows, list(dict.fromkeys(notes))
+
+
+def _split_tests(text: str) -> list[_LoggedTest]:
+    """A test begins at the line that names it or, in older logs, at the first header line after a table of rows."""
+    test = _LoggedTest()
+    tests = [test]
+    lines = _TERMINAL_COLOUR.sub("", text).split("\n")
+    for number, line in enumerate(lines, 1):
+        if not 0 < len(line) < MAX_LINE_LENGTH:
+            continue
+        start = _TEST_START.search(line)
+        rank = _RANK.search(line)
+        if start:
+            test = _LoggedTest(name=start["name"], first_line=number)
+            tests.append(test)
+        elif (test.rows or test.broken_lines) and (rank or _SETTINGS.search(line)):
+            test = _LoggedTest(first_line=number)
+            tests.append(test)
+
         if rank:
-            tests[-1].hosts[int(rank[1])], tests[-1].device = rank[2], rank[3].strip()
+            test.host_by_rank[int(rank["rank"])] = rank["host"]
+            test.device = rank["device"].strip()
         elif row := _ROW.search(line):
-            tests[-1].rows.append(row)
+            test.rows.append(row)
         elif _ROW_START.search(line):
-            tests[-1].broken.append(number)
+            test.broken_lines.append(number)
     return tests
 
 
-def _name(test: _Test, path: Path) -> str:
-    """Older logs do not name their collective, so it has to be in the file's name."""
-    squeezed = re.sub("[^a-z]", "", path.name.lower())
-    named = [name for name in COLLECTIVES if name.replace("_", "") in squeezed]
-    if not test.name and len(named) != 1:
+def _broken_row_notes(path: Path, tests: list[_LoggedTest]) -> list[str]:
+    numbers = [number for test in tests for number in test.broken_lines]
+    if not numbers:
+        return []
+    where = f"line {numbers[0]}"
+    if len(numbers) > 1:
+        where = f"{len(numbers)} rows, from {where}"
+    return [f"{path.name}: left out {where}: cut short, or broken by other output."]
+
+
+def _read_test(path: Path, test: _LoggedTest, notes: list[str]) -> list[CollectiveRow]:
+    """The usable timings of one test. What is left out, or looks wrong, is added to `notes`."""
+    if not test.rows:
+        if test.name or test.host_by_rank:
+            notes.append(f"{path.name}: the test at line {test.first_line} has no timings.")
+        return []
+
+    name = test.name or _collective_in_file_name(path)
+    if not test.lists_every_rank:
+        raise ScenarioError(
+            f"{path}, line {test.first_line}: "
+            f"the {name} test lacks some of its `# Rank` lines, so its GPUs are not known."
+        )
+    if name not in COLLECTIVES or test.gpus == 1:
+        notes.append(f"{path.name}: left out {name} on {test.gpus} GPUs, which training does not use.")
+        return []
+
+    wrong = sum(_reports_wrong_values(row) for row in test.rows)
+    if wrong:
+        notes.append(f"{path.name}: {wrong} rows of {name} report wrong values, so check that cluster's links.")
+    inconsistent = sum(not _bandwidth_matches_time(row) for row in test.rows)
+    if inconsistent:
+        notes.append(f"{path.name}: in {inconsistent} rows of {name}, algbw is not size over time. The time was used.")
+    return _collective_rows(test, COLLECTIVES[name])
+
+
+def _collective_rows(test: _LoggedTest, collective: CollectiveKind) -> list[CollectiveRow]:
+    """The test's rows, but for those of no bytes or no time."""
+    per_host = min(Counter(test.host_by_rank.values()).values())
+    rows = []
+    for row in test.rows:
+        size_bytes = float(row["bytes"])
+        seconds = float(row["time_us"]) / 1e6
+        if size_bytes and seconds:
+            rows.append(CollectiveRow(collective, size_bytes, seconds, test.gpus, per_host, test.device))
+    return rows
+
+
+def _collective_in_file_name(path: Path) -> str:
+    """Older logs do not name their collective, so the file's name has to."""
+    letters = re.sub("[^a-z]", "", path.name.lower())
+    names = [name for name in COLLECTIVES if name.replace("_", "") in letters]
+    if len(names) != 1:
         raise ScenarioError(
             f"{path}: the log does not name its collective. Put one of {', '.join(COLLECTIVES)} in the file's name."
         )
-    return test.name or named[0]
+    return names[0]
 
 
-def _adds_up(row: re.Match[str]) -> bool:
-    """Within the rounding of the columns. It fails if the time is the CPU's, as with `--cputime`."""
-    size, time_us, gb_per_s = float(row[1]), float(row[3]), float(row[4])
-    return not time_us or math.isclose(size / time_us / 1000, gb_per_s, rel_tol=0.05, abs_tol=0.01)
+def _reports_wrong_values(row: re.Match[str]) -> bool:
+    """Whether the column `#wrong` holds a count above zero."""
+    return re.fullmatch(r"[1-9][\d.e+]*", row["wrong"]) is not None
 
 
-def read_log(path: Path, text: str) -> tuple[list[Measurement], list[str]]:
-    """The out-of-place timings, and a note on each thing that was left out."""
-    if text.count("\n") > MAX_LINES:
-        raise ScenarioError(f"{path}: a log is limited to {MAX_LINES:,} lines. Leave out NCCL's debugging output.")
-    found, notes, tests = [], [], _tests(text)
-    if broken := [number for test in tests for number in test.broken]:
-        where = f"{len(broken)} rows, from line {broken[0]}" if broken[1:] else f"line {broken[0]}"
-        notes.append(f"{path.name}: left out {where}: cut short, or broken by other output.")
-    for test in tests:
-        if not test.rows:
-            notes += [f"{path.name}: the test at line {test.line} has no timings."] * bool(test.name or test.hosts)
-            continue
-        name = _name(test, path)
-        if not test.hosts or len(test.hosts) != max(test.hosts) + 1:
-            problem = f"the {name} test lacks some of its `# Rank` lines, so its GPUs are not known"
-            raise ScenarioError(f"{path}, line {test.line}: {problem}.")
-        if name not in COLLECTIVES or len(test.hosts) == 1:
-            notes.append(f"{path.name}: left out {name} on {len(test.hosts)} GPUs, which training does not use.")
-            continue
-        if wrong := sum(bool(re.fullmatch(r"[1-9][\d.e+]*", row[6])) for row in test.rows):
-            notes.append(f"{path.name}: {wrong} rows of {name} report wrong values, so check that cluster's links.")
-        if odd := sum(not _adds_up(row) for row in test.rows):
-            notes.append(f"{path.name}: in {odd} rows of {name}, algbw is not size over time. The time was used.")
-        per_host = min(Counter(test.hosts.values()).values())
-        rows = [(float(row[1]), float(row[3]) / 1e6) for row in test.rows]
-        found += [
-            Measurement(COLLECTIVES[name], *row, len(test.hosts), per_host, test.device) for row in rows if all(row)
-        ]
-    if not found:
-        raise ScenarioError(" ".join([f"{path}: this log has no timings of {', '.join(COLLECTIVES)}.", *notes[:1]]))
-    return found, list(dict.fromkeys(notes))
+def _bandwidth_matches_time(row: re.Match[str]) -> bool:
+    """Whether algbw is size over time, within the columns' rounding. It is not with `--cputime`."""
+    time_us = float(row["time_us"])
+    if not time_us:
+        return True
+    gb_per_s = float(row["bytes"]) / time_us / 1000
+    return math.isclose(gb_per_s, float(row["algbw"]), rel_tol=0.05, abs_tol=0.01)

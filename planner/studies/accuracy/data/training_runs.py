@@ -1,6 +1,7 @@
-"""Measured training runs: a JSON object on each line, with a scenario and what was measured."""
+"""Measured training runs, read from JSON Lines: each line has a scenario and what was measured."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -16,14 +17,18 @@ from planner.spec.scenario import Scenario
 from planner.spec.values import NAME, Flag, Table, real, validate
 
 SHIPPED_RUNS = "scenarios/measured/runs.jsonl"
-FOLDS = 5
+FOLDS = 5  # of the cross-validation
 MAX_RUNS = 10_000
+# The scenario key that selects each kind of profile.
+PROFILE_KEYS: dict[CatalogKind, str] = {"system": "cluster.system", "stack": "stack.name"}
 
 Positive = Annotated[float, real(1e-6, 1e9)]
-Score = Literal["time", "memory", "fit"]
+ScoredQuantity = Literal["time", "memory", "fit"]
 
 
 class Measured(Table):
+    """What was measured of a run. `fits` is false if it ran out of memory."""
+
     fits: Flag = True
     step_time_s: Positive | None = None
     allocated_gib: Positive | None = None
@@ -31,14 +36,17 @@ class Measured(Table):
 
     @property
     def memory(self) -> dict[str, float]:
+        """The peaks that were measured, in GiB, by key."""
         return self.model_dump(include={"allocated_gib", "reserved_gib"}, exclude_none=True)
 
 
 class RunLine(Table):
+    """One line of a file of runs, as it is written. docs/calibration.md explains the keys."""
+
     id: str = ""
     family: str = ""
     sweep: str | None = None
-    score: tuple[Annotated[Score, NAME], ...] | None = None
+    score: tuple[Annotated[ScoredQuantity, NAME], ...] | None = None
     scenario: Any
     measured: Measured
     assumed: tuple[str, ...] = ()
@@ -49,23 +57,67 @@ class RunLine(Table):
 
 @dataclass(frozen=True)
 class MeasuredRun:
-    """Runs of one `family` are near copies. Those of one `sweep` are the same job in different layouts."""
+    """A scenario that someone ran, and what they measured.
+
+    Runs of one `family` are near copies. Those of one `sweep` are the same job in different layouts. `score` lists the
+    quantities that count in errors and in fits.
+    """
 
     id: str
     family: str
     sweep: str | None
-    score: tuple[Score, ...]
+    score: tuple[ScoredQuantity, ...]
     scenario: Scenario
     measured: Measured
     source: str
 
     @property
     def kind(self) -> str:
+        """`dense` or `moe`."""
         return self.scenario.model.kind
 
+    @property
+    def fold(self) -> int:
+        """The cross-validation fold that holds this run out. It is a hash of the family, so it never changes."""
+        digest = hashlib.sha256(self.family.encode()).hexdigest()
+        return int(digest, 16) % FOLDS
 
-def fold_of(family: str) -> int:
-    return int(hashlib.sha256(family.encode()).hexdigest(), 16) % FOLDS
+    @property
+    def scored_memory_gib(self) -> dict[str, float]:
+        """The measured peaks, or none if this run's memory is not scored."""
+        if "memory" not in self.score:
+            return {}
+        return self.measured.memory
+
+
+class _CalibratedProfile:
+    """A user's profile, which takes the place of the shipped system and the shipped stack that it starts from."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.reference = str(path.absolute())
+        self.bases: dict[CatalogKind, str] = {}
+        table = read_table(path)
+        for kind, key in PROFILE_KEYS.items():
+            if kind in table:
+                self.bases[kind] = profiles.profile(kind, self.reference, key, {}).get("like", "")
+        if not self.bases:
+            raise ScenarioError(
+                f"{path}: a profile has a [system] or a [stack] table, as `planner calibrate` writes it."
+            )
+
+    def overrides(self, scenario: Scenario) -> dict[str, str]:
+        """The keys to set so that a scenario uses this profile wherever it uses one of the bases."""
+        used = {"system": scenario.system.like, "stack": scenario.stack.like}
+        return {PROFILE_KEYS[kind]: self.reference for kind, base in self.bases.items() if used[kind] == base}
+
+    def check_used(self, runs: Iterable[MeasuredRun], runs_path: Path) -> None:
+        """Refuse a profile that changes none of the runs."""
+        for run in runs:
+            if self.reference in (run.scenario.cluster.system, run.scenario.written["stack"]["name"]):
+                return
+        bases = " and ".join(self.bases.values())
+        raise ScenarioError(f"{self.path}: it starts from {bases}, which no run in {runs_path.name} uses.")
 
 
 def read_runs(path: Path | None = None, fit: Tree | None = None, profile: Path | None = None) -> list[MeasuredRun]:
@@ -74,60 +126,79 @@ def read_runs(path: Path | None = None, fit: Tree | None = None, profile: Path |
     `fit` replaces the shipped fitted constants. A `profile` replaces the system and the stack that it starts from.
     """
     path = path or data_path(SHIPPED_RUNS)
-    runs: dict[str, MeasuredRun] = {}
-    swaps = _swaps(profile) if profile else {}
+    calibrated = _CalibratedProfile(profile) if profile else None
     lines = read_text(path).split("\n")
     if len(lines) - lines.count("") > MAX_RUNS:
         raise ScenarioError(f"{path}: a file of runs is limited to {MAX_RUNS:,} lines.")
+
+    runs: dict[str, MeasuredRun] = {}
     for number, text in enumerate(lines, 1):
-        if text.strip():
-            try:
-                run = _run(plain(parse_json(text)), f"{path.name}:{number}", path.absolute().parent, fit, swaps)
-                if runs.setdefault(run.id, run) is not run:
-                    raise refuse("run.id", run.id, "an earlier line has it too")
-            except ScenarioError as error:
-                raise ScenarioError(f"{path}, line {number}: {error}") from None
-            except (ValueError, RecursionError) as error:
-                reason = getattr(error, "msg", error)
-                raise ScenarioError(f"{path}, line {number}: each line must be one JSON object: {reason}.") from None
+        if not text.strip():
+            continue
+        try:
+            line = _parse_line(text)
+            scenario = _load_scenario(line, path.absolute().parent, fit, calibrated)
+            run = _measured_run(line, scenario, default_id=f"{path.name}:{number}")
+            if run.id in runs:
+                raise refuse("run.id", run.id, "an earlier line has it too")
+        except ScenarioError as error:
+            raise ScenarioError(f"{path}, line {number}: {error}") from None
+        except (ValueError, RecursionError) as error:
+            reason = getattr(error, "msg", error)
+            raise ScenarioError(f"{path}, line {number}: each line must be one JSON object: {reason}.") from None
+        runs[run.id] = run
+
     if not runs:
         raise ScenarioError(f"{path}: the file has no runs.")
-    if swaps and not any(
-        set(swaps.values()) & {r.scenario.cluster.system, r.scenario.written["stack"]["name"]} for r in runs.values()
-    ):
-        starts = " and ".join(name for _, name in swaps)
-        raise ScenarioError(f"{profile}: it starts from {starts}, which no run in {path.name} uses.")
+    if calibrated:
+        calibrated.check_used(runs.values(), path)
     return list(runs.values())
 
 
-def _swaps(path: Path) -> dict[tuple[str, str], str]:
-    """For a key and the shipped name that a profile starts from, the profile to use there."""
-    table, where = read_table(path), str(path.absolute())
-    kinds: dict[CatalogKind, str] = {"system": "cluster.system", "stack": "stack.name"}
-    swaps = {
-        (key, profiles.profile(kind, where, key, {}).get("like", "")): where
-        for kind, key in kinds.items()
-        if kind in table
-    }
-    if not swaps:
-        raise ScenarioError(f"{path}: a profile has a [system] or a [stack] table, as `planner calibrate` writes it.")
-    return swaps
-
-
-def _run(table: object, place: str, folder: Path, fit: Tree | None, swaps: dict[tuple[str, str], str]) -> MeasuredRun:
+def _parse_line(text: str) -> RunLine:
+    table = plain(parse_json(text))
     if not isinstance(table, dict):
         raise ScenarioError("each line must be one JSON object.")
-    line = validate(RunLine, table, "run")
+    return validate(RunLine, table, "run")
+
+
+def _load_scenario(line: RunLine, folder: Path, fit: Tree | None, calibrated: _CalibratedProfile | None) -> Scenario:
+    """The line's scenario, checked to be a legal job. Paths in it are relative to `folder`."""
     scenario = read_scenario(line.scenario, fit=fit, folder=folder)
-    likes = (("cluster.system", scenario.system.like), ("stack.name", scenario.stack.like))
-    if overrides := {key: swaps[key, name] for key, name in likes if (key, name) in swaps}:
-        scenario = read_scenario(line.scenario, overrides, fit, folder)
-    measured, scenario = line.measured, legal_job(scenario).scenario
-    present: dict[Score, object] = {"time": measured.step_time_s, "memory": measured.memory, "fit": True}
+    if calibrated:
+        overrides = calibrated.overrides(scenario)
+        if overrides:
+            scenario = read_scenario(line.scenario, overrides, fit, folder)
+    return legal_job(scenario).scenario
+
+
+def _measured_run(line: RunLine, scenario: Scenario, default_id: str) -> MeasuredRun:
+    measured = line.measured
     if not measured.fits and (measured.step_time_s or measured.memory):
         raise refuse("run.measured.fits", False, "a run that did not fit has no step time or peak memory")
-    if missing := [name for name in line.score or () if not present[name]]:
-        raise refuse("run.score", line.score, f"run.measured has no {missing[0]}")
-    score = tuple(name for name, value in present.items() if value) if line.score is None else line.score
-    family = line.family or f"{scenario.model.name}/{scenario.system.like}/{scenario.stack.like}"
-    return MeasuredRun(line.id or place, family, line.sweep, score, scenario, measured, line.source)
+    return MeasuredRun(
+        id=line.id or default_id,
+        family=line.family or f"{scenario.model.name}/{scenario.system.like}/{scenario.stack.like}",
+        sweep=line.sweep,
+        score=_scored_quantities(line),
+        scenario=scenario,
+        measured=measured,
+        source=line.source,
+    )
+
+
+def _scored_quantities(line: RunLine) -> tuple[ScoredQuantity, ...]:
+    """Those that the line lists, each of which must have been measured; by default, all that were measured."""
+    available: list[ScoredQuantity] = []
+    if line.measured.step_time_s:
+        available.append("time")
+    if line.measured.memory:
+        available.append("memory")
+    available.append("fit")
+
+    if line.score is None:
+        return tuple(available)
+    for quantity in line.score:
+        if quantity not in available:
+            raise refuse("run.score", line.score, f"run.measured has no {quantity}")
+    return line.score

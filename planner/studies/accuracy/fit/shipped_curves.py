@@ -3,8 +3,8 @@
 import statistics
 import tomllib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
 
 from planner.files.tree import Tree, merged, nested
 from planner.machine.collectives import link_curve
@@ -17,149 +17,232 @@ from planner.spec.loading.scenario import read_scenario
 from planner.spec.system import System
 from planner.spec.values import validate
 from planner.studies.accuracy.data import microbench
-from planner.studies.accuracy.data.microbench import Bench, CsvRow, Timing, rows
-from planner.studies.accuracy.fit.curves import GEMM_KEYS, Fitted, fit, rounded
+from planner.studies.accuracy.data.microbench import Bench, CsvRow, Timing, read_rows
+from planner.studies.accuracy.fit import curves
+from planner.studies.accuracy.fit.curves import GEMM_PARAMETERS, CurveFit, rounded
 from planner.workload.muon import ns_flops
 
-LINK_KEYS = ("efficiency", "latency_us", "hop_us", "ramp_us")
-TRAINING_ROWS = 1024  # GEMMs with fewer rows than this are decoding, not training
+GroupKey = TypeVar("GroupKey", bound=Hashable)
+
+ALL_SYSTEMS = "_common"  # the profile that every system inherits from
+LINK_PARAMETERS = ("efficiency", "latency_us", "hop_us", "ramp_us")
+MIN_TRAINING_GEMM_ROWS = 1024  # GEMMs with fewer rows than this are decoding, not training
 # These fused MoE kernels are slower than the same chip's BF16 ones, or than a loop of GEMMs: nobody trains with them.
-SERVING_ONLY = {("h100", "fp8-block"), ("h200", "fp8-block"), ("a100-80gb", "bf16")}
-ATTENTION_LIKE = {"h100": "h200", "b200": "gb200", "b300": "gb300"}  # the same chip, with cuDNN measurements
-
-
-def grouped(some: Iterable[CsvRow], key: Callable[[CsvRow], Any]) -> dict[Any, list[CsvRow]]:
-    groups = defaultdict(list)
-    for row in some:
-        groups[key(row)].append(row)
-    return groups
-
-
-def newton_schulz_timings(fit: Tree) -> tuple[list[Timing], list[Timing]]:
-    """The published kernels, and the published optimizer steps, which are predicted by simulating them."""
-    data = tomllib.loads(catalog.data_path("hardware/microbench/newton-schulz.toml").read_text())
-
-    def kernel(row: Tree) -> Timing:
-        def predict(bench: Bench, _: float) -> float:
-            kernels = Kernels(bench.system)  # these ran long enough to be throttled
-            work = [(n, m, count, count * ns_flops(n, m, 5, "standard")) for count, n, m in row["matrices"]]
-            return sum(kernels.newton_schulz_s(*batch, symmetric=False) for batch in work)
-
-        return Timing(row["system"], row["time_ms"] / 1000, predict)
-
-    def step(row: Tree) -> Timing:
-        def predict(bench: Bench, _: float) -> float:
-            efficiency = {"cluster.curves.ns_symmetric": bench.system.curves.ns_symmetric}
-            return optimizer_step(
-                Simulation(legal_job(read_scenario(data["scenario"], row["set"] | efficiency, fit)))
-            ).time_s
-
-        return Timing(data["scenario"]["cluster"]["system"], row["time_ms"] / 1000, predict)
-
-    return [kernel(row) for row in data["kernel"]], [step(row) for row in data["step"]]
+SERVING_ONLY_MOE_KERNELS = {("h100", "fp8-block"), ("h200", "fp8-block"), ("a100-80gb", "bf16")}
+ATTENTION_START = {"efficiency": 0.6, "ramp_keys": 400.0}
+# For a system whose training attention was not measured, one with the same chip that has cuDNN measurements.
+ATTENTION_REFERENCES = {"h100": "h200", "b200": "gb200", "b300": "gb300"}
+NEWTON_SCHULZ_ITERATIONS = 5  # in the published kernel timings
 
 
 class ShippedFit:
-    """Every shipped curve, fitted in order, each stage building on those before it."""
+    """Fits every shipped curve when it is built, each stage on top of those before it.
+
+    `tree` is the contents of hardware/fitted/curves.toml, and `fits` has the fits to each kind of measurement.
+    """
 
     def __init__(self) -> None:
         self.tree: Tree = {}
-        self.constants: Tree = {}
-        self.errors: dict[str, list[Fitted]] = defaultdict(list)
-        for stage in (self._gemms, self._experts, self._attention, self._nvlink, self._network, self.newton_schulz):
-            stage()
+        self.fits: dict[str, list[CurveFit]] = defaultdict(list)
+        self._run_constants: Tree = {}
 
-    @property
-    def systems(self) -> dict[str, System]:
-        fit = merged(self.tree, self.constants)
-        tables = {name: profiles.profile("system", name, "system", fit) for name in catalog.names("system")}
-        return {name: validate(System, table, name) for name, table in tables.items()}
+        self._fit_gemms()
+        self._fit_expert_gemms()
+        self._fit_attention()
+        self._fit_nvlink()
+        self._fit_network()
+        self._fit_deepep()
+        self.fit_newton_schulz(run_constants={})
 
     def summary(self) -> dict[str, tuple[int, float]]:
-        """For each kind of measurement, its rows and the fitted curves' mean error on them."""
-        sizes = {what: [fit.rows for fit in fits] for what, fits in self.errors.items()}
-        return {
-            what: (sum(sizes[what]), statistics.fmean([fit.after for fit in fits], sizes[what]))
-            for what, fits in self.errors.items()
+        """For each kind of measurement, its number of rows and the fitted curves' mean error on them."""
+        summary = {}
+        for what, fits in self.fits.items():
+            rows = [fit.rows for fit in fits]
+            mean_error = statistics.fmean([fit.error_after for fit in fits], weights=rows)
+            summary[what] = (sum(rows), mean_error)
+        return summary
+
+    def fit_newton_schulz(self, run_constants: Tree) -> None:
+        """Fit Muon's two efficiencies, replacing any earlier fit of them.
+
+        These timings are of long, throttled runs, so they depend on `run_constants`: those fitted to whole runs.
+        """
+        self._run_constants = run_constants
+        self.fits["Newton-Schulz"] = []
+        kernels, steps = newton_schulz_timings(merged(self.tree, run_constants))
+        self._fit("Newton-Schulz", ALL_SYSTEMS, ["ns_standard"], kernels)
+        self._fit("Newton-Schulz", ALL_SYSTEMS, ["ns_symmetric"], steps)
+
+    def _systems(self) -> dict[str, System]:
+        """Every shipped system, with what has been fitted so far."""
+        fitted = merged(self.tree, self._run_constants)
+        systems = {}
+        for name in catalog.names("system"):
+            table = profiles.profile("system", name, "system", fitted)
+            systems[name] = validate(System, table, name)
+        return systems
+
+    def _set(self, system: str, key: str, value: float) -> None:
+        self.tree = merged(self.tree, {"system": {system: {"curves": nested(key, value)}}})
+
+    def _fit(self, what: str, system: str, keys: Sequence[str], timings: Iterable[Timing]) -> None:
+        """Fit `keys` and store them in the profile of `system`. `what` is the kind of measurement, for the summary."""
+        fit = curves.fit(self._systems(), keys, list(timings))
+        self.fits[what].append(fit)
+        for key, value in fit.values.items():
+            self._set(system, key, value)
+
+    def _fit_gemms(self) -> None:
+        usable = [
+            row
+            for row in read_rows("gemm")
+            if row["source"].startswith("aic") and int(row["m"]) >= MIN_TRAINING_GEMM_ROWS
+        ]
+        for (system, dtype), rows in _group_by(usable, _system_and_dtype).items():
+            keys = _keys(f"gemm.{dtype}", GEMM_PARAMETERS)
+            self._fit("GEMM", system, keys, map(microbench.from_gemm_row, rows))
+
+    def _fit_expert_gemms(self) -> None:
+        looped = map(microbench.from_looped_gemm_row, read_rows("grouped-gemm"))
+        self._fit("looped GEMMs", ALL_SYSTEMS, ["group_latency_us"], looped)
+
+        balanced = [row for row in read_rows("moe") if row["distribution"] == "balanced"]
+        for (system, dtype), rows in _group_by(balanced, _system_and_dtype).items():
+            if (system, dtype) not in SERVING_ONLY_MOE_KERNELS:
+                self._fit("grouped GEMM", system, [f"gemm.{dtype}.grouped"], map(microbench.from_moe_row, rows))
+
+    def _fit_attention(self) -> None:
+        """Fit the systems whose training kernels were measured, and derive the curves of the others from those."""
+        usable = [row for row in read_rows("attention") if row["dtype"] != "mxfp8" and row["qk_dim"] != "256"]
+        measured = [row for row in usable if row["source"] in ("cudnn", "aic-sglang")]
+        by_curve = _group_by(measured, lambda row: (row["system"], microbench.attention_curve(row)))
+        for (system, curve), rows in by_curve.items():
+            for parameter, value in ATTENTION_START.items():
+                self._set(system, f"attention.{curve}.{parameter}", value)
+            keys = _keys(f"attention.{curve}", ATTENTION_START)
+            self._fit("attention", system, keys, map(microbench.from_attention_row, rows))
+
+        systems = self._systems()
+        self._derive_attention_from_references(systems, usable)
+        self._derive_a100_attention_backward(systems)
+
+    def _derive_attention_from_references(self, systems: dict[str, System], rows: Sequence[CsvRow]) -> None:
+        """Copy each reference's curves, scaled by the two systems' speeds on a benchmark that both of them ran."""
+        common_rows = [row for row in rows if row["source"] == "aic-trtllm" and int(row["seq"]) >= 4096]
+        for name, reference_name in ATTENTION_REFERENCES.items():
+            reference = systems[reference_name]
+            speedup = _mean_speedup(common_rows, name, reference_name)
+            scale = speedup * reference.bf16_tflops / systems[name].bf16_tflops
+            for curve_name, curve in reference.curves.attention.items():
+                self._set(name, f"attention.{curve_name}.efficiency", rounded(curve.efficiency * scale))
+                self._set(name, f"attention.{curve_name}.ramp_keys", curve.ramp_keys)
+
+    def _derive_a100_attention_backward(self, systems: dict[str, System]) -> None:
+        """A100 has forward rows only, so its backward kernel keeps H200's ratio to the forward one."""
+        h200 = systems["h200"].curves.attention
+        ratio = h200["bf16-gqa-backward"].efficiency / h200["bf16-gqa-forward"].efficiency
+        forward = systems["a100-80gb"].curves.attention["bf16-gqa-forward"]
+        self._set("a100-80gb", "attention.bf16-gqa-backward.efficiency", rounded(forward.efficiency * ratio))
+
+    def _fit_nvlink(self) -> None:
+        """Each system has its own curves, but for `send`, which all of them share."""
+        on_nvlink = [row for row in read_rows("collectives") if row["fabric"] == "nvlink"]
+        by_curve = _group_by(on_nvlink, lambda row: (row["system"], _link_curve_of(row)))
+        for (system, curve), rows in by_curve.items():
+            if curve == "send":
+                owner = ALL_SYSTEMS
+                parameters = ["efficiency", "ramp_us"]
+            else:
+                owner = system
+                parameters = [*LINK_PARAMETERS, "few_peers"]
+            keys = _keys(f"nvlink.{curve}", parameters)
+            self._fit("NVLink collectives", owner, keys, map(microbench.from_collective_row, rows))
+
+    def _fit_network(self) -> None:
+        """Few clusters were measured across nodes, so every system has these curves, as shares of its own line rate."""
+        on_network = [row for row in read_rows("collectives") if row["fabric"] != "nvlink"]
+        rows_by_curve = _group_by(on_network, _link_curve_of)
+        keys_by_curve = {
+            "ring": [*_keys("network.ring", LINK_PARAMETERS), "link_blend"],
+            "all_reduce": _keys("network.all_reduce", LINK_PARAMETERS),
+            "all_to_all": _keys("network.all_to_all", LINK_PARAMETERS),
+            "send": ["network.send.efficiency"],
         }
+        for curve, keys in keys_by_curve.items():
+            timings = map(microbench.from_collective_row, rows_by_curve[curve])
+            self._fit("network collectives", ALL_SYSTEMS, keys, timings)
 
-    def _keep(self, name: str, values: dict[str, float]) -> None:
-        for key, value in values.items():
-            self.tree = merged(self.tree, {"system": {name: {"curves": nested(key, value)}}})
-
-    def _fit(self, what: str, name: str, keys: Sequence[str], timings: Sequence[Timing]) -> dict[str, float]:
-        fitted = fit(self.systems, keys, timings)
-        self.errors[what].append(fitted)
-        self._keep(name, fitted.values)
-        return fitted.values
-
-    def _gemms(self) -> None:
-        usable = (row for row in rows("gemm") if row["source"].startswith("aic") and int(row["m"]) >= TRAINING_ROWS)
-        for (name, dtype), some in grouped(usable, lambda row: (row["system"], microbench.dtype_of(row))).items():
-            self._fit("GEMM", name, [f"gemm.{dtype}.{key}" for key in GEMM_KEYS], [*map(microbench.gemm_row, some)])
-
-    def _experts(self) -> None:
-        self._fit("looped GEMMs", "_common", ["group_latency_us"], [*map(microbench.looped_row, rows("grouped-gemm"))])
-        balanced = (row for row in rows("moe") if row["distribution"] == "balanced")
-        for (name, dtype), some in grouped(balanced, lambda row: (row["system"], microbench.dtype_of(row))).items():
-            if (name, dtype) in SERVING_ONLY:
-                continue
-            self._fit("grouped GEMM", name, [f"gemm.{dtype}.grouped"], [*map(microbench.moe_row, some)])
-
-    def _attention(self) -> None:
-        """cuDNN's training kernels where they were measured; else those of the same chip, scaled by shared rows."""
-        usable = [row for row in rows("attention") if row["dtype"] != "mxfp8" and row["qk_dim"] != "256"]
-        direct = [row for row in usable if row["source"] in ("cudnn", "aic-sglang")]
-        for (name, curve), some in grouped(
-            direct, lambda row: (row["system"], microbench.attention_curve(row))
-        ).items():
-            keys = [f"attention.{curve}.{key}" for key in ("efficiency", "ramp_keys")]
-            self._keep(name, dict(zip(keys, (0.6, 400.0), strict=True)))
-            self._fit("attention", name, keys, [*map(microbench.attention_row, some)])
-        systems = self.systems
-        shared = (row for row in usable if row["source"] == "aic-trtllm" and int(row["seq"]) >= 4096)
-        shapes = grouped(
-            shared, lambda row: tuple(value for key, value in row.items() if key not in ("system", "time_us"))
-        )
-        times = [{row["system"]: float(row["time_us"]) for row in same} for same in shapes.values()]
-        for name, like in ATTENTION_LIKE.items():
-            speed = statistics.geometric_mean(t[like] / t[name] for t in times if name in t and like in t)
-            scale = speed * systems[like].bf16_tflops / systems[name].bf16_tflops
-            for curve, shape in systems[like].curves.attention.items():
-                self._keep(name, {f"attention.{curve}.efficiency": rounded(shape.efficiency * scale)})
-                self._keep(name, {f"attention.{curve}.ramp_keys": shape.ramp_keys})
-        # A100 has forward rows only, so its backward kernel keeps H200's ratio to the forward one.
-        hopper, forward = systems["h200"].curves.attention, systems["a100-80gb"].curves.attention["bf16-gqa-forward"]
-        ratio = hopper["bf16-gqa-backward"].efficiency / hopper["bf16-gqa-forward"].efficiency
-        self._keep("a100-80gb", {"attention.bf16-gqa-backward.efficiency": rounded(forward.efficiency * ratio)})
-
-    def _nvlink(self) -> None:
-        inside = (row for row in rows("collectives") if row["fabric"] == "nvlink")
-        for (name, op), some in grouped(
-            inside, lambda row: (row["system"], link_curve(microbench.COLLECTIVES[row["op"]]))
-        ).items():
-            free = ("efficiency", "ramp_us") if op == "send" else (*LINK_KEYS, "few_peers")
-            keys = [f"nvlink.{op}.{key}" for key in free]
-            self._fit(
-                "NVLink collectives", "_common" if op == "send" else name, keys, [*map(microbench.collective_row, some)]
-            )
-
-    def _network(self) -> None:
-        """Few clusters were measured across nodes, so every system shares these, as shares of its own line rate."""
-        outside = (row for row in rows("collectives") if row["fabric"] != "nvlink")
-        kinds = grouped(outside, lambda row: link_curve(microbench.COLLECTIVES[row["op"]]))
-        for op in ("ring", "all_reduce", "all_to_all", "send"):
-            keys = [f"network.{op}.{key}" for key in (("efficiency",) if op == "send" else LINK_KEYS)]
-            keys += ["link_blend"] * (op == "ring")
-            self._fit("network collectives", "_common", keys, [*map(microbench.collective_row, kinds[op])])
-        training = [row for row in rows("deepep") if row["mode"] != "v1_low_latency"]
+    def _fit_deepep(self) -> None:
+        """The low-latency kernels are for decoding. Of the rows that others measured, those on 20 SMs are used."""
+        training = [row for row in read_rows("deepep") if row["mode"] != "v1_low_latency"]
         usable = [row for row in training if row["source"] == "deepep" or row["sms"] == "20"]
         keys = ["nvlink.dispatch.efficiency", "network.dispatch.efficiency"]
-        self._fit("DeepEP", "_common", keys, [*map(microbench.deepep_row, usable)])
+        self._fit("DeepEP", ALL_SYSTEMS, keys, map(microbench.from_deepep_row, usable))
 
-    def newton_schulz(self, constants: Tree | None = None) -> None:
-        """These timings are of long runs, so `constants`, those fitted to whole runs, bear on them."""
-        self.constants, self.errors["Newton-Schulz"] = constants or {}, []
-        kernels, steps = newton_schulz_timings(merged(self.tree, self.constants))
-        self._fit("Newton-Schulz", "_common", ["ns_standard"], kernels)
-        self._fit("Newton-Schulz", "_common", ["ns_symmetric"], steps)
+
+def newton_schulz_timings(fitted: Tree) -> tuple[list[Timing], list[Timing]]:
+    """Muon's published timings: those of kernels, and those of whole optimizer steps.
+
+    A step is predicted by simulating it, with the `fitted` curves and constants in place of the shipped ones.
+    """
+    path = catalog.data_path("hardware/microbench/newton-schulz.toml")
+    data = tomllib.loads(path.read_text())
+    kernels = [_newton_schulz_kernel_timing(row) for row in data["kernel"]]
+    steps = [_optimizer_step_timing(row, data["scenario"], fitted) for row in data["step"]]
+    return kernels, steps
+
+
+def _newton_schulz_kernel_timing(row: Tree) -> Timing:
+    def predict(bench: Bench, _: float) -> float:
+        kernels = Kernels(bench.system)  # these ran long enough to be throttled
+        times_s = []
+        for count, rows, columns in row["matrices"]:
+            flops = count * ns_flops(rows, columns, NEWTON_SCHULZ_ITERATIONS, "standard")
+            times_s.append(kernels.newton_schulz_s(rows, columns, count, flops, symmetric=False))
+        return sum(times_s)
+
+    return Timing(row["system"], row["time_ms"] / 1000, predict)
+
+
+def _optimizer_step_timing(row: Tree, scenario_table: Tree, fitted: Tree) -> Timing:
+    def predict(bench: Bench, _: float) -> float:
+        overrides = row["set"] | {"cluster.curves.ns_symmetric": bench.system.curves.ns_symmetric}
+        job = legal_job(read_scenario(scenario_table, overrides, fitted))
+        return optimizer_step(Simulation(job)).time_s
+
+    return Timing(scenario_table["cluster"]["system"], row["time_ms"] / 1000, predict)
+
+
+def _mean_speedup(rows: Sequence[CsvRow], system: str, reference: str) -> float:
+    """The geometric mean of the reference's time over the system's, on the benchmark cases that both ran."""
+    speedups = []
+    for case_rows in _group_by(rows, _benchmark_case).values():
+        time_us = {row["system"]: float(row["time_us"]) for row in case_rows}
+        if system in time_us and reference in time_us:
+            speedups.append(time_us[reference] / time_us[system])
+    return statistics.geometric_mean(speedups)
+
+
+def _benchmark_case(row: CsvRow) -> tuple[str, ...]:
+    """What was run, whatever it ran on."""
+    return tuple(value for column, value in row.items() if column not in ("system", "time_us"))
+
+
+def _system_and_dtype(row: CsvRow) -> tuple[str, str]:
+    return row["system"], microbench.dtype_of(row)
+
+
+def _link_curve_of(row: CsvRow) -> str:
+    return link_curve(microbench.COLLECTIVES[row["op"]])
+
+
+def _keys(curve: str, parameters: Iterable[str]) -> list[str]:
+    return [f"{curve}.{parameter}" for parameter in parameters]
+
+
+def _group_by(rows: Iterable[CsvRow], key: Callable[[CsvRow], GroupKey]) -> dict[GroupKey, list[CsvRow]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return dict(groups)
