@@ -11,11 +11,13 @@ TOO_DEEP = f"nested more than {MAX_DEPTH} deep"
 
 
 def merged(base: Tree, over: Tree) -> Tree:
-    """`over` laid on `base`, table by table."""
+    """A deep merge in which `over` wins. Neither argument is changed."""
     result = dict(base)
     for key, value in over.items():
-        both = isinstance(value, dict) and isinstance(base.get(key), dict)
-        result[key] = merged(base[key], value) if both else value
+        if isinstance(value, dict) and isinstance(base.get(key), dict):
+            result[key] = merged(base[key], value)
+        else:
+            result[key] = value
     return result
 
 
@@ -24,12 +26,22 @@ def nested(key: str, value: object) -> Tree:
     if key.count(".") > MAX_DEPTH:
         raise ScenarioError(f"{shown(key)}: {TOO_DEEP}.")
     head, dot, rest = key.partition(".")
-    return {head: nested(rest, value) if dot else value}
+    if dot:
+        return {head: nested(rest, value)}
+    return {head: value}
 
 
 def flattened(tree: Tree, prefix: str = "") -> Tree:
-    """The values of a tree under their dotted keys."""
+    """`flattened({"a": {"b": 1}})` is `{"a.b": 1}`. An empty table leaves no key."""
     flat: Tree = {}
     for key, value in tree.items():
-        flat |= flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+        if isinstance(value, dict):
+            flat |= flattened(value, f"{prefix}{key}.")
+        else:
+            flat[prefix + key] = value
     return flat
+
+
+def without(tree: Tree, *keys: str) -> Tree:
+    """A shallow copy that lacks these top-level keys."""
+    return {key: value for key, value in tree.items() if key not in keys}
