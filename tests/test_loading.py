@@ -9,11 +9,13 @@ from hypothesis import strategies as st
 from jobs import DENSE, keys
 
 import planner
+from planner.files.errors import UnknownKey
 from planner.files.read import read_table
-from planner.files.tree import flattened
-from planner.spec.loading import catalog
+from planner.files.tree import flattened, merged, nested
+from planner.spec.loading import catalog, profiles
 from planner.spec.loading.keys import HOMES
-from planner.spec.loading.scenario import parse_settings, phases_of
+from planner.spec.loading.scenario import parse_settings, phases_of, read_scenario
+from planner.spec.system import curve_name
 
 TOML = 'model = "qwen3-8b"\n[cluster]\nsystem = "h100"\ngpus = 8\n[training]\nseq_len = 4096\nglobal_batch = 8\n'
 TABLE = {
@@ -159,6 +161,55 @@ def test_a_bad_file_is_named(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(planner.ScenarioError, match=f"{name}.*{message}"):
         planner.load(tmp_path / name)
+
+
+@pytest.mark.parametrize("value", [20, "auto"])
+def test_an_unknown_tuning_key_is_refused_in_a_scenario(value):
+    typo = nested("stack.tuning.lauch_us", value)
+    for source, overrides in ((TABLE | typo, {}), (TABLE, flattened(typo)), (TABLE | {"phase": [typo]}, {})):
+        with pytest.raises(UnknownKey, match=r"lauch_us: unknown key\. Did you mean stack\.tuning\.launch_us"):
+            planner.load(source, overrides)
+
+
+@pytest.mark.parametrize("name", ["lab.toml", "based-on-lab.toml", "calibrated.toml"])
+def test_an_unknown_tuning_key_is_refused_in_a_stack_profile(tmp_path, name):
+    (tmp_path / "lab.toml").write_text('base = "megatron"\ntuning.lauch_us = 20')
+    (tmp_path / "based-on-lab.toml").write_text('base = "lab.toml"')
+    (tmp_path / "calibrated.toml").write_text(
+        '[system]\nbase = "h100"\n[stack]\nbase = "megatron"\ntuning.lauch_us = 20'
+    )
+    holder = name.removeprefix("based-on-")
+    with pytest.raises(UnknownKey, match=rf"/{holder}: stack\.tuning\.lauch_us: unknown key"):
+        planner.load(TABLE, {"stack.name": tmp_path / name})
+
+
+@pytest.mark.parametrize(
+    ("key", "unknown"),
+    [
+        ("stack.megatron.tuning.lauch_us", "stack.megatron.tuning.lauch_us"),
+        ("stack.megatron.launch_us", "stack.megatron.launch_us"),
+        ("stack.megatorn.tuning.launch_us", "stack.megatorn"),
+        ("stacks.megatron.tuning.launch_us", "stacks"),
+        ("system.h100.curves.gemm.bf16.ramp", "system.h100.curves.gemm.bf16.ramp"),
+    ],
+)
+def test_an_unknown_key_is_refused_in_a_file_of_fitted_constants(tmp_path, key, unknown):
+    (tmp_path / "constants.toml").write_text(f"{key} = 20")
+    with pytest.raises(UnknownKey, match=f"constants.toml: {unknown}: unknown key"):
+        profiles.read_fit(tmp_path / "constants.toml")
+
+
+def test_an_unknown_tuning_key_is_refused_in_constants_that_are_being_fitted():
+    fit = merged(profiles.shipped_fit(), nested("stack._common.tuning.lauch_us", 20))
+    with pytest.raises(UnknownKey, match=r"stack\.tuning\.lauch_us: unknown key"):
+        read_scenario(TABLE, fit=fit)
+
+
+def test_an_unknown_precision_has_no_peak_and_no_curve():
+    with pytest.raises(KeyError):
+        planner.load(TABLE).system.peak_flops("fp6")
+    with pytest.raises(KeyError):
+        curve_name("fp6")
 
 
 VALUES = st.recursive(

@@ -2,6 +2,8 @@
 
 from typing import Annotated, Literal
 
+from pydantic import Field
+
 from planner.spec.values import BINARY, NAME, Flag, Length, Table, real, whole
 
 MAX_INSTANCE_GPUS = 4096
@@ -13,63 +15,97 @@ Price = Annotated[float, real(0, 1e6)]
 
 
 class Inference(Table):
-    """None stands for a value that is worked out from the model and the system."""
+    """A serving deployment and its load. None means a default that depends on the model and the system."""
 
-    input_len: Length = 8192
-    """Tokens that a request reads."""
-    output_len: Length = 1024
-    """Tokens that a request writes."""
-    prefix_cache_hits: Annotated[float, real(0, 1)] = 0.0
-    """The share of the input whose cache is already there."""
+    input_len: Length = Field(8192, description="Input (prompt) tokens of a request.")
+    output_len: Length = Field(1024, description="Output tokens of a request.")
+    prefix_cache_hits: Annotated[float, real(0, 1)] = Field(
+        0.0, description="The share of input tokens that hit the prefix cache."
+    )
 
-    gpus: InstanceGpus | None = None
-    """Of one instance. By default the least power of two, times `tp` and `ep`, that the weights fill to 2/3 at most."""
-    tp: InstanceGpus | None = None
-    """Cuts attention and dense layers. By default `gpus` for a dense model, and `gpus / ep` for an MoE."""
-    ep: InstanceGpus | None = None
-    """Shares out the experts, with copies in any spare slots. By default `gpus`, or 1 if `tp = gpus`."""
-    ep_overlap: Flag | None = None
-    """Whether two half batches take turns to compute and to travel. By default whichever is quicker."""
-    pools: Annotated[Literal["together", "separate"], NAME] = "together"
-    """Whether prefill has instances of its own."""
-    prefill_gpus: InstanceGpus | None = None
-    """Of a separate prefill instance; by default `gpus`. With another count, `ep` takes its default there."""
-    prefill_chunk: Annotated[int, whole(16, 2**20, BINARY)] = 8192
-    """Prompt tokens in one step of an attention group."""
+    gpus: InstanceGpus | None = Field(
+        None,
+        description="GPUs of one instance. By default `tp` and `ep` times the smallest power of two at which the "
+        "weights fill at most 2/3 of usable memory.",
+    )
+    tp: InstanceGpus | None = Field(
+        None,
+        description="The tensor-parallel degree of attention and dense layers. By default `gpus` for a dense model, "
+        "and `gpus / ep` for an MoE.",
+    )
+    ep: InstanceGpus | None = Field(
+        None,
+        description="The expert-parallel degree. Spare slots hold redundant experts. By default `gpus`, or 1 if `tp = "
+        "gpus`.",
+    )
+    ep_overlap: Flag | None = Field(
+        None,
+        description="Two-batch overlap: whether one half of the batch computes while the other communicates. By "
+        "default whichever is quicker.",
+    )
+    pools: Annotated[Literal["together", "separate"], NAME] = Field(
+        "together", description="`separate` is disaggregated serving, in which prefill has instances of its own."
+    )
+    prefill_gpus: InstanceGpus | None = Field(
+        None,
+        description="GPUs of a separate prefill instance. By default `gpus`. With another count, `ep` takes its "
+        "default there.",
+    )
+    prefill_chunk: Annotated[int, whole(16, 2**20, BINARY)] = Field(
+        8192, description="Chunked prefill: prompt tokens in one step of an attention group."
+    )
 
-    precision: Weights | None = None
-    """Of linear layers; `int4` is weight-only. By default `fp8-block`, or `bf16` on a GPU without it."""
-    expert_precision: Weights | None = None
-    """Of the routed experts. By default `precision`."""
-    kv_precision: Annotated[Literal["bf16", "fp8"], NAME] | None = None
-    """Of the cache. By default `fp8`, or `bf16` on a GPU without it."""
-    memory_fraction: Annotated[float, real(0.01, 1)] = 0.9
-    """The usable memory. The rest is the runtime's reserve."""
+    precision: Weights | None = Field(
+        None,
+        description="The precision of linear layers; `int4` is weight-only. By default `fp8-block`, or `bf16` on a "
+        "GPU without it.",
+    )
+    expert_precision: Weights | None = Field(
+        None, description="The precision of the routed experts. By default `precision`."
+    )
+    kv_precision: Annotated[Literal["bf16", "fp8"], NAME] | None = Field(
+        None, description="The precision of the KV cache. By default `fp8`, or `bf16` on a GPU without it."
+    )
+    memory_fraction: Annotated[float, real(0.01, 1)] = Field(
+        0.9, description="The share of GPU memory that is usable. The rest is the runtime's reserve."
+    )
 
-    batch: Annotated[int, whole(1, 2**30, BINARY)] | None = None
-    """Sequences that decode at once in an instance. By default the most that fit and keep to the floor."""
-    min_tokens_per_s_per_user: TokenRate | None = None
-    """The floor on a user's rate, with any stops for prefill counted."""
-    accepted_len: Annotated[float, real(1, 16)] = 1.0
-    """The mean tokens that a sequence gains in a step. Above 1, decoding is speculative."""
-    draft_tokens: Annotated[int, whole(0, 32)] | None = None
-    """Drafts in a step. By default `accepted_len` rounded down, or 0 if that is 1."""
+    batch: Annotated[int, whole(1, 2**30, BINARY)] | None = Field(
+        None,
+        description="Sequences that decode at once in an instance. By default the most that fit and meet "
+        "`min_tokens_per_s_per_user`.",
+    )
+    min_tokens_per_s_per_user: TokenRate | None = Field(
+        None, description="The lowest output rate that a user may get, counting any stalls for prefill."
+    )
+    accepted_len: Annotated[float, real(1, 16)] = Field(
+        1.0, description="The mean tokens that a sequence gains in a decode step. Above 1, decoding is speculative."
+    )
+    draft_tokens: Annotated[int, whole(0, 32)] | None = Field(
+        None,
+        description="Draft tokens in a step of speculative decoding. By default `accepted_len` rounded down, or 0 if "
+        "that is 1.",
+    )
 
-    utilisation: Annotated[float, real(0.001, 1)] = 1.0
-    """The share of paid GPU time that is at this load."""
-    list_usd_per_million_input: Price | None = None
-    """The list price of input. It needs that of output."""
-    list_usd_per_million_cached: Price | None = None
-    """The list price of a cache hit. By default that of input."""
-    list_usd_per_million_output: Price | None = None
-    """The list price of output."""
+    utilisation: Annotated[float, real(0.001, 1)] = Field(
+        1.0, description="The share of paid GPU time that is spent at this load."
+    )
+    list_usd_per_million_input: Price | None = Field(
+        None, description="The list price of input tokens. Give that of output tokens with it."
+    )
+    list_usd_per_million_cached: Price | None = Field(
+        None, description="The list price of input tokens that hit the cache. By default that of other input."
+    )
+    list_usd_per_million_output: Price | None = Field(None, description="The list price of output tokens.")
 
-    measured_prefill_tokens_per_s_per_gpu: TokenRate | None = None
-    """Your rate of computed tokens, without hits, in place of the estimate."""
-    measured_decode_tokens_per_s_per_gpu: TokenRate | None = None
-    """Your rate of output tokens on a GPU that only decodes. Give `batch` with it."""
+    measured_prefill_tokens_per_s_per_gpu: TokenRate | None = Field(
+        None, description="Your measured prefill rate, not counting cache hits. It replaces the estimate."
+    )
+    measured_decode_tokens_per_s_per_gpu: TokenRate | None = Field(
+        None, description="Your measured output rate on a GPU that only decodes. Give `batch` with it."
+    )
 
     @property
     def computed_len(self) -> float:
-        """The input tokens that prefill works on. The last one is always among them, since it gives the logits."""
+        """Input tokens that miss the prefix cache. The last is always computed, since it gives the first logits."""
         return max(1.0, self.input_len * (1 - self.prefix_cache_hits))

@@ -1,11 +1,11 @@
-"""A scenario: one model, on one cluster, in one layout."""
+"""A scenario (one model, on one cluster, in one layout) and the tables that describe its training job."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import PlainValidator
+from pydantic import Field, PlainValidator
 
 from planner.files.errors import either
 from planner.files.read import plain
@@ -23,12 +23,19 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MAX_GPUS = 2**24
+
+# The values of `training.recompute`, which is activation checkpointing: a policy, or a list of Megatron's modules.
 RECOMPUTE_POLICIES = ("none", "full", "per-op")
 RECOMPUTE_MODULES = ("attention", "mla_up_proj", "layernorm", "moe_act", "moe", "mlp")
-ROUTINGS = ("natural", "balanced")
-SKEW = real(1, 4096)
 MEGATRON_ATTENTION = "core_attn"
-AS_WRITTEN = ("search", "failures", "checkpoints", "inference", "rl")  # the tables that a step does not depend on
+
+# The values of `training.routing`: a word, or the busiest EP rank's load over the mean.
+ROUTINGS = ("natural", "balanced")
+LOAD_IMBALANCE = real(1, 4096)
+
+# The tables that a training step does not depend on. `to_dict` fills in none of their defaults.
+AS_WRITTEN = ("search", "failures", "checkpoints", "inference", "rl")
+# The figures of a system that `to_dict` always writes out, since they differ from one site to the next.
 CLUSTER_KEYS = ("nic_gbps", "oversubscription", "gpus_per_domain", "usd_per_gpu_hour")
 
 Gpus = Annotated[int, whole(1, MAX_GPUS)]
@@ -37,182 +44,237 @@ StateDtype = Annotated[Literal["fp32", "bf16"], NAME]
 
 
 def recompute_module(word: object) -> str:
+    """Our spelling of the name of a module to recompute. It does not check that there is such a module."""
     name = str(canonical(word)).replace("-", "_")
-    return "attention" if name == MEGATRON_ATTENTION else name
+    if name == MEGATRON_ATTENTION:
+        return "attention"
+    return name
 
 
-def _recompute(value: object) -> str | tuple[str, ...]:
-    if choice(value) in RECOMPUTE_POLICIES:
-        return str(choice(value))
-    if choice(value) == "selective":
+def _parse_recompute(value: object) -> str | tuple[str, ...]:
+    """A policy's name, or a tuple of modules in the order of `RECOMPUTE_MODULES`. An empty list is "none"."""
+    policy = choice(value)
+    if policy in RECOMPUTE_POLICIES:
+        return str(policy)
+    if policy == "selective":
         raise ValueError("means two things. Write per-op for torchtitan's, or [\"attention\"] for Megatron's")
-    words = value.strip("[]").split(",") if isinstance(value, str) else value
-    if isinstance(words, list | tuple):
-        modules = {recompute_module(word) for word in words}
-        if modules <= set(RECOMPUTE_MODULES):
-            return tuple(module for module in RECOMPUTE_MODULES if module in modules) or "none"
+    if isinstance(value, str):
+        value = value.strip("[]").split(",")
+    if isinstance(value, list | tuple):
+        modules = {recompute_module(word) for word in value}
+        if not modules:
+            return "none"
+        if modules.issubset(RECOMPUTE_MODULES):
+            return tuple(sorted(modules, key=RECOMPUTE_MODULES.index))
     raise ValueError(f"must be {', '.join(RECOMPUTE_POLICIES)}, or a list of {either(RECOMPUTE_MODULES)}")
 
 
-def _routing(value: Any) -> str | float:
-    if canonical(value) in ROUTINGS:
-        return str(canonical(value))
+def _parse_routing(value: Any) -> str | float:
+    name = canonical(value)
+    if name in ROUTINGS:
+        return str(name)
     try:
-        return float(SKEW.func(value))  # type: ignore[call-arg]
+        return float(LOAD_IMBALANCE.func(value))  # type: ignore[call-arg]
     except ValueError:
         raise ValueError("must be natural, balanced, or the busiest EP rank's load over the mean, from 1") from None
 
 
 class About(Table):
-    """Words for the reader: what the scenario is, and which of its keys are published or assumed."""
+    """`[about]`: what the scenario is, and which of its keys are published or assumed."""
 
-    description: str = ""
-    """What the scenario is, for the reader."""
-    sources: tuple[str, ...] = ()
-    """Where its figures come from."""
-    published: tuple[str, ...] = ()
-    """Dotted keys whose values are published. A key loses its mark when you override it."""
-    assumed: tuple[str, ...] = ()
-    """Dotted keys whose values are assumed, which `run` prints. They lose their mark likewise."""
+    description: str = Field("", description="What the scenario is, for the reader.")
+    sources: tuple[str, ...] = Field((), description="Where its figures come from.")
+    published: tuple[str, ...] = Field(
+        (), description="Dotted keys whose values are published. Overriding a key removes it from the list."
+    )
+    assumed: tuple[str, ...] = Field(
+        (), description="Dotted keys whose values are assumed, which `run` prints. Overriding a key removes it too."
+    )
 
 
 class Cluster(Table):
-    system: str
-    """A shipped system, or a path to a profile."""
-    gpus: Gpus
-    """How many GPUs the job has."""
+    """The keys of `[cluster]` that belong to the job. Its other keys override those of `System`."""
+
+    system: str = Field(description="The name of a shipped system, or a path to a hardware profile.")
+    gpus: Gpus = Field(description="How many GPUs the job has.")
 
     @property
     def system_name(self) -> str:
-        """Without a profile's folders."""
+        """A shipped system's name, or a profile's file name without its folders."""
         return PurePath(self.system).name
 
 
 class Training(Table):
-    seq_len: Length
-    """Tokens in a sequence."""
-    global_batch: Annotated[int, whole(1, 2**32, BINARY)]
-    """Sequences in a step."""
-    micro_batch: Annotated[int, whole(1, 2**20)] = 1
-    """Sequences in a microbatch."""
-    tokens: Annotated[int, whole(1, 10**18, DECIMAL)] | None = None
-    """The whole run's tokens. It adds days and cost, with no failures, to the answer."""
-    document_len: Length | None = None
-    """The mean document length in packed sequences. Attention stays inside a document."""
-    precision: Precision = "bf16"
-    """The precision of the GEMMs."""
-    expert_forward_precision: Annotated[Literal["nvfp4"], NAME] | None = None
-    """Runs the experts' forward pass alone in this precision."""
-    recompute: Annotated[Any, PlainValidator(_recompute)] = "none"
-    """What the backward pass recomputes. `per-op` is torchtitan's selective policy; a list has Megatron's modules."""
-    recompute_layers: Annotated[int, whole(0, 2048)] | None = None
-    """With `full`, how many layers of each stage are recomputed. By default, all."""
-    routing: Annotated[Any, PlainValidator(_routing)] = "natural"
-    """How evenly tokens reach the experts. A number is the busiest EP rank's load over the mean."""
-    mtp_layers: Annotated[int, whole(0, 16)] = 0
-    """Layers of multi-token prediction."""
+    """`[training]`: the batch, the precision, activation checkpointing and expert load."""
+
+    seq_len: Length = Field(description="Tokens in a sequence.")
+    global_batch: Annotated[int, whole(1, 2**32, BINARY)] = Field(
+        description="Sequences in one optimizer step, over all data-parallel ranks."
+    )
+    micro_batch: Annotated[int, whole(1, 2**20)] = Field(
+        1,
+        description="Sequences in a microbatch. A step has global_batch / (dp · micro_batch) microbatches, which are "
+        "its gradient accumulation steps.",
+    )
+    tokens: Annotated[int, whole(1, 10**18, DECIMAL)] | None = Field(
+        None, description="Tokens in the whole run. With it, the answer has the run's days and cost, without failures."
+    )
+    document_len: Length | None = Field(
+        None, description="The mean document length in packed sequences. Attention stays inside a document."
+    )
+    precision: Precision = Field("bf16", description="The precision of the GEMMs.")
+    expert_forward_precision: Annotated[Literal["nvfp4"], NAME] | None = Field(
+        None, description="A precision for the experts' forward pass alone."
+    )
+    recompute: Annotated[Any, PlainValidator(_parse_recompute)] = Field(
+        "none",
+        description="Activation checkpointing: what the backward pass recomputes. `per-op` is torchtitan's selective "
+        "policy, and a list names Megatron's modules.",
+    )
+    recompute_layers: Annotated[int, whole(0, 2048)] | None = Field(
+        None, description="With `full`, how many layers of each stage are recomputed. By default, all."
+    )
+    routing: Annotated[Any, PlainValidator(_parse_routing)] = Field(
+        "natural", description="Expert load imbalance. A number is the busiest EP rank's load over the mean."
+    )
+    mtp_layers: Annotated[int, whole(0, 16)] = Field(0, description="Multi-token prediction (MTP) layers.")
 
     @property
     def step_tokens(self) -> int:
+        """Tokens in one optimizer step."""
         return self.global_batch * self.seq_len
 
     @property
     def steps(self) -> int | None:
-        """Of the whole run, if its tokens are given. The last step is a full one."""
-        return None if self.tokens is None else -(-self.tokens // self.step_tokens)
+        """Optimizer steps in the whole run, rounded up, or None if `tokens` is not given."""
+        if self.tokens is None:
+            return None
+        return (self.tokens + self.step_tokens - 1) // self.step_tokens
 
 
 class Layout(Table):
-    """None stands for a default that depends on other keys; a loaded scenario has them filled in."""
+    """`[layout]`: the parallelism. None means a default that depends on other keys, which `planner.load` fills in."""
 
-    tp: Degree = 1
-    """The tensor-parallel degree."""
-    pp: Annotated[int, whole(1, 256)] = 1
-    """Pipeline stages."""
-    vpp: Annotated[int, whole(1, 64)] = 1
-    """Chunks of layers on each stage."""
-    cp: Degree = 1
-    """The context-parallel degree."""
-    ep: Degree = 1
-    """The expert-parallel degree."""
-    etp: Degree = 1
-    """The tensor-parallel degree of the routed experts. It never follows `tp`."""
-    sharding: Annotated[Literal["fsdp", "zero1", "ddp"], NAME] = "fsdp"
-    """What data-parallel ranks shard: weights, gradients and optimizer state; that state alone; or nothing."""
-    dense_shard: Gpus | None = None
-    """Ranks that share one copy of the non-expert weights' sharded state. By default, all that can."""
-    expert_shard: Gpus | None = None
-    """Ranks that share one copy of an EP rank's experts' sharded state. By default, all that can."""
-    mesh: Annotated[Literal["independent", "shared"], NAME] = "independent"
-    """Whether EP groups are drawn from the ranks of CP and DP, or EP is an axis beside CP, with one replica count."""
-    expert_split: Annotated[Literal["experts", "rows"], NAME] | None = None
-    """What FSDP cuts in a stack of experts. By default `experts` while ep · expert_shard ≤ experts, else `rows`."""
-    reshard_after_forward: Flag | None = None
-    """Whether FSDP frees gathered weights after the forward pass. By default true, or false when pp > 1."""
-    schedule: Annotated[ScheduleName, NAME] | None = None
-    """The pipeline's schedule. By default `1f1b`, or `interleaved` when vpp > 1. `zero-bubble` is ZB-H1.
-
-    `dualpipe-v` has two chunks a rank, and so sets `vpp` to 2.
-    """
-    stage_layers: tuple[Annotated[int, whole(0, 2048)], ...] | None = None
-    """Layers in each of the pp·vpp chunks, in model order. By default, balanced."""
-    microbatches_per_flush: Annotated[int, whole(1, 2**20)] | None = None
-    """Microbatches between two flushes of the pipeline. By default, all of them."""
-    sequence_parallel: Flag = True
-    """Whether TP also splits the sequence, outside attention and the MLP."""
-    cp_mode: Annotated[Literal["all-gather", "ring", "all-to-all"], NAME] = "all-gather"
-    """How CP ranks exchange what attention needs."""
+    tp: Degree = Field(1, description="The tensor-parallel degree.")
+    pp: Annotated[int, whole(1, 256)] = Field(1, description="The pipeline-parallel degree: the number of stages.")
+    vpp: Annotated[int, whole(1, 64)] = Field(
+        1, description="The virtual pipeline degree: chunks of layers on each stage."
+    )
+    cp: Degree = Field(1, description="The context-parallel degree.")
+    ep: Degree = Field(1, description="The expert-parallel degree.")
+    etp: Degree = Field(1, description="The tensor-parallel degree of the routed experts. It never follows `tp`.")
+    sharding: Annotated[Literal["fsdp", "zero1", "ddp"], NAME] = Field(
+        "fsdp",
+        description="What data-parallel ranks shard. `fsdp` (ZeRO-3) shards weights, gradients and optimizer state, "
+        "`zero1` only optimizer state, and `ddp` nothing.",
+    )
+    dense_shard: Gpus | None = Field(
+        None,
+        description="The size of the shard group of non-expert weights. By default, every rank that holds the same "
+        "weights; fewer is hybrid sharding (HSDP).",
+    )
+    expert_shard: Gpus | None = Field(
+        None,
+        description="The size of the shard group of an EP rank's experts. By default, every rank that holds the same "
+        "experts.",
+    )
+    mesh: Annotated[Literal["independent", "shared"], NAME] = Field(
+        "independent",
+        description="`independent` draws EP groups from the ranks of CP and DP (parallel folding). `shared` makes EP "
+        "an axis beside CP, with one replica count for all weights.",
+    )
+    expert_split: Annotated[Literal["experts", "rows"], NAME] | None = Field(
+        None,
+        description="The dimension along which FSDP shards stacked expert weights. By default `experts` while ep · "
+        "expert_shard ≤ experts, else `rows`.",
+    )
+    reshard_after_forward: Flag | None = Field(
+        None,
+        description="Whether FSDP frees gathered weights after the forward pass. By default true, or false when pp > "
+        "1.",
+    )
+    schedule: Annotated[ScheduleName, NAME] | None = Field(
+        None,
+        description="The pipeline schedule. By default `1f1b`, or `interleaved` when vpp > 1. `zero-bubble` is ZB-H1. "
+        "`dualpipe-v` has two chunks a rank, and so sets `vpp` to 2.",
+    )
+    stage_layers: tuple[Annotated[int, whole(0, 2048)], ...] | None = Field(
+        None, description="Layers in each of the pp·vpp chunks, in model order. By default, balanced."
+    )
+    microbatches_per_flush: Annotated[int, whole(1, 2**20)] | None = Field(
+        None, description="Microbatches between two flushes of the pipeline. By default, all of them."
+    )
+    sequence_parallel: Flag = Field(
+        True, description="Whether TP also splits the sequence, outside attention and the MLP."
+    )
+    cp_mode: Annotated[Literal["all-gather", "ring", "all-to-all"], NAME] = Field(
+        "all-gather",
+        description="How CP ranks exchange attention's inputs. `ring` is ring attention, and `all-to-all` is Ulysses.",
+    )
 
 
 MESH_DEGREES = ("tp", "cp", "ep", "etp", "pp")
 
 
 def split_by(layout: Mapping[str, Any], axes: tuple[str, ...] = (*MESH_DEGREES, "vpp")) -> dict[str, int]:
-    """The degrees that are over 1."""
+    """Those of the layout's degrees among `axes` that are above 1, by name."""
     return {axis: layout[axis] for axis in axes if layout[axis] > 1}
 
 
 class Optimizer(Table):
-    name: Annotated[Literal["adamw", "muon"], NAME] = "adamw"
-    """The optimizer. The keys from `distribution` on are Muon's."""
-    state_dtype: StateDtype = "fp32"
-    """The dtype of the moments."""
-    master_dtype: StateDtype = "fp32"
-    """The dtype of the stored weights."""
-    distribution: Annotated[Literal["all-to-all", "owner", "redundant"], NAME] | None = None
-    """How matrices reach the ranks that orthogonalise them. By default `all-to-all`, or `owner` without FSDP."""
-    ns_steps: Annotated[int, whole(1, 100)] = 5
-    """Newton-Schulz iterations."""
-    ns_variant: Annotated[Literal["standard", "symmetric", "gram"], NAME] = "standard"
-    """The form of the Newton-Schulz iteration."""
-    in_flight: Annotated[int, whole(1, 1024)] = 3
-    """Tasks that are open at once."""
-    fuse_gate_up: Flag = False
-    """Whether an MLP's gate and up matrices are orthogonalised as one, and not apart."""
-    share_across_replicas: Flag = False
-    """Whether replicas divide the work. Otherwise each repeats it."""
-    per_head: Flag = True
-    """Whether Newton-Schulz takes each attention head alone."""
-    layers_per_task: Annotated[int, whole(1, 2048)] = 3
-    """A task holds the matrices of one shape from this many layers."""
+    """`[optimizer]`: AdamW or Muon, and how Muon's Newton-Schulz work is distributed."""
+
+    name: Annotated[Literal["adamw", "muon"], NAME] = Field(
+        "adamw", description="The optimizer. The keys from `distribution` on are Muon's."
+    )
+    state_dtype: StateDtype = Field("fp32", description="The dtype of the moments.")
+    master_dtype: StateDtype = Field("fp32", description="The dtype of the master weights.")
+    distribution: Annotated[Literal["all-to-all", "owner", "redundant"], NAME] | None = Field(
+        None,
+        description="How matrices reach the ranks that orthogonalise them. By default `all-to-all`, or `owner` "
+        "without FSDP.",
+    )
+    ns_steps: Annotated[int, whole(1, 100)] = Field(5, description="Newton-Schulz iterations.")
+    ns_variant: Annotated[Literal["standard", "symmetric", "gram"], NAME] = Field(
+        "standard", description="The form of the Newton-Schulz iteration."
+    )
+    in_flight: Annotated[int, whole(1, 1024)] = Field(
+        3, description="How many Newton-Schulz tasks are in flight at once."
+    )
+    fuse_gate_up: Flag = Field(
+        False, description="Whether an MLP's gate and up matrices are orthogonalised as one matrix."
+    )
+    share_across_replicas: Flag = Field(
+        False, description="Whether replicas divide the Newton-Schulz work. Otherwise each repeats it."
+    )
+    per_head: Flag = Field(True, description="Whether each attention head's matrix is orthogonalised separately.")
+    layers_per_task: Annotated[int, whole(1, 2048)] = Field(
+        3, description="A Newton-Schulz task batches the matrices of one shape from this many layers."
+    )
 
 
 Speeds = dict[Annotated[int, whole(0, MAX_GPUS)], Annotated[float, real(0.01, 1)]]
+"""For a rank's number, a speed as a share of the normal one."""
 
 
 class SimulationSettings(Table):
-    """Simulate every rank, so that some can differ. The tables give a speed, from 0.01 to 1, for a rank's number."""
+    """`[simulation]`: simulating every rank, so that stragglers, slow links and a hot expert can be studied."""
 
-    unfolded: Flag | None = None
-    """Whether to simulate every rank. By default false, unless another key of this table is set."""
-    slow_gpus: Speeds = {}  # noqa: RUF012
-    """For a rank's number, the speed of its GPU."""
-    slow_nics: Speeds = {}  # noqa: RUF012
-    """For a rank's number, the speed of its NIC."""
-    slow_nvlinks: Speeds = {}  # noqa: RUF012
-    """For a rank's number, the speed of its NVLink."""
-    hot_expert: Annotated[float, real(1, 2**16)] | None = None
-    """One expert's load over the mean."""
+    unfolded: Flag | None = Field(
+        None,
+        description="Whether to simulate every rank, and not one of each group of identical ranks. By default false, "
+        "unless another key of this table is set.",
+    )
+    slow_gpus: Speeds = Field(
+        {}, description="Stragglers: for a rank's number, its GPU's speed as a share of the normal one."
+    )
+    slow_nics: Speeds = Field({}, description="For a rank's number, its NIC's speed as a share of the normal one.")
+    slow_nvlinks: Speeds = Field(
+        {}, description="For a rank's number, its NVLink's speed as a share of the normal one."
+    )
+    hot_expert: Annotated[float, real(1, 2**16)] | None = Field(
+        None, description="Load imbalance from one hot expert: its load over the mean."
+    )
 
 
 @dataclass(frozen=True)
@@ -236,7 +298,7 @@ class Scenario:
     written: Tree = field(repr=False)
     """The keys as the user gave them, after `extends` and overrides, with paths made absolute."""
     origins: Origins = field(default_factory=dict, repr=False, compare=False)
-    """The file that gave each of those keys."""
+    """The file that each of those keys came from."""
 
     @property
     def price_is_assumed(self) -> bool:
@@ -245,37 +307,49 @@ class Scenario:
 
     def to_dict(self) -> dict[str, Any]:
         """The scenario with every default written out. It loads again and gives the same result."""
-        model = self.written["model"]
-        if model != self.model.name:
-            model = self.model.model_dump(exclude_defaults=True)
-        figures = self.system.model_dump(mode="json", include={*CLUSTER_KEYS, *self.written["cluster"]} - {"curves"})
-        switches = self.stack.model_dump(include=set(Switches.model_fields))
+        tree: Tree = {"format": FORMAT}
         about = self.about.model_dump(mode="json", exclude_defaults=True)
-        tree: Tree = {
-            "format": FORMAT,
-            **({"about": about} if about else {}),
-            "model": model,
-            "cluster": merged(self.written["cluster"], self.cluster.model_dump() | figures),
-            "training": self.training.model_dump(exclude_none=True),
-            "layout": self.layout.model_dump(exclude_none=True),
-            "optimizer": self.optimizer.model_dump(exclude_none=True),
-            "stack": merged(self.written["stack"], switches),
-            **({"simulation": self.simulation.model_dump(exclude_defaults=True)} if self.simulation.unfolded else {}),
-            **{section: self.written[section] for section in AS_WRITTEN if self.written[section]},
-        }
+        if about:
+            tree["about"] = about
+        tree["model"] = self._model_name_or_table()
+        tree["cluster"] = self._cluster_table()
+        tree["training"] = self.training.model_dump(exclude_none=True)
+        tree["layout"] = self.layout.model_dump(exclude_none=True)
+        tree["optimizer"] = self.optimizer.model_dump(exclude_none=True)
+        switches = self.stack.model_dump(include=set(Switches.model_fields))
+        tree["stack"] = merged(self.written["stack"], switches)
+        if self.simulation.unfolded:
+            tree["simulation"] = self.simulation.model_dump(exclude_defaults=True)
+        for section in AS_WRITTEN:
+            if self.written[section]:
+                tree[section] = self.written[section]
         if "phase" in self.written:
-            tree["phase"] = [merged(self._resets(plain(tree)), phase) for phase in self.written["phase"]]
+            resets = self._resets_of_defaults(plain(tree))
+            tree["phase"] = [merged(resets, phase) for phase in self.written["phase"]]
         return dict(plain(tree))
 
-    def _resets(self, resolved: Tree) -> Tree:
-        """Keeps a phase from taking, as its own, the defaults that were worked out for the base."""
+    def to_file(self) -> dict[str, Any]:
+        """As `to_dict`, but without the system's own figures, so that the file can be moved to another system."""
+        cluster = self.written["cluster"] | self.cluster.model_dump()
+        return self.to_dict() | {"cluster": plain(cluster)}
+
+    def _model_name_or_table(self) -> str | Tree:
+        """A preset's name. Any other model is written in full, so that the result needs no other file for it."""
+        if self.written["model"] == self.model.name:
+            return self.model.name
+        return self.model.model_dump(exclude_defaults=True)
+
+    def _cluster_table(self) -> Tree:
+        written = self.written["cluster"]
+        keys = {*CLUSTER_KEYS, *written} - {"curves"}
+        figures = self.system.model_dump(mode="json", include=keys)
+        return merged(written, self.cluster.model_dump() | figures)
+
+    def _resets_of_defaults(self, resolved: Tree) -> Tree:
+        """An "auto" for each default in `resolved`, so that a phase works out its own and does not inherit it."""
         resets: Tree = {}
         written = flattened(self.written)
         for key in flattened(resolved):
             if key not in written and key.startswith(("layout.", "optimizer.", "stack.", "cluster.")):
                 resets = merged(resets, nested(key, "auto"))
         return resets
-
-    def to_file(self) -> dict[str, Any]:
-        """As `to_dict`, less the figures that are the system's own, so that the file can move to another system."""
-        return self.to_dict() | {"cluster": plain(self.written["cluster"] | self.cluster.model_dump())}

@@ -1,8 +1,9 @@
 """A hardware profile: GPU, node, rack and fabric, with the curves fitted to its measurements."""
 
+from itertools import product
 from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from planner.files.errors import nearest, refuse
 from planner.spec.values import NAME, Table, real, whole
@@ -16,189 +17,187 @@ Share = Annotated[float, real(0.01, 1)]
 Factor = Annotated[float, real(0.01, 100)]
 Count = Annotated[int, whole(1, 2**16)]
 
+GemmCurveName = Literal["bf16", "fp8", "fp8-block", "nvfp4"]
+
+# MXFP8 follows block-scaled FP8, for which there are measurements.
+GEMM_CURVE_OF_PRECISION: dict[str, GemmCurveName] = {
+    "bf16": "bf16",
+    "fp16": "bf16",
+    "fp8": "fp8",
+    "fp8-block": "fp8-block",
+    "mxfp8": "fp8-block",
+    "nvfp4": "nvfp4",
+}
+PEAK_KEY_OF_PRECISION = {
+    "bf16": "bf16_tflops",
+    "fp16": "bf16_tflops",
+    "fp8": "fp8_tflops",
+    "fp8-block": "fp8_tflops",
+    "mxfp8": "fp8_tflops",
+    "nvfp4": "fp4_tflops",
+}
+REQUIRED_ATTENTION_CURVES = ("bf16-gqa-forward", "bf16-gqa-backward")
+ATTENTION_CURVES = ["-".join(parts) for parts in product(("bf16", "fp8"), ("gqa", "mla"), ("forward", "backward"))]
+
+
+def curve_name(dtype: str) -> GemmCurveName:
+    """The GEMM curve that a precision follows."""
+    return GEMM_CURVE_OF_PRECISION[dtype]
+
 
 class GemmCurve(Table):
-    """One dtype's GEMM: `efficiency` of peak, less a ramp along k and a last wave that is not full."""
+    """The speed of one dtype's GEMMs: a share of the peak, less the losses to a short k and to wave quantisation."""
 
-    efficiency: Share
-    """The share of the peak that a large GEMM reaches."""
-    ramp_k: Amount
-    """The fixed cost of each output, as a length that is added to k."""
-    tail_waves: Amount
-    """What the last wave wastes, in 128×128 tiles for each SM."""
-    latency_us: Amount
-    """The fixed time of a kernel."""
-    grouped: Share
-    """A grouped GEMM's rate, against a plain one's."""
+    efficiency: Share = Field(description="The share of the peak that a large GEMM reaches.")
+    ramp_k: Amount = Field(description="The fixed cost of each output, as a length that is added to k.")
+    tail_waves: Amount = Field(
+        description="Wave quantisation: what the last wave wastes, in 128×128 tiles for each SM."
+    )
+    latency_us: Amount = Field(description="The fixed latency of a kernel.")
+    grouped: Share = Field(description="A grouped GEMM's rate, relative to a plain one's.")
 
 
 class AttentionCurve(Table):
-    """A fused attention kernel: `efficiency` of peak, with a fixed cost for each query of `ramp_keys` keys."""
+    """The speed of a fused attention kernel: a share of the peak, less a fixed cost for each query."""
 
-    efficiency: Share
-    """The share of the peak that long sequences reach."""
-    ramp_keys: Amount
-    """The fixed cost of each query, in keys."""
+    efficiency: Share = Field(description="The share of the peak that long sequences reach.")
+    ramp_keys: Amount = Field(description="The fixed cost of each query, as a number of extra keys.")
 
 
 class LinkCurve(Table):
-    """One collective on one kind of link."""
+    """The bandwidth and latency of one collective on one kind of link."""
 
-    efficiency: Annotated[float, real(0.01, 1.25)]  # a switch that reduces lets an all-reduce beat a ring
-    """The share of the line rate that large messages reach."""
-    few_peers: Annotated[float, real(0, 1.5)] = 0.0
-    """A small group gets 1 − this / ranks of the rate."""
-    latency_us: Amount
-    """The fixed time of a collective."""
-    hop_us: Amount = 0.0
-    """The time of each hop."""
-    ramp_us: Amount = 0.0
-    """How slowly the rate rises with size: it adds √(wire time · this)."""
+    efficiency: Annotated[float, real(0.01, 1.25)] = Field(
+        description="The share of the line rate that large messages reach. In-switch reduction can take an all-reduce "
+        "above 1."
+    )
+    few_peers: Annotated[float, real(0, 1.5)] = Field(
+        0.0, description="The penalty of a small group, which gets 1 − this / ranks of the rate."
+    )
+    latency_us: Amount = Field(description="The fixed latency of a collective.")
+    hop_us: Amount = Field(0.0, description="The latency of each hop.")
+    ramp_us: Amount = Field(
+        0.0, description="How slowly bandwidth rises with message size: it adds √(wire time · this)."
+    )
 
 
 class LinkCurves(Table):
-    ring: LinkCurve
-    """All-gather and reduce-scatter."""
-    all_reduce: LinkCurve
-    """All-reduce."""
-    all_to_all: LinkCurve
-    """NCCL's all-to-all."""
-    send: LinkCurve
-    """A send to one peer."""
-    dispatch: LinkCurve
-    """The dispatch and combine of DeepEP and HybridEP."""
+    """A curve for each collective on one kind of link."""
+
+    ring: LinkCurve = Field(description="All-gather and reduce-scatter.")
+    all_reduce: LinkCurve = Field(description="All-reduce.")
+    all_to_all: LinkCurve = Field(description="NCCL's all-to-all.")
+    send: LinkCurve = Field(description="A point-to-point send.")
+    dispatch: LinkCurve = Field(description="The dispatch and combine of DeepEP and HybridEP.")
 
 
 class Curves(Table):
     """What kernels and collectives achieve. docs/hardware.md gives the formulas."""
 
-    memory_efficiency: Share
-    """The share of HBM's rate that a memory-bound kernel reaches."""
-    group_latency_us: Amount
-    """The fixed time of each group in a looped GEMM."""
-    attention_latency_us: Amount
-    """The fixed time of an attention kernel."""
-    link_blend: Annotated[float, real(1, 100)]
-    """The power p that blends a collective's times on NVLink and on the network, as (aᵖ + bᵖ)^(1/p)."""
-    ns_standard: Share
-    """The rate of standard Newton-Schulz, against its three plain GEMMs."""
-    ns_symmetric: Share
-    """The rate of symmetric Newton-Schulz, against those GEMMs."""
-    gemm: dict[Literal["bf16", "fp8", "fp8-block", "nvfp4"], GemmCurve]
-    """A GEMM curve for each dtype."""
-    attention: dict[str, AttentionCurve]
-    """An attention curve for each dtype, kind and pass, with a name like `bf16-gqa-forward`."""
-    attention_kernels: dict[AttentionKernel, Factor]
-    """The attention kernels that run on this GPU, each with its rate against the curve."""
-    nvlink: LinkCurves
-    """Collectives inside an NVLink domain."""
-    network: LinkCurves
-    """Collectives between NVLink domains."""
+    memory_efficiency: Share = Field(description="The share of HBM bandwidth that a memory-bound kernel reaches.")
+    group_latency_us: Amount = Field(description="The fixed latency of each group in a looped GEMM.")
+    attention_latency_us: Amount = Field(description="The fixed latency of an attention kernel.")
+    link_blend: Annotated[float, real(1, 100)] = Field(
+        description="The power p that blends a collective's times on NVLink and on the network, as (aᵖ + bᵖ)^(1/p)."
+    )
+    ns_standard: Share = Field(description="The rate of standard Newton-Schulz, relative to its three plain GEMMs.")
+    ns_symmetric: Share = Field(description="The rate of symmetric Newton-Schulz, relative to the same three GEMMs.")
+    gemm: dict[GemmCurveName, GemmCurve] = Field(description="A GEMM curve for each dtype.")
+    attention: dict[str, AttentionCurve] = Field(
+        description="An attention curve for each dtype, kind and pass, with a name like `bf16-gqa-forward`."
+    )
+    attention_kernels: dict[AttentionKernel, Factor] = Field(
+        description="The attention kernels that run on this GPU, each with its rate relative to the curve."
+    )
+    nvlink: LinkCurves = Field(description="Collectives inside an NVLink domain.")
+    network: LinkCurves = Field(description="Collectives between NVLink domains.")
 
 
 class System(Table):
-    """Rates are dense peaks for one GPU, and links are for one GPU, each way."""
+    """A kind of cluster. FLOP rates are one GPU's dense peaks, and bandwidths are one GPU's, in each direction."""
 
-    description: str = ""
-    """What the system is, for the reader."""
-    like: str = ""
-    """The shipped profile that this one is, or starts from."""
-    sources: dict[str, str] = {}  # noqa: RUF012
-    """For a figure or a group of them, where it comes from."""
+    description: str = Field("", description="What the system is, for the reader.")
+    like: str = Field("", description="The shipped profile that this one is, or is based on.")
+    sources: dict[str, str] = Field({}, description="The source of each figure, or group of figures.")
 
-    precisions: tuple[Precision, ...]
-    """The precisions that the GPU has."""
-    bf16_tflops: Rate
-    """The dense BF16 peak."""
-    fp8_tflops: Amount = 0.0
-    """The dense FP8 peak."""
-    fp4_tflops: Amount = 0.0
-    """The dense FP4 peak."""
-    sustained_clock: Annotated[float, real(0.01, 1.2)]
-    """The kernels' rate in a long run, against a short burst."""
-    low_precision_clock: Annotated[float, real(0.01, 2)]
-    """How FP8 and FP4 kernels are throttled in a long run, against BF16 ones."""
-    memory_gib: Rate
-    """A GPU's memory, as PyTorch sees it."""
-    hbm_tb_per_s: Rate
-    """The rate of that memory."""
-    sms: Annotated[int, whole(64, 2**16)]
-    """A GPU's streaming multiprocessors."""
-    context_gib: Amount
-    """The CUDA context, loaded kernels and library handles."""
-    communicator_gib: Amount
-    """NCCL's buffers for each process group."""
-    host_speed: Annotated[float, real(1e-3, 1e9)]
-    """The rate at which the host launches kernels, against an x86 host's."""
+    precisions: tuple[Precision, ...] = Field(description="The precisions that the GPU supports.")
+    bf16_tflops: Rate = Field(description="The dense BF16 peak.")
+    fp8_tflops: Amount = Field(0.0, description="The dense FP8 peak.")
+    fp4_tflops: Amount = Field(0.0, description="The dense FP4 peak.")
+    sustained_clock: Annotated[float, real(0.01, 1.2)] = Field(
+        description="Throttling: the kernels' rate in a long run, relative to a short burst."
+    )
+    low_precision_clock: Annotated[float, real(0.01, 2)] = Field(
+        description="The sustained clock of FP8 and FP4 kernels, relative to that of BF16 ones."
+    )
+    memory_gib: Rate = Field(description="A GPU's memory, as PyTorch sees it.")
+    hbm_tb_per_s: Rate = Field(description="A GPU's memory bandwidth.")
+    sms: Annotated[int, whole(64, 2**16)] = Field(description="A GPU's streaming multiprocessors.")
+    context_gib: Amount = Field(description="Memory for the CUDA context, loaded kernels and library handles.")
+    communicator_gib: Amount = Field(description="Memory for NCCL's buffers, for each process group.")
+    host_speed: Annotated[float, real(1e-3, 1e9)] = Field(
+        description="The rate at which the host launches kernels, relative to an x86 host's."
+    )
 
-    gpus_per_node: Count
-    """GPUs in a node."""
-    nvlink_gpus: Count
-    """GPUs in an NVLink domain."""
-    gpus_per_domain: Count
-    """How many GPUs of an NVLink domain the job uses: 64 on NVL72."""
-    nvlink_gb_per_s: Rate
-    """NVLink's gigabytes a second for each GPU, each way."""
-    domains_per_rack: Count
-    """NVLink domains in a rack."""
-    domains_per_unit: Count
-    """NVLink domains under one set of leaves."""
-    nic_gbps: Rate
-    """The network's gigabits a second for each GPU, each way."""
-    oversubscription: Annotated[float, real(1, 1000)]
-    """The oversubscription of the spine: 1 in every shipped system."""
+    gpus_per_node: Count = Field(description="GPUs in a node.")
+    nvlink_gpus: Count = Field(description="GPUs in an NVLink domain.")
+    gpus_per_domain: Count = Field(description="How many GPUs of an NVLink domain the job uses: 64 on NVL72.")
+    nvlink_gb_per_s: Rate = Field(description="NVLink's gigabytes a second for each GPU, each way.")
+    domains_per_rack: Count = Field(description="NVLink domains in a rack.")
+    domains_per_unit: Count = Field(description="NVLink domains in a scalable unit, under one set of leaf switches.")
+    nic_gbps: Rate = Field(description="The network's gigabits a second for each GPU, each way.")
+    oversubscription: Annotated[float, real(1, 1000)] = Field(
+        description="The oversubscription of the spine: 1 in every shipped system."
+    )
 
-    node_kw: Rate
-    """A node's power."""
-    usd_per_gpu_hour: Amount
-    """The price. A shipped system's is an assumption, and the output says so."""
-    curves: Curves
-    """What kernels and collectives achieve."""
+    node_kw: Rate = Field(description="A node's power.")
+    usd_per_gpu_hour: Amount = Field(
+        description="The price of a GPU-hour. A shipped system's is an assumption, and the output says so."
+    )
+    curves: Curves = Field(description="What kernels and collectives achieve.")
 
     @property
     def node_gpus(self) -> int:
-        """Those of a node that a job uses."""
+        """How many GPUs of a node a job uses."""
         return min(self.gpus_per_node, self.gpus_per_domain)
 
     @property
     def unit_gpus(self) -> int:
-        """Those that a job uses under one set of leaves."""
+        """How many GPUs a job uses in a scalable unit, which is the nodes under one set of leaf switches."""
         return self.gpus_per_domain * self.domains_per_unit
 
     def peak_flops(self, dtype: str) -> float:
-        """Dense FLOP/s in a training precision."""
-        tflops = {"bf16": self.bf16_tflops, "fp16": self.bf16_tflops, "nvfp4": self.fp4_tflops}
-        return tflops.get(dtype, self.fp8_tflops) * 1e12
+        """One GPU's dense FLOP/s in a training precision."""
+        tflops: float = getattr(self, PEAK_KEY_OF_PRECISION[dtype])
+        return tflops * 1e12
 
     @model_validator(mode="after")
-    def _coherent(self) -> Self:
-        used, node = self.gpus_per_domain, self.gpus_per_node
-        if used > self.nvlink_gpus:
+    def _check_keys_agree(self) -> Self:
+        self._check_nvlink_domain()
+        self._check_precisions()
+        self._check_attention_curves()
+        return self
+
+    def _check_nvlink_domain(self) -> None:
+        used_gpus = self.gpus_per_domain
+        node_gpus = self.gpus_per_node
+        if used_gpus > self.nvlink_gpus:
             rule = f"an NVLink domain has {self.nvlink_gpus} GPUs (cluster.nvlink_gpus)"
-            raise refuse("cluster.gpus_per_domain", used, rule, [self.nvlink_gpus])
-        if used > node and used % node:
-            working = nearest(used, range(node, self.nvlink_gpus + 1, node))
-            raise refuse("cluster.gpus_per_domain", used, f"must be whole nodes of {node} GPUs", working)
+            raise refuse("cluster.gpus_per_domain", used_gpus, rule, [self.nvlink_gpus])
+        if used_gpus > node_gpus and used_gpus % node_gpus:
+            whole_nodes = range(node_gpus, self.nvlink_gpus + 1, node_gpus)
+            rule = f"must be whole nodes of {node_gpus} GPUs"
+            raise refuse("cluster.gpus_per_domain", used_gpus, rule, nearest(used_gpus, whole_nodes))
+
+    def _check_precisions(self) -> None:
         for dtype in self.precisions:
-            if self.peak_flops(dtype) < 1e9 or curve_name(dtype) not in self.curves.gemm:
-                key = "fp4_tflops" if dtype == "nvfp4" else "fp8_tflops"
-                rule = f"{dtype} needs cluster.{key} above 0 and cluster.curves.gemm.{curve_name(dtype)}"
+            curve = curve_name(dtype)
+            if self.peak_flops(dtype) < 1e9 or curve not in self.curves.gemm:
+                rule = f"{dtype} needs cluster.{PEAK_KEY_OF_PRECISION[dtype]} above 0 and cluster.curves.gemm.{curve}"
                 raise refuse("cluster.precisions", self.precisions, rule)
-        for name in ("bf16-gqa-forward", "bf16-gqa-backward", *self.curves.attention):
+
+    def _check_attention_curves(self) -> None:
+        for name in (*REQUIRED_ATTENTION_CURVES, *self.curves.attention):
             if name not in self.curves.attention or name not in ATTENTION_CURVES:
                 rule = "curves are named bf16|fp8-gqa|mla-forward|backward, and both bf16-gqa ones are required"
                 raise refuse("cluster.curves.attention", name, rule)
-        return self
-
-
-ATTENTION_CURVES = [f"{d}-{k}-{p}" for d in ("bf16", "fp8") for k in ("gqa", "mla") for p in ("forward", "backward")]
-
-
-def curve_name(dtype: str) -> Literal["bf16", "fp8", "fp8-block", "nvfp4"]:
-    """The GEMM curve that a precision follows. MXFP8 is block-scaled FP8, for which there are measurements."""
-    match dtype:
-        case "fp8" | "nvfp4":
-            return dtype
-        case "fp8-block" | "mxfp8":
-            return "fp8-block"
-    return "bf16"

@@ -1,23 +1,25 @@
-"""The types of single values, and strict tables of them whose errors read as one sentence."""
+"""The rules for single values, and `Table`, the base of every table of a scenario."""
 
-import difflib
 import math
 import re
 from collections.abc import Mapping
 from decimal import Decimal
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
-from pydantic_core import ErrorDetails
 
-from planner.files.errors import ScenarioError, UnknownKey, either, refuse, shown
+from planner.files.errors import either, refuse
+from planner.spec.table_errors import explain
 
+# The suffixes that a number may have: "32k" tokens in a sequence are 32,768, and "15.5T" in a run are 15.5e12.
 BINARY = {"k": 2**10, "m": 2**20}
 DECIMAL = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 NUMERAL = r"[-+]?(?:[1-9]\d{0,2}(?:,\d{3})+|\d[\d_]*)(?:\.\d+)?(?:[eE][-+]?\d{1,3})?"
-_NUMBER = re.compile(rf"({NUMERAL}) ?([a-z]?)", re.ASCII)
+_NUMERAL_AND_SUFFIX = re.compile(rf"({NUMERAL}) ?([a-z]?)", re.ASCII)
+_MAX_NUMERAL_CHARACTERS = 99
 
-# Other words for a choice. Like the choices themselves, they may have any case, and `-`, `_` or a space anywhere.
+# Other words for a choice. Every word here may be written in any case, and with `-`, `_` or a space anywhere, which
+# is why some choices are listed without a synonym.
 SYNONYMS = {
     "all-to-all": ("a2a", "all2all"),
     "all-gather": (),
@@ -37,88 +39,129 @@ SYNONYMS = {
     **dict.fromkeys(("per-op", "zero1", "gpipe", "dualpipe", "deepep", "hybridep", "mxfp8", "nvfp4"), ()),
 }
 _SEPARATOR = re.compile("[-_ ]")
-_MEANINGS = {word.replace("-", ""): name for name, others in SYNONYMS.items() for word in (name, *others)}
+_CHOICE_OF_WORD = {word.replace("-", ""): name for name, others in SYNONYMS.items() for word in (name, *others)}
 
 
-def _number(value: object, suffixes: Mapping[str, int]) -> Decimal | None:
+def _parse_numeral(text: str, suffixes: Mapping[str, int]) -> Decimal | None:
+    """The number in text such as "4,096" or "32k", or None if it is not one."""
+    if len(text) > _MAX_NUMERAL_CHARACTERS:
+        return None
+    match = _NUMERAL_AND_SUFFIX.fullmatch(text.strip().lower())
+    if not match:
+        return None
+    numeral, suffix = match.groups()
+    if suffix and suffix not in suffixes:
+        return None
+    return Decimal(re.sub("[,_]", "", numeral)) * suffixes.get(suffix, 1)
+
+
+def _exact_number(value: object, suffixes: Mapping[str, int]) -> Decimal | None:
+    """A finite number of any type (NumPy's too) or its text, without rounding. None for anything else."""
     if isinstance(value, str):
-        match = _NUMBER.fullmatch(value.strip().lower()) if len(value) < 100 else None
-        if not match or (match[2] and match[2] not in suffixes):
-            return None
-        return Decimal(re.sub("[,_]", "", match[1])) * suffixes.get(match[2], 1)
+        return _parse_numeral(value, suffixes)
     if isinstance(value, bool) or not hasattr(value, "__float__"):
         return None
     try:
         if not math.isfinite(value):
             return None
-        return Decimal(value.__index__() if hasattr(value, "__index__") else float(value))
+        if hasattr(value, "__index__"):
+            return Decimal(value.__index__())
+        return Decimal(float(value))
     except (TypeError, ValueError, OverflowError):
         return None
 
 
 class Range:
-    """The rule of `whole` or `real`, which is their validator's `func`."""
+    """The validator behind `whole` and `real`. It is an object so that the JSON Schema can read its bounds."""
 
-    def __init__(self, low: float, high: float, is_whole: bool, suffixes: Mapping[str, int]) -> None:
-        self.low, self.high, self.is_whole, self.suffixes = low, high, is_whole, suffixes
+    def __init__(self, low: float, high: float, *, is_whole: bool, suffixes: Mapping[str, int]) -> None:
+        self.low = low
+        self.high = high
+        self.is_whole = is_whole
+        self.suffixes = suffixes
 
     def __call__(self, value: object) -> float:
-        number, low, high, hint = _number(value, self.suffixes), self.low, self.high, ""
-        if number is not None and self.is_whole:
-            if low <= number <= high and number == int(number):
-                return int(number)
-            hint = either(sorted({min(max(v, low), high) for v in (math.floor(number), math.ceil(number))}))
-        elif number is not None:
-            if low <= float(number) <= high:
-                return float(number)
-            hint = f"{min(max(float(number), low), high):g}"
-        rule = f"a whole number from {low:,} to {high:,}" if self.is_whole else f"a number from {low:g} to {high:g}"
-        raise ValueError(f"must be {rule}" + f". Try {hint}" * bool(hint))
+        number = _exact_number(value, self.suffixes)
+        if number is None:
+            raise ValueError(self._rule)
+        if self.is_whole:
+            return self._as_whole(number)
+        return self._as_real(float(number))
+
+    @property
+    def _rule(self) -> str:
+        if self.is_whole:
+            return f"must be a whole number from {self.low:,} to {self.high:,}"
+        return f"must be a number from {self.low:g} to {self.high:g}"
+
+    def _clamped(self, number: float) -> float:
+        return min(max(number, self.low), self.high)
+
+    def _as_whole(self, number: Decimal) -> int:
+        if self.low <= number <= self.high and number == int(number):
+            return int(number)
+        closest = {self._clamped(math.floor(number)), self._clamped(math.ceil(number))}
+        raise ValueError(f"{self._rule}. Try {either(sorted(closest))}")
+
+    def _as_real(self, number: float) -> float:
+        if self.low <= number <= self.high:
+            return number
+        raise ValueError(f"{self._rule}. Try {self._clamped(number):g}")
 
 
 def whole(low: int, high: int, suffixes: Mapping[str, int] | None = None) -> BeforeValidator:
-    """A whole number from `low` to `high`. `8.0`, `"4,096"` and the given suffixes are understood."""
-    return BeforeValidator(Range(low, high, True, suffixes or {}))
+    """The rule for a whole number from `low` to `high`. It accepts `8.0`, `"4,096"` and the given suffixes."""
+    return BeforeValidator(Range(low, high, is_whole=True, suffixes=suffixes or {}))
 
 
 def real(low: float, high: float) -> BeforeValidator:
-    """A finite number from `low` to `high`."""
-    return BeforeValidator(Range(low, high, False, {}))
+    """The rule for a finite number from `low` to `high`."""
+    return BeforeValidator(Range(low, high, is_whole=False, suffixes={}))
 
 
 def check(key: str, value: object, rule: BeforeValidator) -> Any:
-    """A function's argument, held to `whole` or `real`."""
+    """Apply a `whole` or `real` rule outside any table, as to a function's argument. The error names `key`."""
     try:
         return rule.func(value)  # type: ignore[call-arg]
     except ValueError as error:
         raise refuse(key, value, str(error)) from None
 
 
-def _flag(value: object) -> bool:
+def _strict_bool(value: object) -> bool:
     if not isinstance(value, bool):
         raise ValueError("must be true or false")
     return value
 
 
 def canonical(name: object) -> object:
-    """A name without regard to case, spaces or underscores."""
-    return re.sub("[ _]", "-", name.strip().lower()) if isinstance(name, str) else name
+    """A name in lower case, with hyphens for its spaces and underscores. Anything but text passes through."""
+    if not isinstance(name, str):
+        return name
+    return re.sub("[ _]", "-", name.strip().lower())
 
 
 def choice(word: object) -> object:
-    """One of a key's few values, in our spelling."""
-    return _MEANINGS.get(_SEPARATOR.sub("", word.lower()), canonical(word)) if isinstance(word, str) else word
+    """Our spelling of one of a key's choices: "ZeRO-1" is "zero1". Anything but text passes through."""
+    if not isinstance(word, str):
+        return word
+    without_separators = _SEPARATOR.sub("", word.lower())
+    return _CHOICE_OF_WORD.get(without_separators, canonical(word))
 
 
-FLAG = BeforeValidator(_flag)
 NAME = BeforeValidator(choice)
+"""Lets a `Literal` be written in any case, or as one of its `SYNONYMS`."""
 
-Flag = Annotated[bool, FLAG]
+Flag = Annotated[bool, BeforeValidator(_strict_bool)]
 Length = Annotated[int, whole(1, 2**26, BINARY)]
+"""A length in tokens."""
 
 
 class Table(BaseModel):
-    """A frozen table in which an unknown key is an error. The string under a key describes it, for `schema.py`."""
+    """A frozen table in which an unknown key is an error.
+
+    A key's `Field(description=...)` is what users read in the manual and in their editors. Pydantic's
+    `use_attribute_docstrings` would parse the source of every table at every start, which takes about 45 ms.
+    """
 
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True, protected_namespaces=())
 
@@ -127,59 +170,22 @@ T = TypeVar("T", bound=Table)
 
 
 def validate(table: type[T], data: object, prefix: str, elsewhere: Mapping[str, str] | None = None) -> T:
-    """Build `table` from `data`, found under the key `prefix`. `elsewhere` maps stray keys to their homes."""
+    """Build `table` from `data`, or raise a `ScenarioError` of one sentence.
+
+    `prefix` is the table's own key, such as "layout". `elsewhere` maps the names of other tables' keys to their dotted
+    keys, for the hint that a key in the wrong table gets.
+    """
     try:
         return table.model_validate(data)
     except ValidationError as error:
-        # A misspelt key also makes the intended one missing; the misspelling is the cause.
-        first = min(error.errors(), key=lambda details: details["type"] != "extra_forbidden")
-        raise _explain(table, first, prefix, elsewhere or {}) from None
-
-
-def unknown_key(prefix: str, word: str, known: list[str], elsewhere: Mapping[str, str]) -> UnknownKey:
-    """The error for a key that the table `prefix` does not have."""
-    dot = f"{prefix}." if prefix else ""
-    own = {key: dot + key for key in known}
-    homes = {name: own.get(home.rpartition(".")[2], home) for name, home in elsewhere.items()} | own
-    lower = word[:80].lower()
-    close = difflib.get_close_matches(lower, homes, n=1, cutoff=0.75) or difflib.get_close_matches(lower, known, n=1)
-    close = close or [key for key in known if lower in key]
-    if "." in word and word in homes.values():
-        return UnknownKey(f"{dot}{word}: unknown key. In a file, a dotted key is a key inside a table.")
-    hint = f"Did you mean {homes[close[0]]}?" if close else f"Known keys: {', '.join(known)}."
-    return UnknownKey(f"{dot}{word if word.isprintable() else shown(word)}: unknown key. {hint}")
-
-
-def _explain(table: type[Table], error: ErrorDetails, prefix: str, elsewhere: Mapping[str, str]) -> ScenarioError:
-    path = [str(part) for part in error["loc"] if not isinstance(part, int) and part != "[key]"]
-    key, value = ".".join([prefix, *path]), error["input"]
-    match error["type"]:
-        case "extra_forbidden":
-            return unknown_key(".".join([prefix, *path[:-1]]), path[-1], _keys(table, path[:-1]), elsewhere)
-        case "missing":
-            return ScenarioError(f"{key} is required.")
-        case "literal_error":
-            choices = re.findall(r"'([^']*)'", error["ctx"]["expected"])
-            close = difflib.get_close_matches(shown(value).strip('"'), choices, n=1)
-            return refuse(key, value, f"must be {either(choices) if choices else error['ctx']['expected']}", close)
-        case "value_error":
-            reason = error["ctx"]["error"]
-            return reason if isinstance(reason, ScenarioError) else refuse(key, value, str(reason))
-        case "model_type" | "dict_type":
-            return refuse(key, value, "must be a table")
-        case "tuple_type":
-            return refuse(key, value, "must be a list, in square brackets")
-    return ScenarioError(f"{key} = {shown(value)}: {error['msg'].lower()}.")
-
-
-def _keys(table: Any, path: list[str]) -> list[str]:
-    """The keys of the table nested at `path`, through any dictionaries of tables."""
-    for part in path:
-        table = table.model_fields[part].annotation if hasattr(table, "model_fields") else get_args(table)[-1]
-    return list(getattr(table, "model_fields", ()))
+        raise explain(error, table, prefix, elsewhere or {}) from None
 
 
 def divisors(number: int) -> list[int]:
     """Every whole number that divides `number`, in order."""
-    small = [d for d in range(1, int(number**0.5) + 1) if number % d == 0]
-    return sorted({*small, *(number // d for d in small)})
+    found = set()
+    for divisor in range(1, math.isqrt(number) + 1):
+        if number % divisor == 0:
+            found.add(divisor)
+            found.add(number // divisor)
+    return sorted(found)

@@ -1,15 +1,15 @@
 """The names that Megatron, torchtitan and Hugging Face have for our keys.
 
-A name is taken only where it means exactly what our key does. It brings none of its framework's defaults with it.
+An alias is accepted only if it means exactly what our key does. It brings none of its framework's defaults with it.
 """
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from planner.files.errors import ScenarioError, refuse
 from planner.files.tree import Tree, flattened, merged, nested
 
-_NAMES = {
+_ALIASES_OF_KEY = {
     "layout.tp": "tensor_model_parallel_size tensor_parallel_degree tensor_parallel_size",
     "layout.pp": "pipeline_model_parallel_size pipeline_parallel_degree pipeline_parallel_size",
     "layout.vpp": "virtual_pipeline_model_parallel_size num_virtual_stages_per_pipeline_rank",
@@ -48,16 +48,17 @@ _NAMES = {
     "model.kv_rank": "kv_lora_rank",
     "model.rope_dim": "qk_pos_emb_head_dim qk_rope_head_dim",
 }
-SPELLINGS = {name: key for key, names in _NAMES.items() for name in names.split()}
+SPELLINGS = {alias: key for key, aliases in _ALIASES_OF_KEY.items() for alias in aliases.split()}
+"""For each alias, our dotted key."""
 
-# Under these names, some values are spelt otherwise too.
+# For these aliases, the framework's values that we write differently, and ours for them.
 VALUES: dict[str, dict[str | None, Any]] = {
     "virtual_pipeline_model_parallel_size": {None: 1},
     "fsdp_reshard_after_forward": {"default": "auto", "always": True, "never": False},
     "recompute_granularity": {"selective": ["attention"]},
 }
 
-_DIFFERENT = {
+_REFUSED_NAMES = {
     "data_parallel_shard_degree": "it leaves out CP, and sets the experts' width too. Write layout.dense_shard = "
     "this · cp, and layout.expert_shard = this · cp · tp / (ep · etp); for -1, leave both out",
     "data_parallel_replicate_degree num_distributed_optimizer_instances": "replicas follow from the GPUs and the "
@@ -74,103 +75,182 @@ _DIFFERENT = {
     "intermediate_size": "it is a dense MLP's width in some models, and an expert's in others. Write model.ffn or "
     "model.expert_ffn",
 }
-DIFFERENT = {name: reason for names, reason in _DIFFERENT.items() for name in names.split()}
+DIFFERENT = {name: reason for names, reason in _REFUSED_NAMES.items() for name in names.split()}
+"""For a name that looks like an alias but means something else, why it is refused and what to write."""
 
 TITAN_TABLE = "parallelism"
-_TABLES = {*(key.partition(".")[0] for key in _NAMES), "search", "inference", TITAN_TABLE}
-_NOT_SERVED = "an instance is split by inference.gpus, inference.tp and inference.ep alone, and its dp is gpus / tp"
+"""torchtitan's name for `[layout]`."""
+
+_TABLES_WITH_ALIASES = (
+    "model",
+    "cluster",
+    "training",
+    "layout",
+    "optimizer",
+    "stack",
+    "search",
+    "inference",
+    TITAN_TABLE,
+)
+_NOT_A_SERVING_DEGREE = (
+    "an instance is split by inference.gpus, inference.tp and inference.ep alone, and its dp is gpus / tp"
+)
+
+
+class _Entry(NamedTuple):
+    """A key as the user wrote it. `table` is empty for one at the top level."""
+
+    table: str
+    name: str
+    value: Any
+
+    @property
+    def dotted(self) -> str:
+        if self.table:
+            return f"{self.table}.{self.name}"
+        return self.name
 
 
 def our_key(table: str, name: str) -> str | None:
-    """What a framework's name stands for in a table.
+    """Our dotted key for an alias that is written in `table`, or None if it is no alias there.
 
-    It may be in our key's own, at the top, or under `[search]`. Under `[inference]`, TP and EP are the instance's.
+    An alias works in its key's own table, at the top level (`table` is ""), and under `[search]`. Under `[inference]`,
+    those of TP and EP mean the instance's degrees.
     """
-    key = SPELLINGS.get(name.replace("-", "_"), "")
-    home, _, own = key.partition(".")
-    if table == "search" and (home == "layout" or own in ("micro_batch", "recompute")):
-        return f"search.{own}"
-    if table == "inference" and own in ("tp", "ep"):
-        return f"inference.{own}"
-    return key if key and (table in ("", home) or (table, home) == (TITAN_TABLE, "layout")) else None
+    key = SPELLINGS.get(name.replace("-", "_"))
+    if key is None:
+        return None
+    our_table, our_name = key.split(".")
+    if table == "search" and (our_table == "layout" or our_name in ("micro_batch", "recompute")):
+        return f"search.{our_name}"
+    if table == "inference" and our_name in ("tp", "ep"):
+        return f"inference.{our_name}"
+    if table == TITAN_TABLE:
+        table = "layout"
+    if table in ("", our_table):
+        return key
+    return None
 
 
 def _why_refused(table: str, name: str) -> str | None:
-    """The reason, for a name that looks like one of our keys and is not."""
+    """Why a name that looks like one of our keys is not accepted in `table`. None for any other name."""
     if table != "inference":
         return DIFFERENT.get(name.replace("-", "_"))
     is_degree = "parallel" in name or name in ("dp", "pp", "cp", "etp")
-    return _NOT_SERVED if is_degree and not our_key(table, name) else None
+    if is_degree and not our_key(table, name):
+        return _NOT_A_SERVING_DEGREE
+    return None
 
 
-def _entries(tree: Tree) -> Iterator[tuple[str, str, Any]]:
-    """The table, name and value of each key that could be a framework's."""
+def _entries(tree: Tree) -> Iterator[_Entry]:
+    """Every key that stands where an alias could."""
     for key, value in tree.items():
-        if isinstance(value, dict) and key in _TABLES:
-            yield from ((key, name, item) for name, item in value.items())
+        if isinstance(value, dict) and key in _TABLES_WITH_ALIASES:
+            for name, item in value.items():
+                yield _Entry(key, name, item)
         else:
-            yield "", key, value
+            yield _Entry("", key, value)
 
 
-def _value(table: str, name: str, value: object) -> object:
-    if table == "search" and isinstance(value, list):
-        return [_value("", name, item) for item in value]
-    return VALUES.get(name.replace("-", "_"), {}).get(value, value) if isinstance(value, str | None) else value
+def _our_value(alias: str, value: object) -> object:
+    if not isinstance(value, str | None):
+        return value
+    translations = VALUES.get(alias.replace("-", "_"), {})
+    return translations.get(value, value)
 
 
 def twice(first: str, second: str) -> ScenarioError:
+    """The error for one key that is given under two names."""
     return ScenarioError(f"{first} and {second} are two spellings of one key. Keep one.")
 
 
+def _remove(tree: Tree, entry: _Entry) -> None:
+    """Take an entry out of `tree`, along with its table if that becomes empty. The table itself is not mutated."""
+    if not entry.table:
+        del tree[entry.name]
+        return
+    rest = dict(tree[entry.table])
+    del rest[entry.name]
+    if rest:
+        tree[entry.table] = rest
+    else:
+        del tree[entry.table]
+
+
+def _table_to_add_to(tree: Tree, name: str) -> Tree:
+    """One of the tree's tables. A model that is given by name becomes a table with that `base`."""
+    table = tree.get(name, {})
+    if name == "model" and isinstance(table, str):
+        return {"base": table}
+    if not isinstance(table, dict):
+        raise refuse(name, table, "must be a table")
+    return table
+
+
 def respelt(tree: Tree) -> tuple[Tree, dict[str, str]]:
-    """One file's or one override's keys under our names, and how each one that changed was written."""
-    result, written = dict(tree), dict[str, str]()
-    for table, name, value in _entries(tree):
-        spelt = f"{table}.{name}" if table else name
-        if reason := _why_refused(table, name):
-            raise refuse(spelt, value, reason)
-        if not (key := our_key(table, name)):
+    """Replace the aliases in one file or one override by our keys.
+
+    Returns the new tree, and for each dotted key that replaced an alias, what the user wrote.
+    """
+    result = dict(tree)
+    written_as: dict[str, str] = {}
+    for entry in _entries(tree):
+        reason = _why_refused(entry.table, entry.name)
+        if reason:
+            raise refuse(entry.dotted, entry.value, reason)
+        key = our_key(entry.table, entry.name)
+        if key is None:
             continue
-        if rest := table and {other: item for other, item in result[table].items() if other != name}:
-            result[table] = rest
+
+        _remove(result, entry)
+        our_table, our_name = key.split(".")
+        table = _table_to_add_to(result, our_table)
+        if our_name in table:
+            raise twice(written_as.get(key, key), entry.dotted)
+        if entry.table == "search" and isinstance(entry.value, list):
+            value: object = [_our_value(entry.name, choice) for choice in entry.value]
         else:
-            del result[table or name]
-        home, _, own = key.partition(".")
-        section = result.get(home, {})
-        section = {"base": section} if home == "model" and isinstance(section, str) else section
-        if not isinstance(section, dict):
-            raise refuse(home, section, "must be a table")
-        if own in section:
-            raise twice(written.get(key, key), spelt)
-        result[home], written[key] = section | {own: _value(table, name, value)}, spelt
-    return result, written
+            value = _our_value(entry.name, entry.value)
+        result[our_table] = table | {our_name: value}
+        written_as[key] = entry.dotted
+    return result, written_as
 
 
 def respelt_override(key: str, value: object) -> Tree:
-    """One dotted key and its value under our names: the same pair, unless the key is another's or its keys move."""
+    """One override under our names, as a mapping from dotted keys to values.
+
+    A value that is a table can become several overrides, if its aliases belong in other tables.
+    """
     if key.startswith("phase.") and key.count(".") > 1:
-        _, name, rest = key.split(".", 2)
-        return {f"phase.{name}.{own}": item for own, item in respelt_override(rest, value).items()}
-    tree, written = respelt(nested(key, value))
-    if not written:
+        _, phase, key_in_phase = key.split(".", 2)
+        overrides = respelt_override(key_in_phase, value)
+        return {f"phase.{phase}.{ours}": item for ours, item in overrides.items()}
+
+    tree, written_as = respelt(nested(key, value))
+    if not written_as:
         return {key: value}
     if not isinstance(value, dict):
         return flattened(tree)
     if list(tree) == [key]:
         return tree
-    return {f"{table}.{name}": item for table, keys in tree.items() for name, item in keys.items()}
+    overrides = {}
+    for table, keys in tree.items():
+        for name, item in keys.items():
+            overrides[f"{table}.{name}"] = item
+    return overrides
 
 
 def respelt_overrides(overrides: Mapping[str, Any]) -> Tree:
-    """Dotted keys under our names, in their order. One key under two names is an error."""
+    """Overrides under our names, in their order. One key under two names is an error."""
     result: Tree = {}
-    spelt: dict[str, str] = {}
+    written_as: dict[str, str] = {}
     for key, value in overrides.items():
-        pairs = respelt_override(key, value)
-        renamed = flattened(pairs).keys() - flattened({key: value}).keys()
-        for leaf in flattened(pairs):
-            name = key if leaf in renamed else leaf
-            if spelt.setdefault(leaf, name) != name:
-                raise twice(spelt[leaf], name)
-        result = merged(result, pairs)
+        ours = respelt_override(key, value)
+        written_keys = flattened({key: value})
+        for dotted in flattened(ours):
+            spelling = dotted if dotted in written_keys else key
+            first_spelling = written_as.setdefault(dotted, spelling)
+            if first_spelling != spelling:
+                raise twice(first_spelling, spelling)
+        result = merged(result, ours)
     return result

@@ -1,4 +1,9 @@
-"""What ships with the package, and the choice between a shipped name and a path."""
+"""The scenarios, models, systems and stacks that ship with the package, and finding a file by name or by path.
+
+Paths from users go through `os.path`, because `pathlib` raises on an impossible name or an unknown `~user`.
+"""
+
+# ruff: noqa: PTH100, PTH110, PTH111
 
 import os
 import re
@@ -20,73 +25,105 @@ FOLDERS: dict[CatalogKind, str] = {
     "stack": "scenarios/stacks",
 }
 
-# Words of a longer name that change nothing here. Any other, such as PCIe or 40GB, makes it another thing.
-_IDLE: dict[CatalogKind, str] = {
+# The parts of a longer name that can be dropped. Any other, such as PCIe or 40GB, names something that does not ship.
+_IGNORED_PARTS: dict[CatalogKind, str] = {
     "model": r"^meta-|(-(instruct|base|chat|thinking|hf|v0\.1))+$",
     "system": r"^(nvidia-)?([hd]gx-)?|-sxm\d?\b|(?<=gb[23]00)-nvl72$|(?<=h200)-141gb$",
     "stack": r"^nemo-(?=automodel)|(?<=megatron)-(lm|core)$",
 }
 _OTHER_NAMES = {"h100-80gb": "h100", "h100-80gb-hbm3": "h100", "h100-hbm3": "h100", "h800-80gb": "h800"}
+_MAX_NAME_CHARACTERS = 200
+_NOT_IN_A_FILE_NAME = "[\0\ud800-\udc7f]"
 
 
 def data_path(relative: str | Path) -> Path:
     """A data file: inside the package once installed, beside it in a checkout."""
     package = Path(str(resources.files("planner")))
-    return (package if (package / "hardware").is_dir() else package.parent) / relative
+    if (package / "hardware").is_dir():
+        return package / relative
+    return package.parent / relative
 
 
 @cache
 def shipped(kind: CatalogKind) -> dict[str, Path]:
     """The shipped files of one kind, by name. Those that start with `_` are only bases for others."""
-    return {path.stem: path for path in sorted(data_path(FOLDERS[kind]).glob("*.toml"), key=lambda path: path.stem)}
+    paths = data_path(FOLDERS[kind]).glob("*.toml")
+    by_name = {path.stem: path for path in paths}
+    return dict(sorted(by_name.items()))
 
 
 def names(kind: CatalogKind) -> list[str]:
-    """The names that a user can give."""
+    """The shipped names of one kind that a user can give."""
     return [name for name in shipped(kind) if not name.startswith("_")]
 
 
 def _words(name: str) -> list[str]:
+    """A name's runs of letters, numbers and symbols, so that "llama3.1-8b" and "llama-3.1-8b" compare equal."""
     return re.findall(r"[^\W\d_]+|\d+(?:\.\d+)?|[^-\w]", name)
+
+
+def _is_published_by(path: Path, owner: str) -> bool:
+    """Whether a shipped file's source is a Hugging Face repository of `owner`, which is a name or a URL."""
+    account = owner.rpartition("huggingface.co/")[2]
+    source = read_table(path).get("source", "").lower()
+    return f"huggingface.co/{account}/" in source
 
 
 def shipped_name(kind: CatalogKind, written: str) -> str | None:
     """The shipped name that is meant by `H100-SXM`, `llama3.1-8B` or `moonshotai/Kimi-K2.5`, if any."""
-    owner, slash, name = str(canonical(written[:200])).rpartition("/")
-    name = re.sub(_IDLE.get(kind, "$"), "", name)
-    found = next((known for known in names(kind) if _words(known) == _words(_OTHER_NAMES.get(name, name))), None)
-    if found and slash:  # only the model's own publisher, so that a mistyped folder is not taken for a preset
-        source = read_table(shipped(kind)[found]).get("source", "").lower()
-        return found if f"huggingface.co/{owner.rpartition('huggingface.co/')[2]}/" in source else None
-    return found
+    owner, slash, name = str(canonical(written[:_MAX_NAME_CHARACTERS])).rpartition("/")
+    if kind in _IGNORED_PARTS:
+        name = re.sub(_IGNORED_PARTS[kind], "", name)
+    words = _words(_OTHER_NAMES.get(name, name))
+    for known in names(kind):
+        if _words(known) != words:
+            continue
+        if slash and not _is_published_by(shipped(kind)[known], owner):
+            return None  # it is a mistyped folder, and not a repository
+        return known
+    return None
 
 
 def anchored(kind: CatalogKind, reference: object, folder: Path) -> object:
-    """A shipped name in its plain form, or a path made absolute against `folder`. Other values pass through."""
-    if not isinstance(reference, str) or reference == "auto":
-        return reference
-    if reference in shipped(kind):
+    """A reference that no longer depends on `folder`: a shipped name in its plain form, or an absolute path.
+
+    A plain shipped name wins over a file of that name, and a file wins over a longer name such as `H100-SXM`.
+    Anything else passes through, for `locate` to refuse.
+    """
+    if not isinstance(reference, str) or reference in ("", "auto") or reference in shipped(kind):
         return reference
     if canonical(reference) in shipped(kind):
         return canonical(reference)
-    if re.search("[\0\ud800-\udc7f]", reference):  # no file has such a name
+    if re.search(_NOT_IN_A_FILE_NAME, reference):
         return reference
-    path = folder / os.path.expanduser(reference)  # noqa: PTH111 - leaves an unknown user alone
-    if not os.path.exists(path) and (name := shipped_name(kind, reference)):  # noqa: PTH110
+
+    path = folder / os.path.expanduser(reference)
+    if os.path.exists(path):
+        return os.path.abspath(path)
+    name = shipped_name(kind, reference)
+    if name:
         return name
-    is_path = "/" in reference or path.suffix.lower() in (".toml", ".json", ".yaml", ".yml") or os.path.exists(path)  # noqa: PTH110
-    return os.path.abspath(path) if reference and is_path else reference  # noqa: PTH100
+    looks_like_path = "/" in reference or path.suffix.lower() in (".toml", ".json", ".yaml", ".yml")
+    if looks_like_path:
+        return os.path.abspath(path)
+    return reference
 
 
 def locate(kind: CatalogKind, reference: object, key: str) -> Path:
-    """The file for an anchored reference, which was the value of `key`."""
+    """The file for a reference that has been through `anchored`. An error quotes it as the value of `key`."""
     if not isinstance(reference, str):
         raise refuse(key, reference, f"must be the name of a shipped {kind}, or a path")
     if reference in shipped(kind):
         return shipped(kind)[reference]
+
     path = Path(reference)
-    if path.is_absolute() and os.path.exists(path):  # noqa: PTH110 - false, not an error, for an impossible name
-        return path / "config.json" if kind == "model" and path.is_dir() else path
-    problem = "no such file" if path.is_absolute() else f"no such {kind}"
+    if not path.is_absolute():
+        problem = f"no such {kind}"
+    elif not os.path.exists(path):
+        problem = "no such file"
+    elif kind == "model" and path.is_dir():
+        return path / "config.json"
+    else:
+        return path
     hint = did_you_mean(path.name, names(kind)) or f" `planner list` shows the shipped {kind}s."
     raise ScenarioError(f"{key} = {shown(reference)}: {problem}.{hint}")

@@ -1,7 +1,5 @@
 """Which keys a scenario has, and the table that each belongs in."""
 
-from typing import Any
-
 from planner.files.errors import ScenarioError, did_you_mean
 from planner.files.tree import Tree
 from planner.spec.inference import Inference
@@ -13,6 +11,7 @@ from planner.spec.scenario import CLUSTER_KEYS, About, Cluster, Layout, Optimize
 from planner.spec.search import Search
 from planner.spec.stack import Stack, Switches
 from planner.spec.system import System
+from planner.spec.table_errors import type_at
 from planner.spec.values import Table, validate
 
 SECTIONS: dict[str, type[Table]] = {
@@ -30,15 +29,23 @@ SECTIONS: dict[str, type[Table]] = {
     "inference": Inference,
     "rl": Rl,
 }
+"""The tables at the top level of a scenario."""
+
 REFERENCES: dict[tuple[str, str], CatalogKind] = {
     ("model", "base"): "model",
     ("cluster", "system"): "system",
     ("stack", "name"): "stack",
 }
-HOMES = SPELLINGS | {
-    key: f"{section}.{key}"
-    for section, keys in {
-        **{section: SECTIONS[section].model_fields for section in ("rl", "inference", "checkpoints", "failures")},
+"""The keys whose value is a shipped name or a path, as (table, key), and the kind of file that each names."""
+
+
+def _homes() -> dict[str, str]:
+    # Where two tables have a key of one name, such as `tp`, the later table is the likelier one, and wins.
+    names_by_section = {
+        "rl": Rl.model_fields,
+        "inference": Inference.model_fields,
+        "checkpoints": Checkpoints.model_fields,
+        "failures": Failures.model_fields,
         "search": Search.model_fields,
         "simulation": SimulationSettings.model_fields,
         "model": Model.model_fields,
@@ -47,27 +54,32 @@ HOMES = SPELLINGS | {
         "layout": Layout.model_fields,
         "training": Training.model_fields,
         "cluster": (*Cluster.model_fields, *CLUSTER_KEYS),
-    }.items()
-    for key in keys
-}
+    }
+    homes = dict(SPELLINGS)
+    for section, names in names_by_section.items():
+        for name in names:
+            homes[name] = f"{section}.{name}"
+    return homes
+
+
+HOMES = _homes()
+"""For a key's bare name or its alias, the dotted key. It gives the hint for a key that is in the wrong table."""
 
 
 def is_key(dotted: str) -> bool:
+    """Whether a scenario can have this dotted key. A whole table counts, and an alias does not."""
     section, *path = dotted.split(".")
-    table: Any = SECTIONS.get(section)
-    if (section, ".".join(path)) in (*REFERENCES, ("cluster", "gpus"), ("phase", "")):
+    keys_without_a_field = (*REFERENCES, ("cluster", "gpus"), ("phase", ""))
+    if (section, ".".join(path)) in keys_without_a_field:
         return True
-    for part in path:
-        if hasattr(table, "model_fields"):
-            table = table.model_fields[part].annotation if part in table.model_fields else None
-        else:
-            table = getattr(table, "__args__", [None])[-1]
-    return table is not None
+    return type_at(SECTIONS.get(section), path) is not None
 
 
 def read_about(table: Tree) -> About:
+    """The `[about]` table, whose lists of published and assumed keys must name real ones."""
     about = validate(About, table, "about")
     for key in (*about.published, *about.assumed):
         if not is_key(key):
-            raise ScenarioError(f"about marks {key}, which is not a key.{did_you_mean(key, set(HOMES.values()))}")
+            hint = did_you_mean(key, set(HOMES.values()))
+            raise ScenarioError(f"about marks {key}, which is not a key.{hint}")
     return about

@@ -1,18 +1,22 @@
-"""The `[[phase]]` tables of a programme, as they are written: their names, and changes to one of them by name."""
+"""The `[[phase]]` tables of a programme, before they are validated.
+
+The key `phase` takes three forms: a list of phases, a table of changes to phases by name, or the name of one phase to
+run alone. Here `written` is always the value of that key.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from planner.files.errors import ScenarioError, did_you_mean, refuse, shown
-from planner.files.tree import Tree, flattened, merged, nested
+from planner.files.tree import Tree, flattened, merged, nested, without
 
 MAX_PHASES = 32
-REQUIRED = ("cluster.system", "cluster.gpus", "training.seq_len", "training.global_batch")
+REQUIRED_KEYS = ("cluster.system", "cluster.gpus", "training.seq_len", "training.global_batch")
 
 
 @contextmanager
 def inside(name: str) -> Iterator[None]:
-    """Put the phase's name before any error about it."""
+    """Prefix the phase's name to any error in the block."""
     try:
         yield
     except ScenarioError as error:
@@ -20,63 +24,81 @@ def inside(name: str) -> Iterator[None]:
 
 
 def named(written: object) -> dict[str, Tree]:
-    """Each phase's overrides, under its `name` or else its number."""
+    """Each phase's overrides, under its `name` or else its number, from 1."""
     if written is None:
         return {}
-    if not (isinstance(written, list) and 0 < len(written) <= MAX_PHASES and all(isinstance(p, dict) for p in written)):
+    if not (
+        isinstance(written, list)
+        and 0 < len(written) <= MAX_PHASES
+        and all(isinstance(phase, dict) for phase in written)
+    ):
         raise refuse("phase", written, f"must be a list of 1 to {MAX_PHASES} tables, each under [[phase]]")
-    found: dict[str, Tree] = {}
-    for number, phase in enumerate(written, 1):
+
+    phases: dict[str, Tree] = {}
+    for number, phase in enumerate(written, start=1):
         name = phase.get("name", str(number))
-        if not isinstance(name, str) or not name.strip() or name in found:
+        if not isinstance(name, str) or not name.strip() or name in phases:
             raise refuse("phase.name", name, "must be text, and differ from the other phases' names")
-        for key in phase.keys() & {"phase", "extends", "format"}:
-            raise ScenarioError(f"phase {name}: {key} belongs at the top of the file, and not in a phase.")
-        found[name] = {key: value for key, value in phase.items() if key != "name"}
-    return found
+        for key in ("phase", "extends", "format"):
+            if key in phase:
+                raise ScenarioError(f"phase {name}: {key} belongs at the top of the file, and not in a phase.")
+        phases[name] = without(phase, "name")
+    return phases
 
 
 def each(written: object, change: Callable[[Tree], Tree]) -> object:
-    """A list of phases, or a table of changes to phases, with `change` made to each."""
-    if isinstance(written, dict):
-        return {name: change(phase) if isinstance(phase, dict) else phase for name, phase in written.items()}
+    """The value of `phase`, in any of its forms, with `change` applied to each phase's table."""
     if isinstance(written, str | int):
         return written
-    written = [] if written is None else written
+    if isinstance(written, dict):
+        changed = dict(written)
+        for name, phase in written.items():
+            if isinstance(phase, dict):
+                changed[name] = change(phase)
+        return changed
+    if written is None:
+        written = []  # so that an explicit null is refused
     return [{"name": name} | change(phase) for name, phase in named(written).items()]
 
 
-def is_name(value: object) -> bool:
+def is_name(written: object) -> bool:
     """Whether the value of `phase` picks one phase."""
-    return isinstance(value, str | int) and str(value).lower() != "auto"
+    return isinstance(written, str | int) and str(written).lower() != "auto"
 
 
-def one(written: object, name: str) -> Tree:
+def pick(written: object, name: str) -> Tree:
+    """The overrides of the phase with this name."""
     phases = named(written)
-    if name not in phases:
-        hint = did_you_mean(name, phases) or f" The phases are {', '.join(phases)}." * bool(phases)
-        raise ScenarioError(f"phase: none is named {shown(name)}.{hint or ' The scenario has no [[phase]] tables.'}")
-    return phases[name]
+    if name in phases:
+        return phases[name]
+    if phases:
+        hint = did_you_mean(name, phases) or f" The phases are {', '.join(phases)}."
+    else:
+        hint = " The scenario has no [[phase]] tables."
+    raise ScenarioError(f"phase: none is named {shown(name)}.{hint}")
 
 
-def amended(written: object, changes: Tree, laid_over: Callable[[Tree, Tree], Tree]) -> list[Tree]:
-    """The phases after `phase.NAME.key = value`."""
+def amended(written: object, changes: Tree, merge: Callable[[Tree, Tree], Tree]) -> list[Tree]:
+    """The list of phases after `changes`, which maps a phase's name to its overrides, as `phase.NAME.key` does."""
     phases = named(written)
     if not phases:
         raise ScenarioError("phase: there are no phases to change. Start each phase with [[phase]], in two brackets.")
     for name, change in changes.items():
-        phase = one(written, name)
+        phase = pick(written, name)
         if not isinstance(change, dict):
             raise refuse(f"phase.{name}", change, f"must be a table, as in phase.{name}.training.tokens=1T")
-        phases[name] = laid_over(phase, change)
+        phases[name] = merge(phase, change)
     return [{"name": name} | phase for name, phase in phases.items()]
 
 
-def completed(tree: Tree) -> Tree:
-    """The base, with the first phase's value for each required key that every phase gives and the base does not."""
+def with_required_keys(tree: Tree) -> Tree:
+    """A scenario whose base can be built: a required key that only the phases give, all of them, takes the first's."""
     phases = [flattened(phase) for phase in named(tree.get("phase")).values()]
-    for key in REQUIRED if phases else ():
-        section = tree.get(key.partition(".")[0], {})
-        if isinstance(section, dict) and key not in flattened(tree) and all(key in phase for phase in phases):
+    if not phases:
+        return tree
+    for key in REQUIRED_KEYS:
+        section, _ = key.split(".")
+        base_lacks_it = isinstance(tree.get(section, {}), dict) and key not in flattened(tree)
+        if base_lacks_it and all(key in phase for phase in phases):
             tree = merged(tree, nested(key, phases[0][key]))
     return tree

@@ -1,62 +1,90 @@
-"""Models, systems and stacks from their files, each of which may start from a `base`."""
+"""Loading a model, a system or a stack from its file (its profile), which may override another, its `base`."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 
-from planner.files.errors import ScenarioError, refuse
+from planner.files.errors import ScenarioError, UnknownKey, refuse
 from planner.files.read import MAX_CHAIN, read_table
-from planner.files.tree import Tree, merged
+from planner.files.tree import Tree, flattened, merged, without
 from planner.spec.loading import catalog, huggingface
 from planner.spec.loading.aliases import respelt
 from planner.spec.loading.catalog import CatalogKind
-from planner.spec.loading.origins import given_by, placed
+from planner.spec.loading.keys import HOMES, is_key
+from planner.spec.loading.origins import ANY_KEY, given_by, placed
 from planner.spec.model import LAYERS, Model
 from planner.spec.scenario import FORMAT
+from planner.spec.table_errors import unknown_key
 from planner.spec.values import T, check, validate
 
 CURVES_FILE = "hardware/fitted/curves.toml"
 CONSTANTS_FILE = "scenarios/fitted/constants.toml"
+FITTED_KINDS: tuple[CatalogKind, ...] = ("system", "stack")
+
+# The table of a scenario that overrides each kind of profile.
 TABLES: dict[CatalogKind, str] = {"model": "model", "system": "cluster", "stack": "stack"}
 
 
 @contextmanager
 def inside(path: Path) -> Iterator[None]:
-    """Put the file's name before any error about its contents."""
+    """Prefix the file's name to any error in the block that does not already start with it."""
     try:
         yield
     except ScenarioError as error:
-        raise error if str(error).startswith(str(path)) else error.at(path) from None
+        if str(error).startswith(str(path)):
+            raise
+        raise error.at(path) from None
 
 
 def check_format(table: Tree) -> Tree:
-    """The table without an editor's `$schema`, or its optional `format`, which must be one that this release reads."""
+    """Refuse a file whose `format` this release cannot read. Returns the table without `format` and `$schema`."""
     version = table.get("format", FORMAT)
     if version not in (FORMAT, str(FORMAT)) or isinstance(version, bool):
         raise refuse("format", version, f"this release reads format {FORMAT}; a later one needs a newer moe-planner")
-    return {key: value for key, value in table.items() if key not in ("format", "$schema")}
+    return without(table, "format", "$schema")
+
+
+def check_chain(key: str, path: Path, chain: tuple[Path, ...]) -> None:
+    """Refuse a cycle of files, or too long a chain. `chain` is those that led to `path` by `extends` or `base`."""
+    if path in chain:
+        cycle = [*chain[chain.index(path) :], path]
+        names = " > ".join(file.name for file in cycle)
+        raise ScenarioError(f"{key}: the files extend each other in a circle: {names}.")
+    if len(chain) >= MAX_CHAIN:
+        raise ScenarioError(f"{key}: a chain of files that extend each other is limited to {MAX_CHAIN}.")
 
 
 @cache
 def shipped_table(relative: str | Path) -> Tree:
-    """A data file, read once. Callers must not change it."""
+    """A data file of the package, read once. Callers must not change it."""
     return read_table(catalog.data_path(relative))
 
 
 @cache
 def shipped_fit() -> Tree:
-    """Every fitted constant that ships: kind, then the name of a shipped file, then its keys."""
-    return merged(shipped_table(CURVES_FILE), shipped_table(CONSTANTS_FILE))
+    """Every fitted constant that ships, as `fit[kind][profile's name]`, a table of that profile's keys."""
+    return merged(read_fit(CURVES_FILE), read_fit(CONSTANTS_FILE))
 
 
-def check_chain(key: str, path: Path, chain: tuple[Path, ...]) -> None:
-    """`chain` is the files that led to this one, each by its key `extends` or `base`."""
-    if path in chain:
-        circle = " > ".join(file.name for file in (*chain[chain.index(path) :], path))
-        raise ScenarioError(f"{key}: the files extend each other in a circle: {circle}.")
-    if len(chain) >= MAX_CHAIN:
-        raise ScenarioError(f"{key}: a chain of files that extend each other is limited to {MAX_CHAIN}.")
+def read_fit(relative: str | Path) -> Tree:
+    """A file of fitted constants. A profile that does not ship, or a key that a profile does not have, is an error."""
+    fit = shipped_table(relative)
+    with inside(catalog.data_path(relative)):
+        for kind, by_profile in fit.items():
+            if kind not in FITTED_KINDS:
+                raise unknown_key("", kind, list(FITTED_KINDS), {})
+            _check_fitted_keys(kind, by_profile)
+    return fit
+
+
+def _check_fitted_keys(kind: CatalogKind, by_profile: Tree) -> None:
+    for name, constants in by_profile.items():
+        if name not in catalog.shipped(kind):
+            raise unknown_key(kind, name, list(catalog.shipped(kind)), {})
+        for key in flattened(constants):
+            if not is_key(f"{TABLES[kind]}.{key}"):
+                raise UnknownKey(f"{kind}.{name}.{key}: unknown key.")
 
 
 def profile(
@@ -67,75 +95,103 @@ def profile(
     chain: tuple[Path, ...] = (),
     origins: dict[str, str] | None = None,
 ) -> Tree:
-    """A file's keys over its base's. A shipped file also gets its fitted constants from `fit`.
+    """The keys of a profile, merged over those of its bases. A shipped one also gets its constants from `fit`.
 
-    The keys of a user's files are added to `origins`, as a scenario would name them.
+    `reference` is a shipped name or an absolute path, and an error about it quotes it as the value of `key`. `chain` is
+    the files that led here through `base`. The keys of a user's files are added to `origins`, under the dotted names
+    that they have in a scenario.
     """
-    path, origins = catalog.locate(kind, reference, key), {} if origins is None else origins
+    path = catalog.locate(kind, reference, key)
     check_chain(key, path, chain)
-    is_shipped, start = reference in catalog.shipped(kind), None
+    is_shipped = reference in catalog.shipped(kind)
     with inside(path):
         table = shipped_table(path) if is_shipped else read_table(path)
-        if is_config := kind == "model" and huggingface.is_config(table):
-            table = huggingface.from_config(table)
-        table = _section(check_format(table), kind)
-        table = respelt({kind: table})[0][kind] if kind == "model" else table
-        if "base" in table:
-            base = catalog.anchored(kind, table.pop("base"), path.parent)
-            start = profile(kind, base, "base", fit, (*chain, path), origins)
-        if not is_shipped:
-            origins |= given_by(str(path), table, f"{TABLES[kind]}.")
+        own_keys = _own_keys(table, kind)
+        base = None
+        if "base" in own_keys:
+            base_reference = catalog.anchored(kind, own_keys.pop("base"), path.parent)
+            base = profile(kind, base_reference, "base", fit, (*chain, path), origins)
+        if origins is not None and not is_shipped:
+            origins |= given_by(str(path), own_keys, f"{TABLES[kind]}.")
         if kind == "model":
-            table = table if start is None else _derived(start, table)
-            table = table | {"name": _config_name(path) if is_config else path.stem}
-            validate(Model, table, "model")
-            return table
-    table = merged(start or {}, table)
-    return merged(table, fit.get(kind, {}).get(reference, {}) | {"like": reference}) if is_shipped else table
+            return _checked_model(base, own_keys, name=_model_name(path, table))
+
+    keys = merged(base or {}, own_keys)
+    if is_shipped:
+        fitted = fit.get(kind, {}).get(reference, {})
+        keys = merged(keys, fitted | {"like": reference})
+    return keys
 
 
-def overlaid(
-    table: type[T], kind: CatalogKind, reference: object, key: str, fit: Tree, changes: Tree, homes: Tree
-) -> T:
-    """A system or a stack, with a scenario's keys over its profile's. An error names the profile that is at fault."""
+def _own_keys(table: Tree, kind: CatalogKind) -> Tree:
+    """The keys that one file gives to a profile of this kind, under our names, in a new table."""
+    if kind == "model" and huggingface.is_config(table):
+        table = huggingface.from_config(table)
+    table = check_format(table)
+
+    # One file can hold both a `[system]` and a `[stack]`, as a calibrated profile does.
+    if table and table.keys() <= {"system", "stack"}:
+        if not isinstance(table.get(kind), dict):
+            raise ScenarioError(f"has no [{kind}] table.")
+        table = dict(table[kind])
+
+    if kind == "model":
+        under_our_names, _ = respelt({"model": table})
+        table = under_our_names["model"]
+    return table
+
+
+def load_profile(table: type[T], kind: CatalogKind, reference: object, *, key: str, fit: Tree, overrides: Tree) -> T:
+    """A system or a stack: its `profile` with a scenario's `overrides`, validated. An error names the file at fault."""
+    section = TABLES[kind]
     origins: dict[str, str] = {}
     keys = profile(kind, reference, key, fit, origins=origins)
     try:
-        return validate(table, merged(keys, changes), TABLES[kind], homes)
+        return validate(table, merged(keys, overrides), section, HOMES)
     except ScenarioError as error:
-        origins |= {} if reference in catalog.shipped(kind) else {"": str(reference)}
-        raise placed(error, origins | given_by("", changes, f"{TABLES[kind]}.")) from None
+        if reference not in catalog.shipped(kind):
+            origins[ANY_KEY] = str(reference)
+        origins |= given_by("", overrides, f"{section}.")  # the caller knows where those came from
+        raise placed(error, origins) from None
 
 
-def _section(table: Tree, kind: CatalogKind) -> Tree:
-    """One file can hold both a `[system]` and a `[stack]`, as a calibrated profile does."""
-    if not table or table.keys() - {"system", "stack"}:
-        return table
-    if not isinstance(table.get(kind), dict):
-        raise ScenarioError(f"has no [{kind}] table.")
-    return dict(table[kind])
+def _model_name(path: Path, table: Tree) -> str:
+    """A model is named after its file, or after the folder of a Hugging Face `config.json`."""
+    if path.stem == "config" and huggingface.is_config(table):
+        return path.parent.name
+    return path.stem
 
 
-def _config_name(path: Path) -> str:
-    return path.parent.name if path.stem == "config" else path.stem
+def _checked_model(base: Tree | None, keys: Tree, name: str) -> Tree:
+    """The keys of a model file, validated here so that an error names this file, and not one that is based on it."""
+    if base is not None:
+        keys = _derived_model(base, keys)
+    keys = keys | {"name": name}
+    validate(Model, keys, "model")
+    return keys
 
 
-def _derived(base: Tree, changes: Tree) -> Tree:
-    """A model that overrides keys of another. Its heads keep their width."""
+def _derived_model(base: Tree, changes: Tree) -> Tree:
+    """The keys of a model that overrides some of another's. It keeps the base's `head_dim`, even a default one."""
     model = validate(Model, base, "model")
-    kept = model.model_dump(exclude_defaults=True, exclude={"description", "source"})
+    inherited = model.model_dump(exclude_defaults=True, exclude={"description", "source"})
     if "layers" in changes:
-        kept["dense_layers"] = min(model.dense_layers, check("model.layers", changes["layers"], LAYERS))
-    return kept | {"head_dim": model.plain_dim, "name": f"{model.name} (changed)"} | changes
+        layers = check("model.layers", changes["layers"], LAYERS)
+        inherited["dense_layers"] = min(model.dense_layers, layers)
+    inherited["head_dim"] = model.plain_dim
+    inherited["name"] = f"{model.name} (changed)"
+    return inherited | changes
 
 
 def load_model(value: object) -> Model:
     """The model for the value of the key `model`: a name, a path or a table."""
     if not isinstance(value, dict):
-        return validate(Model, profile("model", value, "model", {}), "model")
-    changes = {key: item for key, item in value.items() if key != "base"}
-    if "base" not in value:
-        return validate(Model, changes, "model")
-    if not changes:
+        keys = profile("model", value, "model", fit={})
+    elif "base" not in value:
+        keys = value
+    elif value.keys() == {"base"}:
         return load_model(value["base"])
-    return validate(Model, _derived(profile("model", value["base"], "model.base", {}), changes), "model")
+    else:
+        base = profile("model", value["base"], "model.base", fit={})
+        keys = _derived_model(base, without(value, "base"))
+    return validate(Model, keys, "model")

@@ -3,26 +3,33 @@
 from collections.abc import Mapping
 from typing import Any
 
-from planner.files.tree import flattened, merged
+from planner.files.tree import Tree, flattened, merged
 from planner.spec.loading.aliases import respelt_overrides
 from planner.spec.loading.overlay import Written
 from planner.spec.loading.scenario import Source, read_keys, read_scenario
 from planner.spec.scenario import Scenario
 
 STAND_INS = {"cluster": {"gpus": 1}, "training": {"seq_len": 1, "global_batch": 1}}
+"""Placeholders for the keys that training requires and serving does not read."""
+
+SERVING_SECTIONS = ("model", "cluster", "inference", "about", "phase")
 
 
 def bears_on_serving(key: str) -> bool:
-    return key.partition(".")[0] in ("model", "cluster", "inference", "about", "phase") and key != "cluster.gpus"
+    """Whether a dotted key can change the answer of `planner inference`."""
+    section = key.partition(".")[0]
+    return section in SERVING_SECTIONS and key != "cluster.gpus"
 
 
 def read_served(source: Source, overrides: Mapping[str, Any] | None = None) -> tuple[Scenario, list[str]]:
-    """The scenario, and the keys that look meant for serving and do nothing to it.
+    """The scenario, and the keys to warn about, which seem meant for serving but have no effect on it.
 
-    Those are overrides of other tables, and any other table of a scenario that trains nothing.
+    A scenario that also trains has good reason for such keys, so there only the overrides are looked at.
     """
-    tree = read_keys(source, overrides)
-    scenario = read_scenario(Written(merged(STAND_INS, tree), tree.origins))
-    trains = "phase" in tree or "seq_len" in tree.get("training", {})
-    given = flattened(respelt_overrides(overrides or {}) if trains else tree)
-    return scenario, [key for key in given if not bears_on_serving(key)]
+    written = read_keys(source, overrides)
+    scenario = read_scenario(Written(merged(STAND_INS, written), written.origins))
+    trains = "phase" in written or "seq_len" in written.get("training", {})
+    meant_for_serving: Tree = written
+    if trains:
+        meant_for_serving = respelt_overrides(overrides or {})
+    return scenario, [key for key in flattened(meant_for_serving) if not bears_on_serving(key)]

@@ -1,0 +1,118 @@
+"""Reading a Hugging Face config: its keys one by one, and the groups of them that many model types share.
+
+Each `*_keys` function returns some keys of a `[model]` table.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from planner.files.errors import ScenarioError, refuse
+from planner.files.tree import Tree
+from planner.spec.model import LAYERS, MAX_LAYERS
+from planner.spec.values import check, whole
+
+
+class Config:
+    """The keys of a config's text model. Errors name them as the file does."""
+
+    def __init__(self, keys: Tree) -> None:
+        self.keys = keys
+
+    def with_defaults(self, **defaults: int) -> "Config":
+        """A copy that has these values for the keys that the file leaves out."""
+        return Config(defaults | self.keys)
+
+    def count(self, *names: str, default: int | None = None) -> int:
+        """The value of the first of `names` that has one.
+
+        Without a `default` it is required. With one, an explicit null is 0, since it switches an optional part off.
+        """
+        for name in names:
+            value = self.keys.get(name)
+            if value is not None:
+                return int(check(name, value, whole(0, 2**31)))
+        if default is None:
+            raise ScenarioError(f"{names[0]} is missing.")
+        if names[0] in self.keys:
+            return 0
+        return default
+
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self.keys.get(name)
+        if value is None:
+            return default
+        if not isinstance(value, bool):
+            raise refuse(name, value, "must be true or false")
+        return value
+
+    def listed(self, name: str) -> list[Any]:
+        """A list with an item for each layer, or for some. It is empty if the key is absent."""
+        value = self.keys.get(name) or []
+        if not isinstance(value, list) or len(value) > MAX_LAYERS:
+            raise refuse(name, value, f"must be a list, of at most {MAX_LAYERS:,} layers")
+        return value
+
+    @property
+    def layers(self) -> range:
+        """The layers' indices."""
+        count = self.count("num_hidden_layers")
+        return range(check("num_hidden_layers", count, LAYERS))
+
+
+def shape_keys(
+    config: Config, *, kv_heads: int = 0, head_dim: int = 0, tied: bool = False, vocab: int | None = None
+) -> Tree:
+    """The keys that every model has. The arguments are the defaults of its config class in `transformers`."""
+    return {
+        "layers": len(config.layers),
+        "hidden": config.count("hidden_size"),
+        "heads": config.count("num_attention_heads"),
+        "kv_heads": config.count("num_key_value_heads", default=kv_heads),
+        "head_dim": config.count("head_dim", default=head_dim),
+        "ffn": config.count("intermediate_size"),
+        "vocab": config.count("vocab_size", default=vocab),
+        "tied_embeddings": config.flag("tie_word_embeddings", tied),
+        "context_len": config.count("max_position_embeddings", default=0),
+    }
+
+
+def attention_bias_keys(config: Config, default: bool = False) -> Tree:
+    """For a model in which `attention_bias` covers all four of attention's projections."""
+    has_bias = config.flag("attention_bias", default)
+    return {"qkv_bias": has_bias, "out_bias": has_bias}
+
+
+def window_keys(config: Config, size: int, is_windowed: Callable[[int], bool] = lambda layer: True) -> Tree:
+    """Windowed attention of `size` tokens, in the layers of `layer_types`, or else those where `is_windowed`."""
+    windowed = [kind != "full_attention" for kind in config.listed("layer_types")]
+    if not windowed:
+        windowed = [is_windowed(layer) for layer in config.layers]
+    if not size or not any(windowed):
+        return {}
+    return {"window": size, "window_pattern": _repeating_pattern(windowed, yes="W", no="F")}
+
+
+def expert_keys(config: Config, width_key: str) -> Tree:
+    """The routed experts, whose width is under `width_key`."""
+    return {
+        "experts": config.count("n_routed_experts", "num_local_experts", "num_experts"),
+        "top_k": config.count("num_experts_per_tok", "experts_per_token"),
+        "expert_ffn": config.count(width_key),
+    }
+
+
+def moe_layer_keys(is_moe: list[bool]) -> Tree:
+    """Which layers are MoE: `dense_layers` if every dense layer comes first, and otherwise `moe_pattern`."""
+    dense_layers = is_moe.count(False)
+    if all(is_moe[dense_layers:]):
+        return {"dense_layers": dense_layers}
+    return {"moe_pattern": _repeating_pattern(is_moe, yes="M", no="D")}
+
+
+def _repeating_pattern(flags: list[bool], *, yes: str, no: str) -> str:
+    """The shortest string that, repeated, has the letter `yes` or `no` for each layer's flag."""
+    letters = "".join(yes if flag else no for flag in flags)
+    for period in range(1, len(letters)):
+        if letters[period:] == letters[:-period]:
+            return letters[:period]
+    return letters
