@@ -38,9 +38,14 @@ def streams_panel(result: Result, lanes: list[Lane]) -> Panel:
     step_s = result.step.time_s
     fullest = fullest_lane(result, lanes)
     fullest_spans = _with_final_waits(fullest, step_s)
-    pass_rows = _pass_rows(lanes, step_s)
-    stream_rows = _stream_rows(fullest_spans)
-    rows = pass_rows | stream_rows
+    fullest_compute = _split_by_pass(fullest_spans)
+    pass_rows = {}
+    for label, lane in _lanes_with_pass_rows(lanes).items():
+        compute = fullest_compute
+        if lane is not fullest:
+            compute = _split_by_pass(_with_final_waits(lane, step_s))
+        pass_rows[label] = compute.passes + compute.between_passes
+    rows = pass_rows | _stream_rows(fullest_spans, fullest_compute.repeated_passes)
 
     shapes = _short_transfer_lines(rows, step_s)
     caption = "Drag to zoom, hover for an op and its time, double-click to go back."
@@ -158,32 +163,26 @@ def _short_transfer_lines(rows: dict[str, list[Span]], step_s: float) -> list[Sp
     return shapes
 
 
-def _pass_rows(lanes: list[Lane], step_s: float) -> dict[str, list[Span]]:
-    """A row of passes for each lane. Of very many lanes, an even sample and the last are drawn."""
+def _lanes_with_pass_rows(lanes: list[Lane]) -> dict[str, Lane]:
+    """The lanes that get a row of passes, by its label. Of very many, an even sample and the last are drawn."""
     if len(lanes) == 1:
         passes = sum(span.stream == PASS_STREAM for span in lanes[0].record.spans)
         if passes <= 1:
             return {}
-        return {"passes": _pass_row(lanes[0], step_s)}
+        return {"passes": lanes[0]}
     stride = ceil_div(len(lanes), MAX_LANES)
     sample = [*lanes[:-1:stride], lanes[-1]]
-    return {lane.name: _pass_row(lane, step_s) for lane in sample}
+    return {lane.name: lane for lane in sample}
 
 
-def _pass_row(lane: Lane, step_s: float) -> list[Span]:
-    """Each pass as one block, and whatever else the compute stream did between passes."""
-    compute = _split_by_pass(_with_final_waits(lane, step_s))
-    return compute.passes + compute.between_passes
-
-
-def _stream_rows(spans: list[Span]) -> dict[str, list[Span]]:
+def _stream_rows(spans: list[Span], repeated_passes: list[Span]) -> dict[str, list[Span]]:
     """A row for each stream of one lane, with the compute stream first.
 
     Ops are recorded only the first time that a pass runs. Each repeat is drawn as one block, or else the compute
     stream would look idle.
     """
     rows: dict[str, list[Span]] = defaultdict(list)
-    rows[MAIN] = [span._replace(account="repeat") for span in _split_by_pass(spans).repeated_passes]
+    rows[MAIN] = [span._replace(account="repeat") for span in repeated_passes]
     for span in spans:
         if span.stream != PASS_STREAM:
             rows[span.stream].append(span)
