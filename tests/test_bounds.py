@@ -13,14 +13,13 @@ from jobs import DENSE, MLA, MOE, keys
 import planner
 from planner.mesh.job import legal_job
 from planner.studies.frameworks.support import is_supported, obstacles
-from planner.studies.search.branch_and_bound import needs
+from planner.studies.search.candidates import Limits, needs
 from planner.studies.search.problem import SearchProblem
-from planner.studies.search.screen import Limits
 
 EVERYTHING = Limits(1e9)
 
 
-def explorer(model, gpus=8, batch=16, **changes):
+def search_problem(model, gpus=8, batch=16, **changes):
     job = {"model": model, "cluster": {"system": "h100", "gpus": gpus}}
     return SearchProblem(job | {"training": {"seq_len": 2048, "global_batch": batch}}, keys(**changes), None)
 
@@ -34,7 +33,7 @@ def test_no_bound_exceeds_the_simulation(data):
 
     sparse = MLA | {"index_heads": 8, "index_dim": 64, "index_top_k": 512}
     gpus = pick(8, 12, 16)
-    hunt = explorer(
+    solver = search_problem(
         pick(DENSE, MOE, MLA, sparse, MOE | {"tied_embeddings": True, "layers": 7}),
         gpus,
         gpus * pick(1, 3, 4),
@@ -49,18 +48,19 @@ def test_no_bound_exceeds_the_simulation(data):
         search={"cp_mode": pick("all-gather", "ring", "all-to-all"), "mesh": pick("independent", "shared")},
         search__tp=[1, 2],
         search__ep=[1, 4],
-    ).hunt(gpus, EVERYTHING)
-    assume(hunt.all.screened)
-    for index in np.random.default_rng(0).integers(hunt.all.bounds.shape[1], size=20):
-        simulated = np.array(needs(hunt.simulate(int(index))))
-        assert (hunt.all.bounds[:, index] <= simulated * (1 + 1e-9)).all(), hunt.all.settings(index)
+    ).solver(gpus, EVERYTHING)
+    assume(solver.candidates.screened)
+    for index in np.random.default_rng(0).integers(solver.candidates.bounds.shape[1], size=20):
+        simulated = np.array(needs(solver.simulate(int(index))))
+        assert (solver.candidates.bounds[:, index] <= simulated * (1 + 1e-9)).all(), solver.candidates.settings(index)
 
 
 @pytest.mark.parametrize("stack", ["custom", "megatron", "torchtitan"])
 def test_the_space_is_every_layout_that_is_legal_and_that_the_stack_runs(stack):
     model = MOE | {"layers": 3, "heads": 2, "kv_heads": 2, "experts": 6, "top_k": 2}
-    found = explorer(model, 4, 4, stack__name=stack, search__recompute="full")
-    screened = (hunt := found.hunt(4, EVERYTHING)).all
+    problem = search_problem(model, 4, 4, stack__name=stack, search__recompute="full")
+    solver = problem.solver(4, EVERYTHING)
+    candidates = solver.candidates
     axes = dict.fromkeys(("tp", "pp", "cp", "ep", "dense_shard", "expert_shard", "micro_batch"), (1, 2, 4))
     axes |= {"vpp": (1, 2), "sharding": ("fsdp", "zero1", "ddp")}
     axes |= {"schedule": ("1f1b", "interleaved", "gpipe", "zero-bubble", "dualpipe")}
@@ -71,11 +71,11 @@ def test_the_space_is_every_layout_that_is_legal_and_that_the_stack_runs(stack):
         one_name = layout["schedule"] == "1f1b" or layout["pp"] > 1  # and "interleaved" is for several chunks
         if not one_name or (layout["schedule"] == "interleaved") != (layout["vpp"] > 1) or layout["cp"] > 2:
             continue
-        scenario, tables = found.scenario, {"layout": layout, "training": training}
+        scenario, tables = problem.scenario, {"layout": layout, "training": training}
         with suppress(planner.ScenarioError):
             parts = {name: getattr(scenario, name).model_copy(update=new) for name, new in tables.items()}
             legal |= {values} if is_supported(legal_job(replace(scenario, **parts))) else set()
-    offered = [i for i in range(screened.screened) if not obstacles(legal_job(hunt.scenario_of(i)))]
-    listed = [tuple(screened.settings(i)[axis] for axis in axes) for i in offered]
+    offered = [i for i in range(candidates.screened) if not obstacles(legal_job(solver.scenario_of(i)))]
+    listed = [tuple(candidates.settings(i)[axis] for axis in axes) for i in offered]
     assert len(listed) == len(set(listed)) > 20
     assert set(listed) == legal

@@ -9,8 +9,10 @@ from jobs import DENSE, MLA, MOE, changed, keys, small
 import planner
 from planner.mesh.job import legal_job
 from planner.studies.frameworks import limits
+from planner.studies.search.candidates import Limits
 from planner.studies.search.problem import SearchProblem
-from planner.studies.search.screen import Limits
+from planner.studies.step import advice_candidates
+from planner.studies.step.advice import _repaired
 
 FLAGS = ("--model", "qwen3-0.6b", "--system", "h100", "--seq-len", "2k", "--global-batch", 16)
 FSDP, PIPED = {"pp": 1, "sharding": "fsdp"}, {"pp": [2, 4], "sharding": "zero1", "dense_shard": {"min": 4}}
@@ -35,9 +37,9 @@ def job(model=DENSE, gpus=16, batch=64):
 
 def every_result(source, overrides):
     """Every layout that is legal, with no regard to its bounds."""
-    explorer = SearchProblem(source, overrides, None)
-    hunt = explorer.hunt(explorer.scenario.cluster.gpus, Limits(1e9))
-    return [hunt.simulate(index) for index in range(hunt.all.screened)]
+    problem = SearchProblem(source, overrides, None)
+    solver = problem.solver(problem.scenario.cluster.gpus, Limits(1e9))
+    return [solver.simulate(index) for index in range(solver.candidates.screened)]
 
 
 @pytest.mark.parametrize("space", SPACES)
@@ -174,3 +176,34 @@ def test_advice_adds_gpus_beyond_the_batch_and_leaves_out_needless_changes():
     if "optimizer.state_dtype" in one.changes:
         memory = changed(scenario, one.changes | {"optimizer.state_dtype": "fp32"}).memory
         assert memory.needed_gib > 0.95 * memory.capacity_gib
+
+
+SUPPORTED = {"stack.supports.schedule": ["1f1b", "interleaved", "zero-bubble", "dualpipe-v"]}
+
+
+def test_a_search_offers_a_schedule_that_fixes_two_chunks_a_stage():
+    overrides = keys(search={"pp": 4, "tp": 1, "cp": 1, "vpp": {"max": 2}, "recompute": "none"}) | SUPPORTED
+    layouts = [result.scenario.layout for result in planner.search(job(), overrides, budget=12).results]
+    assert {layout.vpp for layout in layouts if layout.schedule == "dualpipe-v"} == {2}
+
+
+@pytest.mark.parametrize(
+    ("layout", "schedule", "expected"),
+    [
+        ({"stage_layers": [4, 4]}, "dualpipe-v", {"layout.stage_layers": "auto"}),
+        ({"vpp": 4}, "dualpipe-v", {"layout.vpp": "auto"}),
+        (
+            {"schedule": "dualpipe-v", "vpp": 2, "stage_layers": [2, 2, 2, 2]},
+            "zero-bubble",
+            {"layout.stage_layers": "auto", "layout.vpp": "auto"},
+        ),
+    ],
+)
+def test_advice_to_change_the_schedule_resets_the_chunks_that_no_longer_suit_it(layout, schedule, expected):
+    scenario = planner.load(job() | {"layout": {"pp": 2, "sharding": "zero1"} | layout}, SUPPORTED)
+    result = planner.simulate(scenario)
+    change = {"layout.schedule": schedule}
+    assert change in advice_candidates.for_speed(result, result.memory.capacity_gib)
+    changes, repaired = _repaired(result.scenario, change)
+    assert changes == change | expected
+    assert repaired.layout.schedule == schedule

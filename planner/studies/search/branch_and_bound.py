@@ -1,10 +1,15 @@
-"""Simulating the most promising candidates, until the budget is spent or no bound leaves room for a better one."""
+"""Branch and bound: simulate candidates until the budget is spent, or no lower bound beats the incumbents.
+
+The incumbents are the best layouts simulated so far. A candidate is *open* until it is simulated or ruled out.
+The next one to simulate is the open candidate with the lowest acquisition score, which comes from the surrogate.
+"""
 
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from planner.mesh.job import legal_job
 from planner.sim.result import Result
@@ -16,137 +21,232 @@ from planner.studies.common.budget import effort
 from planner.studies.common.progress import StatusCallback
 from planner.studies.frameworks.support import obstacles
 from planner.studies.search.bounds.resource_loads import Array
-from planner.studies.search.screen import AXES, MEMORY, TIME, UPDATE, Candidates, Limits
+from planner.studies.search.candidates import (
+    AXES,
+    MEMORY,
+    PIPELINE_AXES,
+    SHARD_AXES,
+    TIME,
+    UPDATE,
+    Candidates,
+    Indices,
+    Limits,
+    columns_within,
+    needs,
+    time_then_memory,
+    within,
+)
 from planner.studies.search.surrogate import Surrogate
 
-POOL, POOL_EACH = 3000, 60  # the candidates that are weighed closely: in all, and of each kind of pipeline
-PICKS = 8  # from one pool
-WORTHWHILE = 0.003  # of a step's time
-SHALLOW = 0.01  # of promise, for each doubling of a pipeline's chunks
+# The full surrogate scores only a shortlist: the best overall, and the best for each pp, sharding and schedule.
+SHORTLIST_OVERALL = 3000
+SHORTLIST_PER_KIND = 60
+MIN_PICKS_PER_SHORTLIST = 8
 
-Indices = NDArray[np.intp]
-Open = Callable[[Indices | None], Indices]
+# The acquisition score is a logarithm, so a penalty of 0.05 counts as about 5% more time or memory.
+OVER_LIMIT_PENALTY = 0.05  # if the layout is predicted to exceed a limit
+OVER_LIMIT_WEIGHT = 20  # on the logarithm of how far
+DEPTH_PENALTY = 0.01  # for each doubling of a pipeline's chunks, which make it dearer to simulate
+KNOWN_FAMILY_PENALTY = 0.05  # if its family has an incumbent, and it is not predicted to be a new winner
+MIN_IMPROVEMENT = 0.003  # of the winner's step time, for a layout to count as a new winner
 
 
-def needs(result: Result) -> Limits:
-    return Limits(result.memory.needed_gib, result.step.time_s, result.optimizer.time_s)
+class _Goal(NamedTuple):
+    """What one round of simulations looks for."""
+
+    limits: Limits
+    objective: int
+    """The metric to minimise."""
+    still_open: Callable[[Indices], Indices]
+    """Those of some candidates that are still worth simulating."""
+    extra_budget: float = 0
+    """Spent beyond the budget while some layout is predicted to be within the limits. It favours shallow pipelines."""
 
 
-def within(result: Result, limits: Limits) -> bool:
-    return all(need <= limit for need, limit in zip(needs(result), limits, strict=True))
+def _acquisition_scores(bounds: Array, excess: Array, goal: _Goal) -> Array:
+    """The log of each layout's predicted objective, plus penalties for exceeding a limit. Lower is better."""
+    log_predicted = np.log(bounds) + excess
+    memory_overshoot = np.maximum(log_predicted[MEMORY] - math.log(goal.limits.memory_gib), 0)
+    update_overshoot = np.maximum(log_predicted[UPDATE] - math.log(goal.limits.update_s), 0)
+    overshoot = memory_overshoot + update_overshoot
+    scores: Array = log_predicted[goal.objective] + OVER_LIMIT_WEIGHT * overshoot
+    scores[overshoot > 0] += OVER_LIMIT_PENALTY
+    return scores
 
 
 class BranchAndBound:
-    """The simulations of one set of candidates. Layouts that differ only in their shard widths are one family."""
+    """The simulations of one set of candidates, which several queries may share.
+
+    A *family* is the layouts that differ only in their shard widths. An answer has at most one layout of each.
+    Budgets are in simulations, as `effort` counts them.
+    """
 
     def __init__(self, scenario: Scenario, candidates: Candidates, progress: StatusCallback) -> None:
-        self.scenario, self.all, self.progress = scenario, candidates, progress
-        self.gaps, self.spent = Surrogate(candidates.values), 0
+        self.scenario = scenario
+        self.candidates = candidates
+        self.all = candidates  # as benchmarks/search.py calls it
         self.results: dict[int, Result] = {}
-        self.closed = np.zeros(candidates.codes.shape[1], bool)  # simulated, or found to be beyond the stack
-        pp, vpp = (np.log2(candidates.values[axis])[candidates.codes[AXES.index(axis)]] for axis in ("pp", "vpp"))
-        self.depth: Array = pp + vpp
-        sizes = [max(1, len(candidates.values[axis])) for axis in AXES[:-2]]
-        self.families: Indices = np.ravel_multi_index(tuple(candidates.codes[:-2]), sizes)
+        self.spent = 0
+        self._progress = progress
+        self._surrogate = Surrogate(candidates.values)
+        self._closed = np.zeros(len(candidates), bool)  # simulated, or found to be beyond the framework
+        self._log2_chunks = candidates.log2_of("pp") + candidates.log2_of("vpp")
+        self._families = candidates.group_ids(tuple(axis for axis in AXES if axis not in SHARD_AXES))
+        self._kinds = candidates.group_ids(("pp", "sharding", "schedule"))
+
+    # Queries
+
+    def find_fastest(self, limits: Limits, budget: float, top: int = 1) -> list[Result]:
+        """Search for the `top` fastest layouts within the limits, and return the best that are known."""
+        still_open = partial(self.open_candidates, limits, top)
+        self._spend(budget, _Goal(limits, TIME, still_open))
+        return self.incumbents(limits, top)
+
+    def find_feasible(self, limits: Limits, budget: float, extra_budget: float = 0) -> bool:
+        """Search until some layout is within the limits, and say whether one is."""
+
+        def still_open(among: Indices) -> Indices:
+            if self.incumbents(limits):
+                return among[:0]
+            return self._not_ruled_out(among, limits)
+
+        if math.isfinite(limits.time_s):
+            objective = TIME
+        elif math.isfinite(limits.update_s):
+            objective = UPDATE
+        else:
+            objective = MEMORY
+        self._spend(budget, _Goal(limits, objective, still_open, extra_budget))
+        return bool(self.incumbents(limits))
+
+    def find_smallest(self, budget: float) -> Result | None:
+        """Search for the layout that needs least memory, whether or not it fits."""
+
+        def still_open(among: Indices) -> Indices:
+            needed_gib = [result.memory.needed_gib for result in self.results.values()]
+            return self._not_ruled_out(among, Limits(min(needed_gib, default=math.inf)))
+
+        self._spend(budget, _Goal(Limits(math.inf), MEMORY, still_open))
+        return min(self.results.values(), key=needs, default=None)
+
+    # What is known so far
+
+    def incumbents(self, limits: Limits, top: int = 1) -> list[Result]:
+        """The `top` fastest layouts within the limits that have been simulated."""
+        return [self.results[index] for index in self._incumbent_indices(limits)[:top]]
+
+    def _incumbent_indices(self, limits: Limits) -> list[int]:
+        """The fastest of each family that is within the limits, best first."""
+        feasible = [index for index, result in self.results.items() if within(result, limits)]
+        feasible.sort(key=lambda index: time_then_memory(self.results[index]))
+        best_of_family: dict[int, int] = {}
+        for index in feasible:
+            best_of_family.setdefault(self._families[index], index)
+        return list(best_of_family.values())
+
+    def open_candidates(self, limits: Limits, top: int = 1, among: Indices | None = None) -> Indices:
+        """The candidates whose lower bounds leave room for them to be among the `top` fastest."""
+        incumbents = self.incumbents(limits, top)
+        if len(incumbents) == top:
+            limits = limits._replace(time_s=incumbents[-1].step.time_s)
+        if among is None:
+            among = np.arange(len(self.candidates))
+        return self._not_ruled_out(among, limits)
+
+    def _not_ruled_out(self, among: Indices, limits: Limits) -> Indices:
+        among = among[columns_within(self.candidates.bounds[:, among], limits)]
+        return among[~self._closed[among]]
+
+    # Choosing what to simulate
+
+    def _spend(self, budget: float, goal: _Goal) -> None:
+        stop_at = self.spent + budget + goal.extra_budget
+        remaining = np.arange(len(self.candidates))
+        while self.spent < stop_at:
+            remaining = goal.still_open(remaining)
+            if not len(remaining):
+                return
+            keep_going = self._simulate_from(self._shortlist(remaining, goal), goal, stop_at)
+            if not keep_going:
+                return
+
+    def _shortlist(self, among: Indices, goal: _Goal) -> Indices:
+        """The candidates that score best by the surrogate's cheap prediction, overall and within their kind."""
+        excess = self._surrogate.additive_excess(self.candidates.codes[:, among])
+        ranking = np.argsort(_acquisition_scores(self.candidates.bounds[:, among], excess, goal))
+
+        kinds = self._kinds[among[ranking]]
+        by_kind = np.argsort(kinds, kind="stable")
+        sorted_kinds = kinds[by_kind]
+        rank_in_kind = np.arange(len(ranking)) - np.searchsorted(sorted_kinds, sorted_kinds)
+        best_of_kinds = ranking[by_kind[rank_in_kind < SHORTLIST_PER_KIND]]
+        return among[np.union1d(ranking[:SHORTLIST_OVERALL], best_of_kinds)]
+
+    def _simulate_from(self, shortlist: Indices, goal: _Goal, stop_at: float) -> bool:
+        """Simulate the best few of a shortlist, rescoring after each. False if the extra budget is not worth using."""
+        codes = self.candidates.codes[:, shortlist]
+        bounds = self.candidates.bounds[:, shortlist]
+        covariances: list[Array] = []
+        picks = max(MIN_PICKS_PER_SHORTLIST, len(self.results) // 8)
+        for _ in range(picks):
+            eligible = np.isin(shortlist, goal.still_open(shortlist))
+            if self.spent >= stop_at or not eligible.any():
+                break
+            for observed in self._surrogate.observed[len(covariances) :]:
+                covariances.append(self._surrogate.covariance(observed, codes))
+            excess = self._surrogate.optimistic_excess(covariances)
+
+            on_extra_budget = self.spent >= stop_at - goal.extra_budget
+            if on_extra_budget:
+                eligible &= columns_within(bounds * np.exp(excess), goal.limits)
+                if not eligible.any():
+                    return False
+
+            scores = _acquisition_scores(bounds, excess, goal)
+            if goal.extra_budget:
+                scores += DEPTH_PENALTY * self._log2_chunks[shortlist]
+            if goal.objective == TIME:
+                self._penalise_known_families(scores, shortlist, goal.limits)
+            best = np.where(eligible, scores, np.inf).argmin()
+            self._simulate_if_supported(int(shortlist[best]))
+        return True
+
+    def _penalise_known_families(self, scores: Array, shortlist: Indices, limits: Limits) -> None:
+        """Another layout of an incumbent's family adds nothing to the answer, unless it is a new winner."""
+        incumbents = self._incumbent_indices(limits)
+        if not incumbents:
+            return
+        score_to_win = math.log(self.results[incumbents[0]].step.time_s) - MIN_IMPROVEMENT
+        known_family = np.isin(self._families[shortlist], self._families[incumbents])
+        scores[known_family & (scores > score_to_win)] += KNOWN_FAMILY_PENALTY
+
+    # Simulating
 
     def scenario_of(self, index: int) -> Scenario:
-        return changed(self.scenario, {KEYS[axis]: value for axis, value in self.all.settings(index).items()})
-
-    def _attempt(self, index: int) -> None:
-        """A layout that the stack cannot run takes with it those that differ only where its obstacle does not lie."""
-        barred = self.scenario.stack.supports.limits_of and obstacles(legal_job(self.scenario_of(index)))
-        if not barred:
-            self.simulate(index)
-            return
-        free = (
-            ("schedule", "vpp", "micro_batch") if barred[0].key.endswith("_shard") else ("dense_shard", "expert_shard")
-        )
-        rows = [row for row, axis in enumerate(AXES) if axis not in (*free, "recompute")]
-        self.closed |= (self.all.codes[rows] == self.all.codes[rows, index, None]).all(axis=0)
+        settings = self.candidates.settings(index)
+        return changed(self.scenario, {KEYS[axis]: value for axis, value in settings.items()})
 
     def simulate(self, index: int) -> Result:
-        result = self.results[index] = simulate(self.scenario_of(index))
-        self.closed[index] = True
-        self.gaps.learn(self.all.codes[:, index], np.array(needs(result)) / self.all.bounds[:, index])
+        """Simulate one candidate, charge the budget for it, and teach the surrogate."""
+        result = simulate(self.scenario_of(index))
+        self.results[index] = result
+        self._closed[index] = True
         self.spent += effort(result)
-        self.progress(f"{self.scenario.cluster.gpus:,} GPUs: {len(self.results):,} layouts simulated")
+        ratios = np.array(needs(result)) / self.candidates.bounds[:, index]
+        self._surrogate.observe(self.candidates.codes[:, index], ratios)
+        self._progress(f"{self.scenario.cluster.gpus:,} GPUs: {len(self.results):,} layouts simulated")
         return result
 
-    def _leaders(self, limits: Limits) -> list[int]:
-        """The fastest of each family that is within the limits, best first."""
-        good = [index for index, result in self.results.items() if within(result, limits)]
-        families: dict[int, int] = {}
-        for index in sorted(good, key=lambda i: (self.results[i].step.time_s, self.results[i].memory.needed_gib)):
-            families.setdefault(self.families[index], index)
-        return list(families.values())
-
-    def best(self, limits: Limits, top: int = 1) -> list[Result]:
-        return [self.results[index] for index in self._leaders(limits)[:top]]
-
-    def open(self, limits: Limits, top: int = 1, among: Indices | None = None) -> Indices:
-        """The candidates whose bounds leave room for them to enter the top."""
-        if len(best := self.best(limits, top)) == top:
-            limits = limits._replace(time_s=best[-1].step.time_s)
-        among = np.arange(len(self.families)) if among is None else among
-        among = among[(self.all.bounds[:, among] <= np.array(limits)[:, None]).all(axis=0)]
-        return among[~self.closed[among]]
-
-    def _promise(self, which: Indices, gaps: Array, limits: Limits, aim: int) -> Array:
-        """The log of what to hope for, marked up where the layout is likely to be over a limit."""
-        hoped = np.log(self.all.bounds[:, which]) + gaps
-        over = sum(np.maximum(hoped[i] - math.log(limits[i]), 0) for i in (MEMORY, UPDATE))
-        promise: Array = hoped[aim] + 20 * over + 0.05 * np.greater(over, 0)
-        return promise
-
-    def _pool(self, which: Indices, limits: Limits, aim: int) -> Indices:
-        codes = self.all.codes[:, which]
-        order = np.argsort(self._promise(which, self.gaps.rough(codes), limits, aim))
-        pp, sharding, schedule = codes[[AXES.index(axis) for axis in ("pp", "sharding", "schedule")]]
-        kinds = (pp * 64 + sharding * 8 + schedule)[order]
-        by_kind = np.argsort(kinds, kind="stable")
-        place = np.arange(len(order)) - np.searchsorted(kinds[by_kind], kinds[by_kind])
-        return which[np.union1d(order[:POOL], order[by_kind[place < POOL_EACH]])]
-
-    def _pursue(self, limits: Limits, aim: int, budget: float, open_: Open, more: float = 0) -> None:
-        """`more` is spent beyond the budget, on shallow pipelines first, while a layout is likely within the limits."""
-        stop, left = self.spent + budget + more, open_(None)
-        while self.spent < stop and len(left := open_(left)):
-            pool = self._pool(left, limits, aim)
-            codes, covariances = self.all.codes[:, pool], list[Array]()
-            for _ in range(max(PICKS, len(self.results) // 8)):
-                still = np.isin(pool, open_(pool))
-                if self.spent >= stop or not still.any():
-                    break
-                covariances += [self.gaps.covariance(one, codes) for one in self.gaps.seen[len(covariances) :]]
-                gaps = self.gaps.hopeful(covariances)
-                promise = self._promise(pool, gaps, limits, aim) + bool(more) * SHALLOW * self.depth[pool]
-                if self.spent >= stop - more:
-                    still &= (self.all.bounds[:, pool] * np.exp(gaps) <= np.array(limits)[:, None]).all(axis=0)
-                    if not still.any():
-                        return
-                if aim == TIME and (leaders := self._leaders(limits)):  # a known family must promise a new winner
-                    to_beat = math.log(self.results[leaders[0]].step.time_s) - WORTHWHILE
-                    promise[np.isin(self.families[pool], self.families[leaders]) & (promise > to_beat)] += 0.05
-                self._attempt(int(pool[np.where(still, promise, np.inf).argmin()]))
-
-    def fastest(self, limits: Limits, budget: float, top: int = 1) -> list[Result]:
-        self._pursue(limits, TIME, budget, lambda among: self.open(limits, top, among))
-        return self.best(limits, top)
-
-    def any_within(self, limits: Limits, budget: float, more: float = 0) -> bool:
-        """Stop at the first layout that is within the limits. With no limit on time, try the smallest first."""
-        aim = TIME if math.isfinite(limits.time_s) else UPDATE if math.isfinite(limits.update_s) else MEMORY
-        self._pursue(
-            limits, aim, budget, lambda among: self.open(limits, 1, among)[: 0 if self.best(limits) else None], more
-        )
-        return bool(self.best(limits))
-
-    def smallest(self, budget: float) -> Result | None:
-        """The layout that needs least memory, whether or not it fits."""
-
-        def smaller(among: Indices | None) -> Indices:
-            least = min((result.memory.needed_gib for result in self.results.values()), default=math.inf)
-            return self.open(Limits(least), len(self.results) + 1, among)
-
-        self._pursue(Limits(math.inf), MEMORY, budget, smaller)
-        return min(self.results.values(), key=needs, default=None)
+    def _simulate_if_supported(self, index: int) -> None:
+        """If the framework cannot run the layout, close it and all the others that have the same obstacle."""
+        found = []
+        if self.scenario.stack.supports.limits_of:
+            found = obstacles(legal_job(self.scenario_of(index)))
+        if not found:
+            self.simulate(index)
+            return
+        if found[0].key.endswith("_shard"):
+            irrelevant_axes: tuple[str, ...] = (*PIPELINE_AXES, "micro_batch", "recompute")
+        else:
+            irrelevant_axes = (*SHARD_AXES, "recompute")
+        self._closed |= self.candidates.same_as(index, except_on=irrelevant_axes)

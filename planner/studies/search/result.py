@@ -6,22 +6,36 @@ from typing import Any
 from planner.sim.result import Result
 from planner.spec.scenario import FORMAT, Scenario
 
-CLOSE = 0.03  # about the mean regret on measured sweeps: the planner cannot order layouts that are closer
+# The planner cannot order layouts whose step times differ by less. It is about the mean regret on measured sweeps.
+TIE_MARGIN = 0.03
+
+
+def _dict_or_none(result: Result | None) -> dict[str, Any] | None:
+    if result is None:
+        return None
+    return result.to_dict()
 
 
 @dataclass(frozen=True)
 class SearchResult:
     """What `planner.search` returns. `best` is empty if nothing fits, and then there are `closest` and `fixes`."""
 
-    scenario: Scenario  # without a layout
-    limit_gib: float  # capacity less headroom
+    scenario: Scenario
+    """The scenario without a layout."""
+    limit_gib: float
+    """A GPU's capacity less the headroom."""
     screened: int
-    results: list[Result]  # all that were simulated
+    results: list[Result]
+    """All the layouts that were simulated."""
     best: list[Result]
-    tradeoff: list[Result]  # from the winner on, each slower and smaller than the last
-    unexplored: int  # layouts that were not simulated, and whose bounds do not rule out that they would win
-    own: Result | None  # the scenario's own layout
+    tradeoff: list[Result]
+    """From the winner on, each slower and smaller than the one before."""
+    unexplored: int
+    """The layouts that were not simulated, and whose lower bounds do not rule out that they would win."""
+    own: Result | None
+    """The scenario's own layout."""
     closest: Result | None
+    """The layout that needs least memory, if nothing fits."""
     fixes: list[str]
     notes: list[str]
 
@@ -32,43 +46,65 @@ class SearchResult:
     @property
     def too_close(self) -> int:
         """How many of `best`, after the first, are too close to it to call."""
-        return sum(result.step.time_s <= self.best[0].step.time_s * (1 + CLOSE) for result in self.best[1:])
+        if not self.best:
+            return 0
+        winner, *others = self.best
+        tie_s = winner.step.time_s * (1 + TIE_MARGIN)
+        return sum(result.step.time_s <= tie_s for result in others)
 
     def to_dict(self) -> dict[str, Any]:
-        plain = ("limit_gib", "screened", "simulated", "unexplored", "too_close", "fixes", "notes")
         return {
             "format": FORMAT,
-            **{key: getattr(self, key) for key in plain},
-            **{key: [result.to_dict() for result in getattr(self, key)] for key in ("best", "tradeoff")},
-            **{key: result and result.to_dict() for key, result in (("own", self.own), ("closest", self.closest))},
+            "limit_gib": self.limit_gib,
+            "screened": self.screened,
+            "simulated": self.simulated,
+            "unexplored": self.unexplored,
+            "too_close": self.too_close,
+            "fixes": self.fixes,
+            "notes": self.notes,
+            "best": [result.to_dict() for result in self.best],
+            "tradeoff": [result.to_dict() for result in self.tradeoff],
+            "own": _dict_or_none(self.own),
+            "closest": _dict_or_none(self.closest),
         }
 
 
 @dataclass(frozen=True)
 class Sizing:
-    """What `planner.size` returns. `result` is None if no count meets the targets."""
+    """What `planner.size` returns. `result` is None if no GPU count meets the targets."""
 
-    scenario: Scenario  # without a layout
+    scenario: Scenario
+    """The scenario without a layout."""
     days: float | None
     optimizer_time_s: float | None
-    result: Result | None  # on the fewest GPUs that fit and meet the targets
-    smallest_mesh: int | None  # for the degrees of the scenario's own layout, or else of `smallest_fit`
-    mesh_degrees: dict[str, int]  # those that are over 1
+    result: Result | None
+    """The best layout on the fewest GPUs that fit and meet the targets."""
+    smallest_mesh: int | None
+    """The fewest GPUs for the degrees of the scenario's own layout, or else for those of `smallest_fit`."""
+    mesh_degrees: dict[str, int]
+    """Those degrees, where they are over 1."""
     smallest_fit: Result | None
-    cheapest: Result | None  # the fewest GPU-hours, with the targets met
+    """The best layout on the fewest GPUs that fit, whatever the targets."""
+    cheapest: Result | None
+    """The layout that meets the targets in the fewest GPU-hours."""
     notes: list[str]
 
     @property
     def gpus(self) -> int | None:
-        return self.result.scenario.cluster.gpus if self.result else None
+        if self.result is None:
+            return None
+        return self.result.scenario.cluster.gpus
 
     def to_dict(self) -> dict[str, Any]:
-        results = {key: getattr(self, key) for key in ("result", "smallest_fit", "cheapest")}
         return {
             "format": FORMAT,
-            **{
-                key: getattr(self, key)
-                for key in ("gpus", "days", "optimizer_time_s", "smallest_mesh", "mesh_degrees", "notes")
-            },
-            **{key: result and result.to_dict() for key, result in results.items()},
+            "gpus": self.gpus,
+            "days": self.days,
+            "optimizer_time_s": self.optimizer_time_s,
+            "smallest_mesh": self.smallest_mesh,
+            "mesh_degrees": self.mesh_degrees,
+            "notes": self.notes,
+            "result": _dict_or_none(self.result),
+            "smallest_fit": _dict_or_none(self.smallest_fit),
+            "cheapest": _dict_or_none(self.cheapest),
         }

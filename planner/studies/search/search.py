@@ -1,27 +1,28 @@
 """The best layouts for a fixed model, cluster, precision and global batch."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
-from planner.files.errors import ScenarioError, either, nearest
 from planner.mesh.job import legal_job
 from planner.sim.result import Result
 from planner.sim.simulate import simulate
 from planner.spec.loading.scenario import Source
-from planner.spec.scenario import MAX_GPUS, Scenario
+from planner.spec.scenario import Scenario
 from planner.spec.values import check, whole
 from planner.studies.common.progress import StatusCallback
 from planner.studies.frameworks.support import is_supported
-from planner.studies.search.branch_and_bound import needs, within
+from planner.studies.search import notes
+from planner.studies.search.branch_and_bound import BranchAndBound
+from planner.studies.search.candidates import Limits, needs, time_then_memory, within
 from planner.studies.search.problem import SearchProblem
 from planner.studies.search.result import SearchResult
-from planner.studies.search.screen import Limits
-from planner.studies.step import advice
 
 MAX_TOP = 100
-LEANER = (0.8, 0.6, 0.45)  # of the winner's memory: where the trade of speed for memory is looked at
-TRADE_SHARE = 0.07  # of the budget, for each of those
-DOUBLINGS = 8
+# To trade speed for memory, the search also runs under each of these shares of the winner's memory.
+TRADEOFF_MEMORY_SHARES = (0.8, 0.6, 0.45)
+TRADEOFF_BUDGET_SHARE = 0.07  # for each of them
+TRADEOFF_STEP = 0.9  # a row of the trade-off needs at most this share of the memory of the row before
+CLOSEST_BUDGET_SHARE = 0.25  # spent beyond the budget if nothing fits, to find the layout that needs least memory
 
 
 def search(
@@ -39,88 +40,86 @@ def search(
     `parallel` screens in worker processes, for the same answer.
     """
     top = check("top", top, whole(1, MAX_TOP))
-    explorer = SearchProblem(
-        source, {**(overrides or {}), **({} if budget is None else {"search.budget": budget})}, progress
-    )
-    scenario, limits = explorer.scenario, Limits(explorer.memory_gib)
-    budget, gpus = scenario.search.budget, scenario.cluster.gpus
-    hunt = explorer.hunt(gpus, limits, near=True, parallel=parallel)
-    if not hunt.all.screened:
-        raise _nothing_legal(explorer)
-    if not hunt.fastest(limits, budget * (1 - TRADE_SHARE * len(LEANER)), top):
-        hunt.any_within(limits, budget - hunt.spent)
-    for share in LEANER if (best := hunt.best(limits)) else ():
-        leaner = Limits(share * best[0].memory.needed_gib)
-        hunt.fastest(leaner, min(budget * TRADE_SHARE, budget - hunt.spent))
-    best = hunt.fastest(limits, budget - hunt.spent, top)
-    closest = None if best else hunt.smallest(max(1, budget / 4))
-    if not best and not closest:
-        raise _nothing_legal(explorer)
-    own = simulate(explorer.own) if explorer.own else None
-    results = list(hunt.results.values())
-    if own and not explorer.pins and is_supported(legal_job(own.scenario)):  # it may use keys that were not searched
-        closest = closest and min(closest, own, key=needs)
-        if best and within(own, limits) and own.step.time_s < best[0].step.time_s:
-            best, results = [own, *best][:top], [*results, own]
+    overrides = {**(overrides or {})}
+    if budget is not None:
+        overrides["search.budget"] = budget
+    problem = SearchProblem(source, overrides, progress)
+    scenario = problem.scenario
+    limits = Limits(problem.memory_gib)
+
+    solver = problem.solver(scenario.cluster.gpus, limits, keep_near_misses=True, parallel=parallel)
+    if not solver.candidates.screened:
+        raise notes.no_legal_layout(problem)
+    best = _find_best(solver, limits, scenario.search.budget, top)
+    closest = None
+    if not best:
+        closest = solver.find_smallest(max(1, scenario.search.budget * CLOSEST_BUDGET_SHARE))
+        if closest is None:
+            raise notes.no_legal_layout(problem)
+    results = list(solver.results.values())
+
+    # The scenario's own layout competes too, since it may use keys that were not searched.
+    own = None
+    if problem.own_scenario:
+        own = simulate(problem.own_scenario)
+    if own and not problem.pins and is_supported(legal_job(own.scenario)):
+        if closest:
+            closest = min(closest, own, key=needs)
+        elif within(own, limits) and own.step.time_s < best[0].step.time_s:
+            best = [own, *best][:top]
+            results.append(own)
     if closest and within(closest, limits):
-        best, closest = [closest], None
+        best = [closest]
+        closest = None
+
+    fixes = []
+    if closest:
+        fixes = list(notes.fixes(problem, closest))
     return SearchResult(
         scenario=scenario,
         limit_gib=limits.memory_gib,
-        screened=hunt.all.screened,
+        screened=solver.candidates.screened,
         results=results,
         best=best,
         tradeoff=_tradeoff(results, limits),
-        unexplored=len(hunt.open(limits)) + bool(best and hunt.all.dropped_s < best[0].step.time_s),
+        unexplored=_count_unexplored(solver, limits, best),
         own=own,
         closest=closest,
-        fixes=list(_fixes(explorer, closest)) if closest else [],
-        notes=list(explorer.notes(best[0] if best else closest)),
+        fixes=fixes,
+        notes=notes.answer_notes(problem, closest or best[0]),
     )
+
+
+def _find_best(solver: BranchAndBound, limits: Limits, budget: int, top: int) -> list[Result]:
+    """Spend most of the budget on the fastest layouts, some on smaller ones, and what is left on the fastest again."""
+    main_budget = budget * (1 - TRADEOFF_BUDGET_SHARE * len(TRADEOFF_MEMORY_SHARES))
+    if not solver.find_fastest(limits, main_budget, top):
+        solver.find_feasible(limits, budget - solver.spent)
+
+    incumbents = solver.incumbents(limits)
+    if incumbents:
+        winner_gib = incumbents[0].memory.needed_gib
+        for share in TRADEOFF_MEMORY_SHARES:
+            tradeoff_budget = min(budget * TRADEOFF_BUDGET_SHARE, budget - solver.spent)
+            solver.find_fastest(Limits(share * winner_gib), tradeoff_budget)
+
+    return solver.find_fastest(limits, budget - solver.spent, top)
+
+
+def _count_unexplored(solver: BranchAndBound, limits: Limits, best: list[Result]) -> int:
+    """The layouts that might still win. Those that the screen had no room to keep count as one."""
+    count = len(solver.open_candidates(limits))
+    if best and solver.candidates.best_dropped_s < best[0].step.time_s:
+        count += 1
+    return count
 
 
 def _tradeoff(results: list[Result], limits: Limits) -> list[Result]:
-    """Each step saves at least a tenth of the memory."""
-    front: list[Result] = []
-    for result in sorted(results, key=lambda result: needs(result)[1::-1]):
-        if result.memory.needed_gib <= (0.9 * front[-1].memory.needed_gib if front else limits.memory_gib):
+    """The Pareto front of step time and memory, fastest first, without the points that save little."""
+    front = []
+    max_gib = limits.memory_gib
+    for result in sorted(results, key=time_then_memory):
+        if result.memory.needed_gib <= max_gib:
             front.append(result)
+            max_gib = TRADEOFF_STEP * result.memory.needed_gib
     return front
-
-
-def _nothing_legal(explorer: SearchProblem) -> ScenarioError:
-    scenario = explorer.scenario
-    gpus, node, space = scenario.cluster.gpus, scenario.system.gpus_per_node, explorer.space(scenario.cluster.gpus)
-    pins = explorer.pins
-    around = [count for step in range(-32, 33) if (count := (gpus // node + step) * node) > 0]
-    working = nearest(gpus, filter(explorer.is_legal, around))
-    remedies = [f"{words} {either(some)}" for words, some in (("cluster.gpus =", working), ("freeing", pins)) if some]
-    if not any(space.shard_widths(branch) for branch in space.branches()) and space.refusal:
-        return space.refusal
-    if not any(space.launches(b, shape) for b in space.branches() for shape in b.shapes) and space.barred:
-        return space.barred
-    return ScenarioError(
-        f"No layout of {scenario.model.name} is legal on cluster.gpus = {gpus} with training.global_batch = "
-        f"{scenario.training.global_batch}: gpus = tp·cp·dp·pp, dp·micro_batch must divide the batch, "
-        f"tp the {scenario.model.heads} heads and ep the {scenario.model.experts} experts. "
-        f"Try {either([*remedies, 'another batch'])}."
-    )
-
-
-def _fixes(explorer: SearchProblem, closest: Result) -> Iterator[str]:
-    """Each but the last is simulated."""
-    limits, gpus = Limits(explorer.memory_gib), explorer.scenario.cluster.gpus
-    if closest.fits:
-        spare = int(100 * (1 - closest.memory.needed_gib / closest.memory.capacity_gib)) / 100
-        yield f"Accept less headroom: search.headroom = {spare:g}."
-    for fix in advice.to_fit(closest, limits.memory_gib, layout=False)[:1]:
-        if fix.result.memory.needed_gib <= limits.memory_gib:
-            yield f"Set {fix.text}: it then needs {fix.result.memory.needed_gib:,.1f} GiB."
-    for count in (gpus << doublings for doublings in range(1, DOUBLINGS + 1) if gpus << doublings <= MAX_GPUS):
-        if explorer.hunt(count, limits).any_within(limits, explorer.scenario.search.budget / 4):
-            yield f"Use more GPUs: it fits on {count:,}, and `planner size` finds the fewest."
-            break
-    else:
-        yield f"Shorten training.seq_len, or use GPUs with more memory: {2**DOUBLINGS} times as many would not do."
-    if explorer.pins:
-        yield f"Free {either(explorer.pins)}, which may rule out what fits."

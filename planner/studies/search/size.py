@@ -1,9 +1,8 @@
 """The fewest GPUs, in whole nodes, that fit a job and meet its targets."""
 
 import math
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import groupby, product
 from typing import Any
 
 from planner.files.errors import ScenarioError, either
@@ -15,74 +14,15 @@ from planner.spec.scenario import MAX_GPUS, MESH_DEGREES, Scenario, split_by
 from planner.spec.values import check, divisors, real
 from planner.studies.common.progress import StatusCallback
 from planner.studies.search.branch_and_bound import BranchAndBound
+from planner.studies.search.candidates import Limits
+from planner.studies.search.notes import answer_notes
 from planner.studies.search.problem import SearchProblem
 from planner.studies.search.result import Sizing
-from planner.studies.search.screen import Limits
-from planner.studies.search.space import MOST_PP
+from planner.studies.search.space import DEFAULT_MAX_PP
 
-PROBE_SHARE, FINAL_SHARE = 0.15, 0.4  # of the budget: to see whether a count will do, and to lay it out well
+FEASIBILITY_BUDGET_SHARE = 0.15  # to find out whether a GPU count will do
+LAYOUT_BUDGET_SHARE = 0.4  # to find a good layout on a count that does
 CHEAPER_DOUBLINGS = 3  # beyond the answer, in which a cheaper count is looked for
-
-
-def _counts(scenario: Scenario) -> list[int]:
-    """Every whole number of nodes that is some tp·cp·dp·pp. Not all of them are legal."""
-    training, among, counts = scenario.training, scenario.search.among, {1}
-    for factors in (
-        among("tp", divisors(scenario.model.heads)),
-        among("cp", divisors(max(1, training.seq_len // 2))),
-        divisors(training.global_batch),
-        among("pp", range(1, scenario.model.layers + 3), MOST_PP),
-    ):
-        counts = {count * factor for count in counts for factor in factors if count * factor <= MAX_GPUS}
-    return sorted(count for count in counts if count % scenario.system.gpus_per_node == 0)
-
-
-class _Sizer:
-    """A count can fail between two that work, so none is skipped that the totals do not rule out."""
-
-    def __init__(self, explorer: SearchProblem) -> None:
-        self.explorer, self.budget = explorer, explorer.scenario.search.budget
-        self.counts, self.totals = _counts(explorer.scenario), explorer.tables.totals()
-        self.unsettled: set[int] = set()  # no layout was found on them, but their bounds leave room for one
-
-    def _roundest(self, counts: Iterable[int]) -> Iterable[int]:
-        """In each doubling, the legal count with most factors of two, which has the most layouts."""
-        for _, octave in groupby(counts, key=int.bit_length):
-            with suppress(StopIteration):
-                yield next(filter(self.explorer.is_legal, sorted(octave, key=lambda count: -(count & -count))))
-
-    def _first(self, counts: Iterable[int], limits: Limits) -> BranchAndBound | None:
-        for count in counts:
-            if (hunt := self.explorer.hunt(count, limits)).any_within(limits, self.budget * PROBE_SHARE, self.budget):
-                return hunt
-            if len(hunt.open(limits)):
-                self.unsettled.add(count)
-        return None
-
-    def fewest(self, limits: Limits, least: int = 0) -> Result | None:
-        least = max(least, *(math.floor(total / limit) for total, limit in zip(self.totals, limits, strict=True)))
-        counts, self.unsettled = [count for count in self.counts if count >= least], set()
-        enough = self._first(self._roundest(counts), limits)
-        if enough is None:
-            return None
-        hunt = self._first((count for count in counts if count < enough.scenario.cluster.gpus), limits) or enough
-        return hunt.fastest(limits, self.budget * FINAL_SHARE)[0]
-
-    def cheapest(self, best: Result, limits: Limits) -> Result:
-        gpus = best.scenario.cluster.gpus
-        for count in self._roundest(count for count in self.counts if gpus < count <= gpus << CHEAPER_DOUBLINGS):
-            cheaper = limits._replace(time_s=min(limits.time_s, best.step.time_s * best.scenario.cluster.gpus / count))
-            found = self.explorer.hunt(count, cheaper).fastest(cheaper, self.budget * FINAL_SHARE)
-            if not found and count >= 2 * best.scenario.cluster.gpus:
-                break
-            best = [*found, best][0]
-        return best
-
-
-def _step_limit_s(scenario: Scenario, days: float) -> float:
-    if (steps := scenario.training.steps) is None:
-        raise ScenarioError(f"days = {days:g}: needs training.tokens. Add --tokens 1T, or the run's real total.")
-    return days * DAY_S / steps
 
 
 def size(
@@ -94,38 +34,178 @@ def size(
     progress: StatusCallback | None = None,
 ) -> Sizing:
     """Choose `cluster.gpus` and, as `search` does, the layout. `days` is for `training.tokens`, with no failures."""
-    days, optimizer_time_s = (
-        None if value is None else check(key, value, real(1e-6, 1e6))
-        for key, value in (("days", days), ("optimizer_time_s", optimizer_time_s))
-    )
-    explorer = SearchProblem(source, overrides, progress, any_count=True)
-    scenario, sizer = explorer.scenario, _Sizer(explorer)
-    if not any(map(explorer.is_legal, sizer.counts)):
-        remedy = f"Free {either(explorer.pins)}" if explorer.pins else "Try another training.global_batch"
-        raise ScenarioError(f"No layout of {scenario.model.name} is legal on any whole number of nodes. {remedy}.")
-    fitting = Limits(explorer.memory_gib)
+    days = _checked_target("days", days)
+    optimizer_time_s = _checked_target("optimizer_time_s", optimizer_time_s)
+    problem = SearchProblem(source, overrides, progress, chooses_gpus=True)
+    sizer = _Sizer(problem)
+    sizer.check_some_count_is_legal()
+
+    memory_only = Limits(problem.memory_gib)
     targets = Limits(
-        explorer.memory_gib, _step_limit_s(scenario, days) if days else math.inf, optimizer_time_s or math.inf
+        memory_gib=problem.memory_gib,
+        time_s=_step_limit_s(problem.scenario, days),
+        update_s=optimizer_time_s or math.inf,
     )
-    result = smallest = sizer.fewest(fitting)
-    if smallest and targets != fitting:
-        result = sizer.fewest(targets, smallest.scenario.cluster.gpus)
-    notes = list(explorer.notes(result))
-    if unsettled := sorted(n for n in sizer.unsettled if not result or n < result.scenario.cluster.gpus):
-        counts = either(f"{count:,}" for count in unsettled)
-        notes.insert(0, f"No layout was found on {counts} GPUs, but bounds do not rule one out; --budget tries more.")
-    if result is None:
-        what, batch = "meets the targets" if smallest else "fits", scenario.training.global_batch
-        notes.insert(0, f"No GPU count {what}, in any doubling over which a batch of {batch:,} sequences can spread.")
-    degrees = explorer.own_layout or (smallest and smallest.scenario.layout)
+    smallest_fit = sizer.fewest(memory_only)
+    result = smallest_fit
+    if smallest_fit and targets != memory_only:
+        result = sizer.fewest(targets, at_least=_gpus(smallest_fit))
+    notes = _count_notes(sizer, result, smallest_fit) + answer_notes(problem, result)
+
+    cheapest = None
+    if result:
+        cheapest = sizer.cheapest(result, targets)
+
+    layout = problem.own_layout
+    if layout is None and smallest_fit:
+        layout = smallest_fit.scenario.layout
+    smallest_mesh = None
+    mesh_degrees = {}
+    if layout:
+        smallest_mesh = min_gpus(layout)
+        mesh_degrees = split_by(dict(layout), MESH_DEGREES)
+
     return Sizing(
-        scenario=scenario,
+        scenario=problem.scenario,
         days=days,
         optimizer_time_s=optimizer_time_s,
         result=result,
-        smallest_mesh=min_gpus(degrees) if degrees else None,
-        mesh_degrees=split_by(dict(degrees), MESH_DEGREES) if degrees else {},
-        smallest_fit=smallest,
-        cheapest=result and sizer.cheapest(result, targets),
+        smallest_mesh=smallest_mesh,
+        mesh_degrees=mesh_degrees,
+        smallest_fit=smallest_fit,
+        cheapest=cheapest,
         notes=notes,
     )
+
+
+def _checked_target(name: str, value: float | None) -> float | None:
+    if value is None:
+        return None
+    checked: float = check(name, value, real(1e-6, 1e6))
+    return checked
+
+
+def _step_limit_s(scenario: Scenario, days: float | None) -> float:
+    """The longest step that finishes the run in `days`."""
+    if days is None:
+        return math.inf
+    steps = scenario.training.steps
+    if steps is None:
+        raise ScenarioError(f"days = {days:g}: needs training.tokens. Add --tokens 1T, or the run's real total.")
+    return days * DAY_S / steps
+
+
+def _gpus(result: Result) -> int:
+    return result.scenario.cluster.gpus
+
+
+def _gpu_counts(scenario: Scenario) -> list[int]:
+    """Every GPU count that fills whole nodes and is some tp·cp·dp·pp. Not all of them are legal."""
+    among = scenario.search.among
+    max_stages = scenario.model.layers + 2  # the embedding and the head can each be a stage
+    tps = among("tp", divisors(scenario.model.heads))
+    cps = among("cp", divisors(max(1, scenario.training.seq_len // 2)))
+    dps = divisors(scenario.training.global_batch)
+    pps = among("pp", range(1, max_stages + 1), DEFAULT_MAX_PP)
+    counts = {1}
+    for degrees in (tps, cps, dps, pps):
+        counts = {count * degree for count, degree in product(counts, degrees) if count * degree <= MAX_GPUS}
+    return sorted(count for count in counts if count % scenario.system.gpus_per_node == 0)
+
+
+def _power_of_two_factor(count: int) -> int:
+    """The largest power of two that divides `count`."""
+    return count & -count
+
+
+class _Sizer:
+    """The search over GPU counts.
+
+    A count can fail between two that work, so it cannot bisect. It skips only the counts that the job's total memory
+    or work rules out.
+    """
+
+    def __init__(self, problem: SearchProblem) -> None:
+        self.problem = problem
+        self.budget = problem.scenario.search.budget
+        self.counts = _gpu_counts(problem.scenario)
+        self.totals = problem.loads.totals()
+        # The counts on which `fewest` last found no layout, though their lower bounds leave room for one.
+        self.unsettled: set[int] = set()
+
+    def check_some_count_is_legal(self) -> None:
+        problem = self.problem
+        if any(problem.has_layouts(count) for count in self.counts):
+            return
+        remedy = "Try another training.global_batch"
+        if problem.pins:
+            remedy = f"Free {either(problem.pins)}"
+        model = problem.scenario.model.name
+        raise ScenarioError(f"No layout of {model} is legal on any whole number of nodes. {remedy}.")
+
+    def fewest(self, limits: Limits, at_least: int = 0) -> Result | None:
+        """The best layout on the fewest GPUs that meet the limits.
+
+        One count in each doubling is tried until one works, and then every count below that one.
+        """
+        self.unsettled = set()
+        for total, limit in zip(self.totals, limits, strict=True):
+            at_least = max(at_least, math.floor(total / limit))
+        counts = [count for count in self.counts if count >= at_least]
+
+        solver = self._first_feasible(self._roundest(counts), limits)
+        if solver is None:
+            return None
+        smaller_counts = [count for count in counts if count < solver.scenario.cluster.gpus]
+        solver = self._first_feasible(smaller_counts, limits) or solver
+        return solver.find_fastest(limits, self.budget * LAYOUT_BUDGET_SHARE)[0]
+
+    def cheapest(self, fewest: Result, limits: Limits) -> Result:
+        """The layout with the fewest GPU-hours, on `fewest`'s count or in the next doublings while they save any."""
+        max_gpus = _gpus(fewest) * 2**CHEAPER_DOUBLINGS
+        larger_counts = [count for count in self.counts if _gpus(fewest) < count <= max_gpus]
+        best = fewest
+        for count in self._roundest(larger_counts):
+            break_even_s = best.step.time_s * _gpus(best) / count
+            cheaper = limits._replace(time_s=min(limits.time_s, break_even_s))
+            solver = self.problem.solver(count, cheaper)
+            found = solver.find_fastest(cheaper, self.budget * LAYOUT_BUDGET_SHARE)
+            if found:
+                best = found[0]
+            elif count >= 2 * _gpus(best):
+                break
+        return best
+
+    def _roundest(self, counts: Iterable[int]) -> Iterator[int]:
+        """In each doubling, the legal count with most factors of two, which has the most layouts."""
+        for _, doubling in groupby(counts, key=int.bit_length):
+            for count in sorted(doubling, key=_power_of_two_factor, reverse=True):
+                if self.problem.has_layouts(count):
+                    yield count
+                    break
+
+    def _first_feasible(self, counts: Iterable[int], limits: Limits) -> BranchAndBound | None:
+        """The solver of the first count on which some layout is found to be within the limits."""
+        for count in counts:
+            solver = self.problem.solver(count, limits)
+            if solver.find_feasible(limits, self.budget * FEASIBILITY_BUDGET_SHARE, extra_budget=self.budget):
+                return solver
+            if len(solver.open_candidates(limits)):
+                self.unsettled.add(count)
+        return None
+
+
+def _count_notes(sizer: _Sizer, result: Result | None, smallest_fit: Result | None) -> list[str]:
+    """Notes on the GPU counts: that none will do, and which of those under the answer are unsettled."""
+    notes = []
+    unsettled = sorted(sizer.unsettled)
+    if result:
+        unsettled = [count for count in unsettled if count < _gpus(result)]
+    else:
+        outcome = "meets the targets" if smallest_fit else "fits"
+        batch = sizer.problem.scenario.training.global_batch
+        notes.append(f"No GPU count {outcome}, in any doubling over which a batch of {batch:,} sequences can spread.")
+    if unsettled:
+        counts = either(f"{count:,}" for count in unsettled)
+        notes.append(f"No layout was found on {counts} GPUs, but bounds do not rule one out; --budget tries more.")
+    return notes

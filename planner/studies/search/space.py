@@ -1,6 +1,9 @@
-"""Every legal layout that a search may offer, as branches that are each a grid of the remaining axes."""
+"""The search space: every legal layout that a search may offer.
 
-import math
+It is split into branches. Within a branch, layouts form a grid of batch shapes, pipelines, activation checkpointing
+policies and shard widths, which the screen bounds all at once.
+"""
+
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cache, cached_property
@@ -19,26 +22,33 @@ from planner.studies.frameworks import support
 from planner.workload.recompute import RecomputePolicy
 
 MAX_LAYOUTS = 500_000_000
-# The default limits, which any pin or limit on the axis replaces.
-MOST_TP = 16
-MOST_PP = 256
-MOST_VPP = 16
-LEAST_CP_TOKENS = 1024  # of a sequence, on one rank
-MOST_TOKENS = 2**18  # of a microbatch of several sequences, on one rank
-DEGREES = [f"layout.{key}" for key in ("tp", "etp", "pp", "cp", "mesh", "cp_mode", "sequence_parallel")]
-OUTER = ("tp", "etp", "ep", "pp", "cp", "vpp", "micro_batch", "sharding", "schedule")
+
+# The default limits. Any pin or limit that the user puts on an axis replaces its default.
+DEFAULT_MAX_TP = 16
+DEFAULT_MAX_PP = 256
+DEFAULT_MAX_VPP = 16
+DEFAULT_MIN_CP_TOKENS = 1024  # of one sequence, on one rank
+DEFAULT_MAX_MICROBATCH_TOKENS = 2**18  # on one rank, where a microbatch has several sequences
+
+# A framework's limit on one of these keys holds for every pipeline and shard width.
+DEGREE_KEYS = [f"layout.{key}" for key in ("tp", "etp", "pp", "cp", "mesh", "cp_mode", "sequence_parallel")]
 
 KeyValues = tuple[tuple[str, Any], ...]
 Widths = list[tuple[int, int | None]]
+"""Pairs of dense and expert shard widths. A dense model has no expert width."""
 
 
 class Shape(NamedTuple):
+    """How the global batch is cut. `microbatches` is the number of gradient accumulation steps."""
+
     cp: int
     micro_batch: int
     microbatches: int
 
 
 class PipelineChoice(NamedTuple):
+    """A schedule, and the chunks that each stage has."""
+
     schedule: str
     vpp: int
 
@@ -65,159 +75,215 @@ class Branch:
 
 
 class Space:
-    """The layouts of a scenario that has no layout of its own."""
+    """The layouts of one scenario on its GPU count, within the limits of `[search]` and of the stack."""
 
     def __init__(self, scenario: Scenario) -> None:
         check_hardware(scenario)
-        self.scenario, self.search, self.gpus = scenario, scenario.search, scenario.cluster.gpus
+        self.scenario = scenario
+        self.search = scenario.search
+        self.gpus = scenario.cluster.gpus
         self.policies: list[RecomputePolicy] = list(self.search.recompute or support.policies(scenario))
-        self.shardings, self.schedules = self._supported("sharding"), self._supported("schedule")
+        self.shardings = self._supported_values("sharding")
+        self.schedules = self._supported_values("schedule")
         for policy in self.policies:
             if not support.runs_policy(scenario, policy):
-                raise self._not_run("recompute", policy)
-        self.shapes, self.pipes, self.runs = cache(self._shapes), cache(self._pipes), cache(self._runs)
-        self.refusal: ScenarioError | None = None  # why some branch is not legal
-        self.barred: ScenarioError | None = None  # why the stack does not run some
-        self._launches: dict[tuple[object, ...], bool] = {}
+                raise self._unsupported_choice("recompute", policy)
 
-    def _supported(self, axis: str) -> tuple[str, ...]:
-        offered: tuple[str, ...] = getattr(self.scenario.stack.supports, axis)
-        for value in getattr(self.search, axis) or ():
-            if value not in offered:
-                raise self._not_run(axis, value)
-        return getattr(self.search, axis) or offered
+        # The latest reasons for dropping a branch, to explain a space that turns out to be empty.
+        self.illegal_error: ScenarioError | None = None
+        self.framework_error: ScenarioError | None = None
 
-    def _not_run(self, axis: str, value: object) -> ScenarioError:
+        self.shapes = cache(self._shapes)
+        self.pipelines = cache(self._pipelines)
+        self.pipeline_runs = cache(self._pipeline_runs)
+        self._framework_verdicts: dict[tuple[object, ...], bool] = {}
+
+    def _supported_values(self, axis: str) -> tuple[str, ...]:
+        """The user's choices on an axis, or else all that the stack supports."""
+        supported: tuple[str, ...] = getattr(self.scenario.stack.supports, axis)
+        chosen: tuple[str, ...] = getattr(self.search, axis) or supported
+        for value in chosen:
+            if value not in supported:
+                raise self._unsupported_choice(axis, value)
+        return chosen
+
+    def _unsupported_choice(self, axis: str, value: object) -> ScenarioError:
         stack = self.scenario.stack
         rule = f"the stack {stack.like} does not run it (stack.supports.{axis})"
         return refuse(f"search.{axis}", value, rule, getattr(stack.supports, axis))
 
+    # The values of each axis
+
     @cached_property
     def variants(self) -> list[KeyValues]:
-        given = [[(key, value) for value in values] for key in VARIANTS if (values := getattr(self.search, key))]
-        return list(product(*given))
+        """Each combination of the values that the user lists for the seldom varied keys."""
+        choices = []
+        for key in VARIANTS:
+            values = getattr(self.search, key)
+            if values:
+                choices.append([(key, value) for value in values])
+        return list(product(*choices))
 
     def _shapes(self, tp: int, pp: int) -> tuple[Shape, ...]:
-        training, shapes = self.scenario.training, []
+        """The ways to cut the global batch over the ranks that TP and PP leave."""
+        seq_len = self.scenario.training.seq_len
+        global_batch = self.scenario.training.global_batch
         ranks = self.gpus // (tp * pp)
-        for cp in self.search.among("cp", divisors(ranks), max(1, training.seq_len // LEAST_CP_TOKENS)):
-            each, left = divmod(training.global_batch, ranks // cp)
-            if not left and (cp == 1 or training.seq_len % (2 * cp) == 0):
-                sizes = self.search.among("micro_batch", divisors(each), max(1, MOST_TOKENS * cp // training.seq_len))
-                shapes += [Shape(cp, size, each // size) for size in sizes if each // size <= MAX_MICROBATCHES]
+        max_cp = max(1, seq_len // DEFAULT_MIN_CP_TOKENS)
+        shapes = []
+        for cp in self.search.among("cp", divisors(ranks), max_cp):
+            dp = ranks // cp
+            if global_batch % dp:
+                continue
+            if cp > 1 and seq_len % (2 * cp):
+                continue
+            local_batch = global_batch // dp
+            max_micro_batch = max(1, DEFAULT_MAX_MICROBATCH_TOKENS * cp // seq_len)
+            for micro_batch in self.search.among("micro_batch", divisors(local_batch), max_micro_batch):
+                microbatches = local_batch // micro_batch
+                if microbatches <= MAX_MICROBATCHES:
+                    shapes.append(Shape(cp, micro_batch, microbatches))
         return tuple(shapes)
 
-    def _pipes(self, pp: int) -> list[PipelineChoice]:
+    def _pipelines(self, pp: int) -> list[PipelineChoice]:
         """The schedules and chunk counts to try with `pp` stages."""
-        names, pipes = [name for name in SCHEDULES if name in self.schedules], []
-        for vpp in self.search.among("vpp", range(1, (self.scenario.model.layers + 2) // pp + 1), MOST_VPP):
-            for name in names:
-                if schedule_named(name, pp, vpp).worth_searching(vpp_asked_for=bool(self.search.vpp)):
-                    pipes.append(PipelineChoice(name, vpp))
-        return pipes
+        names = [name for name in SCHEDULES if name in self.schedules]
+        max_chunks = self.scenario.model.layers + 2  # the embedding and the head can each be a chunk
+        vpps = self.search.among("vpp", range(1, max_chunks // pp + 1), DEFAULT_MAX_VPP)
+        return [
+            PipelineChoice(name, vpp)
+            for vpp, name in product(vpps, names)
+            if schedule_named(name, pp, vpp).worth_searching(vpp_asked_for=bool(self.search.vpp))
+        ]
 
-    def _runs(self, pp: int, pipe: PipelineChoice, microbatches: int) -> bool:
-        layout = self.scenario.layout.model_copy(update={"pp": pp, **pipe._asdict()})
+    def shard_widths(self, branch: Branch) -> Widths:
+        """The legal pairs of shard widths, narrowest first. There are none if the branch is illegal."""
+        try:
+            mesh = self.job(branch, branch.shapes[0]).mesh
+        except ScenarioError as error:
+            self.illegal_error = error
+            return []
+        dense_pool = mesh.pool(DENSE)
+        expert_pool = mesh.pool(EXPERT)
+        is_ddp = branch.sharding == "ddp"
+        dense_widths = self.search.among("dense_shard", [1] if is_ddp else widths(dense_pool))
+
+        if not self.scenario.model.experts:
+            if branch.shared and not is_ddp:
+                dense_widths = [width for width in dense_widths if width * expert_pool.size % dense_pool.size == 0]
+            return [(width, None) for width in dense_widths]
+
+        expert_widths = self.search.among("expert_shard", [1] if is_ddp else widths(expert_pool))
+        replicas_may_differ = is_ddp or (self.scenario.stack.supports.two_replica_counts and not branch.shared)
+        return [
+            (dense, expert)
+            for dense, expert in product(dense_widths, expert_widths)
+            if replicas_may_differ or dense_pool.size // dense == expert_pool.size // expert
+        ]
+
+    # The branches
+
+    def branches(self, variants: list[KeyValues] | None = None) -> Iterator[Branch]:
+        """Every branch of the given variants, or of all of them."""
+        model = self.scenario.model
+        among = self.search.among
+        gpu_divisors = divisors(self.gpus)
+        max_tp = min(DEFAULT_MAX_TP, self.scenario.system.gpus_per_domain)
+        tps = among("tp", divisors(model.heads), max_tp)
+        pps = among("pp", gpu_divisors, DEFAULT_MAX_PP)
+        eps = among("ep", divisors(model.experts or 1))
+        etps = among("etp", gpu_divisors if model.experts else [1], 1)
+
+        for tp, pp in product(tps, pps):
+            if self.gpus % (tp * pp) or not self.pipelines(pp):
+                continue
+            shardings = [name for name in self.shardings if support.runs_sharding(self.scenario, name, pp)]
+            for variant, ep, etp in product(variants or self.variants, eps, etps):
+                degrees = dict(variant, tp=tp, pp=pp, ep=ep, etp=etp)
+                for shapes, sharding in product(self._shape_groups(degrees), shardings):
+                    yield Branch(variant, tp, etp, ep, pp, sharding, shapes)
+
+    def _shape_groups(self, degrees: dict[str, Any]) -> list[tuple[Shape, ...]]:
+        """The shapes, grouped by the expert groups that they give. In a shared mesh those depend on cp."""
+        shapes = self.shapes(degrees["tp"], degrees["pp"])
+        expert_ranks = degrees["pp"] * degrees["ep"] * degrees["etp"]
+        if not shapes or self.gpus % expert_ranks:
+            return []
+        if degrees.get("mesh") != "shared":
+            return [shapes]
+        groups = []
+        for cp in dict.fromkeys(shape.cp for shape in shapes):
+            layout = Layout.model_construct(cp=cp, **degrees)
+            if self.gpus % min_gpus(layout) == 0:
+                groups.append(tuple(shape for shape in shapes if shape.cp == cp))
+        return groups
+
+    # What is legal, and what the stack runs
+
+    def job(self, branch: Branch, shape: Shape, **layout_keys: Any) -> Job:
+        """The job for a branch and a shape, with any further keys of `[layout]`. Raises if it is illegal."""
+        layout = self.scenario.layout.model_copy(update=branch.layout | {"cp": shape.cp} | layout_keys)
+        training = self.scenario.training.model_copy(update={"micro_batch": shape.micro_batch})
+        return legal_job(replace(self.scenario, layout=layout, training=training))
+
+    def _pipeline_runs(self, pp: int, pipeline: PipelineChoice, microbatches: int) -> bool:
+        """Whether the pipeline is legal with this many microbatches, and real frameworks run it."""
+        layout = self.scenario.layout.model_copy(update={"pp": pp, **pipeline._asdict()})
         try:
             check_pipeline(replace(self.scenario, layout=layout), microbatches)
         except ScenarioError:
             return False
-        return schedule_named(pipe.schedule, pp, pipe.vpp).frameworks_run(microbatches)
+        return schedule_named(pipeline.schedule, pp, pipeline.vpp).frameworks_run(microbatches)
 
-    def branches(self, variants: list[KeyValues] | None = None) -> Iterator[Branch]:
-        model, among, parts = self.scenario.model, self.search.among, divisors(self.gpus)
-        widest = min(MOST_TP, self.scenario.system.gpus_per_domain)
-        tps, pps = among("tp", divisors(model.heads), widest), among("pp", parts, MOST_PP)
-        eps, etps = among("ep", divisors(model.experts or 1)), among("etp", parts if model.experts else [1], 1)
-        for tp, pp in product(tps, pps):
-            if self.gpus % (tp * pp) or not self.pipes(pp):
+    def framework_runs(self, branch: Branch, shape: Shape) -> bool:
+        """Whether the stack's framework has these degrees.
+
+        Its limits on shard widths and schedules are checked later, for each layout that is about to be simulated.
+        """
+        if not self.scenario.stack.supports.limits_of:
+            return True
+        key = (*branch.layout.values(), shape.cp)
+        if key not in self._framework_verdicts:
+            self._framework_verdicts[key] = self._framework_has_degrees(self.job(branch, shape))
+        return self._framework_verdicts[key]
+
+    def _framework_has_degrees(self, job: Job) -> bool:
+        for obstacle in support.obstacles(job):
+            if obstacle.key in DEGREE_KEYS:
+                rule = f"{self.scenario.stack.like} does not run it: {obstacle.reason}"
+                self.framework_error = refuse(obstacle.key, obstacle.value, rule)
+                return False
+        return True
+
+    def has_layouts(self) -> bool:
+        """Whether some layout is legal, and has degrees that the framework runs."""
+        for branch in self.branches():
+            if not self.shard_widths(branch):
                 continue
-            shardings = [name for name in self.shardings if support.runs_sharding(self.scenario, name, pp)]
-            for variant, ep, etp in product(variants or self.variants, eps, etps):
-                for shapes in self._meshes(dict(variant, tp=tp, pp=pp, ep=ep, etp=etp)):
-                    yield from (Branch(variant, tp, etp, ep, pp, sharding, shapes) for sharding in shardings)
-
-    def _meshes(self, degrees: dict[str, Any]) -> list[tuple[Shape, ...]]:
-        """The shapes, grouped by the expert groups that they give: in a shared mesh those depend on cp."""
-        shapes = self.shapes(degrees["tp"], degrees["pp"])
-        if not shapes or self.gpus % (degrees["pp"] * degrees["ep"] * degrees["etp"]):
-            return []
-        if degrees.get("mesh") != "shared":
-            return [shapes]
-        cps = dict.fromkeys(shape.cp for shape in shapes)
-        whole = [cp for cp in cps if self.gpus % min_gpus(Layout.model_construct(cp=cp, **degrees)) == 0]
-        return [tuple(shape for shape in shapes if shape.cp == cp) for cp in whole]
-
-    def unmet(self) -> Iterator[tuple[str, object]]:
-        """The user's choices that no layout has."""
-        shards = ("dense_shard", "expert_shard")[: 1 + bool(self.scenario.model.experts)]
-        if not any(isinstance(getattr(self.search, axis), tuple) for axis in (*OUTER, *shards)):
-            return
-        found: set[tuple[str, object]] = set()
-        for b in self.branches():
-            found.update(b.layout.items())
-            if self.search.dense_shard or self.search.expert_shard:
-                found.update(item for pair in self.shard_widths(b) for item in zip(shards, pair, strict=False))
-            for shape, pipe in product(b.shapes, self.pipes(b.pp)):
-                if self.runs(b.pp, pipe, shape.microbatches):
-                    found.update(zip((*shape._fields, *pipe._fields), (*shape, *pipe), strict=True))
-        for axis in (*OUTER, *shards) if found else ():
-            given = getattr(self.search, axis)
-            yield from ((axis, v) for v in (given if isinstance(given, tuple) else ()) if (axis, v) not in found)
+            for pipeline, shape in product(self.pipelines(branch.pp), branch.shapes):
+                if self.pipeline_runs(branch.pp, pipeline, shape.microbatches) and self.framework_runs(branch, shape):
+                    return True
+        return False
 
     def check_size(self) -> None:
-        """Counts every pair of shard widths with every schedule, so some of what it counts is not legal."""
-        ways = cache(lambda ranks: len(divisors(ranks)))
+        """Refuse a space that is too large to screen.
+
+        The estimate counts every pair of shard widths with every schedule, so it includes some illegal layouts.
+        """
+        width_count = cache(lambda ranks: len(divisors(ranks)))
         meshes: list[KeyValues] = [(("mesh", mesh),) for mesh in self.search.mesh or ("independent",)]
-        size = len(self.variants) // len(meshes) * len(self.policies)
-        size *= sum(
-            len(b.shapes)
-            * len(self.pipes(b.pp))
-            * math.prod(
-                1 if b.sharding == "ddp" else ways(self.gpus // (b.pp * inner))
-                for inner in (b.tp, *[b.ep * b.etp] * bool(self.scenario.model.experts))
-            )
-            for b in self.branches(meshes)
-        )
+        size = 0
+        for branch in self.branches(meshes):
+            layouts = len(branch.shapes) * len(self.pipelines(branch.pp))
+            if branch.sharding != "ddp":
+                stage_ranks = self.gpus // branch.pp
+                layouts *= width_count(stage_ranks // branch.tp)
+                if self.scenario.model.experts:
+                    layouts *= width_count(stage_ranks // (branch.ep * branch.etp))
+            size += layouts
+        size *= len(self.variants) // len(meshes) * len(self.policies)
         if size > MAX_LAYOUTS:
             raise ScenarioError(
                 f"The search has about {size:,} layouts, and the limit is {MAX_LAYOUTS:,}. "
                 "Pin or limit some axes, such as search.pp.max = 16 or search.sharding = fsdp."
             )
-
-    def job(self, branch: Branch, shape: Shape, **layout: Any) -> Job:
-        scenario = self.scenario
-        return legal_job(
-            replace(
-                scenario,
-                layout=scenario.layout.model_copy(update=branch.layout | {"cp": shape.cp} | layout),
-                training=scenario.training.model_copy(update={"micro_batch": shape.micro_batch}),
-            )
-        )
-
-    def launches(self, branch: Branch, shape: Shape) -> bool:
-        """Whether the framework has these degrees. Its limits on widths and schedules are met layout by layout."""
-        if not self.scenario.stack.supports.limits_of:
-            return True
-        if (key := (*branch.layout.values(), shape.cp)) not in self._launches:
-            barred = [gap for gap in support.obstacles(self.job(branch, shape)) if gap.key in DEGREES]
-            self._launches[key] = not barred
-            for gap in barred[:1]:
-                self.barred = refuse(gap.key, gap.value, f"{self.scenario.stack.like} does not run it: {gap.reason}")
-        return self._launches[key]
-
-    def shard_widths(self, branch: Branch) -> Widths:
-        """The legal pairs of dense and expert shard widths, narrowest first. A dense model has no expert width."""
-        try:
-            mesh = self.job(branch, branch.shapes[0]).mesh
-        except ScenarioError as error:
-            self.refusal = error
-            return []
-        dense, expert = mesh.pool(DENSE), mesh.pool(EXPERT)
-        ddp = branch.sharding == "ddp"
-        wide = self.search.among("dense_shard", [1] if ddp else widths(dense))
-        if not self.scenario.model.experts:
-            return [(d, None) for d in wide if not branch.shared or ddp or d * expert.size % dense.size == 0]
-        free = ddp or (self.scenario.stack.supports.two_replica_counts and not branch.shared)
-        pairs = product(wide, self.search.among("expert_shard", [1] if ddp else widths(expert)))
-        return [(d, e) for d, e in pairs if free or dense.size // d == expert.size // e]

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from planner.mesh.job import legal_job
+from planner.mesh.schedules import SCHEDULES
 from planner.sim.diagnostics.warnings import TIGHT
 from planner.sim.result import Result
 from planner.sim.simulate import simulate
@@ -11,12 +12,12 @@ from planner.studies.common.budget import effort
 from planner.studies.common.repair import fewest_first, legal_ways, resets
 from planner.studies.frameworks.support import is_supported
 from planner.studies.step import advice_candidates
-from planner.studies.step.advice_result import NUMERICS, Advice, Changes
+from planner.studies.step.advice_result import ROUNDING_KEYS, Advice, Changes
 
-SHOWN = 3
-BUDGET = 14  # simulations, as `effort` counts them
-WORTHWHILE = 0.005  # of a step's time, or of its memory
-MOST_STEPS = 12  # changes on top of each other, to make a job fit
+MAX_SHOWN = 3
+BUDGET = 14  # simulations for one list of candidate changes, as `effort` counts them
+MIN_IMPROVEMENT = 0.005  # as a share of throughput, or of memory
+MAX_STACKED_CHANGES = 12  # to make a job fit
 
 
 def advise(scenario: Scenario) -> list[Advice]:
@@ -25,62 +26,121 @@ def advise(scenario: Scenario) -> list[Advice]:
 
 
 def advice_on(result: Result) -> list[Advice]:
+    """`advise`, for a job that is already simulated."""
+    safe_gib = TIGHT * result.memory.capacity_gib
     if not result.fits:
-        return to_fit(result, TIGHT * result.memory.capacity_gib)
-    room = max(result.memory.needed_gib, TIGHT * result.memory.capacity_gib)
-    tried = _tried(result, result, {}, advice_candidates.faster(result, room))
-    good = [one for one in tried if one.gain >= WORTHWHILE and one.result.memory.needed_gib <= room]
-    return _distinct(good)
+        return to_fit(result, safe_gib)
+    limit_gib = max(result.memory.needed_gib, safe_gib)
+    candidates = advice_candidates.for_speed(result, limit_gib)
+    tried = _simulate_each(candidates, result, on_top_of=_unchanged(result))
+    helpful = [advice for advice in tried if advice.gain >= MIN_IMPROVEMENT and _needed_gib(advice) <= limit_gib]
+    return _best_per_key(helpful)
 
 
-def _distinct(advice: list[Advice]) -> list[Advice]:
-    """The best few, with one for each key."""
-    best: dict[str, Advice] = {}
-    for one in sorted(advice, key=lambda one: -one.gain):
-        best.setdefault(next(iter(one.changes)).removesuffix("_layers"), one)
-    return list(best.values())[:SHOWN]
+def to_fit(result: Result, limit_gib: float, change_layout: bool = True) -> list[Advice]:
+    """Changes that bring a job's memory under `limit_gib`.
 
-
-def to_fit(result: Result, limit_gib: float, layout: bool = True) -> list[Advice]:
-    """Single changes where any is enough; otherwise changes on top of each other, each the one that saves most."""
-    now = Advice({}, 0, result)
-    for step in range(MOST_STEPS):
-        tried = list(_tried(result, now.result, now.changes, advice_candidates.smaller(now.result, limit_gib, layout)))
-        if enough := [one for one in tried if one.result.memory.needed_gib <= limit_gib]:
-            return [_pared(result, max(enough, key=lambda one: one.gain), limit_gib)] if step else _distinct(enough)
-        least = min(tried, key=lambda one: one.result.memory.needed_gib, default=now)
-        if least.result.memory.needed_gib > (1 - WORTHWHILE) * now.result.memory.needed_gib:
+    If single changes are enough, these are the fastest of them. Otherwise changes are stacked greedily, each time the
+    one that saves most. A stack that misses the limit is still returned if it fits in the GPU.
+    Without `change_layout`, only the keys that a search does not choose are changed.
+    """
+    stacked = _unchanged(result)
+    for _ in range(MAX_STACKED_CHANGES):
+        candidates = advice_candidates.for_memory(stacked.result, limit_gib, change_layout)
+        tried = list(_simulate_each(candidates, result, on_top_of=stacked))
+        enough = [advice for advice in tried if _needed_gib(advice) <= limit_gib]
+        if enough and not stacked.changes:
+            return _best_per_key(enough)
+        if enough:
+            fastest = max(enough, key=_gain)
+            return [_without_needless_changes(fastest, result, limit_gib)]
+        smallest = min(tried, key=_needed_gib, default=stacked)
+        if _needed_gib(smallest) > (1 - MIN_IMPROVEMENT) * _needed_gib(stacked):
             break
-        now = least
-    return [now] if now.result.fits and now.changes else []
+        stacked = smallest
+    if stacked.changes and stacked.result.fits:
+        return [stacked]
+    return []
 
 
-def _pared(first: Result, advice: Advice, limit_gib: float) -> Advice:
-    """The advice without the changes that later ones made needless, those that change rounding first."""
-    for key in sorted(advice.changes, key=lambda key: key not in NUMERICS):
-        rest = {other: value for other, value in advice.changes.items() if other != key}
-        for one in _tried(first, first, {}, [rest]):
-            if one.result.memory.needed_gib <= limit_gib and (key in NUMERICS or one.gain >= advice.gain):
-                advice = one
+def _unchanged(result: Result) -> Advice:
+    return Advice(changes={}, gain=0, result=result)
+
+
+def _gain(advice: Advice) -> float:
+    return advice.gain
+
+
+def _needed_gib(advice: Advice) -> float:
+    return advice.result.memory.needed_gib
+
+
+def _best_per_key(options: list[Advice]) -> list[Advice]:
+    """The few that gain most, with one for each key. `recompute` and `recompute_layers` count as one key."""
+    best: dict[str, Advice] = {}
+    for advice in sorted(options, key=_gain, reverse=True):
+        main_key = next(iter(advice.changes))
+        best.setdefault(main_key.removesuffix("_layers"), advice)
+    return list(best.values())[:MAX_SHOWN]
+
+
+def _without_needless_changes(advice: Advice, baseline: Result, limit_gib: float) -> Advice:
+    """Drop the stacked changes that later ones made needless.
+
+    Those that affect rounding go first, and go even if that costs speed.
+    """
+    for key in sorted(advice.changes, key=lambda key: key not in ROUNDING_KEYS):
+        others = {other: value for other, value in advice.changes.items() if other != key}
+        for shorter in _simulate_each([others], baseline, on_top_of=_unchanged(baseline)):
+            is_better = key in ROUNDING_KEYS or shorter.gain >= advice.gain
+            if is_better and _needed_gib(shorter) <= limit_gib:
+                advice = shorter
     return advice
 
 
-def _tried(first: Result, now: Result, earlier: Changes, options: list[Changes]) -> Iterator[Advice]:
-    """The legal options in order, as far as the budget goes."""
+def _simulate_each(candidates: list[Changes], baseline: Result, on_top_of: Advice) -> Iterator[Advice]:
+    """Simulate the legal candidate changes in order, as far as the budget goes. Gains are against `baseline`."""
     spent = 0
-    for changes in options:
-        if spent < BUDGET and (legal := _legal(now.scenario, changes)):
-            result = simulate(legal[1])
-            spent += effort(result)
-            gain = result.step.tokens_per_s_per_gpu / first.step.tokens_per_s_per_gpu - 1
-            yield Advice(earlier | legal[0], gain, result)
+    for candidate in candidates:
+        if spent >= BUDGET:
+            return
+        repaired = _repaired(on_top_of.result.scenario, candidate)
+        if repaired is None:
+            continue
+        changes, scenario = repaired
+        result = simulate(scenario)
+        spent += effort(result)
+        gain = result.step.tokens_per_s_per_gpu / baseline.step.tokens_per_s_per_gpu - 1
+        yield Advice(on_top_of.changes | changes, gain, result)
 
 
-def _legal(scenario: Scenario, changes: Changes) -> tuple[Changes, Scenario] | None:
-    """The changes, with keys that they make illegal set back to their defaults, as few as will do."""
-    ways = [changes | way for way in fewest_first([reset for reset in resets(scenario) if reset[0] not in changes])]
-    if "cluster.gpus" in changes and "layout.cp" not in changes:  # where the batch cannot spread further, cut sequences
-        ways += [way | {"layout.cp": 2 * scenario.layout.cp} for way in ways]
-    for whole, job in legal_ways(scenario, ways):
-        return (whole, job.scenario) if is_supported(job) or not is_supported(legal_job(scenario)) else None
-    return None
+def _repaired(scenario: Scenario, changes: Changes) -> tuple[Changes, Scenario] | None:
+    """The changes with the fewest repairs that make them legal, and the scenario that they give.
+
+    A repair sets a key back to its default. None if no repairs will do, or if the stack runs the job as it is and
+    would not run the changed one.
+    """
+    repairs = resets(scenario)
+    if _schedule_decides_vpp(scenario, changes):
+        repairs += resets(scenario, ["layout.vpp"])
+    repairs = [(key, value) for key, value in repairs if key not in changes]
+    options = [changes | some_repairs for some_repairs in fewest_first(repairs)]
+    if "cluster.gpus" in changes and "layout.cp" not in changes:
+        # If the batch cannot spread over more GPUs, its sequences can.
+        options += [option | {"layout.cp": 2 * scenario.layout.cp} for option in options]
+
+    first_legal = next(legal_ways(scenario, options), None)
+    if first_legal is None:
+        return None
+    repaired_changes, job = first_legal
+    if not is_supported(job) and is_supported(legal_job(scenario)):
+        return None
+    return repaired_changes, job.scenario
+
+
+def _schedule_decides_vpp(scenario: Scenario, changes: Changes) -> bool:
+    """Whether the schedule changes to or from one that fixes several chunks to a stage, so that vpp has to follow."""
+    names = (scenario.layout.schedule, changes.get("layout.schedule"))
+    if not all(name in SCHEDULES for name in names):
+        return False
+    return any(SCHEDULES[str(name)].fixed_vpp not in (None, 1) for name in names)

@@ -7,9 +7,10 @@ from planner.files.errors import shown
 from planner.sim.result import Result
 
 Changes = dict[str, Any]
+"""New values for keys of a scenario, as overrides."""
 
-
-NUMERICS = ("stack.grad_dtype", "optimizer.state_dtype", "optimizer.master_dtype", "optimizer.ns_variant")
+# A change to one of these alters the rounding of a real run.
+ROUNDING_KEYS = ("stack.grad_dtype", "optimizer.state_dtype", "optimizer.master_dtype", "optimizer.ns_variant")
 
 
 @dataclass(frozen=True)
@@ -22,15 +23,26 @@ class Advice:
 
     @property
     def text(self) -> str:
-        words = ", ".join(f"{key}={_word(value)}" for key, value in self.changes.items())
-        return words + " (changes rounding)" * any(key in NUMERICS for key in self.changes)
+        text = ", ".join(f"{key}={_override_text(value)}" for key, value in self.changes.items())
+        if any(key in ROUNDING_KEYS for key in self.changes):
+            text += " (changes rounding)"
+        return text
 
     def to_dict(self) -> dict[str, Any]:
-        result = self.result
-        figures = {"time_s": result.step.time_s, "needed_gib": result.memory.needed_gib, "fits": result.fits}
-        return {"changes": self.changes, "text": self.text, "gain": self.gain, **figures}
+        return {
+            "changes": self.changes,
+            "text": self.text,
+            "gain": self.gain,
+            "time_s": self.result.step.time_s,
+            "needed_gib": self.result.memory.needed_gib,
+            "fits": self.result.fits,
+        }
 
 
-def _word(value: object) -> str:
-    """As `--set` reads it."""
-    return ",".join(value) if isinstance(value, list) else value if isinstance(value, str) else shown(value)
+def _override_text(value: object) -> str:
+    """A value as `--set` reads it."""
+    if isinstance(value, list):
+        return ",".join(value)
+    if isinstance(value, str):
+        return value
+    return shown(value)

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from planner.studies.common.metrics import is_searched
-from planner.studies.search.result import CLOSE
+from planner.studies.search.result import TIE_MARGIN
 from planner.studies.sweeps.compare_result import Alternative, Case, Comparison
 from planner.views.format.settings import described, key_names, value_text
 from planner.views.format.text import columns, data, figure, labelled, seconds
@@ -102,7 +102,7 @@ def _interval(one: Alternative) -> str:
 
 def _remarks(case: Case, sized: bool) -> Iterator[tuple[str, str | Text]]:
     rates = [one.ratios.get("tokens_per_s_per_gpu", 1) for one in case.alternatives]
-    if close := [one.name for one, rate in zip(case.alternatives, rates, strict=True) if 0 < abs(rate - 1) <= CLOSE]:
+    if close := [one.name for one, rate in zip(case.alternatives, rates, strict=True) if 0 < abs(rate - 1) <= TIE_MARGIN]:
         yield "Ties", f"{case.baseline} against {', '.join(close)}: too close in speed to call."
     for one in case.alternatives:
         if one.result is None:
