@@ -5,32 +5,68 @@ from typing import Any
 
 from planner.engine.record import Record
 from planner.sim.lanes import Lane
+from planner.sim.result import GIB
 
-Event = dict[str, Any]
+TraceEvent = dict[str, Any]
+"""Its "ph" is "M" for a name, "X" for a slice of time, or "C" for a counter. Times are in microseconds."""
+
+THREAD_IDS_PER_PROCESS = 100
+# Perfetto drops a slice that overlaps its neighbour, even by a rounding error.
+SLICE_GAP_NS = 2
+
+
+def chrome_trace(lanes: list[Lane]) -> dict[str, Any]:
+    """The trace, ready to be written as JSON."""
+    events: list[TraceEvent] = []
+    for pid, lane in enumerate(lanes, start=1):
+        thread_ids = _thread_ids(pid, lane.record)
+        events += _names(pid, lane.name, thread_ids)
+        events += _slices(pid, lane.record, thread_ids)
+        events += _memory_counters(pid, lane.record)
+    return {"traceEvents": events, "displayTimeUnit": "ms"}
 
 
 def _nanoseconds(seconds: float) -> int:
     return round(seconds * 1e9)
 
 
-def _events(pid: int, name: str, record: Record) -> Iterator[Event]:
-    yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": name}}
-    threads = {stream: pid * 100 + i for i, stream in enumerate(dict.fromkeys(span.stream for span in record.spans), 1)}
-    for stream, tid in threads.items():
+def _thread_ids(pid: int, record: Record) -> dict[str, int]:
+    streams = dict.fromkeys(span.stream for span in record.spans)
+    first_id = pid * THREAD_IDS_PER_PROCESS + 1
+    return {stream: tid for tid, stream in enumerate(streams, first_id)}
+
+
+def _names(pid: int, process_name: str, thread_ids: dict[str, int]) -> Iterator[TraceEvent]:
+    yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": process_name}}
+    for stream, tid in thread_ids.items():
         yield {"ph": "M", "pid": pid, "tid": tid, "name": "thread_name", "args": {"name": stream}}
-    ends = dict.fromkeys(threads, 0)
+
+
+def _slices(pid: int, record: Record, thread_ids: dict[str, int]) -> Iterator[TraceEvent]:
+    last_end_ns = dict.fromkeys(thread_ids, 0)
     for span in sorted(record.spans, key=lambda span: span.start_s):
-        # Perfetto drops a slice that overlaps its neighbour, even by a rounding error.
-        start, end = max(_nanoseconds(span.start_s), ends[span.stream] + 2), _nanoseconds(span.start_s + span.seconds)
-        if end > start:
-            ends[span.stream] = end
-            where = {"pid": pid, "tid": threads[span.stream], "ts": start / 1000, "dur": (end - start) / 1000}
-            yield {"ph": "X", "name": span.name, "cat": span.account, **where}
-    for time_s, held in record.memory:
-        sizes = {category: round(size / 2**30, 3) for category, size in held.items()}
-        yield {"ph": "C", "pid": pid, "name": "memory (GiB)", "ts": _nanoseconds(time_s) / 1000, "args": sizes}
+        start_ns = max(_nanoseconds(span.start_s), last_end_ns[span.stream] + SLICE_GAP_NS)
+        end_ns = _nanoseconds(span.start_s + span.seconds)
+        if end_ns <= start_ns:
+            continue
+        last_end_ns[span.stream] = end_ns
+        yield {
+            "ph": "X",
+            "name": span.name,
+            "cat": span.account,
+            "pid": pid,
+            "tid": thread_ids[span.stream],
+            "ts": start_ns / 1000,
+            "dur": (end_ns - start_ns) / 1000,
+        }
 
 
-def chrome_trace(lanes: list[Lane]) -> dict[str, Any]:
-    events = [event for pid, lane in enumerate(lanes, 1) for event in _events(pid, *lane)]
-    return {"traceEvents": events, "displayTimeUnit": "ms"}
+def _memory_counters(pid: int, record: Record) -> Iterator[TraceEvent]:
+    for time_s, bytes_by_category in record.memory:
+        yield {
+            "ph": "C",
+            "pid": pid,
+            "name": "memory (GiB)",
+            "ts": _nanoseconds(time_s) / 1000,
+            "args": {category: round(size / GIB, 3) for category, size in bytes_by_category.items()},
+        }

@@ -10,14 +10,21 @@ def gpus_and_system(scenario: Scenario) -> str:
 
 
 def model_size(result: Result) -> str:
+    """The parameter count and, for a mixture of experts, how many are active for a token."""
     model = result.model
-    active = f", {count(model.active_params)} active" if model.routed_expert_params else ""
-    return f"{count(model.total_params)} parameters{active}"
+    text = f"{count(model.total_params)} parameters"
+    if model.routed_expert_params:
+        text += f", {count(model.active_params)} active"
+    return text
 
 
 def interval(step: Step) -> str:
+    """The 80% interval of the step time."""
     return f"{figure(step.time_low_s)} to {figure(step.time_high_s)} s"
 
 
 def price(scenario: Scenario) -> str:
-    return f"${scenario.system.usd_per_gpu_hour:.2f} a GPU-hour" + " (assumed)" * scenario.price_is_assumed
+    text = f"${scenario.system.usd_per_gpu_hour:.2f} a GPU-hour"
+    if scenario.price_is_assumed:
+        text += " (assumed)"
+    return text

@@ -1,6 +1,7 @@
-"""Keys, values and layouts in few characters."""
+"""A scenario's keys, values and layout, in few characters."""
 
 import json
+from collections import Counter
 from collections.abc import Collection
 
 from planner.files.tree import Tree
@@ -10,62 +11,95 @@ from planner.spec.search import VARIANTS
 
 
 def key_names(keys: Collection[str]) -> list[str]:
-    """Each key's last part, where that is enough to know it by."""
-    last = [key.rpartition(".")[2] for key in keys]
-    return [
-        name if last.count(name) == 1 and name not in ("name", "base") and not name.isdigit() else key
-        for key, name in zip(keys, last, strict=True)
-    ]
+    """Each key's last part, where that is enough to know it by, and otherwise the whole key."""
+    last_parts = [key.rpartition(".")[2] for key in keys]
+    uses = Counter(last_parts)
+    names = []
+    for key, last_part in zip(keys, last_parts, strict=True):
+        is_vague = last_part in ("name", "base") or last_part.isdigit()
+        if is_vague or uses[last_part] > 1:
+            names.append(key)
+        else:
+            names.append(last_part)
+    return names
 
 
 def value_text(value: object) -> str:
+    """A key's value: numbers with thousands separators, a list of names joined by "+", and anything else as JSON."""
+    if isinstance(value, str):
+        return value
     if isinstance(value, float):
         return f"{value:,.10g}"
     if isinstance(value, int) and not isinstance(value, bool):
         return f"{value:,}"
     if isinstance(value, list | tuple) and all(isinstance(item, str) for item in value):
         return "+".join(value) or "[]"
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
-def _degree_words(layout: Tree, dp: int) -> list[str]:
-    return [f"{axis}={degree}" for axis, degree in (split_by(layout) | {"dp": dp}).items()]
+def _parallelism(layout: Tree, dp: int) -> list[str]:
+    """The degrees that are over 1, with dp, as one phrase. Then the schedule, if there is a pipeline."""
+    degrees = split_by(layout) | {"dp": dp}
+    phrases = [" ".join(f"{axis}={degree}" for axis, degree in degrees.items())]
+    if layout["pp"] > 1:
+        phrases.append(str(layout["schedule"]))
+    return phrases
+
+
+def parallelism_text(result: Result) -> str:
+    """Such as "pp=4 ep=8 dp=16 1f1b"."""
+    return " ".join(_parallelism(dict(result.scenario.layout), result.mesh.dp))
 
 
 def layout_text(result: Tree) -> str:
     """What a search chose for a row of a sweep, which holds its result as plain values."""
-    layout, training = result["scenario"]["layout"], result["scenario"]["training"]
-    degrees = _degree_words(layout, result["mesh"]["dp"]) + [layout["schedule"]] * (layout["pp"] > 1)
-    widths = [layout["dense_shard"]] + [layout["expert_shard"]] * bool(result["model"]["routed_expert_params"])
-    batch = f"micro_batch {training['micro_batch']}, recompute {value_text(training['recompute'])}"
-    return f"{' '.join(degrees)}, {layout['sharding']} {'/'.join(map(str, widths))}, {batch}"
-
-
-def degrees(result: Result) -> str:
-    layout = result.scenario.layout
-    return " ".join([*_degree_words(dict(layout), result.mesh.dp), *[f"{layout.schedule}"] * (layout.pp > 1)])
-
-
-def described(result: Result) -> list[str]:
-    """A layout in four short phrases."""
-    scenario, mesh = result.scenario, result.mesh
-    layout, recompute = scenario.layout, scenario.training.recompute
-    widths = f" {mesh.dense_shard}" + f"/{mesh.expert_shard}" * bool(scenario.model.experts)
-    given = [f"{key}={str(getattr(layout, key)).lower()}" for key in VARIANTS if getattr(scenario.search, key)]
-    return [
-        " ".join([degrees(result), *given]),
-        layout.sharding + widths * (layout.sharding != "ddp"),
-        f"micro_batch={scenario.training.micro_batch}",
-        f"recompute {recompute if isinstance(recompute, str) else ', '.join(recompute)}",
+    layout = result["scenario"]["layout"]
+    training = result["scenario"]["training"]
+    sharding = f"{layout['sharding']} {layout['dense_shard']}"
+    if result["model"]["routed_expert_params"]:
+        sharding += f"/{layout['expert_shard']}"
+    phrases = [
+        " ".join(_parallelism(layout, result["mesh"]["dp"])),
+        sharding,
+        f"micro_batch {training['micro_batch']}",
+        f"recompute {value_text(training['recompute'])}",
     ]
+    return ", ".join(phrases)
+
+
+def layout_phrases(result: Result) -> list[str]:
+    """A layout for a table's cell, in four phrases: parallelism, sharding, microbatch size and recompute policy."""
+    scenario = result.scenario
+    layout = scenario.layout
+
+    parallelism = parallelism_text(result)
+    for key in VARIANTS:
+        if getattr(scenario.search, key):
+            value = str(getattr(layout, key)).lower()
+            parallelism += f" {key}={value}"
+
+    sharding: str = layout.sharding
+    if layout.sharding != "ddp":
+        sharding += f" {result.mesh.dense_shard}"
+        if scenario.model.experts:
+            sharding += f"/{result.mesh.expert_shard}"
+
+    policy = scenario.training.recompute
+    recompute = policy if isinstance(policy, str) else ", ".join(policy)
+    return [parallelism, sharding, f"micro_batch={scenario.training.micro_batch}", f"recompute {recompute}"]
 
 
 def layout_words(result: Result) -> str:
     """A layout in one line of a page."""
-    layout, training, mesh = result.scenario.layout, result.scenario.training, result.mesh
-    widths = f"{mesh.dense_shard:,}" + (f"/{mesh.expert_shard:,}" if result.model.routed_expert_params else "")
-    recompute = value_text(training.recompute)
-    parts = [" ".join(_degree_words(dict(layout), mesh.dp)), *[str(layout.schedule)] * (layout.pp > 1)]
-    return ", ".join(
-        [*parts, f"{layout.sharding} {widths} wide", f"micro-batch {training.micro_batch}", f"recompute {recompute}"]
-    )
+    layout = result.scenario.layout
+    training = result.scenario.training
+    widths = f"{result.mesh.dense_shard:,}"
+    if result.model.routed_expert_params:
+        widths += f"/{result.mesh.expert_shard:,}"
+    phrases = [
+        *_parallelism(dict(layout), result.mesh.dp),
+        f"{layout.sharding} {widths} wide",
+        f"micro-batch {training.micro_batch}",
+        f"recompute {value_text(training.recompute)}",
+    ]
+    return ", ".join(phrases)

@@ -1,57 +1,118 @@
-"""Errors against measurements: a validation, and a calibration's before and after."""
+"""The screens of `planner validate` and `planner calibrate`: errors against measurements."""
 
 import shlex
-from collections.abc import Callable, Iterator
 
 from rich.console import Group, RenderableType
 from rich.table import Table
-from rich.text import Text
 
 from planner.studies.accuracy.data.serving_runs import ServingValidation, by_group
 from planner.studies.accuracy.result import Calibration, Validation
 from planner.studies.accuracy.scoring import Scores
-from planner.views.format.text import columns, figure, plural
+from planner.views.format.text import bold, columns, figure, plural
 
-NOTABLE = 0.02  # constants that moved by less than this are counted, not listed
+MIN_LISTED_CHANGE = 0.02  # constants that moved by a smaller share are counted, not listed
 SERVING_HEADERS = ("Runs of", ">Runs", ">Cross-validated", ">Fitted", ">Worst")
+PROFILE_KEYS = {"system": "cluster.system", "stack": "stack.name"}  # the key that selects each part of a profile
 
 
 def _percent(share: float | None) -> str:
-    return "-" if share is None else f"{share:.1%}"
+    if share is None:
+        return "-"
+    return f"{share:.1%}"
 
 
-def _errors(kinds: dict[str, Scores], title: str, part: str) -> Iterator[RenderableType]:
-    table = columns(title, ">Runs", ">Families", *(f">{kind}" for kind in kinds))
-    for group, error in getattr(next(iter(kinds.values())), part).items():
-        shares = (_percent(getattr(scores, part)[group].error) for scores in kinds.values())
-        table.add_row(group, str(error.runs), str(error.families), *shares)
-    if table.rows:
-        yield from (table, "")
+# planner validate
 
 
-def _verdicts(kinds: dict[str, Scores]) -> Table:
-    rows: dict[str, Callable[[Scores], str]] = {
-        "ran, called fits": lambda s: str(s.fit.fits_called_fits),
-        "ran, called does not fit": lambda s: str(s.fit.fits_called_oom),
-        "out of memory, called fits": lambda s: str(s.fit.oom_called_fits),
-        "out of memory, called does not fit": lambda s: str(s.fit.oom_called_oom),
-        "verdicts right": lambda s: _percent(s.fit.accuracy),
-        "out-of-memory runs called fits": lambda s: _percent(s.fit.missed_oom),
-        "step times inside the 80% interval": lambda s: _percent(s.interval_coverage),
-        "mean regret over the sweeps": lambda s: _percent(s.mean_regret),
+def validation_screen(validation: Validation) -> RenderableType:
+    if validation.cross_validated:
+        main_scores = validation.cross_validated
+        scores_by_header = {"Cross-validated": main_scores, "Fitted": validation.fitted}
+        note = (
+            "Cross-validated: each run is predicted with constants fitted without its family, so expect this on new "
+            f"runs. Fitted: with the {validation.constants} constants that ship, which have seen every run. "
+            "The sweeps and the worst runs are cross-validated."
+        )
+    else:
+        main_scores = validation.fitted
+        scores_by_header = {"Error": main_scores}
+        note = "Nothing was refitted. `planner calibrate` fits a profile to runs."
+
+    runs = plural(len(validation.predictions), "measured run")
+    parts: list[RenderableType] = [bold(f"{runs}. Errors are averaged within each family first."), ""]
+    tables = [
+        _errors_table("Step time", "time", scores_by_header),
+        _errors_table("Peak memory", "memory", scores_by_header),
+        _verdicts_table(scores_by_header),
+        _sweeps_table(main_scores),
+        _worst_runs_table(main_scores),
+    ]
+    for table in tables:
+        if table.rows:
+            parts += [table, ""]
+    parts.append(note)
+    if validation.serving is not None:
+        parts += _serving_section(validation.serving)
+    return Group(*parts)
+
+
+def _errors_table(title: str, quantity: str, scores_by_header: dict[str, Scores]) -> Table:
+    """The error in each group of runs. `quantity` is "time" or "memory"."""
+    table = columns(title, ">Runs", ">Families", *(f">{header}" for header in scores_by_header))
+    error_columns = [getattr(scores, quantity) for scores in scores_by_header.values()]
+    for group, first in error_columns[0].items():
+        cells = [_percent(errors[group].error) for errors in error_columns]
+        table.add_row(group, str(first.runs), str(first.families), *cells)
+    return table
+
+
+def _verdicts_table(scores_by_header: dict[str, Scores]) -> Table:
+    table = columns("Fit, interval and ranking", *(f">{header}" for header in scores_by_header))
+    verdict_columns = [_verdict_cells(scores) for scores in scores_by_header.values()]
+    for label in verdict_columns[0]:
+        table.add_row(label, *(column[label] for column in verdict_columns))
+    return table
+
+
+def _verdict_cells(scores: Scores) -> dict[str, str]:
+    fit = scores.fit
+    return {
+        "ran, called fits": str(fit.fits_called_fits),
+        "ran, called does not fit": str(fit.fits_called_oom),
+        "out of memory, called fits": str(fit.oom_called_fits),
+        "out of memory, called does not fit": str(fit.oom_called_oom),
+        "verdicts right": _percent(fit.accuracy),
+        "out-of-memory runs called fits": _percent(fit.missed_oom),
+        "step times inside the 80% interval": _percent(scores.interval_coverage),
+        "mean regret over the sweeps": _percent(scores.mean_regret),
     }
-    table = columns("Fit, interval and ranking", *(f">{kind}" for kind in kinds))
-    for name, cell in rows.items():
-        table.add_row(name, *map(cell, kinds.values()))
+
+
+def _sweeps_table(scores: Scores) -> Table:
+    table = columns("Sweep", ">Runs", ">Regret", ">Rank correlation")
+    for name, sweep in scores.sweeps.items():
+        correlation = "-"
+        if sweep.rank_correlation is not None:
+            correlation = f"{sweep.rank_correlation:.2f}"
+        table.add_row(name, str(sweep.runs), _percent(sweep.regret), correlation)
+    return table
+
+
+def _worst_runs_table(scores: Scores) -> Table:
+    table = columns("Worst runs", "Family", ">Measured s", ">Error")
+    for run in scores.worst:
+        table.add_row(run.id, run.family, figure(run.measured_s), f"{run.error:+.0%}")
     return table
 
 
 def serving_rows(serving: ServingValidation) -> list[list[str]]:
+    """The cells under `SERVING_HEADERS`, for each group of serving runs."""
     fitted = by_group(serving.fitted)
-    return [
-        [group, str(unseen.runs), *map(_percent, (unseen.median, fitted[group].median, unseen.worst))]
-        for group, unseen in by_group(serving.cross_validated).items()
-    ]
+    rows = []
+    for group, held_out in by_group(serving.cross_validated).items():
+        errors = (held_out.median, fitted[group].median, held_out.worst)
+        rows.append([group, str(held_out.runs), *map(_percent, errors)])
+    return rows
 
 
 def serving_note(serving: ServingValidation) -> str:
@@ -61,59 +122,47 @@ def serving_note(serving: ServingValidation) -> str:
     )
 
 
-def _serving(serving: ServingValidation | None) -> list[RenderableType]:
-    if serving is None:
-        return []
+def _serving_section(serving: ServingValidation) -> list[RenderableType]:
     table = columns(*SERVING_HEADERS)
     for row in serving_rows(serving):
         table.add_row(*row)
-    title = Text(f"Serving, apart from training: {plural(len(serving.fitted), 'published run')}.", style="bold")
+    title = bold(f"Serving, apart from training: {plural(len(serving.fitted), 'published run')}.")
     return ["", title, "", table, "", serving_note(serving)]
 
 
-def validation_screen(validation: Validation) -> RenderableType:
-    if validation.cross_validated:
-        kinds = {"Cross-validated": validation.cross_validated, "Fitted": validation.fitted}
-        note = (
-            "Cross-validated: each run is predicted with constants fitted without its family, so expect this on new "
-            f"runs. Fitted: with the {validation.constants} constants that ship, which have seen every run. "
-            "The sweeps and the worst runs are cross-validated."
-        )
-    else:
-        kinds, note = {"Error": validation.fitted}, "Nothing was refitted. `planner calibrate` fits a profile to runs."
-    main = next(iter(kinds.values()))
-    sweeps = columns("Sweep", ">Runs", ">Regret", ">Rank correlation")
-    for name, sweep in main.sweeps.items():
-        correlation = "-" if sweep.rank_correlation is None else f"{sweep.rank_correlation:.2f}"
-        sweeps.add_row(name, str(sweep.runs), _percent(sweep.regret), correlation)
-    worst = columns("Worst runs", "Family", ">Measured s", ">Error")
-    for miss in main.worst:
-        worst.add_row(miss.id, miss.family, figure(miss.measured_s), f"{miss.error:+.0%}")
-    title = f"{plural(len(validation.predictions), 'measured run')}. Errors are averaged within each family first."
-    parts = [
-        Text(title, style="bold"),
-        "",
-        *_errors(kinds, "Step time", "time"),
-        *_errors(kinds, "Peak memory", "memory"),
-    ]
-    parts += [part for table in (_verdicts(kinds), sweeps, worst) if table.rows for part in (table, "")]
-    return Group(*parts, note, *_serving(validation.serving))
+# planner calibrate
 
 
 def calibration_screen(calibration: Calibration, path: str) -> RenderableType:
-    errors = columns("Mean error", ">Rows", ">Before", ">After")
+    """The errors before and after a fit, the constants that moved, and how to use the profile written to `path`."""
+    parts: list[RenderableType] = [_error_changes_table(calibration), ""]
+    constants = _constants_table(calibration)
+    if constants.rows:
+        parts += [constants, ""]
+    unlisted = len(calibration.moved) - len(constants.rows)
+    if unlisted:
+        parts.append(f"{plural(unlisted, 'more constant')} moved by under {MIN_LISTED_CHANGE:.0%}.")
+    parts += calibration.notes
+    parts.append("The errors after are on the measurements that were fitted; check others with `planner validate`.")
+
+    flags = []
+    for kind, key in PROFILE_KEYS.items():
+        if kind in calibration.profile:
+            flags.append("--set " + shlex.quote(f"{key}={path}"))
+    parts.append(f"Wrote {path}. Use it with: {' '.join(flags)}")
+    return Group(*parts)
+
+
+def _error_changes_table(calibration: Calibration) -> Table:
+    table = columns("Mean error", ">Rows", ">Before", ">After")
     for change in calibration.errors:
-        errors.add_row(change.what, str(change.rows), _percent(change.before), _percent(change.after))
-    moved = columns("Constant", ">Was", ">Now")
+        table.add_row(change.what, str(change.rows), _percent(change.before), _percent(change.after))
+    return table
+
+
+def _constants_table(calibration: Calibration) -> Table:
+    table = columns("Constant", ">Was", ">Now")
     for key, (old, new) in calibration.moved.items():
-        if abs(new - old) > NOTABLE * old:
-            moved.add_row(key, figure(old), figure(new))
-    keys = {"system": "cluster.system", "stack": "stack.name"}
-    uses = " ".join(
-        f"--set {shlex.quote(f'{key}={path}')}" for kind, key in keys.items() if kind in calibration.profile
-    )
-    slight = len(calibration.moved) - len(moved.rows)
-    lines = [f"{plural(slight, 'more constant')} moved by under {NOTABLE:.0%}."] * bool(slight) + calibration.notes
-    lines.append("The errors after are on the measurements that were fitted; check others with `planner validate`.")
-    tables: list[RenderableType] = [errors, "", moved, ""] if moved.rows else [errors, ""]
-    return Group(*tables, *lines, f"Wrote {path}. Use it with: {uses}")
+        if abs(new - old) > MIN_LISTED_CHANGE * old:
+            table.add_row(key, figure(old), figure(new))
+    return table

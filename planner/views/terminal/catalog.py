@@ -1,6 +1,7 @@
-"""What ships: a list of everything, and one item with its sources."""
+"""What `planner list` and `planner show` print: everything that ships, and one item with its sources."""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal
 
 import tomli_w
 from rich.console import Group, RenderableType
@@ -15,56 +16,91 @@ from planner.studies.sweeps import study_file
 from planner.views.format.text import count, labelled
 from planner.workload.totals import count_params
 
-
-def _describe(kind: CatalogKind, name: str) -> str:
-    table = read_table(catalog.shipped(kind)[name])
-    if kind != "model":
-        return str(table.get("about", table)["description"])
-    sizes = count_params(profiles.load_model(name))
-    active = f", {count(sizes.active)} active" if sizes.routed_experts else ""
-    return f"{count(sizes.total)}{active}; {table['description']}"
+LIST_HINT = "`planner show NAME` prints one of these with its sources.\n`planner compare NAME` runs a study."
 
 
 def listing() -> dict[str, dict[str, str]]:
-    kinds = {f"{kind}s": {name: _describe(kind, name) for name in catalog.names(kind)} for kind in catalog.FOLDERS}
-    studies = {name: read_table(path)["about"]["description"] for name, path in study_file.shipped().items()}
-    return kinds | {"studies": studies}
+    """For each kind of item, in the plural, the description of each name."""
+    everything = {}
+    for kind in catalog.FOLDERS:
+        everything[f"{kind}s"] = {name: _description(kind, name) for name in catalog.names(kind)}
+    studies = study_file.shipped()
+    everything["studies"] = {name: read_table(path)["about"]["description"] for name, path in studies.items()}
+    return everything
+
+
+def _description(kind: CatalogKind, name: str) -> str:
+    table = read_table(catalog.shipped(kind)[name])
+    if kind != "model":
+        return str(table.get("about", table)["description"])
+    params = count_params(profiles.load_model(name))
+    size = count(params.total)
+    if params.routed_experts:
+        size += f", {count(params.active)} active"
+    return f"{size}; {table['description']}"
 
 
 def list_screen(everything: dict[str, dict[str, str]]) -> RenderableType:
     parts: list[RenderableType] = []
-    for kind, items in everything.items():
-        parts += [Text(kind.capitalize(), style="bold underline"), labelled(items.items()), ""]
-    return Group(
-        *parts, "`planner show NAME` prints one of these with its sources.\n`planner compare NAME` runs a study."
-    )
+    for kind, descriptions in everything.items():
+        parts.append(Text(kind.capitalize(), style="bold underline"))
+        parts.append(labelled(descriptions.items()))
+        parts.append("")
+    return Group(*parts, LIST_HINT)
 
 
 def item(reference: str) -> dict[str, Any]:
-    """A shipped item: its kind, its name and all its keys."""
-    meant = (catalog.shipped_name(kind, reference) for kind in catalog.FOLDERS)
-    name = next(filter(None, meant), str(canonical(reference)))
+    """A shipped item: its kind, its name, all its keys and, for a model, its parameter counts."""
+    name = _shipped_name(reference)
+    kind = _kind_of(name, reference)
+    found: dict[str, Any] = {"kind": kind, "name": name}
+    if kind == "study" or kind == "scenario":
+        found["keys"] = read_table(_file_of(kind, name))
+    else:
+        found["keys"] = profiles.profile(kind, name, kind, profiles.shipped_fit())
+    if kind == "model":
+        found["params"] = count_params(profiles.load_model(name))._asdict()
+    return found
+
+
+def _shipped_name(reference: str) -> str:
+    """The name that a reference stands for, which may be an alias or another spelling."""
+    for kind in catalog.FOLDERS:
+        name = catalog.shipped_name(kind, reference)
+        if name:
+            return name
+    return str(canonical(reference))
+
+
+def _kind_of(name: str, reference: str) -> CatalogKind | Literal["study"]:
     if name in study_file.shipped():
-        return {"kind": "study", "name": name, "keys": read_table(study_file.shipped()[name])}
-    kind = next((kind for kind in catalog.FOLDERS if name in catalog.names(kind)), None)
-    if kind is None:
-        known = [name for kind in catalog.FOLDERS for name in catalog.names(kind)] + list(study_file.shipped())
-        hint = did_you_mean(name, known) or " `planner list` shows what does."
-        raise ScenarioError(f"{reference}: nothing ships under that name.{hint}")
-    if kind == "scenario":
-        return {"kind": kind, "name": name, "keys": read_table(catalog.shipped(kind)[name])}
-    keys = profiles.profile(kind, name, kind, profiles.shipped_fit())
-    sizes = {"params": count_params(profiles.load_model(name))._asdict()} if kind == "model" else {}
-    return {"kind": kind, "name": name, "keys": keys, **sizes}
+        return "study"
+    known: list[str] = []
+    for kind in catalog.FOLDERS:
+        if name in catalog.names(kind):
+            return kind
+        known += catalog.names(kind)
+    known += study_file.shipped()
+    hint = did_you_mean(name, known) or " `planner list` shows what does."
+    raise ScenarioError(f"{reference}: nothing ships under that name.{hint}")
+
+
+def _file_of(kind: CatalogKind | Literal["study"], name: str) -> Path:
+    if kind == "study":
+        return study_file.shipped()[name]
+    return catalog.shipped(kind)[name]
 
 
 def item_toml(found: dict[str, Any]) -> str:
-    """TOML that can be saved and edited. A scenario is shown as written, since its comments give the reasons."""
-    if found["kind"] == "study":
-        return study_file.shipped()[found["name"]].read_text(encoding="utf-8")
-    if found["kind"] == "scenario":
-        return catalog.shipped("scenario")[found["name"]].read_text(encoding="utf-8")
-    sizes = "".join(
-        f"# {name.replace('_', ' ')} parameters: {size:,}\n" for name, size in found.get("params", {}).items()
-    )
-    return f"# the {found['kind']} {found['name']}\n{sizes}{tomli_w.dumps(found['keys'])}"
+    """An `item` as TOML that can be saved and edited.
+
+    A study or a scenario is shown as written, since its comments give the reasons.
+    """
+    kind = found["kind"]
+    name = found["name"]
+    if kind in ("study", "scenario"):
+        return _file_of(kind, name).read_text(encoding="utf-8")
+    header = f"# the {kind} {name}\n"
+    for part, size in found.get("params", {}).items():
+        header += f"# {part.replace('_', ' ')} parameters: {size:,}\n"
+    return header + tomli_w.dumps(found["keys"])

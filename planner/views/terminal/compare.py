@@ -1,18 +1,22 @@
-"""Alternatives in columns: the settings that differ, then each figure against the first."""
+"""The screen of `planner compare`: alternatives in columns, with the settings that differ and then their figures."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import PurePath
+from typing import NamedTuple
 
 from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from planner.sim.result import Result
 from planner.studies.common.metrics import is_searched
 from planner.studies.search.result import TIE_MARGIN
 from planner.studies.sweeps.compare_result import Alternative, Case, Comparison
-from planner.views.format.settings import described, key_names, value_text
-from planner.views.format.text import columns, data, figure, labelled, seconds
+from planner.views.format.settings import key_names, layout_phrases, value_text
+from planner.views.format.text import LabelledRow, bold, columns, data, figure, labelled, seconds, warning_row
 
+# For each figure of an alternative, its label and the function that formats it.
 FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "fewest_gpus": ("Fewest GPUs that fit", value_text),
     "min_gpus": ("Smallest mesh, GPUs", value_text),
@@ -29,109 +33,185 @@ FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "kv_bytes_per_sequence": ("FP8 KV, a sequence", data),
 }
 ONLY_IF_DIFFERENT = ("min_gpus", "power_kw", "kv_bytes_per_token", "kv_bytes_per_sequence")
-LABEL_WIDTH, COLUMN_WIDTH = 22, 18
+LABEL_WIDTH = 22
+COLUMN_WIDTH = 18
+MISSING = "-"
 
 
-def compare_screen(found: Comparison, width: int) -> RenderableType:
-    parts: list[RenderableType] = [Text(found.description, style="bold"), ""] if found.description else []
-    for case in found.cases:
-        for group in _groups(case, max(2, (width - LABEL_WIDTH) // COLUMN_WIDTH)):
-            parts += [_table(case, group, found.search), ""]
-        if remarks := list(_remarks(case, found.size)):
+def compare_screen(comparison: Comparison, width: int) -> RenderableType:
+    """A table for each case, or several if its alternatives need more than `width` characters."""
+    parts: list[RenderableType] = []
+    if comparison.description:
+        parts += [bold(comparison.description), ""]
+    max_columns = max(2, (width - LABEL_WIDTH) // COLUMN_WIDTH)
+    for case in comparison.cases:
+        for alternatives in _column_groups(case, max_columns):
+            parts += [_table(case, alternatives, comparison.search), ""]
+        remarks = list(_case_remarks(case, comparison.size))
+        if remarks:
             parts += [labelled(remarks), ""]
-    return Group(*parts, labelled(_notes(found)))
+    return Group(*parts, labelled(_notes(comparison)))
 
 
-def _groups(case: Case, most: int) -> Iterator[list[Alternative]]:
-    """As many columns as there is room for, with the first repeated."""
-    first, *others = case.alternatives
-    for start in range(0, len(others), most - 1):
-        yield [first, *others[start : start + most - 1]]
+def _column_groups(case: Case, max_columns: int) -> Iterator[list[Alternative]]:
+    """The alternatives for each table. Every table repeats the baseline as its first column."""
+    baseline, *others = case.alternatives
+    per_table = max_columns - 1
+    for start in range(0, len(others), per_table):
+        yield [baseline, *others[start : start + per_table]]
 
 
-def _table(case: Case, group: list[Alternative], searched: bool) -> Table:
-    table = columns("", *(f">{one.name}" for one in group))
+def _table(case: Case, alternatives: list[Alternative], searched: bool) -> Table:
+    table = columns("", *(f">{alternative.name}" for alternative in alternatives))
     table.columns[0].header = case.name
-    keys = [key for key in group[0].settings if not (searched and is_searched(key))]
+
+    keys = list(alternatives[0].settings)
     if searched:
-        layouts = ("\n".join(described(one.result)) if one.result else "-" for one in group)
-        table.add_row("Layout", *layouts, style="cyan")
+        table.add_row("Layout", *map(_layout_cell, alternatives), style="cyan")
+        keys = [key for key in keys if not is_searched(key)]
     for key, name in zip(keys, key_names(keys), strict=True):
-        table.add_row(name, *(_setting(one.settings[key]) for one in group), style="cyan")
-    table.add_row("Fits", *map(_verdict, group))
-    for key, (label, show) in FIGURES.items():
-        values = {one.figures[key] for one in case.alternatives if key in one.figures}
-        if len(values) > (key in ONLY_IF_DIFFERENT):
-            table.add_row(label, *(_figure(one, key, show, one.name == case.baseline) for one in group))
-        if key == "time_s" and values:
-            table.add_row("  80% interval, s", *map(_interval, group), style="dim")
+        cells = [_setting_cell(alternative.settings[key]) for alternative in alternatives]
+        table.add_row(name, *cells, style="cyan")
+
+    table.add_row("Fits", *map(_fits_cell, alternatives))
+    for key, (label, _) in FIGURES.items():
+        if not _is_worth_showing(case, key):
+            continue
+        cells = [_figure_cell(case, alternative, key) for alternative in alternatives]
+        table.add_row(label, *cells)
+        if key == "time_s":
+            table.add_row("  80% interval, s", *map(_interval_cell, alternatives), style="dim")
     return table
 
 
-def _setting(value: object) -> str:
+def _is_worth_showing(case: Case, key: str) -> bool:
+    values = {alternative.figures[key] for alternative in case.alternatives if key in alternative.figures}
+    if key in ONLY_IF_DIFFERENT:
+        return len(values) > 1
+    return bool(values)
+
+
+def _layout_cell(alternative: Alternative) -> str:
+    if alternative.result is None:
+        return MISSING
+    return "\n".join(layout_phrases(alternative.result))
+
+
+def _setting_cell(value: object) -> str:
+    """An absolute path is cut down to its folder and file."""
+    if value is None:
+        return MISSING
     if isinstance(value, str) and PurePath(value).is_absolute():
         return "/".join(PurePath(value).parts[-2:])
-    return "-" if value is None else value_text(value)
+    return value_text(value)
 
 
-def _verdict(one: Alternative) -> Text:
-    if one.result is None:
+def _fits_cell(alternative: Alternative) -> Text:
+    if alternative.result is None:
         return Text("illegal", style="yellow")
-    return Text("yes", style="green") if one.result.fits else Text("no", style="bold red")
+    if alternative.result.fits:
+        return Text("yes", style="green")
+    return Text("no", style="bold red")
 
 
-def _figure(one: Alternative, key: str, show: Callable[[float], str], is_baseline: bool) -> str:
-    if key not in one.figures:
-        return "-"
-    if is_baseline or key not in one.ratios:
-        return show(one.figures[key])
-    return f"{show(one.figures[key])} {_change(one.ratios[key]):>7}"
+def _figure_cell(case: Case, alternative: Alternative, key: str) -> str:
+    """The figure, and how it compares with the baseline's."""
+    if key not in alternative.figures:
+        return MISSING
+    _, format_value = FIGURES[key]
+    text = format_value(alternative.figures[key])
+    if alternative.name != case.baseline and key in alternative.ratios:
+        text += f" {_change(alternative.ratios[key]):>7}"
+    return text
 
 
 def _change(ratio: float) -> str:
+    """A ratio as a percentage or, from double on, as a factor."""
     if ratio == 1:
         return "(same)"
+    if ratio >= 100:
+        return f"({ratio:,.0f}×)"
     if ratio >= 2:
-        return f"({ratio:.3g}×)" if ratio < 100 else f"({ratio:,.0f}×)"
-    return f"({ratio - 1:+.{int(abs(ratio - 1) < 0.0995)}%})"
+        return f"({ratio:.3g}×)"
+    if abs(ratio - 1) < 0.0995:  # it rounds to under 10%, which leaves room for a decimal
+        return f"({ratio - 1:+.1%})"
+    return f"({ratio - 1:+.0%})"
 
 
-def _interval(one: Alternative) -> str:
-    return f"{figure(one.figures['time_low_s'])} to {figure(one.figures['time_high_s'])}" if one.result else "-"
+def _interval_cell(alternative: Alternative) -> str:
+    if alternative.result is None:
+        return MISSING
+    return f"{figure(alternative.figures['time_low_s'])} to {figure(alternative.figures['time_high_s'])}"
 
 
-def _remarks(case: Case, sized: bool) -> Iterator[tuple[str, str | Text]]:
-    rates = [one.ratios.get("tokens_per_s_per_gpu", 1) for one in case.alternatives]
-    if close := [one.name for one, rate in zip(case.alternatives, rates, strict=True) if 0 < abs(rate - 1) <= TIE_MARGIN]:
-        yield "Ties", f"{case.baseline} against {', '.join(close)}: too close in speed to call."
-    for one in case.alternatives:
-        if one.result is None:
-            yield "Illegal", f"{one.name}: {one.error}"
-        elif not one.result.fits:
-            over = one.result.memory.needed_gib - one.result.memory.capacity_gib
-            yield "Memory", f"{one.name} is {over:,.1f} GiB a GPU over; its speed is as if it had the memory."
-        if sized and "fewest_gpus" not in one.figures:
-            yield "Size", f"{one.name}: no number of GPUs was found on which it fits."
+def _case_remarks(case: Case, sized: bool) -> Iterator[LabelledRow]:
+    """Which alternatives of a case are tied with the baseline, illegal, or over the memory."""
+    tied = []
+    for alternative in case.alternatives:
+        speedup = alternative.ratios.get("tokens_per_s_per_gpu", 1)
+        if 0 < abs(speedup - 1) <= TIE_MARGIN:
+            tied.append(alternative.name)
+    if tied:
+        yield "Ties", f"{case.baseline} against {', '.join(tied)}: too close in speed to call."
+
+    for alternative in case.alternatives:
+        name = alternative.name
+        result = alternative.result
+        if result is None:
+            yield "Illegal", f"{name}: {alternative.error}"
+        elif not result.fits:
+            over_gib = result.memory.needed_gib - result.memory.capacity_gib
+            yield "Memory", f"{name} is {over_gib:,.1f} GiB a GPU over; its speed is as if it had the memory."
+        if sized and "fewest_gpus" not in alternative.figures:
+            yield "Size", f"{name}: no number of GPUs was found on which it fits."
 
 
-def _notes(found: Comparison) -> Iterator[tuple[str, str | Text]]:
-    results = [(one.name, case.name, one.result) for case in found.cases for one in case.alternatives if one.result]
-    if found.search:
+class _LegalColumn(NamedTuple):
+    """One alternative in one case, with its result."""
+
+    alternative: str
+    case: str
+    result: Result
+
+
+def _legal_columns(comparison: Comparison) -> Iterator[_LegalColumn]:
+    for case in comparison.cases:
+        for alternative in case.alternatives:
+            if alternative.result:
+                yield _LegalColumn(alternative.name, case.name, alternative.result)
+
+
+def _notes(comparison: Comparison) -> Iterator[LabelledRow]:
+    """What holds across the cases: assumptions, the study's own notes, and each warning once."""
+    legal = list(_legal_columns(comparison))
+    if comparison.search:
         yield "Layouts", "each is the best that the search found for it"
-    default_price = any(result.scenario.price_is_assumed for *_, result in results)
-    assumed = dict.fromkeys([*found.assumed, *["cluster.usd_per_gpu_hour"] * default_price])
+
+    assumed = list(comparison.assumed)
+    if any(column.result.scenario.price_is_assumed for column in legal):
+        assumed.append("cluster.usd_per_gpu_hour")
     if assumed:
-        yield "Assumed", ", ".join(key_names(assumed))
-    for note in found.notes:
+        yield "Assumed", ", ".join(key_names(dict.fromkeys(assumed)))
+
+    for note in comparison.notes:
         yield "Note", note
-    for warning in dict.fromkeys(warning for *_, result in results for warning in result.warnings):
-        given = [(name, case) for name, case, result in results if warning in result.warnings]
-        yield "Warning", Text(_whose(given, [(name, case) for name, case, _ in results]) + warning, style="yellow")
+
+    warnings = chain.from_iterable(column.result.warnings for column in legal)
+    for warning in dict.fromkeys(warnings):
+        yield warning_row(_warning_prefix(warning, legal) + warning)
 
 
-def _whose(given: list[tuple[str, str]], everyone: list[tuple[str, str]]) -> str:
-    """Nothing if it is everyone's; an alternative's name alone if it holds in all of its cases."""
-    if len(given) == len(everyone):
+def _warning_prefix(warning: str, legal: list[_LegalColumn]) -> str:
+    """The alternatives that have a warning, unless all do. A case is named only if the warning depends on it."""
+    unwarned = {column.alternative for column in legal if warning not in column.result.warnings}
+    if not unwarned:
         return ""
-    partly = {name for name, case in everyone if (name, case) not in given}
-    return ", ".join(dict.fromkeys(f"{name} ({case})" if name in partly else name for name, case in given)) + ": "
+    names = []
+    for column in legal:
+        if warning not in column.result.warnings:
+            continue
+        if column.alternative in unwarned:
+            names.append(f"{column.alternative} ({column.case})")
+        else:
+            names.append(column.alternative)
+    return ", ".join(dict.fromkeys(names)) + ": "

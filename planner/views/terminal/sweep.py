@@ -6,6 +6,7 @@ import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from rich.console import Group, RenderableType
 from rich.padding import Padding
@@ -16,9 +17,9 @@ from planner.spec.scenario import FORMAT
 from planner.studies.common import metrics
 from planner.studies.sweeps.sweep_result import Sweep, SweepRow
 from planner.views.format.settings import key_names, layout_text, value_text
-from planner.views.format.text import CONTROLS, figure, labelled, plural
+from planner.views.format.text import CONTROLS, LabelledRow, Rows, bold, figure, labelled, plural, warning_row
 
-# The last ones give way when the keys need the room.
+# For each figure, its header and the function that formats it. The last ones give way when the keys need the room.
 COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "needed_gib": ("GiB", "{:,.1f}".format),
     "time_s": ("Step s", figure),
@@ -28,98 +29,222 @@ COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "optimizer_time_s": ("Optim s", figure),
     "mfu": ("MFU", "{:.1%}".format),
 }
-LEAST_ANSWERS, MOST_WARNINGS = 4, 4
+MIN_RESULT_COLUMNS = 4
+COLUMN_GAP = "  "
+MAX_WARNINGS = 4
+
+TextColumn = list[str]
+"""A header, and then a cell for each row."""
 
 
-def sweep_screen(found: Sweep, width: int) -> RenderableType:
-    return Group(*_table(found, width), "", sweep_summary(found))
+def sweep_screen(sweep: Sweep, width: int) -> RenderableType:
+    return Group(*_table(sweep, width), "", sweep_summary(sweep))
 
 
-def _table(found: Sweep, width: int) -> Iterator[RenderableType]:
-    """Laid out here, since a reason or a layout runs across the columns. Keys that have no room go above their rows."""
-    numbers, labels = [row.figures for row in found.rows], dict(zip(found.over, key_names(found.over), strict=True))
-    keys = {key: [label, *(value_text(row.point[key]) for row in found.rows)] for key, label in labels.items()}
-    answers = [["Fits", *("yes" if row.fits else "no" if row.result else "illegal" for row in found.rows)]]
-    for name, (label, show) in COLUMNS.items():
-        if any(name in row for row in numbers):
-            answers.append([label, *(show(row[name]) if name in row else "" for row in numbers)])
-    while keys and _width([*keys.values(), *answers[:LEAST_ANSWERS]]) > width:
-        del keys[max(keys, key=lambda key: (len(found.over[key]) == 1, _width([keys[key]])))]
-    while len(answers) > LEAST_ANSWERS and _width([*keys.values(), *answers]) > width:
-        answers.pop()
-    table = [*keys.values(), *answers]
-    widths = [_width([column]) for column in table]
-    texts = ["  ".join(map(str.rjust, line, widths)).rstrip() for line in zip(*table, strict=True)]
-    yield Text(texts[0], style="bold")
-    above = ""
-    for row, text in zip(found.rows, texts[1:], strict=True):
-        if above != (words := " ".join(f"{labels[k]}={value_text(row.point[k])}" for k in labels if k not in keys)):
-            yield Text(above := words, style="cyan")
-        yield Text(text, style="" if row.fits else "red" if row.result else "yellow")
-        if remark := row.error or (found.search and row.result and layout_text(row.result)):
+# The table
+
+
+def _table(sweep: Sweep, width: int) -> Iterator[RenderableType]:
+    """The table, line by line. It is not a Rich table, since an error or a layout runs across the columns.
+
+    A swept key that has no room for a column is shown above its rows, whenever its value changes.
+    """
+    labels = dict(zip(sweep.over, key_names(sweep.over), strict=True))
+    key_columns, result_columns = _columns_that_fit(sweep, labels, width)
+    hidden_labels = {key: label for key, label in labels.items() if key not in key_columns}
+    header, *lines = _aligned_lines([*key_columns.values(), *result_columns])
+
+    yield bold(header)
+    previous_subheading = ""
+    for row, line in zip(sweep.rows, lines, strict=True):
+        subheading = _point_text(row, hidden_labels)
+        if subheading != previous_subheading:
+            yield Text(subheading, style="cyan")
+            previous_subheading = subheading
+        yield Text(line, style=_verdict(row).style)
+        remark = row.error
+        if not remark and sweep.search and row.result:
+            remark = layout_text(row.result)
+        if remark:
             yield Padding(Text(remark, style="dim"), (0, 0, 0, 4), expand=False)
 
 
-def _width(table: list[list[str]]) -> int:
-    return sum(max(map(len, column)) + 2 for column in table) - 2
+def _columns_that_fit(
+    sweep: Sweep, labels: dict[str, str], width: int
+) -> tuple[dict[str, TextColumn], list[TextColumn]]:
+    """The columns of the swept keys and of the results, less those for which there is no room."""
+    key_columns = {}
+    for key, label in labels.items():
+        key_columns[key] = [label, *(value_text(row.point[key]) for row in sweep.rows)]
+    result_columns = _result_columns(sweep)
+
+    def is_too_wide(results: list[TextColumn]) -> bool:
+        return _table_width([*key_columns.values(), *results]) > width
+
+    def dispensability(key: str) -> tuple[bool, int]:
+        """Keys with a single value go first, and then the widest."""
+        return len(sweep.over[key]) == 1, _column_width(key_columns[key])
+
+    while key_columns and is_too_wide(result_columns[:MIN_RESULT_COLUMNS]):
+        del key_columns[max(key_columns, key=dispensability)]
+    while len(result_columns) > MIN_RESULT_COLUMNS and is_too_wide(result_columns):
+        result_columns.pop()
+    return key_columns, result_columns
 
 
-def sweep_summary(found: Sweep) -> RenderableType:
-    legal, fitting = [row for row in found.rows if row.result], [row for row in found.rows if row.fits]
-    counts = {"fit": len(fitting), "over memory": len(legal) - len(fitting), "illegal": len(found.rows) - len(legal)}
-    total = math.prod(map(len, found.over.values()))
-    size = f"{total:,}" if len(found.rows) == total else f"{len(found.rows):,} finished of {total:,}"
-    rows: list[tuple[str, str | Text]] = [
-        ("Points", f"{size}: " + ", ".join(f"{number:,} {kind}" for kind, number in counts.items() if number))
-    ]
+def _result_columns(sweep: Sweep) -> list[TextColumn]:
+    """Whether each row fits, and then each figure that some row has."""
+    result_columns = [["Fits", *(_verdict(row).word for row in sweep.rows)]]
+    figures_by_row = [row.figures for row in sweep.rows]
+    for name, (header, format_value) in COLUMNS.items():
+        cells = [format_value(figures[name]) if name in figures else "" for figures in figures_by_row]
+        if any(cells):
+            result_columns.append([header, *cells])
+    return result_columns
+
+
+class _RowVerdict(NamedTuple):
+    word: str
+    style: str
+
+
+def _verdict(row: SweepRow) -> _RowVerdict:
+    if row.fits:
+        return _RowVerdict("yes", style="")
+    if row.result:
+        return _RowVerdict("no", style="red")
+    return _RowVerdict("illegal", style="yellow")
+
+
+def _column_width(column: TextColumn) -> int:
+    return max(map(len, column))
+
+
+def _table_width(table: list[TextColumn]) -> int:
+    return sum(map(_column_width, table)) + len(COLUMN_GAP) * (len(table) - 1)
+
+
+def _aligned_lines(table: list[TextColumn]) -> Iterator[str]:
+    widths = [_column_width(column) for column in table]
+    for cells in zip(*table, strict=True):
+        yield COLUMN_GAP.join(map(str.rjust, cells, widths)).rstrip()
+
+
+def _point_text(row: SweepRow, labels: dict[str, str]) -> str:
+    """The row's values of the keys in `labels`, such as "ep=8 micro_batch=2"."""
+    return " ".join(f"{label}={value_text(row.point[key])}" for key, label in labels.items())
+
+
+def _whole_point_text(row: SweepRow) -> str:
+    return _point_text(row, dict(zip(row.point, key_names(row.point), strict=True)))
+
+
+# The summary
+
+
+def sweep_summary(sweep: Sweep) -> RenderableType:
+    """How many points fit, which are the fastest and cheapest, and what to bear in mind."""
+    results = [row.result for row in sweep.rows if row.result]
+    fitting = [row for row in sweep.rows if row.fits]
+    rows: Rows = [_points_row(sweep, legal=len(results), fitting=len(fitting))]
     if fitting:
-        fastest = max(fitting, key=lambda row: row.figures["tokens_per_s_per_gpu"])
-        cheapest = min(fitting, key=lambda row: row.figures["usd_per_billion_tokens"])
-        rows.append(("Best rate", f"{_point(fastest)}: {figure(fastest.figures['tokens_per_s_per_gpu'])} tokens/s/GPU"))
-        if cheapest.figures["usd_per_billion_tokens"] < fastest.figures["usd_per_billion_tokens"]:
-            cost = figure(cheapest.figures["usd_per_billion_tokens"])
-            rows.append(("Cheapest", f"{_point(cheapest)}: ${cost} for a billion tokens"))
-    return labelled([*rows, *(_caveats(legal) if legal else ())])
+        rows += _best_rows(fitting)
+    if results:
+        rows += [_interval_row(results), _price_row(results), *_warning_rows(results)]
+    return labelled(rows)
 
 
-def _point(row: SweepRow) -> str:
-    return " ".join(f"{k}={value_text(v)}" for k, v in zip(key_names(row.point), row.point.values(), strict=True))
+def _points_row(sweep: Sweep, legal: int, fitting: int) -> LabelledRow:
+    finished = len(sweep.rows)
+    total = math.prod(map(len, sweep.over.values()))
+    size = f"{total:,}"
+    if finished != total:
+        size = f"{finished:,} finished of {total:,}"
+    counts = {"fit": fitting, "over memory": legal - fitting, "illegal": finished - legal}
+    outcomes = [f"{number:,} {outcome}" for outcome, number in counts.items() if number]
+    return "Points", f"{size}: {', '.join(outcomes)}"
 
 
-def _caveats(legal: list[SweepRow]) -> Iterator[tuple[str, str | Text]]:
-    results = [row.result for row in legal if row.result]
-    spread = max(result["step"]["time_high_s"] / result["step"]["time_s"] for result in results)
-    yield "Interval", f"80%: a step may take {1 / spread - 1:+.0%} to {spread - 1:+.0%} of its estimate, at the widest"
-    prices = sorted({result["scenario"]["cluster"]["usd_per_gpu_hour"] for result in results})
-    span = " to ".join(dict.fromkeys(f"${price:.2f}" for price in (prices[0], prices[-1])))
-    yield "Price", f"{span} a GPU-hour, assumed unless you set cluster.usd_per_gpu_hour"
-    warnings = Counter(warning for result in results for warning in result["warnings"])
-    for warning, rows in warnings.most_common(MOST_WARNINGS):
-        yield "Warning", Text(warning + f" ({plural(rows, 'row')})" * (rows < len(results)), style="yellow")
-    if len(warnings) > MOST_WARNINGS:
-        yield "", f"and {len(warnings) - MOST_WARNINGS:,} more; CSV and JSON have each row's warnings"
+def _best_rows(fitting: list[SweepRow]) -> Iterator[LabelledRow]:
+    def rate(row: SweepRow) -> float:
+        return row.figures["tokens_per_s_per_gpu"]
+
+    def cost_usd(row: SweepRow) -> float:
+        return row.figures["usd_per_billion_tokens"]
+
+    fastest = max(fitting, key=rate)
+    cheapest = min(fitting, key=cost_usd)
+    yield "Best rate", f"{_whole_point_text(fastest)}: {figure(rate(fastest))} tokens/s/GPU"
+    if cost_usd(cheapest) < cost_usd(fastest):
+        yield "Cheapest", f"{_whole_point_text(cheapest)}: ${figure(cost_usd(cheapest))} for a billion tokens"
 
 
-def sweep_csv(found: Sweep) -> str:
-    """Every sweep has the same columns after its own keys; a search adds the keys that it chose."""
-    chosen = metrics.REPORTED if found.search else ()
+def _interval_row(results: list[Tree]) -> LabelledRow:
+    steps = [result["step"] for result in results]
+    factor = max(step["time_high_s"] / step["time_s"] for step in steps)
+    span = f"{1 / factor - 1:+.0%} to {factor - 1:+.0%}"
+    return "Interval", f"80%: a step may take {span} of its estimate, at the widest"
+
+
+def _price_row(results: list[Tree]) -> LabelledRow:
+    prices = [result["scenario"]["cluster"]["usd_per_gpu_hour"] for result in results]
+    lowest = f"${min(prices):.2f}"
+    highest = f"${max(prices):.2f}"
+    span = lowest if lowest == highest else f"{lowest} to {highest}"
+    return "Price", f"{span} a GPU-hour, assumed unless you set cluster.usd_per_gpu_hour"
+
+
+def _warning_rows(results: list[Tree]) -> Iterator[LabelledRow]:
+    """The commonest warnings, each with the number of rows that have it unless all do."""
+    warnings: Counter[str] = Counter()
+    for result in results:
+        warnings.update(result["warnings"])
+    for warning, row_count in warnings.most_common(MAX_WARNINGS):
+        if row_count < len(results):
+            warning += f" ({plural(row_count, 'row')})"
+        yield warning_row(warning)
+    if len(warnings) > MAX_WARNINGS:
+        yield "", f"and {len(warnings) - MAX_WARNINGS:,} more; CSV and JSON have each row's warnings"
+
+
+# CSV
+
+
+def sweep_csv(sweep: Sweep) -> str:
+    """The sweep as CSV. Every sweep has the same columns after its own keys; a search adds the keys that it chose."""
+    names = [*sweep.over, "fits", "error", *metrics.NAMES]
+    if sweep.search:
+        names += metrics.REPORTED
+    names += ["bottleneck", "warnings", "version", "format"]
+
     text = io.StringIO()
-    names = [*found.over, "fits", "error", *metrics.NAMES, *chosen, "bottleneck", "warnings", "version", "format"]
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(map(_cell, names))
-    for row in found.rows:
-        cells: Tree = {"error": row.error, "version": found.version, "format": FORMAT}
-        if row.result:
-            words = {"bottleneck": row.result["bottleneck"], "warnings": " ".join(row.result["warnings"])}
-            cells |= flattened(row.result["scenario"]) | row.figures | words | {"fits": row.fits, "format": FORMAT}
-        cells |= row.point
-        writer.writerow(_cell(cells.get(name)) for name in names)
+    writer.writerow(_csv_cell(name) for name in names)
+    for row in sweep.rows:
+        values = _csv_values(sweep, row)
+        writer.writerow(_csv_cell(values.get(name)) for name in names)
     return text.getvalue()
 
 
-def _cell(value: object) -> str:
+def _csv_values(sweep: Sweep, row: SweepRow) -> Tree:
+    values: Tree = {"error": row.error, "version": sweep.version}
+    if row.result:
+        values |= flattened(row.result["scenario"])
+        values |= row.figures
+        values["bottleneck"] = row.result["bottleneck"]
+        values["warnings"] = " ".join(row.result["warnings"])
+        values["fits"] = row.fits
+    values["format"] = FORMAT
+    return values | row.point
+
+
+def _csv_cell(value: object) -> str:
     """A spreadsheet would run text that starts like a formula, so an apostrophe goes before it."""
-    if isinstance(value, str):
-        text = CONTROLS.sub(" ", value)
-        return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
-    return "" if value is None else json.dumps(value, ensure_ascii=False)
+    if value is None:
+        return ""
+    if not isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False)
+    text = CONTROLS.sub(" ", value)
+    if text.lstrip().startswith(("=", "+", "-", "@")):
+        return "'" + text
+    return text
