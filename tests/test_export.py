@@ -10,9 +10,16 @@ import pytest
 
 import planner
 from planner.mesh.job import legal_job
+from planner.mesh.schedules import SCHEDULES
 from planner.spec.loading.scenario import parse_settings
+from planner.studies.frameworks.keys import resolved_model, value_of
 from planner.studies.frameworks.limits import gaps
-from planner.views.export import TARGETS, export
+from planner.studies.frameworks.megatron.arguments import argument_groups
+from planner.studies.frameworks.megatron.flags import DIRECT_FLAGS
+from planner.studies.frameworks.nearest_plan import plan_launch
+from planner.studies.frameworks.pytorch.limits import TORCH_SCHEDULES, torch_schedule
+from planner.studies.frameworks.targets import TARGETS
+from planner.views.export import render_export
 
 SMALL = {
     "model": "moonlight-16b-a3b",
@@ -20,6 +27,7 @@ SMALL = {
     "training": {"seq_len": 1024, "global_batch": 64},
     "layout": {"ep": 4},
 }
+DUALPIPE_V = "layout.pp=2 layout.schedule=dualpipe-v"
 STACKS = {
     "torchtitan": {"stack.name": "torchtitan", "stack.attention": "flex"},
     "megatron": {"stack.name": "megatron"},
@@ -29,6 +37,10 @@ STACKS = {
 
 def small(to, settings=""):
     return planner.load(SMALL, STACKS[to] | parse_settings(settings.split()))
+
+
+def export(scenario, to):
+    return render_export(plan_launch(scenario, to))
 
 
 def code(text):
@@ -54,7 +66,7 @@ def test_a_plan_that_the_target_can_express_is_left_alone(to):
 def test_composer_gets_a_nearest_plan_that_its_printed_settings_reproduce(to, keys, cli):
     status, out, errors = cli("export", "composer-2.5", "--to", to, "--json")
     tree = json.loads(out)
-    assert (status, errors, [gap["key"] for gap in tree["gaps"]]) == (0, "", keys.split())
+    assert (status, errors, [part["key"] for part in tree["gaps"]]) == (0, "", keys.split())
     assert all(f"# - {key} = " in tree["text"] for key in keys.split())
     printed = [shlex.split(line[1:])[1] for line in tree["text"].splitlines() if line.startswith("#   --set")]
     nearest = planner.load("composer-2.5", parse_settings(printed))
@@ -95,7 +107,7 @@ def test_no_key_is_dropped_in_silence(to):
 
     def seen(settings, key):
         job, target = legal_job(small(to, settings)), TARGETS[to]
-        said = [(gap.key, gap.value) for gap in gaps(job, to)] + [note for note in target.notes(job) if key in note]
+        said = [(part.key, part.value) for part in gaps(job, to)] + [note for note in target.notes(job) if key in note]
         return code(target.text(job, "")), said
 
     moves = [(base, move, move.partition("=")[0]) for base, words in MOVES for move in words.split()]
@@ -110,22 +122,80 @@ def test_no_key_is_dropped_in_silence(to):
         ("torchtitan", "layout.tp=2 layout.etp=2", "layout.etp"),
         ("megatron", "layout.sharding=zero1 layout.dense_shard=4", "layout.dense_shard"),
         ("megatron", "layout.cp=2 layout.mesh=shared", "layout.mesh"),
+        ("megatron", DUALPIPE_V, "layout.schedule"),
+        ("torchtitan", DUALPIPE_V, "layout.schedule"),
+        ("pytorch", f"{DUALPIPE_V} stack.compile=true stack.ep_overlap=false", "layout.schedule"),
+        ("pytorch", f"{DUALPIPE_V} stack.compile=false stack.ep_overlap=true", "stack.ep_overlap"),
         ("pytorch", "cluster.gpus=12 training.global_batch=48 layout.expert_split=rows", "layout.expert_split"),
     ],
 )
-def test_the_nearest_plan_closes_the_gap_on_the_same_work(to, settings, key):
+def test_the_nearest_plan_avoids_the_limit_on_the_same_work(to, settings, key):
     scenario = small(to, settings)
     tree = export(scenario, to).to_dict()
     nearest = planner.load(tree["nearest"]["result"]["scenario"])
-    assert key in [gap["key"] for gap in tree["gaps"]]
+    assert key in [part["key"] for part in tree["gaps"]]
     assert gaps(legal_job(nearest), to) == []
     assert (nearest.model, nearest.cluster) == (scenario.model, scenario.cluster)
     assert nearest.training.global_batch == scenario.training.global_batch
 
 
+@pytest.mark.parametrize("to", TARGETS)
+@pytest.mark.parametrize("schedule", SCHEDULES)
+def test_each_way_out_of_a_schedule_is_legal(schedule, to):
+    job = legal_job(small(to, f"layout.pp=2 layout.schedule={schedule} stack.compile=true stack.ep_overlap=true"))
+    for part in gaps(job, to):
+        assert part.ways_out
+        for way in part.ways_out:
+            legal_job(planner.load(job.scenario.to_dict(), way))
+
+
+@pytest.mark.parametrize("to", ["torchtitan", "pytorch"])
+def test_a_schedule_that_pytorch_lacks_is_reported_and_never_written_as_another(to, monkeypatch):
+    monkeypatch.delitem(TORCH_SCHEDULES, "gpipe")
+    scenario = small(to, "layout.pp=2 layout.vpp=2 layout.schedule=gpipe")
+    launch = plan_launch(scenario, to)
+    assert [part.key for part in launch.unsupported] == ["layout.schedule"]
+    assert launch.job.schedule.name == "1f1b"
+    with pytest.raises(KeyError):
+        torch_schedule(legal_job(scenario))
+
+
+@pytest.mark.parametrize(
+    ("to", "settings", "line"),
+    [
+        ("pytorch", "stack.compile=false stack.ep_overlap=false", "CHUNK_STAGES = [0, 1, 1, 0]"),
+        ("torchtitan", "model=qwen3-30b-a3b stack.attention=flash3", 'pipeline_parallel_schedule="DualPipeV"'),
+    ],
+)
+def test_dualpipe_v_is_exported_as_it_is(to, settings, line):
+    script = export(small(to, f"{DUALPIPE_V} {settings}"), to)
+    assert (script.launch.unsupported, script.launch.settings) == ((), {})
+    assert '"DualPipeV"' in script.text
+    assert line in script.text
+
+
+def test_megatron_gets_interleaved_for_dualpipe_v_and_the_settings_keep_two_chunks():
+    launch = plan_launch(small("megatron", DUALPIPE_V), "megatron")
+    assert (launch.settings["layout.schedule"], launch.settings["layout.vpp"]) == ("interleaved", 2)
+
+
+@pytest.mark.parametrize("model", ["deepseek-v3.2", "gpt-oss-20b"])
+def test_megatrons_flag_table_can_be_read_backwards(model):
+    job = legal_job(small("megatron", f"model={model} layout.tp=2 layout.cp=2 stack.cuda_graphs=partial"))
+    expected = {f"model.{key}": value for key, value in resolved_model(job.scenario.model).items()}
+    for flags in argument_groups(job).values():
+        for name in flags.keys() & DIRECT_FLAGS.keys():
+            flag, value = DIRECT_FLAGS[name], flags[name]
+            if flag.values:
+                [value] = [ours for ours, theirs in flag.values.items() if theirs == value]
+            if flag.omit_zero and value is None:
+                value = 0
+            assert value == expected.get(flag.key, value_of(job, flag.key)), name
+
+
 def test_a_model_that_torchtitan_lacks_is_named_and_never_replaced():
     made = export(small("torchtitan", "model.layers=4"), "torchtitan")
-    assert [gap["key"] for gap in made.to_dict()["gaps"]] == ["model"]
+    assert [part["key"] for part in made.to_dict()["gaps"]] == ["model"]
     assert "raise NotImplementedError" in made.text
 
 

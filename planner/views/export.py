@@ -1,4 +1,4 @@
-"""Launch settings: a file for the target, headed by what it launches and what it leaves out."""
+"""A finished `Launch` as a file for its framework, under a header that says what it launches and what it leaves out."""
 
 import json
 import re
@@ -9,116 +9,161 @@ from typing import Any
 
 from planner.files.errors import shown
 from planner.files.read import plain
-from planner.sim.diagnostics import unused_keys
-from planner.sim.diagnostics import warnings as remarks
+from planner.sim.diagnostics import unused_keys, warnings
 from planner.sim.result import Result
 from planner.spec.scenario import FORMAT, Scenario
-from planner.studies.frameworks.launch import NUMERICS, Launch
-from planner.studies.frameworks.megatron import script as export_megatron
-from planner.studies.frameworks.nearest_plan import launch
-from planner.studies.frameworks.pytorch import script as export_pytorch
-from planner.studies.frameworks.script import ExportTarget
-from planner.studies.frameworks.torchtitan import script as export_torchtitan
+from planner.studies.frameworks import targets
+from planner.studies.frameworks.launch import NUMERICS_KEYS, Launch
 from planner.views.format.phrases import interval
 from planner.views.format.text import seconds
 
-TARGETS: dict[str, ExportTarget] = {
-    "torchtitan": export_torchtitan.TARGET,
-    "megatron": export_megatron.TARGET,
-    "pytorch": export_pytorch.TARGET,
-}
-WIDTH = 78
+TARGETS = targets.TARGETS
+COMMENT_WIDTH = 78
 
 
 @dataclass(frozen=True)
 class Export:
-    """`text` is the file. `summary` is the part of its header that compares it with the plan."""
+    """A launch script, and the parts of its header that are also shown by themselves."""
 
-    to: str
     filename: str
     text: str
+    """The whole file."""
     summary: str
+    """What the framework cannot express, and how the file compares with the user's plan."""
     notes: tuple[str, ...]
-    _launch: Launch = field(repr=False)
+    """What the file leaves to the user."""
+    launch: Launch = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, as `planner export --json` prints them. `nearest` is null if nothing had to change."""
-        made = self._launch
+        launch = self.launch
+        unsupported = []
+        for part in launch.unsupported:
+            unsupported.append({"key": part.key, "value": plain(part.value), "reason": part.reason})
+        nearest = None
+        if launch.settings:
+            nearest = {"set": plain(launch.settings), "result": launch.nearest.to_dict()}
         return {
             "format": FORMAT,
-            "to": self.to,
-            "version": TARGETS[self.to].version,
+            "to": launch.to,
+            "version": TARGETS[launch.to].version,
             "filename": self.filename,
             "text": self.text,
-            "gaps": [{"key": gap.key, "value": plain(gap.value), "reason": gap.reason} for gap in made.gaps],
+            "gaps": unsupported,
             "notes": list(self.notes),
-            "result": made.original.to_dict(),
-            "nearest": {"set": plain(made.settings), "result": made.nearest.to_dict()} if made.settings else None,
+            "result": launch.original.to_dict(),
+            "nearest": nearest,
         }
 
 
-def export(scenario: Scenario, to: str) -> Export:
-    """The launch settings of a scenario from `planner.load`, for torchtitan, megatron or pytorch."""
-    if not isinstance(scenario, Scenario):
-        raise TypeError(f"export takes what planner.load returns, not {type(scenario).__name__}")
-    made = launch(scenario, to)
-    target = TARGETS[to]
-    summary, notes = _summary(made, target), (*target.notes(made.job), *_notes(made))
-    where = f"{scenario.cluster.gpus:,} x {scenario.cluster.system_name}"
-    header = [
-        *_wrapped(f"moe-planner: {scenario.model.name} on {where}, for {target.title}."),
-        "",
-        *summary,
-        "",
-        "Not set here:",
-        *(line for note in notes for line in _wrapped(note, "- ")),
-    ]
+def render_export(launch: Launch) -> Export:
+    """Write a launch as its framework's script. Nothing is simulated."""
+    target = TARGETS[launch.to]
+    scenario = launch.original.scenario
+    cluster = f"{scenario.cluster.gpus:,} x {scenario.cluster.system_name}"
+    summary = _unsupported_lines(launch, target.title) + _comparison_lines(launch)
+    notes = (*target.notes(launch.job), *_unused_key_notes(launch))
+
+    header = _wrapped(f"moe-planner: {scenario.model.name} on {cluster}, for {target.title}.")
+    header += ["", *summary, "", "Not set here:"]
+    for note in notes:
+        header += _wrapped(note, bullet="- ")
     comments = "".join(f"# {line}".rstrip() + "\n" for line in header)
-    return Export(to, target.filename, target.text(made.job, comments), "\n".join(summary), notes, made)
+    return Export(
+        filename=target.filename,
+        text=target.text(launch.job, comments),
+        summary="\n".join(summary),
+        notes=notes,
+        launch=launch,
+    )
 
 
-def _wrapped(text: str, lead: str = "") -> list[str]:
-    """Lines that are safe in a comment, whatever a user's names hold."""
-    text = "".join(letter if letter.isprintable() else " " for letter in text)
-    text = re.sub(r"coding(?=[:=])", "coding ", text)  # or Python would take what follows for the file's encoding
-    indents = {"initial_indent": lead, "subsequent_indent": " " * len(lead)}
-    return textwrap.wrap(text, WIDTH, break_on_hyphens=False, **indents)  # type: ignore[arg-type]
+def export(scenario: Scenario, to: str) -> Export:
+    """Simulate a scenario's launch on a framework, and write it."""
+    from planner.studies.frameworks.nearest_plan import plan_launch
+
+    return render_export(plan_launch(scenario, to))
 
 
-def _summary(made: Launch, target: ExportTarget) -> list[str]:
-    lines = [f"{target.title} cannot express:"] if made.gaps else []
-    for gap in made.gaps:
-        lines += _wrapped(f"{gap.key} = {shown(gap.value)}: {gap.reason}.", "- ")
-    lines += [""] * bool(lines)
-    if not made.settings:
-        return [*lines, *_table({"this file": made.original})]
-    closed = any(gap.ways_out for gap in made.gaps)
-    lines.append(f"This file launches {'the nearest plan that it can' if closed else 'the plan on that stack'}:")
-    for key, value in made.settings.items():
-        word = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
-        lines.append(f"  --set {shlex.quote(f'{key}={word}')}" + "  (changes the numerics)" * (key in NUMERICS))
-    lines += ["", *_table({"your plan": made.original, "this file": made.nearest})]
-    if kept := made.same_attention:
-        kernel = kept.scenario.stack.attention
-        lines.append(f"With attention at {kernel}'s rate, this file's step would take {seconds(kept.step.time_s)}.")
+def _wrapped(text: str, bullet: str = "") -> list[str]:
+    """Lines that are safe in a comment, whatever characters a user's names hold."""
+    text = "".join(character if character.isprintable() else " " for character in text)
+    # Python would read "coding:" in a comment as a declaration of the file's encoding.
+    text = re.sub(r"coding(?=[:=])", "coding ", text)
+    return textwrap.wrap(
+        text,
+        COMMENT_WIDTH,
+        initial_indent=bullet,
+        subsequent_indent=" " * len(bullet),
+        break_on_hyphens=False,
+    )
+
+
+def _unsupported_lines(launch: Launch, framework_title: str) -> list[str]:
+    if not launch.unsupported:
+        return []
+    lines = [f"{framework_title} cannot express:"]
+    for part in launch.unsupported:
+        lines += _wrapped(f"{part.key} = {shown(part.value)}: {part.reason}.", bullet="- ")
+    lines.append("")
     return lines
 
 
-def _table(results: dict[str, Result]) -> list[str]:
-    lines = [f"{'':9}  {'step':>8}  {'80% interval':17}  {'':5}  memory a GPU"]
-    first, *_ = results.values()
-    for label, result in results.items():
-        step, memory = result.step, result.memory
-        change = "" if result is first else f"{step.time_s / first.step.time_s - 1:+.0%}"
-        verdict = "fits" if result.fits else "DOES NOT FIT"
-        needs = f"{memory.needed_gib:,.0f} of {memory.capacity_gib:,.0f} GiB, {verdict}"
-        lines.append(f"{label}  {seconds(step.time_s):>8}  {interval(step):17}  {change:>5}  {needs}")
+def _comparison_lines(launch: Launch) -> list[str]:
+    """The settings in which the file differs from the user's plan, and the step time and memory of both."""
+    heading = _table_row(label="", step="step", bounds="80% interval", change="", memory="memory a GPU")
+    if not launch.settings:
+        return [heading, _result_row("this file", launch.original)]
+
+    if any(part.ways_out for part in launch.unsupported):
+        lines = ["This file launches the nearest plan that it can:"]
+    else:
+        lines = ["This file launches the plan on that stack:"]
+    for key, value in launch.settings.items():
+        lines.append(_setting_line(key, value))
+
+    slowdown = launch.nearest.step.time_s / launch.original.step.time_s - 1
+    lines += [
+        "",
+        heading,
+        _result_row("your plan", launch.original),
+        _result_row("this file", launch.nearest, change=f"{slowdown:+.0%}"),
+    ]
+    if launch.same_attention:
+        kernel = launch.same_attention.scenario.stack.attention
+        step = seconds(launch.same_attention.step.time_s)
+        lines.append(f"With attention at {kernel}'s rate, this file's step would take {step}.")
     return lines
 
 
-def _notes(made: Launch) -> list[str]:
+def _setting_line(key: str, value: object) -> str:
+    """An override as `planner run` takes it."""
+    if not isinstance(value, str):
+        value = json.dumps(value, separators=(",", ":"))
+    line = "  --set " + shlex.quote(f"{key}={value}")
+    if key in NUMERICS_KEYS:
+        line += "  (changes the numerics)"
+    return line
+
+
+def _result_row(label: str, result: Result, change: str = "") -> str:
+    verdict = "fits" if result.fits else "DOES NOT FIT"
+    return _table_row(
+        label=label,
+        step=seconds(result.step.time_s),
+        bounds=interval(result.step),
+        change=change,
+        memory=f"{result.memory.needed_gib:,.0f} of {result.memory.capacity_gib:,.0f} GiB, {verdict}",
+    )
+
+
+def _table_row(label: str, step: str, bounds: str, change: str, memory: str) -> str:
+    return f"{label:9}  {step:>8}  {bounds:17}  {change:>5}  {memory}"
+
+
+def _unused_key_notes(launch: Launch) -> list[str]:
     """Keys that do nothing in this plan, or that no launch could set."""
-    notes = [*unused_keys.warnings(made.job), *remarks.for_other_commands(made.original.scenario)]
-    if made.job.scenario.simulation.unfolded:
+    notes = [*unused_keys.warnings(launch.job), *warnings.for_other_commands(launch.original.scenario)]
+    if launch.job.scenario.simulation.unfolded:
         notes.append("The [simulation] table describes your cluster's faults.")
     return notes

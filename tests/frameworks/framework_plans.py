@@ -3,7 +3,8 @@
 import planner
 from planner.mesh.job import legal_job
 from planner.spec.loading.scenario import parse_settings
-from planner.views.export import export
+from planner.studies.frameworks.nearest_plan import plan_launch
+from planner.views.export import render_export
 
 
 def plan(source, settings=""):
@@ -14,8 +15,10 @@ def plan(source, settings=""):
 
 
 def exported(scenario, to):
-    made = export(scenario, to).to_dict()
-    return made["text"], legal_job(planner.load((made["nearest"] or made)["result"]["scenario"]))
+    """The file, and the job whose result the export's JSON gives for it."""
+    tree = render_export(plan_launch(scenario, to)).to_dict()
+    launched = tree["nearest"] or tree
+    return tree["text"], legal_job(planner.load(launched["result"]["scenario"]))
 
 
 def our_groups(job, axis):

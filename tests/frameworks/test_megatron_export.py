@@ -53,6 +53,7 @@ PLANS = [
         "qwen3-0.6b",
         MEGATRON + "layout.sharding=ddp training.precision=fp16 training.document_len=512 training.tokens=1B",
     ),
+    ("qwen3-30b-a3b", ZERO1 + "layout.ep=8 layout.pp=2 layout.schedule=dualpipe-v"),
 ]
 
 
@@ -177,7 +178,7 @@ def test_a_shared_mesh_has_other_ep_groups_and_the_export_says_so():
     job = legal_job(plan("one-node", "layout.mesh=shared cluster.gpus=16"))
     theirs = parallel_state.RankGenerator(tp=1, ep=8, dp=2, pp=1, cp=1, order="tp-cp-ep-dp-pp").get_ranks("ep")
     assert theirs != our_groups(job, "ep")
-    assert "layout.mesh" in [gap.key for gap in gaps(job, "megatron")]
+    assert "layout.mesh" in [part.key for part in gaps(job, "megatron")]
 
 
 @pytest.mark.parametrize(
@@ -193,6 +194,6 @@ def test_a_shared_mesh_has_other_ep_groups_and_the_export_says_so():
 )
 def test_megatron_refuses_what_we_say_it_cannot_express(key, settings, refusal, monkeypatch):
     job = legal_job(plan("qwen3-30b-a3b", "layout.ep=8 " + settings))
-    assert [gap.key for gap in gaps(job, "megatron")] == [key]
+    assert [part.key for part in gaps(job, "megatron")] == [key]
     with pytest.raises((AssertionError, ValueError), match=refusal):
         parsed(TARGET.text(job, ""), monkeypatch)

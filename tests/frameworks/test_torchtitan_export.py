@@ -13,7 +13,7 @@ from framework_plans import exported, plan
 from oracle_sharding import fake_world
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torchtitan import train
-from torchtitan.components import quantization
+from torchtitan.components import metrics, quantization
 from torchtitan.config import ConfigManager
 from torchtitan.distributed import ParallelDims, parallel_dims
 from torchtitan.distributed import utils as distributed
@@ -22,11 +22,13 @@ from torchtitan.distributed.flex_shard import dist_muon
 import planner
 from planner.mesh.job import legal_job
 from planner.studies.frameworks.limits import gaps
-from planner.studies.frameworks.torchtitan.limits import FLAVORS
+from planner.studies.frameworks.script import chunk_layers
+from planner.studies.frameworks.torchtitan.flavors import shipped_flavors
 from planner.studies.frameworks.torchtitan.script import TARGET
 from planner.workload.blocks import Blocks
 
 TITAN = "stack.name=torchtitan stack.attention=flex "
+DUALPIPE_V = "stack.name=torchtitan stack.attention=flash3 layout.schedule=dualpipe-v "
 PLANS = [
     ("composer-2.5", ""),
     ("one-node", "layout.mesh=shared cluster.gpus=16 optimizer.name=adamw"),
@@ -37,6 +39,7 @@ PLANS = [
         "llama-3.1-8b",
         TITAN + "layout.pp=4 layout.schedule=zero-bubble layout.stage_layers=[0,12,11,9] training.precision=fp8",
     ),
+    ("qwen3-30b-a3b", DUALPIPE_V + "layout.pp=2 layout.ep=4"),
 ]
 
 
@@ -97,7 +100,7 @@ def test_the_version_is_the_one_named():
     assert version("torchtitan") == TARGET.version
 
 
-@pytest.mark.parametrize("model", FLAVORS)
+@pytest.mark.parametrize("model", shipped_flavors())
 def test_each_flavor_has_our_parameter_count(model, parse):
     scenario = plan(model, TITAN)
     built = meta_model(parse(TARGET.text(legal_job(scenario), "")))
@@ -130,8 +133,24 @@ def test_its_first_rank_stores_what_we_count(source, settings, parse):
     with sharded(config, job.mesh.gpus) as (parts, _):
         theirs = sum(weight.to_local().numel() for part in parts for weight in part.parameters())
         config.optimizer.build(model_parts=parts)
-    chunks = Blocks(job).chunks[:: job.scenario.layout.pp]
+    chunks = [Blocks(job).chunks[chunk] for chunk in job.schedule.owned_chunks(0)]
     assert theirs == sum(unit.stored for chunk in chunks for block in chunk for unit in block.units)
+
+
+@pytest.mark.parametrize("stage", [0, 1, 3])
+def test_it_lays_dualpipe_vs_chunks_in_our_v(stage, parse):
+    text, job = exported(plan("llama-3.1-8b", DUALPIPE_V + "layout.pp=4"), "torchtitan")
+    assert job.schedule.name == "dualpipe-v"
+    with sharded(parse(text), job.mesh.gpus, rank=8 * stage) as (parts, _):
+        theirs = [[int(layer) for layer in part.layers] for part in parts]
+    assert theirs == [list(chunk_layers(job)[chunk]) for chunk in job.schedule.owned_chunks(stage)]
+
+
+def test_it_saves_dualpipe_vs_metrics_from_a_stage_with_no_loss_and_the_export_says_so():
+    job = legal_job(plan("llama-3.1-8b", DUALPIPE_V + "layout.pp=4"))
+    dims = SimpleNamespace(pp_enabled=True, world_size=32, pp=4)
+    assert metrics._get_metrics_rank(parallel_dims=dims, pp_schedule="DualPipeV") == 24
+    assert any("loss on rank 0" in note for note in TARGET.notes(job))
 
 
 def test_flags_override_the_recipe(parse):
@@ -160,7 +179,7 @@ def test_flags_override_the_recipe(parse):
 )
 def test_torchtitan_refuses_what_we_say_it_cannot_express(key, model, settings, refusal, parse):
     job = legal_job(plan(model, TITAN + settings))
-    assert [gap.key for gap in gaps(job, "torchtitan")] == [key]
+    assert [part.key for part in gaps(job, "torchtitan")] == [key]
     with pytest.raises(Exception, match=refusal):
         config = parse(TARGET.text(job, ""))
         with sharded(config, job.mesh.gpus) as (parts, _):

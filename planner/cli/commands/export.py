@@ -7,13 +7,10 @@ import typer
 
 from planner.cli.options import AsJson, Force, ScenarioName, SetOption, load
 from planner.cli.output import answer, say
-from planner.files.errors import either, refuse
-from planner.files.write import check_writable, write_text
-from planner.views.format.text import visible
 
 
-def _targets() -> list[str]:
-    from planner.views.export import TARGETS
+def _target_names() -> list[str]:
+    from planner.studies.frameworks.targets import TARGETS
 
     return list(TARGETS)
 
@@ -21,7 +18,7 @@ def _targets() -> list[str]:
 def export(
     scenario: ScenarioName,
     to: Annotated[
-        str, typer.Option(metavar="TARGET", help="torchtitan, megatron or pytorch.", autocompletion=_targets)
+        str, typer.Option(metavar="TARGET", help="torchtitan, megatron or pytorch.", autocompletion=_target_names)
     ],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write a .py file, or .sh for megatron.")
@@ -36,19 +33,27 @@ def export(
 
     Example: planner export composer-2.5 --to megatron -o launch.sh
     """
-    from planner.views import export as view
+    from planner.files.errors import either, refuse
+    from planner.files.write import check_writable, write_text
+    from planner.studies.frameworks.nearest_plan import plan_launch
+    from planner.studies.frameworks.targets import TARGETS
+    from planner.views.export import render_export
+    from planner.views.format.text import visible
 
-    if (target := to.lower()) not in view.TARGETS:
-        raise refuse("--to", to, f"must be {either(view.TARGETS)}")
+    target = to.lower()
+    if target not in TARGETS:
+        raise refuse("--to", to, f"must be {either(TARGETS)}")
     if output:
-        check_writable(output, PurePath(view.TARGETS[target].filename).suffix, force)
-    made = view.export(load(scenario, settings), target)
+        check_writable(output, PurePath(TARGETS[target].filename).suffix, force)
+
+    script = render_export(plan_launch(load(scenario, settings), target))
     if output:
-        write_text(output, made.text)
+        write_text(output, script.text)
     if as_json:
-        answer(as_json, made.to_dict(), str)
+        answer(as_json, script.to_dict(), str)
     elif output:
-        print(visible(f"{made.summary}\n\nWrote {output}.\nIts header says how to launch it, and what is left to you."))
+        wrote = f"Wrote {output}.\nIts header says how to launch it, and what is left to you."
+        print(visible(f"{script.summary}\n\n{wrote}"))
     else:
-        print(made.text, end="", flush=True)
-        say(f"\n{made.summary}")
+        print(script.text, end="", flush=True)
+        say(f"\n{script.summary}")

@@ -1,4 +1,4 @@
-"""What a framework will run for a plan."""
+"""What a framework will run for a plan. `nearest_plan.py` works it out, and `views/export.py` writes it."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,9 @@ from planner.mesh.job import Job
 from planner.sim.result import Result
 from planner.studies.frameworks.unsupported import Unsupported
 
-NUMERICS = (
+# These keys change what the model learns, and not only how fast, so the nearest plan keeps them if it can.
+# The most important comes first.
+NUMERICS_KEYS = (
     "optimizer.name",
     "training.mtp_layers",
     "training.precision",
@@ -18,14 +20,18 @@ NUMERICS = (
 
 @dataclass(frozen=True)
 class Launch:
-    """`job` is what the target will run: the plan with `settings` laid over it. `nearest` is its result.
+    """The user's plan beside the nearest one that a framework can express. They may be the same."""
 
-    Another attention kernel can hide the cost of every other change, so `same_attention` is `nearest` with the plan's.
-    """
-
-    gaps: tuple[Unsupported, ...]
+    to: str
+    """The framework's name."""
+    unsupported: tuple[Unsupported, ...]
+    """The parts of the user's plan that it cannot express."""
     job: Job
+    """What it will run: the user's plan with `settings` laid over it."""
     settings: Tree
     original: Result
+    """The result of the user's plan."""
     nearest: Result
+    """The result of `job`."""
     same_attention: Result | None = None
+    """`nearest` with the user's attention kernel, if that had to change: its cost can hide that of all the rest."""

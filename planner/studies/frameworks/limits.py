@@ -1,23 +1,26 @@
-"""What each framework cannot run of a legal job."""
-
-from collections.abc import Callable
+"""The frameworks by name, and what each cannot express of a legal job. Nothing here simulates."""
 
 from planner.files.errors import either, refuse
 from planner.mesh.job import Job
+from planner.studies.frameworks.framework import Framework
 from planner.studies.frameworks.megatron import limits as megatron
 from planner.studies.frameworks.pytorch import limits as pytorch
 from planner.studies.frameworks.torchtitan import limits as torchtitan
-from planner.studies.frameworks.unsupported import Unsupported, UnsupportedParts
+from planner.studies.frameworks.unsupported import Unsupported
 
-RULES: dict[str, Callable[[Job], UnsupportedParts]] = {
-    "torchtitan": torchtitan.gaps,
-    "megatron": megatron.gaps,
-    "pytorch": pytorch.gaps,
+FRAMEWORKS: dict[str, Framework] = {
+    "torchtitan": torchtitan.FRAMEWORK,
+    "megatron": megatron.FRAMEWORK,
+    "pytorch": pytorch.FRAMEWORK,
 }
 
 
+def framework_named(name: str) -> Framework:
+    if name not in FRAMEWORKS:
+        raise refuse("to", name, f"must be {either(FRAMEWORKS)}")
+    return FRAMEWORKS[name]
+
+
 def gaps(job: Job, to: str) -> list[Unsupported]:
-    """The parts of a legal job that a target cannot express. Nothing is simulated."""
-    if to not in RULES:
-        raise refuse("to", to, f"must be {either(RULES)}")
-    return list(RULES[to](job))
+    """The parts of a legal job that the framework named `to` cannot express."""
+    return list(framework_named(to).unsupported_parts(job))

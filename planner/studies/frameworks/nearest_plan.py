@@ -1,7 +1,8 @@
-"""What a framework cannot express of a plan, and the nearest plan that it can."""
+"""The plan nearest to the user's that a framework can express, and what the difference costs."""
 
 from collections import deque
 from collections.abc import Iterator
+from functools import partial
 from itertools import islice
 
 from planner.files.errors import ScenarioError, refuse
@@ -12,92 +13,154 @@ from planner.sim.simulate import simulate
 from planner.spec.loading.scenario import read_scenario
 from planner.spec.scenario import Scenario
 from planner.studies.common.repair import legal_ways
-from planner.studies.frameworks import unsupported as shared
-from planner.studies.frameworks.launch import NUMERICS, Launch
-from planner.studies.frameworks.limits import RULES, gaps
+from planner.studies.frameworks.framework import Framework
+from planner.studies.frameworks.keys import value_of
+from planner.studies.frameworks.launch import NUMERICS_KEYS, Launch
+from planner.studies.frameworks.limits import framework_named
+from planner.studies.frameworks.unsupported import Unsupported
 
-MOST_VISITED = 400
-MOST_SIMULATED = 12
-# These change what the model learns, not only how fast, so the nearest plan keeps them if it can. Weightiest first.
-FULL_RECOMPUTE = {"training.recompute": "full", "training.recompute_layers": "auto"}
-LIGHTER: tuple[Tree, ...] = ({"training.micro_batch": 1}, FULL_RECOMPUTE, FULL_RECOMPUTE | {"training.micro_batch": 1})
+MAX_VISITED = 400
+MAX_SIMULATED = 12
+PLAN_SECTIONS = ("training", "layout", "optimizer", "stack")
+
+SMALLEST_MICRO_BATCH: Tree = {"training.micro_batch": 1}
+FULL_RECOMPUTE: Tree = {"training.recompute": "full", "training.recompute_layers": "auto"}
+MEMORY_SAVERS = (SMALLEST_MICRO_BATCH, FULL_RECOMPUTE, FULL_RECOMPUTE | SMALLEST_MICRO_BATCH)
 
 
-def launch(scenario: Scenario, to: str) -> Launch:
-    """Of the plans that close every gap: one that fits, then one that keeps the numerics, then the fastest."""
+def plan_launch(scenario: Scenario, to: str) -> Launch:
+    """What the framework named `to` will run for a scenario. Raises a `ScenarioError` if no nearby plan is legal."""
     job = legal_job(scenario)
-    missing, original = gaps(job, to), simulate(job.scenario)
-    # Plain PyTorch is any FSDP2 stack; the other targets have a profile of their own.
-    stack = "custom" if to == "pytorch" else to
-    moved = scenario.stack.like == "megatron" if to == "pytorch" else scenario.stack.like != to
-    if not moved and not any(gap.ways_out for gap in missing):
-        return Launch(tuple(missing), job, {}, original, original)
+    framework = framework_named(to)
+    parts = tuple(framework.unsupported_parts(job))
+    original = simulate(job.scenario)
+    avoidable = _first_avoidable(job, framework)
 
-    def distance(result: Result) -> tuple[object, ...]:
-        other = legal_job(result.scenario)
-        changed = [shared.value_of(job, key) != shared.value_of(other, key) for key in NUMERICS]
-        return original.fits and not result.fits, *changed, result.step.time_s
+    if not framework.is_described_by(scenario.stack):
+        start = _changed(job, {"stack.name": framework.stack_name})
+    elif avoidable:
+        start = job
+    else:
+        return Launch(to=to, unsupported=parts, job=job, settings={}, original=original, nearest=original)
 
-    results = _simulated([_changed(job, {"stack.name": stack}) if moved else job], to)
-    if not results:
-        first = next(gap for gap in missing if gap.ways_out)
-        rule = f"{to} cannot express it ({first.reason}), and no nearby plan is legal"
-        raise refuse(first.key, first.value, rule, ["another layout, or --to pytorch"])
-    best = min(results, key=distance)
-    if original.fits and not best.fits:
-        lighter = _simulated(_changes(legal_job(best.scenario), LIGHTER), to)
-        best = min([best, *(result for result in lighter if result.fits)], key=distance)
-    found, kernel = legal_job(best.scenario), scenario.stack.attention
-    kept = (
-        None
-        if best.scenario.stack.attention == kernel
-        else simulate(_changed(found, {"stack.attention": kernel}).scenario)
+    candidates = _simulate_expressible([start], framework)
+    if not candidates:
+        raise _no_nearby_plan(to, avoidable or _first_avoidable(start, framework))
+    nearest = _best(candidates, original, framework)
+    nearest_job = legal_job(nearest.scenario)
+    return Launch(
+        to=to,
+        unsupported=parts,
+        job=nearest_job,
+        settings=_settings_between(job.scenario, nearest.scenario),
+        original=original,
+        nearest=nearest,
+        same_attention=_with_attention_kernel(nearest_job, scenario.stack.attention),
     )
-    return Launch(tuple(missing), found, _settings(job.scenario, best.scenario), original, best, kept)
 
 
-def _changed(job: Job, overrides: Tree) -> Job:
-    """Every default is written out first, so that only the overrides move."""
-    return legal_job(read_scenario(job.scenario.to_dict(), overrides))
+def _first_avoidable(job: Job, framework: Framework) -> Unsupported | None:
+    """The first unsupported part that has a way out."""
+    for part in framework.unsupported_parts(job):
+        if part.ways_out:
+            return part
+    return None
 
 
-def _changes(job: Job, ways: tuple[Tree, ...]) -> list[Job]:
-    return [other for _, other in legal_ways(read_scenario(job.scenario.to_dict()), ways)]
+def _no_nearby_plan(to: str, part: Unsupported | None) -> ScenarioError:
+    assert part, "a job with nothing to avoid is its own nearest plan"
+    rule = f"{to} cannot express it ({part.reason}), and no nearby plan is legal"
+    return refuse(part.key, part.value, rule, ["another layout, or --to pytorch"])
 
 
-def _simulated(starts: list[Job], to: str) -> list[Result]:
-    return [simulate(job.scenario) for job in islice(_expressible(starts, to), MOST_SIMULATED)]
+def _best(candidates: list[Result], original: Result, framework: Framework) -> Result:
+    """The nearest candidate. If it has stopped fitting in memory, versions of it that save memory are tried too."""
+    distance = partial(_distance, legal_job(original.scenario), original.fits)
+    best = min(candidates, key=distance)
+    if best.fits or not original.fits:
+        return best
+    lighter_jobs = _legal_changes(legal_job(best.scenario), MEMORY_SAVERS)
+    fitting = [result for result in _simulate_expressible(lighter_jobs, framework) if result.fits]
+    return min([best, *fitting], key=distance)
 
 
-def _expressible(starts: list[Job], to: str) -> Iterator[Job]:
-    """Close the first gap in each of its ways, and so on until none is left. Fewest changes come first."""
-    waiting, seen = deque(starts), list[Tree]()
-    while waiting and len(seen) < MOST_VISITED:
-        job = waiting.popleft()
-        if (tree := _keys(job.scenario)) in seen:
+def _distance(original: Job, must_fit: bool, candidate: Result) -> tuple[bool, list[bool], float]:
+    """A sort key: first a plan that fits, then one that keeps the numerics, then the fastest."""
+    job = legal_job(candidate.scenario)
+    stops_fitting = must_fit and not candidate.fits
+    changes_numerics = [value_of(original, key) != value_of(job, key) for key in NUMERICS_KEYS]
+    return stops_fitting, changes_numerics, candidate.step.time_s
+
+
+def _with_attention_kernel(job: Job, kernel: str) -> Result | None:
+    """The job's result with another attention kernel, or None if it has that one already."""
+    if job.scenario.stack.attention == kernel:
+        return None
+    return simulate(_changed(job, {"stack.attention": kernel}).scenario)
+
+
+def _simulate_expressible(starts: list[Job], framework: Framework) -> list[Result]:
+    jobs = islice(_expressible(starts, framework), MAX_SIMULATED)
+    return [simulate(job.scenario) for job in jobs]
+
+
+def _expressible(starts: list[Job], framework: Framework) -> Iterator[Job]:
+    """Jobs near `starts` that the framework can express, those with the fewest changes first.
+
+    This is a breadth-first search: each way out of a job's first unsupported part gives another job to look at.
+    """
+    queue = deque(starts)
+    visited: list[Tree] = []
+    while queue and len(visited) < MAX_VISITED:
+        job = queue.popleft()
+        values = _plan_values(job.scenario)
+        if values in visited:
             continue
-        seen.append(tree)
-        if first := next((gap for gap in RULES[to](job) if gap.ways_out), None):
-            waiting.extend(_changes(job, first.ways_out))
+        visited.append(values)
+        part = _first_avoidable(job, framework)
+        if part:
+            queue.extend(_legal_changes(job, part.ways_out))
         else:
             yield job
 
 
-def _keys(scenario: Scenario) -> Tree:
+def _changed(job: Job, overrides: Tree) -> Job:
+    """The job with overrides. Every default is written out first, so that only the overridden keys move."""
+    return legal_job(read_scenario(job.scenario.to_dict(), overrides))
+
+
+def _legal_changes(job: Job, ways: tuple[Tree, ...]) -> list[Job]:
+    """As `_changed`, for each set of overrides that leaves the job legal."""
+    written_out = read_scenario(job.scenario.to_dict())
+    return [changed for _, changed in legal_ways(written_out, ways)]
+
+
+def _plan_values(scenario: Scenario) -> Tree:
+    """The values that a nearby plan may change, by dotted key."""
     tree = scenario.to_dict()
-    return flattened({section: tree[section] for section in ("training", "layout", "optimizer", "stack")})
+    return flattened({section: tree[section] for section in PLAN_SECTIONS})
 
 
-def _settings(original: Scenario, nearest: Scenario) -> Tree:
-    """The overrides that turn one into the other, with those that hold a key whose default would move."""
-    wanted = _keys(nearest)
+def _settings_between(original: Scenario, nearest: Scenario) -> Tree:
+    """The `--set` overrides that turn the user's scenario file into the nearest plan.
 
-    def differences(scenario: Scenario) -> Tree:
-        has = _keys(scenario)
-        return {key: wanted.get(key, "auto") for key in has | wanted if has.get(key) != wanted.get(key)}
-
-    settings = differences(original)
+    Besides the keys that differ, they pin each key whose default would move because of those.
+    """
+    wanted = _plan_values(nearest)
+    settings = _differences(original, wanted)
     try:
-        return settings | differences(legal_job(read_scenario(original.written, settings)).scenario)
+        reached = legal_job(read_scenario(original.written, settings))
     except ScenarioError:
-        return settings | {key: value for key, value in wanted.items() if not key.startswith("stack.")}
+        all_but_stack = {key: value for key, value in wanted.items() if not key.startswith("stack.")}
+        return settings | all_but_stack
+    return settings | _differences(reached.scenario, wanted)
+
+
+def _differences(scenario: Scenario, wanted: Tree) -> Tree:
+    """The wanted value of each key that has another one in the scenario."""
+    values = _plan_values(scenario)
+    differences: Tree = {}
+    for key in values | wanted:
+        if values.get(key) != wanted.get(key):
+            differences[key] = wanted.get(key, "auto")
+    return differences

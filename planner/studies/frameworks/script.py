@@ -1,63 +1,75 @@
-"""What the three exports have in common."""
+"""What every framework's launch script has in common: its record, the launcher, and some notes."""
 
 import math
 from collections.abc import Callable, Iterator
-from itertools import accumulate
 from typing import NamedTuple
 
-from planner.files.errors import shown
 from planner.mesh.job import Job
-from planner.studies.frameworks.unsupported import value_of
+from planner.studies.frameworks.keys import with_values
 
 
 class ExportTarget(NamedTuple):
-    """`text` takes a job that has no gaps, and the comments to put at the top."""
+    """How to write one framework's launch script. Each framework's `script.py` defines one, as `TARGET`."""
 
     name: str
     version: str
     filename: str
     text: Callable[[Job, str], str]
+    """The file, from a job that the framework can express and the comments to put at its top."""
     notes: Callable[[Job], Iterator[str]]
+    """What the file leaves to the user, a sentence or two at a time."""
 
     @property
     def title(self) -> str:
         return f"{self.name} {self.version}"
 
 
-def torchrun(job: Job) -> list[str]:
-    """The launcher, a line at a time. Node ranks are given, since the plan's groups rest on the order of nodes."""
-    gpus, most = job.mesh.gpus, job.scenario.system.gpus_per_node
-    if gpus <= most:
-        return [f"torchrun --standalone --nproc-per-node {gpus}"]
-    each = math.gcd(gpus, most)
+def _ranks_per_node(job: Job) -> int:
+    """torchrun starts the same number of ranks on every node, so a job that ends in a part of a node uses fewer."""
+    gpus_per_node = job.scenario.system.gpus_per_node
+    if job.mesh.gpus <= gpus_per_node:
+        return job.mesh.gpus
+    return math.gcd(job.mesh.gpus, gpus_per_node)
+
+
+def torchrun_lines(job: Job) -> list[str]:
+    """The launcher's command. It passes node ranks, since the plan's groups depend on the order of the nodes."""
+    ranks_per_node = _ranks_per_node(job)
+    nodes = job.mesh.gpus // ranks_per_node
+    if nodes == 1:
+        return [f"torchrun --standalone --nproc-per-node {ranks_per_node}"]
     return [
-        f'torchrun --nnodes {gpus // each} --nproc-per-node {each} --node-rank "$NODE_RANK"',
+        f'torchrun --nnodes {nodes} --nproc-per-node {ranks_per_node} --node-rank "$NODE_RANK"',
         '--master-addr "$MASTER_ADDR" --master-port "${MASTER_PORT:-29500}"',
     ]
 
 
 def how_to_launch(job: Job, filename: str) -> str:
     """Comments for the top of a Python file."""
-    command = " \\\n#     ".join([*torchrun(job), filename])
+    command = " \\\n#     ".join([*torchrun_lines(job), filename])
     return f"#\n# Launch on every node, under the name that you gave this file:\n#   {command}\n"
 
 
-def stages(job: Job) -> list[range]:
+def chunk_layers(job: Job) -> list[range]:
     """The layers of each pipeline chunk, in model order."""
     counts = job.scenario.layout.stage_layers or (job.scenario.model.layers,)
-    return [range(end - count, end) for count, end in zip(counts, accumulate(counts), strict=True)]
+    chunks = []
+    first = 0
+    for count in counts:
+        chunks.append(range(first, first + count))
+        first += count
+    return chunks
 
 
-def named(job: Job, keys: str) -> str:
-    """Each of these dotted keys with its value."""
-    return ", ".join(f"{key} = {shown(value_of(job, key))}" for key in keys.split())
+def common_notes(job: Job, how_to_force_balance: str) -> Iterator[str]:
+    """Notes on nodes and routing. `how_to_force_balance` is the framework's way to balance the experts' load."""
+    gpus_per_node = job.scenario.system.gpus_per_node
+    ranks_per_node = _ranks_per_node(job)
+    if ranks_per_node < min(gpus_per_node, job.mesh.gpus):
+        yield f"The plan fills nodes of {gpus_per_node} GPUs, but torchrun starts {ranks_per_node} ranks on each node."
 
-
-def common_notes(job: Job, force_balance: str) -> Iterator[str]:
-    gpus, most = job.mesh.gpus, job.scenario.system.gpus_per_node
-    if gpus > most and gpus % most:
-        yield f"The plan fills nodes of {most} GPUs, but torchrun starts {math.gcd(gpus, most)} ranks on each node."
-    if job.scenario.training.routing == "balanced" and job.scenario.model.experts:
-        yield f'training.routing = "balanced": forcing it spoils training. For a benchmark, {force_balance}.'
-    if isinstance(job.scenario.training.routing, float):
-        yield f"{named(job, 'training.routing')} describes your data."
+    routing = job.scenario.training.routing
+    if routing == "balanced" and job.scenario.model.experts:
+        yield f'training.routing = "balanced": forcing it spoils training. For a benchmark, {how_to_force_balance}.'
+    if isinstance(routing, float):
+        yield f"{with_values(job, 'training.routing')} describes your data."

@@ -1,176 +1,246 @@
-"""What Megatron-Core 0.21.0 cannot express."""
+"""What Megatron-Core 0.21.0 cannot express. In each reason, "it" is Megatron."""
 
 import math
 
 from planner.files.tree import Tree
 from planner.mesh.job import Job
 from planner.spec.model import Model
-from planner.studies.frameworks import unsupported as shared
-from planner.studies.frameworks.unsupported import UnsupportedParts, gap, only, with_degrees
+from planner.studies.frameworks import mesh_limits
+from planner.studies.frameworks.framework import Framework
+from planner.studies.frameworks.unsupported import UnsupportedParts, require, unsupported
+from planner.studies.frameworks.ways_out import PLAIN_1F1B, with_degrees, with_one_replica_count
 
-TWO_CHUNKS = {"layout.schedule": "interleaved", "layout.vpp": 2, "layout.stage_layers": "auto"}
+SCHEDULES = ("1f1b", "interleaved")
+TWO_CHUNKS: Tree = {"layout.schedule": "interleaved", "layout.vpp": 2, "layout.stage_layers": "auto"}
 ZERO1: Tree = {"layout.sharding": "zero1", "layout.dense_shard": "auto", "layout.expert_shard": "auto"}
 
 
 def needs_fsdp_v2(job: Job) -> bool:
-    """Only the second version of Megatron-FSDP has Muon, or a replica count of the experts' own."""
-    beyond_v1 = job.scenario.optimizer.name == "muon" or shared.two_replica_counts(job)
-    return job.scenario.layout.sharding == "fsdp" and beyond_v1
+    """Only the second version of Megatron-FSDP has Muon, or a separate replica count for the experts."""
+    if job.scenario.layout.sharding != "fsdp":
+        return False
+    return job.scenario.optimizer.name == "muon" or mesh_limits.has_two_replica_counts(job)
 
 
-def all_biased(model: Model) -> bool:
-    """One switch gives every linear layer a bias."""
-    return not _unbiased(model)
+def has_every_bias(model: Model) -> bool:
+    """Whether every linear layer has a bias. Megatron has one switch for them all, and one more for QKV alone."""
+    biases = [model.qkv_bias, model.out_bias]
+    if model.shared_ffn or model.has_dense_layers:
+        biases.append(model.mlp_bias)
+    if model.experts:
+        biases += [model.expert_bias, model.router_bias]
+    return all(biases)
 
 
-def _unbiased(model: Model) -> list[str]:
-    dense = model.shared_ffn or model.has_dense_layers
-    keys = ["qkv_bias", "out_bias"] + ["mlp_bias"] * bool(dense) + ["expert_bias", "router_bias"] * bool(model.experts)
-    return [key for key in keys if not getattr(model, key)]
+def recomputed_modules(job: Job) -> list[str]:
+    """The modules under selective activation checkpointing, less those that the model does not have."""
+    model = job.scenario.model
+    policy = job.scenario.training.recompute
+    if not isinstance(policy, tuple):
+        return []
+    absent = []
+    if not model.latent:
+        absent.append("mla_up_proj")
+    if not model.experts:
+        absent += ["moe", "moe_act"]
+    return [module for module in policy if module not in absent]
 
 
-def recomputed(job: Job) -> list[str]:
-    """The modules of a selective recompute that the model has."""
-    model, asked = job.scenario.model, job.scenario.training.recompute
-    absent = ["mla_up_proj"] * (not model.latent) + ["moe", "moe_act"] * (not model.experts)
-    return [module for module in asked if module not in absent] if isinstance(asked, tuple) else []
+def recomputes_whole_layers(job: Job) -> bool:
+    training = job.scenario.training
+    return training.recompute == "full" and training.recompute_layers != 0
 
 
-def recomputes_fully(job: Job) -> bool:
-    return job.scenario.training.recompute == "full" and job.scenario.training.recompute_layers != 0
+def overlaps_ep(job: Job) -> bool:
+    return job.scenario.stack.ep_overlap and job.scenario.layout.ep > 1
 
 
-def gaps(job: Job) -> UnsupportedParts:
+def unsupported_parts(job: Job) -> UnsupportedParts:
     yield from _model(job)
-    yield from shared.adjacent_ep(job)
+    yield from mesh_limits.require_adjacent_ep_ranks(job)
     yield from _degrees(job)
     yield from _sharding(job)
-    yield from _muon(job) if job.scenario.optimizer.name == "muon" else ()
+    if needs_fsdp_v2(job):
+        yield from _fsdp_v2(job)
+    if job.scenario.optimizer.name == "muon":
+        yield from _muon(job)
     yield from _dtypes(job)
-    yield from _pipeline(job) if job.scenario.layout.pp > 1 else ()
-    yield from _switches(job)
+    if job.scenario.layout.pp > 1:
+        yield from _pipeline(job)
+    yield from _recompute(job)
+    yield from _kernels(job)
+    yield from _cuda_graphs(job)
 
 
 def _model(job: Job) -> UnsupportedParts:
     model = job.scenario.model
-    lacking = {
-        "norms_per_layer": model.norms_per_layer > 2,
-        "qk_norm": model.qk_norm == "layer",
-        "window_kind": model.window_kind == "chunked",
-        **{
-            key: getattr(model, key) and not all_biased(model)
-            for key in ("out_bias", "mlp_bias", "expert_bias", "router_bias")
-        },
-    }
-    for key in (key for key, lacks in lacking.items() if lacks):
-        yield gap(job, f"model.{key}", "no argument builds this, so the model below lacks it")
+    keys = []
+    if model.norms_per_layer > 2:
+        keys.append("norms_per_layer")
+    if model.qk_norm == "layer":
+        keys.append("qk_norm")
+    if model.window_kind == "chunked":
+        keys.append("window_kind")
+    if not has_every_bias(model):
+        biases = ("out_bias", "mlp_bias", "expert_bias", "router_bias")
+        keys += [bias for bias in biases if getattr(model, bias)]
+    for key in keys:
+        yield unsupported(job, f"model.{key}", "no argument builds this, so the model below lacks it")
 
 
 def _degrees(job: Job) -> UnsupportedParts:
-    model, layout = job.scenario.model, job.scenario.layout
+    model = job.scenario.model
+    layout = job.scenario.layout
     if model.key_heads % layout.tp and layout.tp % model.key_heads:
+        reason = f"it must divide the {model.key_heads} KV heads, or be a multiple"
         narrower = with_degrees(job, tp=math.gcd(layout.tp, model.key_heads))
-        yield gap(job, "layout.tp", f"it must divide the {model.key_heads} KV heads, or be a multiple", narrower)
-    if layout.etp > 1 and all_biased(model):
-        yield gap(job, "layout.etp", "it cannot cut experts that have biases", with_degrees(job, etp=1))
+        yield unsupported(job, "layout.tp", reason, narrower)
+    if layout.etp > 1 and has_every_bias(model):
+        yield unsupported(job, "layout.etp", "it cannot cut experts that have biases", with_degrees(job, etp=1))
     if model.experts and layout.tp > 1:
-        yield from only(job, "layout.sequence_parallel", "its MoE layers need it under TP", True)
+        yield from require(job, "layout.sequence_parallel", True, reason="its MoE layers need it under TP")
+
+    kv_heads_per_rank = max(1, model.key_heads // layout.tp)
     if layout.cp > 1 and model.index_heads:
-        yield from only(job, "layout.cp_mode", "its sparse attention always gathers", "all-gather")
-    elif layout.cp_mode == "all-to-all" and max(1, model.key_heads // layout.tp) % layout.cp:
-        yield gap(job, "layout.cp_mode", "cp must divide a rank's KV heads", "all-gather", "ring")
+        yield from require(job, "layout.cp_mode", "all-gather", reason="its sparse attention always gathers")
+    elif layout.cp_mode == "all-to-all" and kv_heads_per_rank % layout.cp:
+        yield unsupported(job, "layout.cp_mode", "cp must divide a rank's KV heads", "all-gather", "ring")
 
 
 def _sharding(job: Job) -> UnsupportedParts:
-    layout, muon = job.scenario.layout, job.scenario.optimizer.name == "muon"
-    if layout.sharding == "zero1" and muon and job.mesh.size("dense_replicas") > 1:
-        yield gap(job, "layout.dense_shard", "its Muon deals matrices to all data-parallel ranks", ZERO1)
-    elif layout.sharding == "zero1" and shared.two_replica_counts(job):
-        yield shared.replicas_gap(job, "its distributed optimizer has one replica count for both")
-    if layout.sharding == "fsdp":
-        yield from only(job, "stack.dp_overlap", "Megatron-FSDP always overlaps its transfers", True)
-    if needs_fsdp_v2(job):
-        what, ways = ("Muon", [ZERO1]) if muon else ("two replica counts", shared.with_replicas(job))
-        rule = f"only Megatron-FSDP 2 has {what}, and it"
-        if layout.tp > 1:
-            yield gap(job, "layout.tp", f"{rule} has no TP", *ways, with_degrees(job, tp=1))
-        if layout.etp > 1 and muon:
-            yield gap(job, "layout.etp", f"{rule} cannot cut experts", *ways, with_degrees(job, etp=1))
-        if job.scenario.training.precision in ("fp8", "fp8-block", "nvfp4"):
-            mx = "mxfp8" in job.scenario.system.precisions
-            other = "mxfp8" if mx else {"training.precision": "bf16", "stack.gather_dtype": "bf16"}
-            yield gap(job, "training.precision", f"{rule} has no 8-bit or 4-bit recipe but MXFP8", *ways, other)
+    sharding = job.scenario.layout.sharding
+    if sharding == "fsdp":
+        yield from require(job, "stack.dp_overlap", True, reason="Megatron-FSDP always overlaps its transfers")
+    if sharding != "zero1":
+        return
+    if job.scenario.optimizer.name == "muon" and job.mesh.size("dense_replicas") > 1:
+        yield unsupported(job, "layout.dense_shard", "its Muon deals matrices to all data-parallel ranks", ZERO1)
+    elif mesh_limits.has_two_replica_counts(job):
+        yield mesh_limits.unsupported_replica_counts(job, "its distributed optimizer has one replica count for both")
+
+
+def _fsdp_v2(job: Job) -> UnsupportedParts:
+    """Each limit has two kinds of way out: stop needing version 2, or give up what it lacks."""
+    layout = job.scenario.layout
+    uses_muon = job.scenario.optimizer.name == "muon"
+    if uses_muon:
+        rule = "only Megatron-FSDP 2 has Muon, and it"
+        without_v2 = [ZERO1]
+    else:
+        rule = "only Megatron-FSDP 2 has two replica counts, and it"
+        without_v2 = with_one_replica_count(job)
+
+    if layout.tp > 1:
+        yield unsupported(job, "layout.tp", f"{rule} has no TP", *without_v2, with_degrees(job, tp=1))
+    if layout.etp > 1 and uses_muon:
+        yield unsupported(job, "layout.etp", f"{rule} cannot cut experts", *without_v2, with_degrees(job, etp=1))
+    if job.scenario.training.precision in ("fp8", "fp8-block", "nvfp4"):
+        if "mxfp8" in job.scenario.system.precisions:
+            other_precision = {"training.precision": "mxfp8"}
+        else:
+            other_precision = {"training.precision": "bf16", "stack.gather_dtype": "bf16"}
+        reason = f"{rule} has no 8-bit or 4-bit recipe but MXFP8"
+        yield unsupported(job, "training.precision", reason, *without_v2, other_precision)
 
 
 def _muon(job: Job) -> UnsupportedParts:
     sharding = job.scenario.layout.sharding
     if sharding == "ddp":
-        yield from only(job, "optimizer.distribution", "under DDP every rank does all of Muon", "redundant")
+        yield from require(job, "optimizer.distribution", "redundant", reason="under DDP every rank does all of Muon")
     else:
-        yield from only(job, "optimizer.distribution", "its Muon gives each matrix an owner", "owner")
+        yield from require(job, "optimizer.distribution", "owner", reason="its Muon gives each matrix an owner")
     if sharding == "fsdp" and job.scenario.optimizer.per_head:
-        yield gap(job, "optimizer.per_head", "under FSDP its Muon takes whole projections", False, ZERO1)
+        yield unsupported(job, "optimizer.per_head", "under FSDP its Muon takes whole projections", False, ZERO1)
     if job.scenario.model.gated:
-        yield from only(job, "optimizer.fuse_gate_up", "it stores gate and up as one matrix", True)
+        yield from require(job, "optimizer.fuse_gate_up", True, reason="it stores gate and up as one matrix")
     if job.scenario.training.precision == "fp16":
-        yield gap(job, "training.precision", "its Muon has no FP16", "bf16")
-    yield from only(job, "optimizer.ns_variant", "it has no Gram iteration", "symmetric", "standard")
-    yield from only(job, "optimizer.share_across_replicas", "each replica repeats the work", False)
+        yield unsupported(job, "training.precision", "its Muon has no FP16", "bf16")
+    yield from require(job, "optimizer.ns_variant", "symmetric", "standard", reason="it has no Gram iteration")
+    yield from require(job, "optimizer.share_across_replicas", False, reason="each replica repeats the work")
 
 
 def _dtypes(job: Job) -> UnsupportedParts:
     scenario = job.scenario
-    sharding, precision = scenario.layout.sharding, scenario.training.precision
-    half = "fp16" if precision == "fp16" else "bf16"
+    sharding = scenario.layout.sharding
+    precision = scenario.training.precision
+    uses_muon = scenario.optimizer.name == "muon"
+    weight_dtype = "fp16" if precision == "fp16" else "bf16"
+
     if sharding != "fsdp":
-        yield from only(job, "optimizer.master_dtype", "only Megatron-FSDP stores BF16 master weights", "fp32")
-    if scenario.optimizer.name == "muon" or sharding == "ddp" or needs_fsdp_v2(job):
-        yield from only(job, "optimizer.state_dtype", "only its distributed Adam has BF16 moments", "fp32")
+        reason = "only Megatron-FSDP stores BF16 master weights"
+        yield from require(job, "optimizer.master_dtype", "fp32", reason=reason)
+    if uses_muon or sharding == "ddp" or needs_fsdp_v2(job):
+        yield from require(job, "optimizer.state_dtype", "fp32", reason="only its distributed Adam has BF16 moments")
     if scenario.model.experts:
-        yield from only(job, "training.expert_forward_precision", "one recipe covers both passes", None)
+        yield from require(job, "training.expert_forward_precision", None, reason="one recipe covers both passes")
     if scenario.stack.grad_dtype != "fp32":
-        yield from only(job, "stack.grad_dtype", "16-bit gradients have the weights' dtype", half)
+        yield from require(job, "stack.grad_dtype", weight_dtype, reason="16-bit gradients have the weights' dtype")
     if sharding != "ddp":
         # The two 16-bit dtypes cost the same, and the default is BF16 even for an FP16 run.
-        quantised = precision != "nvfp4" and (scenario.optimizer.name != "muon" or precision == "mxfp8")
-        dtypes = [half, "bf16", *["fp8"] * quantised]
-        yield from only(job, "stack.gather_dtype", "it gathers weights in the dtype that it computes in", *dtypes)
+        gather_dtypes = [weight_dtype, "bf16"]
+        if precision != "nvfp4" and (not uses_muon or precision == "mxfp8"):
+            gather_dtypes.append("fp8")
+        reason = "it gathers weights in the dtype that it computes in"
+        yield from require(job, "stack.gather_dtype", *gather_dtypes, reason=reason)
 
 
 def _pipeline(job: Job) -> UnsupportedParts:
     layout = job.scenario.layout
-    if layout.schedule not in ("1f1b", "interleaved"):
-        ways = ["interleaved"] if layout.vpp > 1 else ["1f1b", TWO_CHUNKS]
-        yield gap(job, "layout.schedule", "it has 1F1B and interleaved 1F1B", *ways)
+    if layout.schedule not in SCHEDULES:
+        reason = "it has 1F1B and interleaved 1F1B"
+        if layout.vpp > 1:
+            yield unsupported(job, "layout.schedule", reason, "interleaved")
+        else:
+            yield unsupported(job, "layout.schedule", reason, "1f1b", TWO_CHUNKS)
     if job.flush != job.microbatches:
-        yield gap(job, "layout.microbatches_per_flush", "it flushes once a step", "auto")
+        yield unsupported(job, "layout.microbatches_per_flush", "it flushes once a step", "auto")
     if layout.vpp > 1 and job.microbatches < layout.pp:
         reason = f"interleaving needs {layout.pp} microbatches, not {job.microbatches}"
-        yield gap(job, "layout.vpp", reason, shared.PLAIN_PIPELINE, {"training.micro_batch": 1})
-    if layout.ep > 1 and layout.vpp == 1 and job.scenario.stack.ep_overlap:
-        yield gap(job, "stack.ep_overlap", "with PP it needs layout.vpp above 1", False, TWO_CHUNKS)
+        yield unsupported(job, "layout.vpp", reason, PLAIN_1F1B, {"training.micro_batch": 1})
+    if layout.vpp == 1 and overlaps_ep(job):
+        yield unsupported(job, "stack.ep_overlap", "with PP it needs layout.vpp above 1", False, TWO_CHUNKS)
 
 
-def _switches(job: Job) -> UnsupportedParts:
-    model, layout, training, stack = job.scenario.model, job.scenario.layout, job.scenario.training, job.scenario.stack
-    free_of_syncs = layout.ep > 1 and stack.dispatcher == "hybridep" and stack.fused_moe
-    overlaps = stack.ep_overlap and layout.ep > 1
+def _recompute(job: Job) -> UnsupportedParts:
+    training = job.scenario.training
     if training.recompute == "per-op":
-        cheap = ["mla_up_proj", "layernorm", "moe_act", "mlp"]
-        yield gap(job, "training.recompute", "it recomputes modules, not operators", cheap, "full")
-    if overlaps and "moe" in recomputed(job):
-        yield gap(job, "stack.ep_overlap", "it cannot overlap a recomputed MoE module", False)
-    if overlaps and recomputes_fully(job) and training.mtp_layers > 1:
-        yield gap(job, "stack.ep_overlap", "with full recompute it allows one MTP layer", False)
-    yield from only(job, "stack.loss", "it has no chunked loss", "fused", "full")
-    yield from only(job, "stack.fp8_attention", "no argument turns it on", False)
-    if model.experts and (layout.etp > 1 or not model.gated):
-        yield from only(job, "stack.fused_moe", "it fuses only gated experts that are not cut by etp", False)
-    if stack.attention == "flex":
-        yield gap(job, "stack.attention", "it has no FlexAttention", "cudnn")
-    if stack.cuda_graphs != "none" and recomputes_fully(job) and (overlaps or stack.cuda_graphs == "partial"):
-        yield gap(job, "stack.cuda_graphs", "it cannot capture this with full recompute", "none")
-    elif stack.cuda_graphs == "partial" and "moe" in recomputed(job):
-        yield gap(job, "stack.cuda_graphs", "it cannot capture the router of a recomputed MoE module", "none")
-    elif stack.cuda_graphs == "full" and model.experts and not free_of_syncs:
-        yield gap(job, "stack.cuda_graphs", "to capture experts it needs HybridEP and stack.fused_moe", "partial")
+        cheap_modules = ["mla_up_proj", "layernorm", "moe_act", "mlp"]
+        yield unsupported(job, "training.recompute", "it recomputes modules, not operators", cheap_modules, "full")
+    if not overlaps_ep(job):
+        return
+    if "moe" in recomputed_modules(job):
+        yield unsupported(job, "stack.ep_overlap", "it cannot overlap a recomputed MoE module", False)
+    if recomputes_whole_layers(job) and training.mtp_layers > 1:
+        yield unsupported(job, "stack.ep_overlap", "with full recompute it allows one MTP layer", False)
+
+
+def _kernels(job: Job) -> UnsupportedParts:
+    model = job.scenario.model
+    yield from require(job, "stack.loss", "fused", "full", reason="it has no chunked loss")
+    yield from require(job, "stack.fp8_attention", False, reason="no argument turns it on")
+    if model.experts and (job.scenario.layout.etp > 1 or not model.gated):
+        yield from require(job, "stack.fused_moe", False, reason="it fuses only gated experts that are not cut by etp")
+    if job.scenario.stack.attention == "flex":
+        yield unsupported(job, "stack.attention", "it has no FlexAttention", "cudnn")
+
+
+def _cuda_graphs(job: Job) -> UnsupportedParts:
+    stack = job.scenario.stack
+    graphs = stack.cuda_graphs
+    if graphs == "none":
+        return
+    free_of_host_syncs = job.scenario.layout.ep > 1 and stack.dispatcher == "hybridep" and stack.fused_moe
+    if recomputes_whole_layers(job) and (graphs == "partial" or overlaps_ep(job)):
+        yield unsupported(job, "stack.cuda_graphs", "it cannot capture this with full recompute", "none")
+    elif graphs == "partial" and "moe" in recomputed_modules(job):
+        yield unsupported(job, "stack.cuda_graphs", "it cannot capture the router of a recomputed MoE module", "none")
+    elif graphs == "full" and job.scenario.model.experts and not free_of_host_syncs:
+        reason = "to capture experts it needs HybridEP and stack.fused_moe"
+        yield unsupported(job, "stack.cuda_graphs", reason, "partial")
+
+
+FRAMEWORK = Framework(
+    unsupported_parts,
+    is_described_by=lambda stack: stack.like == "megatron",
+    stack_name="megatron",
+)

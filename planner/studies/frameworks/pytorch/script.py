@@ -1,196 +1,153 @@
-"""A plan as plain PyTorch: its device meshes, and `fully_shard` for a model of the user's."""
+"""A plan as plain PyTorch: its device meshes, and `fully_shard` for the user's own model."""
 
 from collections.abc import Iterator
 
 from planner.mesh.job import Job
-from planner.studies.frameworks.script import ExportTarget, common_notes, how_to_launch, named, stages
-from planner.studies.frameworks.unsupported import torch_schedule
+from planner.studies.frameworks.keys import with_values
+from planner.studies.frameworks.pytorch.limits import torch_schedule
+from planner.studies.frameworks.pytorch.template import SCRIPT, SHARED_MESH
+from planner.studies.frameworks.script import ExportTarget, chunk_layers, common_notes, how_to_launch
 
 FILENAME = "launch_pytorch.py"
-DTYPES = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.float16"}
-
-SCRIPT = '''\
-{comments}# That shards a skeleton of one layer. Run alone, with no GPU, it does the same
-# under a fake process group. To train, import build_meshes and shard.
-
-import os
-from functools import partial
-
-import torch
-import torch.distributed as dist
-from torch import nn
-from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard
-from torch.utils.checkpoint import checkpoint
-
-{constants}
-
-
-def build_meshes(device="cuda"):
-    """The same ranks, seen by the data, the dense weights and the experts."""
-
-    def mesh(ranks, **axes):
-        shaped = ranks.reshape(*axes.values()).contiguous()
-        return DeviceMesh(device, shaped, mesh_dim_names=tuple(axes))
-
-    ranks = torch.arange(GPUS)
-    data = mesh(ranks, pp=PP, dp=DP, cp=CP, tp=TP)
-    dense = mesh(
-        ranks, pp=PP, dense_replicas=DENSE_REPLICAS, dense_shard=DENSE_SHARD, tp=TP
-    )
-{shared}    expert = mesh(
-        ranks,
-        pp=PP,
-        expert_replicas=EXPERT_REPLICAS,
-        expert_shard=EXPERT_SHARD,
-        ep=EP,
-        etp=ETP,
-    )
-    return {{"data": data, "dense": dense, "expert": expert}}
-
-
-def shard(model, meshes, blocks, experts=(), embedding=None, head=()):
-    """Shard this rank's part of the model, after TP, EP and PP have cut it.
-
-    blocks: the transformer layers. head: the last norm and the output layer.
-    experts: for each MoE layer, the module with this rank's EXPERTS // EP
-    experts, whose weights are stacked as (experts, out, in).
-    """
-    options = {{
-        "mp_policy": MixedPrecisionPolicy(GATHER_DTYPE, GRAD_DTYPE),
-        "reshard_after_forward": RESHARD_AFTER_FORWARD,
-    }}
-    dense = meshes["dense"]["dense_replicas", "dense_shard"]
-    expert = meshes["expert"]["expert_replicas", "expert_shard"]
-    model.to(MASTER_DTYPE)
-    for module in experts:
-        fully_shard(
-            module,
-            mesh=expert,
-            shard_placement_fn=lambda _: Shard(EXPERT_SPLIT_DIM),
-            **options,
-        )
-        # Experts see the tokens of all their EP group, so their mean is over
-        # more ranks than their mesh holds.
-        module.set_gradient_divide_factor(DP * CP)
-        module.set_force_sum_reduction_for_comms(True)
-    for index, block in enumerate(blocks):
-        if index < RECOMPUTE_LAYERS:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
-        if COMPILE:
-            block.compile()
-        fully_shard(block, mesh=dense, **options)
-    if embedding is not None:
-        fully_shard(embedding, mesh=dense, **options)
-    if head:  # the backward pass starts here, so it stays gathered
-        kept = options | {{"reshard_after_forward": False}}
-        fully_shard(list(head), mesh=dense, **kept)
-    return fully_shard(model, mesh=dense, **options)
-
-
-def skeleton():
-    """One layer with the plan's widths, on the meta device."""
-    with torch.device("meta"):
-        block = nn.Module()
-        block.dense = nn.Linear(HIDDEN, HIDDEN, bias=False)
-        if EXPERTS:
-            stack = torch.empty(EXPERTS // EP, EXPERT_FFN // ETP, HIDDEN)
-            block.experts = nn.Module()
-            block.experts.up = nn.Parameter(stack)
-    return nn.Sequential(block), [block.experts] if EXPERTS else []
-
-
-def main():
-    launched = "RANK" in os.environ
-    device = "cuda" if launched and torch.cuda.is_available() else "cpu"
-    if device == "cuda":
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-    if launched:
-        dist.init_process_group("nccl" if device == "cuda" else "gloo")
-    else:
-        from torch.testing._internal.distributed.fake_pg import FakeStore
-
-        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=GPUS)
-    meshes = build_meshes(device)
-    model, experts = skeleton()
-    shard(model, meshes, list(model), experts)
-    if dist.get_rank() == 0:
-        for mesh in meshes.values():
-            print(dict(zip(mesh.mesh_dim_names, mesh.shape)))
-        for name, weight in model.named_parameters():
-            whole, held = tuple(weight.shape), tuple(weight.to_local().shape)
-            print(f"{{name[2:]}}: rank 0 stores {{held}} of {{whole}}")
-    dist.destroy_process_group()
-
-
-if __name__ == "__main__":
-    main()
-'''
-
-SHARED = """\
-    # One shared mesh: an EP group strides over the TP and CP ranks.
-    ranks = ranks.view(PP, -1, EP, TP * CP // ETP, ETP).transpose(2, 3)
-"""
-
-
-def _constants(job: Job) -> str:
-    scenario, size = job.scenario, job.mesh.size
-    model, layout, training, stack = scenario.model, scenario.layout, scenario.training, scenario.stack
-    every = model.layers if training.recompute_layers is None else training.recompute_layers
-    lines = [
-        f"GPUS = {job.mesh.gpus}",
-        f"PP, DP, CP, TP = {layout.pp}, {size('dp')}, {layout.cp}, {layout.tp}",
-        f"EP, ETP = {layout.ep}, {layout.etp}",
-        f"DENSE_REPLICAS, DENSE_SHARD = {size('dense_replicas')}, {size('dense_shard')}",
-        f"EXPERT_REPLICAS, EXPERT_SHARD = {size('expert_replicas')}, {size('expert_shard')}",
-        f"EXPERT_SPLIT_DIM = {int(layout.expert_split == 'rows')}  # 0 deals out whole experts, 1 cuts their rows",
-        f"RESHARD_AFTER_FORWARD = {layout.reshard_after_forward}",
-        f"MASTER_DTYPE = {DTYPES[scenario.optimizer.master_dtype]}",
-        f"GATHER_DTYPE = {DTYPES['fp16' if training.precision == 'fp16' else stack.gather_dtype]}",
-        f"GRAD_DTYPE = {DTYPES[stack.grad_dtype]}",
-        f"RECOMPUTE_LAYERS = {every if training.recompute == 'full' else 0}",
-        f"COMPILE = {stack.compile}",
-        f"HIDDEN, EXPERTS, EXPERT_FFN = {model.hidden}, {model.experts}, {model.expert_ffn}",
-        "",
-        "# For your loop: set_requires_all_reduce(True) only on the last microbatch.",
-        f"SEQ_LEN, MICRO_BATCH, MICROBATCHES = {training.seq_len}, {training.micro_batch}, {job.microbatches}",
-        *([f"STEPS = {training.steps}"] if training.tokens else []),
-    ]
-    if layout.pp > 1:
-        lines += [
-            "",
-            "# For torch.distributed.pipelining. Chunk i runs on stage i % PP.",
-            f'SCHEDULE, MICROBATCHES_PER_FLUSH = "{torch_schedule(job)}", {job.flush}',
-            "CHUNK_LAYERS = [",
-            *(f"    {layers}," for layers in stages(job)),
-            "]",
-        ]
-    return "\n".join(lines)
+TORCH_DTYPES = {"fp32": "torch.float32", "bf16": "torch.bfloat16", "fp16": "torch.float16"}
+EXPERT_SPLIT_DIMS = {"experts": 0, "rows": 1}
 
 
 def _text(job: Job, comments: str) -> str:
-    shared = SHARED if job.scenario.layout.mesh == "shared" else ""
-    return SCRIPT.format(comments=comments + how_to_launch(job, FILENAME), constants=_constants(job), shared=shared)
+    constants = [*_mesh_constants(job), *_model_constants(job), "", *_loop_constants(job)]
+    if job.scenario.layout.pp > 1:
+        constants += ["", *_pipeline_constants(job)]
+    return SCRIPT.format(
+        comments=comments + how_to_launch(job, FILENAME),
+        constants="\n".join(constants),
+        shared=SHARED_MESH if job.scenario.layout.mesh == "shared" else "",
+    )
+
+
+def _mesh_constants(job: Job) -> list[str]:
+    layout = job.scenario.layout
+    mesh = job.mesh
+    split_dim = EXPERT_SPLIT_DIMS[str(layout.expert_split)]
+    return [
+        f"GPUS = {mesh.gpus}",
+        f"PP, DP, CP, TP = {layout.pp}, {mesh.size('dp')}, {layout.cp}, {layout.tp}",
+        f"EP, ETP = {layout.ep}, {layout.etp}",
+        f"DENSE_REPLICAS, DENSE_SHARD = {mesh.size('dense_replicas')}, {mesh.size('dense_shard')}",
+        f"EXPERT_REPLICAS, EXPERT_SHARD = {mesh.size('expert_replicas')}, {mesh.size('expert_shard')}",
+        f"EXPERT_SPLIT_DIM = {split_dim}  # 0 deals out whole experts, 1 cuts their rows",
+        f"RESHARD_AFTER_FORWARD = {layout.reshard_after_forward}",
+    ]
+
+
+def _model_constants(job: Job) -> list[str]:
+    model = job.scenario.model
+    stack = job.scenario.stack
+    gather_dtype = stack.gather_dtype
+    if job.scenario.training.precision == "fp16":
+        gather_dtype = "fp16"
+    return [
+        f"MASTER_DTYPE = {TORCH_DTYPES[job.scenario.optimizer.master_dtype]}",
+        f"GATHER_DTYPE = {TORCH_DTYPES[gather_dtype]}",
+        f"GRAD_DTYPE = {TORCH_DTYPES[stack.grad_dtype]}",
+        f"RECOMPUTE_LAYERS = {_checkpointed_layers(job)}",
+        f"COMPILE = {stack.compile}",
+        f"HIDDEN, EXPERTS, EXPERT_FFN = {model.hidden}, {model.experts}, {model.expert_ffn}",
+    ]
+
+
+def _checkpointed_layers(job: Job) -> int:
+    """How many of a rank's layers get full activation checkpointing. Other policies are left to the user's code."""
+    training = job.scenario.training
+    if training.recompute != "full":
+        return 0
+    if training.recompute_layers is None:
+        return job.scenario.model.layers
+    return training.recompute_layers
+
+
+def _loop_constants(job: Job) -> list[str]:
+    training = job.scenario.training
+    lines = [
+        "# For your loop: set_requires_all_reduce(True) only on the last microbatch.",
+        f"SEQ_LEN, MICRO_BATCH, MICROBATCHES = {training.seq_len}, {training.micro_batch}, {job.microbatches}",
+    ]
+    if training.tokens:
+        lines.append(f"STEPS = {training.steps}")
+    return lines
+
+
+def _pipeline_constants(job: Job) -> list[str]:
+    schedule = job.schedule
+    chunk_stages = [schedule.stage_of(chunk, microbatch=0) for chunk in range(schedule.chunks)]
+    round_robin = [chunk % schedule.pp for chunk in range(schedule.chunks)]
+    if chunk_stages == round_robin:
+        lines = ["# For torch.distributed.pipelining. Chunk i runs on stage i % PP."]
+    else:
+        lines = [
+            "# For torch.distributed.pipelining. Chunk i runs on stage CHUNK_STAGES[i].",
+            f"CHUNK_STAGES = {chunk_stages}",
+        ]
+    lines.append(f'SCHEDULE, MICROBATCHES_PER_FLUSH = "{torch_schedule(job)}", {job.flush}')
+    lines.append("CHUNK_LAYERS = [")
+    for layers in chunk_layers(job):
+        lines.append(f"    {layers},")
+    lines.append("]")
+    return lines
 
 
 def _notes(job: Job) -> Iterator[str]:
     """Everything that the estimate assumes of the user's own code."""
-    model, layout, training = job.scenario.model, job.scenario.layout, job.scenario.training
-    kernels = "training.precision stack.attention stack.fp8_attention stack.loss stack.cuda_graphs"
-    kernels += " training.recompute" * (training.recompute not in ("none", "full"))
-    kernels += "".join(f" training.{key}" for key in ("document_len", "mtp_layers") if getattr(training, key))
-    yield f"Your model's kernels: {named(job, kernels)}."
-    if model.experts:
-        experts = "stack.fused_moe" + " stack.dispatcher stack.ep_overlap" * (layout.ep > 1)
-        experts += " training.expert_forward_precision" * bool(training.expert_forward_precision)
-        yield f"Your MoE layer: {named(job, experts)}."
-    if splits := "layout.cp_mode " * (layout.cp > 1) + "layout.sequence_parallel stack.tp_overlap" * (layout.tp > 1):
-        yield f"Your attention and TP plan: {named(job, splits)}."
-    keys = list(type(job.scenario.optimizer).model_fields) if job.scenario.optimizer.name == "muon" else []
-    keys = [key for key in keys or ["name", "state_dtype"] if key != "master_dtype"]
-    yield f"Your optimizer: {named(job, ' '.join(f'optimizer.{key}' for key in keys))}."
+    keys_by_part = {
+        "model's kernels": _kernel_keys(job),
+        "MoE layer": _moe_keys(job),
+        "attention and TP plan": _cp_and_tp_keys(job),
+        "optimizer": _optimizer_keys(job),
+    }
+    for part, keys in keys_by_part.items():
+        if keys:
+            yield f"Your {part}: {with_values(job, *keys)}."
     yield from common_notes(job, "deal tokens to the experts in turn")
 
 
-TARGET = ExportTarget("PyTorch", "2.13", FILENAME, _text, _notes)
+def _kernel_keys(job: Job) -> list[str]:
+    training = job.scenario.training
+    keys = ["training.precision", "stack.attention", "stack.fp8_attention", "stack.loss", "stack.cuda_graphs"]
+    if training.recompute not in ("none", "full"):
+        keys.append("training.recompute")
+    if training.document_len:
+        keys.append("training.document_len")
+    if training.mtp_layers:
+        keys.append("training.mtp_layers")
+    return keys
+
+
+def _moe_keys(job: Job) -> list[str]:
+    if not job.scenario.model.experts:
+        return []
+    keys = ["stack.fused_moe"]
+    if job.scenario.layout.ep > 1:
+        keys += ["stack.dispatcher", "stack.ep_overlap"]
+    if job.scenario.training.expert_forward_precision:
+        keys.append("training.expert_forward_precision")
+    return keys
+
+
+def _cp_and_tp_keys(job: Job) -> list[str]:
+    layout = job.scenario.layout
+    keys = []
+    if layout.cp > 1:
+        keys.append("layout.cp_mode")
+    if layout.tp > 1:
+        keys += ["layout.sequence_parallel", "stack.tp_overlap"]
+    return keys
+
+
+def _optimizer_keys(job: Job) -> list[str]:
+    """The script sets `master_dtype` itself."""
+    optimizer = job.scenario.optimizer
+    if optimizer.name != "muon":
+        return ["optimizer.name", "optimizer.state_dtype"]
+    return [f"optimizer.{name}" for name in type(optimizer).model_fields if name != "master_dtype"]
+
+
+TARGET = ExportTarget(name="PyTorch", version="2.13", filename=FILENAME, text=_text, notes=_notes)

@@ -1,203 +1,238 @@
-"""What torchtitan 0.3.0 cannot express."""
+"""What torchtitan 0.3.0 cannot express. In each reason, "it" is torchtitan."""
 
 import math
-from functools import cache
-from typing import NamedTuple
 
 from planner.files.tree import Tree
 from planner.mesh.job import Job
-from planner.mesh.mesh import DENSE, EXPERT
+from planner.mesh.mesh import EXPERT
 from planner.mesh.stages import most_layers
-from planner.spec.loading.profiles import load_model
-from planner.spec.model import Model
 from planner.spec.values import divisors
-from planner.studies.frameworks import unsupported as shared
-from planner.studies.frameworks.unsupported import UnsupportedParts, gap, only, with_degrees
+from planner.studies.frameworks import mesh_limits
+from planner.studies.frameworks.framework import Framework
+from planner.studies.frameworks.pytorch.limits import fsdp_limits, pipeline_limits
+from planner.studies.frameworks.torchtitan.flavors import DEEPSEEK_PACKAGE, KIMI_PACKAGE, flavor_of
+from planner.studies.frameworks.unsupported import UnsupportedParts, require, unsupported
+from planner.studies.frameworks.ways_out import PLAIN_1F1B, with_degrees, with_one_replica_count, with_replicas
 from planner.workload.params import pads_expert_rows
 
-
-class Flavor(NamedTuple):
-    """A model in `torchtitan.models`, and the shipped config that lends it data, tokenizer and learning rate."""
-
-    package: str
-    name: str
-    config: str
+ADAMW: Tree = {"optimizer.name": "adamw"}
+# The precisions that it lacks, and the nearest that it has.
+NEAREST_PRECISION = {"fp16": "bf16", "fp8-block": "fp8"}
 
 
-ADAMW = {"optimizer.name": "adamw"}
-KIMI = "kimi_k2_7"
-FLAVORS = {
-    "kimi-k2.5": Flavor(KIMI, "Kimi-K2.5", "kimi_k2_5"),
-    "moonlight-16b-a3b": Flavor(KIMI, "moonlight-16B-A3B", "moonlight_16b_a3b"),
-    "deepseek-v3": Flavor("deepseek_v3", "671B", "deepseek_v3_671b"),
-    "deepseek-v2": Flavor("deepseek_v3", "236B", "deepseek_v3_671b"),
-    "deepseek-v2-lite": Flavor("deepseek_v3", "16B", "deepseek_v3_16b"),
-    "gpt-oss-20b": Flavor("gpt_oss", "20b", "gpt_oss_20b"),
-    "gpt-oss-120b": Flavor("gpt_oss", "120b", "gpt_oss_120b"),
-    "llama-3.1-8b": Flavor("llama3", "8B", "llama3_8b"),
-    "llama-3.1-70b": Flavor("llama3", "70B", "llama3_70b"),
-    "llama-3.1-405b": Flavor("llama3", "405B", "llama3_70b"),
-    "qwen3-0.6b": Flavor("qwen3", "0.6B", "qwen3_0_6b"),
-    "qwen3-8b": Flavor("qwen3", "8B", "qwen3_14b"),
-    "qwen3-32b": Flavor("qwen3", "32B", "qwen3_32b"),
-    "qwen3-30b-a3b": Flavor("qwen3", "30B-A3B", "qwen3_30b_a3b"),
-    "qwen3-235b-a22b": Flavor("qwen3", "235B-A22B", "qwen3_30b_a3b"),
-}
-
-
-def _shape(model: Model) -> tuple[object, ...]:
-    sizes = {"kv_heads": model.key_heads, "head_dim": model.plain_dim, "v_head_dim": model.v_dim}
-    unused = {"name", "description", "source", "context_len"}
-    return tuple(sizes.get(key, value) for key, value in model if key not in unused)
-
-
-@cache
-def _flavors() -> dict[tuple[object, ...], Flavor]:
-    return {_shape(load_model(name)): found for name, found in FLAVORS.items()}
-
-
-def flavor(model: Model) -> Flavor | None:
-    """The definition with this model's shape, whatever it is called."""
-    return _flavors().get(_shape(model))
-
-
-def gaps(job: Job) -> UnsupportedParts:
-    found = flavor(job.scenario.model)
-    package = found.package if found else ""
-    if not found:
-        yield gap(job, "model", "it defines no model of this shape, so `model()` in the recipe is yours to write")
-    yield from shared.adjacent_ep(job)
+def unsupported_parts(job: Job) -> UnsupportedParts:
+    flavor = flavor_of(job.scenario.model)
+    package = None
+    if flavor:
+        package = flavor.package
+    else:
+        reason = "it defines no model of this shape, so `model()` in the recipe is yours to write"
+        yield unsupported(job, "model", reason)
+    yield from mesh_limits.require_adjacent_ep_ranks(job)
     yield from _degrees(job)
+    yield from _sequence_splits(job)
     yield from _optimizer(job, package)
     yield from _mtp(job, package)
-    yield from shared.fully_shard_only(job)
-    yield from _shards(job)
-    yield from shared.torch_pipelining(job)
+    yield from fsdp_limits(job)
+    yield from _dense_shards(job)
+    yield from _expert_shards(job)
+    yield from pipeline_limits(job)
+    yield from _dualpipe_v(job)
     yield from _training(job)
+    yield from _attention(job)
     yield from _switches(job)
 
 
 def _degrees(job: Job) -> UnsupportedParts:
-    model, layout = job.scenario.model, job.scenario.layout
-    etp = layout.tp if layout.ep == 1 else 1
+    model = job.scenario.model
+    layout = job.scenario.layout
     if model.key_heads % layout.tp:
         narrower = with_degrees(job, tp=math.gcd(layout.tp, model.key_heads))
-        yield gap(job, "layout.tp", f"it must divide the {model.key_heads} KV heads", narrower)
-    if model.experts and layout.etp != etp:
-        yield gap(
-            job, "layout.etp", "it cuts experts by TP only when ep = 1, and then always", with_degrees(job, etp=etp)
-        )
+        yield unsupported(job, "layout.tp", f"it must divide the {model.key_heads} KV heads", narrower)
+
+    its_etp = layout.tp if layout.ep == 1 else 1
+    if model.experts and layout.etp != its_etp:
+        reason = "it cuts experts by TP only when ep = 1, and then always"
+        yield unsupported(job, "layout.etp", reason, with_degrees(job, etp=its_etp))
+
     if model.tied_embeddings and layout.pp > 1:
-        yield gap(job, "layout.pp", "it cannot pipeline a model with tied embeddings", with_degrees(job, pp=1))
-    if 0 in (layout.stage_layers or ())[1:-1]:
-        yield gap(job, "layout.stage_layers", "every stage must hold a module", "auto", shared.PLAIN_PIPELINE)
-    if layout.sequence_parallel and job.scenario.training.seq_len % (
-        layout.tp * (2 * layout.cp if layout.cp > 1 else 1)
-    ):
-        yield gap(job, "layout.sequence_parallel", "tp must divide each piece of a sequence", False)
+        yield unsupported(job, "layout.pp", "it cannot pipeline a model with tied embeddings", with_degrees(job, pp=1))
+    # The first and the last chunk hold the embedding and the head, so they need no layer.
+    inner_chunks = (layout.stage_layers or ())[1:-1]
+    if 0 in inner_chunks:
+        yield unsupported(job, "layout.stage_layers", "every stage must hold a module", "auto", PLAIN_1F1B)
+
+
+def _sequence_splits(job: Job) -> UnsupportedParts:
+    layout = job.scenario.layout
+    pieces = layout.tp
     if layout.cp > 1:
-        yield from only(job, "layout.cp_mode", "its CP always gathers keys and values", "all-gather")
+        pieces *= 2 * layout.cp  # CP balances the causal mask by giving each rank two pieces
+    if layout.sequence_parallel and job.scenario.training.seq_len % pieces:
+        yield unsupported(job, "layout.sequence_parallel", "tp must divide each piece of a sequence", False)
+    if layout.cp > 1:
+        yield from require(job, "layout.cp_mode", "all-gather", reason="its CP always gathers keys and values")
 
 
-def _optimizer(job: Job, package: str) -> UnsupportedParts:
-    layout, optimizer = job.scenario.layout, job.scenario.optimizer
+def _optimizer(job: Job, package: str | None) -> UnsupportedParts:
+    optimizer = job.scenario.optimizer
     if optimizer.master_dtype == "bf16":
-        yield from only(job, "optimizer.state_dtype", "with BF16 weights its moments are BF16 too", "bf16")
+        yield from require(job, "optimizer.state_dtype", "bf16", reason="with BF16 weights its moments are BF16 too")
     if optimizer.name != "muon":
         return
-    if package != KIMI:
-        yield gap(job, "optimizer.name", "it sets up Muon only for Kimi K2 and Moonlight", "adamw")
-        return
+    if package == KIMI_PACKAGE:
+        yield from _muon(job)
+    else:
+        yield unsupported(job, "optimizer.name", "it sets up Muon only for Kimi K2 and Moonlight", "adamw")
+
+
+def _muon(job: Job) -> UnsupportedParts:
     for axis in ("tp", "cp", "pp"):
-        if getattr(layout, axis) > 1:
-            ways = with_degrees(job, tp=1, cp=1, pp=1, etp=1), ADAMW
-            yield gap(job, f"layout.{axis}", f"its Muon does not work with {axis.upper()}", *ways)
-    yield from only(job, "optimizer.distribution", "its Muon always exchanges shards", "all-to-all")
-    yield from only(job, "optimizer.ns_variant", "it has only the standard iteration", "standard")
-    yield from only(job, "optimizer.per_head", "its Muon takes the up-projections by head", True)
-    yield from only(job, "optimizer.fuse_gate_up", "its Muon takes gate and up apart", False)
-    yield from only(job, "optimizer.share_across_replicas", "each replica repeats the work", False)
-    if optimizer.master_dtype == "fp32":
-        yield from only(job, "optimizer.state_dtype", "Muon's momentum has the weights' dtype", "fp32")
+        if getattr(job.scenario.layout, axis) > 1:
+            reason = f"its Muon does not work with {axis.upper()}"
+            yield unsupported(job, f"layout.{axis}", reason, with_degrees(job, tp=1, cp=1, pp=1, etp=1), ADAMW)
+    yield from require(job, "optimizer.distribution", "all-to-all", reason="its Muon always exchanges shards")
+    yield from require(job, "optimizer.ns_variant", "standard", reason="it has only the standard iteration")
+    yield from require(job, "optimizer.per_head", True, reason="its Muon takes the up-projections by head")
+    yield from require(job, "optimizer.fuse_gate_up", False, reason="its Muon takes gate and up apart")
+    yield from require(job, "optimizer.share_across_replicas", False, reason="each replica repeats the work")
+    if job.scenario.optimizer.master_dtype == "fp32":
+        yield from require(job, "optimizer.state_dtype", "fp32", reason="Muon's momentum has the weights' dtype")
 
 
-def _mtp(job: Job, package: str) -> UnsupportedParts:
+def _mtp(job: Job, package: str | None) -> UnsupportedParts:
     layout = job.scenario.layout
     if not job.scenario.training.mtp_layers:
         return
-    if package != "deepseek_v3":
-        yield gap(job, "training.mtp_layers", "only its DeepSeek models have MTP", 0)
+    if package != DEEPSEEK_PACKAGE:
+        yield unsupported(job, "training.mtp_layers", "only its DeepSeek models have MTP", 0)
     elif layout.pp > 1 or layout.cp > 1:
-        yield gap(job, "training.mtp_layers", "its MTP works with neither PP nor CP", with_degrees(job, pp=1, cp=1), 0)
+        reason = "its MTP works with neither PP nor CP"
+        yield unsupported(job, "training.mtp_layers", reason, with_degrees(job, pp=1, cp=1), 0)
     else:
-        yield from only(job, "stack.loss", "its MTP loss is not chunked", "fused", "full")
+        yield from require(job, "stack.loss", "fused", "full", reason="its MTP loss is not chunked")
 
 
-def _shards(job: Job) -> UnsupportedParts:
-    model, layout, mesh = job.scenario.model, job.scenario.layout, job.mesh
-    if shared.two_replica_counts(job):
-        yield shared.replicas_gap(job, "it has one replica count for both", multiple_of_cp=True)
-    elif mesh.size("dense_shard") % layout.cp:
-        reason = f"CP ranks always share a shard group, so it must be a multiple of cp = {layout.cp}"
-        yield gap(job, "layout.dense_shard", reason, *shared.with_replicas(job, multiple_of_cp=True))
+def _dense_shards(job: Job) -> UnsupportedParts:
+    cp = job.scenario.layout.cp
+    if mesh_limits.has_two_replica_counts(job):
+        yield mesh_limits.unsupported_replica_counts(job, "it has one replica count for both", multiple_of_cp=True)
+    elif job.mesh.size("dense_shard") % cp:
+        reason = f"CP ranks always share a shard group, so it must be a multiple of cp = {cp}"
+        yield unsupported(job, "layout.dense_shard", reason, *with_one_replica_count(job, multiple_of_cp=True))
+
+
+def _expert_shards(job: Job) -> UnsupportedParts:
+    model = job.scenario.model
+    layout = job.scenario.layout
     if not model.experts or layout.sharding != "fsdp":
         return
-    ranks = layout.ep * mesh.size("expert_shard") if layout.ep > 1 else mesh.gpus // layout.pp
-    split = "rows" if ranks > model.experts else "experts"
-    if split == "rows" and layout.ep > 1 and job.scenario.optimizer.name == "muon":
+    expert_shard = job.mesh.size("expert_shard")
+    local_experts = model.experts // layout.ep
+    ranks = job.mesh.gpus // layout.pp
+    if layout.ep > 1:
+        ranks = layout.ep * expert_shard
+    its_split = "rows" if ranks > model.experts else "experts"
+
+    if its_split == "rows" and layout.ep > 1 and job.scenario.optimizer.name == "muon":
         reason = f"{ranks} ranks would cut the rows of {model.experts} experts, and its Muon needs whole experts"
-        yield gap(job, "layout.expert_shard", reason, *_narrowed(job, model.experts // layout.ep), ADAMW)
-    if mesh.size("expert_shard") > 1:
+        yield unsupported(job, "layout.expert_shard", reason, *_with_expert_shard_up_to(job, local_experts), ADAMW)
+    if expert_shard > 1:
         reason = f"it cuts rows if and only if the ranks that share them ({ranks}) outnumber the experts"
-        yield from only(job, "layout.expert_split", reason, split)
+        yield from require(job, "layout.expert_split", its_split, reason=reason)
     if pads_expert_rows(job):
-        even = math.gcd(mesh.size("expert_shard"), model.hidden, model.expert_ffn // layout.etp)
-        ways = _narrowed(job, even) + _narrowed(job, model.experts // layout.ep)
-        yield gap(job, "layout.expert_shard", "FSDP2 cannot pad the experts' rows", *ways)
+        divides_rows = math.gcd(expert_shard, model.hidden, model.expert_ffn // layout.etp)
+        ways = _with_expert_shard_up_to(job, divides_rows) + _with_expert_shard_up_to(job, local_experts)
+        yield unsupported(job, "layout.expert_shard", "FSDP2 cannot pad the experts' rows", *ways)
 
 
-def _narrowed(job: Job, most: int) -> list[Tree]:
-    """The widest shards, with one replica count, that cut the experts at most `most` ways."""
-    dense, experts = job.mesh.pool(DENSE).size, job.mesh.pool(EXPERT).size
-    counts = [count for count in divisors(math.gcd(job.mesh.size("dp"), experts)) if experts // count <= most]
-    return [{"layout.dense_shard": dense // count, "layout.expert_shard": experts // count} for count in counts[:1]]
+def _with_expert_shard_up_to(job: Job, limit: int) -> list[Tree]:
+    """The widest shards that have one replica count and an `expert_shard` within the limit: one way out, or none."""
+    expert_ranks = job.mesh.pool(EXPERT).size
+    for replicas in divisors(math.gcd(job.mesh.size("dp"), expert_ranks)):
+        if expert_ranks // replicas <= limit:
+            return [with_replicas(job, replicas)]
+    return []
+
+
+def _dualpipe_v(job: Job) -> UnsupportedParts:
+    """torchtitan always compiles FlexAttention, so its own tests (graph_trainer's) rule out DualPipeV with it."""
+    if job.schedule.name != "dualpipe-v":
+        return
+    other_kernels = [kernel for kernel in _attention_kernels(job) if kernel != "flex"]
+    if job.scenario.stack.attention == "flex" or not other_kernels:
+        reason = "its FlexAttention is compiled, and a compiled backward pass cannot be split in two"
+        with_other_kernel = [{"stack.attention": kernel} for kernel in other_kernels]
+        yield unsupported(job, "layout.schedule", reason, "interleaved", *with_other_kernel)
 
 
 def _training(job: Job) -> UnsupportedParts:
-    model, training = job.scenario.model, job.scenario.training
+    training = job.scenario.training
     if isinstance(training.recompute, tuple):
-        yield gap(job, "training.recompute", "it has no list of modules", "per-op", "full")
-    if 0 < (training.recompute_layers or 0) < most_layers(job.scenario):
-        yield gap(job, "training.recompute_layers", "it recomputes every layer or none", "auto")
-    if training.precision in ("fp16", "fp8-block"):
-        nearest = "bf16" if training.precision == "fp16" else "fp8"
-        yield gap(job, "training.precision", "it has BF16, row-wise FP8, MXFP8 and NVFP4", nearest)
-    if model.experts and training.precision == "nvfp4":
-        yield gap(job, "training.precision", "it has no NVFP4 experts", "mxfp8")
-    if model.experts:
-        yield from only(job, "training.expert_forward_precision", "it has no NVFP4 experts", None)
+        yield unsupported(job, "training.recompute", "it has no list of modules", "per-op", "full")
+    if training.recompute_layers and training.recompute_layers < most_layers(job.scenario):
+        yield unsupported(job, "training.recompute_layers", "it recomputes every layer or none", "auto")
+    if training.precision in NEAREST_PRECISION:
+        reason = "it has BF16, row-wise FP8, MXFP8 and NVFP4"
+        yield unsupported(job, "training.precision", reason, NEAREST_PRECISION[training.precision])
+    if job.scenario.model.experts:
+        if training.precision == "nvfp4":
+            yield unsupported(job, "training.precision", "it has no NVFP4 experts", "mxfp8")
+        yield from require(job, "training.expert_forward_precision", None, reason="it has no NVFP4 experts")
+
+
+def _attention_kernels(job: Job) -> list[str]:
+    """The kernels that it can run for this job, of those that the planner has a curve for.
+
+    Its variable-length attention has neither CP nor MLA, and takes the newest FlashAttention that the GPU has.
+    On Blackwell, that is one with no curve.
+    """
+    system = job.scenario.system
+    if job.scenario.layout.cp > 1 or job.scenario.model.latent:
+        return ["flex"]
+    if "flash3" in system.curves.attention_kernels:
+        return ["flex", "flash3"]
+    is_blackwell = "mxfp8" in system.precisions
+    if is_blackwell:
+        return ["flex"]
+    return ["flex", "flash2"]
+
+
+def _attention(job: Job) -> UnsupportedParts:
+    yield from require(job, "stack.fp8_attention", False, reason="it has no FP8 attention")
+    kernels = _attention_kernels(job)
+    if job.scenario.stack.attention not in kernels:
+        reason = f"of the kernels with a curve, it can run {' or '.join(kernels)} here"
+        yield unsupported(job, "stack.attention", reason, *kernels)
 
 
 def _switches(job: Job) -> UnsupportedParts:
-    model, layout, stack = job.scenario.model, job.scenario.layout, job.scenario.stack
-    kernels = job.scenario.system.curves.attention_kernels
-    # Its variable-length attention takes the newest FlashAttention that the GPU has: on Blackwell, not one of ours.
-    flash = "flash3" if "flash3" in kernels else "" if "mxfp8" in job.scenario.system.precisions else "flash2"
-    usable = ["flex"] + [flash] * bool(flash and layout.cp == 1 and not model.latent)
-    yield from only(job, "stack.fp8_attention", "it has no FP8 attention", False)
-    if stack.attention not in usable:
-        yield gap(
-            job, "stack.attention", f"of the kernels with a curve, it can run {' or '.join(usable)} here", *usable
-        )
-    yield from only(job, "stack.grad_dtype", "it reduces gradients in FP32", "fp32")
-    yield from only(job, "stack.gather_dtype", "it gathers weights in the dtype that it computes in", "bf16")
-    if model.experts:
-        yield from only(job, "stack.fused_moe", "it has no fused grouped MLP", False)
+    layout = job.scenario.layout
+    stack = job.scenario.stack
+    yield from require(job, "stack.grad_dtype", "fp32", reason="it reduces gradients in FP32")
+    yield from require(job, "stack.gather_dtype", "bf16", reason="it gathers weights in the dtype that it computes in")
+    if job.scenario.model.experts:
+        yield from require(job, "stack.fused_moe", False, reason="it has no fused grouped MLP")
     if layout.ep > 1:
-        yield from only(job, "stack.ep_overlap", "it does not overlap dispatch with the experts' work", False)
-    if layout.tp > 1 and layout.sequence_parallel and stack.tp_overlap and not stack.compile:
-        yield gap(job, "stack.tp_overlap", "its asynchronous TP needs stack.compile", False)
+        yield from require(job, "stack.ep_overlap", False, reason="it does not overlap dispatch with the experts' work")
+    if uses_async_tp(job) and not stack.compile:
+        yield unsupported(job, "stack.tp_overlap", "its asynchronous TP needs stack.compile", False)
+
+    can_capture = layout.pp == 1 and (layout.ep == 1 or stack.dispatcher == "hybridep")
     if stack.cuda_graphs == "partial":
-        yield gap(job, "stack.cuda_graphs", "it captures the whole pass or nothing", "none")
-    if stack.cuda_graphs == "full" and (layout.pp > 1 or (layout.ep > 1 and stack.dispatcher != "hybridep")):
-        yield gap(job, "stack.cuda_graphs", "its graphs work without PP, and with EP only through HybridEP", "none")
+        yield unsupported(job, "stack.cuda_graphs", "it captures the whole pass or nothing", "none")
+    elif stack.cuda_graphs == "full" and not can_capture:
+        reason = "its graphs work without PP, and with EP only through HybridEP"
+        yield unsupported(job, "stack.cuda_graphs", reason, "none")
+
+
+def uses_async_tp(job: Job) -> bool:
+    layout = job.scenario.layout
+    return job.scenario.stack.tp_overlap and layout.tp > 1 and layout.sequence_parallel
+
+
+FRAMEWORK = Framework(
+    unsupported_parts,
+    is_described_by=lambda stack: stack.like == "torchtitan",
+    stack_name="torchtitan",
+)

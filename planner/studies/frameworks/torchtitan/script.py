@@ -1,123 +1,168 @@
-"""A plan as a torchtitan recipe. Precision, dispatcher, loss and Muon have no flags, so the recipe is Python."""
+"""A plan as a torchtitan recipe. Precision, dispatcher, loss and Muon have no flags, so the recipe is Python.
+
+Most functions here return pieces of that Python, as lists of statements.
+"""
 
 import json
 from collections.abc import Iterator
+from textwrap import indent
+from typing import NamedTuple
 
 from planner.mesh.job import Job
-from planner.studies.frameworks.script import ExportTarget, common_notes, how_to_launch, named, stages
-from planner.studies.frameworks.torchtitan.limits import KIMI, Flavor, flavor
-from planner.studies.frameworks.unsupported import torch_schedule
+from planner.studies.frameworks.keys import with_values
+from planner.studies.frameworks.pytorch.limits import torch_schedule
+from planner.studies.frameworks.script import ExportTarget, chunk_layers, common_notes, how_to_launch
+from planner.studies.frameworks.torchtitan import template
+from planner.studies.frameworks.torchtitan.flavors import DEEPSEEK_PACKAGE, KIMI_PACKAGE, Flavor, flavor_of
+from planner.studies.frameworks.torchtitan.limits import uses_async_tp
+
+
+class QuantizationConverter(NamedTuple):
+    """A `<kind>Converter` of `torchtitan.components.quantization`, and its own arguments as code."""
+
+    kind: str
+    arguments: tuple[str, ...] = ()
+
 
 FILENAME = "launch_torchtitan.py"
-CHECKPOINTS = {"full": "checkpointing.FullAC.Config()", "per-op": "checkpointing.SelectiveAC.Config()"}
-QUANTISED = '["attention", "feed_forward", "shared_experts"]'
-CONVERTERS = {
-    "fp8": [("Float8Linear", 'filter_fqns=["lm_head", "router.gate"]'), ("Float8GroupedExperts", "")],
-    "mxfp8": [("MXFP8Linear", f"fqns={QUANTISED}"), ("MXFP8GroupedExperts", "pad_multiple=128")],
-    "nvfp4": [("NVFP4Linear", f"fqns={QUANTISED}")],
+INDENT = "    "
+# For a model that torchtitan lacks: the user writes it, and Llama's config lends the rest.
+USERS_OWN_MODEL = Flavor(package="llama3", name="", config="llama3_8b")
+TORCH_DTYPES = {"fp32": "float32", "bf16": "bfloat16"}
+DISPATCHERS = {"all-to-all": "standard", "deepep": "deepep", "hybridep": "hybridep"}
+CHECKPOINTING = {"full": "checkpointing.FullAC.Config()", "per-op": "checkpointing.SelectiveAC.Config()"}
+QUANTIZED_MODULES = 'fqns=["attention", "feed_forward", "shared_experts"]'
+LINEAR_CONVERTERS = {
+    "fp8": QuantizationConverter("Float8Linear", ('filter_fqns=["lm_head", "router.gate"]',)),
+    "mxfp8": QuantizationConverter("MXFP8Linear", (QUANTIZED_MODULES,)),
+    "nvfp4": QuantizationConverter("NVFP4Linear", (QUANTIZED_MODULES,)),
 }
-UNKNOWN = Flavor("llama3", "", "llama3_8b")
-
-RECIPE = """\
-{comments}
-import sys
-from dataclasses import replace
-
-from torchtitan.components import loss, optimizer, quantization
-from torchtitan.config import CompileConfig, ParallelismConfig, TrainingConfig
-from torchtitan.distributed import activation_checkpoint as checkpointing
-from torchtitan.models import {packages}
-from torchtitan.models.{package} import config_registry
+EXPERT_CONVERTERS = {
+    "fp8": QuantizationConverter("Float8GroupedExperts"),
+    "mxfp8": QuantizationConverter("MXFP8GroupedExperts", ("pad_multiple=128",)),
+}
 
 
-def model():
-{model}
-    return spec
+def _text(job: Job, comments: str) -> str:
+    flavor = flavor_of(job.scenario.model) or USERS_OWN_MODEL
+    packages = flavor.package
+    if flavor.package == KIMI_PACKAGE:
+        packages = f"{DEEPSEEK_PACKAGE}, {KIMI_PACKAGE}"
 
-
-def plan():
-    # The shipped config lends its data, tokenizer and learning rate.
-    config = config_registry.{config}()
-{plan}
-    return config
-
-
-if __name__ == "__main__":
-    from torchtitan.train import main
-
-    sys.argv[1:1] = ["--module", "__main__", "--config", "plan"]
-    main()
-"""
-
-TEXT_MODEL = """\
-# The plan is for the text model, which is DeepSeek V3's with no vision tower.
-parts = "dim vocab_size tok_embeddings layers norm lm_head".split()
-text = {part: getattr(spec.model, part) for part in parts}
-text = deepseek_v3.DeepSeekV3Model.Config(**text)
-spec = replace(deepseek_v3.model_registry("debugmodel"), model=text)
-spec.flavor = %s"""
-
-
-def _call(name: str, arguments: dict[str, object], first: str = "") -> list[str]:
-    """Text values are code; None leaves an argument out."""
-    given = [first] * bool(first) + [f"{key}={value}" for key, value in arguments.items() if value is not None]
-    return [f"{name}(", *(f"    {line}" for argument in given for line in f"{argument},".split("\n")), ")"]
-
-
-def _converters(job: Job) -> str | None:
-    kinds = CONVERTERS.get(job.scenario.training.precision, [])[: 2 if job.scenario.model.experts else 1]
-    compiled = f"model_compile_enabled={job.scenario.stack.compile}"
-    lines = [
-        f"    {line}"
-        for kind, argument in kinds
-        for line in (
-            f"quantization.{kind}Converter.Config(",
-            *(f"    {word}," for word in (argument, compiled) if word),
-            "),",
-        )
+    plan = _optimizer(job)
+    from_dataclasses = "replace"
+    trainer_import = ""
+    if flavor.package == KIMI_PACKAGE and job.scenario.optimizer.name != "muon":
+        plan.append(template.PLAIN_TRAINER_CONFIG)
+        from_dataclasses = "fields, replace"
+        trainer_import = "from torchtitan.trainer import Trainer\n"
+    plan += [
+        "config.model_spec = model()",
+        _parallelism(job),
+        _training(job),
+        _compile(job),
+        _activation_checkpointing(job),
+        *_loss(job),
     ]
-    return "\n".join(["[", *lines, "]"]) if lines else None
+    return template.RECIPE.format(
+        comments=comments + how_to_launch(job, FILENAME),
+        from_dataclasses=from_dataclasses,
+        packages=packages,
+        package=flavor.package,
+        trainer_import=trainer_import,
+        config=flavor.config,
+        model=_indented(_model_spec(job, flavor) + _layer_settings(job)),
+        plan=_indented(plan),
+    )
 
 
-def _model(job: Job, found: Flavor) -> list[str]:
-    layout, training, stack = job.scenario.layout, job.scenario.training, job.scenario.stack
-    dispatcher = "standard" if layout.ep == 1 or stack.dispatcher == "all-to-all" else stack.dispatcher
-    arguments: dict[str, object] = {
-        "attn_backend": '"flex"' if stack.attention == "flex" else '"varlen"',
-        "moe_comm_backend": json.dumps(dispatcher) if job.scenario.model.experts else None,
-        "num_mtp_layers": training.mtp_layers or None,
-        "converters": _converters(job),
-    }
-    if not found.name:
-        lines = ['raise NotImplementedError("Name your own model below, and delete this line.")']
-        lines += _call("spec = your_package.model_registry", arguments, '"your flavor"')
-    else:
-        lines = _call(f"spec = {found.package}.model_registry", arguments, json.dumps(found.name))
-    if found.package == KIMI:
-        lines += (TEXT_MODEL % json.dumps(found.name)).split("\n")
-    lines += [
-        f"for layer in {'spec.model.layers + spec.model.mtp_layers' if training.mtp_layers else 'spec.model.layers'}:",
+def _indented(statements: list[str]) -> str:
+    return indent("\n".join(statements), INDENT)
+
+
+def _bracketed(opening: str, items: list[str], closing: str) -> str:
+    """A call or a list, with one item to a line."""
+    lines = _indented([f"{item}," for item in items])
+    return f"{opening}\n{lines}\n{closing}"
+
+
+def _call(function: str, *positional: str, **keywords: object) -> str:
+    """A call as code. A text argument is code too, so `_quoted` makes a string of one."""
+    arguments = [*positional, *(f"{name}={value}" for name, value in keywords.items())]
+    return _bracketed(f"{function}(", arguments, ")")
+
+
+def _quoted(value: str | list[str]) -> str:
+    return json.dumps(value)
+
+
+def _model_spec(job: Job, flavor: Flavor) -> list[str]:
+    arguments = _model_arguments(job)
+    if flavor == USERS_OWN_MODEL:
+        return [
+            'raise NotImplementedError("Name your own model below, and delete this line.")',
+            _call("spec = your_package.model_registry", _quoted("your flavor"), **arguments),
+        ]
+    statements = [_call(f"spec = {flavor.package}.model_registry", _quoted(flavor.name), **arguments)]
+    if flavor.package == KIMI_PACKAGE:
+        statements += [template.KIMI_TEXT_MODEL, f"spec.flavor = {_quoted(flavor.name)}"]
+    return statements
+
+
+def _model_arguments(job: Job) -> dict[str, object]:
+    scenario = job.scenario
+    attention = "flex" if scenario.stack.attention == "flex" else "varlen"
+    arguments: dict[str, object] = {"attn_backend": _quoted(attention)}
+    if scenario.layout.ep > 1:
+        arguments["moe_comm_backend"] = _quoted(DISPATCHERS[scenario.stack.dispatcher])
+    elif scenario.model.experts:
+        arguments["moe_comm_backend"] = _quoted("standard")
+    if scenario.training.mtp_layers:
+        arguments["num_mtp_layers"] = scenario.training.mtp_layers
+    if scenario.training.precision in LINEAR_CONVERTERS:
+        arguments["converters"] = _converters(job)
+    return arguments
+
+
+def _converters(job: Job) -> str:
+    precision = job.scenario.training.precision
+    converters = [LINEAR_CONVERTERS[precision]]
+    if job.scenario.model.experts and precision in EXPERT_CONVERTERS:
+        converters.append(EXPERT_CONVERTERS[precision])
+    calls = []
+    for converter in converters:
+        config_class = f"quantization.{converter.kind}Converter.Config"
+        calls.append(_call(config_class, *converter.arguments, model_compile_enabled=job.scenario.stack.compile))
+    return _bracketed("[", calls, "]")
+
+
+def _layer_settings(job: Job) -> list[str]:
+    training = job.scenario.training
+    layers = "spec.model.layers"
+    if training.mtp_layers:
+        layers += " + spec.model.mtp_layers"
+    statements = [
+        f"for layer in {layers}:",
         f"    layer.attention.rope = replace(layer.attention.rope, max_seq_len={training.seq_len})",
     ]
-    if stack.cuda_graphs == "full" and layout.ep > 1:
-        lines += [
-            "    if layer.moe:  # a CUDA graph needs buffers of the worst-case size",
-            "        layer.moe.routed_experts.token_dispatcher.non_blocking_capacity_factor = 1.0",
-        ]
-    return lines
+    if job.scenario.stack.cuda_graphs == "full" and job.scenario.layout.ep > 1:
+        statements.append(template.WORST_CASE_BUFFERS)
+    return statements
 
 
-def _stages(job: Job) -> str:
-    parts = [[f'*(f"layers.{{n}}" for n in range({r.start}, {r.stop}))'] * bool(r) for r in stages(job)]
-    parts[0].insert(0, '"tok_embeddings"')
-    parts[-1] += ['"norm"', '"lm_head"']
-    return "\n".join(["[", *(f"    [{', '.join(part)}]," for part in parts), "]"])
+def _optimizer(job: Job) -> list[str]:
+    optimizer = job.scenario.optimizer
+    first_group = "config.optimizer.param_groups[0].optimizer_kwargs"
+    if optimizer.name == "muon":
+        return [f'{first_group}["ns_steps"] = {optimizer.ns_steps}  # Muon']
+    statements = [f'lr = {first_group}["lr"]', "config.optimizer = optimizer.default_adamw(lr=lr)"]
+    if optimizer.state_dtype == "bf16" and optimizer.master_dtype == "fp32":
+        statements.append('config.optimizer.implementation = "fused_opt_states_bf16"')
+    return statements
 
 
-def _parallelism(job: Job) -> list[str]:
-    layout, piped = job.scenario.layout, job.scenario.layout.pp > 1
-    usual = layout.reshard_after_forward != piped
-    reshard = "default" if usual else "always" if layout.reshard_after_forward else "never"
+def _parallelism(job: Job) -> str:
+    layout = job.scenario.layout
     arguments: dict[str, object] = {
         "data_parallel_replicate_degree": job.mesh.size("dense_replicas"),
         "data_parallel_shard_degree": job.mesh.size("dense_shard") // layout.cp,
@@ -126,97 +171,115 @@ def _parallelism(job: Job) -> list[str]:
         "expert_parallel_degree": layout.ep,
         "pipeline_parallel_degree": layout.pp,
         "enable_sequence_parallel": layout.sequence_parallel,
-        "fsdp_reshard_after_forward": json.dumps(reshard),
+        "fsdp_reshard_after_forward": _quoted(_reshard_policy(job)),
     }
-    if piped:
-        arguments["pipeline_parallel_schedule"] = json.dumps(torch_schedule(job))
+    if layout.pp > 1:
+        arguments["pipeline_parallel_schedule"] = _quoted(torch_schedule(job))
         arguments["pipeline_parallel_microbatch_size"] = job.scenario.training.micro_batch
-        arguments["module_fqns_per_model_part"] = _stages(job)
-    return _call("config.parallelism = ParallelismConfig", arguments)
+        arguments["module_fqns_per_model_part"] = _chunk_modules(job)
+    return _call("config.parallelism = ParallelismConfig", **arguments)
 
 
-def _training(job: Job) -> list[str]:
-    layout, training, stack = job.scenario.layout, job.scenario.training, job.scenario.stack
-    batches: dict[str, object] = {
-        "seq_len": training.seq_len,
-        "local_batch_size": training.micro_batch * (job.flush if layout.pp > 1 else 1),
-        "global_batch_size": training.global_batch,
-        "steps": training.steps or "config.training.steps",
-        "dtype": '"float32"' if job.scenario.optimizer.master_dtype == "fp32" else '"bfloat16"',
-        "mixed_precision_param": '"bfloat16"',
-        "mixed_precision_reduce": '"float32"',
-        "disable_cuda_graphs": stack.cuda_graphs == "none",
-    }
-    components = ["model"] * stack.compile + ["loss"] * (stack.loss == "fused" or stack.compile)
-    compiling: dict[str, object] = {
-        "enable": bool(components),
-        "components": json.dumps(components[: 1 if stack.loss == "full" else 2]),
-        "enable_async_tensor_parallel": stack.tp_overlap and layout.tp > 1 and layout.sequence_parallel,
-    }
-    checkpoint = CHECKPOINTS.get(training.recompute) if training.recompute_layers != 0 else None
-    return [
-        *_call("config.training = TrainingConfig", batches),
-        *_call("config.compile = CompileConfig", compiling),
-        f"config.activation_checkpoint = {checkpoint}",
-    ]
+def _reshard_policy(job: Job) -> str:
+    """torchtitan's default is to reshard after the forward pass unless there is a pipeline."""
+    layout = job.scenario.layout
+    reshards_by_default = layout.pp == 1
+    if layout.reshard_after_forward == reshards_by_default:
+        return "default"
+    if layout.reshard_after_forward:
+        return "always"
+    return "never"
+
+
+def _chunk_modules(job: Job) -> str:
+    """The modules of each pipeline chunk, in model order. torchtitan places the chunks as the schedule needs."""
+    chunks: list[list[str]] = []
+    for layers in chunk_layers(job):
+        modules = []
+        if layers:
+            modules.append(f'*(f"layers.{{n}}" for n in range({layers.start}, {layers.stop}))')
+        chunks.append(modules)
+    chunks[0].insert(0, _quoted("tok_embeddings"))
+    chunks[-1] += [_quoted("norm"), _quoted("lm_head")]
+    return _bracketed("[", [f"[{', '.join(modules)}]" for modules in chunks], "]")
+
+
+def _training(job: Job) -> str:
+    """torchtitan's local batch is one run of the pipeline's schedule. Gradient accumulation makes up the rest."""
+    training = job.scenario.training
+    local_batch = training.micro_batch
+    if job.scenario.layout.pp > 1:
+        local_batch *= job.flush
+    return _call(
+        "config.training = TrainingConfig",
+        seq_len=training.seq_len,
+        local_batch_size=local_batch,
+        global_batch_size=training.global_batch,
+        steps=training.steps or "config.training.steps",
+        dtype=_quoted(TORCH_DTYPES[job.scenario.optimizer.master_dtype]),
+        mixed_precision_param=_quoted("bfloat16"),
+        mixed_precision_reduce=_quoted("float32"),
+        disable_cuda_graphs=job.scenario.stack.cuda_graphs == "none",
+    )
+
+
+def _compile(job: Job) -> str:
+    """torchtitan fuses the loss by compiling it."""
+    stack = job.scenario.stack
+    components = []
+    if stack.compile:
+        components.append("model")
+    if stack.loss == "fused" or (stack.loss == "chunked" and stack.compile):
+        components.append("loss")
+    return _call(
+        "config.compile = CompileConfig",
+        enable=bool(components),
+        components=_quoted(components),
+        enable_async_tensor_parallel=uses_async_tp(job),
+    )
+
+
+def _activation_checkpointing(job: Job) -> str:
+    training = job.scenario.training
+    config = None
+    if training.recompute in CHECKPOINTING and training.recompute_layers != 0:
+        config = CHECKPOINTING[training.recompute]
+    return f"config.activation_checkpoint = {config}"
 
 
 def _loss(job: Job) -> list[str]:
-    kind = "deepseek_v3.mtp.MTPLoss" if job.scenario.training.mtp_layers else "loss.CrossEntropyLoss"
-    lines = ["vocab = config.model_spec.model.vocab_size", f"config.loss = {kind}.Config(global_vocab_size=vocab)"]
+    loss_class = "loss.CrossEntropyLoss"
+    if job.scenario.training.mtp_layers:
+        loss_class = "deepseek_v3.mtp.MTPLoss"
+    statements = [
+        "vocab = config.model_spec.model.vocab_size",
+        f"config.loss = {loss_class}.Config(global_vocab_size=vocab)",
+    ]
     if job.scenario.stack.loss == "chunked":
-        lines.append("config.loss = loss.ChunkedLossWrapper.Config(loss_fn=config.loss)")
-    return lines
-
-
-def _optimizer(job: Job, found: Flavor) -> list[str]:
-    settings, first = job.scenario.optimizer, "config.optimizer.param_groups[0].optimizer_kwargs"
-    if settings.name == "muon":
-        return [f'{first}["ns_steps"] = {settings.ns_steps}  # Muon']
-    lines = [f'lr = {first}["lr"]', "config.optimizer = optimizer.default_adamw(lr=lr)"]
-    if settings.state_dtype == "bf16" and settings.master_dtype == "fp32":
-        lines.append('config.optimizer.implementation = "fused_opt_states_bf16"')
-    if found.package == KIMI:
-        lines.append("# Kimi's own config class refuses TP and PP, which only its Muon cannot take.")
-        lines.append("config = Trainer.Config(**{f.name: getattr(config, f.name) for f in fields(config)})")
-    return lines
-
-
-def _text(job: Job, comments: str) -> str:
-    found = flavor(job.scenario.model) or UNKNOWN
-    plan = [*_optimizer(job, found), "config.model_spec = model()", *_parallelism(job), *_training(job), *_loss(job)]
-    text = RECIPE.format(
-        comments=comments + how_to_launch(job, FILENAME),
-        packages=f"deepseek_v3, {KIMI}" if found.package == KIMI else found.package,
-        package=found.package,
-        config=found.config,
-        model="\n".join(f"    {line}" for line in _model(job, found)),
-        plan="\n".join(f"    {line}" for line in plan),
-    )
-    if found.package == KIMI and job.scenario.optimizer.name != "muon":
-        text = text.replace("\nfrom dataclasses import replace", "\nfrom dataclasses import fields, replace")
-        text = text.replace(
-            "import config_registry\n", "import config_registry\nfrom torchtitan.trainer import Trainer\n"
-        )
-    return text
+        statements.append("config.loss = loss.ChunkedLossWrapper.Config(loss_fn=config.loss)")
+    return statements
 
 
 def _notes(job: Job) -> Iterator[str]:
-    model, layout, training = job.scenario.model, job.scenario.layout, job.scenario.training
-    found = flavor(model) or UNKNOWN
-    lent = "Data, tokenizer, learning rate" + (" and checkpoints" if training.tokens else ", steps and checkpoints")
-    yield f"{lent} are those of torchtitan's {found.config}. Flags after the file's name override them."
+    scenario = job.scenario
+    flavor = flavor_of(scenario.model) or USERS_OWN_MODEL
+    borrowed = "Data, tokenizer, learning rate, steps and checkpoints"
+    if scenario.training.tokens:
+        borrowed = "Data, tokenizer, learning rate and checkpoints"
+    yield f"{borrowed} are those of torchtitan's {flavor.config}. Flags after the file's name override them."
     yield "Use PyTorch 2.14: on 2.13, torchtitan's default spmd_backend cannot shard the model."
     yield "RoPE tables are sized for this sequence length; their base and scaling stay torchtitan's."
     yield from common_notes(job, "add --debug.moe_force_load_balance")
-    if training.document_len:
-        yield f"{named(job, 'training.document_len')} describes your data: torchtitan always masks by document."
-    if job.scenario.optimizer.name == "muon":
-        yield f"{named(job, 'optimizer.in_flight optimizer.layers_per_task')}: its Muon has its own buckets."
-    if job.scenario.stack.attention == "flex" and "fp8" in job.scenario.system.precisions:
+    if scenario.training.document_len:
+        yield f"{with_values(job, 'training.document_len')} describes your data: torchtitan always masks by document."
+    if scenario.optimizer.name == "muon":
+        yield f"{with_values(job, 'optimizer.in_flight', 'optimizer.layers_per_task')}: its Muon has its own buckets."
+    if scenario.stack.attention == "flex" and "fp8" in scenario.system.precisions:
         yield 'attn_backend="flex_flash" may be much faster on this GPU; the planner has no curve for it.'
-    if model.latent and layout.cp > 1:
+    if scenario.model.latent and scenario.layout.cp > 1:
         yield "Its CP gathers whole keys and values, where the estimate gathers MLA's smaller latents."
+    if job.schedule.name == "dualpipe-v":
+        yield "DualPipeV has the loss on rank 0, not on the last stage: add --metrics.save_for_all_ranks to save it."
 
 
-TARGET = ExportTarget("torchtitan", "0.3.0", FILENAME, _text, _notes)
+TARGET = ExportTarget(name="torchtitan", version="0.3.0", filename=FILENAME, text=_text, notes=_notes)

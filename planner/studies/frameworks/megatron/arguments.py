@@ -1,0 +1,256 @@
+"""A job's Megatron-LM arguments, in the groups and the order in which the launch script lists them."""
+
+from itertools import groupby
+
+from planner.mesh.job import Job
+from planner.studies.frameworks.megatron.flags import MODULE_NAMES, Flags, direct, flag_set
+from planner.studies.frameworks.megatron.limits import (
+    has_every_bias,
+    needs_fsdp_v2,
+    recomputed_modules,
+    recomputes_whole_layers,
+)
+from planner.studies.frameworks.mesh_limits import has_two_replica_counts
+from planner.studies.frameworks.script import chunk_layers
+
+RANK_CAPACITY_FACTOR = 1.5  # assumed: the room for uneven routing in buffers that a CUDA graph must size beforehand
+MAX_PATTERN_RUNS = 4  # a pattern of layers with more runs than this is written out in full
+
+
+def argument_groups(job: Job) -> dict[str, Flags]:
+    """The flags by the name of their bash array. `YOURS` holds placeholders for what no plan says."""
+    return {
+        "MODEL": _model(job) | _attention(job) | _experts(job),
+        "LAYOUT": _degrees(job) | _pipeline(job),
+        "SHARDING": _sharding(job),
+        "TRAINING": _training(job) | _recompute(job),
+        "OPTIMIZER": _optimizer(job),
+        "KERNELS": _kernels(job) | _moe_kernels(job) | _cuda_graphs(job),
+        "YOURS": _placeholders(job),
+    }
+
+
+def _model(job: Job) -> Flags:
+    model = job.scenario.model
+    return {
+        **direct(job, "num-layers", "hidden-size"),
+        "ffn-hidden-size": model.ffn or model.expert_ffn,
+        **direct(job, "vocab-size"),
+        "max-position-embeddings": max(model.context_len, job.scenario.training.seq_len),
+        "position-embedding-type": "rope",
+        "normalization": "RMSNorm",
+        **direct(job, "swiglu", "untie-embeddings-and-output-weights"),
+        "disable-bias-linear": not has_every_bias(model),
+        **direct(job, "add-qkv-bias"),
+        "attention-dropout": 0,
+        "hidden-dropout": 0,
+        **direct(job, "mtp-num-layers"),
+    }
+
+
+def _attention(job: Job) -> Flags:
+    model = job.scenario.model
+    flags = direct(job, "num-attention-heads")
+    flags["qk-layernorm"] = model.latent or model.qk_norm == "head"
+    if model.latent:
+        flags["multi-latent-attention"] = True
+        flags |= direct(job, "q-lora-rank", "kv-lora-rank", "qk-head-dim", "qk-pos-emb-head-dim", "v-head-dim")
+    else:
+        flags |= direct(job, "kv-channels")
+    if model.key_heads < model.heads:
+        flags["group-query-attention"] = True
+        flags |= direct(job, "num-query-groups")
+    if model.window and model.window_kind == "sliding":
+        windowed = [model.is_windowed(layer) for layer in range(model.layers)]
+        flags["window-size"] = f"{model.window - 1},0"
+        flags["window-attn-skip-freq"] = _layer_pattern(windowed)
+    if model.index_heads:
+        flags["experimental-attention-variant"] = "dsa"
+        flags |= direct(job, "dsa-indexer-n-heads", "dsa-indexer-head-dim", "dsa-indexer-topk")
+        flags["no-rope-fusion"] = True
+    return flags | direct(job, "softmax-type")
+
+
+def _experts(job: Job) -> Flags:
+    model = job.scenario.model
+    if not model.experts:
+        return {}
+    is_moe = [model.is_moe(layer) for layer in range(model.layers)]
+    flags = direct(job, "num-experts")
+    flags["moe-layer-freq"] = _layer_pattern(is_moe)
+    flags |= direct(job, "moe-ffn-hidden-size", "moe-shared-expert-intermediate-size", "moe-shared-expert-gate")
+    flags |= direct(job, "moe-router-topk")
+    flags["moe-router-pre-softmax"] = model.top_k == 1
+    if model.expert_groups > 1:
+        flags |= direct(job, "moe-router-num-groups", "moe-router-group-topk")
+    return flags
+
+
+def _layer_pattern(layers: list[bool]) -> str:
+    """One bit for each layer, in the notation that Megatron reads: "[0]*1+[1]*60", or "[0,1,0,1,0]"."""
+    bits = [str(int(layer)) for layer in layers]
+    runs = [f"[{bit}]*{len(list(run))}" for bit, run in groupby(bits)]
+    if len(runs) <= MAX_PATTERN_RUNS:
+        return "+".join(runs)
+    return f"[{','.join(bits)}]"
+
+
+def _degrees(job: Job) -> Flags:
+    layout = job.scenario.layout
+    flags = direct(job, "tensor-model-parallel-size")
+    if layout.tp > 1:
+        flags |= direct(job, "sequence-parallel")
+    flags |= direct(job, "context-parallel-size")
+    if layout.cp > 1:
+        flags |= direct(job, "cp-comm-type")
+    if job.scenario.model.experts:
+        flags |= direct(job, "expert-model-parallel-size", "expert-tensor-parallel-size")
+    return flags
+
+
+def _pipeline(job: Job) -> Flags:
+    layout = job.scenario.layout
+    flags = direct(job, "pipeline-model-parallel-size")
+    if layout.pp > 1:
+        flags["pipeline-model-parallel-layout"] = _pipeline_layout(job)
+    if layout.vpp > 1 and job.microbatches % layout.pp:
+        flags["microbatch-group-size-per-virtual-pipeline-stage"] = _microbatch_group_size(job)
+    return flags
+
+
+def _pipeline_layout(job: Job) -> str:
+    """Megatron's notation: E is the embedding, t a layer, m an MTP layer and L the loss. A bar ends a chunk."""
+    chunks = [f"t*{len(layers)}" if layers else "" for layers in chunk_layers(job)]
+    mtp_layers = "m" * job.scenario.training.mtp_layers
+    return f"E{'|'.join(chunks)}{mtp_layers}L"
+
+
+def _microbatch_group_size(job: Job) -> int:
+    """The smallest size that leaves no last group shorter than the pipeline, which Megatron would refuse."""
+    pp = job.scenario.layout.pp
+    for size in range(pp, job.microbatches + 1):
+        last_group = job.microbatches % size
+        if last_group == 0 or last_group >= pp:
+            return size
+    raise ValueError(f"interleaving needs {pp} microbatches, not {job.microbatches}")
+
+
+def _sharding(job: Job) -> Flags:
+    sharding = job.scenario.layout.sharding
+    flags = direct(job, "overlap-grad-reduce")
+    if sharding == "ddp":
+        return flags
+
+    flags |= direct(job, "overlap-param-gather")
+    flags["use-distributed-optimizer"] = not needs_fsdp_v2(job)
+    flags["num-distributed-optimizer-instances"] = job.mesh.size("dense_replicas")
+    if has_two_replica_counts(job):
+        flags["expert-num-distributed-optimizer-instances"] = job.mesh.size("expert_replicas")
+    flags["fp8-param-gather"] = job.scenario.stack.gather_dtype == "fp8"
+    if sharding == "zero1":
+        return flags
+
+    return flags | {
+        "use-megatron-fsdp": True,
+        "megatron-fsdp-version": 2 if needs_fsdp_v2(job) else 1,
+        **direct(job, "data-parallel-sharding-strategy", "megatron-fsdp-main-params-dtype"),
+        **direct(job, "megatron-fsdp-main-grads-dtype", "megatron-fsdp-grad-comm-dtype"),
+        "no-gradient-accumulation-fusion": True,
+        "init-model-with-meta-device": True,
+        "ckpt-format": "fsdp_dtensor",
+    }
+
+
+def _training(job: Job) -> Flags:
+    training = job.scenario.training
+    packs_documents = training.document_len is not None and training.document_len < training.seq_len
+    grad_dtype = job.scenario.stack.grad_dtype
+    if job.scenario.layout.sharding == "fsdp":
+        # Megatron-FSDP has its own flag for the dtype on the wire, and reads the two below as the stored dtype.
+        grad_dtype = job.scenario.optimizer.master_dtype
+    return {
+        **direct(job, "seq-length", "micro-batch-size", "global-batch-size"),
+        "train-iters": training.steps,
+        "dataloader-inter-document-masking": packs_documents,
+        "no-create-attention-mask-in-dataloader": job.scenario.stack.attention != "unfused",
+        **flag_set(job, "training.precision"),
+        "grad-reduce-in-bf16": grad_dtype == "bf16",
+        "accumulate-allreduce-grads-in-fp32": grad_dtype == "fp32",
+    }
+
+
+def _recompute(job: Job) -> Flags:
+    """Activation checkpointing: of every layer, of the first few, or of some modules."""
+    if recomputes_whole_layers(job):
+        layers = job.scenario.training.recompute_layers
+        if layers is None:
+            return {"recompute-granularity": "full", "recompute-method": "uniform", "recompute-num-layers": 1}
+        return {"recompute-granularity": "full", "recompute-method": "block", "recompute-num-layers": layers}
+    modules = [MODULE_NAMES[module] for module in recomputed_modules(job)]
+    if modules:
+        return {"recompute-granularity": "selective", "recompute-modules": modules}
+    return {}
+
+
+def _optimizer(job: Job) -> Flags:
+    optimizer = job.scenario.optimizer
+    flags = direct(job, "optimizer")
+    if optimizer.name == "muon":
+        flags |= direct(job, "muon-num-ns-steps")
+        flags["muon-use-syrk"] = optimizer.ns_variant == "symmetric"
+        flags |= direct(job, "muon-split-qkv-per-head")
+        flags["muon-split-mla-qkv"] = optimizer.per_head and job.scenario.model.latent
+        flags["muon-no-split-qkv"] = job.scenario.layout.sharding == "fsdp"
+    elif optimizer.state_dtype == "bf16":
+        flags["use-precision-aware-optimizer"] = True
+        flags |= direct(job, "exp-avg-dtype", "exp-avg-sq-dtype")
+    return flags
+
+
+def _kernels(job: Job) -> Flags:
+    layout = job.scenario.layout
+    flags = flag_set(job, "stack.attention")
+    flags["cross-entropy-loss-fusion"] = job.scenario.stack.loss == "fused"
+    if layout.tp > 1 and layout.sequence_parallel:
+        flags |= direct(job, "tp-comm-overlap")
+    return flags
+
+
+def _moe_kernels(job: Job) -> Flags:
+    if not job.scenario.model.experts:
+        return {}
+    stack = job.scenario.stack
+    uses_ep = job.scenario.layout.ep > 1
+    flags: Flags = {"moe-token-dispatcher-type": "alltoall"}
+    if uses_ep and stack.dispatcher != "all-to-all":
+        flags["moe-token-dispatcher-type"] = "flex"
+        flags |= direct(job, "moe-flex-dispatcher-backend", "moe-flex-dispatcher-num-sms")
+    flags |= {"moe-router-dtype": "fp32", "moe-router-fusion": True, "moe-permute-fusion": True}
+    flags |= direct(job, "use-transformer-engine-op-fuser")
+    if stack.fused_moe:
+        flags["moe-mlp-glu-interleave-size"] = 32
+    if uses_ep:
+        flags |= direct(job, "overlap-moe-expert-parallel-comm")
+    return flags
+
+
+def _cuda_graphs(job: Job) -> Flags:
+    graphs = job.scenario.stack.cuda_graphs
+    has_experts = job.scenario.model.experts > 0
+    flags = direct(job, "cuda-graph-impl")
+    if graphs == "partial" and has_experts:
+        flags["cuda-graph-modules"] = ["attn", "moe_router", "moe_preprocess"]
+    elif graphs == "partial":
+        flags["cuda-graph-modules"] = ["attn", "mlp"]
+    elif graphs == "full":
+        flags["no-check-for-nan-in-loss-and-grad"] = True
+        if has_experts:
+            flags["moe-expert-rank-capacity-factor"] = RANK_CAPACITY_FACTOR
+    return flags
+
+
+def _placeholders(job: Job) -> Flags:
+    flags: Flags = {"mock-data": True, "tokenizer-type": "NullTokenizer", "lr": "1e-4"}
+    if not job.scenario.training.steps:
+        flags["train-iters"] = 20
+    return flags

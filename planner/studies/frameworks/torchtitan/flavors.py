@@ -1,0 +1,42 @@
+"""The models that torchtitan defines, which it calls flavors."""
+
+from functools import cache
+from typing import NamedTuple
+
+from planner.spec.loading.profiles import load_model, shipped_table
+from planner.spec.model import Model
+from planner.studies.frameworks.keys import resolved_model
+
+FLAVORS_FILE = "scenarios/frameworks/torchtitan-flavors.toml"
+KIMI_PACKAGE = "kimi_k2_7"
+DEEPSEEK_PACKAGE = "deepseek_v3"
+NOT_PART_OF_SHAPE = ("name", "description", "source", "context_len")
+
+ModelShape = tuple[object, ...]
+
+
+class Flavor(NamedTuple):
+    """A model in `torchtitan.models`, and the shipped config that lends it data, tokenizer and learning rate."""
+
+    package: str
+    name: str
+    config: str
+
+
+def shipped_flavors() -> dict[str, Flavor]:
+    """By the name of the planner's own model."""
+    return {model: Flavor(**fields) for model, fields in shipped_table(FLAVORS_FILE).items()}
+
+
+def flavor_of(model: Model) -> Flavor | None:
+    """The flavor that has this model's shape, whatever the model is called."""
+    return _flavors_by_shape().get(_shape(model))
+
+
+@cache
+def _flavors_by_shape() -> dict[ModelShape, Flavor]:
+    return {_shape(load_model(name)): flavor for name, flavor in shipped_flavors().items()}
+
+
+def _shape(model: Model) -> ModelShape:
+    return tuple(value for key, value in resolved_model(model).items() if key not in NOT_PART_OF_SHAPE)
