@@ -13,8 +13,8 @@ from pathlib import Path
 
 from measure import run_command, show
 
+from planner.studies.search.candidates import Limits
 from planner.studies.search.problem import SearchProblem
-from planner.studies.search.screen import Limits
 
 
 def winner_time_s(search_json: bytes) -> float:
@@ -46,7 +46,7 @@ def screened_per_s() -> float:
     """Nothing is cached, so the time includes pricing the ops. Layouts of pruned branches are not counted."""
     start = time.perf_counter()
     problem = SearchProblem("composer-2.5", None, None)
-    screened = problem.hunt(512, Limits(problem.memory_gib)).all.screened
+    screened = problem.solver(512, Limits(problem.memory_gib)).candidates.screened
     return screened / (time.perf_counter() - start)
 
 

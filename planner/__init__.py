@@ -74,7 +74,7 @@ def load(source: "Source", overrides: Mapping[str, Any] | None = None) -> "Scena
 
     `overrides` maps dotted keys to values, as `--set` does. Bad input raises `ScenarioError`.
     """
-    from planner.mesh.job import legal_job
     from planner.spec.loading.scenario import read_scenario
+    from planner.workload.legality import legal_job
 
     return legal_job(read_scenario(source, overrides)).scenario

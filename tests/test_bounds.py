@@ -11,10 +11,10 @@ from hypothesis import strategies as st
 from jobs import DENSE, MLA, MOE, keys
 
 import planner
-from planner.mesh.job import legal_job
-from planner.studies.frameworks.support import is_supported, obstacles
+from planner.studies.frameworks.support import is_supported, unsupported_layout_parts
 from planner.studies.search.candidates import Limits, needs
 from planner.studies.search.problem import SearchProblem
+from planner.workload.legality import legal_job
 
 EVERYTHING = Limits(1e9)
 
@@ -75,7 +75,7 @@ def test_the_space_is_every_layout_that_is_legal_and_that_the_stack_runs(stack):
         with suppress(planner.ScenarioError):
             parts = {name: getattr(scenario, name).model_copy(update=new) for name, new in tables.items()}
             legal |= {values} if is_supported(legal_job(replace(scenario, **parts))) else set()
-    offered = [i for i in range(candidates.screened) if not obstacles(legal_job(solver.scenario_of(i)))]
+    offered = [i for i in range(candidates.screened) if not unsupported_layout_parts(legal_job(solver.scenario_of(i)))]
     listed = [tuple(candidates.settings(i)[axis] for axis in axes) for i in offered]
     assert len(listed) == len(set(listed)) > 20
     assert set(listed) == legal

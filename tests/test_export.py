@@ -9,17 +9,17 @@ from pathlib import Path
 import pytest
 
 import planner
-from planner.mesh.job import legal_job
 from planner.mesh.schedules import SCHEDULES
 from planner.spec.loading.scenario import parse_settings
 from planner.studies.frameworks.keys import resolved_model, value_of
-from planner.studies.frameworks.limits import gaps
+from planner.studies.frameworks.limits import unsupported_parts
 from planner.studies.frameworks.megatron.arguments import argument_groups
 from planner.studies.frameworks.megatron.flags import DIRECT_FLAGS
 from planner.studies.frameworks.nearest_plan import plan_launch
 from planner.studies.frameworks.pytorch.limits import TORCH_SCHEDULES, torch_schedule
 from planner.studies.frameworks.targets import TARGETS
 from planner.views.export import render_export
+from planner.workload.legality import legal_job
 
 SMALL = {
     "model": "moonlight-16b-a3b",
@@ -71,7 +71,7 @@ def test_composer_gets_a_nearest_plan_that_its_printed_settings_reproduce(to, ke
     printed = [shlex.split(line[1:])[1] for line in tree["text"].splitlines() if line.startswith("#   --set")]
     nearest = planner.load("composer-2.5", parse_settings(printed))
     assert planner.simulate(nearest).to_dict() == tree["nearest"]["result"]
-    assert gaps(legal_job(nearest), to) == []
+    assert unsupported_parts(legal_job(nearest), to) == []
     assert (nearest.optimizer.name, nearest.training.global_batch, tree["nearest"]["result"]["fits"]) == (
         "muon",
         1024,
@@ -107,7 +107,9 @@ def test_no_key_is_dropped_in_silence(to):
 
     def seen(settings, key):
         job, target = legal_job(small(to, settings)), TARGETS[to]
-        said = [(part.key, part.value) for part in gaps(job, to)] + [note for note in target.notes(job) if key in note]
+        said = [(part.key, part.value) for part in unsupported_parts(job, to)] + [
+            note for note in target.notes(job) if key in note
+        ]
         return code(target.text(job, "")), said
 
     moves = [(base, move, move.partition("=")[0]) for base, words in MOVES for move in words.split()]
@@ -134,7 +136,7 @@ def test_the_nearest_plan_avoids_the_limit_on_the_same_work(to, settings, key):
     tree = export(scenario, to).to_dict()
     nearest = planner.load(tree["nearest"]["result"]["scenario"])
     assert key in [part["key"] for part in tree["gaps"]]
-    assert gaps(legal_job(nearest), to) == []
+    assert unsupported_parts(legal_job(nearest), to) == []
     assert (nearest.model, nearest.cluster) == (scenario.model, scenario.cluster)
     assert nearest.training.global_batch == scenario.training.global_batch
 
@@ -143,7 +145,7 @@ def test_the_nearest_plan_avoids_the_limit_on_the_same_work(to, settings, key):
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_each_way_out_of_a_schedule_is_legal(schedule, to):
     job = legal_job(small(to, f"layout.pp=2 layout.schedule={schedule} stack.compile=true stack.ep_overlap=true"))
-    for part in gaps(job, to):
+    for part in unsupported_parts(job, to):
         assert part.ways_out
         for way in part.ways_out:
             legal_job(planner.load(job.scenario.to_dict(), way))

@@ -6,13 +6,13 @@ import pytest
 from jobs import DENSE, keys, small
 
 import planner
-from planner.mesh.job import legal_job
 from planner.studies.programme import failures
 from planner.studies.programme.exposure import Exposure
 from planner.studies.programme.failure_model import FailureModel, best_interval_s, best_spare_nodes, failure_model
 from planner.studies.programme.failure_sim import simulate_run
 from planner.studies.programme.failures import run_distribution, steady_goodput
 from planner.workload.checkpoint import checkpoint_bytes, replica_gpus
+from planner.workload.legality import legal_job
 
 DAY = 86_400
 

@@ -19,6 +19,7 @@ from jobs import MOE
 from test_calibration import log
 
 import planner
+from planner.cli.over import parse_over
 from planner.spec.loading import aliases, huggingface
 from planner.spec.loading.keys import HOMES, SECTIONS
 from planner.spec.loading.profiles import load_model
@@ -170,7 +171,7 @@ def test_set_and_over(words):
     with suppress(planner.ScenarioError):
         assert planner.load(JOB, parse_settings(words)).cluster.gpus >= 1
     with suppress(planner.ScenarioError):
-        axes = grid.checked_axes(grid.parse_over(words), {}, search=False)
+        axes = grid.checked_axes(parse_over(words), {}, search=False)
         assert len(list(grid.read_points(JOB, axes, {}))) == grid.size(axes)
 
 
@@ -186,7 +187,7 @@ def test_profiles_and_model_files(write, profile, model):
 @given(st.sampled_from(sorted(huggingface.FAMILIES)).flatmap(lambda family: spoilt(CONFIG | {"model_type": family})))
 def test_configs(write, text):
     model = answer_or_refusal(lambda path: load_model(str(path)), write("config.json", text))
-    assert model is None or min(model.layers, model.heads, model.plain_dim) >= 1
+    assert model is None or min(model.layers, model.heads, model.nope_dim) >= 1
 
 
 @quickly

@@ -17,13 +17,13 @@ from planner.engine.steady_state import repeat
 from planner.spec.inference import Inference
 from planner.spec.loading.profiles import shipped_table
 from planner.spec.loading.serving import read_served
-from planner.studies.accuracy import prediction
+from planner.studies.accuracy import prediction, serving_scoring
 from planner.studies.accuracy.data import serving_runs
 from planner.studies.accuracy.fit import serving as serving_fit
 from planner.studies.serving import step as simulated
 from planner.studies.serving.deployment import Deployment
 from planner.studies.serving.inference import inference, serve
-from planner.studies.serving.step import FITTED_FILE, shipped_constants
+from planner.studies.serving.pricing import FITTED_FILE, shipped_constants
 from planner.views.figures.accuracy import serving_panels
 
 GIB = 2**30
@@ -267,32 +267,38 @@ def validation():
 
 
 def test_the_error_beside_each_answer_and_in_the_docs_is_todays(validation):
-    unseen, seen = map(serving_runs.by_group, (validation.cross_validated, validation.fitted))
+    unseen, seen = map(serving_scoring.errors_by_group, (validation.cross_validated, validation.fitted))
     assert shipped_table(FITTED_FILE)["error"] == pytest.approx(vars(unseen["overall"]), abs=1e-4)
     for group, errors in unseen.items():
         today = [errors.median, seen[group].median, errors.worst]
         assert documented("docs/accuracy.md", f"Serving, {group}") == pytest.approx(today, abs=0.00051)
-    assumed = [prediction.predict_serving(one.run, serving_fit.registered("assumed")) for one in validation.fitted]
+    assumed = [
+        prediction.predict_serving(one.run, serving_fit.constants_column("assumed")) for one in validation.fitted
+    ]
     row = documented("docs/accuracy.md", "Serving, with nothing fitted")
-    assert row == pytest.approx([serving_runs.errors(assumed).median, serving_runs.errors(assumed).worst], abs=0.00051)
+    assert row == pytest.approx(
+        [serving_scoring.serving_errors(assumed).median, serving_scoring.serving_errors(assumed).worst], abs=0.00051
+    )
     assert sum(len(trace["x"]) for trace in serving_panels(validation)[0].figure["data"][1:]) == 32
 
 
 def test_six_bounded_constants_are_fitted_and_no_fold_sees_its_publisher(monkeypatch):
-    low, high = map(serving_fit.registered, ("low", "high"))
+    low, high = map(serving_fit.constants_column, ("low", "high"))
     for constants in (shipped_constants(), *prediction.shipped_serving_folds().values()):
         assert len(constants) <= 6
         assert all(a <= value <= b for a, value, b in zip(low, constants, high, strict=True))
-    monkeypatch.setattr(serving_fit, "each", lambda function, inputs, heavy: map(function, inputs))
+    monkeypatch.setattr(serving_fit, "parallel_map", lambda function, inputs, heavy: map(function, inputs))
     monkeypatch.setattr(serving_fit, "fit", lambda runs: low._replace(sequence_us={run.publisher for run in runs}))
-    monkeypatch.setattr(serving_fit, "held_out_serving", lambda runs, _: [serving_runs.Predicted(runs[0], 1)])
+    monkeypatch.setattr(
+        serving_fit, "held_out_serving", lambda runs, _: [serving_scoring.ServingPrediction(runs[0], 1)]
+    )
     without = serving_fit.fitted_tree()["without"]
     assert {name: without.keys() - fold["sequence_us"] for name, fold in without.items()} == {n: {n} for n in without}
 
 
 def test_the_fit_finds_a_constant_that_the_runs_depend_on(monkeypatch):
     monkeypatch.setattr(serving_fit, "NOISE", 0.001)
-    truth = serving_fit.registered("assumed")._replace(sequence_us=50)
+    truth = serving_fit.constants_column("assumed")._replace(sequence_us=50)
     scenarios = [read_served(source(DENSE, batch=n, input_len=16, output_len=2))[0] for n in (1, 64, 512)]
     runs = [serving_runs.ServingRun("", "", "", "output", 1, scenario) for scenario in scenarios]
     runs = [

@@ -10,6 +10,7 @@ import yaml
 from jobs import DENSE, MLA, MOE, keys, run, small
 
 import planner
+from planner.cli.over import parse_over
 from planner.files.read import read_table
 from planner.files.tree import flattened, nested
 from planner.sim.timeline import timeline
@@ -151,7 +152,7 @@ def test_a_framework_s_name_works_wherever_a_key_is_written(files, name):
         assert list(parse_settings([f"{spelt}={theirs}"])) == [key]
         assert setting(phases_of(read_scenario(JOB | {"phase": [layer]}))["1"], key) == ours
         assert setting(phases_of(read_scenario(JOB | {"phase": [{}]}, {f"phase.1.{spelt}": theirs}))["1"], key) == ours
-        axes = grid.checked_axes(grid.parse_over([f"{spelt}={theirs}"]), {}, search=False)
+        axes = grid.checked_axes(parse_over([f"{spelt}={theirs}"]), {}, search=False)
         assert list(axes) == [key] and [setting(s, key) for s in grid.read_points(JOB, axes, {})] == [ours]
         study = read_study([JOB | {"study": {"alternatives": [{"name": "a"} | layer, {"name": "b"}]}}])
         assert study.varied == (key,) and setting(read_scenario(study.cases[""]["a"]), key) == ours

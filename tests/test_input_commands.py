@@ -7,7 +7,7 @@ import pytest
 from jobs import small
 
 import planner
-from planner.studies.sweeps.grid import split_thousands
+from planner.cli.over import split_thousands
 from planner.views.dashboard.state import State, Upload
 
 PINS = {"search": {"tp": 1, "pp": 1, "cp": 1, "micro_batch": 1, "recompute": "full", "sharding": "fsdp", "budget": 1}}

@@ -14,7 +14,6 @@ from planner.files.tree import flattened
 from planner.machine.collectives import Placement, transfer
 from planner.machine.fabric import fabric_of
 from planner.machine.kernels import Kernels
-from planner.mesh.job import legal_job
 from planner.sim.timeline import timeline
 from planner.spec.model import Model
 from planner.spec.scenario import Cluster, Layout, Optimizer, SimulationSettings, Training
@@ -23,6 +22,7 @@ from planner.spec.stack import FrameworkBehaviour, Supports, Switches, Tuning
 from planner.spec.system import System
 from planner.studies.accuracy.fit.curves import with_curves
 from planner.studies.frameworks.support import is_supported
+from planner.workload.legality import legal_job
 from planner.workload.ops import CollectiveKind, Routing
 
 BASE = {"cluster__system": "b300", "training__micro_batch": 2, "layout__ep": 4, "optimizer__name": "muon"}

@@ -283,7 +283,7 @@ from planner.studies.search import screen
 def endless(*_):
     os.write(1, b"\\n")
     time.sleep(600)
-workers.cores, screen._screen_afresh = lambda: 2, endless
+workers.cores, screen._screen_in_worker = lambda: 2, endless
 """
 
 
@@ -301,7 +301,7 @@ def large_reply(number):
 def test_workers_can_be_dropped_in_the_middle_of_a_reply(monkeypatch):
     monkeypatch.setattr(workers, "cores", lambda: 2)
     for _ in range(5):
-        replies = workers.each(large_reply, range(100))
+        replies = workers.parallel_map(large_reply, range(100))
         assert [next(replies)[0] for _ in range(3)] == [0, 1, 2]
         replies.close()
 
@@ -309,4 +309,4 @@ def test_workers_can_be_dropped_in_the_middle_of_a_reply(monkeypatch):
 def test_a_killed_worker_is_named(monkeypatch):
     monkeypatch.setattr(workers, "cores", lambda: 2)
     with pytest.raises(ChildProcessError, match="a worker process was killed"):
-        list(workers.each(os._exit, [1, 1], heavy=True))
+        list(workers.parallel_map(os._exit, [1, 1], heavy=True))

@@ -7,9 +7,8 @@ from jobs import DENSE, MOE, run, small
 import planner
 from planner.spec.loading import catalog
 from planner.spec.loading.profiles import load_model
-from planner.workload import params
-from planner.workload.flops import model_flops_per_token
-from planner.workload.totals import count_params
+from planner.workload.layers import decoder_blocks
+from planner.workload.totals import count_params, model_flops_per_token
 
 PRESETS = """kimi-k2.5 kimi-k2 deepseek-v3 deepseek-v3.2 deepseek-v2 deepseek-v2-lite moonlight-16b-a3b glm-5 glm-4.5
 qwen3-235b-a22b qwen3-30b-a3b qwen3-32b qwen3-8b qwen3-0.6b qwen2.5-7b mixtral-8x7b mixtral-8x22b gpt-oss-20b
@@ -103,6 +102,6 @@ def test_sparse_attention_costs_less_than_dense_at_long_context():
 def test_mtp_adds_a_layer_and_a_loss_but_not_to_the_models_count():
     plain, extra = run(MOE), run(MOE, training__mtp_layers=1)
     assert extra.model == plain.model
-    layer = sum(p.elements for p in params.layer_params(plain.scenario.model, moe=True))
+    layer = sum(p.elements for one in decoder_blocks(plain.scenario.model)[-1] for p in one.params())
     added = extra.memory.breakdown_gib["weights"] - plain.memory.breakdown_gib["weights"]
     assert added * 2**30 == pytest.approx((layer + 2 * 2048 * 2048 + 3 * 2048) * 4 / 16)

@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from jobs import MLA, changed, faster, run, scenarios
 
 import planner
-from planner.mesh.job import legal_job
 from planner.sim.step import Options, Simulation
 from planner.sim.summary import summarise
 from planner.spec.values import divisors
+from planner.workload.legality import legal_job
 
 
 @settings(max_examples=120)

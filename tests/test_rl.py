@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 from jobs import keys, small
 
 import planner
-from planner.mesh.job import legal_job
 from planner.spec.loading.scenario import read_scenario
 from planner.studies.programme.rl.episodes import context_lengths, teacher_s
 from planner.studies.programme.rl.loop import Loop
 from planner.studies.programme.rl.loop_sim import steady_pace
 from planner.studies.programme.rl.split import Splitter, plan_rl
+from planner.workload.legality import legal_job
 
 STEADY = Loop(
     batch=64,

@@ -7,12 +7,12 @@ import pytest
 from jobs import DENSE, MLA, MOE, changed, keys, small
 
 import planner
-from planner.mesh.job import legal_job
 from planner.studies.frameworks import limits
 from planner.studies.search.candidates import Limits
 from planner.studies.search.problem import SearchProblem
 from planner.studies.step import advice_candidates
 from planner.studies.step.advice import _repaired
+from planner.workload.legality import legal_job
 
 FLAGS = ("--model", "qwen3-0.6b", "--system", "h100", "--seq-len", "2k", "--global-batch", 16)
 FSDP, PIPED = {"pp": 1, "sharding": "fsdp"}, {"pp": [2, 4], "sharding": "zero1", "dense_shard": {"min": 4}}
@@ -119,7 +119,11 @@ PINS = {"tp": 1, "cp": 1, "pp": 1, "sharding": "fsdp", "micro_batch": 1, "recomp
 def test_a_search_offers_only_layouts_that_export_can_launch_and_names_choices_that_it_dropped():
     overrides = keys(stack__name="torchtitan", optimizer__name="muon", search__ep=[7, 8, 16])
     found = planner.search(job("moonlight-16b-a3b", batch=16), overrides, budget=8)
-    gaps = {gap.key for result in found.results for gap in limits.gaps(legal_job(result.scenario), "torchtitan")}
+    gaps = {
+        gap.key
+        for result in found.results
+        for gap in limits.unsupported_parts(legal_job(result.scenario), "torchtitan")
+    }
     assert found.best and gaps == {"stack.attention"}
     assert "search.ep = 7" in found.notes[0] and "stack.attention" in found.notes[1]
 

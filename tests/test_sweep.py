@@ -14,8 +14,9 @@ import pytest
 from processes import started
 
 import planner
+from planner.cli.over import parse_over
 from planner.studies.common import workers
-from planner.studies.sweeps import executors, fingerprint, grid, tasks
+from planner.studies.sweeps import executors, fingerprint, tasks
 
 SMALL = {
     "model": {"base": "moonlight-16b-a3b", "layers": 3},
@@ -64,7 +65,7 @@ def test_each_row_is_what_run_says_of_its_point_in_order(monkeypatch):
 
 def test_values_are_read_as_set_reads_them():
     words = ['a=1, 2.5,TRUE,32k,"x,y"', 'b=none,["moe", "mlp"],[moe,mlp]', "c={pp=2,stage_layers=[1,2]},it's,bob's"]
-    assert grid.parse_over(words) == {
+    assert parse_over(words) == {
         "a": [1, 2.5, True, "32k", "x,y"],
         "b": ["none", ["moe", "mlp"], "[moe,mlp]"],
         "c": [{"pp": 2, "stage_layers": [1, 2]}, "it's", "bob's"],

@@ -42,23 +42,23 @@ def slow_if_first(number):
 
 @pytest.mark.parametrize(("count", "heavy"), [(3, True), (41, False)])
 def test_results_come_in_order_from_other_processes(count, heavy):
-    numbers, pids = zip(*workers.each(slow_if_first, range(count), heavy), strict=True)
+    numbers, pids = zip(*workers.parallel_map(slow_if_first, range(count), heavy), strict=True)
     assert numbers == tuple(range(count))
     assert os.getpid() not in pids
 
 
 def test_a_few_light_inputs_start_no_worker():
-    assert {pid for _, pid in workers.each(slow_if_first, range(1, 17))} == {os.getpid()}
+    assert {pid for _, pid in workers.parallel_map(slow_if_first, range(1, 17))} == {os.getpid()}
 
 
 def test_an_error_in_a_worker_is_raised_as_it_is():
     with pytest.raises(ValueError, match="invalid literal"):
-        list(workers.each(int, ["1", "x"], heavy=True))
+        list(workers.parallel_map(int, ["1", "x"], heavy=True))
 
 
 def test_closing_the_results_kills_busy_workers():
     others = set(multiprocessing.active_children())
-    results = workers.each(time.sleep, [0, 600, 600, 600], heavy=True)
+    results = workers.parallel_map(time.sleep, [0, 600, 600, 600], heavy=True)
     next(results)
     results.close()
     assert set(multiprocessing.active_children()) <= others
@@ -94,7 +94,7 @@ def run_script(path, text, **environment):
 
 @pytest.mark.skipif(multiprocessing.get_all_start_methods()[0] != "fork", reason="other start methods need the guard")
 def test_a_script_without_a_main_guard_runs_once(tmp_path):
-    script = "print('started')\nprint(list(workers.each(abs, [-1, -2], heavy=True)))"
+    script = "print('started')\nprint(list(workers.parallel_map(abs, [-1, -2], heavy=True)))"
     assert run_script(tmp_path / "unguarded.py", script) == ("started\n[1, 2]\n", "")
 
 
@@ -103,7 +103,7 @@ def test_workers_start_when_standard_error_is_not_a_file(tmp_path):
 import contextlib, io
 if __name__ == "__main__":
     with contextlib.redirect_stderr(io.StringIO()):
-        print(list(workers.each(abs, [-1, -2], heavy=True)))
+        print(list(workers.parallel_map(abs, [-1, -2], heavy=True)))
 """
     assert run_script(tmp_path / "redirected.py", script) == ("[1, 2]\n", "")
 
@@ -115,7 +115,7 @@ def grow(number):
     time.sleep(0.4)
     return number
 if __name__ == "__main__":
-    print(sum(workers.each(grow, range(12), heavy=True)))
+    print(sum(workers.parallel_map(grow, range(12), heavy=True)))
 """
 
 

@@ -1,4 +1,4 @@
-"""Work that proceeds at a speed set by whatever else is running: on shared links, and on a GPU's SMs."""
+"""Work whose speed depends on what else is running: transfers share links, and take SMs from kernels."""
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -8,103 +8,133 @@ import simpy
 Load = tuple[tuple[Hashable, float], ...]
 """For each link, the share of its capacity that a transfer uses when it runs alone."""
 
+LEAST_FREE_SMS = 0.1  # the share that kernels keep, however many transfers run
+ROUNDING = 1e-12
+
 
 def fair_speeds(loads: Sequence[Load]) -> list[float]:
-    """Max-min fair speeds, from 0 to 1: every transfer's use of its busiest link rises until a link is full.
+    """Max-min fair speeds, from 0 to 1, by progressive filling.
 
-    `fair_speeds([(("nic", 1.0),), (("nic", 0.25),)])` is `[0.75, 1.0]`.
+    Every transfer's use of its busiest link rises at the same rate, until it runs at full speed or a link of its is
+    full. `fair_speeds([(("nic", 1.0),), (("nic", 0.25),)])` is `[0.75, 1.0]`.
     """
-    tops = [max(share for _, share in load) for load in loads]
+    demands = [max(share for _, share in load) for load in loads]
     speeds = [1.0] * len(loads)
-    room: dict[Hashable, float] = defaultdict(lambda: 1.0)
-    rising, level = list(range(len(loads))), 0.0
+    spare: dict[Hashable, float] = defaultdict(lambda: 1.0)
+    rising = list(range(len(loads)))
+    level = 0.0
     while rising:
-        pull: dict[Hashable, float] = defaultdict(float)
+        fill_rates: dict[Hashable, float] = defaultdict(float)
         for i in rising:
             for link, share in loads[i]:
-                pull[link] += share / tops[i]
-        step = min(min(tops[i] for i in rising) - level, *(room[link] / rate for link, rate in pull.items()))
-        level += step
-        for link, rate in pull.items():
-            room[link] -= step * rate
+                fill_rates[link] += share / demands[i]
+        until_satisfied = min(demands[i] for i in rising) - level
+        until_full = min(spare[link] / rate for link, rate in fill_rates.items())
+        rise = min(until_satisfied, until_full)
+        level += rise
+        for link, rate in fill_rates.items():
+            spare[link] -= rise * rate
         for i in rising:
-            speeds[i] = 1.0 if level >= tops[i] - 1e-12 else level / tops[i]
-        rising = [i for i in rising if speeds[i] < 1 and all(room[link] > 1e-12 for link, _ in loads[i])]
+            speeds[i] = 1.0 if level >= demands[i] - ROUNDING else level / demands[i]
+        rising = [i for i in rising if speeds[i] < 1 and all(spare[link] > ROUNDING for link, _ in loads[i])]
     return speeds
 
 
 class Flow(simpy.Event):
-    """Running work. It succeeds when it is done, with the seconds that it took."""
+    """A running kernel or transfer. It succeeds when it is done, with the seconds that it took."""
 
-    def __init__(self, env: simpy.Environment, seconds: float, load: Load, sms: float, gpus: Sequence[int], now: float):
+    def __init__(
+        self, env: simpy.Environment, seconds: float, load: Load, sms: float, gpus: Sequence[int], now_s: float
+    ) -> None:
         super().__init__(env)
-        self.seconds, self.load, self.sms, self.gpus = seconds, load, sms, gpus
-        self.left, self.speed, self.since, self.began = seconds, 0.0, now, now
+        self.seconds = seconds  # at full speed
+        self.load = load
+        self.sms = sms
+        self.gpus = gpus
+        self.began_s = now_s
+        # It had `left_s` of work to do at `since_s`, and has run at `speed` from then on.
+        self.left_s = seconds
+        self.since_s = now_s
+        self.speed = 0.0
         self.timer: simpy.Event | None = None
 
 
 class Contention:
-    """Transfers share links fairly, and each takes its SMs from the kernels on the GPUs that it involves."""
+    """All running flows. Whenever a transfer starts or ends, those whose speed changes get a new end time."""
 
     def __init__(self, env: simpy.Environment) -> None:
         self.env = env
         self.transfers: list[Flow] = []
-        self.kernels: dict[int, Flow] = {}
-        self.taken: dict[int, float] = defaultdict(float)
-        self.resumes = 0.0
+        self.kernels: dict[int, Flow] = {}  # by GPU
+        self.taken_sms: dict[int, float] = defaultdict(float)  # by GPU
+        self.resumes_s = 0.0  # the end of the last `pause`
         self._speeds: dict[tuple[Load, ...], list[float]] = {}
 
     @property
-    def now(self) -> float:
-        return max(self.env.now, self.resumes)
+    def now_s(self) -> float:
+        return max(self.env.now, self.resumes_s)
 
     def kernel(self, seconds: float, gpu: int) -> Flow:
-        flow = self.kernels[gpu] = Flow(self.env, seconds, (), 0.0, (gpu,), self.now)
-        self._retime(flow, self._free_sms(gpu))
+        flow = self.kernels[gpu] = Flow(self.env, seconds, (), 0.0, (gpu,), self.now_s)
+        self._set_speed(flow, self._free_sms(gpu))
         return flow
 
     def transfer(self, seconds: float, load: Load, sms: float, gpus: Sequence[int]) -> Flow:
-        flow = Flow(self.env, seconds, load, sms, gpus, self.now)
+        """Start a transfer that takes the share `sms` of each of `gpus`."""
+        flow = Flow(self.env, seconds, load, sms, gpus, self.now_s)
         self.transfers.append(flow)
-        self._reshare(flow, sms)
+        self._share_links()
+        self._take_sms(gpus, sms)
         return flow
 
-    def left(self, flow: Flow) -> float:
+    def share_left(self, flow: Flow) -> float:
         """The share of a flow's work that remains."""
-        return 0.0 if flow.triggered else (flow.left - (self.now - flow.since) * flow.speed) / flow.seconds
+        if flow.triggered:
+            return 0.0
+        return (flow.left_s - (self.now_s - flow.since_s) * flow.speed) / flow.seconds
 
     def pause(self, seconds: float) -> None:
         """Stop every transfer where it is, for a while that does not count as its time."""
-        self.resumes = self.env.now + seconds
+        self.resumes_s = self.env.now + seconds
         for flow in self.transfers:
-            flow.since += seconds
-            flow.began += seconds
-            self._retime(flow, flow.speed)
+            flow.since_s += seconds
+            flow.began_s += seconds
+            self._set_speed(flow, flow.speed)
 
     def _free_sms(self, gpu: int) -> float:
-        return max(0.1, 1 - self.taken[gpu])
+        return max(LEAST_FREE_SMS, 1 - self.taken_sms[gpu])
 
-    def _reshare(self, changed: Flow, sms: float) -> None:
+    def _share_links(self) -> None:
         flows = self.transfers
         if len(flows) > 1:
             loads = tuple([flow.load for flow in flows])
-            speeds = self._speeds.get(loads) or self._speeds.setdefault(loads, fair_speeds(loads))
+            speeds = self._speeds.get(loads)
+            if speeds is None:
+                speeds = self._speeds[loads] = fair_speeds(loads)
             for flow, speed in zip(flows, speeds, strict=True):
                 if speed != flow.speed:
-                    self._retime(flow, speed)
+                    self._set_speed(flow, speed)
         elif flows and flows[0].speed != 1:
-            self._retime(flows[0], 1.0)
-        for gpu in changed.gpus if sms else ():
-            self.taken[gpu] += sms
-            if gpu in self.kernels:
-                self._retime(self.kernels[gpu], self._free_sms(gpu))
+            self._set_speed(flows[0], 1.0)
 
-    def _retime(self, flow: Flow, speed: float) -> None:
-        clock = self.env.now
-        now = clock if clock > self.resumes else self.resumes
-        left = flow.left - (now - flow.since) * flow.speed
-        flow.left, flow.speed, flow.since = left if left > 0 else 0.0, speed, now
-        flow.timer = simpy.Timeout(self.env, now - clock + flow.left / speed, flow)
+    def _take_sms(self, gpus: Sequence[int], sms: float) -> None:
+        """A negative share gives SMs back."""
+        if not sms:
+            return
+        for gpu in gpus:
+            self.taken_sms[gpu] += sms
+            if gpu in self.kernels:
+                self._set_speed(self.kernels[gpu], self._free_sms(gpu))
+
+    def _set_speed(self, flow: Flow, speed: float) -> None:
+        """This is the engine's hottest method, so it compares where `max` would read better."""
+        clock_s = self.env.now
+        now_s = clock_s if clock_s > self.resumes_s else self.resumes_s
+        left_s = flow.left_s - (now_s - flow.since_s) * flow.speed
+        flow.left_s = left_s if left_s > 0 else 0.0
+        flow.since_s = now_s
+        flow.speed = speed
+        flow.timer = simpy.Timeout(self.env, now_s - clock_s + flow.left_s / speed, flow)
         flow.timer.callbacks.append(self._finish)
 
     def _finish(self, timer: simpy.Event) -> None:
@@ -114,7 +144,8 @@ class Contention:
         flow.timer = None
         if flow.load:
             self.transfers.remove(flow)
-            self._reshare(flow, -flow.sms)
+            self._share_links()
+            self._take_sms(flow.gpus, -flow.sms)
         else:
             del self.kernels[flow.gpus[0]]
-        flow.succeed(self.env.now - flow.began)
+        flow.succeed(self.env.now - flow.began_s)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 MemoryChange = tuple[tuple[str, float], ...]
+"""Bytes by category, to allocate or, if negative, to free."""
 
 
 class Ledger:
@@ -13,20 +14,21 @@ class Ledger:
         self.total = 0.0
         self.peak = 0.0
         self.at_peak: dict[str, float] = {}
-        self.highs: dict[str, float] = defaultdict(float)  # each category's own peak
+        self.category_peaks: dict[str, float] = defaultdict(float)  # each at a moment of its own
 
     def apply(self, change: MemoryChange) -> None:
-        """Allocate, or free what is negative, all in one instant."""
+        """Allocate and free, all in one instant."""
         for category, size in change:
             self.now[category] += size
             self.total += size
-            if size > 0 and self.now[category] > self.highs[category]:
-                self.highs[category] = self.now[category]
+            if size > 0 and self.now[category] > self.category_peaks[category]:
+                self.category_peaks[category] = self.now[category]
         if self.total > self.peak + 1:  # rounding must not move the peak between equal moments
-            self.peak, self.at_peak = self.total, dict(self.now)
+            self.peak = self.total
+            self.at_peak = dict(self.now)
 
-    def reach(self, highs: MemoryChange) -> None:
-        """Note that each category is about to rise by this much, at moments of its own."""
-        for category, size in highs:
-            if self.now[category] + size > self.highs[category]:
-                self.highs[category] = self.now[category] + size
+    def note_rises(self, rises: MemoryChange) -> None:
+        """Each category is about to rise by this much for a while, though not all at the same moment."""
+        for category, size in rises:
+            if self.now[category] + size > self.category_peaks[category]:
+                self.category_peaks[category] = self.now[category] + size

@@ -16,12 +16,14 @@ from planner.engine.ledger import Ledger, MemoryChange
 from planner.engine.record import MAIN, Record, Span
 
 Process = Generator[simpy.Event, Any, None]
+
 Tally = dict[Hashable, float]
+"""Running sums, under keys such as `("time", account)` for the compute stream and `("busy", name)` for a transfer."""
 
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Task:
-    """Kernels, or a transfer if it has a `load`. `seconds` is its time when nothing else runs."""
+    """A run of kernels, or a transfer if it has a `load`. `seconds` is its time when nothing else runs."""
 
     name: str
     account: str  # where its time on the compute stream is charged
@@ -29,10 +31,10 @@ class Task:
     load: Load = ()
     sms: float = 0.0  # the share of the SMs that a transfer takes
     launch_s: float = 0.0  # the host's time to launch it
-    launch_bound_s: float = 0.0  # from when the host begins to launch it until it can have ended
-    rise: MemoryChange = ()  # memory as it starts
-    fall: MemoryChange = ()  # and as it ends
-    highs: MemoryChange = ()  # the most by which each category rises while it runs, if that is not `rise`
+    launch_to_end_s: float = 0.0  # the least time from when the host begins to launch it until it ends
+    memory_at_start: MemoryChange = ()
+    memory_at_end: MemoryChange = ()
+    category_rises: MemoryChange = ()  # the most by which each rises while it runs, if that is not `memory_at_start`
     delay_s: float = 0.0  # a wait before it starts
     counts: tuple[tuple[Hashable, float], ...] = ()  # added to the tally each time that it runs
     parts: tuple[tuple[str, float], ...] = ()  # the names and seconds of what it is made of
@@ -43,9 +45,10 @@ class Stream:
     """A queue of transfers that run in order, beside the compute stream."""
 
     def __init__(self, rank: "Rank", name: str) -> None:
-        self.rank, self.name = rank, name
+        self.rank = rank
+        self.name = name
         self.queue: deque[tuple[Task, simpy.Event | None, simpy.Event]] = deque()
-        self.flow: simpy.Event | None = None
+        self.running: simpy.Event | None = None
         self.takes_sms = False
 
     def push(self, task: Task, after: simpy.Event | None, done: simpy.Event) -> simpy.Event:
@@ -56,19 +59,19 @@ class Stream:
         return done
 
     def _start(self, _: simpy.Event | None = None) -> None:
-        """Callbacks, since a process would cost one more event for each task to wake it."""
+        """A stream runs on callbacks, since a SimPy process would cost one more event for each task."""
         task, after, _ = self.queue[0]
         if after is not None and not after.triggered:
             after.callbacks.append(self._start)
         else:
-            self.flow = self.rank.begin(task, self.name)
-            self.flow.callbacks.append(self._end)
+            self.running = self.rank.begin(task, self.name)
+            self.running.callbacks.append(self._end)
 
-    def _end(self, flow: simpy.Event) -> None:
+    def _end(self, finished: simpy.Event) -> None:
         task, _, done = self.queue.popleft()
-        seconds: float = flow.value  # type: ignore[assignment]
-        self.rank.note(task, self.name, seconds)
-        self.flow = None
+        seconds: float = finished.value  # type: ignore[assignment]
+        self.rank.count(task, self.name, seconds)
+        self.running = None
         done.succeed(seconds)
         if self.queue:
             self._start()
@@ -78,9 +81,10 @@ class Rank:
     """A rank that stands for all those like it: its links carry what its siblings' links carry."""
 
     def __init__(self, env: simpy.Environment, stage: int = 0, record: bool = False) -> None:
-        self.env, self.stage = env, stage
-        self.peers = 0  # ranks with the same number form one pipeline
-        self.sharing = Contention(env)
+        self.env = env
+        self.stage = stage
+        self.pipeline = 0  # ranks with the same number send to each other from stage to stage
+        self.contention = Contention(env)
         self.ledger = Ledger()
         self.tally: Tally = defaultdict(float)
         self.streams: dict[str, Stream] = {}
@@ -89,13 +93,13 @@ class Rank:
 
     def begin(self, task: Task, stream: str) -> simpy.Event:
         """Start a task now. The event's value is the time that it took."""
-        if stream == MAIN and not self.rivals(task):  # nothing can change its speed, since only this stream launches
+        if stream == MAIN and not self._is_contended(task):  # only this stream launches, so that cannot change
             return self.env.timeout(task.seconds, task.seconds)
         if task.load:
-            return self.sharing.transfer(task.seconds, task.load, task.sms, (0,))
-        return self.sharing.kernel(task.seconds, 0)
+            return self.contention.transfer(task.seconds, task.load, task.sms, (0,))
+        return self.contention.kernel(task.seconds, 0)
 
-    def rivals(self, task: Task) -> bool:
+    def _is_contended(self, task: Task) -> bool:
         """Whether a side stream has work that could slow a task."""
         for stream in self.streams.values():  # noqa: SIM110  (the hottest test of a simulation)
             if stream.queue and (task.load or stream.takes_sms):
@@ -106,22 +110,22 @@ class Rank:
         """Run a task on the compute stream, once the host has launched enough of it."""
         env = self.env
         if task.launch_s:
-            late = self.host_s + task.launch_bound_s - env.now - task.seconds
+            host_lag_s = self.host_s + task.launch_to_end_s - env.now - task.seconds
             self.host_s += task.launch_s
-            if late > 0:
-                yield from self.wait(env.timeout(late), "host")
-        if task.highs:
-            self.ledger.reach(task.highs)
-        if task.rise:
-            self.hold(task.rise)
-        start = env.now
+            if host_lag_s > 0:
+                yield from self.wait(env.timeout(host_lag_s), "host")
+        if task.category_rises:
+            self.ledger.note_rises(task.category_rises)
+        if task.memory_at_start:
+            self.allocate(task.memory_at_start)
+        start_s = env.now
         if task.delay_s:
             yield env.timeout(task.delay_s)
         seconds = yield self.begin(task, MAIN)
-        self.tally["time", task.account] += env.now - start
-        self.note(task, MAIN, seconds)
-        if task.fall:
-            self.hold(task.fall)
+        self.tally["time", task.account] += env.now - start_s
+        self.count(task, MAIN, seconds)
+        if task.memory_at_end:
+            self.allocate(task.memory_at_end)
 
     def launch(
         self, stream: str, task: Task, after: simpy.Event | None = None, done: simpy.Event | None = None
@@ -135,51 +139,53 @@ class Rank:
     def wait(self, event: simpy.Event | None, account: str) -> Process:
         """Stall the compute stream until an event has happened."""
         if event is not None and not event.processed:
-            start = self.env.now
+            start_s = self.env.now
             yield event
-            self.stalled(account, start, self.env.now - start)
-
-    def stalled(self, account: str, start_s: float, seconds: float) -> None:
-        self.tally["time", account] += seconds
-        if self.record and seconds > 0:
-            self.record.spans.append(Span(MAIN, f"wait: {account}", account, start_s, seconds))
+            self.count_stall(account, start_s, self.env.now - start_s)
 
     def sync(self) -> None:
         """The host waits for the GPU to catch up with it."""
         self.host_s = max(self.host_s, self.env.now)
 
-    def hold(self, change: MemoryChange) -> None:
+    def allocate(self, change: MemoryChange) -> None:
         self.ledger.apply(change)
         if self.record:
             self.record.memory.append((self.env.now, dict(self.ledger.now)))
 
-    def note(self, task: Task, stream: str, seconds: float) -> None:
+    def count_stall(self, account: str, start_s: float, seconds: float) -> None:
+        self.tally["time", account] += seconds
+        if self.record and seconds > 0:
+            self.record.spans.append(Span(MAIN, f"wait: {account}", account, start_s, seconds))
+
+    def count(self, task: Task, stream: str, seconds: float) -> None:
+        """Count a task that has just ended. In a trace, its parts are stretched to the time that it took."""
         self.tally[task] += 1
         if task.load:
             self.tally["busy", task.name] += seconds
         if self.record:
-            start = self.env.now - seconds
-            for name, part_s in task.parts or ((task.name, task.seconds),):
-                share = seconds * part_s / task.seconds if task.seconds else 0.0
-                self.record.spans.append(Span(stream, name, task.account, start, share))
-                start += share
+            start_s = self.env.now - seconds
+            for name, alone_s in task.parts or ((task.name, task.seconds),):
+                part_s = seconds * alone_s / task.seconds if task.seconds else 0.0
+                self.record.spans.append(Span(stream, name, task.account, start_s, part_s))
+                start_s += part_s
 
-    def state(self) -> Hashable:
-        """All that the side streams have left to do."""
-        return tuple(
-            (
-                name,
-                tuple(task for task, _, _ in stream.queue),
-                isinstance(stream.flow, Flow) and round(self.sharing.left(stream.flow), 7),
-            )
-            for name, stream in self.streams.items()
-            if stream.queue
-        )
+    def pending(self) -> Hashable:
+        """All that the side streams have left to do. When this repeats, so does what follows."""
+        pending = []
+        for name, stream in self.streams.items():
+            if stream.queue:
+                tasks = tuple(task for task, _, _ in stream.queue)
+                left = isinstance(stream.running, Flow) and round(self.contention.share_left(stream.running), 7)
+                pending.append((name, tasks, left))
+        return tuple(pending)
 
     def totals(self) -> Tally:
         """The tally, with each task's runs turned into its counts."""
         totals: Tally = defaultdict(float)
         for key, value in self.tally.items():
-            for name, amount in key.counts if isinstance(key, Task) else ((key, 1.0),):
-                totals[name] += value * amount
+            if isinstance(key, Task):
+                for name, amount in key.counts:
+                    totals[name] += value * amount
+            else:
+                totals[key] += value
         return totals

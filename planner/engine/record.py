@@ -4,9 +4,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 MAIN = "compute"
+"""The name of the compute stream."""
 
 
 class Span(NamedTuple):
+    """One task, or one wait, on one stream."""
+
     stream: str
     name: str
     account: str
@@ -16,7 +19,7 @@ class Span(NamedTuple):
 
 @dataclass
 class Record:
-    """What a rank did, for a trace."""
+    """A rank's spans, and its bytes by category after each allocation."""
 
     spans: list[Span] = field(default_factory=list)
     memory: list[tuple[float, dict[str, float]]] = field(default_factory=list)

@@ -1,16 +1,23 @@
-"""Skipping the iterations of a loop once the rank's state repeats."""
+"""Skipping what repeats: the iterations of a loop on one rank, and the microbatches of a long pipeline."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from planner.engine.rank import Process, Rank, Tally
+from planner.engine.record import Record
+
+FEWEST_TO_SKIP = 4  # iterations. A shorter loop is not worth watching
+LONGEST_LOOK_BACK = 8  # earlier visits to the same state
+SETTLED = 1e-3  # of the whole time
 
 
-class _Mark(NamedTuple):
-    position: int
+class _Snapshot(NamedTuple):
+    """A rank at the start of an iteration."""
+
+    iteration: int
     time_s: float
-    lead_s: float
+    host_lead_s: float
     tally: Tally
     memory: dict[str, float]
 
@@ -20,43 +27,88 @@ def repeat(rank: Rank, keys: Sequence[Hashable], body: Callable[[int], Process],
 
     When a state comes round again, the periods that remain are added up without being simulated.
     """
-    marks: dict[Hashable, list[_Mark]] = defaultdict(list)
+    visits: dict[Hashable, list[_Snapshot]] = defaultdict(list)
     i = 0
     while i < len(keys):
-        if skip and len(keys) > 3:
-            now = _Mark(i, rank.env.now, rank.env.now - rank.host_s, dict(rank.tally), dict(rank.ledger.now))
-            earlier = marks[keys[i], rank.state()]
-            options = [(_periods(keys, then, now), then) for then in earlier[-8:]]
-            periods, then = max(options, key=lambda o: o[0] * (i - o[1].position), default=(0, now))
+        if skip and len(keys) >= FEWEST_TO_SKIP:
+            now = _Snapshot(i, rank.env.now, rank.env.now - rank.host_s, dict(rank.tally), dict(rank.ledger.now))
+            earlier = visits[keys[i], rank.pending()]
+            periods, then = _longest_skip(keys, earlier[-LONGEST_LOOK_BACK:], now)
             earlier.append(now)
             if periods > 0:
-                yield from _jump(rank, then, now, periods)
-                i += periods * (i - then.position)
-                marks.clear()
+                yield from _skip(rank, then, now, periods)
+                i += periods * (i - then.iteration)
+                visits.clear()
                 continue
         yield from body(i)
         i += 1
 
 
-def _periods(keys: Sequence[Hashable], then: _Mark, now: _Mark) -> int:
-    """How many more periods are sure to be like the last one."""
-    noise = 1e-9 * (now.time_s - then.time_s)
-    gained = now.lead_s - then.lead_s
-    stalled = now.tally.get(("time", "host"), 0) > then.tally.get(("time", "host"), 0)
-    if gained < -noise or (gained > noise and stalled):  # the host has yet to settle
+def _longest_skip(keys: Sequence[Hashable], earlier: list[_Snapshot], now: _Snapshot) -> tuple[int, _Snapshot]:
+    """The number of periods to skip, and the start of the period to copy, that save most iterations."""
+    options = [(_repeats_ahead(keys, then, now), then) for then in earlier]
+    return max(options, key=lambda option: option[0] * (now.iteration - option[1].iteration), default=(0, now))
+
+
+def _repeats_ahead(keys: Sequence[Hashable], then: _Snapshot, now: _Snapshot) -> int:
+    """How many more periods are sure to be like the one from `then` to `now`."""
+    rounding_s = 1e-9 * (now.time_s - then.time_s)
+    lead_gained_s = now.host_lead_s - then.host_lead_s
+    waited_for_host = now.tally.get(("time", "host"), 0) > then.tally.get(("time", "host"), 0)
+    if lead_gained_s < -rounding_s or (lead_gained_s > rounding_s and waited_for_host):  # the host has yet to settle
         return 0
-    period, end = now.position - then.position, now.position
+    period = now.iteration - then.iteration
+    end = now.iteration
     while end < len(keys) and keys[end] == keys[end - period]:
         end += 1
-    growing = sum(now.memory.values()) > sum(then.memory.values()) + 1
-    return (end - now.position) // period - growing  # if memory grows, the last period may hold the peak
+    periods = (end - now.iteration) // period
+    if sum(now.memory.values()) > sum(then.memory.values()) + 1:  # the last period may hold the peak, so run it
+        return periods - 1
+    return periods
 
 
-def _jump(rank: Rank, then: _Mark, now: _Mark, periods: int) -> Process:
+def _skip(rank: Rank, then: _Snapshot, now: _Snapshot, periods: int) -> Process:
     seconds = periods * (now.time_s - then.time_s)
     for key, value in now.tally.items():
         rank.tally[key] += periods * (value - then.tally.get(key, 0))
-    rank.hold(tuple((name, periods * (size - then.memory.get(name, 0))) for name, size in now.memory.items()))
-    rank.host_s += seconds - periods * (now.lead_s - then.lead_s)
-    rank.sharing.pause(seconds)
+    rank.allocate(tuple((name, periods * (size - then.memory.get(name, 0))) for name, size in now.memory.items()))
+    rank.host_s += seconds - periods * (now.host_lead_s - then.host_lead_s)
+    rank.contention.pause(seconds)
     yield rank.env.timeout(seconds)
+
+
+class PipelineOutcome(NamedTuple):
+    """What a run of microbatches took, with a tally for each rank, and a record for each if they were kept."""
+
+    seconds: float
+    tallies: list[Tally]
+    records: list[Record]
+
+
+def extrapolated(simulate: Callable[[int], PipelineOutcome], count: int, least: int, period: int) -> PipelineOutcome:
+    """The outcome for `count`, from two short runs of at least `least` that differ by one period of the steady state.
+
+    While a stage's bubble still shrinks, it is catching up on its neighbours and will set a slower pace later. Then
+    longer runs are tried.
+    """
+    short = least + (count - least) % period
+    while count > 2 * short + period:
+        first = simulate(short)
+        whole = _continued(first, simulate(short + period), (count - short) // period)
+        ranks = zip(first.tallies, whole.tallies, strict=True)
+        bubble_lost_s = max(before["time", "bubble"] - after["time", "bubble"] for before, after in ranks)
+        if bubble_lost_s <= SETTLED * whole.seconds:
+            return whole
+        short += max(1, short // period) * period
+    return simulate(count)
+
+
+def _continued(first: PipelineOutcome, second: PipelineOutcome, periods: int) -> PipelineOutcome:
+    """`first`, with what `second` adds to it added `periods` times."""
+    tallies = []
+    for before, after in zip(first.tallies, second.tallies, strict=True):
+        tally: Tally = defaultdict(float)
+        for key in before | after:
+            tally[key] = before.get(key, 0) + periods * (after.get(key, 0) - before.get(key, 0))
+        tallies.append(tally)
+    return PipelineOutcome(first.seconds + periods * (second.seconds - first.seconds), tallies, [])

@@ -6,9 +6,12 @@ from typing import NamedTuple
 
 from planner.machine.fabric import Fabric
 from planner.machine.kernels import US, blend
+from planner.machine.links import Tier, link_named
 from planner.mesh.groups import Group
-from planner.spec.system import Curves, LinkCurve, LinkCurves
+from planner.spec.system import Curves, LinkCurve
 from planner.workload.ops import CollectiveKind, Routing
+
+SAME_DOMAIN = 1  # a rank that stands for rank 0's peers on NVLink
 
 
 class Placement(NamedTuple):
@@ -20,104 +23,148 @@ class Placement(NamedTuple):
 
 
 class Transfer(NamedTuple):
+    """The cost of one collective."""
+
     seconds: float
     sent_bytes: float  # by one GPU
     link_s: dict[str, float]  # how long it would keep each link busy, at that link's best rate for it
 
 
 def placement(fabric: Fabric, group: Group) -> Placement:
-    in_domain, in_unit = (group.fewest_together(size, fabric.gpus) for size in (fabric.domain, fabric.unit))
+    in_domain = group.fewest_together(fabric.domain, fabric.gpus)
+    in_unit = group.fewest_together(fabric.unit, fabric.gpus)
     return Placement(group.size, min(in_domain, in_unit), in_unit)
 
 
 def between(fabric: Fabric, a: int, b: int) -> Placement:
     """Two ranks, as a group of their own."""
-    return Placement(2, *(1 + (a // size == b // size) for size in (fabric.domain, fabric.unit)))
-
-
-def _traffic(
-    fabric: Fabric, collective: CollectiveKind, size: float, where: Placement, routing: Routing | None
-) -> tuple[float, dict[int, float]]:
-    """The bytes that one GPU sends, and their split between the ranks that stand for each way they go."""
-    n, m, u = where
-    near, far = fabric.neighbour(False, False), fabric.neighbour(True, False)
-    to: dict[int, float] = defaultdict(float)
-    if collective == "send":  # a ring of sends is as slow as its worst hop
-        to[1 if m == n else near if u == n else far] = size
-    elif collective == "all_to_all":
-        to[1] += size * (m - 1) / n
-        same_rail = 1 / min(m, fabric.rails)
-        for other_unit, peers in ((False, u - m), (True, n - u)):
-            to[fabric.neighbour(other_unit, False)] += size * peers / n * same_rail
-            to[fabric.neighbour(other_unit, True)] += size * peers / n * (1 - same_rail)
-    elif routing:  # once to each other domain, along the rail, and on from there to each rank over NVLink
-        each_domain = size * routing.reaches(m / n) * (1 + (routing.skew - 1) / math.sqrt(m))  # m loads even out
-        to[1] += size * routing.reaches(1 / n) * routing.skew * n * (m - 1) / m
-        to[near] += each_domain * (u - m) / m
-        to[far] += each_domain * (n - u) / m
-    else:  # rings, one for each NIC that the group has: one hop in m leaves the domain, and one in u the unit
-        sent = size * (n - 1) / n * (2 if collective == "all_reduce" else 1)
-        leaves_domain, leaves_unit = (m < n) / m, (u < n) / u
-        to[1] += sent * (1 - leaves_domain)
-        to[near] += sent * (leaves_domain - leaves_unit)
-        to[far] += sent * leaves_unit
-    return sum(to.values()), {peer: sent for peer, sent in to.items() if sent > 0}
-
-
-def link_curve(collective: CollectiveKind) -> str:
-    """The name of the curve that a collective follows."""
-    return "ring" if collective in ("all_gather", "reduce_scatter") else collective
-
-
-def _curve(curves: LinkCurves, collective: CollectiveKind) -> LinkCurve:
-    curve: LinkCurve = getattr(curves, link_curve(collective))
-    return curve
-
-
-def _hops(collective: CollectiveKind, where: Placement) -> float:
-    """Steps that follow one another. NCCL turns to a tree for an all-reduce, or with one rank in each domain."""
-    n, m, _ = where
-    tree = m - 1 + 2 * math.log2(n / m)
-    if collective == "all_reduce":
-        return 2 * min(n - 1, tree)
-    return 0 if collective == "send" else min(n - 1, tree) if m == 1 and collective != "all_to_all" else n - 1
-
-
-def link_bytes(
-    fabric: Fabric, collective: CollectiveKind, size: float, where: Placement, routing: Routing | None = None
-) -> tuple[float, dict[str, float]]:
-    """The bytes that one GPU sends, and those on its share of each link when its sibling groups do the same."""
-    sent, to = _traffic(fabric, collective, size, where, routing)
-    carried: dict[str, float] = defaultdict(float)
-    for peer, amount in to.items():
-        for link in fabric.route(peer):
-            carried[link] += amount
-    return sent, dict(carried)
-
-
-def timed(
-    curves: Curves, collective: CollectiveKind, where: Placement, wire_s: dict[str, float]
-) -> tuple[float, dict[str, float]]:
-    """A collective's seconds, and its busy seconds on each link, from its bytes over each link's line rate."""
-    local, remote = _curve(curves.nvlink, collective), _curve(curves.network, collective)
-    link_s = {link: s / (local if link == "nvlink" else remote).efficiency for link, s in wire_s.items()}
-    nvlink_s = link_s.get("nvlink", 0) / (1 - local.few_peers / max(2, where.size))
-    wire = blend(nvlink_s, max(link_s.get("nic", 0), link_s.get("spine", 0)), curves.link_blend)
-    curve = local if where.in_domain == where.size else remote
-    latency = (curve.latency_us + curve.hop_us * _hops(collective, where)) * US
-    return latency + wire + math.sqrt(wire * curve.ramp_us * US), link_s
+    same_domain = a // fabric.domain == b // fabric.domain
+    same_unit = a // fabric.unit == b // fabric.unit
+    return Placement(2, in_domain=2 if same_domain else 1, in_unit=2 if same_unit else 1)
 
 
 def transfer(
     curves: Curves,
     fabric: Fabric,
-    collective: CollectiveKind,
-    size: float,
+    kind: CollectiveKind,
+    size_bytes: float,
     where: Placement,
     routing: Routing | None = None,
 ) -> Transfer:
     """One collective, alone on the fabric but for its sibling groups."""
-    sent, carried = link_bytes(fabric, collective, size, where, routing)
-    wire_s = {link: amount / fabric.bytes_per_s[link] for link, amount in carried.items()}
-    seconds, link_s = timed(curves, collective, where, wire_s)
-    return Transfer(seconds, sent, link_s)
+    sent_bytes, carried = link_bytes(fabric, kind, size_bytes, where, routing)
+    wire_s = {link: size / fabric.bytes_per_s[link] for link, size in carried.items()}
+    seconds, link_s = timed(curves, kind, where, wire_s)
+    return Transfer(seconds, sent_bytes, link_s)
+
+
+# Where the bytes go. Each algorithm gives the bytes that rank 0 sends, by the rank that stands for their destination.
+
+
+def link_bytes(
+    fabric: Fabric, kind: CollectiveKind, size_bytes: float, where: Placement, routing: Routing | None = None
+) -> tuple[float, dict[str, float]]:
+    """The bytes that one GPU sends, and those on its share of each link when its sibling groups do the same."""
+    if kind == "send":
+        to_peers = _send(fabric, size_bytes, where)
+    elif kind == "all_to_all":
+        to_peers = _all_to_all(fabric, size_bytes, where)
+    elif kind == "dispatch" and routing:
+        to_peers = _dispatch(fabric, size_bytes, where, routing)
+    elif kind in ("all_gather", "reduce_scatter"):
+        to_peers = _ring(fabric, size_bytes, where)
+    elif kind == "all_reduce":  # a reduce-scatter and an all-gather
+        to_peers = _ring(fabric, 2 * size_bytes, where)
+    else:
+        raise ValueError(f"{kind!r} is not a kind of collective, or is a dispatch without its routing")
+    carried: dict[str, float] = defaultdict(float)
+    for peer, size in to_peers:
+        if size > 0:
+            for link in fabric.route(peer):
+                carried[link] += size
+    return sum(size for _, size in to_peers), dict(carried)
+
+
+def _send(fabric: Fabric, size_bytes: float, where: Placement) -> list[tuple[int, float]]:
+    """A ring of sends is as slow as its worst hop."""
+    if where.in_domain == where.size:
+        return [(SAME_DOMAIN, size_bytes)]
+    return [(fabric.neighbour(other_unit=where.in_unit < where.size, other_rail=False), size_bytes)]
+
+
+def _all_to_all(fabric: Fabric, size_bytes: float, where: Placement) -> list[tuple[int, float]]:
+    """An equal share goes straight to each rank."""
+    ranks, in_domain, in_unit = where
+    on_this_rail = 1 / min(in_domain, fabric.rails)
+    to_peers = [(SAME_DOMAIN, size_bytes * (in_domain - 1) / ranks)]
+    for other_unit, peers in ((False, in_unit - in_domain), (True, ranks - in_unit)):
+        size = size_bytes * peers / ranks
+        to_peers.append((fabric.neighbour(other_unit, other_rail=False), size * on_this_rail))
+        to_peers.append((fabric.neighbour(other_unit, other_rail=True), size * (1 - on_this_rail)))
+    return to_peers
+
+
+def _dispatch(fabric: Fabric, size_bytes: float, where: Placement, routing: Routing) -> list[tuple[int, float]]:
+    """A token goes once to each other domain that it needs, along its rail, and on to each rank over NVLink."""
+    ranks, in_domain, in_unit = where
+    domain_imbalance = 1 + (routing.imbalance - 1) / math.sqrt(in_domain)  # its ranks' loads partly even out
+    to_each_domain = size_bytes * routing.reaches(in_domain / ranks) * domain_imbalance
+    to_each_rank = size_bytes * routing.reaches(1 / ranks) * routing.imbalance
+    return [
+        (SAME_DOMAIN, to_each_rank * ranks * (in_domain - 1) / in_domain),
+        (fabric.neighbour(other_unit=False, other_rail=False), to_each_domain * (in_unit - in_domain) / in_domain),
+        (fabric.neighbour(other_unit=True, other_rail=False), to_each_domain * (ranks - in_unit) / in_domain),
+    ]
+
+
+def _ring(fabric: Fabric, size_bytes: float, where: Placement) -> list[tuple[int, float]]:
+    """There is a ring for each NIC that the group has, and each leaves every domain, and every unit, once."""
+    ranks, in_domain, in_unit = where
+    sent = size_bytes * (ranks - 1) / ranks
+    leaves_domain = 1 / in_domain if in_domain < ranks else 0.0
+    leaves_unit = 1 / in_unit if in_unit < ranks else 0.0
+    return [
+        (SAME_DOMAIN, sent * (1 - leaves_domain)),
+        (fabric.neighbour(other_unit=False, other_rail=False), sent * (leaves_domain - leaves_unit)),
+        (fabric.neighbour(other_unit=True, other_rail=False), sent * leaves_unit),
+    ]
+
+
+# How long they take
+
+
+def link_curve(kind: CollectiveKind) -> str:
+    """The name of the curve that a collective follows."""
+    return "ring" if kind in ("all_gather", "reduce_scatter") else kind
+
+
+def timed(
+    curves: Curves, kind: CollectiveKind, where: Placement, wire_s: dict[str, float]
+) -> tuple[float, dict[str, float]]:
+    """A collective's seconds, and its busy seconds on each link, from its bytes over each link's line rate."""
+    name = link_curve(kind)
+    by_tier: dict[Tier, LinkCurve] = {"nvlink": getattr(curves.nvlink, name), "network": getattr(curves.network, name)}
+    slowest_s = dict.fromkeys(by_tier, 0.0)
+    link_s = {}
+    for link, seconds in wire_s.items():
+        tier = link_named(link).tier
+        link_s[link] = seconds / by_tier[tier].efficiency
+        slowest_s[tier] = max(slowest_s[tier], link_s[link])
+    small_group_rate = 1 - by_tier["nvlink"].few_peers / max(2, where.size)
+    bandwidth_s = blend(slowest_s["nvlink"] / small_group_rate, slowest_s["network"], curves.link_blend)
+    curve = by_tier["nvlink" if where.in_domain == where.size else "network"]
+    latency_s = (curve.latency_us + curve.hop_us * _hops(kind, where)) * US
+    return latency_s + bandwidth_s + math.sqrt(bandwidth_s * curve.ramp_us * US), link_s
+
+
+def _hops(kind: CollectiveKind, where: Placement) -> float:
+    """Steps that follow one another. NCCL turns to a tree for an all-reduce, or with one rank in each domain."""
+    ring = where.size - 1
+    tree = where.in_domain - 1 + 2 * math.log2(where.size / where.in_domain)
+    if kind == "send":
+        return 0
+    if kind == "all_reduce":
+        return 2 * min(ring, tree)
+    if where.in_domain == 1 and kind != "all_to_all":
+        return min(ring, tree)
+    return ring

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import networkx as nx
 
+from planner.machine.links import NIC, NVLINK, SPINE
 from planner.mesh.shards import ceil_div
 from planner.spec.system import System
 
@@ -25,9 +26,9 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Fabric:
-    """GPUs on NVLink switches, each with a NIC on its rail's leaf, and a spine that joins each rail's leaves.
+    """A rail-optimised network: GPUs on NVLink switches, each with a NIC on its rail's leaf, and a spine for each rail.
 
-    `domain`, `rack` and `unit` are sizes in GPUs.
+    A fabric unit is the GPUs that share leaves. `domain`, `rack` and `unit` are sizes in GPUs.
     """
 
     gpus: int
@@ -45,30 +46,39 @@ class Fabric:
 
     def neighbour(self, other_unit: bool, other_rail: bool) -> int:
         """A rank that stands for all those that lie this way from rank 0, in another NVLink domain."""
-        return (self.unit if other_unit else self.domain) + other_rail
+        same_rail = self.unit if other_unit else self.domain
+        return same_rail + 1 if other_rail else same_rail
 
     @cached_property
     def graph(self) -> "nx.Graph[Vertex]":
-        """Like domains appear once, with a `count`: rank 0's, the rest of its unit, and all of the other units.
-
-        An edge's `gb_per_s` is for each direction, and is shared by `gpus` GPUs. Its `cost` makes the
-        shortest path change rail over NVLink, as NCCL does.
-        """
+        """Like domains appear once, with a `count`: rank 0's, the rest of its unit, and all of the other units."""
+        domains = ceil_div(self.gpus, self.domain)
+        domains_in_unit = self.unit // self.domain
+        count_by_first_rank = {0: 1, self.domain: min(domains, domains_in_unit) - 1}
+        count_by_first_rank[self.unit] = domains - domains_in_unit
         graph: nx.Graph[Vertex] = nx.Graph()
-        domains, in_unit, on_leaf = ceil_div(self.gpus, self.domain), self.unit // self.domain, self.unit // self.rails
-        counts = {0: 1, self.domain: min(domains, in_unit) - 1} | {self.unit: domains - in_unit}
-        uplink = self.nic_gb_per_s * on_leaf / self.oversubscription
-        for first, count in counts.items():
-            for rank in range(first, first + self.domain) if count > 0 else ():
-                place = self.place(rank)
-                gpu, leaf = ("gpu", rank), ("leaf", place.unit * self.rails + place.rail)
-                graph.add_node(gpu, count=count)
-                graph.add_edge(
-                    gpu, ("switch", place.domain), link="nvlink", gb_per_s=self.nvlink_gb_per_s, gpus=1, cost=1
-                )
-                graph.add_edge(gpu, leaf, link="nic", gb_per_s=self.nic_gb_per_s, gpus=1, cost=10)
-                graph.add_edge(leaf, ("spine", place.rail), link="spine", gb_per_s=uplink, gpus=on_leaf, cost=100)
+        for first_rank, count in count_by_first_rank.items():
+            if count > 0:
+                for rank in range(first_rank, first_rank + self.domain):
+                    self._add_gpu(graph, rank, count)
         return graph
+
+    def _add_gpu(self, graph: "nx.Graph[Vertex]", rank: int, count: int) -> None:
+        """An edge's `gb_per_s` is for each direction, and is shared by `gpus` GPUs.
+
+        Its `cost` makes the shortest path change rail over NVLink, as NCCL does.
+        """
+        place = self.place(rank)
+        gpu = ("gpu", rank)
+        leaf = ("leaf", place.unit * self.rails + place.rail)
+        gpus_on_leaf = self.unit // self.rails
+        uplink_gb_per_s = self.nic_gb_per_s * gpus_on_leaf / self.oversubscription
+        graph.add_node(gpu, count=count)
+        graph.add_edge(gpu, ("switch", place.domain), link=NVLINK.name, gb_per_s=self.nvlink_gb_per_s, gpus=1, cost=1)
+        graph.add_edge(gpu, leaf, link=NIC.name, gb_per_s=self.nic_gb_per_s, gpus=1, cost=10)
+        graph.add_edge(
+            leaf, ("spine", place.rail), link=SPINE.name, gb_per_s=uplink_gb_per_s, gpus=gpus_on_leaf, cost=100
+        )
 
     @cached_property
     def bytes_per_s(self) -> dict[str, float]:
@@ -79,15 +89,23 @@ class Fabric:
         """The kinds of link on the way from rank 0 to `peer`. Each is full duplex, so out and in count once."""
         if peer not in self._routes:
             path = nx.shortest_path(self.graph, ("gpu", 0), ("gpu", peer), weight="cost")
-            self._routes[peer] = list(dict.fromkeys(self.graph.edges[edge]["link"] for edge in pairwise(path)))
+            links = (self.graph.edges[edge]["link"] for edge in pairwise(path))
+            self._routes[peer] = list(dict.fromkeys(links))
         return self._routes[peer]
 
 
-_fabric = lru_cache(maxsize=64)(Fabric)
+_shared_fabric = lru_cache(maxsize=64)(Fabric)
 
 
 def fabric_of(system: System, gpus: int) -> Fabric:
     """The fabric of a job. Its graph is built once for all the jobs that have the same one."""
-    domain = system.gpus_per_domain
-    sizes = system.node_gpus, domain, domain * system.domains_per_rack, system.unit_gpus
-    return _fabric(gpus, *sizes, system.nvlink_gb_per_s, system.nic_gbps / 8, system.oversubscription)
+    return _shared_fabric(
+        gpus=gpus,
+        rails=system.node_gpus,
+        domain=system.gpus_per_domain,
+        rack=system.gpus_per_domain * system.domains_per_rack,
+        unit=system.unit_gpus,
+        nvlink_gb_per_s=system.nvlink_gb_per_s,
+        nic_gb_per_s=system.nic_gbps / 8,
+        oversubscription=system.oversubscription,
+    )

@@ -1,4 +1,4 @@
-"""Kernel times from a system's efficiency curves."""
+"""Kernel times from a system's efficiency curves: a roofline, with ramps for small shapes."""
 
 import math
 
@@ -6,19 +6,23 @@ from planner.spec.system import AttentionCurve, GemmCurve, System, curve_name
 
 US = 1e-6
 TILE = 128
+ROOFLINE_POWER = 3  # how sharp the corner between compute-bound and memory-bound is
 OPERAND_BYTES = {"bf16": 2, "fp8": 1, "fp8-block": 1, "nvfp4": 0.5}
 
 
 def blend(a: float, b: float, power: float) -> float:
-    """The time for two jobs that mostly overlap: the larger when they differ, and more when they are close."""
-    top = max(a, b)
-    return top * float((1 + (min(a, b) / top) ** power) ** (1 / power)) if top else 0.0
+    """A smooth maximum, (aᵖ + bᵖ)^(1/p): the time of two things that mostly overlap."""
+    larger = max(a, b)
+    if not larger:
+        return 0.0
+    return larger * float((1 + (min(a, b) / larger) ** power) ** (1 / power))
 
 
 def gemm_math_s(curve: GemmCurve, peak_flops: float, sms: int, m: float, n: float, k: float, groups: int = 1) -> float:
     """Rows are padded to half a tile, each tile ramps up along k, and the last wave leaves SMs idle."""
-    area = groups * math.ceil(m / (TILE // 2)) * (TILE // 2) * n + curve.tail_waves * sms * TILE**2
-    return 2 * area * (k + curve.ramp_k) / (peak_flops * curve.efficiency)
+    padded_rows = math.ceil(m / (TILE // 2)) * (TILE // 2)
+    outputs = groups * padded_rows * n + curve.tail_waves * sms * TILE**2
+    return 2 * outputs * (k + curve.ramp_k) / (peak_flops * curve.efficiency)
 
 
 def attention_math_s(curve: AttentionCurve, peak_flops: float, flops: float, keys: float) -> float:
@@ -26,31 +30,39 @@ def attention_math_s(curve: AttentionCurve, peak_flops: float, flops: float, key
 
 
 class Kernels:
-    """Seconds for one kernel. The curves describe short bursts; a long run is held to the sustained rate."""
+    """Seconds for one kernel. The curves describe short bursts, and a `sustained` run is held to a lower clock.
+
+    A method's `scale` multiplies the rate of the arithmetic.
+    """
 
     def __init__(self, system: System, sustained: bool = True) -> None:
-        self.system, self.curves = system, system.curves
+        self.system = system
+        self.curves = system.curves
         self.bytes_per_s = system.hbm_tb_per_s * 1e12 * self.curves.memory_efficiency
-        self.clock = system.sustained_clock if sustained else 1.0
-        self.low_clock = self.clock * (system.low_precision_clock if sustained else 1.0)
+        self.clock = self.low_precision_clock = 1.0
+        if sustained:
+            self.clock = system.sustained_clock
+            self.low_precision_clock = system.sustained_clock * system.low_precision_clock
 
-    def _rate(self, dtype: str, efficiency: float, scale: float = 1.0) -> float:
-        """The peak as throttled and scaled, but never so that a kernel would beat the true peak."""
-        clock = self.clock if curve_name(dtype) == "bf16" else self.low_clock
+    def _peak_flops(self, dtype: str, efficiency: float, scale: float) -> float:
+        """The peak as throttled and scaled, but never so that a kernel of this `efficiency` beats the true peak."""
+        clock = self.clock if curve_name(dtype) == "bf16" else self.low_precision_clock
         return self.system.peak_flops(dtype) * min(clock * scale, 1 / efficiency)
 
-    def sweep_s(self, size: float, launches: float = 1) -> float:
-        return launches * self.curves.gemm["bf16"].latency_us * US + size / self.bytes_per_s
+    def memory_bound_s(self, size_bytes: float, launches: float = 1) -> float:
+        """Memory-bound kernels that read and write `size_bytes` in all."""
+        return launches * self.curves.gemm["bf16"].latency_us * US + size_bytes / self.bytes_per_s
 
     def gemm_s(
         self, m: float, n: float, k: float, dtype: str, groups: int = 1, out_bytes: float = 2, scale: float = 1.0
     ) -> float:
-        """One launch of `groups` equal products. `scale` multiplies the rate of the arithmetic."""
+        """One launch of `groups` equal products."""
         name = curve_name(dtype)
         curve = self.curves.gemm[name]
-        math_s = gemm_math_s(curve, self._rate(dtype, curve.efficiency, scale), self.system.sms, m, n, k, groups)
+        peak_flops = self._peak_flops(dtype, curve.efficiency, scale)
+        math_s = gemm_math_s(curve, peak_flops, self.system.sms, m, n, k, groups)
         memory_s = groups * ((m + n) * k * OPERAND_BYTES[name] + m * n * out_bytes) / self.bytes_per_s
-        return curve.latency_us * US + blend(math_s, memory_s, 3)
+        return curve.latency_us * US + blend(math_s, memory_s, ROOFLINE_POWER)
 
     def grouped_gemm_s(
         self, m: float, n: float, k: float, dtype: str, groups: int, out_bytes: float, looped: bool, scale: float = 1.0
@@ -63,19 +75,25 @@ class Kernels:
     def attention_s(
         self, flops: float, keys: float, dtype: str, mla: bool, backward: bool, scale: float = 1.0
     ) -> float:
-        """`keys` is how many a query sees on average. MLA falls back on the GQA curve where it has none."""
-        direction = "backward" if backward else "forward"
-        curves = self.curves.attention
-        names = [f"{d}-{kind}-{direction}" for d in (dtype, "bf16") for kind in ("mla" if mla else "gqa", "gqa")]
-        name = next(name for name in names if name in curves)
-        rate = self._rate(name.partition("-")[0], curves[name].efficiency, scale)
-        return self.curves.attention_latency_us * US + attention_math_s(curves[name], rate, flops, keys)
+        """`keys` is how many a query sees on average."""
+        curve_dtype, curve = self._attention_curve(dtype, mla, "backward" if backward else "forward")
+        peak_flops = self._peak_flops(curve_dtype, curve.efficiency, scale)
+        return self.curves.attention_latency_us * US + attention_math_s(curve, peak_flops, flops, keys)
+
+    def _attention_curve(self, dtype: str, mla: bool, direction: str) -> tuple[str, AttentionCurve]:
+        """Where a system lacks a curve, GQA's stands in for MLA's, and then BF16's for FP8's."""
+        kinds = ("mla", "gqa") if mla else ("gqa",)
+        for curve_dtype in (dtype, "bf16"):
+            for kind in kinds:
+                if curve := self.curves.attention.get(f"{curve_dtype}-{kind}-{direction}"):
+                    return curve_dtype, curve
+        raise LookupError(f"the system has no attention curve named bf16-gqa-{direction}")
 
     def newton_schulz_s(self, rows: int, columns: int, count: int, flops: float, symmetric: bool) -> float:
         """`count` matrices as one batch, at a fitted share of the rate of the iteration's three plain GEMMs."""
         n, m = sorted((rows, columns))
         shapes = ((n, n, m), (n, n, n), (n, m, n))
-        rate = sum(2 * count * math.prod(shape) for shape in shapes) / sum(
-            self.gemm_s(*s, "bf16", count) for s in shapes
-        )
-        return flops / rate / (self.curves.ns_symmetric if symmetric else self.curves.ns_standard)
+        plain_flops = sum(2 * count * math.prod(shape) for shape in shapes)
+        plain_s = sum(self.gemm_s(*shape, "bf16", count) for shape in shapes)
+        share = self.curves.ns_symmetric if symmetric else self.curves.ns_standard
+        return flops / (plain_flops / plain_s) / share

@@ -10,21 +10,22 @@ class LinkKind(NamedTuple):
 
     name: str  # in loads, tallies and results
     label: str  # for people
-    tier: Tier  # which of a system's curves gives its efficiency. Links of one tier lie one after another on a path
+    tier: Tier  # which of a system's curves gives its efficiency. A transfer is as slow as a tier's slowest link
     per_gpu: bool  # whether each GPU has its own. Otherwise the GPUs under one leaf switch share it
-    slowed_by: str | None = None  # the key of `[simulation]` that slows it for single ranks
+    contended_by_sends: bool  # whether sends between pipeline stages slow a replayed pass that uses it
+    slowed_by: str | None  # the key of `[simulation]` that slows it for single ranks
 
 
-NVLINK = LinkKind("nvlink", "NVLink", tier="nvlink", per_gpu=True, slowed_by="slow_nvlinks")
-NIC = LinkKind("nic", "NIC", tier="network", per_gpu=True, slowed_by="slow_nics")
-SPINE = LinkKind("spine", "spine", tier="network", per_gpu=False)
+NVLINK = LinkKind("nvlink", "NVLink", "nvlink", per_gpu=True, contended_by_sends=False, slowed_by="slow_nvlinks")
+NIC = LinkKind("nic", "NIC", "network", per_gpu=True, contended_by_sends=True, slowed_by="slow_nics")
+SPINE = LinkKind("spine", "spine", "network", per_gpu=False, contended_by_sends=True, slowed_by=None)
 
 LINKS = (NVLINK, NIC, SPINE)
-_BY_NAME = {link.name: link for link in LINKS}
+_BY_NAME: dict[object, LinkKind] = {link.name: link for link in LINKS}
 
 
 def link_named(name: object) -> LinkKind:
     """A link that is not listed is a mistake in the code, and must not be dropped from a cost in silence."""
     if name not in _BY_NAME:
-        raise LookupError(f"{name!r} is not a kind of link: planner.machine.links.LINKS has {', '.join(_BY_NAME)}")
+        raise LookupError(f"{name!r} is not a kind of link: LINKS has {', '.join(link.name for link in LINKS)}")
     return _BY_NAME[name]

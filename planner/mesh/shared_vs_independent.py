@@ -11,7 +11,7 @@ AXES: tuple[Axis, ...] = ("tp", "cp", "dense_shard", "etp", "ep", "expert_shard"
 MOST_LISTED = 4096
 
 
-class Side(NamedTuple):
+class MeshOption(NamedTuple):
     """One way to lay the ranks out, or the `problem` that rules it out on the GPUs asked for."""
 
     min_gpus: int
@@ -20,31 +20,32 @@ class Side(NamedTuple):
     possible: bool = True  # on any number of GPUs
 
     def to_dict(self) -> dict[str, Any]:
-        if self.mesh is None:
+        mesh = self.mesh
+        if mesh is None:
             return {"min_gpus": self.min_gpus if self.possible else None, "problem": self.problem}
-        sizes = {
-            "min_gpus": self.min_gpus,
-            "gpus": self.mesh.gpus,
-            "sizes": {axis: self.mesh.size(axis) for axis in AXES},
-        }
-        if self.mesh.gpus > MOST_LISTED:
-            return sizes
-        ranks, groups = range(self.mesh.gpus), {axis: self.mesh.groups[axis] for axis in AXES}
-        return sizes | {
-            "groups": {axis: [g.members(r) for r in ranks if g.first(r) == r] for axis, g in groups.items()}
-        }
+        sizes = {axis: mesh.size(axis) for axis in AXES}
+        tree: dict[str, Any] = {"min_gpus": self.min_gpus, "gpus": mesh.gpus, "sizes": sizes}
+        if mesh.gpus <= MOST_LISTED:
+            tree["groups"] = {axis: _rank_lists(mesh, axis) for axis in AXES}
+        return tree
 
 
-def both_ways(degrees: dict[str, object], gpus: object | None) -> dict[str, Side]:
+def _rank_lists(mesh: Mesh, axis: Axis) -> list[list[int]]:
+    group = mesh.groups[axis]
+    return [group.members(rank) for rank in range(mesh.gpus) if group.first(rank) == rank]
+
+
+def both_ways(degrees: dict[str, object], gpus: object | None) -> dict[str, MeshOption]:
     """Each way on `gpus`, or on its own smallest mesh. It is an error if not even independent meshes work."""
     count = None if gpus is None else validate(Cluster, {"system": "", "gpus": gpus}, "cluster").gpus
-    sides = {}
+    options = {}
     for kind in ("independent", "shared"):
         layout = validate(Layout, degrees | {"mesh": kind}, "layout")
+        least = min_gpus(layout)
         try:
-            sides[kind] = Side(min_gpus(layout), Mesh.build(layout, count or min_gpus(layout)))
+            options[kind] = MeshOption(least, Mesh.build(layout, count or least))
         except ScenarioError as error:
             if kind == "independent":
                 raise
-            sides[kind] = Side(min_gpus(layout), None, str(error), layout.tp * layout.cp % layout.etp == 0)
-    return sides
+            options[kind] = MeshOption(least, None, str(error), possible=layout.tp * layout.cp % layout.etp == 0)
+    return options

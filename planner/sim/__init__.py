@@ -1,1 +1,1 @@
-"""What happens when? A small SimPy engine, and the programs that it runs."""
+"""One training step, from a job to its `Result`. Start at `step.py`."""

@@ -1,216 +1,293 @@
-"""What data parallelism does around each block: gathers before it, and reductions after it."""
+"""What data parallelism does around each block: weight gathers before it, and gradient reductions after it."""
 
-from collections import defaultdict
-from collections.abc import Iterable
-from typing import NamedTuple
+from abc import ABC, abstractmethod
+from typing import Literal, NamedTuple
 
 import simpy
 
 from planner.engine.rank import Process, Rank, Task
 from planner.mesh.mesh import weight_axes
+from planner.sim.lowering import kernel_task
 from planner.sim.pricing import Costs
 from planner.spec.dtypes import BF16, DTYPE_BYTES
-from planner.workload.blocks import Block, WeightGroup
+from planner.workload.blocks import Block, WeightGroup, flat_groups
 from planner.workload.ops import Collective, CollectiveKind, MemoryBoundKernel
+
+Direction = Literal["forward", "backward"]
+COPY_LAUNCHES = 4
 
 
 class Turn(NamedTuple):
-    """Whether a pass is the step's first or last of its kind for its chunk."""
+    """Where a pass lies in gradient accumulation: whether it is the step's first or last of its kind for its chunk."""
 
     first: bool = False
     last: bool = False
 
 
 class DataParallelCosts:
-    """The tasks and the bytes of data parallelism, for any set of units."""
+    """The tasks of data parallelism, for any group of weights. Each is None where its group is one rank."""
 
     def __init__(self, costs: Costs) -> None:
         scenario = costs.job.scenario
-        self.costs, self.layout, self.stack = costs, scenario.layout, scenario.stack
-        self.master = DTYPE_BYTES[scenario.optimizer.master_dtype]
-        self.wire, self.grad = DTYPE_BYTES[self.stack.gather_dtype], DTYPE_BYTES[self.stack.grad_dtype]
+        self.costs = costs
+        self.layout = scenario.layout
+        self.stack = scenario.stack
+        # The bytes of one element of a master weight, of a gathered weight and of a reduced gradient.
+        self.master_bytes = DTYPE_BYTES[scenario.optimizer.master_dtype]
+        self.gather_bytes = DTYPE_BYTES[self.stack.gather_dtype]
+        self.grad_bytes = DTYPE_BYTES[self.stack.grad_dtype]
         self._copies: dict[tuple[str, float], Task] = {}
 
-    def _task(self, unit: WeightGroup, name: str, collective: CollectiveKind, size: float) -> Task | None:
+    def gather(self, group: WeightGroup) -> Task | None:
+        return self._task(group, "gather", "all_gather", group.padded * self.gather_bytes)
+
+    def reduce_scatter(self, group: WeightGroup) -> Task | None:
+        return self._task(group, "reduce-scatter", "reduce_scatter", group.padded * self.grad_bytes)
+
+    def all_reduce(self, group: WeightGroup) -> Task | None:
+        return self._task(group, "all-reduce", "all_reduce", group.stored * self.grad_bytes)
+
+    def copy(self, name: str, size_bytes: float) -> Task:
+        if (name, size_bytes) not in self._copies:
+            kernel = MemoryBoundKernel(name, size_bytes, "copy", COPY_LAUNCHES)
+            self._copies[name, size_bytes] = kernel_task(self.costs, [kernel], "compute")
+        return self._copies[name, size_bytes]
+
+    def _task(self, group: WeightGroup, name: str, kind: CollectiveKind, size_bytes: float) -> Task | None:
         """An all-reduce is between replicas, and the others are inside a shard group."""
-        mesh, axes, share = self.costs.job.mesh, weight_axes(unit.routed), 1.0
-        axis = axes.replicas if collective == "all_reduce" else axes.shard
+        mesh, axes = self.costs.job.mesh, weight_axes(group.routed)
+        axis = axes.shard
+        ranks = mesh.size(axes.shard)
+        if kind == "all_reduce":
+            axis = axes.replicas
+            ranks *= mesh.size(axes.replicas)
+        share = 1.0
         if self.layout.sharding != "fsdp" and self.stack.dp_overlap:  # a small block is part of a bucket
-            ranks = mesh.size(axes.shard) * (mesh.size(axis) if axis == axes.replicas else 1)
-            share = min(1.0, unit.padded / (ranks * self.stack.habits.bucket_params)) or 1.0
-        return self.costs.exchange(Collective(f"{axes.name} {name}", collective, (axis,), size, share=share))
-
-    def gather(self, unit: WeightGroup) -> Task | None:
-        return self._task(unit, "gather", "all_gather", unit.padded * self.wire)
-
-    def scatter(self, unit: WeightGroup) -> Task | None:
-        return self._task(unit, "reduce-scatter", "reduce_scatter", unit.padded * self.grad)
-
-    def all_reduce(self, unit: WeightGroup) -> Task | None:
-        return self._task(unit, "all-reduce", "all_reduce", unit.stored * self.grad)
-
-    def copy(self, name: str, size: float) -> Task:
-        if (name, size) not in self._copies:
-            self._copies[name, size] = self.costs.kernel_task(
-                [MemoryBoundKernel(name, size, "copy", launches=4)], "compute"
-            )
-        return self._copies[name, size]
+            share = min(1.0, group.padded / (ranks * self.stack.habits.bucket_params)) or 1.0
+        return self.costs.collective(Collective(f"{axes.name} {name}", kind, (axis,), size_bytes, bucket_share=share))
 
 
-def joined(blocks: Iterable[Block]) -> list[WeightGroup]:
-    """The units of several blocks as one flat buffer for each mesh."""
-    sums: dict[bool, tuple[int, int, int]] = defaultdict(lambda: (0, 0, 0))
-    for unit in (unit for block in blocks for unit in block.units):
-        stored, padded, used = sums[unit.routed]
-        sums[unit.routed] = stored + unit.stored, padded + unit.padded, used + unit.used
-    return [WeightGroup(routed, *sizes) for routed, sizes in sums.items()]
+class DataParallel(ABC):
+    """The hooks that one rank runs around its blocks."""
 
+    def __init__(self, rank: Rank, costs: DataParallelCosts) -> None:
+        self.rank = rank
+        self.costs = costs
+        self.overlap = costs.stack.dp_overlap
+        self._gathers: dict[Direction, simpy.Event | None] = {}
+        self._reductions: dict[str, simpy.Event] = {}  # the latest on each stream
 
-class DataParallel:
-    """ZeRO-1 and DDP: weights and a gradient buffer stay on every rank.
+    @abstractmethod
+    def prefetch(self, direction: Direction, block: Block | None, turn: Turn) -> None:
+        """Start to gather the block that the pass needs next."""
 
-    With `dp_overlap`, the updated weights are gathered during the next step's first forward pass, and each
-    block's gradients are reduced as soon as its last backward pass has made them.
-    """
+    @abstractmethod
+    def before(self, direction: Direction, block: Block, following: Block | None, turn: Turn) -> Process:
+        """The pass needs a block's weights now, and those of `following` next."""
 
-    def __init__(self, rank: Rank, traffic: DataParallelCosts) -> None:
-        self.rank, self.traffic, self.overlap = rank, traffic, traffic.stack.dp_overlap
-        self.gathers: dict[str, simpy.Event | None] = {}
-        self.reductions: dict[str, simpy.Event] = {}
-
-    def _launch(self, stream: str, task: Task | None, after: simpy.Event | None = None) -> simpy.Event | None:
-        return self.rank.launch(stream, task, after) if task else after
-
-    def _gather(self, direction: str, block: Block) -> None:
-        self.gathers[direction] = None
-        for unit in block.units:
-            self.gathers[direction] = self._launch("gather", self.traffic.gather(unit)) or self.gathers[direction]
-
-    def _reduce(self, unit: WeightGroup, across_replicas: bool) -> simpy.Event | None:
-        scattered = self._launch("reduce-scatter", self.traffic.scatter(unit))
-        if scattered:
-            self.reductions["reduce-scatter"] = scattered
-        if across_replicas and (task := self.traffic.all_reduce(unit)):
-            self.reductions["all-reduce"] = self.rank.launch("all-reduce", task, scattered)
-        return scattered
-
-    def prefetch(self, direction: str, block: Block | None, turn: Turn) -> None:
-        """Start to fetch the block that the pass needs next."""
-        if block and self.overlap and turn.first and direction == "forward":
-            self._gather(direction, block)
-
-    def before(self, direction: str, block: Block, following: Block | None, turn: Turn) -> Process:
-        yield from self.rank.wait(self.gathers.pop(direction, None), "dp")
-        self.prefetch(direction, following, turn)
-
-    def after(self, direction: str, block: Block, turn: Turn) -> None:
+    @abstractmethod
+    def after(self, direction: Direction, block: Block, turn: Turn) -> None:
         """The pass is done with a block's weights."""
 
-    def gradients(self, block: Block, turn: Turn) -> Process:
-        """The pass has made a block's weight gradients."""
-        for unit in block.units if self.overlap and turn.last else ():
-            self._reduce(unit, across_replicas=True)
+    @abstractmethod
+    def before_gradients(self, block: Block) -> None:
+        """The pass is about to compute a block's weight gradients."""
+
+    @abstractmethod
+    def after_gradients(self, block: Block, turn: Turn) -> Process:
+        """The pass has computed them."""
+
+    @abstractmethod
+    def end_of_backward(self) -> Process:
+        """The pass has computed the gradients of its last block."""
+
+    @abstractmethod
+    def finish(self, blocks: list[Block]) -> Process:
+        """The step's passes are over. Wait until every gradient of `blocks` is reduced."""
+
+    def _start_gather(self, direction: Direction, block: Block) -> None:
+        self._gathers[direction] = None
+        for group in block.weight_groups:
+            if task := self.costs.gather(group):
+                self._gathers[direction] = self.rank.launch("gather", task)
+
+    def _wait_for_gather(self, direction: Direction) -> Process:
+        return self.rank.wait(self._gathers.pop(direction, None), "dp")
+
+    def _start_reduction(self, group: WeightGroup, across_replicas: bool) -> simpy.Event | None:
+        """Returns the end of the reduce-scatter, which frees its input."""
+        scattered = None
+        if task := self.costs.reduce_scatter(group):
+            scattered = self._reductions["reduce-scatter"] = self.rank.launch("reduce-scatter", task)
+        if across_replicas and (task := self.costs.all_reduce(group)):
+            self._reductions["all-reduce"] = self.rank.launch("all-reduce", task, after=scattered)
+        return scattered
+
+    def _wait_for_reductions(self) -> Process:
+        for event in self._reductions.values():
+            yield from self.rank.wait(event, "dp")
+
+
+class Zero1(DataParallel):
+    """ZeRO-1, and DDP as its case with shards one rank wide: weights and a gradient buffer stay on every rank.
+
+    With `dp_overlap`, the updated weights are gathered during the next step's first forward pass, and each
+    block's gradients are reduced as soon as its last backward pass has computed them.
+    """
+
+    def prefetch(self, direction: Direction, block: Block | None, turn: Turn) -> None:
+        if block and self.overlap and turn.first and direction == "forward":
+            self._start_gather(direction, block)
+
+    def before(self, direction: Direction, block: Block, following: Block | None, turn: Turn) -> Process:
+        yield from self._wait_for_gather(direction)
+        self.prefetch(direction, following, turn)
+
+    def after(self, direction: Direction, block: Block, turn: Turn) -> None:
+        """The weights stay."""
+
+    def before_gradients(self, block: Block) -> None:
+        """They are added into the buffer that stays."""
+
+    def after_gradients(self, block: Block, turn: Turn) -> Process:
+        if self.overlap and turn.last:
+            for group in block.weight_groups:
+                self._start_reduction(group, across_replicas=True)
         yield from ()
 
     def end_of_backward(self) -> Process:
         yield from ()
 
     def finish(self, blocks: list[Block]) -> Process:
-        """Wait until every gradient is reduced."""
-        for unit in () if self.overlap else joined(blocks):
-            self._reduce(unit, across_replicas=True)
-        yield from self._drain()
-
-    def _drain(self) -> Process:
-        for event in self.reductions.values():
-            yield from self.rank.wait(event, "dp")
+        if not self.overlap:
+            for group in flat_groups(blocks):
+                self._start_reduction(group, across_replicas=True)
+        yield from self._wait_for_reductions()
 
 
 class Fsdp(DataParallel):
     """FSDP2: one block is prefetched, and one reduce-scatter is in flight, so a slow one stalls the backward pass.
 
     Each microbatch reduce-scatters, and the last also all-reduces across replicas. Under a pipeline,
-    gradients add up unsharded and all reduction waits for the last microbatch.
+    gradients accumulate unsharded and all reduction waits for the last microbatch.
     """
 
-    def __init__(self, rank: Rank, traffic: DataParallelCosts) -> None:
-        super().__init__(rank, traffic)
-        self.piped, self.reshard = traffic.layout.pp > 1, traffic.layout.reshard_after_forward
-        self.copies = traffic.stack.habits.fsdp_copies
-        self.in_flight: dict[bool, tuple[simpy.Event | None, float]] = {}
+    def __init__(self, rank: Rank, costs: DataParallelCosts) -> None:
+        super().__init__(rank, costs)
+        self.pipelined = costs.layout.pp > 1
+        self.reshards = bool(costs.layout.reshard_after_forward)
+        self.copies = costs.stack.habits.fsdp_copies
+        self._scattering: dict[bool, tuple[simpy.Event | None, float]] = {}  # by mesh: its end, and its input's bytes
 
-    def _fetches(self, direction: str, block: Block, turn: Turn) -> bool:
-        if direction == "forward":
-            return self.reshard or turn.first or not self.piped
-        return bool(self.reshard) and not block.stays_gathered
+    # Weights
 
-    def _unsharded(self, block: Block) -> float:
-        """A shard that is already whole, and in the right dtype, is used as it is."""
-        in_place = self.traffic.master == self.traffic.wire
-        return sum(u.padded for u in block.units if u.padded > u.stored or not in_place) * self.traffic.wire
-
-    def _wire_buffer(self, block: Block) -> float:
-        return sum(u.padded for u in block.units if u.padded > u.stored or not self.copies) * self.traffic.wire
-
-    def _fetch(self, direction: str, block: Block) -> None:
-        self.rank.hold((("gathered", self._wire_buffer(block)),))
-        self._gather(direction, block)
-
-    def prefetch(self, direction: str, block: Block | None, turn: Turn) -> None:
-        if block and self.overlap and self._fetches(direction, block, turn):
+    def prefetch(self, direction: Direction, block: Block | None, turn: Turn) -> None:
+        if block and self.overlap and self._needs_gather(direction, block, turn):
             self._fetch(direction, block)
 
-    def before(self, direction: str, block: Block, following: Block | None, turn: Turn) -> Process:
-        if self._fetches(direction, block, turn):
+    def before(self, direction: Direction, block: Block, following: Block | None, turn: Turn) -> Process:
+        if self._needs_gather(direction, block, turn):
             if not self.overlap:
                 self._fetch(direction, block)
-            yield from self.rank.wait(self.gathers.pop(direction), "dp")
-            if self.copies and (size := self._unsharded(block)):
-                self.rank.hold((("gathered", size),))
-                cast = sum(unit.stored for unit in block.units) * (self.traffic.master + self.traffic.wire)
-                yield from self.rank.run(self.traffic.copy("fsdp copy-out", 2 * self._wire_buffer(block) + cast))
-                self.rank.hold((("gathered", -self._wire_buffer(block)),))
+            yield from self._wait_for_gather(direction)
+            if self.copies:
+                yield from self._copy_out(block)
         self.prefetch(direction, following, turn)
 
-    def after(self, direction: str, block: Block, turn: Turn) -> None:
-        kept = not self.reshard or block.stays_gathered
-        if (not kept) if direction == "forward" else (self.reshard or turn.last or not self.piped):
-            self.rank.hold((("gathered", -(self._unsharded(block) if self.copies else self._wire_buffer(block))),))
+    def after(self, direction: Direction, block: Block, turn: Turn) -> None:
+        if direction == "forward":
+            frees = self.reshards and not block.stays_gathered
+        else:
+            frees = self.reshards or turn.last or not self.pipelined
+        if frees:
+            size = self._unsharded_bytes(block) if self.copies else self._gather_buffer_bytes(block)
+            self.rank.allocate((("gathered", -size),))
 
-    def gradients(self, block: Block, turn: Turn) -> Process:
-        traffic, hold = self.traffic, self.rank.hold
-        for unit in reversed(block.units):  # the experts' gradients are ready first
-            fresh, whole = unit.used * BF16, unit.padded * traffic.grad
-            if self.piped:
-                hold((("gradients", whole * turn.first), ("buffers", -fresh)))
-                yield from self.rank.run(traffic.copy("fsdp accumulate", fresh + 2 * whole))
-                if not turn.last:
-                    continue
-                hold((("gradients", -whole), ("buffers", whole)))
-                fresh = whole
-            yield from self._settle(unit.routed)
-            hold((("buffers", whole), ("gradients", unit.stored * traffic.master * (turn.first or self.piped))))
-            if self.copies:
-                added = 0 if turn.first or self.piped else 3 * unit.stored * traffic.master
-                yield from self.rank.run(traffic.copy("fsdp copy-in", fresh + whole + added))
-            hold((("buffers", -fresh),))
-            self.in_flight[unit.routed] = self._reduce(unit, across_replicas=turn.last), whole
-            if not self.overlap:
-                yield from self._settle(unit.routed)
-                yield from self._drain()
+    def _needs_gather(self, direction: Direction, block: Block, turn: Turn) -> bool:
+        if direction == "forward":
+            return self.reshards or turn.first or not self.pipelined
+        return self.reshards and not block.stays_gathered
 
-    def _settle(self, routed: bool) -> Process:
+    def _fetch(self, direction: Direction, block: Block) -> None:
+        self.rank.allocate((("gathered", self._gather_buffer_bytes(block)),))
+        self._start_gather(direction, block)
+
+    def _copy_out(self, block: Block) -> Process:
+        """Cast the shard on its way in, and copy the gathered buffer into the block's own tensors."""
+        unsharded_bytes = self._unsharded_bytes(block)
+        if not unsharded_bytes:
+            return
+        buffer_bytes = self._gather_buffer_bytes(block)
+        stored = sum(group.stored for group in block.weight_groups)
+        cast_bytes = stored * (self.costs.master_bytes + self.costs.gather_bytes)
+        self.rank.allocate((("gathered", unsharded_bytes),))
+        yield from self.rank.run(self.costs.copy("fsdp copy-out", 2 * buffer_bytes + cast_bytes))
+        self.rank.allocate((("gathered", -buffer_bytes),))
+
+    def _unsharded_bytes(self, block: Block) -> float:
+        """A shard that is already whole, and in the right dtype, is used as it is."""
+        needs_cast = self.costs.master_bytes != self.costs.gather_bytes
+        elements = sum(group.padded for group in block.weight_groups if group.padded > group.stored or needs_cast)
+        return elements * self.costs.gather_bytes
+
+    def _gather_buffer_bytes(self, block: Block) -> float:
+        elements = sum(group.padded for group in block.weight_groups if group.padded > group.stored or not self.copies)
+        return elements * self.costs.gather_bytes
+
+    # Gradients
+
+    def before_gradients(self, block: Block) -> None:
+        self.rank.allocate((("buffers", sum(group.used for group in block.weight_groups) * BF16),))
+
+    def after_gradients(self, block: Block, turn: Turn) -> Process:
+        for group in reversed(block.weight_groups):  # the experts' gradients are ready first
+            if self.pipelined:
+                yield from self._accumulate_unsharded(group, turn)
+            else:
+                yield from self._reduce(group, group.used * BF16, makes_shard=turn.first, last=turn.last)
+
+    def _accumulate_unsharded(self, group: WeightGroup, turn: Turn) -> Process:
+        fresh_bytes = group.used * BF16
+        whole_bytes = group.padded * self.costs.grad_bytes
+        self.rank.allocate((("gradients", whole_bytes if turn.first else 0), ("buffers", -fresh_bytes)))
+        yield from self.rank.run(self.costs.copy("fsdp accumulate", fresh_bytes + 2 * whole_bytes))
+        if turn.last:
+            self.rank.allocate((("gradients", -whole_bytes), ("buffers", whole_bytes)))
+            yield from self._reduce(group, whole_bytes, makes_shard=True, last=True)
+
+    def _reduce(self, group: WeightGroup, source_bytes: float, makes_shard: bool, last: bool) -> Process:
+        """Copy gradients into a buffer and reduce-scatter it, into a new gradient shard or onto the one there is."""
+        buffer_bytes = group.padded * self.costs.grad_bytes
+        shard_bytes = group.stored * self.costs.master_bytes
+        yield from self._wait_for_scatter(group.routed)
+        self.rank.allocate((("buffers", buffer_bytes), ("gradients", shard_bytes if makes_shard else 0)))
+        if self.copies:
+            add_bytes = 0 if makes_shard else 3 * shard_bytes
+            yield from self.rank.run(self.costs.copy("fsdp copy-in", source_bytes + buffer_bytes + add_bytes))
+        self.rank.allocate((("buffers", -source_bytes),))
+        self._scattering[group.routed] = self._start_reduction(group, across_replicas=last), buffer_bytes
+        if not self.overlap:
+            yield from self._wait_for_scatter(group.routed)
+            yield from self._wait_for_reductions()
+
+    def _wait_for_scatter(self, routed: bool) -> Process:
         """Wait for a mesh's last reduce-scatter, and free its input."""
-        event, size = self.in_flight.pop(routed, (None, 0))
-        yield from self.rank.wait(event, "dp")
-        self.rank.hold((("buffers", -size),))
+        scattered, buffer_bytes = self._scattering.pop(routed, (None, 0))
+        yield from self.rank.wait(scattered, "dp")
+        self.rank.allocate((("buffers", -buffer_bytes),))
+
+    def _wait_for_scatters(self) -> Process:
+        yield from self._wait_for_scatter(routed=True)
+        yield from self._wait_for_scatter(routed=False)
 
     def end_of_backward(self) -> Process:
-        if not self.piped:
-            for routed in (True, False):
-                yield from self._settle(routed)
+        if not self.pipelined:
+            yield from self._wait_for_scatters()
 
     def finish(self, blocks: list[Block]) -> Process:
-        for routed in (True, False):
-            yield from self._settle(routed)
-        yield from self._drain()
+        yield from self._wait_for_scatters()
+        yield from self._wait_for_reductions()
+
+
+SHARDINGS: dict[str, type[DataParallel]] = {"fsdp": Fsdp, "zero1": Zero1, "ddp": Zero1}
+"""The hooks for each value of `layout.sharding`."""

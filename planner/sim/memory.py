@@ -1,49 +1,75 @@
-"""From the ledgers' live tensors to what the GPU holds: the allocator's slack and the runtime on top."""
+"""From the ledgers' live tensors to what the GPU holds: the allocator's fragmentation and cache, and the runtime."""
 
 import math
 
+from planner.engine.rank import Tally
 from planner.mesh.job import Job
 from planner.mesh.mesh import Axis
 from planner.sim.result import GIB, LIVE_MEMORY, Memory
 from planner.sim.step import Simulation
-from planner.workload.layers.moe import ragged_bytes
+from planner.workload.imbalance import ragged_bytes
 
 DENSE_AXES: tuple[Axis, ...] = ("tp", "cp", "pp", "dense_shard", "dense_replicas")
 EXPERT_AXES: tuple[Axis, ...] = ("ep", "etp", "expert_shard", "expert_replicas")
 
 
 def peak_memory(simulation: Simulation) -> Memory:
-    """The ledger's peak on the fullest rank, in the microbatches or in the optimizer step."""
-    job, moments = simulation.job, []
-    capacity, tuning = job.scenario.system.memory_gib, job.scenario.stack.tuning
+    """The peak on the fullest rank, in the microbatches or in the optimizer step."""
+    scenario = simulation.job.scenario
+    tuning, capacity_gib = scenario.stack.tuning, scenario.system.memory_gib
+    candidates = []
     for tally, (rank, _) in zip(simulation.microbatches.tallies, simulation.optimizer, strict=True):
-        state = simulation.resident(rank.stage)
-        in_passes = {name: tally.get(("peak", name), 0) for name in LIVE_MEMORY}
-        in_update = {name: tally.get(("end", name), 0) + rank.ledger.at_peak.get(name, 0) for name in LIVE_MEMORY}
-        highs = {name: tally.get(("high", name), 0) for name in LIVE_MEMORY}
-        for moving in (in_passes, in_update):
-            live = {name: max(0.0, state.get(name, 0) + moving[name]) / GIB for name in LIVE_MEMORY}
-            used = max(0.0, sum(moving.values()))
-            # Each stream has its own pool, so gradient shards and gathers cannot reuse the activations' space.
-            main_pool = max(highs["activations"], moving["activations"] + moving["buffers"])
-            stranded = max(0.0, main_pool + highs["gradients"] + highs["gathered"] - used)
-            moments.append((live | {"slack": (stranded + tuning.slack * used) / GIB}, rank.stage))
-    breakdown, stage = max(moments, key=lambda moment: sum(moment[0].values()))
-    breakdown["runtime"] = runtime_gib(job)
-    needed = sum(breakdown.values())
-    breakdown["slack"] += _cache_gib(tuning.ragged_cache * ragged_bytes(job.scenario) / GIB, capacity - needed)
-    peak = min(sum(breakdown.values()), max(needed, capacity))
-    reserved = peak - breakdown["runtime"]
-    return Memory(reserved - breakdown["slack"], reserved, peak, needed, capacity, breakdown, stage)
+        resident = simulation.resident_bytes(rank.stage)
+        in_passes = _by_category(tally, "peak")
+        in_update = {name: left + rank.ledger.at_peak.get(name, 0) for name, left in _by_category(tally, "end").items()}
+        for transient in (in_passes, in_update):
+            breakdown = {name: max(0.0, resident.get(name, 0) + transient[name]) / GIB for name in LIVE_MEMORY}
+            breakdown["slack"] = _fragmentation_bytes(transient, _by_category(tally, "high"), tuning.slack) / GIB
+            candidates.append((breakdown, rank.stage))
+    breakdown, stage = max(candidates, key=lambda candidate: sum(candidate[0].values()))
+
+    breakdown["runtime"] = runtime_gib(simulation.job)
+    needed_gib = sum(breakdown.values())
+    breakdown["slack"] += _cache_gib(tuning.ragged_cache * ragged_bytes(scenario) / GIB, capacity_gib - needed_gib)
+    peak_gib = min(sum(breakdown.values()), max(needed_gib, capacity_gib))
+    reserved_gib = peak_gib - breakdown["runtime"]
+    return Memory(
+        allocated_gib=reserved_gib - breakdown["slack"],
+        reserved_gib=reserved_gib,
+        peak_gib=peak_gib,
+        needed_gib=needed_gib,
+        capacity_gib=capacity_gib,
+        breakdown_gib=breakdown,
+        stage=stage,
+    )
 
 
-def _cache_gib(wanted: float, room: float) -> float:
+def _by_category(tally: Tally, moment: str) -> dict[str, float]:
+    return {name: tally.get((moment, name), 0) for name in LIVE_MEMORY}
+
+
+def _fragmentation_bytes(transient: dict[str, float], own_peaks: dict[str, float], slack: float) -> float:
+    """What the allocator has reserved but is not using, while `transient` is allocated on top of the resident state.
+
+    Each stream has its own pool, which grows to its own peak, so gradient shards and gathers cannot reuse the
+    activations' space. Inside the pools, the share `slack` is lost between blocks.
+    """
+    in_use = max(0.0, sum(transient.values()))
+    compute_pool = max(own_peaks["activations"], transient["activations"] + transient["buffers"])
+    idle_in_pools = max(0.0, compute_pool + own_peaks["gradients"] + own_peaks["gathered"] - in_use)
+    return idle_in_pools + slack * in_use
+
+
+def _cache_gib(wanted_gib: float, room_gib: float) -> float:
     """The allocator gives cached blocks back rather than fail, so the less room there is, the less it keeps."""
-    return -room * math.expm1(-wanted / room) if room > 0 else 0.0
+    if room_gib <= 0:
+        return 0.0
+    return -room_gib * math.expm1(-wanted_gib / room_gib)
 
 
 def runtime_gib(job: Job) -> float:
     """The CUDA context, and NCCL's buffers for each process group."""
     axes = DENSE_AXES + EXPERT_AXES if job.scenario.model.experts else DENSE_AXES
+    process_groups = sum(job.mesh.size(axis) > 1 for axis in axes)
     system = job.scenario.system
-    return system.context_gib + system.communicator_gib * sum(job.mesh.size(axis) > 1 for axis in axes)
+    return system.context_gib + system.communicator_gib * process_groups

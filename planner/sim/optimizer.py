@@ -4,140 +4,172 @@ from collections.abc import Sequence
 
 import simpy
 
-from planner.engine.ledger import MemoryChange
 from planner.engine.rank import Process, Rank, Task
 from planner.mesh.mesh import weight_axes
-from planner.sim.data_parallel import DataParallelCosts, joined
+from planner.sim.data_parallel import DataParallelCosts
 from planner.sim.lanes import OPTIMIZER_ACCOUNT, OPTIMIZER_STREAM
-from planner.sim.pricing import Costs
-from planner.spec.dtypes import BF16, DTYPE_BYTES, ELEMENT_BYTES
+from planner.spec.dtypes import BF16, DTYPE_BYTES, ELEMENT_BYTES, FP32
 from planner.workload import muon
-from planner.workload.blocks import Block
+from planner.workload.blocks import Block, flat_groups
 from planner.workload.builder import cast_bytes
+from planner.workload.muon import MuonTask
 from planner.workload.ops import Collective
 
-LARGE_BATCH = 2**20
+LARGE_BATCH = 2**20  # matrices for each rank: so many that no latency counts
 
 
 class OptimizerUpdate:
-    """The state that one stage stores, and the program that updates it."""
+    """The optimizer state that one stage stores for `blocks`, and the program that updates it."""
 
-    def __init__(self, traffic: DataParallelCosts, blocks: Sequence[Block]) -> None:
-        self.costs: Costs = traffic.costs
-        scenario = self.costs.job.scenario
-        self.traffic, self.settings, self.units = traffic, scenario.optimizer, joined(blocks)
-        self.fsdp = scenario.layout.sharding == "fsdp"
-        self.tasks = muon.plan(self.costs.job, blocks) if self.settings.name == "muon" else []
-        self.stored = sum(unit.stored for unit in self.units)
-        self.adamw = max(0.0, self.stored - sum(task.elements for task in self.tasks))
-        self.master, self.moment = traffic.master, DTYPE_BYTES[self.settings.state_dtype]
-        self.master_copy = self.master if self.master > BF16 else 0  # without FSDP, beside the BF16 weights
-        self.grad = self.master if self.fsdp else traffic.grad
-        # What each pass reads and writes for one element.
-        self.adamw_bytes = self.grad + 2 * self.master + 4 * self.moment
-        self.momentum_bytes, self.update_bytes = self.grad + 2 * self.moment + BF16, BF16 + 2 * self.master
+    def __init__(self, dp_costs: DataParallelCosts, blocks: Sequence[Block]) -> None:
+        self.dp_costs = dp_costs
+        self.costs = dp_costs.costs
+        self.job = self.costs.job
+        self.settings = self.job.scenario.optimizer
+        self.fsdp = self.job.scenario.layout.sharding == "fsdp"
+        self.weight_groups = flat_groups(blocks)
+        self.tasks = muon.plan(self.job, blocks) if self.settings.name == "muon" else []
 
-    def state(self, held: Sequence[Block]) -> MemoryChange:
+        # One rank's elements
+        self.stored = sum(group.stored for group in self.weight_groups)
+        self.muon_elements = sum(task.elements for task in self.tasks)
+        self.adamw_elements = max(0.0, self.stored - self.muon_elements)
+
+        # The bytes of one element
+        self.master_bytes = dp_costs.master_bytes
+        self.moment_bytes = DTYPE_BYTES[self.settings.state_dtype]
+        self.grad_bytes = self.master_bytes if self.fsdp else dp_costs.grad_bytes
+        self.master_copy_bytes = self.master_bytes if self.master_bytes > BF16 else 0  # beside BF16 weights that stay
+
+        # What each pass reads and writes for one element
+        self.adamw_traffic = self.grad_bytes + 2 * self.master_bytes + 4 * self.moment_bytes
+        self.momentum_traffic = self.grad_bytes + 2 * self.moment_bytes + BF16
+        self.update_traffic = BF16 + 2 * self.master_bytes
+
+    def resident_bytes(self, held: Sequence[Block]) -> dict[str, float]:
         """What stays allocated between steps on a rank that computes with `held`. Muon has one moment, AdamW two."""
-        moments = (self.stored + self.adamw) * self.moment
+        moments = (self.stored + self.adamw_elements) * self.moment_bytes
+        groups = flat_groups(held)
         if self.fsdp:
-            return ("weights", sum(unit.stored for unit in joined(held)) * self.master), ("optimizer", moments)
-        whole = sum(unit.padded for unit in joined(held))
-        master = self.stored * self.master_copy
-        return ("weights", whole * BF16), ("gradients", whole * self.grad), ("optimizer", master + moments)
+            return {"weights": sum(group.stored for group in groups) * self.master_bytes, "optimizer": moments}
+        whole = sum(group.padded for group in groups)
+        return {
+            "weights": whole * BF16,
+            "gradients": whole * self.grad_bytes,
+            "optimizer": self.stored * self.master_copy_bytes + moments,
+        }
 
     def uneven_bytes(self) -> float:
         """Under ZeRO-1 an owner stores whole matrices, so the busiest has this much state over an even share."""
-        job = self.costs.job
-        if job.scenario.layout.sharding != "zero1" or self.settings.distribution != "owner":
+        if self.job.scenario.layout.sharding != "zero1" or self.settings.distribution != "owner":
             return 0.0
-        ranks = {routed: job.mesh.size(weight_axes(routed).shard) for routed in (False, True)}
-        extra = sum(task.owned * ranks[task.matrix.routed] * task.matrix.shard - task.elements for task in self.tasks)
-        return max(0.0, extra) * (self.moment + self.master_copy)
+        extra = 0.0
+        for task in self.tasks:
+            ranks = self.job.mesh.size(weight_axes(task.matrix.routed).shard)
+            extra += task.owned * ranks * task.matrix.shard - task.elements
+        return max(0.0, extra) * (self.moment_bytes + self.master_copy_bytes)
 
-    def _sweep(self, name: str, size: float) -> Task:
-        return Task(name, OPTIMIZER_ACCOUNT, self.costs.kernels.sweep_s(size))
-
-    def _launch(self, rank: Rank, trip: Sequence[Collective]) -> simpy.Event | None:
-        done = None
-        for exchange in trip:
-            if task := self.costs.exchange(exchange):
-                done = rank.launch(OPTIMIZER_STREAM, task)
-        return done
-
-    def least_s(self) -> tuple[float, float]:
-        """Bounds on the time that computing and communicating take, which add up over any split of the weights.
+    def lower_bounds_s(self) -> tuple[float, float]:
+        """The least time that computing and communicating take. Each adds up over any split of the weights.
 
         They leave out every latency, and take Muon's matrices to be dealt out evenly, in batches of any size.
         """
-        muon_bytes = sum(task.elements for task in self.tasks) * (self.momentum_bytes + self.update_bytes)
-        swept = 3 * self.stored * self.grad + self.adamw * self.adamw_bytes + muon_bytes
-        compute_s, link_s = swept / self.costs.kernels.bytes_per_s, 0.0
+        clipping_bytes = 3 * self.stored * self.grad_bytes
+        adamw_bytes = self.adamw_elements * self.adamw_traffic
+        muon_bytes = self.muon_elements * (self.momentum_traffic + self.update_traffic)
+        compute_s = (clipping_bytes + adamw_bytes + muon_bytes) / self.costs.kernels.bytes_per_s
+        link_s = 0.0
         for task in self.tasks:
-            share = task.count / (LARGE_BATCH * muon.owners(self.costs.job, task.matrix))
-            large = muon.task_of(self.costs.job, task.matrix, round(task.count / share), LARGE_BATCH)
+            share = task.count / (LARGE_BATCH * muon.owners(self.job, task.matrix))
+            large = muon.task_of(self.job, task.matrix, round(task.count / share), LARGE_BATCH)
             compute_s += share * self._newton_schulz(large).seconds
-            transfers = filter(None, map(self.costs.exchange, (*large.out, *large.back)))
-            link_s += share * sum(t.seconds * max(load for _, load in t.load) for t in transfers)
+            transfers = filter(None, map(self.costs.collective, (*large.out, *large.back)))
+            link_s += share * sum(one.seconds * max(load for _, load in one.load) for one in transfers)
         return compute_s, link_s
 
     def run(self, rank: Rank) -> Process:
-        """Clipping reads the gradients for their norm, agrees on it with every rank, and scales them."""
-        yield from rank.run(self._sweep("gradient norm", self.stored * self.grad))
-        yield from rank.wait(self._launch(rank, [Collective("gradient norm", "all_reduce", ("world",), 4)]), "waiting")
-        yield from rank.run(self._sweep("clip", 2 * self.stored * self.grad))
+        yield from self._clip(rank)
         yield from self._muon(rank)
-        yield from rank.run(self._sweep("adamw", self.adamw * self.adamw_bytes))
+        yield from rank.run(self._kernel("adamw", self.adamw_elements * self.adamw_traffic))
         if not self.fsdp:
-            yield from self._refresh(rank)
+            yield from self._refresh_weights(rank)
 
-    def _refresh(self, rank: Rank) -> Process:
+    def _clip(self, rank: Rank) -> Process:
+        """Read the gradients for their norm, agree on it with every rank, and scale them."""
+        gradient_bytes = self.stored * self.grad_bytes
+        yield from rank.run(self._kernel("gradient norm", gradient_bytes))
+        norm = Collective("gradient norm", "all_reduce", ("world",), FP32)
+        yield from rank.wait(self._launch(rank, [norm]), "waiting")
+        yield from rank.run(self._kernel("clip", 2 * gradient_bytes))
+
+    def _refresh_weights(self, rank: Rank) -> Process:
         """Weights that stay on every rank are rounded from the master copy, gathered, and quantised once."""
-        whole, dtype = sum(unit.padded for unit in self.units), self.costs.job.scenario.training.precision
-        yield from rank.run(self._sweep("round weights", self.stored * (self.master + BF16) + whole * self.grad))
-        for unit in () if self.traffic.stack.dp_overlap else self.units:
-            if gather := self.traffic.gather(unit):
-                yield from rank.wait(rank.launch(OPTIMIZER_STREAM, gather), "waiting")
+        whole = sum(group.padded for group in self.weight_groups)
+        rounding_bytes = self.stored * (self.master_bytes + BF16)
+        yield from rank.run(self._kernel("round weights", rounding_bytes + whole * self.grad_bytes))
+        if not self.job.scenario.stack.dp_overlap:  # else the next step's forward pass gathers them
+            for group in self.weight_groups:
+                if gather := self.dp_costs.gather(group):
+                    yield from rank.wait(rank.launch(OPTIMIZER_STREAM, gather), "waiting")
+        dtype = self.job.scenario.training.precision
         if ELEMENT_BYTES[dtype] < BF16:
-            yield from rank.run(self._sweep("quantise weights", cast_bytes(whole, dtype)))
+            yield from rank.run(self._kernel("quantise weights", cast_bytes(whole, dtype)))
 
     def _muon(self, rank: Rank) -> Process:
-        """Up to `in_flight` tasks are open: the newest on their way out, the oldest on their way back."""
-        tasks, window = self.tasks, min(self.settings.in_flight, len(self.tasks))
+        """A software pipeline of up to `in_flight` tasks: the newest on its way out, the oldest on its way back."""
+        tasks = self.tasks
+        window = min(self.settings.in_flight, len(tasks))
         arrived: dict[int, simpy.Event | None] = {}
         returned: dict[int, simpy.Event | None] = {}
-        for i in range(len(tasks) + window):
-            if (oldest := i - window) >= 0:
+        for newest in range(len(tasks) + window):
+            middle = newest - window // 2
+            oldest = newest - window
+            if oldest >= 0:
                 yield from rank.wait(returned.pop(oldest), "waiting")
-                yield from rank.run(self._sweep("update", tasks[oldest].elements * self.update_bytes))
-                rank.hold((("buffers", -self._buffers(tasks[oldest])),))
-            if i < len(tasks):
-                rank.hold((("buffers", self._buffers(tasks[i])),))
-                yield from rank.run(self._sweep("momentum", tasks[i].elements * self.momentum_bytes))
-                arrived[i] = self._launch(rank, tasks[i].out)
-            if 0 <= (middle := i - window // 2) < len(tasks):
+                yield from rank.run(self._kernel("update", tasks[oldest].elements * self.update_traffic))
+                rank.allocate((("buffers", -_buffer_bytes(tasks[oldest])),))
+            if newest < len(tasks):
+                rank.allocate((("buffers", _buffer_bytes(tasks[newest])),))
+                yield from rank.run(self._kernel("momentum", tasks[newest].elements * self.momentum_traffic))
+                arrived[newest] = self._launch(rank, tasks[newest].out)
+            if 0 <= middle < len(tasks):
                 yield from rank.wait(arrived.pop(middle), "waiting")
                 if tasks[middle].owned:
                     yield from rank.run(self._newton_schulz(tasks[middle]))
                 returned[middle] = self._launch(rank, tasks[middle].back)
 
-    def _buffers(self, task: muon.MuonTask) -> float:
-        """The task's shards, and its whole matrices if they have to be put together."""
-        return (task.elements + bool(task.out) * task.owned * task.matrix.rows * task.matrix.columns) * BF16
+    def _kernel(self, name: str, size_bytes: float) -> Task:
+        return Task(name, OPTIMIZER_ACCOUNT, self.costs.kernels.memory_bound_s(size_bytes))
 
-    def _newton_schulz(self, task: muon.MuonTask) -> Task:
-        matrix, settings = task.matrix, self.settings
-        rows, count, flops = (
-            matrix.rows // matrix.blocks,
-            task.owned * matrix.blocks,
-            task.owned * matrix.flops(settings),
-        )
-        seconds = self.costs.kernels.newton_schulz_s(
-            rows, matrix.columns, count, flops, settings.ns_variant != "standard"
-        )
-        scratch = count * (rows * matrix.columns + 2 * min(rows, matrix.columns) ** 2) * BF16
-        counts = ((("flops", OPTIMIZER_ACCOUNT), flops), (("newton-schulz", matrix), seconds))
-        name = f"newton-schulz {count} of {rows}×{matrix.columns}"
+    def _launch(self, rank: Rank, collectives: Sequence[Collective]) -> simpy.Event | None:
+        """Queue collectives on the optimizer's stream. Returns the end of the last, if any has to travel."""
+        done = None
+        for collective in collectives:
+            if task := self.costs.collective(collective):
+                done = rank.launch(OPTIMIZER_STREAM, task)
+        return done
+
+    def _newton_schulz(self, task: MuonTask) -> Task:
+        matrix = task.matrix
+        rows, columns = matrix.rows // matrix.blocks, matrix.columns
+        count = task.owned * matrix.blocks
+        flops = task.owned * matrix.flops(self.settings)
+        symmetric = self.settings.ns_variant != "standard"
+        seconds = self.costs.kernels.newton_schulz_s(rows, columns, count, flops, symmetric)
+        scratch_bytes = count * (rows * columns + 2 * min(rows, columns) ** 2) * BF16
         return Task(
-            name, OPTIMIZER_ACCOUNT, seconds, rise=(("buffers", scratch),), fall=(("buffers", -scratch),), counts=counts
+            f"newton-schulz {count} of {rows}×{columns}",
+            OPTIMIZER_ACCOUNT,
+            seconds,
+            memory_at_start=(("buffers", scratch_bytes),),
+            memory_at_end=(("buffers", -scratch_bytes),),
+            counts=((("flops", OPTIMIZER_ACCOUNT), flops), (("newton-schulz", matrix), seconds)),
         )
+
+
+def _buffer_bytes(task: MuonTask) -> float:
+    """The task's shards, and its whole matrices if they have to be put together."""
+    elements = task.elements
+    if task.out:
+        elements += task.owned * task.matrix.rows * task.matrix.columns
+    return elements * BF16

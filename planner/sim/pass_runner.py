@@ -1,21 +1,23 @@
 """One action of a schedule, at op level: each block's program, inside the hooks of data parallelism."""
 
-from collections import defaultdict, deque
 from itertools import zip_longest
 from typing import Literal, NamedTuple
 
-import simpy
-
-from planner.engine.rank import Process, Rank, Task
+from planner.engine.rank import Process, Rank
 from planner.engine.steady_state import repeat
-from planner.sim.data_parallel import DataParallel, DataParallelCosts, Fsdp, Turn
-from planner.sim.pricing import Costs, Program, SideTask
-from planner.spec.dtypes import BF16
+from planner.sim.data_parallel import SHARDINGS, DataParallel, DataParallelCosts, Turn
+from planner.sim.lowering import Program, lower, play
+from planner.sim.pricing import Costs
 from planner.workload.blocks import Block
-from planner.workload.ops import Wait
-from planner.workload.recompute import interleave, split_backward
+from planner.workload.ops import Instructions
+from planner.workload.overlap import interleave, split_backward
 
 BackwardPart = Literal["whole", "inputs", "weights"]
+"""Which gradients a backward pass computes."""
+
+BlockPair = tuple[Block | None, Block | None]
+"""The block that runs forward and the one that runs backward beside it. Without pairing, one is None."""
+NO_BLOCKS: BlockPair = (None, None)
 
 
 class Work(NamedTuple):
@@ -30,74 +32,85 @@ class Work(NamedTuple):
 
     @property
     def name(self) -> str:
-        back = {"whole": "backward", "inputs": "backward (inputs)", "weights": "backward (weights)"}[self.part]
-        return " + ".join(name for name, blocks in (("forward", self.forward), (back, self.backward)) if blocks)
+        names = []
+        if self.forward:
+            names.append("forward")
+        if self.backward:
+            names.append("backward" if self.part == "whole" else f"backward ({self.part})")
+        return " + ".join(names)
 
 
-def play(rank: Rank, program: Program) -> Process:
-    started: dict[str, deque[tuple[simpy.Event, str]]] = defaultdict(deque)
-    for item in program:
-        if isinstance(item, Task):
-            yield from rank.run(item)
-        elif isinstance(item, SideTask):
-            started[item.stream].append((rank.launch(item.stream, item.task), item.task.account))
-        elif isinstance(item, Wait):
-            if started[item.stream]:
-                yield from rank.wait(*started[item.stream].popleft())
-        else:
-            rank.sync()
+class PairPrograms(NamedTuple):
+    recompute: Program
+    passes: Program  # forward, backward, or the two taking turns
 
 
 class PassRunner:
-    """Runs actions on any rank of one job."""
+    """Runs actions on any rank of one job. With `skip`, like blocks are skipped once the rank's state repeats."""
 
     def __init__(self, costs: Costs, skip: bool) -> None:
-        self.costs, self.skip, self.traffic = costs, skip, DataParallelCosts(costs)
-        self.fsdp = costs.job.scenario.layout.sharding == "fsdp"
-        self._programs: dict[tuple[Block | None, Block | None, BackwardPart], tuple[Program, Program]] = {}
+        self.costs = costs
+        self.skip = skip
+        self.dp_costs = DataParallelCosts(costs)
+        self._programs: dict[tuple[BlockPair, BackwardPart], PairPrograms] = {}
 
-    def sharding(self, rank: Rank) -> DataParallel:
-        return (Fsdp if self.fsdp else DataParallel)(rank, self.traffic)
-
-    def _program(self, ahead: Block | None, back: Block | None, part: BackwardPart) -> tuple[Program, Program]:
-        """The recompute, and then the forward and backward steps, taking turns if there are both."""
-        if (ahead, back, part) not in self._programs:
-            forward, backward = ahead.passes.forward if ahead else (), back.passes.backward if back else ()
-            if part != "whole":
-                backward = split_backward(backward)[part == "weights"]
-            again = back.passes.recompute if back and part != "weights" else ()
-            steps = interleave(forward, backward) if ahead and back else forward or backward
-            self._programs[ahead, back, part] = self.costs.program(again, "recompute"), self.costs.program(steps)
-        return self._programs[ahead, back, part]
+    def data_parallel(self, rank: Rank) -> DataParallel:
+        return SHARDINGS[self.costs.job.scenario.layout.sharding](rank, self.dp_costs)
 
     def run(self, rank: Rank, dp: DataParallel, work: Work) -> Process:
-        slots: list[tuple[Block | None, Block | None]] = list(zip_longest(work.forward, work.backward[::-1]))
-        edged = [(None, None), *slots, (None, None)]
-        needs_weights, makes_gradients = work.part != "weights", work.part != "inputs"
-
-        def slot(i: int) -> Process:
-            (ahead, back), (next_ahead, next_back) = slots[i], edged[i + 2]
-            if ahead:
-                yield from dp.before("forward", ahead, next_ahead, work.forward_turn)
-            if back and needs_weights:
-                yield from dp.before("backward", back, next_back, work.backward_turn)
-            recompute, main = self._program(ahead, back, work.part)
-            yield from play(rank, recompute)
-            if back and makes_gradients and self.fsdp:
-                rank.hold((("buffers", sum(unit.used for unit in back.units) * BF16),))
-            yield from play(rank, main)
-            if ahead:
-                dp.after("forward", ahead, work.forward_turn)
-            if back and needs_weights:
-                dp.after("backward", back, work.backward_turn)
-            if back and makes_gradients:
-                yield from dp.gradients(back, work.gradient_turn)
-
+        pairs: list[BlockPair] = list(zip_longest(work.forward, work.backward[::-1]))
+        padded = [NO_BLOCKS, *pairs, NO_BLOCKS]
+        first_forward, first_backward = padded[1]
         rank.sync()
         rank.host_s += self.costs.pass_overhead_s
-        dp.prefetch("forward", edged[1][0], work.forward_turn)
-        dp.prefetch("backward", edged[1][1] if needs_weights else None, work.backward_turn)
-        # A slot depends on its neighbours too: it prefetches the next, and waits for the last one's reduction.
-        yield from repeat(rank, list(zip(edged, edged[1:], edged[2:], strict=False)), slot, self.skip)
-        if work.backward and makes_gradients:
+        dp.prefetch("forward", first_forward, work.forward_turn)
+        if work.part != "weights":
+            dp.prefetch("backward", first_backward, work.backward_turn)
+
+        def run_pair(index: int) -> Process:
+            return self._run_pair(rank, dp, work, pairs[index], following=padded[index + 2])
+
+        # A pair depends on its neighbours too: it prefetches the next, and waits for the last one's reduction.
+        with_neighbours = list(zip(padded, padded[1:], padded[2:], strict=False))
+        yield from repeat(rank, with_neighbours, run_pair, self.skip)
+        if work.backward and work.part != "inputs":
             yield from dp.end_of_backward()
+
+    def _run_pair(self, rank: Rank, dp: DataParallel, work: Work, pair: BlockPair, following: BlockPair) -> Process:
+        forward, backward = pair
+        needs_weights = work.part != "weights"
+        makes_gradients = work.part != "inputs"
+        programs = self._programs_of(pair, work.part)
+        if forward:
+            yield from dp.before("forward", forward, following[0], work.forward_turn)
+        if backward and needs_weights:
+            yield from dp.before("backward", backward, following[1], work.backward_turn)
+        yield from play(rank, programs.recompute)
+        if backward and makes_gradients:
+            dp.before_gradients(backward)
+        yield from play(rank, programs.passes)
+        if forward:
+            dp.after("forward", forward, work.forward_turn)
+        if backward and needs_weights:
+            dp.after("backward", backward, work.backward_turn)
+        if backward and makes_gradients:
+            yield from dp.after_gradients(backward, work.gradient_turn)
+
+    def _programs_of(self, pair: BlockPair, part: BackwardPart) -> PairPrograms:
+        programs = self._programs.get((pair, part))
+        if programs is None:
+            forward, backward = pair
+            recompute = backward.passes.recompute if backward and part != "weights" else ()
+            passes = _backward_instructions(backward, part) if backward else ()
+            if forward:
+                passes = interleave(forward.passes.forward, passes) if backward else forward.passes.forward
+            programs = PairPrograms(lower(self.costs, recompute, "recompute"), lower(self.costs, passes))
+            self._programs[pair, part] = programs
+        return programs
+
+
+def _backward_instructions(block: Block, part: BackwardPart) -> Instructions:
+    if part == "whole":
+        return block.passes.backward
+    split = split_backward(block.passes.backward)
+    return split.inputs if part == "inputs" else split.weights

@@ -1,63 +1,67 @@
-"""An action simulated once at op level, and from then on run as a single task."""
+"""Replays: an action is simulated once at op level, and from then on runs as a single task."""
 
 import simpy
 
 from planner.engine.rank import Process, Rank, Task
 from planner.engine.record import Record
+from planner.machine.links import LINKS
 from planner.sim.pass_runner import PassRunner, Work
-
-SHARED_LINKS = ("nic", "spine")  # what sends between stages can take from a pass
 
 
 class Replays:
-    """Each keeps its action's duration, its tally, its memory and its mean load on the network."""
+    """A replay keeps its action's duration, its tally, its memory and its mean load on the network."""
 
-    def __init__(self, passes: PassRunner, record: bool) -> None:
-        self.passes, self.record = passes, record
+    def __init__(self, runner: PassRunner, record: bool) -> None:
+        self.runner = runner
+        self.record = record
         self._tasks: dict[Work, Task] = {}
         self._records: dict[Task, Record] = {}
-        self._shown: set[tuple[int, Task]] = set()
+        self._traced: set[tuple[int, Task]] = set()
 
     def task(self, work: Work) -> Task:
-        if (task := self._tasks.get(work)) is None:
-            task = self._tasks[work] = self._rehearse(work)
+        task = self._tasks.get(work)
+        if task is None:
+            task = self._tasks[work] = self._simulate(work)
         return task
 
-    def _rehearse(self, work: Work) -> Task:
+    def _simulate(self, work: Work) -> Task:
         env = simpy.Environment()
         rank = Rank(env, record=self.record)
-        env.run(env.process(self.passes.run(rank, self.passes.sharding(rank), work)))
-        totals, ledger = rank.totals(), rank.ledger
-        totals["time", "pp"] -= env.now  # a replay is charged to pp, so only what the sends add to it stays there
+        env.run(env.process(self.runner.run(rank, self.runner.data_parallel(rank), work)))
+        seconds, totals, ledger = env.now, rank.totals(), rank.ledger
+        totals["time", "pp"] -= seconds  # a replay is charged to pp, so only what the sends add to it stays there
+        busy_s = {link.name: totals["link", link.name] for link in LINKS if link.contended_by_sends}
         task = Task(
             work.name,
             "pp",
-            env.now,
-            load=tuple((link, min(1.0, busy / env.now)) for link in SHARED_LINKS if (busy := totals["link", link])),
-            rise=tuple(ledger.at_peak.items()),
-            fall=tuple((name, size - ledger.at_peak.get(name, 0)) for name, size in ledger.now.items()),
-            highs=tuple(ledger.highs.items()),
+            seconds,
+            load=tuple((link, min(1.0, link_s / seconds)) for link, link_s in busy_s.items() if link_s),
+            memory_at_start=tuple(ledger.at_peak.items()),
+            memory_at_end=tuple((name, size - ledger.at_peak.get(name, 0)) for name, size in ledger.now.items()),
+            category_rises=tuple(ledger.category_peaks.items()),
             counts=tuple(totals.items()),
         )
         if rank.record:
             self._records[task] = rank.record
         return task
 
-    def traced(self, rank: Rank, task: Task) -> Process:
+    def traced(self, rank: Rank, record: Record, task: Task) -> Process:
         """Run a replay for a trace, which shows its ops the first time that a stage runs it."""
-        start, before = rank.env.now, dict(rank.ledger.now)
-        record, ops = rank.record or Record(), self._records[task]
-        earlier = len(record.memory)
+        start_s = rank.env.now
+        memory_before = dict(rank.ledger.now)
+        first_moment = len(record.memory)
         yield from rank.run(task)
-        if task.seconds:
-            record.spans[-1] = record.spans[-1]._replace(stream="schedule", account="compute")
-        if task.seconds and (rank.stage, task) not in self._shown:
-            self._shown.add((rank.stage, task))
-            stretch = (rank.env.now - start) / task.seconds
-            record.spans += [
-                s._replace(start_s=start + s.start_s * stretch, seconds=s.seconds * stretch) for s in ops.spans
-            ]
-            record.memory[earlier:] = [
-                (start + at * stretch, {name: before.get(name, 0) + held.get(name, 0) for name in before | held})
-                for at, held in ops.memory
-            ]
+        if not task.seconds:
+            return
+        record.spans[-1] = record.spans[-1]._replace(stream="schedule", account="compute")
+        if (rank.stage, task) in self._traced:
+            return
+        self._traced.add((rank.stage, task))
+        ops = self._records[task]
+        stretch = (rank.env.now - start_s) / task.seconds
+        for span in ops.spans:
+            record.spans.append(span._replace(start_s=start_s + span.start_s * stretch, seconds=span.seconds * stretch))
+        del record.memory[first_moment:]
+        for at_s, added in ops.memory:
+            sizes = {name: memory_before.get(name, 0) + added.get(name, 0) for name in memory_before | added}
+            record.memory.append((start_s + at_s * stretch, sizes))

@@ -1,10 +1,10 @@
 """From a scenario to its result."""
 
-from planner.mesh.job import legal_job
 from planner.sim.result import Result
 from planner.sim.step import Options, Simulation
 from planner.sim.summary import summarise
 from planner.spec.scenario import Scenario
+from planner.workload.legality import legal_job
 
 
 def simulate(scenario: Scenario) -> Result:

@@ -2,11 +2,12 @@
 
 from planner.engine.record import Record
 from planner.files.errors import refuse
-from planner.mesh.job import legal_job
+from planner.mesh.job import Job
 from planner.sim.lanes import Lane
 from planner.sim.result import LIVE_MEMORY
 from planner.sim.step import Options, Simulation
 from planner.spec.scenario import Scenario
+from planner.workload.legality import legal_job
 
 MAX_PASSES = 100_000
 MAX_UNFOLDED_LAYER_PASSES = 10_000
@@ -16,26 +17,45 @@ MAX_LAYERS = 512  # each adds some hundreds of spans
 def timeline(scenario: Scenario) -> list[Lane]:
     """A lane for each simulated rank. An action shows its ops the first time, and is one span after that."""
     job = legal_job(scenario)
-    layout = scenario.layout
+    _check_size(job)
+    simulation = Simulation(job, Options(record=True))
+    ranks = range(len(simulation.microbatches.records))
+    return [Lane(_lane_name(simulation, index), _whole_step(simulation, index)) for index in ranks]
+
+
+def _check_size(job: Job) -> None:
+    scenario = job.scenario
     if scenario.model.layers > MAX_LAYERS:
         raise refuse("model.layers", scenario.model.layers, f"a trace is limited to {MAX_LAYERS} layers")
-    passes, limit = job.microbatches * layout.pp * layout.vpp, MAX_PASSES
-    if job.scenario.simulation.unfolded:
-        passes, limit = job.microbatches * scenario.model.layers * job.mesh.gpus // layout.pp, MAX_UNFOLDED_LAYER_PASSES
+    if scenario.simulation.unfolded:
+        passes = job.microbatches * scenario.model.layers * job.mesh.gpus // scenario.layout.pp
+        limit = MAX_UNFOLDED_LAYER_PASSES
+    else:
+        passes = job.microbatches * job.schedule.chunks
+        limit = MAX_PASSES
     if passes > limit:
         rule = f"a trace of it would hold {passes:,} passes, and the limit is {limit:,}"
         raise refuse("training.global_batch", scenario.training.global_batch, rule, ["a smaller batch"])
-    simulation = Simulation(job, Options(record=True))
-    first, lanes = simulation.microbatches, []
-    for index, (passes_record, (rank, _)) in enumerate(zip(first.records, simulation.optimizer, strict=True)):
-        update, state = rank.record or Record(), simulation.resident(rank.stage)
-        left = {name: first.tallies[index]["end", name] for name in LIVE_MEMORY}
-        spans = passes_record.spans + [span._replace(start_s=first.seconds + span.start_s) for span in update.spans]
-        moments = [(0.0, {}), *passes_record.memory]
-        moments += [
-            (first.seconds + at, {name: left[name] + held.get(name, 0) for name in left}) for at, held in update.memory
-        ]
-        memory = [(at, {name: state.get(name, 0) + held.get(name, 0) for name in LIVE_MEMORY}) for at, held in moments]
-        name = f"rank {index}" if simulation.unfolded else f"stage {index}" if layout.pp > 1 else "each GPU"
-        lanes.append(Lane(name, Record(spans, memory)))
-    return lanes
+
+
+def _lane_name(simulation: Simulation, index: int) -> str:
+    if simulation.unfolded:
+        return f"rank {index}"
+    return f"stage {index}" if simulation.job.scenario.layout.pp > 1 else "each GPU"
+
+
+def _whole_step(simulation: Simulation, index: int) -> Record:
+    """One rank's passes and then its update, on one clock, with the resident state added to its memory."""
+    outcome = simulation.microbatches
+    rank = simulation.optimizer[index].rank
+    passes, update = outcome.records[index], rank.record or Record()
+    spans = passes.spans + [span._replace(start_s=outcome.seconds + span.start_s) for span in update.spans]
+    left_by_passes = {name: outcome.tallies[index]["end", name] for name in LIVE_MEMORY}
+    transient = [(0.0, {}), *passes.memory]
+    transient += [(outcome.seconds + at_s, _added(left_by_passes, sizes)) for at_s, sizes in update.memory]
+    resident = simulation.resident_bytes(rank.stage)
+    return Record(spans, [(at_s, _added(resident, sizes)) for at_s, sizes in transient])
+
+
+def _added(base: dict[str, float], more: dict[str, float]) -> dict[str, float]:
+    return {name: base.get(name, 0) + more.get(name, 0) for name in LIVE_MEMORY}

@@ -2,96 +2,133 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable
+from typing import NamedTuple
 
 import simpy
 
 from planner.engine.contention import Contention, Load
 from planner.engine.rank import Rank, Task
 from planner.machine.collectives import Placement, between, link_bytes, timed
+from planner.machine.links import link_named
 from planner.sim.pricing import Costs, Destination
-from planner.workload.layers.moe import hot_and_cold
+from planner.workload.imbalance import hot_expert_loads
 from planner.workload.ops import Collective
 
 
+class GroupCost(NamedTuple):
+    """A collective in one group of ranks."""
+
+    members: list[int]
+    seconds: float  # when nothing else runs
+    load: Load  # on single links, such as ("nic", 3)
+
+
+class _Leg(NamedTuple):
+    """A part of a collective that has a speed of its own, which is that of its slowest end."""
+
+    senders: list[int]
+    ends: list[int]
+    where: Placement
+
+
 class UnfoldedCluster:
-    """What the ranks of one simulation have in common."""
+    """What the ranks of one simulation have in common: their links, and the collectives at which they meet."""
 
     def __init__(self, env: simpy.Environment, costs: Costs) -> None:
-        self.env, self.costs, self.fabric, self.mesh = env, costs, costs.fabric, costs.job.mesh
+        self.env = env
+        self.costs = costs
+        self.fabric = costs.fabric
+        self.mesh = costs.job.mesh
         self.faults = costs.job.scenario.simulation
-        self.sharing = Contention(env)
-        self.per_stage = self.mesh.gpus // self.mesh.size("pp")
-        self._meetings: dict[Hashable, tuple[simpy.Event, int]] = {}
-        self._prices: dict[tuple[Collective, int], tuple[list[int], float, Load]] = {}
-
-    def health(self, link: str, ranks: list[int]) -> float:
-        slow = {"nic": self.faults.slow_nics, "nvlink": self.faults.slow_nvlinks}.get(link, {})
-        return min(slow.get(rank, 1.0) for rank in ranks)
-
-    def load(self, shares: dict[str, float], ranks: list[int], members: list[int]) -> Load:
-        """`shares` is for the slowest of `members`. A leaf's uplink is common to all the GPUs on it."""
-        load: dict[Hashable, float] = defaultdict(float)
-        for link, share in shares.items():
-            for rank in ranks:
-                place = self.fabric.place(rank)
-                if link == "spine":
-                    load[link, place.unit, place.rail] += share * self.fabric.rails / self.fabric.unit
-                else:
-                    load[link, rank] += share * self.health(link, members) / self.health(link, [rank])
-        return tuple(load.items())
-
-    def price(self, exchange: Collective, rank: int) -> tuple[list[int], float, Load]:
-        """The members, time alone and load of the group that `rank` is in."""
-        if (exchange, rank) not in self._prices:
-            members = self.mesh.group(exchange.axes).members(rank)
-            parts = [(members, members, self.costs.placement(exchange.axes))]
-            if exchange.collective == "send":  # a ring, each of whose hops uses the links of its own two ends
-                hops = zip(members, [*members[1:], members[0]], strict=True)
-                parts = [([a], [a, b], between(self.fabric, a, b)) for a, b in hops]
-            times = [self._timed(exchange, where, ends) for _, ends, where in parts]
-            seconds, load = max(alone for alone, _ in times), defaultdict[Hashable, float](float)
-            for (senders, ends, _), (_, link_s) in zip(parts, times, strict=True):
-                for link, share in self.load({link: s / seconds for link, s in link_s.items()}, senders, ends):
-                    load[link] += share
-            price = members, seconds * exchange.share, tuple(load.items())
-            self._prices |= {(exchange, member): price for member in members}
-        return self._prices[exchange, rank]
-
-    def _timed(self, e: Collective, where: Placement, ranks: list[int]) -> tuple[float, dict[str, float]]:
-        _, carried = link_bytes(self.fabric, e.collective, e.bytes / e.share, where, e.routing)
-        rates = self.fabric.bytes_per_s
-        wire_s = {link: size / rates[link] / self.health(link, ranks) for link, size in carried.items()}
-        return timed(self.costs.system.curves, e.collective, where, wire_s)
+        self.contention = Contention(env)
+        self.stage_gpus = self.mesh.gpus // self.mesh.size("pp")
+        self._waiting: dict[Hashable, tuple[simpy.Event, int]] = {}  # a collective's end, and the ranks yet to come
+        self._group_costs: dict[tuple[Collective, int], GroupCost] = {}
 
     def join(self, task: Task, rank: int, occasion: Hashable) -> simpy.Event:
-        """The collective starts when its last member gets here."""
-        members, seconds, load = self.price(task.detail, rank)
-        key = members[0], occasion
-        done, missing = self._meetings.pop(key) if key in self._meetings else (self.env.event(), len(members))
+        """A rank reaches a collective, which starts when its last member does. Members name the same `occasion`."""
+        cost = self._group_cost(task.detail, rank)
+        key = cost.members[0], occasion
+        if key not in self._waiting:
+            self._waiting[key] = self.env.event(), len(cost.members)
+        done, missing = self._waiting.pop(key)
         if missing > 1:
-            self._meetings[key] = done, missing - 1
+            self._waiting[key] = done, missing - 1
         else:
-            flow = self.sharing.transfer(seconds, load, task.sms, members)
+            flow = self.contention.transfer(cost.seconds, cost.load, task.sms, cost.members)
             flow.callbacks.append(done.trigger)
         return done
 
     def send(self, task: Task, rank: int) -> simpy.Event:
-        ends = [rank, task.detail.stage * self.per_stage + rank % self.per_stage]
-        shares = {str(link): share / self.health(str(link), ends) for link, share in task.load}
+        """A rank sends to its peer in another pipeline stage."""
+        ends = [rank, task.detail.stage * self.stage_gpus + rank % self.stage_gpus]
+        shares = {str(link): share / self._speed(str(link), ends) for link, share in task.load}
         stretch = max(1.0, *shares.values())
-        load = self.load({link: share / stretch for link, share in shares.items()}, [rank], ends)
-        return self.sharing.transfer(task.seconds * stretch, load, task.sms, [rank])
+        load = self._load({link: share / stretch for link, share in shares.items()}, [rank], ends)
+        return self.contention.transfer(task.seconds * stretch, tuple(load.items()), task.sms, [rank])
+
+    def _speed(self, link: str, ranks: list[int]) -> float:
+        """The speed, from 0 to 1, of the slowest of these ranks' links of one kind."""
+        key = link_named(link).slowed_by
+        speeds: dict[int, float] = getattr(self.faults, key) if key else {}
+        return min(speeds.get(rank, 1.0) for rank in ranks)
+
+    def _load(self, shares: dict[str, float], senders: list[int], ends: list[int]) -> dict[Hashable, float]:
+        """The load on each sender's own links, when `shares` is that on the slowest of `ends`."""
+        load: dict[Hashable, float] = defaultdict(float)
+        for link, share in shares.items():
+            for rank in senders:
+                if link_named(link).per_gpu:
+                    load[link, rank] += share * self._speed(link, ends) / self._speed(link, [rank])
+                else:
+                    place = self.fabric.place(rank)
+                    load[link, place.unit, place.rail] += share * self.fabric.rails / self.fabric.unit
+        return load
+
+    def _group_cost(self, collective: Collective, rank: int) -> GroupCost:
+        """For the group that `rank` is in."""
+        if (collective, rank) not in self._group_costs:
+            cost = self._price(collective, self.mesh.group(collective.axes).members(rank))
+            for member in cost.members:
+                self._group_costs[collective, member] = cost
+        return self._group_costs[collective, rank]
+
+    def _price(self, collective: Collective, members: list[int]) -> GroupCost:
+        if collective.kind == "send":  # a ring, each of whose hops uses the links of its own two ends
+            hops = zip(members, [*members[1:], members[0]], strict=True)
+            legs = [_Leg([a], [a, b], between(self.fabric, a, b)) for a, b in hops]
+        else:
+            legs = [_Leg(members, members, self.costs.placement(collective.axes))]
+        times = [self._timed(collective, leg) for leg in legs]
+        seconds = max(leg_s for leg_s, _ in times)
+        load: dict[Hashable, float] = defaultdict(float)
+        for leg, (_, link_s) in zip(legs, times, strict=True):
+            shares = {link: busy_s / seconds for link, busy_s in link_s.items()}
+            for link, share in self._load(shares, leg.senders, leg.ends).items():
+                load[link] += share
+        return GroupCost(members, seconds * collective.bucket_share, tuple(load.items()))
+
+    def _timed(self, collective: Collective, leg: _Leg) -> tuple[float, dict[str, float]]:
+        bucket_bytes = collective.bytes / collective.bucket_share
+        _, carried = link_bytes(self.fabric, collective.kind, bucket_bytes, leg.where, collective.routing)
+        rates = self.fabric.bytes_per_s
+        wire_s = {link: size / rates[link] / self._speed(link, leg.ends) for link, size in carried.items()}
+        return timed(self.costs.system.curves, collective.kind, leg.where, wire_s)
 
 
-class OneRank(Rank):
+class UnfoldedRank(Rank):
     """A rank that stands only for itself."""
 
     def __init__(self, cluster: UnfoldedCluster, number: int, record: bool) -> None:
-        super().__init__(cluster.env, number // cluster.per_stage, record)
-        self.cluster, self.number, self.peers = cluster, number, number % cluster.per_stage
+        super().__init__(cluster.env, number // cluster.stage_gpus, record)
+        self.cluster = cluster
+        self.number = number
+        self.pipeline = number % cluster.stage_gpus
         self.speed = cluster.faults.slow_gpus.get(number, 1.0)
-        hot, cold = hot_and_cold(cluster.costs.job.scenario)
-        self.routed_share = 1.0 if cluster.mesh.groups["ep"].first(number) == number else cold / hot
+        # Tasks are priced for the rank with the hot expert, which is the first of each EP group.
+        loads = hot_expert_loads(cluster.costs.job.scenario)
+        has_hot_expert = cluster.mesh.groups["ep"].first(number) == number
+        self.routed_share = 1.0 if has_hot_expert else loads.cold / loads.hot
         self._joined: Counter[tuple[Task, str]] = Counter()
 
     def begin(self, task: Task, stream: str) -> simpy.Event:
@@ -99,11 +136,12 @@ class OneRank(Rank):
             return self.cluster.send(task, self.number)
         if task.load:
             self._joined[task, stream] += 1
-            return self.cluster.join(task, self.number, (task, stream, self._joined[task, stream]))
-        spared = (task.detail or 0.0) * (1 - self.routed_share)
-        return self.cluster.sharing.kernel((task.seconds - spared) / self.speed, self.number)
+            return self.cluster.join(task, self.number, occasion=(task, stream, self._joined[task, stream]))
+        routed_s = task.detail or 0.0
+        seconds = task.seconds - routed_s * (1 - self.routed_share)
+        return self.cluster.contention.kernel(seconds / self.speed, self.number)
 
 
 def every_rank(env: simpy.Environment, costs: Costs, record: bool) -> list[Rank]:
     cluster = UnfoldedCluster(env, costs)
-    return [OneRank(cluster, number, record) for number in range(cluster.mesh.gpus)]
+    return [UnfoldedRank(cluster, number, record) for number in range(cluster.mesh.gpus)]

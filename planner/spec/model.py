@@ -117,31 +117,31 @@ class Model(Table):
         return "moe" if self.experts else "dense"
 
     @property
-    def latent(self) -> bool:
+    def is_mla(self) -> bool:
         """Whether attention is MLA."""
         return self.kv_rank > 0
 
     @property
     def key_heads(self) -> int:
         """Key and value heads, with the default filled in. MLA has one for each query head."""
-        if self.latent:
+        if self.is_mla:
             return self.heads
         return self.kv_heads or self.heads
 
     @property
-    def plain_dim(self) -> int:
+    def nope_dim(self) -> int:
         """The width of a query or key head, without MLA's rotary part."""
         return self.head_dim or self.hidden // self.heads
 
     @property
     def qk_dim(self) -> int:
         """The whole width of a query or key head."""
-        return self.plain_dim + self.rope_dim
+        return self.nope_dim + self.rope_dim
 
     @property
     def v_dim(self) -> int:
         """The width of a value head, with the default filled in."""
-        return self.v_head_dim or self.plain_dim
+        return self.v_head_dim or self.nope_dim
 
     @property
     def layer_types(self) -> list[tuple[str, ...]]:
@@ -151,7 +151,7 @@ class Model(Table):
     def _mixer_type(self, block: int) -> str:
         if self.index_heads:
             name = "sparse"
-        elif self.latent:
+        elif self.is_mla:
             name = "mla"
         else:
             name = "gqa"
@@ -199,9 +199,9 @@ class Model(Table):
             raise refuse("model.heads", self.heads, rule, nearest(self.heads, divisors(self.hidden)))
         if self.key_heads > self.heads:
             raise refuse("model.kv_heads", self.kv_heads, "exceeds model.heads", [self.heads])
-        if self.latent and self.kv_heads not in (0, self.heads):
+        if self.is_mla and self.kv_heads not in (0, self.heads):
             raise refuse("model.kv_heads", self.kv_heads, "MLA has one key head for each query head", [self.heads])
-        if self.latent and self.qk_norm != "none":
+        if self.is_mla and self.qk_norm != "none":
             raise refuse("model.qk_norm", self.qk_norm, "MLA normalises its latents, not its heads", ["none"])
         if self.index_heads:
             self._require("index_dim", "index_top_k", "q_rank", because="the model has a sparse-attention indexer")

@@ -11,13 +11,12 @@ from planner.files.errors import shown
 from planner.files.read import plain
 from planner.sim.diagnostics import unused_keys, warnings
 from planner.sim.result import Result
-from planner.spec.scenario import FORMAT, Scenario
-from planner.studies.frameworks import targets
+from planner.spec.scenario import FORMAT
 from planner.studies.frameworks.launch import NUMERICS_KEYS, Launch
+from planner.studies.frameworks.targets import TARGETS
 from planner.views.format.phrases import interval
 from planner.views.format.text import seconds
 
-TARGETS = targets.TARGETS
 COMMENT_WIDTH = 78
 
 
@@ -76,13 +75,6 @@ def render_export(launch: Launch) -> Export:
         notes=notes,
         launch=launch,
     )
-
-
-def export(scenario: Scenario, to: str) -> Export:
-    """Simulate a scenario's launch on a framework, and write it."""
-    from planner.studies.frameworks.nearest_plan import plan_launch
-
-    return render_export(plan_launch(scenario, to))
 
 
 def _wrapped(text: str, bullet: str = "") -> list[str]:

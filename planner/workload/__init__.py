@@ -1,1 +1,1 @@
-"""What work does a rank have? Parameters, and the shapes, bytes and saved tensors of each op."""
+"""The ops and bytes of one rank. Nothing here knows of hardware or time."""

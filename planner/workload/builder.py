@@ -1,161 +1,153 @@
-"""The ops that every part of a layer is made of: linear layers, norms and MLPs, under tensor parallelism."""
+"""The op builder: the linear layers, norms and activations that layers are made of, for one microbatch on one rank."""
 
 from dataclasses import replace
 from typing import Literal
 
-from planner.mesh.job import Job
 from planner.mesh.shards import ceil_div
-from planner.spec.dtypes import BF16, DTYPE_BYTES, ELEMENT_BYTES
-from planner.workload.ops import Collective, CollectiveKind, Gemm, Instructions, MemoryBoundKernel, Op, Start, Wait
+from planner.spec.dtypes import BF16, DTYPE_BYTES, ELEMENT_BYTES, FP32
+from planner.spec.scenario import Scenario
+from planner.workload.ops import Gemm, Instructions, MemoryBoundKernel, Op
+from planner.workload.tensor_parallel import LinearGemms, TensorParallel
+
+TRAINING_LAYOUTS = 2  # a linear layer's three GEMMs need a quantised tensor by rows and by columns
 
 
-def cast_bytes(elements: float, dtype: str) -> float:
-    """Quantising reads a tensor once, and writes it by rows and by columns, as a linear layer's three GEMMs need."""
-    return elements * (BF16 + 2 * ELEMENT_BYTES[dtype])
+def cast_bytes(elements: float, dtype: str, layouts: int = TRAINING_LAYOUTS) -> float:
+    """Quantising reads a BF16 tensor once, and writes it in each layout."""
+    return elements * (BF16 + layouts * ELEMENT_BYTES[dtype])
 
 
 class OpBuilder:
-    """Builds ops for one microbatch on one rank."""
+    """Makes ops for a scenario's layout, precision and stack."""
 
-    def __init__(self, job: Job) -> None:
-        scenario = job.scenario
-        self.model, self.training = scenario.model, scenario.training
-        self.layout, self.stack = scenario.layout, scenario.stack
+    def __init__(self, scenario: Scenario) -> None:
+        self.scenario = scenario
+        self.model = scenario.model
+        self.training = scenario.training
+        self.layout = scenario.layout
+        self.stack = scenario.stack
         self.tp = self.layout.tp
-        self.tokens = self.training.micro_batch * self.training.seq_len / self.layout.cp
-        self.own_tokens = self.tokens / self.tp if self.layout.sequence_parallel else self.tokens
-        self.residual = self.own_tokens * self.model.hidden * BF16
-        self.boundary = self.tokens / self.tp * self.model.hidden * BF16  # what a rank sends to the next stage
-        self.dtype = self.training.precision
-        self.saved = ELEMENT_BYTES[self.dtype]  # a GEMM keeps its input in its own precision
         self.fsdp = self.layout.sharding == "fsdp"
-        # Without FSDP, a weight's gradient is added into a buffer that stays.
-        self.grad_bytes = BF16 if self.fsdp else 2 * DTYPE_BYTES[self.stack.grad_dtype]
+        self._tensor_parallel = TensorParallel(self.layout, self.stack)
+
+        self.tokens = self.training.micro_batch * self.training.seq_len / self.layout.cp
+        """The tokens that a TP group computes on."""
+        self.residual_tokens = self.tokens / self.tp if self.layout.sequence_parallel else self.tokens
+        """The tokens of the residual stream on one rank."""
+        self.residual_bytes = self.residual_tokens * self.model.hidden * BF16
+        self.boundary_bytes = self.tokens / self.tp * self.model.hidden * BF16
+        """What a rank sends to the next pipeline stage."""
+
+        self.dtype: str = self.training.precision
+        self.expert_dtype: str = self.training.expert_forward_precision or self.dtype
+        """The precision of the routed experts' forward GEMMs."""
+        self.weight_dtype: str = self.dtype
+        self.expert_weight_dtype: str = self.expert_dtype
+        """What forward GEMMs read their weights in. Only weight-only quantisation, in serving, makes these differ."""
+        self.cast_layouts = TRAINING_LAYOUTS
+        self.input_element_bytes = ELEMENT_BYTES[self.dtype]
+        """A GEMM saves its input in its own precision."""
+        self.grad_element_bytes = BF16 if self.fsdp else 2 * DTYPE_BYTES[self.stack.grad_dtype]
+        """Without FSDP, a weight's gradient is added into a buffer that stays: a read and a write."""
 
     def per_rank(self, width: int) -> int:
+        """One TP rank's share of a width, with padding."""
         return ceil_div(width, self.tp)
 
     def cast(self, elements: float, dtype: str, routed: bool = False) -> Instructions:
+        """Quantise a tensor, if the dtype needs that."""
         if ELEMENT_BYTES[dtype] == BF16:
             return ()
-        return (MemoryBoundKernel("quantise", cast_bytes(elements, dtype), "cast", routed=routed),)
+        return (MemoryBoundKernel("quantise", cast_bytes(elements, dtype, self.cast_layouts), "cast", routed=routed),)
 
     def cast_weight(self, elements: float, dtype: str) -> Instructions:
         """FSDP gathers a weight afresh for each pass. One that stays is quantised once, by the optimizer."""
-        return self.cast(elements, dtype) if self.fsdp and self.stack.gather_dtype != "fp8" else ()
+        if self.fsdp and self.stack.gather_dtype != "fp8":
+            return self.cast(elements, dtype)
+        return ()
 
     def linear(
         self,
         name: str,
         tokens: float,
-        inner: int,
-        out: int,
-        parallel: Literal["column", "row", ""] = "",
+        in_width: int,
+        out_width: int,
+        parallel: Literal["column", "row"] | None = None,
         *,
         modules: tuple[str, ...] = (),
-        keep: bool = True,
+        saves_output: bool = True,
         dtype: str | None = None,
     ) -> Op:
-        """`inner` and `out` are one rank's widths. With `parallel`, the op includes its TP exchanges."""
+        """A linear layer, given one rank's widths. With `parallel`, the op includes its TP collectives.
+
+        Its input is saved by the op before it. `saves_output` is for the op after it, if that needs its input.
+        """
+        weight_dtype = dtype or self.weight_dtype
         dtype = dtype or self.dtype
-        forward = Gemm(name, tokens, out, inner, dtype)
-        input_grad = Gemm(name, tokens, inner, out, dtype)
-        weight_grad = Gemm(name, out, inner, tokens, dtype, out_bytes=self.grad_bytes, weight_grad=True)
-        ahead: Instructions = (forward,)
-        back: Instructions = (input_grad, weight_grad)
-        inputs, outputs, gathered = tokens * inner, tokens * out, 0.0
-        if self.tp > 1 and parallel == "column":
-            ahead, back = self._column(forward, input_grad, weight_grad, inputs * BF16)
-            gathered = inputs * ELEMENT_BYTES[dtype] * (1 - self.own_tokens / self.tokens)
-            inputs *= self.own_tokens / self.tokens
-        elif self.tp > 1 and parallel == "row":
-            ahead, back = self._row(forward, input_grad, weight_grad, outputs * BF16)
-            outputs *= self.own_tokens / self.tokens
-        weight = self.cast_weight(inner * out, dtype)
+        gemms = LinearGemms(
+            Gemm(name, tokens, out_width, in_width, weight_dtype),
+            Gemm(name, tokens, in_width, out_width, dtype),
+            Gemm(name, out_width, in_width, tokens, dtype, out_bytes=self.grad_element_bytes, weight_grad=True),
+        )
+        if self.tp == 1:
+            parallel = None
+        inputs = tokens * in_width
+        outputs = tokens * out_width
+        own_share = self.residual_tokens / self.tokens
+        saved_bytes = 0.0
+        forward: Instructions = (gemms.forward,)
+        backward: Instructions = (gemms.input_grad, gemms.weight_grad)
+        if parallel == "column":
+            forward, backward = self._tensor_parallel.column(gemms, inputs * BF16)
+            if not self.stack.habits.tp_regathers:  # it saves the other ranks' tokens too
+                saved_bytes = inputs * ELEMENT_BYTES[dtype] * (1 - own_share)
+            inputs *= own_share
+        elif parallel == "row":
+            forward, backward = self._tensor_parallel.row(gemms, outputs * BF16)
+            outputs *= own_share
+        if saves_output:
+            saved_bytes += outputs * BF16
+        cast_weight = self.cast_weight(in_width * out_width, dtype)
         return Op(
-            (*self.cast(inputs, dtype), *weight, *ahead),
-            (*self.cast(outputs, dtype), *weight, *back),
-            output=outputs * BF16,
-            keeps=outputs * BF16 * keep + (0 if self.stack.habits.tp_regathers else gathered),
+            forward=(*self.cast(inputs, dtype), *cast_weight, *forward),
+            backward=(*self.cast(outputs, dtype), *cast_weight, *backward),
+            output_bytes=outputs * BF16,
+            saved_bytes=saved_bytes,
             modules=modules,
-            role="costly" if self.tp > 1 and parallel == "row" else "",
-            matmuls=(out,),
+            role="always saved" if parallel == "row" else "plain",
+            matmul_widths=(out_width,),
         )
 
-    def tp_exchange(self, collective: CollectiveKind, size: float) -> Collective:
-        return Collective(f"tp {collective.replace('_', '-')}", collective, ("tp",), size)
-
-    def _column(
-        self, forward: Gemm, input_grad: Gemm, weight_grad: Gemm, size: float
-    ) -> tuple[Instructions, Instructions]:
-        """Megatron reduces the input's gradient beside the weight's GEMM, with or without `tp_overlap`."""
-        if not self.layout.sequence_parallel:
-            return (forward,), (input_grad, Start("tp", self.tp_exchange("all_reduce", size)), weight_grad, Wait("tp"))
-        gather, scatter = self._gather(size, forward.dtype), self.tp_exchange("reduce_scatter", size)
-        back = (Start("tp", gather), input_grad, Wait("tp"), Start("tp", scatter), weight_grad, Wait("tp"))
-        if self.stack.habits.tp_regathers:
-            return self._gather_into(gather, forward), back
-        return self._gather_into(gather, forward), (*self._scatter_from(input_grad, scatter), weight_grad)
-
-    def _row(
-        self, forward: Gemm, input_grad: Gemm, weight_grad: Gemm, size: float
-    ) -> tuple[Instructions, Instructions]:
-        if not self.layout.sequence_parallel:
-            return (forward, self.tp_exchange("all_reduce", size)), (input_grad, weight_grad)
-        ahead = self._scatter_from(forward, self.tp_exchange("reduce_scatter", size))
-        return ahead, (*self._gather_into(self._gather(size, forward.dtype), input_grad), weight_grad)
-
-    def _gather(self, size: float, dtype: str) -> Collective:
-        return self.tp_exchange("all_gather", size * ELEMENT_BYTES[dtype] / BF16)
-
-    def _gather_into(self, gather: Collective, gemm: Gemm) -> Instructions:
-        one, rest = self._slices(gemm)
-        steps = (Start("tp", gather), rest, Wait("tp"), one) if self.stack.tp_overlap else (gather, gemm)
-        return (*self._reorder(gather), *steps)
-
-    def _scatter_from(self, gemm: Gemm, scatter: Collective) -> Instructions:
-        one, rest = self._slices(gemm)
-        steps = (one, Start("tp", scatter), rest, Wait("tp")) if self.stack.tp_overlap else (gemm, scatter)
-        return (*steps, *self._reorder(scatter))
-
-    def _reorder(self, exchange: Collective) -> Instructions:
-        """DTensor cuts along the sequence, which is not the outermost dimension, so each exchange needs a copy."""
-        return () if self.stack.habits.tp_regathers else (MemoryBoundKernel("tp reorder", 2 * exchange.bytes, "copy"),)
-
-    def _slices(self, gemm: Gemm) -> tuple[Gemm, Gemm]:
-        """Overlap cuts a GEMM into one slice for each rank; all but one run beside the exchange."""
-        one = replace(gemm, m=gemm.m / self.tp)
-        return one, replace(one, groups=self.tp - 1)
-
-    def norm(self, name: str, elements: float, saved: float, modules: tuple[str, ...] = ()) -> Op:
-        """An unfused norm also keeps its input in FP32."""
+    def norm(self, name: str, elements: float, saved_element_bytes: float, modules: tuple[str, ...] = ()) -> Op:
+        """A norm whose output is saved in `saved_element_bytes`. An unfused norm also saves its input in FP32."""
         size = elements * BF16
-        keeps = elements * saved + (0 if self.stack.fused else 2 * size)
+        saved_bytes = elements * saved_element_bytes
+        if not self.stack.fused:
+            saved_bytes += elements * FP32
         return Op(
-            (MemoryBoundKernel(name, 2 * size),), (MemoryBoundKernel(name, 3 * size, launches=2),), size, keeps, modules
+            forward=(MemoryBoundKernel(name, 2 * size),),
+            backward=(MemoryBoundKernel(name, 3 * size, launches=2),),
+            output_bytes=size,
+            saved_bytes=saved_bytes,
+            modules=modules,
         )
 
-    def layer_norm(self, saved: float) -> Op:
-        return self.norm("norm", self.residual / BF16, saved, ("layernorm",))
+    def residual_norm(self, saved_element_bytes: float) -> Op:
+        """A norm of the residual stream."""
+        return self.norm("norm", self.residual_bytes / BF16, saved_element_bytes, ("layernorm",))
 
-    def add(self, keep: bool) -> Op:
+    def residual_add(self, saves_output: bool) -> Op:
         """A residual connection, whose two gradients are added in the backward pass."""
-        sweep = (MemoryBoundKernel("residual", 3 * self.residual),)
-        return Op(sweep, sweep, self.residual, self.residual * keep)
+        add = (MemoryBoundKernel("residual", 3 * self.residual_bytes),)
+        return Op(add, add, output_bytes=self.residual_bytes, saved_bytes=self.residual_bytes if saves_output else 0)
 
     def activation(self, elements: float, modules: tuple[str, ...], routed: bool = False) -> Op:
-        """An unfused gated activation also keeps the activated gate."""
-        size, inputs = elements * BF16, 1 + self.model.gated
-        keeps = elements * self.saved + (size if self.model.gated and not self.stack.fused else 0)
+        """An MLP's activation, with `elements` outputs. An unfused gated one also saves the activated gate."""
+        size = elements * BF16
+        inputs = 2 if self.model.gated else 1
+        saved_bytes = elements * self.input_element_bytes
+        if self.model.gated and not self.stack.fused:
+            saved_bytes += size
         forward = MemoryBoundKernel("activation", (inputs + 1) * size, routed=routed)
-        return Op((forward,), (replace(forward, bytes=(2 * inputs + 1) * size),), size, keeps, modules)
-
-    def mlp(self, name: str, width: int, modules: tuple[str, ...]) -> list[Op]:
-        hidden, width = self.model.hidden, self.per_rank(width)
-        parts = (width,) * (1 + self.model.gated)
-        up = self.linear(f"{name} up", self.tokens, hidden, sum(parts), "column", modules=modules)
-        return [
-            replace(up, matmuls=parts),
-            self.activation(self.tokens * width, modules),
-            self.linear(f"{name} down", self.tokens, width, hidden, "row", modules=modules, keep=False),
-        ]
+        backward = replace(forward, bytes=(2 * inputs + 1) * size)
+        return Op((forward,), (backward,), output_bytes=size, saved_bytes=saved_bytes, modules=modules)

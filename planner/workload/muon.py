@@ -1,28 +1,31 @@
-"""Sharded Muon as a plan: which matrices go together, who orthogonalises them, and what must travel."""
+"""Sharded Muon as a plan: which matrices go together, which rank orthogonalises them, and what has to travel."""
 
 import heapq
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby
+from typing import NamedTuple
 
 from planner.mesh.job import Job
 from planner.mesh.mesh import Axis, weight_axes
 from planner.mesh.shards import ceil_div
 from planner.spec.dtypes import BF16
 from planner.spec.scenario import Optimizer
-from planner.workload import params
 from planner.workload.blocks import Block
 from planner.workload.ops import Collective
-from planner.workload.params import Param
+from planner.workload.params import Param, local, stored_elements
 
 
 def ns_flops(rows: int, columns: int, steps: int, variant: str) -> int:
     """Newton-Schulz on one matrix, as Dao AI Lab's Gram Newton-Schulz post counts it."""
     n, m = sorted((rows, columns))
+    if variant == "standard":
+        return steps * (4 * m * n**2 + 2 * n**3)
+    if variant == "symmetric":
+        return steps * (3 * m * n**2 + n**3)
     if variant == "gram":
         return (4 * steps - 6) * n**3 + 6 * m * n**2
-    return steps * (3 * m * n**2 + n**3 if variant == "symmetric" else 4 * m * n**2 + 2 * n**3)
+    raise ValueError(f"{variant!r} is not a variant of Newton-Schulz")
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,15 +37,15 @@ class Matrix:
     blocks: int
     routed: bool
     shard: float  # the elements of it that one rank stores
-    spread: tuple[Axis, ...]  # the axes over which it is cut; none if one rank has it whole
+    cut_over: tuple[Axis, ...]  # none if one rank has it whole
 
     @property
     def tensor_axes(self) -> tuple[Axis, ...]:
-        return tuple(axis for axis in self.spread if axis == weight_axes(self.routed).tensor)
+        return tuple(axis for axis in self.cut_over if axis == weight_axes(self.routed).tensor)
 
     @property
     def shard_axes(self) -> tuple[Axis, ...]:
-        return tuple(axis for axis in self.spread if axis == weight_axes(self.routed).shard)
+        return tuple(axis for axis in self.cut_over if axis == weight_axes(self.routed).shard)
 
     def flops(self, optimizer: Optimizer) -> int:
         return self.blocks * ns_flops(self.rows // self.blocks, self.columns, optimizer.ns_steps, optimizer.ns_variant)
@@ -54,147 +57,185 @@ class MuonTask:
 
     matrix: Matrix
     count: int
-    owned: int  # by the busiest rank
+    owned: int  # the matrices that the busiest rank orthogonalises
     elements: float  # of one rank's stored state
-    out: tuple[Collective, ...]
-    back: tuple[Collective, ...]
+    out: tuple[Collective, ...]  # what brings the momenta to their owners
+    back: tuple[Collective, ...]  # what returns the updates
 
 
-def _with_gate_fused(weights: Sequence[Param]) -> Iterator[Param]:
-    gates = {p.name.removesuffix("gate") + "up" for p in weights if p.name.endswith(" gate")}
-    for p in weights:
-        if p.name in gates:
-            yield replace(p, shape=(*p.shape[:-2], 2 * p.shape[-2], p.shape[-1]))
-        elif not p.name.endswith(" gate"):
-            yield p
-
-
-def orthogonalised(weights: Iterable[Param], optimizer: Optimizer) -> list[Param]:
+def orthogonalised(params: Iterable[Param], optimizer: Optimizer) -> list[Param]:
     """The weights that Muon updates. Embeddings, the head, norms and biases are left to AdamW."""
-    matrices = [p for p in weights if p.matrix and optimizer.name == "muon"]
+    if optimizer.name != "muon":
+        return []
+    matrices = [param for param in params if param.matrix]
     return list(_with_gate_fused(matrices)) if optimizer.fuse_gate_up else matrices
+
+
+def _with_gate_fused(params: Sequence[Param]) -> Iterator[Param]:
+    """Each MLP's gate and up matrices as one of twice the rows."""
+    gated_ups = {param.name.removesuffix("gate") + "up" for param in params if param.name.endswith(" gate")}
+    for param in params:
+        if param.name in gated_ups:
+            *stack, rows, columns = param.shape
+            yield replace(param, shape=(*stack, 2 * rows, columns))
+        elif not param.name.endswith(" gate"):
+            yield param
 
 
 def expert_ns_flops(blocks: Iterable[Block], optimizer: Optimizer) -> int:
     """For one copy of the routed experts."""
-    return sum(
-        count * p.shape[0] * ns_flops(p.shape[1], p.shape[2], optimizer.ns_steps, optimizer.ns_variant)
-        for block, count in Counter(blocks).items()
-        for p in orthogonalised(block.params, optimizer)
-        if p.routed
-    )
-
-
-def _matrices(p: Param, job: Job) -> tuple[Matrix, int]:
-    """A weight as matrices of one kind, and how many of them one group of ranks has."""
-    optimizer, layout, size = job.scenario.optimizer, job.scenario.layout, job.mesh.size
-    _, tensor, shard, _ = weight_axes(p.routed)
-    axes: tuple[Axis, ...] = (tensor, shard)
-    part, stored = params.local(p, job), params.stored_elements(p, job)
-    rows, columns = p.shape[-2:]
-    count, heads = part.shape[0] if p.routed else 1, p.heads if optimizer.per_head else 1
-    in_place = layout.sharding == "fsdp" and optimizer.distribution != "redundant"
-    if p.routed and in_place and layout.expert_split == "experts":
-        count, axes = ceil_div(count, size(shard)), (tensor,)
-    elif heads > 1 and heads % size(tensor) == 0:  # TP cuts between heads, and FSDP may too
-        ways = size(tensor) * size(shard)
-        ways, axes = (ways, ()) if in_place and heads % ways == 0 else (size(tensor), (shard,))
-        rows, heads = rows // ways, heads // ways
-    spread = tuple(axis for axis in axes if size(axis) > 1)
-    return Matrix(rows, columns, heads, p.routed, stored / count, spread), count
+    flops = 0
+    for block, count in Counter(blocks).items():
+        for param in orthogonalised(block.params, optimizer):
+            if param.routed:
+                experts, rows, columns = param.shape
+                flops += count * experts * ns_flops(rows, columns, optimizer.ns_steps, optimizer.ns_variant)
+    return flops
 
 
 def plan(job: Job, blocks: Sequence[Block]) -> list[MuonTask]:
     """The tasks of the busiest rank that holds `blocks`: shape after shape, the costliest matrices first."""
     optimizer = job.scenario.optimizer
-    kinds: dict[Block, Counter[Matrix]] = {}
-    for block in dict.fromkeys(blocks):
-        kinds[block] = Counter()
-        for matrix, count in (_matrices(p, job) for p in orthogonalised(block.params, optimizer)):
-            kinds[block][matrix] += count
+    by_block = {block: _matrices_of(block, job) for block in dict.fromkeys(blocks)}
     totals: Counter[Matrix] = Counter()
-    widest: Counter[Matrix] = Counter()
+    most_in_a_block: Counter[Matrix] = Counter()
     for block in blocks:
-        totals += kinds[block]
-        widest |= kinds[block]
-    dealt = _dealt_by_cost(job, totals) if optimizer.distribution == "owner" else {}
+        totals += by_block[block]
+        most_in_a_block |= by_block[block]
+    most_owned = _assigned_by_cost(job, totals) if optimizer.distribution == "owner" else totals
     tasks = []
-    for matrix, total in sorted(totals.items(), key=lambda kind: -kind[0].flops(optimizer)):
+    for matrix in sorted(totals, key=lambda matrix: -matrix.flops(optimizer)):
         ranks = owners(job, matrix)
         # A batch is filled with further matrices up to a whole round of owners, so only the last is padded.
-        batch = ceil_div(widest[matrix] * optimizer.layers_per_task, ranks) * ranks
-        for done in range(0, total, batch):
-            count = min(batch, total - done)
-            owned = min(ceil_div(count, ranks), max(0, dealt.get(matrix, total) - done // ranks))
-            tasks.append(task_of(job, matrix, count, owned))
+        batch = ceil_div(most_in_a_block[matrix] * optimizer.layers_per_task, ranks) * ranks
+        for done in range(0, totals[matrix], batch):
+            count = min(batch, totals[matrix] - done)
+            left_to_own = max(0, most_owned[matrix] - done // ranks)
+            tasks.append(task_of(job, matrix, count, owned=min(ceil_div(count, ranks), left_to_own)))
     return tasks
 
 
-def _replicas(job: Job, matrix: Matrix) -> tuple[Axis, ...]:
-    """The replicas that split the work. With DDP they are the only ranks that there are to deal to."""
-    optimizer, sharding = job.scenario.optimizer, job.scenario.layout.sharding
-    axis = weight_axes(matrix.routed).replicas
-    split = optimizer.share_across_replicas or (sharding == "ddp" and optimizer.distribution == "owner")
-    return (axis,) if split and job.mesh.size(axis) > 1 else ()
+def _matrices_of(block: Block, job: Job) -> Counter[Matrix]:
+    matrices: Counter[Matrix] = Counter()
+    for param in orthogonalised(block.params, job.scenario.optimizer):
+        matrix, count = _as_matrices(param, job)
+        matrices[matrix] += count
+    return matrices
 
 
-def _dealt_over(job: Job, matrix: Matrix) -> tuple[Axis, ...]:
-    """The axes along which ranks take different matrices. An owner's TP peers repeat its work."""
-    distribution = job.scenario.optimizer.distribution
-    ways = {"all-to-all": matrix.spread, "owner": matrix.shard_axes}
-    return (*ways.get(distribution or "", ()), *_replicas(job, matrix))
+def _as_matrices(param: Param, job: Job) -> tuple[Matrix, int]:
+    """A weight as matrices of one kind, and how many of them one group of ranks has.
+
+    A cut that falls between experts, or between heads with per-head Muon, leaves whole matrices on a rank.
+    """
+    optimizer, layout, mesh = job.scenario.optimizer, job.scenario.layout, job.mesh
+    axes = weight_axes(param.routed)
+    tensor_ranks, shard_ranks = mesh.size(axes.tensor), mesh.size(axes.shard)
+    rows, columns = param.shape[-2:]
+    count = local(param, job).shape[0] if param.routed else 1
+    heads = param.heads if optimizer.per_head else 1
+    cut_over: tuple[Axis, ...] = (axes.tensor, axes.shard)
+    updates_own_shard = layout.sharding == "fsdp" and optimizer.distribution != "redundant"
+    if param.routed and updates_own_shard and layout.expert_split == "experts":
+        count = ceil_div(count, shard_ranks)
+        cut_over = (axes.tensor,)
+    elif heads > 1 and heads % tensor_ranks == 0:
+        parts = tensor_ranks
+        cut_over = (axes.shard,)
+        if updates_own_shard and heads % (tensor_ranks * shard_ranks) == 0:
+            parts *= shard_ranks
+            cut_over = ()
+        rows //= parts
+        heads //= parts
+    cut_over = tuple(axis for axis in cut_over if mesh.size(axis) > 1)
+    return Matrix(rows, columns, heads, param.routed, stored_elements(param, job) / count, cut_over), count
 
 
 def owners(job: Job, matrix: Matrix) -> int:
-    return job.mesh.group(_dealt_over(job, matrix)).size
+    """The ranks among which matrices of this kind are shared out."""
+    return job.mesh.group(_owner_axes(job, matrix)).size
 
 
-def _dealt_by_cost(job: Job, totals: Counter[Matrix]) -> dict[Matrix, int]:
+def _owner_axes(job: Job, matrix: Matrix) -> tuple[Axis, ...]:
+    """The axes along which ranks take different matrices. With `owner`, an owner's TP peers repeat its work."""
+    by_distribution = {"all-to-all": matrix.cut_over, "owner": matrix.shard_axes, "redundant": ()}
+    return (*by_distribution[str(job.scenario.optimizer.distribution)], *_replica_axes(job, matrix))
+
+
+def _replica_axes(job: Job, matrix: Matrix) -> tuple[Axis, ...]:
+    """The replicas, if they split the work. With DDP they are the only ranks that can be owners."""
+    optimizer = job.scenario.optimizer
+    axis = weight_axes(matrix.routed).replicas
+    ddp_owners = job.scenario.layout.sharding == "ddp" and optimizer.distribution == "owner"
+    if (optimizer.share_across_replicas or ddp_owners) and job.mesh.size(axis) > 1:
+        return (axis,)
+    return ()
+
+
+class _LikeOwners(NamedTuple):
+    """Ranks that have been assigned the same matrices so far."""
+
+    flops: int
+    counts: tuple[int, ...]  # of each kind of matrix
+    ranks: int
+
+
+def _assigned_by_cost(job: Job, totals: Counter[Matrix]) -> dict[Matrix, int]:
     """What the busiest rank gets when each matrix, costliest first, goes to the rank with least so far."""
-    optimizer, dealt = job.scenario.optimizer, dict[Matrix, int]()
-    by_cost = sorted(totals, key=lambda matrix: (_dealt_over(job, matrix), -matrix.flops(optimizer)))
-    for _, group in groupby(by_cost, key=lambda matrix: _dealt_over(job, matrix)):
-        kinds = list(group)
-        hands = [(0, (0,) * len(kinds), owners(job, kinds[0]))]  # load, matrices of each kind, ranks alike
+    optimizer = job.scenario.optimizer
+    by_owner_axes: dict[tuple[Axis, ...], list[Matrix]] = {}
+    for matrix in sorted(totals, key=lambda matrix: -matrix.flops(optimizer)):
+        by_owner_axes.setdefault(_owner_axes(job, matrix), []).append(matrix)
+    assigned: dict[Matrix, int] = {}
+    for kinds in by_owner_axes.values():
+        heap = [_LikeOwners(0, (0,) * len(kinds), owners(job, kinds[0]))]
         for index, matrix in enumerate(kinds):
-            left, cost = totals[matrix], matrix.flops(optimizer)
+            left, flops = totals[matrix], matrix.flops(optimizer)
             while left:
-                load, hand, ranks = heapq.heappop(hands)
-                served = min(left, ranks)
-                if served < ranks:
-                    heapq.heappush(hands, (load, hand, ranks - served))
-                heapq.heappush(hands, (load + cost, (*hand[:index], hand[index] + 1, *hand[index + 1 :]), served))
+                idlest = heapq.heappop(heap)
+                served = min(left, idlest.ranks)
+                if served < idlest.ranks:
+                    heapq.heappush(heap, idlest._replace(ranks=idlest.ranks - served))
+                counts = list(idlest.counts)
+                counts[index] += 1
+                heapq.heappush(heap, _LikeOwners(idlest.flops + flops, tuple(counts), served))
                 left -= served
-        dealt.update(zip(kinds, max(hands)[1], strict=True))
-    return dealt
+        assigned.update(zip(kinds, max(heap).counts, strict=True))
+    return assigned
 
 
 def task_of(job: Job, matrix: Matrix, count: int, owned: int) -> MuonTask:
-    layout, distribution = job.scenario.layout, job.scenario.optimizer.distribution
+    """A batch of `count` matrices, with the collectives that `optimizer.distribution` gives it."""
+    distribution = job.scenario.optimizer.distribution
     name = "muon experts" if matrix.routed else "muon dense"
-    replicas, group = _replicas(job, matrix), job.mesh.group
-    taken = ceil_div(count, group(replicas).size)
+    replicas = _replica_axes(job, matrix)
+    per_replica = ceil_div(count, job.mesh.group(replicas).size)
 
     def all_gather(what: str, axes: tuple[Axis, ...]) -> Collective:
-        return Collective(f"{name} {what}", "all_gather", axes, taken * group(axes).size * matrix.shard * BF16)
+        shards = per_replica * job.mesh.group(axes).size
+        return Collective(f"{name} {what}", "all_gather", axes, shards * matrix.shard * BF16)
 
     def all_to_all(what: str, axes: tuple[Axis, ...]) -> Collective:
-        ranks = group(axes).size
-        return Collective(f"{name} {what}", "all_to_all", axes, ceil_div(taken, ranks) * ranks * matrix.shard * BF16)
+        ranks = job.mesh.group(axes).size
+        shards = ceil_div(per_replica, ranks) * ranks
+        return Collective(f"{name} {what}", "all_to_all", axes, shards * matrix.shard * BF16)
 
     out: list[Collective] = []
     back: list[Collective] = []
     if distribution == "redundant":
-        out.append(all_gather("gather", matrix.spread))
+        out.append(all_gather("gather", matrix.cut_over))
     elif distribution == "all-to-all":
-        out.append(all_to_all("all-to-all", matrix.spread))
+        out.append(all_to_all("all-to-all", matrix.cut_over))
         back.append(out[0])
     else:
-        if layout.sharding == "fsdp":  # under ZeRO-1 an owner is given whole gradients to begin with
+        if job.scenario.layout.sharding == "fsdp":  # under ZeRO-1 an owner is given whole gradients to begin with
             out.append(all_to_all("to owner", matrix.shard_axes))
-            back.append(replace(out[0], name=f"{name} from owner"))
-        whole = owned * matrix.rows * matrix.columns * BF16
-        out.append(Collective(f"{name} gather", "all_gather", matrix.tensor_axes, whole))
+            back.append(all_to_all("from owner", matrix.shard_axes))
+        whole_bytes = owned * matrix.rows * matrix.columns * BF16
+        out.append(Collective(f"{name} gather", "all_gather", matrix.tensor_axes, whole_bytes))
     back.append(all_gather("to replicas", replicas))
-    out, back = ([e for e in trip if e.axes and e.bytes] for trip in (out, back))
-    return MuonTask(matrix, count, owned, count * matrix.shard, tuple(out), tuple(back))
+    return MuonTask(matrix, count, owned, count * matrix.shard, _that_travel(out), _that_travel(back))
+
+
+def _that_travel(collectives: list[Collective]) -> tuple[Collective, ...]:
+    return tuple(collective for collective in collectives if collective.axes and collective.bytes)

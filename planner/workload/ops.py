@@ -1,4 +1,4 @@
-"""The vocabulary of a pass: kernels, exchanges between ranks, and the waits and memory between them."""
+"""The instructions that a pass is made of, and the `Op` that groups them into a forward and a backward pass."""
 
 import math
 from dataclasses import dataclass, replace
@@ -7,12 +7,15 @@ from typing import Literal
 from planner.mesh.mesh import Axis
 
 MemoryTraffic = Literal["copy", "elementwise", "cast", "routing", "score", "loss", "bias", "layout"]
+"""The families of memory-bound kernels. A stack says how far each is from the least traffic possible."""
+
 CollectiveKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send", "dispatch"]
+"""NCCL's collectives, and `dispatch` for DeepEP's and HybridEP's."""
 
 
 @dataclass(frozen=True, slots=True)
 class Gemm:
-    """`groups` products of an m×k and a k×n matrix. `routed` marks work whose size the router decides."""
+    """`groups` products of an m×k and a k×n matrix."""
 
     name: str
     m: float
@@ -21,7 +24,7 @@ class Gemm:
     dtype: str
     groups: int = 1
     out_bytes: float = 2  # moved for each element of the result
-    routed: bool = False
+    routed: bool = False  # whether the router decides its size
     weight_grad: bool = False
 
     @property
@@ -40,87 +43,90 @@ class FusedAttention:
     v_dim: int
     dtype: str
     backward: bool = False
+    cache_bytes: float = 0  # of the KV cache that it reads, when serving
+    decoding: bool = False
 
     @property
     def flops(self) -> float:
-        """The backward kernel also works the scores out again."""
+        """The backward kernel also computes the scores again."""
         width = 3 * self.qk_dim + 2 * self.v_dim if self.backward else self.qk_dim + self.v_dim
         return 2 * self.queries * self.keys * width
 
 
 @dataclass(frozen=True, slots=True)
 class MemoryBoundKernel:
-    """Memory-bound kernels that, at their best, read and write `bytes` in all."""
+    """One or more kernels that, at their best, read and write `bytes` in all."""
 
     name: str
     bytes: float
     traffic: MemoryTraffic = "elementwise"
     launches: float = 1
-    routed: bool = False
+    routed: bool = False  # whether the router decides its size
 
 
 @dataclass(frozen=True, slots=True)
 class Routing:
-    """A token picks `top_groups` of `groups` equal groups of experts, then `top_k` experts among them."""
+    """Group-limited routing: a token picks `top_groups` of `groups` equal groups, then `top_k` experts among them."""
 
     experts: int
     top_k: int
     groups: int = 1
     top_groups: int = 1
-    skew: float = 1.0  # the busiest rank's load over the mean
+    imbalance: float = 1.0  # the busiest rank's load over the mean
 
     def reaches(self, share: float) -> float:
-        """The chance that a token goes to any of a run of experts that is `share` of them all."""
-        size = self.experts // self.groups
-        pool, run = size * self.top_groups, max(1, round(share * self.experts))
-
-        def any_of(count: int) -> float:
-            return 1 - math.prod(max(0, pool - count - i) / (pool - i) for i in range(self.top_k))
-
-        if run <= size:
-            return self.top_groups / self.groups * any_of(run)
-        inside = round(run / size)
-        ways = [
-            math.comb(inside, n) * math.comb(self.groups - inside, self.top_groups - n)
-            for n in range(self.top_groups + 1)
-        ]
+        """The chance that a token goes to at least one of a run of consecutive experts that is `share` of them all."""
+        group_size = self.experts // self.groups
+        run = max(1, round(share * self.experts))
+        if run <= group_size:
+            return self.top_groups / self.groups * self._picks_any_of(run)
+        # How many of the token's groups lie inside the run is hypergeometric.
+        inside = round(run / group_size)
+        outside = self.groups - inside
+        ways = [math.comb(inside, n) * math.comb(outside, self.top_groups - n) for n in range(self.top_groups + 1)]
         total = sum(ways)
-        return sum(count / total * any_of(chosen * size) for chosen, count in enumerate(ways))
+        return sum(count / total * self._picks_any_of(n * group_size) for n, count in enumerate(ways))
+
+    def _picks_any_of(self, experts: int) -> float:
+        """The chance that a token picks at least one of some `experts` that lie in the groups that it chose."""
+        candidates = self.experts // self.groups * self.top_groups
+        misses = (max(0, candidates - experts - pick) / (candidates - pick) for pick in range(self.top_k))
+        return 1 - math.prod(misses)
 
 
 @dataclass(frozen=True, slots=True)
 class Collective:
-    """A collective. `bytes` is the whole buffer on one rank, as nccl-tests counts it.
+    """A collective that blocks the compute stream. `bytes` is the whole buffer on one rank, as nccl-tests counts it.
 
-    A dispatch sends each token once to each place that `routing` takes it; `bytes` is one copy of the tokens.
+    A dispatch sends each token once to each place that `routing` takes it, and `bytes` is one copy of the tokens.
     """
 
     name: str
-    collective: CollectiveKind
+    kind: CollectiveKind
     axes: tuple[Axis, ...]
     bytes: float
     routing: Routing | None = None
-    share: float = 1.0  # of a bucket that travels as one collective, and so of its latency
+    bucket_share: float = 1.0  # its share of the bucket that it travels in, and so of that bucket's latency
 
 
 @dataclass(frozen=True, slots=True)
 class Start:
-    """Put an exchange on a side stream and go on. A bare `Collective` blocks instead."""
+    """Put a collective on a side stream, and go on computing."""
 
     stream: str
-    exchange: Collective
+    collective: Collective
 
 
 @dataclass(frozen=True, slots=True)
 class Wait:
-    """Wait for the oldest exchange on a stream that has not been waited for."""
+    """Wait for the oldest collective on a side stream that has not been waited for."""
 
     stream: str
 
 
 @dataclass(frozen=True, slots=True)
 class Alloc:
-    """Allocate activation memory, or free it if negative."""
+    """Allocate activation memory, or free it if `bytes` is negative."""
 
     bytes: float
 
@@ -134,34 +140,40 @@ Kernel = Gemm | FusedAttention | MemoryBoundKernel
 Instruction = Kernel | Collective | Start | Wait | Alloc | Sync
 Instructions = tuple[Instruction, ...]
 
+OpRole = Literal["plain", "always saved", "ep collective", "shared expert"]
+"""Per-op activation checkpointing never recomputes the second or the third. EP overlap moves the last two."""
+
 
 @dataclass(frozen=True, slots=True)
 class Op:
-    """One operation of a layer, in both directions. Sizes are bytes on one rank."""
+    """One operation of a layer, in both directions. Sizes are for one microbatch on one rank."""
 
     forward: Instructions
-    backward: Instructions
-    output: float = 0
-    keeps: float = 0  # of its results, what the backward pass needs
-    modules: tuple[str, ...] = ()  # the `training.recompute` modules that run it again
-    role: Literal["", "costly", "exchange", "shared"] = ""
-    workspace: float = 0
-    lends: float = 0  # of what it keeps, what a later op saves too, so that recomputing this one does not free it
-    matmuls: tuple[float, ...] = ()  # the widths of the linear layers that this one fuses
+    backward: Instructions = ()
+    output_bytes: float = 0
+    saved_bytes: float = 0  # what it keeps for the backward pass, unless it is recomputed
+    modules: tuple[str, ...] = ()  # the modules of `training.recompute` that recompute it
+    role: OpRole = "plain"
+    workspace_bytes: float = 0  # held only while it runs
+    pinned_bytes: float = 0  # of `saved_bytes`, what a later op saves too, so recomputing this op does not free it
+    matmul_widths: tuple[float, ...] = ()  # the output widths of the linear layers that it fuses
 
 
-def piece(step: Instruction, pieces: float) -> Instruction:
-    """One of `pieces` equal parts of a step, cut along its tokens."""
-    match step:
-        case Gemm():
-            m, k = (step.m, step.k / pieces) if step.weight_grad else (step.m / pieces, step.k)
-            return Gemm(step.name, m, step.n, k, step.dtype, step.groups, step.out_bytes, step.routed, step.weight_grad)
-        case Alloc():
-            return Alloc(step.bytes / pieces)
-        case MemoryBoundKernel():
-            return MemoryBoundKernel(step.name, step.bytes / pieces, step.traffic, step.launches, step.routed)
+def token_slice(instruction: Instruction, slices: float) -> Instruction:
+    """One of `slices` equal parts of an instruction, cut along its tokens. Attention, waits and syncs stay whole."""
+    match instruction:  # the common kinds are built directly, since `replace` is slow
+        case Gemm(name, m, n, k, dtype, groups, out_bytes, routed, weight_grad):
+            if weight_grad:
+                return Gemm(name, m, n, k / slices, dtype, groups, out_bytes, routed, weight_grad)
+            return Gemm(name, m / slices, n, k, dtype, groups, out_bytes, routed, weight_grad)
+        case Alloc(size):
+            return Alloc(size / slices)
+        case MemoryBoundKernel(name, size, traffic, launches, routed):
+            return MemoryBoundKernel(name, size / slices, traffic, launches, routed)
         case Collective():
-            return replace(step, bytes=step.bytes / pieces)
-        case Start():
-            return Start(step.stream, replace(step.exchange, bytes=step.exchange.bytes / pieces))
-    return step
+            return replace(instruction, bytes=instruction.bytes / slices)
+        case Start(stream, collective):
+            return Start(stream, replace(collective, bytes=collective.bytes / slices))
+        case FusedAttention() | Wait() | Sync():
+            return instruction
+    raise TypeError(f"{instruction!r} is not an instruction")

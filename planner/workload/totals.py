@@ -1,23 +1,40 @@
-"""A whole model's parameters."""
+"""A whole model's parameters and FLOPs, as sums over its layers."""
 
+from collections import Counter
+from functools import lru_cache
 from typing import NamedTuple
 
 from planner.spec.model import Model
-from planner.workload.params import embedding_params, head_params, layer_params
+from planner.spec.scenario import Scenario
+from planner.workload.blocks import model_blocks
+from planner.workload.layers.base import Layer
 
 
 class ParamCounts(NamedTuple):
     total: int
     routed_experts: int
-    active: int
+    active: int  # that one token uses, with both embeddings
 
 
+@lru_cache(maxsize=256)
+def layer_counts(model: Model, mtp_layers: int = 0) -> Counter[Layer]:
+    """How many the model has of each layer, from the embedding to the head."""
+    return Counter(layer for block in model_blocks(model, mtp_layers) for layer in block.layers)
+
+
+@lru_cache(maxsize=256)
 def count_params(model: Model) -> ParamCounts:
-    """The text model's parameters, without MTP. The active ones include both embeddings."""
-    moe_layers = sum(model.is_moe(layer) for layer in range(model.layers))
-    total = sum(p.elements for p in (*embedding_params(model), *head_params(model, not model.tied_embeddings)))
-    routed = 0
-    for moe, layers in ((True, moe_layers), (False, model.layers - moe_layers)):
-        total += layers * sum(p.elements for p in layer_params(model, moe))
-        routed += layers * sum(p.elements for p in layer_params(model, moe) if p.routed)
-    return ParamCounts(total, routed, total - routed + routed * model.top_k // (model.experts or 1))
+    """The text model's parameters, without MTP."""
+    total = routed = active = 0
+    for layer, count in layer_counts(model).items():
+        params = [param for param in layer.params() if not param.tied]
+        total += count * sum(param.elements for param in params)
+        routed += count * sum(param.elements for param in params if param.routed)
+        active += count * sum(layer.active_elements(param) for param in params)
+    return ParamCounts(total, routed, active)
+
+
+def model_flops_per_token(scenario: Scenario) -> float:
+    """The work that the mathematics asks for: forward and backward, causal, without recompute or Newton-Schulz."""
+    layers = layer_counts(scenario.model, scenario.training.mtp_layers)
+    return sum(count * layer.flops_per_token(scenario.training) for layer, count in layers.items())

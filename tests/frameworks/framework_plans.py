@@ -1,10 +1,10 @@
 """Scenarios to export, and the job that an export says it launches."""
 
 import planner
-from planner.mesh.job import legal_job
 from planner.spec.loading.scenario import parse_settings
 from planner.studies.frameworks.nearest_plan import plan_launch
 from planner.views.export import render_export
+from planner.workload.legality import legal_job
 
 
 def plan(source, settings=""):

@@ -19,9 +19,9 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.training import argument_utils, arguments
 from oracle_sharding import fake_world
 
-from planner.mesh.job import legal_job
-from planner.studies.frameworks.limits import gaps
+from planner.studies.frameworks.limits import unsupported_parts
 from planner.studies.frameworks.megatron.script import TARGET
+from planner.workload.legality import legal_job
 
 MEGATRON = "stack.name=megatron "
 ZERO1 = MEGATRON + "layout.sharding=zero1 "
@@ -178,7 +178,7 @@ def test_a_shared_mesh_has_other_ep_groups_and_the_export_says_so():
     job = legal_job(plan("one-node", "layout.mesh=shared cluster.gpus=16"))
     theirs = parallel_state.RankGenerator(tp=1, ep=8, dp=2, pp=1, cp=1, order="tp-cp-ep-dp-pp").get_ranks("ep")
     assert theirs != our_groups(job, "ep")
-    assert "layout.mesh" in [part.key for part in gaps(job, "megatron")]
+    assert "layout.mesh" in [part.key for part in unsupported_parts(job, "megatron")]
 
 
 @pytest.mark.parametrize(
@@ -194,6 +194,6 @@ def test_a_shared_mesh_has_other_ep_groups_and_the_export_says_so():
 )
 def test_megatron_refuses_what_we_say_it_cannot_express(key, settings, refusal, monkeypatch):
     job = legal_job(plan("qwen3-30b-a3b", "layout.ep=8 " + settings))
-    assert [part.key for part in gaps(job, "megatron")] == [key]
+    assert [part.key for part in unsupported_parts(job, "megatron")] == [key]
     with pytest.raises((AssertionError, ValueError), match=refusal):
         parsed(TARGET.text(job, ""), monkeypatch)

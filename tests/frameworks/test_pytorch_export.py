@@ -14,10 +14,10 @@ from torch import nn
 from torch.distributed.pipelining import PipelineStage, schedules
 
 import planner
-from planner.mesh.job import legal_job
-from planner.studies.frameworks.limits import gaps
+from planner.studies.frameworks.limits import unsupported_parts
 from planner.studies.frameworks.pytorch.limits import TORCH_SCHEDULES
 from planner.workload.blocks import Blocks
+from planner.workload.legality import legal_job
 
 DUALPIPE_V = "layout.schedule=dualpipe-v stack.compile=false stack.ep_overlap=false "
 LAYOUTS = [
@@ -90,7 +90,7 @@ def test_a_rank_stores_what_we_count(layout, script):
     path, job = script(small_scenario("mla", 32, layout))
     with fake_world(32):
         theirs = sum(weight.to_local().numel() for weight in sharded(path, job.scenario)[0].parameters())
-    assert theirs == sum(unit.stored for block in Blocks(job).chunks[0] for unit in block.units)
+    assert theirs == sum(unit.stored for block in Blocks(job).chunks[0] for unit in block.weight_groups)
 
 
 def use_loopback(monkeypatch):
@@ -167,7 +167,7 @@ def test_its_dualpipe_v_needs_as_many_microbatches_as_ours(script):
 def test_its_dualpipe_v_refuses_a_compiled_model(script):
     settings = DUALPIPE_V + "layout.pp=2 "
     compiled = legal_job(plan("llama-3.1-8b", settings.replace("compile=false", "compile=true")))
-    assert [part.key for part in gaps(compiled, "pytorch")] == ["layout.schedule"]
+    assert [part.key for part in unsupported_parts(compiled, "pytorch")] == ["layout.schedule"]
     constants = runpy.run_path(script(plan("llama-3.1-8b", settings))[0])
     with fake_world(2), pytest.raises(RuntimeError, match=r"torch\.compile"):
         built_schedule(constants, rank=0, layer=lambda: torch.compile(nn.Linear(4, 4)))
@@ -205,6 +205,6 @@ def test_its_dualpipe_v_runs_a_pair_one_after_the_other(script, tmp_path, monkey
     use_loopback(monkeypatch)
     settings = DUALPIPE_V + "layout.pp=2 layout.ep=8"
     overlapping = legal_job(plan("qwen3-30b-a3b", settings.replace("ep_overlap=false", "ep_overlap=true")))
-    assert [part.key for part in gaps(overlapping, "pytorch")] == ["stack.ep_overlap"]
+    assert [part.key for part in unsupported_parts(overlapping, "pytorch")] == ["stack.ep_overlap"]
     path, job = script(plan("qwen3-30b-a3b", settings))
     torch.multiprocessing.spawn(_run_dualpipe_v, (path, job, tmp_path / "store"), nprocs=2)

@@ -20,12 +20,12 @@ from torchtitan.distributed import utils as distributed
 from torchtitan.distributed.flex_shard import dist_muon
 
 import planner
-from planner.mesh.job import legal_job
-from planner.studies.frameworks.limits import gaps
+from planner.studies.frameworks.limits import unsupported_parts
 from planner.studies.frameworks.script import chunk_layers
 from planner.studies.frameworks.torchtitan.flavors import shipped_flavors
 from planner.studies.frameworks.torchtitan.script import TARGET
 from planner.workload.blocks import Blocks
+from planner.workload.legality import legal_job
 
 TITAN = "stack.name=torchtitan stack.attention=flex "
 DUALPIPE_V = "stack.name=torchtitan stack.attention=flash3 layout.schedule=dualpipe-v "
@@ -134,7 +134,7 @@ def test_its_first_rank_stores_what_we_count(source, settings, parse):
         theirs = sum(weight.to_local().numel() for part in parts for weight in part.parameters())
         config.optimizer.build(model_parts=parts)
     chunks = [Blocks(job).chunks[chunk] for chunk in job.schedule.owned_chunks(0)]
-    assert theirs == sum(unit.stored for chunk in chunks for block in chunk for unit in block.units)
+    assert theirs == sum(unit.stored for chunk in chunks for block in chunk for unit in block.weight_groups)
 
 
 @pytest.mark.parametrize("stage", [0, 1, 3])
@@ -179,7 +179,7 @@ def test_flags_override_the_recipe(parse):
 )
 def test_torchtitan_refuses_what_we_say_it_cannot_express(key, model, settings, refusal, parse):
     job = legal_job(plan(model, TITAN + settings))
-    assert [part.key for part in gaps(job, "torchtitan")] == [key]
+    assert [part.key for part in unsupported_parts(job, "torchtitan")] == [key]
     with pytest.raises(Exception, match=refusal):
         config = parse(TARGET.text(job, ""))
         with sharded(config, job.mesh.gpus) as (parts, _):

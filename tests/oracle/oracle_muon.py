@@ -15,9 +15,9 @@ from oracle_sharding import sharded_model
 from torch.nn.functional import pad
 from torch.utils.flop_counter import FlopCounterMode
 
-from planner.mesh.job import legal_job
 from planner.workload import muon
 from planner.workload.blocks import Blocks
+from planner.workload.legality import legal_job
 
 RANKS = 4
 

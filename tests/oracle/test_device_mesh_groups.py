@@ -5,7 +5,7 @@ import torch.distributed as dist
 from oracle_scenarios import small_scenario
 from oracle_sharding import device_mesh, fake_world
 
-from planner.mesh.job import legal_job
+from planner.workload.legality import legal_job
 
 GPUS = 96
 RANKS = [0, 29, 58, 95]

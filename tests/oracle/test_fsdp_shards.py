@@ -6,8 +6,8 @@ from oracle_scenarios import MODELS, small_scenario
 from oracle_sharding import fake_world, sharded_model
 
 import planner
-from planner.mesh.job import legal_job
 from planner.workload.blocks import Blocks
+from planner.workload.legality import legal_job
 from planner.workload.params import stored_elements
 
 GPUS = 32

@@ -12,7 +12,7 @@ from planner.cli.options import SetOption, scenario_argument
 from planner.files.errors import ScenarioError
 
 if TYPE_CHECKING:
-    from planner.views.dashboard.state import Offered, State
+    from planner.views.dashboard.state import LocalScenarios, State
 
 
 def dashboard(
@@ -43,7 +43,7 @@ def dashboard(
         server.serve_forever()
 
 
-def _first_page(scenario: str, overrides: dict[str, Any], written: dict[str, Any]) -> tuple["State", "Offered"]:
+def _first_page(scenario: str, overrides: dict[str, Any], written: dict[str, Any]) -> tuple["State", "LocalScenarios"]:
     """The state that the page opens with, and the scenarios that its menu offers beside the shipped ones.
 
     The page reads no paths. If shipped names and overrides alone give the keys in `written`, they go into the address.

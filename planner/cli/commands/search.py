@@ -109,8 +109,8 @@ def _save_winner(path: Path, winner: "planner.Result | None") -> None:
 
 def _warn_of_illegal_phases(path: Path, tree: dict[str, Any]) -> None:
     """Phases inherit the winner's layout, which was chosen for the base scenario and may be illegal for them."""
-    from planner.mesh.job import legal_job
     from planner.spec.loading.scenario import phases_of, read_scenario
+    from planner.workload.legality import legal_job
 
     for name, phase in phases_of(read_scenario(tree)).items():
         if phase.rl:  # it trains on only a part of its GPUs

@@ -77,7 +77,7 @@ def sweep(
 
 
 def _parse_axes(over: list[str] | None) -> "Axes":
-    from planner.studies.sweeps.grid import parse_over, split_thousands
+    from planner.cli.over import parse_over, split_thousands
 
     words = over or []
     axes = parse_over(words)

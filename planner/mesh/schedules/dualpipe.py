@@ -14,8 +14,8 @@ class DualPipe(Schedule):
 
     def order(self, stage: int, microbatches: int, paired: bool) -> Iterator[Action]:
         mirror = self.pp - 1 - stage
-        even = Side(stage, range(0, microbatches, 2))
-        odd = Side(mirror, range(1, microbatches, 2))
+        even = ChunkPasses(stage, range(0, microbatches, 2))
+        odd = ChunkPasses(mirror, range(1, microbatches, 2))
         if stage < mirror:
             return eight_phases(even, odd, from_end=stage, to_middle=self.pp // 2 - 1 - stage)
         return eight_phases(odd, even, from_end=mirror, to_middle=self.pp // 2 - 1 - mirror)
@@ -51,7 +51,7 @@ class DualPipe(Schedule):
         return 2
 
 
-class Side:
+class ChunkPasses:
     """One of a stage's two chunks, with the passes that it has yet to run."""
 
     def __init__(self, chunk: int, microbatches: range) -> None:
@@ -60,23 +60,23 @@ class Side:
         self.backwards = (Pass(chunk, microbatch) for microbatch in microbatches)
 
 
-def eight_phases(early: Side, late: Side, from_end: int, to_middle: int) -> Iterator[Action]:
+def eight_phases(early: ChunkPasses, late: ChunkPasses, from_end: int, to_middle: int) -> Iterator[Action]:
     """DeepSeek's order for one stage, whose `early` chunk lies in the model's first half and `late` in its second.
 
     `from_end` and `to_middle` count the chunks of the first half that come before and after `early`.
     """
     deferred: deque[Pass] = deque()
 
-    def forward(side: Side) -> Action:
+    def forward(side: ChunkPasses) -> Action:
         return Action(forward=next(side.forwards))
 
-    def backward(side: Side, split: bool = False) -> Action:
+    def backward(side: ChunkPasses, split: bool = False) -> Action:
         one_pass = next(side.backwards)
         if split:
             deferred.append(one_pass)
         return Action(backward=one_pass, split=split)
 
-    def overlapped(forward_side: Side, backward_side: Side) -> Action:
+    def overlapped(forward_side: ChunkPasses, backward_side: ChunkPasses) -> Action:
         return Action(forward=next(forward_side.forwards), backward=next(backward_side.backwards))
 
     def weights() -> Action:

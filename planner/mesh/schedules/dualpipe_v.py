@@ -7,7 +7,7 @@ DualPipe of 2·pp stages: the same bubble and activations, on half the stages an
 from collections.abc import Iterator
 
 from planner.mesh.schedules.base import Action, Schedule, Shortfall
-from planner.mesh.schedules.dualpipe import Side, eight_phases
+from planner.mesh.schedules.dualpipe import ChunkPasses, eight_phases
 
 
 class DualPipeV(Schedule):
@@ -15,7 +15,7 @@ class DualPipeV(Schedule):
     fixed_vpp = 2
 
     def order(self, stage: int, microbatches: int, paired: bool) -> Iterator[Action]:
-        down, up = (Side(chunk, range(microbatches)) for chunk in self.owned_chunks(stage))
+        down, up = (ChunkPasses(chunk, range(microbatches)) for chunk in self.owned_chunks(stage))
         return eight_phases(down, up, from_end=stage, to_middle=self.pp - 1 - stage)
 
     def stage_of(self, chunk: int, microbatch: int) -> int:

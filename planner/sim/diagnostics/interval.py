@@ -9,38 +9,50 @@ from planner.workload.totals import count_params
 
 INTERVALS_FILE = "scenarios/fitted/intervals.toml"
 WIDER = 1.5  # assumed: no run can say how wrong the planner is where there are no runs
-RATES, FAR = ("bf16_tflops", "hbm_tb_per_s", "nvlink_gb_per_s", "nic_gbps"), 2  # further than this from the profile's
+RATES = ("bf16_tflops", "hbm_tb_per_s", "nvlink_gb_per_s", "nic_gbps")
+FAR = 2  # a rate or a size counts as like a measured one up to this factor
 
 
 def traits(scenario: Scenario) -> Iterator[str]:
-    """What a run has to have had for its time to speak for this scenario."""
-    layout, training, stack = scenario.layout, scenario.training, scenario.stack
-    dense = scenario.cluster.gpus // (layout.pp * layout.tp)
-    sharding = (
-        "HSDP" if layout.sharding == "fsdp" and (layout.dense_shard or dense) < dense else layout.sharding.upper()
-    )
+    """What some measured run has to have had, for the measured errors to hold for this scenario."""
     system = scenario.system.like.upper() or "this system"
+    sharding = scenario.layout.sharding.upper()
     if scenario.optimizer.name == "muon":
-        yield f"the combination of {system}, {sharding} and Muon"
+        yield f"the combination of {system}, {'HSDP' if _is_hsdp(scenario) else sharding} and Muon"
     else:
-        yield f"{system} with {sharding.replace('HSDP', 'FSDP')}"
+        yield f"{system} with {sharding}"
     yield f"{'an MoE' if scenario.model.experts else 'a dense'} model on {system}"
-    yield f"the stack {stack.like or 'of this profile'}"
-    yield training.precision
-    unit = scenario.system.unit_gpus
-    optional = {
-        f"the {layout.schedule} schedule": layout.pp > 1,
-        "sparse attention": scenario.model.index_heads,
-        "packed documents": (training.document_len or math.inf) < training.seq_len,
-        "ETP": layout.etp > 1,
-        "NVFP4 experts in the forward pass": training.expert_forward_precision and scenario.model.experts,
-        "an oversubscribed spine": scenario.system.oversubscription > 1 and scenario.cluster.gpus > unit,
-    }
-    yield from (name for name, present in optional.items() if present)
-    shipped = profile("system", scenario.system.like, "cluster.system", {}) if scenario.system.like else {}
-    for key in RATES if shipped else ():
-        if not 1 / FAR <= getattr(scenario.system, key) / shipped[key] <= FAR:
-            yield f"{system} with {key} = {getattr(scenario.system, key):g}"
+    yield f"the stack {scenario.stack.like or 'of this profile'}"
+    yield scenario.training.precision
+    yield from _optional_features(scenario)
+    if scenario.system.like:
+        shipped = profile("system", scenario.system.like, "cluster.system", {})
+        for key in RATES:
+            rate = getattr(scenario.system, key)
+            if not 1 / FAR <= rate / shipped[key] <= FAR:
+                yield f"{system} with {key} = {rate:g}"
+
+
+def _is_hsdp(scenario: Scenario) -> bool:
+    layout = scenario.layout
+    data_parallel = scenario.cluster.gpus // (layout.pp * layout.tp)
+    return layout.sharding == "fsdp" and (layout.dense_shard or data_parallel) < data_parallel
+
+
+def _optional_features(scenario: Scenario) -> Iterator[str]:
+    layout, training, system = scenario.layout, scenario.training, scenario.system
+    if layout.pp > 1:
+        yield f"the {layout.schedule} schedule"
+    if scenario.model.index_heads:
+        yield "sparse attention"
+    if training.document_len and training.document_len < training.seq_len:
+        yield "packed documents"
+    if layout.etp > 1:
+        yield "ETP"
+    if training.expert_forward_precision and scenario.model.experts:
+        yield "NVFP4 experts in the forward pass"
+    if system.oversubscription > 1 and scenario.cluster.gpus > system.unit_gpus:
+        yield "an oversubscribed spine"
 
 
 def sizes(scenario: Scenario) -> dict[str, int]:
@@ -52,22 +64,24 @@ def sizes(scenario: Scenario) -> dict[str, int]:
 
 
 def unmeasured(scenario: Scenario) -> list[str]:
-    """Each way in which the scenario is unlike every timed run. Up to twice the largest size counts as alike."""
-    seen = shipped_table(INTERVALS_FILE)
-    beyond = [
-        f"more than {seen['largest'][name]:,} {name}"
-        for name, n in sizes(scenario).items()
-        if n > 2 * seen["largest"][name]
-    ]
-    return [trait for trait in traits(scenario) if trait not in seen["traits"]] + beyond
+    """Each way in which the scenario is unlike every timed run."""
+    measured = shipped_table(INTERVALS_FILE)
+    unlike = [trait for trait in traits(scenario) if trait not in measured["traits"]]
+    for name, size in sizes(scenario).items():
+        largest = measured["largest"][name]
+        if size > FAR * largest:
+            unlike.append(f"more than {largest:,} {name}")
+    return unlike
 
 
 def factor(scenario: Scenario) -> float:
     """The interval runs from the estimate divided by this, to the estimate times this."""
     half_width = shipped_table(INTERVALS_FILE)["half_width"][scenario.model.kind]
-    return math.exp(half_width * (WIDER if unmeasured(scenario) else 1))
+    if unmeasured(scenario):
+        half_width *= WIDER
+    return math.exp(half_width)
 
 
-def warnings(scenario: Scenario) -> list[str]:
-    gaps = unmeasured(scenario)
-    return [f"No published run has {', or '.join(gaps)}, so the interval is {WIDER} times as wide."] if gaps else []
+def warnings(scenario: Scenario) -> Iterator[str]:
+    if unlike := unmeasured(scenario):
+        yield f"No published run has {', or '.join(unlike)}, so the interval is {WIDER} times as wide."

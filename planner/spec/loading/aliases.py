@@ -159,7 +159,7 @@ def _our_value(alias: str, value: object) -> object:
     return translations.get(value, value)
 
 
-def twice(first: str, second: str) -> ScenarioError:
+def duplicate_key_error(first: str, second: str) -> ScenarioError:
     """The error for one key that is given under two names."""
     return ScenarioError(f"{first} and {second} are two spellings of one key. Keep one.")
 
@@ -187,7 +187,7 @@ def _table_to_add_to(tree: Tree, name: str) -> Tree:
     return table
 
 
-def respelt(tree: Tree) -> tuple[Tree, dict[str, str]]:
+def resolve_aliases(tree: Tree) -> tuple[Tree, dict[str, str]]:
     """Replace the aliases in one file or one override by our keys.
 
     Returns the new tree, and for each dotted key that replaced an alias, what the user wrote.
@@ -206,7 +206,7 @@ def respelt(tree: Tree) -> tuple[Tree, dict[str, str]]:
         our_table, our_name = key.split(".")
         table = _table_to_add_to(result, our_table)
         if our_name in table:
-            raise twice(written_as.get(key, key), entry.dotted)
+            raise duplicate_key_error(written_as.get(key, key), entry.dotted)
         if entry.table == "search" and isinstance(entry.value, list):
             value: object = [_our_value(entry.name, choice) for choice in entry.value]
         else:
@@ -216,17 +216,17 @@ def respelt(tree: Tree) -> tuple[Tree, dict[str, str]]:
     return result, written_as
 
 
-def respelt_override(key: str, value: object) -> Tree:
+def resolve_override_alias(key: str, value: object) -> Tree:
     """One override under our names, as a mapping from dotted keys to values.
 
     A value that is a table can become several overrides, if its aliases belong in other tables.
     """
     if key.startswith("phase.") and key.count(".") > 1:
         _, phase, key_in_phase = key.split(".", 2)
-        overrides = respelt_override(key_in_phase, value)
+        overrides = resolve_override_alias(key_in_phase, value)
         return {f"phase.{phase}.{ours}": item for ours, item in overrides.items()}
 
-    tree, written_as = respelt(nested(key, value))
+    tree, written_as = resolve_aliases(nested(key, value))
     if not written_as:
         return {key: value}
     if not isinstance(value, dict):
@@ -240,17 +240,17 @@ def respelt_override(key: str, value: object) -> Tree:
     return overrides
 
 
-def respelt_overrides(overrides: Mapping[str, Any]) -> Tree:
+def resolve_override_aliases(overrides: Mapping[str, Any]) -> Tree:
     """Overrides under our names, in their order. One key under two names is an error."""
     result: Tree = {}
     written_as: dict[str, str] = {}
     for key, value in overrides.items():
-        ours = respelt_override(key, value)
+        ours = resolve_override_alias(key, value)
         written_keys = flattened({key: value})
         for dotted in flattened(ours):
             spelling = dotted if dotted in written_keys else key
             first_spelling = written_as.setdefault(dotted, spelling)
             if first_spelling != spelling:
-                raise twice(first_spelling, spelling)
+                raise duplicate_key_error(first_spelling, spelling)
         result = merged(result, ours)
     return result

@@ -9,7 +9,7 @@ from planner.files.read import plain, read_table
 from planner.files.tree import Tree, flattened, merged, nested, without
 from planner.spec import model
 from planner.spec.loading import catalog, phases, profiles
-from planner.spec.loading.aliases import respelt, respelt_overrides
+from planner.spec.loading.aliases import resolve_aliases, resolve_override_aliases
 from planner.spec.loading.keys import REFERENCES, is_key, read_about
 from planner.spec.loading.origins import ANY_KEY, Origins, errors_from, given_by
 
@@ -21,10 +21,10 @@ class Written(dict[str, Any]):
         super().__init__(tree)
         self.origins = origins
 
-    def under(self, layer: Tree, folder: Path, place: str = "") -> "Written":
+    def overridden_by(self, layer: Tree, folder: Path, place: str = "") -> "Written":
         """These keys, overridden by `layer`. It came from the file `place`, and its paths are relative to `folder`."""
         with errors_from(place):
-            layer, written_as = respelt(layer)
+            layer, written_as = resolve_aliases(layer)
             tree = laid_over(self, _with_absolute_paths(layer, folder))
 
         origins = {**self.origins, **given_by(place, layer)}
@@ -78,7 +78,7 @@ def _gather_table(table: Tree, folder: Path, *, place: str, top_file: str, chain
         parent = _gather_file(reference, folder, key="extends", named_in=place, top_file=top_file, chain=chain)
     else:
         parent = Written({}, {ANY_KEY: top_file})
-    return parent.under(table, folder, place)
+    return parent.overridden_by(table, folder, place)
 
 
 def overridden(written: Written, overrides: Mapping[str, Any] | None) -> Written:
@@ -86,11 +86,11 @@ def overridden(written: Written, overrides: Mapping[str, Any] | None) -> Written
     if not isinstance(overrides, Mapping | None):
         raise refuse("overrides", overrides, "must map dotted keys to values")
     folder = Path.cwd()
-    changes = respelt_overrides(plain(overrides or {}))
+    changes = resolve_override_aliases(plain(overrides or {}))
     for key in _order_of_overrides(changes):
         if key in ("extends", "format"):
             raise refuse(key, changes[key], "belongs in a scenario file, and cannot be overridden")
-        written = written.under(nested(key, changes[key]), folder)
+        written = written.overridden_by(nested(key, changes[key]), folder)
     return Written(without_auto(written), written.origins)
 
 
@@ -107,7 +107,7 @@ def _with_absolute_paths(tree: Tree, folder: Path) -> Tree:
     """The tree with each reference to a model, a system or a stack anchored, in its phases too."""
 
     def anchor_phase(phase: Tree) -> Tree:
-        under_our_names, _ = respelt(phase)
+        under_our_names, _ = resolve_aliases(phase)
         return _with_absolute_paths(under_our_names, folder)
 
     tree = dict(tree)

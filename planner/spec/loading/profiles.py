@@ -9,7 +9,7 @@ from planner.files.errors import ScenarioError, UnknownKey, refuse
 from planner.files.read import MAX_CHAIN, read_table
 from planner.files.tree import Tree, flattened, merged, without
 from planner.spec.loading import catalog, huggingface
-from planner.spec.loading.aliases import respelt
+from planner.spec.loading.aliases import resolve_aliases
 from planner.spec.loading.catalog import CatalogKind
 from planner.spec.loading.keys import HOMES, is_key
 from planner.spec.loading.origins import ANY_KEY, given_by, placed
@@ -23,7 +23,7 @@ CONSTANTS_FILE = "scenarios/fitted/constants.toml"
 FITTED_KINDS: tuple[CatalogKind, ...] = ("system", "stack")
 
 # The table of a scenario that overrides each kind of profile.
-TABLES: dict[CatalogKind, str] = {"model": "model", "system": "cluster", "stack": "stack"}
+SECTION_OF_KIND: dict[CatalogKind, str] = {"model": "model", "system": "cluster", "stack": "stack"}
 
 
 @contextmanager
@@ -83,7 +83,7 @@ def _check_fitted_keys(kind: CatalogKind, by_profile: Tree) -> None:
         if name not in catalog.shipped(kind):
             raise unknown_key(kind, name, list(catalog.shipped(kind)), {})
         for key in flattened(constants):
-            if not is_key(f"{TABLES[kind]}.{key}"):
+            if not is_key(f"{SECTION_OF_KIND[kind]}.{key}"):
                 raise UnknownKey(f"{kind}.{name}.{key}: unknown key.")
 
 
@@ -112,7 +112,7 @@ def profile(
             base_reference = catalog.anchored(kind, own_keys.pop("base"), path.parent)
             base = profile(kind, base_reference, "base", fit, (*chain, path), origins)
         if origins is not None and not is_shipped:
-            origins |= given_by(str(path), own_keys, f"{TABLES[kind]}.")
+            origins |= given_by(str(path), own_keys, f"{SECTION_OF_KIND[kind]}.")
         if kind == "model":
             return _checked_model(base, own_keys, name=_model_name(path, table))
 
@@ -136,14 +136,14 @@ def _own_keys(table: Tree, kind: CatalogKind) -> Tree:
         table = dict(table[kind])
 
     if kind == "model":
-        under_our_names, _ = respelt({"model": table})
+        under_our_names, _ = resolve_aliases({"model": table})
         table = under_our_names["model"]
     return table
 
 
 def load_profile(table: type[T], kind: CatalogKind, reference: object, *, key: str, fit: Tree, overrides: Tree) -> T:
     """A system or a stack: its `profile` with a scenario's `overrides`, validated. An error names the file at fault."""
-    section = TABLES[kind]
+    section = SECTION_OF_KIND[kind]
     origins: dict[str, str] = {}
     keys = profile(kind, reference, key, fit, origins=origins)
     try:
@@ -178,7 +178,7 @@ def _derived_model(base: Tree, changes: Tree) -> Tree:
     if "layers" in changes:
         layers = check("model.layers", changes["layers"], LAYERS)
         inherited["dense_layers"] = min(model.dense_layers, layers)
-    inherited["head_dim"] = model.plain_dim
+    inherited["head_dim"] = model.nope_dim
     inherited["name"] = f"{model.name} (changed)"
     return inherited | changes
 

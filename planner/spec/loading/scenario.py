@@ -10,7 +10,7 @@ from planner.files.read import parse_toml, plain
 from planner.files.tree import Tree, without
 from planner.spec.inference import Inference
 from planner.spec.loading import phases, profiles
-from planner.spec.loading.aliases import SPELLINGS, TITAN_TABLE, respelt_overrides
+from planner.spec.loading.aliases import SPELLINGS, TITAN_TABLE, resolve_override_aliases
 from planner.spec.loading.keys import HOMES, SECTIONS, read_about
 from planner.spec.loading.origins import Origins, given_by, placed
 from planner.spec.loading.overlay import Written, gather, laid_over, overridden, without_auto, without_phases
@@ -47,7 +47,7 @@ def parse_settings(settings: Iterable[str]) -> Tree:
             raise ScenarioError(f"--set {setting}: must be key=value, such as layout.ep=16.")
         overrides.pop(key, None)  # overrides apply in order, so a repeated key moves to the end
         overrides[key] = parse_value(text)
-    return respelt_overrides(overrides)
+    return resolve_override_aliases(overrides)
 
 
 def read_scenario(

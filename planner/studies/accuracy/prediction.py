@@ -5,13 +5,14 @@ from collections.abc import Mapping, Sequence
 from planner.sim.simulate import simulate
 from planner.spec.loading.profiles import shipped_table
 from planner.studies.accuracy.data import serving_runs
-from planner.studies.accuracy.data.serving_runs import Predicted, ServingRun, ServingValidation
+from planner.studies.accuracy.data.serving_runs import ServingRun
 from planner.studies.accuracy.data.training_runs import MeasuredRun
 from planner.studies.accuracy.scoring import Prediction
+from planner.studies.accuracy.serving_scoring import ServingPrediction, ServingValidation
 from planner.studies.common.progress import StatusCallback
-from planner.studies.common.workers import each
+from planner.studies.common.workers import parallel_map
 from planner.studies.serving.deployment import Deployment
-from planner.studies.serving.step import FITTED_FILE, Constants, shipped_constants
+from planner.studies.serving.pricing import FITTED_FILE, ServingConstants, shipped_constants
 
 
 def predict_training(run: MeasuredRun) -> Prediction:
@@ -32,13 +33,13 @@ def predict_training(run: MeasuredRun) -> Prediction:
 def predict_training_runs(runs: Sequence[MeasuredRun], progress: StatusCallback, label: str) -> list[Prediction]:
     """Predict the runs on every core, in order. `label` starts each progress message."""
     predictions = []
-    for prediction in each(predict_training, runs):
+    for prediction in parallel_map(predict_training, runs):
         predictions.append(prediction)
         progress(f"{label}: run {len(predictions)} of {len(runs)}")
     return predictions
 
 
-def predict_serving(run: ServingRun, constants: Constants) -> Predicted:
+def predict_serving(run: ServingRun, constants: ServingConstants) -> ServingPrediction:
     """Predict tokens per second per GPU, counting the tokens that the run's `basis` counts."""
     deployment = Deployment(run.scenario, constants)
     inference = run.scenario.inference
@@ -51,18 +52,18 @@ def predict_serving(run: ServingRun, constants: Constants) -> Predicted:
         batch = inference.batch or deployment.decode.largest_batch
         tokens += inference.output_len
         gpu_s += inference.output_len / deployment.decode_rate(batch)
-    return Predicted(run, tokens / gpu_s)
+    return ServingPrediction(run, tokens / gpu_s)
 
 
-def held_out_serving(runs: Sequence[ServingRun], folds: Mapping[str, Constants]) -> list[Predicted]:
+def held_out_serving(runs: Sequence[ServingRun], folds: Mapping[str, ServingConstants]) -> list[ServingPrediction]:
     """Predict each run with the constants that were fitted without its publisher."""
     return [predict_serving(run, folds[run.publisher]) for run in runs]
 
 
-def shipped_serving_folds() -> dict[str, Constants]:
+def shipped_serving_folds() -> dict[str, ServingConstants]:
     """The cross-validation folds: for each publisher, the constants that were fitted without its runs."""
     folds = shipped_table(FITTED_FILE)["without"]
-    return {publisher: Constants(**values) for publisher, values in folds.items()}
+    return {publisher: ServingConstants(**values) for publisher, values in folds.items()}
 
 
 def validate_serving() -> ServingValidation:
@@ -71,5 +72,5 @@ def validate_serving() -> ServingValidation:
     return ServingValidation(
         cross_validated=held_out_serving(runs, shipped_serving_folds()),
         fitted=[predict_serving(run, shipped_constants()) for run in runs],
-        constants=len(Constants._fields),
+        constants=len(ServingConstants._fields),
     )

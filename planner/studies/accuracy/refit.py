@@ -23,7 +23,7 @@ from planner.studies.accuracy.fit.shipped_curves import ShippedFit
 from planner.studies.accuracy.fit.training import Fitter
 from planner.studies.accuracy.scoring import Prediction, half_widths
 from planner.studies.accuracy.validation import FOLDS_FILE, cross_validate
-from planner.studies.serving.step import FITTED_FILE
+from planner.studies.serving.pricing import FITTED_FILE
 
 FAMILY_NOISE = 0.06  # the typical log error of a family of published runs under a perfect model
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from planner.files.tree import Tree, merged, nested
 from planner.spec.scenario import FORMAT
-from planner.studies.accuracy.data.serving_runs import ServingValidation
 from planner.studies.accuracy.scoring import Prediction, Scores
+from planner.studies.accuracy.serving_scoring import ServingValidation
 
 
 @dataclass(frozen=True)

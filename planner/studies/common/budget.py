@@ -8,7 +8,7 @@ PASSES_PER_UNIT = 1500
 SETTLING_MICROBATCHES_PER_STAGE = 5
 
 
-def effort(result: Result) -> int:
+def simulation_cost(result: Result) -> int:
     """The cost of the simulation that gave `result`, where a step without a pipeline costs 1."""
     layout = result.scenario.layout
     chunks = layout.pp * layout.vpp

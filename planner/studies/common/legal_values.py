@@ -6,13 +6,13 @@ from functools import cache
 from typing import Any, NamedTuple, get_args
 
 from planner.files.errors import ScenarioError
-from planner.mesh.job import legal_job
 from planner.spec.loading import catalog
 from planner.spec.loading.profiles import load_model
 from planner.spec.loading.scenario import read_scenario
 from planner.spec.model import Model
 from planner.spec.scenario import RECOMPUTE_POLICIES, Layout, Scenario
 from planner.spec.values import divisors
+from planner.workload.legality import legal_job
 
 POWERS_OF_TWO = [2**exponent for exponent in range(22)]
 ROUND_COUNTS = sorted(POWERS_OF_TWO + [3 * power for power in POWERS_OF_TWO[3:15]])

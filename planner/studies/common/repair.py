@@ -7,9 +7,10 @@ from typing import Any
 
 from planner.files.errors import ScenarioError
 from planner.files.tree import Tree, flattened
-from planner.mesh.job import Job, legal_job
+from planner.mesh.job import Job
 from planner.spec.loading.scenario import changed
 from planner.spec.scenario import Scenario
+from planner.workload.legality import legal_job
 
 Setting = tuple[str, Any]
 """A dotted key and its value."""

@@ -28,7 +28,7 @@ def cores() -> int:
     return os.cpu_count() or 1
 
 
-def each(function: Callable[[Input], Output], inputs: Sequence[Input], heavy: bool = False) -> Iterator[Output]:
+def parallel_map(function: Callable[[Input], Output], inputs: Sequence[Input], heavy: bool = False) -> Iterator[Output]:
     """A parallel `map`: the results come in the order of the inputs.
 
     A few light inputs are computed in this process. `heavy` says that each input is slow enough to be worth a worker.

@@ -21,6 +21,6 @@ def framework_named(name: str) -> Framework:
     return FRAMEWORKS[name]
 
 
-def gaps(job: Job, to: str) -> list[Unsupported]:
+def unsupported_parts(job: Job, to: str) -> list[Unsupported]:
     """The parts of a legal job that the framework named `to` cannot express."""
     return list(framework_named(to).unsupported_parts(job))

@@ -7,7 +7,7 @@ from itertools import islice
 
 from planner.files.errors import ScenarioError, refuse
 from planner.files.tree import Tree, flattened
-from planner.mesh.job import Job, legal_job
+from planner.mesh.job import Job
 from planner.sim.result import Result
 from planner.sim.simulate import simulate
 from planner.spec.loading.scenario import read_scenario
@@ -18,6 +18,7 @@ from planner.studies.frameworks.keys import value_of
 from planner.studies.frameworks.launch import NUMERICS_KEYS, Launch
 from planner.studies.frameworks.limits import framework_named
 from planner.studies.frameworks.unsupported import Unsupported
+from planner.workload.legality import legal_job
 
 MAX_VISITED = 400
 MAX_SIMULATED = 12

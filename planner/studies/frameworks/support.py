@@ -1,14 +1,15 @@
 """Which legal jobs a stack can run. The search and the advice offer no others."""
 
 from planner.mesh.job import Job
-from planner.spec.scenario import RECOMPUTE_MODULES, Scenario
+from planner.spec.scenario import Scenario
 from planner.studies.frameworks import limits
 from planner.studies.frameworks.mesh_limits import has_two_replica_counts
 from planner.studies.frameworks.unsupported import Unsupported
+from planner.workload.blocks import policies_to_try
 from planner.workload.recompute import RecomputePolicy
 
 
-def runs_policy(scenario: Scenario, policy: RecomputePolicy) -> bool:
+def supports_recompute(scenario: Scenario, policy: RecomputePolicy) -> bool:
     """Whether the stack has this kind of activation checkpointing: a named policy, or a list of modules."""
     supported = scenario.stack.supports.recompute
     if isinstance(policy, str):
@@ -16,7 +17,7 @@ def runs_policy(scenario: Scenario, policy: RecomputePolicy) -> bool:
     return "modules" in supported
 
 
-def runs_sharding(scenario: Scenario, sharding: str, pp: int) -> bool:
+def supports_sharding(scenario: Scenario, sharding: str, pp: int) -> bool:
     """Whether the stack has this kind of sharding, with the scenario's optimizer and `pp` pipeline stages."""
     supports = scenario.stack.supports
     if sharding == "fsdp":
@@ -27,28 +28,22 @@ def runs_sharding(scenario: Scenario, sharding: str, pp: int) -> bool:
     return sharding in supports.sharding
 
 
-def policies(scenario: Scenario) -> list[RecomputePolicy]:
-    """The recompute policies worth trying, from least recomputed to most. Each list holds the one before it."""
-    model, stack = scenario.model, scenario.stack
-    cheap = {"layernorm", *["moe_act"] * bool(model.experts), *["attention"] * (stack.attention == "unfused")}
-    dearer = cheap | set(["mla_up_proj"] * model.latent)
-    mlps = {"moe" if model.is_moe(layer) else "mlp" for layer in range(model.layers)}
-    lists = (tuple(name for name in RECOMPUTE_MODULES if name in some) for some in (cheap, dearer, dearer | mlps))
-    every: list[RecomputePolicy] = ["none", *dict.fromkeys(lists), "per-op", "full"]
-    return [policy for policy in every if runs_policy(scenario, policy)]
+def recompute_policies(scenario: Scenario) -> list[RecomputePolicy]:
+    """The recompute policies that are worth trying and that the stack has, from least recomputed to most."""
+    return [policy for policy in policies_to_try(scenario) if supports_recompute(scenario, policy)]
 
 
-def gaps(job: Job) -> list[Unsupported]:
+def unsupported_parts(job: Job) -> list[Unsupported]:
     """The parts of a job that the stack's framework cannot express. A stack that names no framework has none."""
     framework = job.scenario.stack.supports.limits_of
     if not framework:
         return []
-    return limits.gaps(job, framework)
+    return limits.unsupported_parts(job, framework)
 
 
-def obstacles(job: Job) -> list[Unsupported]:
+def unsupported_layout_parts(job: Job) -> list[Unsupported]:
     """The unsupported parts of the layout, but for `expert_split`, which the framework chooses for itself."""
-    in_layout = [part for part in gaps(job) if part.key.startswith("layout.")]
+    in_layout = [part for part in unsupported_parts(job) if part.key.startswith("layout.")]
     return [part for part in in_layout if part.key != "layout.expert_split"]
 
 
@@ -58,10 +53,10 @@ def is_supported(job: Job) -> bool:
     layout = scenario.layout
     supports = scenario.stack.supports
     return (
-        runs_policy(scenario, scenario.training.recompute)
-        and runs_sharding(scenario, layout.sharding, layout.pp)
+        supports_recompute(scenario, scenario.training.recompute)
+        and supports_sharding(scenario, layout.sharding, layout.pp)
         and (layout.pp == 1 or layout.schedule in supports.schedule)
         and job.schedule.frameworks_run(job.microbatches)
         and (supports.two_replica_counts or layout.sharding == "ddp" or not has_two_replica_counts(job))
-        and not obstacles(job)
+        and not unsupported_layout_parts(job)
     )

@@ -7,7 +7,6 @@ from numpy.typing import NDArray
 
 from planner.files.errors import ScenarioError
 from planner.files.tree import flattened
-from planner.mesh.job import legal_job
 from planner.sim.result import Result
 from planner.sim.simulate import simulate
 from planner.sim.summary import DAY_S, footprint
@@ -19,6 +18,7 @@ from planner.studies.programme.result import Checkpointing, Phase, Recovery
 from planner.studies.programme.rl.result import RlPhase
 from planner.studies.programme.rl.split import plan_rl
 from planner.studies.programme.warnings import phase_warnings
+from planner.workload.legality import legal_job
 
 ASSUMED_UNLESS_GIVEN = (
     "cluster.usd_per_gpu_hour",

@@ -11,16 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from planner.mesh.job import legal_job
 from planner.sim.result import Result
 from planner.sim.simulate import simulate
 from planner.spec.loading.scenario import changed
 from planner.spec.scenario import Scenario
 from planner.spec.search import KEYS
-from planner.studies.common.budget import effort
+from planner.studies.common.budget import simulation_cost
 from planner.studies.common.progress import StatusCallback
-from planner.studies.frameworks.support import obstacles
-from planner.studies.search.bounds.resource_loads import Array
+from planner.studies.frameworks.support import unsupported_layout_parts
+from planner.studies.search.bounds.columns import Array
 from planner.studies.search.candidates import (
     AXES,
     MEMORY,
@@ -37,6 +36,7 @@ from planner.studies.search.candidates import (
     within,
 )
 from planner.studies.search.surrogate import Surrogate
+from planner.workload.legality import legal_job
 
 # The full surrogate scores only a shortlist: the best overall, and the best for each pp, sharding and schedule.
 SHORTLIST_OVERALL = 3000
@@ -84,7 +84,6 @@ class BranchAndBound:
     def __init__(self, scenario: Scenario, candidates: Candidates, progress: StatusCallback) -> None:
         self.scenario = scenario
         self.candidates = candidates
-        self.all = candidates  # as benchmarks/search.py calls it
         self.results: dict[int, Result] = {}
         self.spent = 0
         self._progress = progress
@@ -231,7 +230,7 @@ class BranchAndBound:
         result = simulate(self.scenario_of(index))
         self.results[index] = result
         self._closed[index] = True
-        self.spent += effort(result)
+        self.spent += simulation_cost(result)
         ratios = np.array(needs(result)) / self.candidates.bounds[:, index]
         self._surrogate.observe(self.candidates.codes[:, index], ratios)
         self._progress(f"{self.scenario.cluster.gpus:,} GPUs: {len(self.results):,} layouts simulated")
@@ -241,7 +240,7 @@ class BranchAndBound:
         """If the framework cannot run the layout, close it and all the others that have the same obstacle."""
         found = []
         if self.scenario.stack.supports.limits_of:
-            found = obstacles(legal_job(self.scenario_of(index)))
+            found = unsupported_layout_parts(legal_job(self.scenario_of(index)))
         if not found:
             self.simulate(index)
             return

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from planner.sim.result import Result
-from planner.studies.search.bounds.resource_loads import Array
+from planner.studies.search.bounds.columns import Array
 
 BRANCH_AXES = ("variant", "tp", "etp", "ep", "pp", "sharding")
 PIPELINE_AXES = ("schedule", "vpp")

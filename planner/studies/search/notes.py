@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from itertools import product
 
 from planner.files.errors import ScenarioError, either, nearest
-from planner.mesh.job import legal_job
 from planner.sim.result import Result
 from planner.spec.scenario import MAX_GPUS
 from planner.spec.search import VARIANTS
@@ -19,6 +18,7 @@ from planner.studies.search.space import (
     Space,
 )
 from planner.studies.step import advice
+from planner.workload.legality import legal_job
 
 NEARBY_NODES = 32  # on each side of an illegal GPU count, in search of a legal one
 MAX_DOUBLINGS = 8  # of the GPU count, in search of one that fits
@@ -44,7 +44,7 @@ def _winner_notes(problem: SearchProblem, winner: Result) -> Iterator[str]:
     gpus = winner.scenario.cluster.gpus
     for axis, value in _unmet_choices(problem.space(gpus)):
         yield f"No legal layout on {gpus:,} GPUs has search.{axis} = {value}."
-    keys = [unsupported.key for unsupported in support.gaps(legal_job(winner.scenario))]
+    keys = [unsupported.key for unsupported in support.unsupported_parts(legal_job(winner.scenario))]
     if keys:
         framework = problem.scenario.stack.supports.limits_of
         yield f"{framework} cannot express {either(keys)} as set here; `planner export` gives the cost."

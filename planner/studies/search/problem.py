@@ -8,8 +8,7 @@ from typing import Any
 from planner.files.errors import ScenarioError, refuse
 from planner.files.read import plain
 from planner.files.tree import flattened
-from planner.mesh.job import legal_job
-from planner.spec.loading.aliases import respelt_overrides
+from planner.spec.loading.aliases import resolve_override_aliases
 from planner.spec.loading.scenario import Source, changed, read_scenario
 from planner.spec.scenario import Layout, Scenario
 from planner.spec.search import AXES, KEYS
@@ -19,6 +18,7 @@ from planner.studies.search.branch_and_bound import BranchAndBound
 from planner.studies.search.candidates import Limits
 from planner.studies.search.screen import screen
 from planner.studies.search.space import Space
+from planner.workload.legality import legal_job
 
 # The keys that a search chooses or leaves at their defaults, whatever the scenario says.
 SEARCHED_KEYS = (
@@ -46,7 +46,7 @@ def _overrides_as_pins(overrides: Mapping[str, Any]) -> dict[str, Any]:
 
 def _read(source: Source | Scenario, overrides: Mapping[str, Any] | None, chooses_gpus: bool) -> Scenario:
     """The scenario as the user gave it, with the pins that the overrides stand for."""
-    overrides = respelt_overrides(plain(overrides or {}))
+    overrides = resolve_override_aliases(plain(overrides or {}))
     if chooses_gpus and "cluster.gpus" in overrides:
         raise ScenarioError("cluster.gpus: `size` chooses it. Leave it out, or use `search` for a given count.")
     overrides = _overrides_as_pins(overrides)
@@ -119,5 +119,3 @@ class SearchProblem:
         scenario = changed(self.scenario, {"cluster.gpus": gpus})
         candidates = screen(space, self.loads, limits, keep_near_misses, parallel)
         return BranchAndBound(scenario, candidates, self._progress)
-
-    hunt = solver  # as benchmarks/search.py calls it

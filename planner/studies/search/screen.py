@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from planner.spec.scenario import Scenario
-from planner.studies.common.workers import each
+from planner.studies.common.workers import parallel_map
 from planner.studies.search.bounds.cache import LoadCache
+from planner.studies.search.bounds.columns import Array
 from planner.studies.search.bounds.pipeline import LayoutGrid
-from planner.studies.search.bounds.resource_loads import Array
 from planner.studies.search.candidates import (
     AXES,
     BATCH_AXES,
@@ -50,7 +50,7 @@ def screen(
     """
     tps = list(dict.fromkeys(branch.tp for branch in space.branches()))
     if parallel:
-        parts = each(partial(_screen_in_worker, space.scenario, limits, keep_near_misses), tps, heavy=True)
+        parts = parallel_map(partial(_screen_in_worker, space.scenario, limits, keep_near_misses), tps, heavy=True)
     else:
         parts = (_Screen(space, loads, limits, keep_near_misses).run(tp) for tp in tps)
     kept = _KeptLayouts(limits, keep_near_misses)

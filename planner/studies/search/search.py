@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from planner.mesh.job import legal_job
 from planner.sim.result import Result
 from planner.sim.simulate import simulate
 from planner.spec.loading.scenario import Source
@@ -16,6 +15,7 @@ from planner.studies.search.branch_and_bound import BranchAndBound
 from planner.studies.search.candidates import Limits, needs, time_then_memory, within
 from planner.studies.search.problem import SearchProblem
 from planner.studies.search.result import SearchResult
+from planner.workload.legality import legal_job
 
 MAX_TOP = 100
 # To trade speed for memory, the search also runs under each of these shares of the winner's memory.

@@ -11,7 +11,7 @@ from itertools import product
 from typing import Any, NamedTuple
 
 from planner.files.errors import ScenarioError, refuse
-from planner.mesh.job import MAX_MICROBATCHES, Job, check_hardware, legal_job
+from planner.mesh.job import Job
 from planner.mesh.mesh import DENSE, EXPERT, min_gpus, widths
 from planner.mesh.schedules import SCHEDULES, schedule_named
 from planner.mesh.stages import check_pipeline
@@ -19,6 +19,7 @@ from planner.spec.scenario import Layout, Scenario
 from planner.spec.search import VARIANTS
 from planner.spec.values import divisors
 from planner.studies.frameworks import support
+from planner.workload.legality import MAX_MICROBATCHES, broken_split, check_hardware, largest_degree, legal_job
 from planner.workload.recompute import RecomputePolicy
 
 MAX_LAYOUTS = 500_000_000
@@ -82,11 +83,11 @@ class Space:
         self.scenario = scenario
         self.search = scenario.search
         self.gpus = scenario.cluster.gpus
-        self.policies: list[RecomputePolicy] = list(self.search.recompute or support.policies(scenario))
+        self.policies: list[RecomputePolicy] = list(self.search.recompute or support.recompute_policies(scenario))
         self.shardings = self._supported_values("sharding")
         self.schedules = self._supported_values("schedule")
         for policy in self.policies:
-            if not support.runs_policy(scenario, policy):
+            if not support.supports_recompute(scenario, policy):
                 raise self._unsupported_choice("recompute", policy)
 
         # The latest reasons for dropping a branch, to explain a space that turns out to be empty.
@@ -189,7 +190,7 @@ class Space:
         among = self.search.among
         gpu_divisors = divisors(self.gpus)
         max_tp = min(DEFAULT_MAX_TP, self.scenario.system.gpus_per_domain)
-        tps = among("tp", divisors(model.heads), max_tp)
+        tps = among("tp", divisors(largest_degree(model, "tp") or self.gpus), max_tp)
         pps = among("pp", gpu_divisors, DEFAULT_MAX_PP)
         eps = among("ep", divisors(model.experts or 1))
         etps = among("etp", gpu_divisors if model.experts else [1], 1)
@@ -197,7 +198,7 @@ class Space:
         for tp, pp in product(tps, pps):
             if self.gpus % (tp * pp) or not self.pipelines(pp):
                 continue
-            shardings = [name for name in self.shardings if support.runs_sharding(self.scenario, name, pp)]
+            shardings = [name for name in self.shardings if support.supports_sharding(self.scenario, name, pp)]
             for variant, ep, etp in product(variants or self.variants, eps, etps):
                 degrees = dict(variant, tp=tp, pp=pp, ep=ep, etp=etp)
                 for shapes, sharding in product(self._shape_groups(degrees), shardings):
@@ -206,6 +207,10 @@ class Space:
     def _shape_groups(self, degrees: dict[str, Any]) -> list[tuple[Shape, ...]]:
         """The shapes, grouped by the expert groups that they give. In a shared mesh those depend on cp."""
         shapes = self.shapes(degrees["tp"], degrees["pp"])
+        legal_cps = {
+            cp for cp in {shape.cp for shape in shapes} if not broken_split(self.scenario.model, degrees | {"cp": cp})
+        }
+        shapes = tuple(shape for shape in shapes if shape.cp in legal_cps)
         expert_ranks = degrees["pp"] * degrees["ep"] * degrees["etp"]
         if not shapes or self.gpus % expert_ranks:
             return []
@@ -248,7 +253,7 @@ class Space:
         return self._framework_verdicts[key]
 
     def _framework_has_degrees(self, job: Job) -> bool:
-        for obstacle in support.obstacles(job):
+        for obstacle in support.unsupported_layout_parts(job):
             if obstacle.key in DEGREE_KEYS:
                 rule = f"{self.scenario.stack.like} does not run it: {obstacle.reason}"
                 self.framework_error = refuse(obstacle.key, obstacle.value, rule)

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from planner.studies.search.bounds.resource_loads import Array
+from planner.studies.search.bounds.columns import Array
 from planner.studies.search.candidates import AXES, METRICS, Codes
 
 # The correlation between two layouts that are one step apart on an axis. A step is a doubling, or another name.

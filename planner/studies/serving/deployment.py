@@ -6,13 +6,15 @@ from functools import cached_property
 from planner.files.errors import refuse
 from planner.machine.collectives import between, transfer
 from planner.machine.fabric import fabric_of
-from planner.mesh.serving_instance import Instance, instance_of, instances
+from planner.mesh.serving_instance import Instance
 from planner.mesh.shards import ceil_div
 from planner.sim.result import GIB
 from planner.spec.scenario import Scenario
-from planner.studies.serving.step import Constants, Server, StepTime
+from planner.studies.serving.instances import instance_of, instances
+from planner.studies.serving.pricing import ServingConstants
+from planner.studies.serving.step import Server, StepTime
 from planner.workload import kv_cache
-from planner.workload.serving import WEIGHT_ONLY, Precisions
+from planner.workload.serving_builder import WEIGHT_ONLY, Precisions
 
 # Of the usable memory, in an instance whose size is chosen for the user. With less KV cache, batches are too small.
 MAX_WEIGHTS_SHARE = 2 / 3
@@ -79,10 +81,10 @@ class Pool:
         tokens = self.settings.input_len
         if self.decodes:
             tokens += self.settings.output_len
-        cache_bytes: float = kv_cache.sequence_bytes(self.model, tokens, self.server.precisions.cache)
+        cache_bytes: float = kv_cache.sequence_bytes(self.model, tokens, self.server.precisions.cache, self.instance.tp)
         if self.server.drafts:
             cache_bytes *= 1 + 1 / self.model.layers  # the draft layer has a cache too
-        return cache_bytes * kv_cache.rank_share(self.model, self.instance.tp)
+        return cache_bytes
 
     @cached_property
     def _activation_bytes_per_token(self) -> float:
@@ -125,7 +127,7 @@ class Pool:
 class Deployment:
     """The pools that serve a scenario's model. `prefill` and `decode` are one pool unless they are disaggregated."""
 
-    def __init__(self, scenario: Scenario, constants: Constants) -> None:
+    def __init__(self, scenario: Scenario, constants: ServingConstants) -> None:
         self.scenario = scenario
         self.settings = scenario.inference
         self.constants = constants

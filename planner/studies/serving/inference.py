@@ -13,8 +13,9 @@ from planner.spec.scenario import FORMAT, Scenario
 from planner.studies.serving.cost import MILLION, check_list_prices, cost_usd, serving_cost
 from planner.studies.serving.deployment import Deployment, Pool
 from planner.studies.serving.operating_point import OperatingPoint, most_sequences_per_group, operating_point
+from planner.studies.serving.pricing import FITTED_FILE, shipped_constants
 from planner.studies.serving.result import BatchPoint, KvCache, PoolStep, Serving
-from planner.studies.serving.step import FITTED_FILE, StepTime, shipped_constants
+from planner.studies.serving.step import StepTime
 from planner.studies.serving.warnings import accuracy_statement, assumed_keys, measured_rates, serving_warnings
 from planner.workload import kv_cache
 
@@ -143,14 +144,14 @@ def _kv_cache(deployment: Deployment) -> KvCache:
 
     token_bytes = kv_cache.bytes_per_token(model, precision, request_tokens)
     gqa_bytes = gqa_bytes_per_gpu = None
-    if model.latent:
+    if model.is_mla:
         gqa_model = kv_cache.with_gqa(model)
         gqa_bytes = kv_cache.bytes_per_token(gqa_model, precision, request_tokens)
-        gqa_bytes_per_gpu = gqa_bytes * kv_cache.rank_share(gqa_model, tp)
+        gqa_bytes_per_gpu = kv_cache.bytes_per_token(gqa_model, precision, request_tokens, tp)
     return KvCache(
         bytes_per_token=token_bytes,
         gqa_bytes_per_token=gqa_bytes,
-        bytes_per_token_per_gpu=token_bytes * kv_cache.rank_share(model, tp),
+        bytes_per_token_per_gpu=kv_cache.bytes_per_token(model, precision, request_tokens, tp),
         gqa_bytes_per_token_per_gpu=gqa_bytes_per_gpu,
     )
 

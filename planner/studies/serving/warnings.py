@@ -8,7 +8,7 @@ from planner.spec.loading.serving import bears_on_serving
 from planner.spec.scenario import Scenario
 from planner.studies.serving.deployment import Deployment
 from planner.studies.serving.operating_point import OperatingPoint
-from planner.studies.serving.step import FITTED_FILE
+from planner.studies.serving.pricing import FITTED_FILE
 
 
 def serving_warnings(point: OperatingPoint) -> list[str]:
@@ -120,7 +120,7 @@ def _unvalidated_features(scenario: Scenario) -> Iterator[str]:
         yield scenario.system.like.upper() or "this system"
     if not model.experts:
         yield "a dense model"
-    if not model.latent:
+    if not model.is_mla:
         yield "attention other than MLA"
     if model.window:
         yield "windowed attention"

@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
-from planner.mesh.job import legal_job
 from planner.mesh.schedules import SCHEDULES
 from planner.sim.diagnostics.warnings import TIGHT
 from planner.sim.result import Result
 from planner.sim.simulate import simulate
 from planner.spec.scenario import Scenario
-from planner.studies.common.budget import effort
+from planner.studies.common.budget import simulation_cost
 from planner.studies.common.repair import fewest_first, legal_ways, resets
 from planner.studies.frameworks.support import is_supported
 from planner.studies.step import advice_candidates
 from planner.studies.step.advice_result import ROUNDING_KEYS, Advice, Changes
+from planner.workload.legality import legal_job
 
 MAX_SHOWN = 3
 BUDGET = 14  # simulations for one list of candidate changes, as `effort` counts them
@@ -109,7 +109,7 @@ def _simulate_each(candidates: list[Changes], baseline: Result, on_top_of: Advic
             continue
         changes, scenario = repaired
         result = simulate(scenario)
-        spent += effort(result)
+        spent += simulation_cost(result)
         gain = result.step.tokens_per_s_per_gpu / baseline.step.tokens_per_s_per_gpu - 1
         yield Advice(on_top_of.changes | changes, gain, result)
 

@@ -8,15 +8,15 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from planner.mesh.job import legal_job
 from planner.mesh.schedules import SCHEDULES, schedule_named, schedule_of
 from planner.mesh.schedules.base import Schedule
 from planner.mesh.shards import ceil_div
 from planner.sim.result import GIB, Result
 from planner.spec.scenario import Scenario
-from planner.studies.frameworks.support import policies
+from planner.studies.frameworks.support import recompute_policies
 from planner.studies.step.advice_result import Changes
 from planner.workload.blocks import Blocks
+from planner.workload.legality import legal_job
 from planner.workload.ops import Alloc
 from planner.workload.recompute import RecomputePolicy
 
@@ -105,7 +105,7 @@ def _extra_activations_gib(result: Result) -> dict[RecomputePolicy, float]:
         gib_per_byte = min(gib_per_byte, 1 / GIB)
     return {
         policy: (_saved_activation_bytes(scenario, policy) - present_bytes) * gib_per_byte
-        for policy in policies(scenario)
+        for policy in recompute_policies(scenario)
     }
 
 

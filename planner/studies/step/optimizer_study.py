@@ -2,7 +2,6 @@
 
 from planner.engine.record import Span
 from planner.files.errors import ScenarioError
-from planner.mesh.job import legal_job
 from planner.mesh.mesh import EXPERT
 from planner.mesh.shards import ceil_div
 from planner.sim.result import OptimizerStep
@@ -12,6 +11,7 @@ from planner.spec.loading.scenario import read_scenario
 from planner.spec.scenario import Scenario
 from planner.spec.values import divisors
 from planner.studies.step.details_result import OptimizerStudy
+from planner.workload.legality import legal_job
 
 MAX_WIDTHS = 10
 

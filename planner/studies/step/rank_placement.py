@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 from planner.machine.fabric import Fabric, fabric_of
 from planner.mesh.groups import Group
-from planner.mesh.job import legal_job
 from planner.mesh.mesh import Axis, Mesh
 from planner.spec.scenario import Scenario
+from planner.workload.legality import legal_job
 
 
 class RankPlacement(NamedTuple):

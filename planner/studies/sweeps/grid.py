@@ -2,7 +2,6 @@
 
 import json
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from itertools import product
@@ -11,9 +10,9 @@ from typing import Any
 from planner.files.errors import ScenarioError, UnknownKey, refuse
 from planner.files.read import plain
 from planner.files.tree import Tree, flattened, nested
-from planner.spec.loading.aliases import respelt_override, respelt_overrides, twice
+from planner.spec.loading.aliases import duplicate_key_error, resolve_override_alias, resolve_override_aliases
 from planner.spec.loading.keys import is_key
-from planner.spec.loading.scenario import Source, parse_value, read_scenario
+from planner.spec.loading.scenario import Source, read_scenario
 from planner.spec.scenario import Scenario
 from planner.studies.common.metrics import is_searched
 
@@ -25,57 +24,6 @@ Axes = dict[str, list[Any]]
 
 ScenarioOrError = Scenario | str
 """A point's scenario, or the message that says why it cannot be read."""
-
-_QUOTED_TEXT_OR_CHARACTER = re.compile(r"""(?<!\w)"(?:\\.|[^"\\])*"|(?<!\w)'[^']*'|.""", re.DOTALL)
-_NUMBER_WITH_A_COMMA = re.compile(r"""(?<![\w."'])(?=(\d{1,3},\d{3})(?![\w."']))""")  # matches may overlap
-
-
-def parse_over(words: Iterable[str]) -> Axes:
-    """Parse `key=a,b,c` arguments. Each value is read as `--set` reads it."""
-    over: Axes = {}
-    for word in words:
-        key, _, text = word.partition("=")
-        key = key.strip()
-        values = [value.strip() for value in _split_at_commas(text.strip())]
-        if not key or not all(values):
-            raise ScenarioError(f"--over {word}: must be a key and its values, such as layout.ep=8,16,32.")
-        if any(re.fullmatch(r"0\d\d", value) for value in values):
-            raise ScenarioError(f"--over {word}: commas separate values, so write 1024 and not 1,024.")
-        if key in over:
-            raise ScenarioError(f"--over {key} is given twice. Put all its values in one list.")
-        over[key] = [parse_value(value) for value in values]
-    return over
-
-
-def split_thousands(words: Iterable[str]) -> Iterator[str]:
-    """A warning for each pair of values that is probably one number with a thousands separator.
-
-    The sign is that the joined number is a multiple of 4096, as 32,768 is and 64,128 is not.
-    """
-    for word in words:
-        for text in _NUMBER_WITH_A_COMMA.findall(word):
-            number = int(text.replace(",", ""))
-            if number % 4096 == 0:
-                yield f"--over reads {text} as two values. For one, write {number}."
-
-
-def _split_at_commas(text: str) -> list[str]:
-    """Split at the commas that are outside brackets, braces and quotes."""
-    values = [""]
-    depth = 0
-    for token in _QUOTED_TEXT_OR_CHARACTER.findall(text):
-        if token in ("[", "{"):
-            depth += 1
-        elif token in ("]", "}"):
-            depth -= 1
-
-        if token == "," and depth == 0:
-            values.append("")
-        else:
-            values[-1] += token
-    if depth != 0:
-        raise ScenarioError(f"--over {text}: the brackets do not match.")
-    return values
 
 
 def size(over: Over) -> int:
@@ -138,7 +86,7 @@ def _resolve_aliases(given: Axes) -> Axes:
     for given_key, given_values in given.items():
         key, values = _resolve_alias(given_key, given_values)
         if key in axes:
-            raise twice(f"--over {given_as[key]}", f"--over {given_key}")
+            raise duplicate_key_error(f"--over {given_as[key]}", f"--over {given_key}")
         axes[key] = values
         given_as[key] = given_key
     return axes
@@ -148,7 +96,7 @@ def _resolve_alias(key: str, values: list[Any]) -> tuple[str, list[Any]]:
     """One axis under the planner's name. It stays as given if a value is a table, or stands for several settings."""
     settings: list[tuple[str, Any]] = []
     for value in values:
-        settings.extend(respelt_override(key, value).items())
+        settings.extend(resolve_override_alias(key, value).items())
     has_tables = any(isinstance(value, dict) for value in values)
     if has_tables or len(settings) != len(values):
         return key, values
@@ -159,7 +107,7 @@ def _resolve_alias(key: str, values: list[Any]) -> tuple[str, list[Any]]:
 def leaf_keys(settings: Tree) -> list[str]:
     """The full dotted keys that these settings give a value, with tables expanded and aliases resolved."""
     leaves: list[str] = []
-    for key, value in respelt_overrides(settings).items():
+    for key, value in resolve_override_aliases(settings).items():
         leaves.extend(flattened(nested(key, value)))
     return leaves
 

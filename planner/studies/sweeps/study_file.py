@@ -11,7 +11,7 @@ from planner.files.errors import ScenarioError, did_you_mean, refuse
 from planner.files.read import plain, read_table
 from planner.files.tree import Tree, nested
 from planner.spec.loading import catalog, profiles
-from planner.spec.loading.aliases import respelt_overrides
+from planner.spec.loading.aliases import resolve_override_aliases
 from planner.spec.loading.overlay import Written, gather
 from planner.spec.loading.scenario import Source
 from planner.spec.values import Flag, Table, canonical, validate
@@ -153,7 +153,7 @@ def _overrides_by_name(tables: Sequence[Tree], key: str) -> dict[str, Tree]:
     for table in tables:
         overrides = dict(table)
         name = overrides.pop("name")
-        by_name[name] = respelt_overrides(overrides)
+        by_name[name] = resolve_override_aliases(overrides)
     return by_name
 
 
@@ -167,7 +167,7 @@ def _overlay(base: Tree, layers: Sequence[Tree], folder: Path, origin: str) -> W
     for layer in layers:
         for key, value in layer.items():
             if key != "extends":
-                written = written.under(nested(key, value), folder, origin)
+                written = written.overridden_by(nested(key, value), folder, origin)
     return written
 
 

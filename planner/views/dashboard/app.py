@@ -16,7 +16,7 @@ from planner.views.dashboard import controls, deferred
 from planner.views.dashboard.pages import Pages
 from planner.views.dashboard.searches import Searches
 from planner.views.dashboard.sidebar import component_id, page_layout
-from planner.views.dashboard.state import Offered, State
+from planner.views.dashboard.state import LocalScenarios, State
 from planner.views.dashboard.uploads import with_uploads
 from planner.views.figures.panel import Panel
 from planner.views.report.html import fragment
@@ -34,7 +34,7 @@ class ShownInBrowser(TypedDict):
     good: str  # the query of the last state that had an answer; empty on a new page
 
 
-def make_app(offered: Offered, first: State, version: str) -> Dash:
+def make_app(offered: LocalScenarios, first: State, version: str) -> Dash:
     """`first` is the state that an address with no query shows."""
     static_folder = resources.files("planner.views.report") / "static"
     server = flask.Flask(__name__, static_folder=str(static_folder))
@@ -100,7 +100,7 @@ def _add_page_callback(app: Dash, pages: Pages, first: State) -> None:
 
 
 def _next_state(
-    query: str, values: dict[str, Any], shown: ShownInBrowser, files: list[tuple[str, str]], offered: Offered
+    query: str, values: dict[str, Any], shown: ShownInBrowser, files: list[tuple[str, str]], offered: LocalScenarios
 ) -> tuple[State, str]:
     """The state after an event and no message, or else the state before it and why the event was refused."""
     state = State()

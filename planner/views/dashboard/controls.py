@@ -6,13 +6,13 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from planner.files.errors import ScenarioError, shown
-from planner.mesh.job import legal_job
 from planner.spec.loading import catalog
 from planner.spec.loading.scenario import parse_settings
 from planner.spec.scenario import Scenario
 from planner.studies.common.legal_values import choices
-from planner.views.dashboard.state import REFERENCE_KEYS, Offered, State, is_shipped, plain_name, setting_text
+from planner.views.dashboard.state import REFERENCE_KEYS, LocalScenarios, State, is_shipped, plain_name, setting_text
 from planner.views.format.text import count, plural
+from planner.workload.legality import legal_job
 
 # Under each heading, the label of each scenario key that has a menu.
 GROUPS = {
@@ -56,7 +56,7 @@ class ControlContents(NamedTuple):
     options: Sequence[Option] = ()
 
 
-def contents(state: State, offered: Offered) -> dict[str, ControlContents]:
+def contents(state: State, offered: LocalScenarios) -> dict[str, ControlContents]:
     """What each control shows in a state. The keys' menus are left out if the scenario cannot be read."""
     other_changes = [f"{key}={text}" for key, text in state.changes.items() if key not in KEYS]
     by_control = {
@@ -74,7 +74,7 @@ def contents(state: State, offered: Offered) -> dict[str, ControlContents]:
     return by_control
 
 
-def _scenario_menu(state: State, offered: Offered) -> ControlContents:
+def _scenario_menu(state: State, offered: LocalScenarios) -> ControlContents:
     labels = {name: name for name in (*offered, *catalog.names("scenario"))}
     if "scenario" in state.uploads:
         labels[OWN] = state.uploads["scenario"].name
@@ -125,7 +125,7 @@ def _label(key: str, value: Any) -> str:
     return setting_text(value)
 
 
-def _own_options(state: State, scenario: Scenario, key: str, offered: Offered) -> list[Option]:
+def _own_options(state: State, scenario: Scenario, key: str, offered: LocalScenarios) -> list[Option]:
     """The option, if any, that goes back to an uploaded model or system, or to one that the scenario describes."""
     if key not in REFERENCE_KEYS:
         return []

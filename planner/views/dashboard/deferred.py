@@ -11,6 +11,8 @@ from planner.files.errors import ScenarioError
 from planner.files.tree import flattened
 from planner.sim.result import Result
 from planner.spec.scenario import Scenario
+from planner.studies.frameworks.nearest_plan import plan_launch
+from planner.studies.frameworks.targets import TARGETS
 from planner.studies.programme.failures import goodput_by_size
 from planner.studies.programme.plan import plan
 from planner.studies.serving.inference import serve
@@ -19,7 +21,7 @@ from planner.studies.step.details import step_details, step_timeline
 from planner.views.dashboard.pages import Pages
 from planner.views.dashboard.searches import Searches
 from planner.views.dashboard.state import State
-from planner.views.export import TARGETS, export
+from planner.views.export import render_export
 from planner.views.figures import headline, search, tabs
 from planner.views.figures.panel import Panel
 from planner.views.figures.plan import largest_phase
@@ -51,7 +53,7 @@ def launch_part(pages: Pages, state: State) -> str:
     scenario = pages.result(state).scenario
     panels = []
     for name, target in TARGETS.items():
-        exported = export(scenario, name)
+        exported = render_export(plan_launch(scenario, name))
         address = f"/download/{name}{state.job.query}"
         panels.append(Panel(f"launch-{name}", target.title, exported.filename, code=exported.summary, download=address))
     return fragment("panels", panels)
@@ -134,5 +136,5 @@ def download(pages: Pages, state: State, what: str, version: str) -> tuple[str, 
         baseline = pages.baseline(state)
         report = run_report(result, advice_on(result), step_details(result.scenario), baseline)
         return "report.html", document(replace(report, command="dashboard"), version)
-    exported = export(result.scenario, what)
+    exported = render_export(plan_launch(result.scenario, what))
     return exported.filename, exported.text

@@ -6,16 +6,16 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from planner.files.errors import ScenarioError, refuse
-from planner.mesh.job import legal_job
 from planner.sim.result import Result
 from planner.sim.simulate import simulate
 from planner.studies.common.repair import repair
 from planner.studies.step.optimizer_study import study_optimizer
-from planner.views.dashboard.state import Offered, State, setting_text
+from planner.views.dashboard.state import LocalScenarios, State, setting_text
 from planner.views.figures import tabs
 from planner.views.figures.panel import Panel
 from planner.views.report.html import Headline, fragment
 from planner.views.report.pages import step_headline
+from planner.workload.legality import legal_job
 
 TABS = ("Overview", "Timeline", "Optimizer", "Mesh", "Network", "Plan", "Serving", "Search", "Launch")
 VIEWS = [tab.lower() for tab in TABS]  # as an address names them
@@ -55,7 +55,7 @@ class Page:
 class Pages:
     """Renders states. It caches the latest results, so that another tab or a baseline needs no second simulation."""
 
-    def __init__(self, offered: Offered) -> None:
+    def __init__(self, offered: LocalScenarios) -> None:
         self.offered = offered
         self._cached_result = lru_cache(maxsize=64)(self._simulate)
 

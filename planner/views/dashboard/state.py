@@ -26,7 +26,7 @@ REFERENCE_KEYS: dict[str, CatalogKind] = {
 # The section and the key at which a scenario names each kind of profile.
 PROFILE_KEYS: dict[CatalogKind, tuple[str, str]] = {"system": ("cluster", "system"), "stack": ("stack", "name")}
 
-Offered = Mapping[str, Tree]
+LocalScenarios = Mapping[str, Tree]
 """The scenarios that the command line offers to the page, by name. They alone may hold paths."""
 
 
@@ -149,7 +149,7 @@ class State:
         added = {key: setting_text(value) for key, value in changes.items()}
         return replace(self, changes=kept | added)
 
-    def read(self, offered: Offered) -> Scenario:
+    def read(self, offered: LocalScenarios) -> Scenario:
         """The scenario, whose values are each valid but whose layout may be illegal.
 
         This is the only way from the browser to the loader.
@@ -168,7 +168,7 @@ class State:
             return scenario
         return read_scenario(tree)
 
-    def _source(self, offered: Offered) -> Tree:
+    def _source(self, offered: LocalScenarios) -> Tree:
         """The scenario before the changes. An uploaded model or profile takes the place of the one that it names."""
         references = shipped_only(self._uploaded_references())
         is_offered = "scenario" not in self.uploads and self.scenario in offered

@@ -14,7 +14,7 @@ from planner.spec.loading.catalog import CatalogKind
 from planner.views.dashboard.state import (
     PROFILE_KEYS,
     REFERENCE_KEYS,
-    Offered,
+    LocalScenarios,
     State,
     Upload,
     is_shipped,
@@ -24,7 +24,7 @@ from planner.views.dashboard.state import (
 MAX_QUERY_CHARACTERS = 20_000  # low enough that an address can hold a baseline of the same length too
 
 
-def with_uploads(state: State, files: Iterable[tuple[str, str]], offered: Offered) -> State:
+def with_uploads(state: State, files: Iterable[tuple[str, str]], offered: LocalScenarios) -> State:
     """The state after an upload of `files`, each a name and a data URL. An error names the file that caused it."""
     new: dict[CatalogKind, Upload] = {}
     for name, data_url in files:

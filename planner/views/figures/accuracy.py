@@ -4,9 +4,10 @@ from math import log10
 from textwrap import wrap
 from typing import NamedTuple
 
-from planner.studies.accuracy.data.serving_runs import BASES, Predicted, ServingValidation
+from planner.studies.accuracy.data.serving_runs import PHASES_BY_BASIS
 from planner.studies.accuracy.result import Validation
 from planner.studies.accuracy.scoring import Prediction, Scores
+from planner.studies.accuracy.serving_scoring import ServingPrediction, ServingValidation
 from planner.views.figures import colours, plots
 from planner.views.figures.panel import MISSING, Card, DataTable, Panel
 from planner.views.figures.plots import Spec
@@ -17,7 +18,7 @@ MODEL_KIND_LABELS = {"dense": "dense", "moe": "MoE"}
 TOOLTIP_WIDTH = 64  # characters
 
 
-class ScoredQuantity(NamedTuple):
+class PlottedQuantity(NamedTuple):
     """Something that is predicted and measured. `key` is its field in `Scores`."""
 
     key: str
@@ -25,8 +26,8 @@ class ScoredQuantity(NamedTuple):
     unit: str
 
 
-STEP_TIME = ScoredQuantity("time", "Step time", "s")
-PEAK_MEMORY = ScoredQuantity("memory", "Peak memory", "GiB")
+STEP_TIME = PlottedQuantity("time", "Step time", "s")
+PEAK_MEMORY = PlottedQuantity("memory", "Peak memory", "GiB")
 
 
 class ParityPoint(NamedTuple):
@@ -111,7 +112,7 @@ def _training_point(prediction: Prediction, name: str, measured: float, predicte
     return ParityPoint(run.kind, measured, predicted, plots.escaped_lines(lines))
 
 
-def _parity_panel(quantity: ScoredQuantity, points: list[ParityPoint]) -> Panel:
+def _parity_panel(quantity: PlottedQuantity, points: list[ParityPoint]) -> Panel:
     chart = _parity_chart(points, MODEL_KIND_LABELS, f"{quantity.title.lower()} ({quantity.unit})")
     caption = "Hover over a point for its run and its source."
     return Panel(f"measured-{quantity.key}", quantity.title, caption, chart, wide=False)
@@ -152,7 +153,7 @@ def _series_trace(index: int, label: str, points: list[ParityPoint]) -> Spec:
     )
 
 
-def _errors_panel(quantity: ScoredQuantity, validation: Validation) -> Panel:
+def _errors_panel(quantity: PlottedQuantity, validation: Validation) -> Panel:
     """The mean error in each group of runs."""
     if validation.cross_validated:
         headers = [">Cross-validated", ">Fitted"]
@@ -180,7 +181,7 @@ def _worst_panel(scores: Scores) -> Panel:
 
 def serving_panels(validation: ServingValidation) -> list[Panel]:
     points = [_serving_point(prediction) for prediction in validation.cross_validated]
-    chart = _parity_chart(points, BASES, "rate (tokens/s/GPU)")
+    chart = _parity_chart(points, PHASES_BY_BASIS, "rate (tokens/s/GPU)")
     caption = "Cross-validated. Hover for a run's source."
     table = DataTable(SERVING_HEADERS, serving_rows(validation))
     return [
@@ -189,7 +190,7 @@ def serving_panels(validation: ServingValidation) -> list[Panel]:
     ]
 
 
-def _serving_point(prediction: Predicted) -> ParityPoint:
+def _serving_point(prediction: ServingPrediction) -> ParityPoint:
     run = prediction.run
     measured = run.tokens_per_s_per_gpu
     predicted = prediction.tokens_per_s_per_gpu

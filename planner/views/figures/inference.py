@@ -12,8 +12,8 @@ from planner.views.terminal.inference import (
     STEP_LABELS,
     instance_words,
     margin_words,
+    measured_mark,
     memory_words,
-    own,
     precision_words,
     request_words,
     step_parts,
@@ -35,8 +35,8 @@ def subtitle(serving: Serving) -> str:
 
 def cards(serving: Serving) -> list[Card]:
     cost = serving.cost
-    prefill_note = f"tokens/s/GPU{own(serving, 'prefill')}"
-    decode_note = f"tokens/s/GPU{own(serving, 'decode')}"
+    prefill_note = f"tokens/s/GPU{measured_mark(serving, 'prefill')}"
+    decode_note = f"tokens/s/GPU{measured_mark(serving, 'decode')}"
     user_note = f"tokens/s; the first after {seconds(serving.first_token_s)}"
     cost_note = f"and {usd(cost.usd_per_million_input)} per million in"
     shown = [
@@ -78,7 +78,7 @@ def _batches_panel(serving: Serving) -> Panel:
     """The trade between a GPU's throughput and a user's speed, as the batch size varies."""
     this_deployment = plots.scatter(
         "markers",
-        name=f"this deployment{own(serving, 'decode')}",
+        name=f"this deployment{measured_mark(serving, 'decode')}",
         x=[serving.served_tokens_per_s_per_user],
         y=[serving.decode_tokens_per_s_per_gpu],
         marker={"color": colours.INK, "symbol": "circle-open", "size": 15, "line": {"width": 2}},

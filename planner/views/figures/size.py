@@ -6,17 +6,17 @@ from planner.views.figures import headline, side_by_side
 from planner.views.figures.panel import MISSING, DataTable, Panel, labelled_notes
 from planner.views.format.settings import layout_words
 from planner.views.format.text import plural
-from planner.views.terminal.search import counts, targets
+from planner.views.terminal.search import results_by_title, targets_text
 
 
 def verdict(sizing: Sizing) -> str:
     if sizing.gpus:
-        return f"{sizing.gpus:,} GPUs are the fewest that {targets(sizing)}"
-    return f"No GPU count will {targets(sizing)}"
+        return f"{sizing.gpus:,} GPUs are the fewest that {targets_text(sizing)}"
+    return f"No GPU count will {targets_text(sizing)}"
 
 
 def panels(sizing: Sizing) -> list[Panel]:
-    results = counts(sizing)
+    results = results_by_title(sizing)
     if not results:
         return []
     caption = ""

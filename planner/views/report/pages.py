@@ -243,7 +243,7 @@ def plan_report(
 ) -> Report:
     """`goodput` holds the curves of the programme's `largest_phase`, and `start` is its first day."""
     what_ifs = what_ifs or {}
-    answers = [(label, text.replace("\n", "; ")) for label, text in plan_text.answers(programme, start)]
+    answers = [(label, text.replace("\n", "; ")) for label, text in plan_text.headline_rows(programme, start)]
     top = Headline(
         title=plan_text.title(programme),
         subtitle=programme.scenario.about.description,

@@ -5,9 +5,9 @@ import shlex
 from rich.console import Group, RenderableType
 from rich.table import Table
 
-from planner.studies.accuracy.data.serving_runs import ServingValidation, by_group
 from planner.studies.accuracy.result import Calibration, Validation
 from planner.studies.accuracy.scoring import Scores
+from planner.studies.accuracy.serving_scoring import ServingValidation, errors_by_group
 from planner.views.format.text import bold, columns, figure, plural
 
 MIN_LISTED_CHANGE = 0.02  # constants that moved by a smaller share are counted, not listed
@@ -107,9 +107,9 @@ def _worst_runs_table(scores: Scores) -> Table:
 
 def serving_rows(serving: ServingValidation) -> list[list[str]]:
     """The cells under `SERVING_HEADERS`, for each group of serving runs."""
-    fitted = by_group(serving.fitted)
+    fitted = errors_by_group(serving.fitted)
     rows = []
-    for group, held_out in by_group(serving.cross_validated).items():
+    for group, held_out in errors_by_group(serving.cross_validated).items():
         errors = (held_out.median, fitted[group].median, held_out.worst)
         rows.append([group, str(held_out.runs), *map(_percent, errors)])
     return rows

@@ -152,7 +152,7 @@ def margin_words(serving: Serving) -> str:
     return "; ".join(phrases)
 
 
-def own(serving: Serving, side: str) -> str:
+def measured_mark(serving: Serving, side: str) -> str:
     """A mark for a rate that the user measured, to follow the number. `side` is "prefill" or "decode"."""
     if side in serving.measured:
         return " (measured)"
@@ -177,13 +177,13 @@ def notes(serving: Serving) -> PlainRows:
 
 
 def _prefill_row(serving: Serving) -> LabelledRow:
-    rate = f"{figure(serving.prefill_tokens_per_s_per_gpu)} tokens/s/GPU{own(serving, 'prefill')}"
+    rate = f"{figure(serving.prefill_tokens_per_s_per_gpu)} tokens/s/GPU{measured_mark(serving, 'prefill')}"
     latency = f", {seconds(serving.first_token_s)} to the first token"
     return "Prefill", Text.assemble((rate, "bold"), latency)
 
 
 def _decode_row(serving: Serving) -> LabelledRow:
-    rate = f"{figure(serving.decode_tokens_per_s_per_gpu)} tokens/s/GPU{own(serving, 'decode')}"
+    rate = f"{figure(serving.decode_tokens_per_s_per_gpu)} tokens/s/GPU{measured_mark(serving, 'decode')}"
     per_user = f", {figure(serving.tokens_per_s_per_user)} tokens/s per user"
     if serving.settings["pools"] == "together":
         per_user += f", or {figure(serving.served_tokens_per_s_per_user)} with the stops for prefill"

@@ -7,7 +7,7 @@ from rich.console import Group, RenderableType
 from rich.text import Text
 
 from planner.mesh.mesh import Mesh
-from planner.mesh.shared_vs_independent import AXES, Side
+from planner.mesh.shared_vs_independent import AXES, MeshOption
 from planner.views.format.text import bold, plural
 
 RANKS_PER_ROW = 16
@@ -22,7 +22,7 @@ LEGEND = (
 )
 
 
-def mesh_screen(sides: dict[str, Side]) -> RenderableType:
+def mesh_screen(sides: dict[str, MeshOption]) -> RenderableType:
     """`sides` has the keys "independent" and "shared"."""
     parts: list[RenderableType] = [_headline(sides["independent"], sides["shared"])]
     for kind, side in sides.items():
@@ -36,7 +36,7 @@ def mesh_screen(sides: dict[str, Side]) -> RenderableType:
     return Group(*parts, "", LEGEND)
 
 
-def _headline(independent: Side, shared: Side) -> Text:
+def _headline(independent: MeshOption, shared: MeshOption) -> Text:
     text = f"Smallest mesh: {plural(independent.min_gpus, 'GPU')} with independent meshes"
     if shared.possible:
         return bold(f"{text}, against {plural(shared.min_gpus, 'GPU')} with a shared one.")

@@ -33,7 +33,7 @@ def plan_screen(plan: Plan, others: Mapping[str, Plan], start: date | None) -> R
     """`others` are the what-ifs, by name. With a `start`, durations are also given as dates."""
     parts: list[RenderableType] = [
         bold(title(plan)),
-        labelled(answers(plan, start)),
+        labelled(headline_rows(plan, start)),
         "",
         _table(PHASE_HEADERS, phase_rows(plan)),
         "",
@@ -129,7 +129,7 @@ def title(plan: Plan) -> str:
     return f"{models} on {gpus} × {systems}, in {plural(len(plan.phases), 'phase')}"
 
 
-def answers(plan: Plan, start: date | None) -> PlainRows:
+def headline_rows(plan: Plan, start: date | None) -> PlainRows:
     """When the programme ends, what it costs, how sure that is, and what a failure does."""
     failures_row = ("Failures", "\n".join(_by_phase(plan, _recovery)))
     if plan.days_p50 is None:

@@ -120,7 +120,7 @@ def _effort_row(found: SearchResult) -> LabelledRow:
 # planner size
 
 
-def targets(sizing: Sizing) -> str:
+def targets_text(sizing: Sizing) -> str:
     """What the GPUs were asked to do, such as "fit with 10% headroom and train on 1.00T tokens in 30 days"."""
     phrases = [f"fit with {sizing.scenario.search.headroom:.0%} headroom"]
     if sizing.days:
@@ -131,7 +131,7 @@ def targets(sizing: Sizing) -> str:
     return " and ".join(phrases)
 
 
-def counts(sizing: Sizing) -> dict[str, Result]:
+def results_by_title(sizing: Sizing) -> dict[str, Result]:
     """The results on the GPU counts that were found, by their titles."""
     results = {}
     if sizing.smallest_fit:
@@ -146,11 +146,11 @@ def counts(sizing: Sizing) -> dict[str, Result]:
 def size_screen(sizing: Sizing) -> RenderableType:
     scenario = sizing.scenario
     if sizing.gpus:
-        answer = Text.assemble((f"{sizing.gpus:,} GPUs", "bold green"), f" are the fewest that {targets(sizing)}.")
+        answer = Text.assemble((f"{sizing.gpus:,} GPUs", "bold green"), f" are the fewest that {targets_text(sizing)}.")
     else:
-        answer = Text.assemble(("No GPU count", "bold red"), f" will {targets(sizing)}.")
+        answer = Text.assemble(("No GPU count", "bold red"), f" will {targets_text(sizing)}.")
     parts: list[RenderableType] = [_heading(scenario, scenario.cluster.system_name), answer]
-    if counts(sizing):
+    if results_by_title(sizing):
         parts += ["", _counts_table(sizing)]
 
     notes = list(sizing.notes)
@@ -161,7 +161,7 @@ def size_screen(sizing: Sizing) -> RenderableType:
 
 def _counts_table(sizing: Sizing) -> Table:
     """A column for the smallest mesh, and one for each of the `counts`."""
-    results = counts(sizing)
+    results = results_by_title(sizing)
     mesh_cells = _mesh_cells(sizing)
     result_columns = [_result_cells(result) for result in results.values()]
     table = columns("", "Smallest mesh", *results)

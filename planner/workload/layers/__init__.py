@@ -1,1 +1,43 @@
-"""One file for each kind of layer."""
+"""The kinds of layer, one to a file. `base.py` says what a layer has to state."""
+
+from functools import lru_cache
+
+from planner.spec.model import Model
+from planner.workload.layers.base import Layer
+from planner.workload.layers.gqa import Gqa, WindowedGqa
+from planner.workload.layers.mla import Mla, WindowedMla
+from planner.workload.layers.mlp import Mlp
+from planner.workload.layers.moe import Moe
+from planner.workload.layers.sparse import SparseMla, WindowedSparseMla
+
+LAYER_TYPES: dict[str, type[Layer]] = {
+    "gqa": Gqa,
+    "windowed gqa": WindowedGqa,
+    "mla": Mla,
+    "windowed mla": WindowedMla,
+    "sparse": SparseMla,
+    "windowed sparse": WindowedSparseMla,
+    "mlp": Mlp,
+    "moe": Moe,
+}
+"""The class for each name in `Model.layer_types`."""
+
+
+@lru_cache(maxsize=256)
+def decoder_blocks(model: Model) -> tuple[tuple[Layer, ...], ...]:
+    """The layers of each of the model's `layers` decoder blocks, in model order."""
+    types = model.layer_types
+    made = {names: tuple(_layer(name, model) for name in names) for names in set(types)}
+    return tuple(made[names] for names in types)
+
+
+@lru_cache(maxsize=256)
+def distinct_layers(model: Model) -> tuple[Layer, ...]:
+    """One of each kind of layer that the decoder blocks have."""
+    return tuple(dict.fromkeys(layer for block in decoder_blocks(model) for layer in block))
+
+
+def _layer(name: str, model: Model) -> Layer:
+    if name not in LAYER_TYPES:
+        raise LookupError(f"{name!r} is not a kind of layer: LAYER_TYPES has {', '.join(LAYER_TYPES)}")
+    return LAYER_TYPES[name](model)

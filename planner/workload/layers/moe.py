@@ -1,168 +1,262 @@
-"""The ops of an MoE block: router, dispatch, routed and shared experts, and combine."""
+"""The mixture-of-experts layer: router, dispatch, routed and shared experts, and combine."""
 
-import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from planner.mesh.job import most_skew
 from planner.mesh.shards import ceil_div
-from planner.spec.dtypes import BF16, ELEMENT_BYTES
-from planner.spec.scenario import Scenario
+from planner.spec.dtypes import BF16, ELEMENT_BYTES, FP32
 from planner.workload.builder import OpBuilder
+from planner.workload.imbalance import busiest_rank_load, routing_imbalance
+from planner.workload.layers.base import EvenSplit, FeedForward
+from planner.workload.layers.mlp import input_projections, mlp_ops, mlp_params
 from planner.workload.ops import Collective, Gemm, Instructions, MemoryBoundKernel, Op, Routing, Sync
-from planner.workload.recompute import token_chunks
+from planner.workload.params import Param, linear_params
+from planner.workload.serving_builder import ServingOpBuilder
+from planner.workload.tensor_parallel import tp_collective
 
 MOE = ("moe",)
 
 
-def hot_and_cold(scenario: Scenario) -> tuple[float, float]:
-    """With a hot expert, the load over the mean of the rank that holds it, and of the others."""
-    experts, hot = scenario.model.experts, scenario.simulation.hot_expert
-    if not hot:
-        return 1.0, 1.0
-    each, cold = experts // scenario.layout.ep, (experts - hot) / (experts - 1)
-    return (hot + (each - 1) * cold) / each, cold
+class Moe(FeedForward):
+    axes = ("ep", "etp")
+    recompute_modules = ("layernorm", "moe", "moe_act")
 
-
-def routing_skew(scenario: Scenario) -> float:
-    """The busiest EP rank's load over the mean.
-
-    Natural routing gives experts independent loads of relative spread `routing_spread`, and the largest of
-    ep means of them lies about sqrt(2 ln ep) standard errors above the rest.
-    """
-    routing, ep = scenario.training.routing, scenario.layout.ep
-    if routing == "balanced" or ep == 1:
-        return 1.0
-    if routing != "natural":
-        return float(routing)
-    excess = scenario.stack.tuning.routing_spread * math.sqrt(2 * math.log(ep) * ep / scenario.model.experts)
-    return min(1 + excess, most_skew(scenario))
-
-
-def ragged_bytes(scenario: Scenario) -> float:
-    """The largest tensor whose size the router decides afresh in every layer and step."""
-    model, layout, training = scenario.model, scenario.layout, scenario.training
-    if training.routing != "natural" or layout.ep == 1:
-        return 0.0
-    tokens = training.micro_batch * training.seq_len / (layout.cp * layout.tp)
-    return tokens * model.top_k * layout.etp * model.hidden * BF16 / token_chunks(scenario)
-
-
-class ExpertOps:
-    """The busiest rank's share of one MoE block, from the normed input to the combined output."""
-
-    def __init__(self, basics: OpBuilder, scenario: Scenario) -> None:
-        self.b, self.model, self.stack = basics, basics.model, basics.stack
-        self.ep, self.etp = basics.layout.ep, basics.layout.etp
-        self.skew = min(routing_skew(scenario) * hot_and_cold(scenario)[0], most_skew(scenario))
-        # Under natural routing a different rank is busiest in each layer, so what a rank saves evens out.
-        self.evened = 1 / routing_skew(scenario) if scenario.training.routing == "natural" else 1.0
-        self.tokens = basics.tokens / basics.tp
-        self.rows = self.tokens * self.model.top_k * self.skew * self.etp
-        self.local_experts = self.model.experts // self.ep
+    def body_params(self) -> list[Param]:
         model = self.model
-        self.routing = Routing(model.experts, model.top_k, model.expert_groups, model.top_groups, self.skew)
-        self.direct = self.stack.dispatcher != "all-to-all" and self.ep > 1  # a token goes to a rank once
+        params = linear_params("router", model.experts, model.hidden, bias=model.router_bias)
+        if model.shared_ffn:
+            params += mlp_params(model, "shared", model.shared_ffn, model.mlp_bias)
+        if model.shared_gate:
+            params.append(Param("shared scale", (1, model.hidden)))
+        for param in mlp_params(model, "expert", model.expert_ffn, model.expert_bias):
+            tp_dim = None if param.tp_dim is None else param.tp_dim + 1
+            params.append(replace(param, shape=(model.experts, *param.shape), tp_dim=tp_dim, routed=True))
+        return params
+
+    def active_elements(self, param: Param) -> int:
+        if param.routed:
+            return param.elements * self.model.top_k // self.model.experts
+        return param.elements
+
+    def even_splits(self) -> list[EvenSplit]:
+        return [EvenSplit(("ep",), self.model.experts, "experts")]
+
+    def saved_input_element_bytes(self, build: OpBuilder) -> float:
+        """The router runs in BF16, so beside a quantised input it saves one of its own."""
+        if build.input_element_bytes < BF16:
+            return build.input_element_bytes + BF16
+        return build.input_element_bytes
+
+    def body_ops(self, build: OpBuilder) -> list[Op]:
+        return MoeOps(build, training_flow(build)).ops()
+
+    def body_serve_ops(self, build: ServingOpBuilder) -> list[Op]:
+        ops = MoeOps(build, serving_flow(build)).ops()
+        if build.instance.dp > 1:
+            return ops
+        # In one attention group every rank has every token, so nothing travels but one sum at the end.
+        local_ops = [replace(op, forward=_without_collectives(op.forward)) for op in ops]
+        return [*local_ops, Op((tp_collective("all_reduce", build.residual_bytes),))]
+
+
+def _without_collectives(instructions: Instructions) -> Instructions:
+    return tuple(instruction for instruction in instructions if not isinstance(instruction, Collective))
+
+
+@dataclass(frozen=True)
+class TokenFlow:
+    """How many tokens pass each point of the layer on the busiest rank."""
+
+    tokens: float  # that it routes
+    received: float  # copies that the dispatch brings to it
+    expert_rows: float  # (token, expert) pairs that its experts compute
+    local_experts: int  # that have any rows
+    routing: Routing
+    deduplicated: bool  # whether a token goes to a rank once, as with DeepEP and HybridEP, or once for each expert
+    saved_share: float = 1.0  # of the busiest rank's activations, that a rank saves in the mean layer
+    low_latency: bool = False  # to save a hop, decoding sends a token straight to each of its experts
+
+
+def training_flow(build: OpBuilder) -> TokenFlow:
+    model, layout = build.model, build.layout
+    imbalance = busiest_rank_load(build.scenario)
+    routing = Routing(model.experts, model.top_k, model.expert_groups, model.top_groups, imbalance)
+    deduplicated = build.stack.dispatcher != "all-to-all" and layout.ep > 1
+    copies = layout.ep * routing.reaches(1 / layout.ep) if deduplicated else model.top_k
+    tokens = build.tokens / build.tp
+    # Under natural routing a different rank is busiest in each layer, so what a rank saves evens out.
+    saved_share = 1 / routing_imbalance(build.scenario) if build.training.routing == "natural" else 1.0
+    return TokenFlow(
+        tokens=tokens,
+        received=tokens * imbalance * copies,
+        expert_rows=tokens * model.top_k * imbalance * layout.etp,
+        local_experts=model.experts // layout.ep,
+        routing=routing,
+        deduplicated=deduplicated,
+        saved_share=saved_share,
+    )
+
+
+def serving_flow(build: ServingOpBuilder) -> TokenFlow:
+    """Only the experts that some token chose are read."""
+    model, instance, batch = build.model, build.instance, build.batch
+    flow = training_flow(build)
+    if instance.dp == 1:
+        flow = replace(flow, tokens=build.tokens, received=build.tokens / instance.etp)
+    elif instance.ep == 1:
+        flow = replace(flow, received=flow.tokens)
+    all_tokens = batch.tokens * batch.groups
+    slots = instance.expert_slots(model)
+    idle_share = (1 - model.top_k / (slots * instance.ep)) ** all_tokens
+    active_experts = max(1, round(slots * (1 - idle_share)))
+    rows = max(active_experts, all_tokens * model.top_k * flow.routing.imbalance / instance.ep)
+    return replace(flow, expert_rows=rows, local_experts=active_experts, low_latency=batch.decoding)
+
+
+class MoeOps:
+    """The ops for a flow of tokens, from the normed input to the combined output.
+
+    The all-to-all dispatcher sorts tokens on both sides of the wire, DeepEP on the far side, and HybridEP on the way.
+    """
+
+    def __init__(self, build: OpBuilder, flow: TokenFlow) -> None:
+        self.build = build
+        self.flow = flow
+        self.model = build.model
+        self.stack = build.stack
+        self.ep = build.layout.ep
+        self.etp = build.layout.etp
+        self.row_bytes = self.model.hidden * BF16
+        self.sorts_before_sending = self.ep > 1 and not flow.deduplicated
+        self.arrived = flow.received * self.etp if self.ep > 1 else flow.tokens
 
     def ops(self) -> list[Op]:
-        model = self.model
-        width = ceil_div(model.expert_ffn, self.etp)
-        shared = self.b.mlp("shared", model.shared_ffn, MOE) if model.shared_ffn else []
-        routed = [
-            self._grouped("expert up", model.hidden, width * (1 + model.gated), keep=True),
-            self._activation(width),
-            self._grouped("expert down", width, model.hidden, keep=self.stack.habits.keeps_expert_output),
-        ]
-        routed = [replace(op, keeps=op.keeps * self.evened) for op in (*self._dispatch(), *routed, *self._combine())]
-        ops = [*self._router(), *(replace(op, role="shared") for op in shared), *routed]
-        if self.b.tp > 1 and not self.b.layout.sequence_parallel:  # each TP rank routed its own slice
-            whole = (self.b.tp_exchange("all_gather", self.b.residual),)
-            ops.append(Op(whole, whole, self.b.residual, 0, MOE))
+        build, model = self.build, self.model
+        ops = self._router()
+        if model.shared_ffn:
+            ops += [replace(op, role="shared expert") for op in mlp_ops(build, "shared", model.shared_ffn, MOE)]
+        for op in (*self._dispatch(), *self._experts(), *self._combine()):
+            ops.append(replace(op, saved_bytes=op.saved_bytes * self.flow.saved_share))
+        if build.tp > 1 and not build.layout.sequence_parallel:  # each TP rank routed its own slice of the tokens
+            gather = (tp_collective("all_gather", build.residual_bytes),)
+            ops.append(Op(gather, gather, output_bytes=build.residual_bytes, modules=MOE))
         return ops
 
     def _router(self) -> list[Op]:
-        model = self.model
-        scores = self.b.linear("router", self.tokens, model.hidden, model.experts, modules=MOE, dtype="bf16")
-        size = 4 * self.tokens * model.experts
-        choose = MemoryBoundKernel("top-k", 4 * size, "routing", self.stack.tuning.router_launches)
-        return [scores, Op((choose, Sync()), (choose,), size, size, MOE)]
-
-    def _move(self, name: str, rows_in: float, rows_out: float, keeps: float = 0, routed: bool = True) -> Op:
-        """Gather rows into a new order. Its gradient scatters them back."""
-        row = self.model.hidden * BF16
-        moved = MemoryBoundKernel(name, (rows_in + rows_out) * row, "routing", launches=3, routed=routed)
-        in_flight = self.direct and self.stack.dispatcher == "hybridep"
-        sweep = (
-            replace(moved, bytes=moved.bytes * self.stack.tuning.in_flight_sort_share, launches=1)
-            if in_flight
-            else moved,
-        )
-        return Op(sweep, sweep, rows_out * row, keeps, MOE)
-
-    def _exchange(self, name: str, back: str, narrow_forward: bool) -> list[Op]:
-        """Tokens go to their experts in the GEMMs' precision where the dispatcher can; sums come back in BF16."""
-        if self.ep == 1:
-            return []
-        wide = self.tokens * self.model.hidden * BF16
-        narrow = wide * max(1, ELEMENT_BYTES[self.b.dtype]) / BF16 if self.direct else wide
-
-        def exchange(label: str, size: float) -> Instructions:
-            if self.direct:
-                return (Collective(label, "dispatch", ("ep",), size, self.routing),)
-            return (Collective(label, "all_to_all", ("ep",), size * self.model.top_k * self.skew),)
-
-        sizes = (narrow, wide) if narrow_forward else (wide, narrow)
-        output = self._received() * self.model.hidden * BF16
-        return [Op(exchange(name, sizes[0]), exchange(back, sizes[1]), output, 0, MOE, "exchange")]
-
-    def _received(self) -> float:
-        copies = self.ep * self.routing.reaches(1 / self.ep) if self.direct else self.model.top_k
-        return self.tokens * self.skew * copies
-
-    def _across_etp(self, gather: bool) -> list[Op]:
-        size = self._received() * self.etp * self.model.hidden * BF16
-        both = [
-            (Collective("etp all-gather", "all_gather", ("etp",), size),),
-            (Collective("etp reduce-scatter", "reduce_scatter", ("etp",), size),),
-        ]
-        return [Op(both[not gather], both[gather], size, 0, MOE)] if self.etp > 1 else []
+        """The host has to read the token counts before it can launch what follows."""
+        model, tokens = self.model, self.flow.tokens
+        scores = self.build.linear("router", tokens, model.hidden, model.experts, modules=MOE, dtype="bf16")
+        score_bytes = FP32 * tokens * model.experts
+        top_k = MemoryBoundKernel("top-k", 4 * score_bytes, "routing", self.stack.tuning.router_launches)
+        return [scores, Op((top_k, Sync()), (top_k,), output_bytes=score_bytes, saved_bytes=score_bytes, modules=MOE)]
 
     def _dispatch(self) -> list[Op]:
-        """All-to-all sorts tokens on both sides of the wire, DeepEP on the far side, HybridEP on the way."""
+        flow = self.flow
         ops = []
-        if not self.direct and self.ep > 1:
-            ops.append(self._move("permute", self.tokens, self.tokens * self.model.top_k, routed=False))
-        ops += self._exchange("ep dispatch", "ep combine", narrow_forward=True) + self._across_etp(gather=True)
-        arrived = self._received() * self.etp if self.ep > 1 else self.tokens
-        return [*ops, self._move("permute", arrived, self.rows, self.rows * self.model.hidden * self.b.saved)]
+        if self.sorts_before_sending:
+            ops.append(self._permute("permute", flow.tokens, flow.tokens * self.model.top_k, routed=False))
+        if self.ep > 1:
+            ops.append(self._moving(*self._ep_collectives(), across_ep=True))
+        if self.etp > 1:
+            ops.append(self._moving(*self._etp_collectives(), across_ep=False))
+        by_expert = self._permute("permute", self.arrived, flow.expert_rows)
+        saved_bytes = flow.expert_rows * self.model.hidden * self.build.input_element_bytes
+        return [*ops, replace(by_expert, saved_bytes=saved_bytes)]
 
     def _combine(self) -> list[Op]:
-        leaving = self._received() * self.etp if self.ep > 1 else self.tokens
-        ops = [self._move("unpermute", self.rows, leaving)]
-        ops += self._across_etp(gather=False) + self._exchange("ep combine", "ep dispatch", narrow_forward=False)
-        if not self.direct and self.ep > 1:
-            ops.append(self._move("unpermute", self.tokens * self.model.top_k, self.tokens, routed=False))
+        """The dispatch in reverse: each of its collectives is the other's gradient."""
+        flow = self.flow
+        ops = [self._permute("unpermute", flow.expert_rows, self.arrived)]
+        if self.etp > 1:
+            gather, scatter = self._etp_collectives()
+            ops.append(self._moving(scatter, gather, across_ep=False))
+        if self.ep > 1:
+            dispatch, combine = self._ep_collectives()
+            ops.append(self._moving(combine, dispatch, across_ep=True))
+        if self.sorts_before_sending:
+            ops.append(self._permute("unpermute", flow.tokens * self.model.top_k, flow.tokens, routed=False))
         return ops
 
-    def _grouped(self, name: str, inner: int, out: int, keep: bool) -> Op:
-        b, groups = self.b, self.local_experts
-        rows, forward_dtype = self.rows / groups, b.training.expert_forward_precision or b.dtype
-        forward = Gemm(name, rows, out, inner, forward_dtype, groups, routed=True)
-        backward = (
-            Gemm(name, rows, inner, out, b.dtype, groups, routed=True),
-            Gemm(name, out, inner, rows, b.dtype, groups, b.grad_bytes, routed=True, weight_grad=True),
+    def _moving(self, forward: Collective, backward: Collective, across_ep: bool) -> Op:
+        if not across_ep:
+            return Op((forward,), (backward,), output_bytes=forward.bytes, modules=MOE)
+        received_bytes = self.flow.received * self.row_bytes
+        return Op((forward,), (backward,), output_bytes=received_bytes, modules=MOE, role="ep collective")
+
+    def _ep_collectives(self) -> tuple[Collective, Collective]:
+        """Tokens go to their experts in the GEMMs' precision where the dispatcher can. Sums come back in BF16."""
+        bf16_bytes = self.flow.tokens * self.row_bytes
+        sent_bytes = bf16_bytes
+        if self.flow.deduplicated:
+            sent_bytes = bf16_bytes * max(1, ELEMENT_BYTES[self.build.dtype]) / BF16  # never narrower than FP8
+        return self._ep_collective("ep dispatch", sent_bytes), self._ep_collective("ep combine", bf16_bytes)
+
+    def _ep_collective(self, name: str, one_copy_bytes: float) -> Collective:
+        routing = self.flow.routing
+        if not self.flow.deduplicated:
+            return Collective(name, "all_to_all", ("ep",), one_copy_bytes * routing.top_k * routing.imbalance)
+        if self.flow.low_latency:  # each of a token's top-k copies goes to one rank
+            each_copy = Routing(experts=self.ep, top_k=1, imbalance=routing.imbalance)
+            return Collective(name, "dispatch", ("ep",), one_copy_bytes * routing.top_k, each_copy)
+        return Collective(name, "dispatch", ("ep",), one_copy_bytes, routing)
+
+    def _etp_collectives(self) -> tuple[Collective, Collective]:
+        size = self.flow.received * self.etp * self.row_bytes
+        return (
+            Collective("etp all-gather", "all_gather", ("etp",), size),
+            Collective("etp reduce-scatter", "reduce_scatter", ("etp",), size),
         )
 
-        def casts(width: int, dtype: str) -> Instructions:
-            own = () if self.stack.fused_moe else b.cast(self.rows * width, dtype, routed=True)
-            return (*own, *b.cast_weight(groups * inner * out, dtype))
+    def _permute(self, name: str, rows_in: float, rows_out: float, routed: bool = True) -> Op:
+        """Gather rows into a new order. Its gradient scatters them back."""
+        kernel = MemoryBoundKernel(name, (rows_in + rows_out) * self.row_bytes, "routing", launches=3, routed=routed)
+        if self.flow.deduplicated and self.stack.dispatcher == "hybridep":
+            kernel = replace(kernel, bytes=kernel.bytes * self.stack.tuning.in_flight_sort_share, launches=1)
+        return Op((kernel,), (kernel,), output_bytes=rows_out * self.row_bytes, modules=MOE)
 
-        output = self.rows * out * BF16
-        # A grouped GEMM has no epilogue for a bias, so adding it and summing its gradient are passes of their own.
-        bias = (MemoryBoundKernel("expert bias", output, "bias", routed=True),) * self.model.expert_bias
-        ahead, back = (*casts(inner, forward_dtype), forward, *bias), (*bias, *casts(out, b.dtype), *backward)
-        return Op(ahead, back, output, output * keep, MOE)
+    def _experts(self) -> list[Op]:
+        model = self.model
+        width = ceil_div(model.expert_ffn, self.etp)
+        activation = self.build.activation(self.flow.expert_rows * width, ("moe", "moe_act"), routed=True)
+        if self.stack.fused_moe:  # which does the activation and the quantising as its GEMMs write their results
+            activation = replace(activation, forward=(), backward=())
+        return [
+            self._grouped_linear("expert up", model.hidden, width * len(input_projections(model)), saves_output=True),
+            activation,
+            self._grouped_linear("expert down", width, model.hidden, self.stack.habits.keeps_expert_output),
+        ]
 
-    def _activation(self, width: int) -> Op:
-        """A fused grouped MLP does the activation and the quantising as its GEMMs write their results."""
-        op = self.b.activation(self.rows * width, ("moe", "moe_act"), routed=True)
-        return replace(op, forward=(), backward=()) if self.stack.fused_moe else op
+    def _grouped_linear(self, name: str, in_width: int, out_width: int, saves_output: bool) -> Op:
+        build, experts = self.build, self.flow.local_experts
+        rows = self.flow.expert_rows / experts
+        forward = Gemm(name, rows, out_width, in_width, build.expert_weight_dtype, experts, routed=True)
+        input_grad = Gemm(name, rows, in_width, out_width, build.dtype, experts, routed=True)
+        weight_grad = Gemm(
+            name,
+            out_width,
+            in_width,
+            rows,
+            build.dtype,
+            experts,
+            build.grad_element_bytes,
+            routed=True,
+            weight_grad=True,
+        )
+        weights = experts * in_width * out_width
+        output_bytes = self.flow.expert_rows * out_width * BF16
+        bias: Instructions = ()
+        if self.model.expert_bias:  # a grouped GEMM has no epilogue, so the bias and its gradient are kernels too
+            bias = (MemoryBoundKernel("expert bias", output_bytes, "bias", routed=True),)
+        return Op(
+            forward=(*self._casts(in_width, weights, build.expert_dtype), forward, *bias),
+            backward=(*bias, *self._casts(out_width, weights, build.dtype), input_grad, weight_grad),
+            output_bytes=output_bytes,
+            saved_bytes=output_bytes if saves_output else 0,
+            modules=MOE,
+        )
+
+    def _casts(self, row_width: int, weights: int, dtype: str) -> Instructions:
+        """Quantise a grouped GEMM's rows and weights."""
+        cast_weights = self.build.cast_weight(weights, dtype)
+        if self.stack.fused_moe:
+            return cast_weights
+        return (*self.build.cast(self.flow.expert_rows * row_width, dtype, routed=True), *cast_weights)

@@ -93,7 +93,7 @@ def gemm_timing(system: str, m: int, n: int, k: int, dtype: str, seconds: float)
         gemm_s = bench.kernels.gemm_s(m, n, k, dtype)
         if dtype in ("bf16", "fp16"):
             return gemm_s
-        return gemm_s + bench.kernels.sweep_s(bytes_per_element * m * k)
+        return gemm_s + bench.kernels.memory_bound_s(bytes_per_element * m * k)
 
     return Timing(system, seconds, predict)
 
@@ -136,7 +136,7 @@ def from_moe_row(row: CsvRow) -> Timing:
         kernels = bench.kernels
         up_s = kernels.grouped_gemm_s(tokens_per_expert, 2 * ffn, hidden, dtype, local_experts, 2, looped=False)
         down_s = kernels.grouped_gemm_s(tokens_per_expert, hidden, ffn, dtype, local_experts, 2, looped=False)
-        memory_bound_s = kernels.sweep_s(bytes_per_element * elements, launches=FUSED_MOE_LAUNCHES)
+        memory_bound_s = kernels.memory_bound_s(bytes_per_element * elements, launches=FUSED_MOE_LAUNCHES)
         return up_s + down_s + memory_bound_s
 
     return Timing(row["system"], _seconds(row), predict)

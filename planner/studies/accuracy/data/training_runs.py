@@ -9,12 +9,12 @@ from typing import Annotated, Any, Literal
 from planner.files.errors import ScenarioError, refuse
 from planner.files.read import parse_json, plain, read_table, read_text
 from planner.files.tree import Tree
-from planner.mesh.job import legal_job
 from planner.spec.loading import profiles
 from planner.spec.loading.catalog import CatalogKind, data_path
 from planner.spec.loading.scenario import read_scenario
 from planner.spec.scenario import Scenario
 from planner.spec.values import NAME, Flag, Table, real, validate
+from planner.workload.legality import legal_job
 
 SHIPPED_RUNS = "scenarios/measured/runs.jsonl"
 FOLDS = 5  # of the cross-validation

@@ -34,7 +34,7 @@ class Constant(NamedTuple):
 
     def applies(self, scenario: Scenario) -> bool:
         """Whether the scenario inherits this constant. A value that it sets itself is a fact about that run."""
-        table = profiles.TABLES[self.kind]
+        table = profiles.SECTION_OF_KIND[self.kind]
         if self.key in flattened(scenario.written[table]):
             return False
         shipped_name = getattr(scenario, self.kind).like

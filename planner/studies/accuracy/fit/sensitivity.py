@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from planner.mesh.job import legal_job
 from planner.sim.memory import peak_memory
 from planner.sim.step import Simulation
 from planner.sim.summary import step_time_s
@@ -12,6 +11,7 @@ from planner.spec.scenario import Scenario
 from planner.spec.stack import Stack
 from planner.studies.accuracy.data.training_runs import MeasuredRun
 from planner.studies.accuracy.fit.parameters import Constant, FitTarget, free_constants, with_values
+from planner.workload.legality import legal_job
 
 LOG_STEP = 0.1  # the finite-difference step, in the log of a constant
 # A run whose memory is further than this from capacity, in log terms, says nothing about where the limit lies.
@@ -82,7 +82,7 @@ def memory_residuals(run: MeasuredRun) -> list[Residual]:
         if constant.key in keys_that_change_allocations(run.scenario.stack):
             perturbed = Simulation(legal_job(scenario))
         else:
-            perturbed = baseline.reweighed(scenario)
+            perturbed = baseline.with_memory_constants(scenario)
         perturbed_ratios = _memory_ratios(run, perturbed)
         for name, ratio in ratios.items():
             elasticities[name][constant] = _elasticity(ratio, perturbed_ratios[name])

@@ -9,11 +9,12 @@ from scipy.optimize import least_squares
 
 from planner.files.tree import Tree
 from planner.spec.loading.profiles import shipped_table
-from planner.studies.accuracy.data.serving_runs import ServingRun, errors, read_serving_runs
+from planner.studies.accuracy.data.serving_runs import ServingRun, read_serving_runs
 from planner.studies.accuracy.fit.curves import FloatArray, rounded
 from planner.studies.accuracy.prediction import held_out_serving, predict_serving
-from planner.studies.common.workers import each
-from planner.studies.serving.step import Constants
+from planner.studies.accuracy.serving_scoring import serving_errors
+from planner.studies.common.workers import parallel_map
+from planner.studies.serving.pricing import ServingConstants
 
 SERVING_CONSTANTS_FILE = "scenarios/measured/serving-constants.toml"
 NOISE = 0.15  # assumed: the typical log error of a run under a perfect model
@@ -21,26 +22,26 @@ NOISE = 0.15  # assumed: the typical log error of a run under a perfect model
 LOG_STEP = 0.05
 
 
-def registered(column: str) -> Constants:
+def constants_column(column: str) -> ServingConstants:
     """One column of serving-constants.toml: `assumed`, `low` or `high`."""
     rows = shipped_table(SERVING_CONSTANTS_FILE)
-    return Constants(**{name: row[column] for name, row in rows.items()})
+    return ServingConstants(**{name: row[column] for name, row in rows.items()})
 
 
-def fit(runs: Sequence[ServingRun]) -> Constants:
+def fit(runs: Sequence[ServingRun]) -> ServingConstants:
     """The maximum a posteriori constants, by trust-region Gauss-Newton on the log errors of throughput.
 
     The prior on a constant's log is a Gaussian about its assumed value, with a standard deviation of a quarter of the
     range between its bounds.
     """
-    log_assumed = np.log(registered("assumed"))
-    log_low = np.log(registered("low"))
-    log_high = np.log(registered("high"))
+    log_assumed = np.log(constants_column("assumed"))
+    log_low = np.log(constants_column("low"))
+    log_high = np.log(constants_column("high"))
     prior_std = (log_high - log_low) / 4
     weights = _residual_weights(runs)
 
     def residuals(log_values: FloatArray) -> FloatArray:
-        constants = Constants(*np.exp(log_values).tolist())
+        constants = ServingConstants(*np.exp(log_values).tolist())
         ratios = np.array([1 + predict_serving(run, constants).error for run in runs])
         prior = (log_values - log_assumed) / prior_std
         return np.concatenate([weights * np.log(ratios), prior])
@@ -59,7 +60,7 @@ def fit(runs: Sequence[ServingRun]) -> Constants:
         ftol=1e-3,
         max_nfev=12,
     ).x
-    return Constants(*map(rounded, np.exp(log_best).tolist()))
+    return ServingConstants(*map(rounded, np.exp(log_best).tolist()))
 
 
 def _residual_weights(runs: Sequence[ServingRun]) -> FloatArray:
@@ -80,10 +81,10 @@ def fitted_tree() -> Tree:
     training_sets = [runs]
     for publisher in publishers:
         training_sets.append([run for run in runs if run.publisher != publisher])
-    constants, *fold_constants = each(fit, training_sets, heavy=True)
+    constants, *fold_constants = parallel_map(fit, training_sets, heavy=True)
     folds = dict(zip(publishers, fold_constants, strict=True))
 
-    held_out_errors = errors(held_out_serving(runs, folds))
+    held_out_errors = serving_errors(held_out_serving(runs, folds))
     decoded = [run.scenario.inference for run in runs if run.includes_decode]
     return {
         "constants": constants._asdict(),

@@ -9,7 +9,6 @@ from typing import TypeVar
 from planner.files.tree import Tree, merged, nested
 from planner.machine.collectives import link_curve
 from planner.machine.kernels import Kernels
-from planner.mesh.job import legal_job
 from planner.sim.step import Simulation
 from planner.sim.summary import optimizer_step
 from planner.spec.loading import catalog, profiles
@@ -20,6 +19,7 @@ from planner.studies.accuracy.data import microbench
 from planner.studies.accuracy.data.microbench import Bench, CsvRow, Timing, read_rows
 from planner.studies.accuracy.fit import curves
 from planner.studies.accuracy.fit.curves import GEMM_PARAMETERS, CurveFit, rounded
+from planner.workload.legality import legal_job
 from planner.workload.muon import ns_flops
 
 GroupKey = TypeVar("GroupKey", bound=Hashable)

@@ -19,7 +19,7 @@ from planner.studies.accuracy.fit.objective import Objective, Prior
 from planner.studies.accuracy.fit.parameters import Constant, FitTarget, Values, free_constants, run_with_values
 from planner.studies.accuracy.fit.sensitivity import Residual, memory_residuals, time_residuals
 from planner.studies.common.progress import StatusCallback
-from planner.studies.common.workers import each
+from planner.studies.common.workers import parallel_map
 
 # For each round, the largest step in the log of any constant.
 TRUST_RADII: dict[FitTarget, tuple[float, ...]] = {
@@ -92,7 +92,7 @@ class Fitter:
     def _residuals_at_start(self, runs: Sequence[MeasuredRun], target: FitTarget) -> list[list[Residual]]:
         cache = self._starting_residuals
         new_runs = [run for run in runs if (target, run.id) not in cache]
-        for run, residuals in zip(new_runs, each(RESIDUAL_FUNCTIONS[target], new_runs), strict=True):
+        for run, residuals in zip(new_runs, parallel_map(RESIDUAL_FUNCTIONS[target], new_runs), strict=True):
             cache[target, run.id] = residuals
         return [cache[target, run.id] for run in runs]
 
@@ -129,7 +129,7 @@ def _starting_values(runs: Sequence[MeasuredRun], target: FitTarget) -> dict[Con
 
 def _residuals_at(values: Values, runs: Sequence[MeasuredRun], target: FitTarget) -> list[list[Residual]]:
     changed_runs = [run_with_values(run, values) for run in runs]
-    return list(each(RESIDUAL_FUNCTIONS[target], changed_runs))
+    return list(parallel_map(RESIDUAL_FUNCTIONS[target], changed_runs))
 
 
 def _log_bounds(constants: Sequence[Constant]) -> tuple[FloatArray, FloatArray]:

@@ -51,8 +51,8 @@ def _model(job: Job) -> Flags:
 def _attention(job: Job) -> Flags:
     model = job.scenario.model
     flags = direct(job, "num-attention-heads")
-    flags["qk-layernorm"] = model.latent or model.qk_norm == "head"
-    if model.latent:
+    flags["qk-layernorm"] = model.is_mla or model.qk_norm == "head"
+    if model.is_mla:
         flags["multi-latent-attention"] = True
         flags |= direct(job, "q-lora-rank", "kv-lora-rank", "qk-head-dim", "qk-pos-emb-head-dim", "v-head-dim")
     else:
@@ -199,7 +199,7 @@ def _optimizer(job: Job) -> Flags:
         flags |= direct(job, "muon-num-ns-steps")
         flags["muon-use-syrk"] = optimizer.ns_variant == "symmetric"
         flags |= direct(job, "muon-split-qkv-per-head")
-        flags["muon-split-mla-qkv"] = optimizer.per_head and job.scenario.model.latent
+        flags["muon-split-mla-qkv"] = optimizer.per_head and job.scenario.model.is_mla
         flags["muon-no-split-qkv"] = job.scenario.layout.sharding == "fsdp"
     elif optimizer.state_dtype == "bf16":
         flags["use-precision-aware-optimizer"] = True

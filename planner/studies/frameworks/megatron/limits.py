@@ -39,7 +39,7 @@ def recomputed_modules(job: Job) -> list[str]:
     if not isinstance(policy, tuple):
         return []
     absent = []
-    if not model.latent:
+    if not model.is_mla:
         absent.append("mla_up_proj")
     if not model.experts:
         absent += ["moe", "moe_act"]

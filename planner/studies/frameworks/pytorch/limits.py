@@ -8,8 +8,8 @@ from planner.spec.stack import Stack
 from planner.studies.frameworks.framework import Framework
 from planner.studies.frameworks.unsupported import Unsupported, UnsupportedParts, require, unsupported
 from planner.studies.frameworks.ways_out import PLAIN_1F1B
+from planner.workload.overlap import pairs_microbatches
 from planner.workload.params import pads_expert_rows
-from planner.workload.recompute import pairs_microbatches
 
 
 class TorchScheduleNames(NamedTuple):

@@ -188,7 +188,7 @@ def _attention_kernels(job: Job) -> list[str]:
     On Blackwell, that is one with no curve.
     """
     system = job.scenario.system
-    if job.scenario.layout.cp > 1 or job.scenario.model.latent:
+    if job.scenario.layout.cp > 1 or job.scenario.model.is_mla:
         return ["flex"]
     if "flash3" in system.curves.attention_kernels:
         return ["flex", "flash3"]

@@ -276,7 +276,7 @@ def _notes(job: Job) -> Iterator[str]:
         yield f"{with_values(job, 'optimizer.in_flight', 'optimizer.layers_per_task')}: its Muon has its own buckets."
     if scenario.stack.attention == "flex" and "fp8" in scenario.system.precisions:
         yield 'attn_backend="flex_flash" may be much faster on this GPU; the planner has no curve for it.'
-    if scenario.model.latent and scenario.layout.cp > 1:
+    if scenario.model.is_mla and scenario.layout.cp > 1:
         yield "Its CP gathers whole keys and values, where the estimate gathers MLA's smaller latents."
     if job.schedule.name == "dualpipe-v":
         yield "DualPipeV has the loss on rank 0, not on the last stage: add --metrics.save_for_all_ranks to save it."

@@ -4,8 +4,6 @@ from dataclasses import replace
 
 from planner.files.errors import refuse
 from planner.mesh.job import Job
-from planner.sim.pass_runner import Work
-from planner.sim.replay import Replays
 from planner.sim.step import Simulation
 from planner.spec.programme import Rl
 from planner.spec.scenario import Scenario
@@ -90,11 +88,5 @@ def teacher_s(job: Job, rl: Rl) -> float:
 
 def _slowest_stage_forward_s(job: Job) -> float:
     """One micro-batch's forward pass through the pipeline stage that takes longest."""
-    simulation = Simulation(job)
-    replays = Replays(simulation.pipeline.passes, record=False)
-    stages = job.scenario.layout.pp
-    stage_times_s = []
-    for stage in range(stages):
-        chunks = simulation.blocks.chunks[stage::stages]
-        stage_times_s.append(sum(replays.task(Work(forward=chunk)).seconds for chunk in chunks))
-    return max(stage_times_s)
+    pipeline = Simulation(job).pipeline
+    return max(pipeline.forward_s(stage) for stage in range(job.scenario.layout.pp))

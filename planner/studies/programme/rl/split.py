@@ -8,7 +8,7 @@ from functools import cache
 from typing import NamedTuple
 
 from planner.files.errors import ScenarioError, nearest, refuse
-from planner.mesh.job import Job, legal_job
+from planner.mesh.job import Job
 from planner.mesh.shards import ceil_div
 from planner.sim.result import Result
 from planner.sim.simulate import simulate
@@ -21,6 +21,7 @@ from planner.studies.programme.rl.loop_sim import steady_pace
 from planner.studies.programme.rl.result import RlPhase, Split
 from planner.studies.programme.rl.warnings import rl_warnings
 from planner.studies.serving.inference import serve
+from planner.workload.legality import legal_job
 
 IN_FLIGHT_MARGIN = 1.3  # over the fewest episodes in flight that would keep the slower side busy if nothing varied
 MAX_SPLITS = 7  # that are simulated, besides one that the scenario fixes

@@ -1,27 +1,46 @@
-"""Optimistic bounds on step time and memory for a whole grid of layouts at once. No simulation comes in under them."""
+"""Lower bounds on step time and memory for a whole grid of layouts at once. No simulation comes in under them."""
 
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from planner.mesh.schedules import schedule_named
+from planner.mesh.schedules.base import Schedule
 from planner.mesh.stages import balanced
 from planner.sim.result import GIB
 from planner.spec.scenario import Scenario
-from planner.studies.search.bounds import resource_loads as c
-from planner.studies.search.bounds.resource_loads import Array
-from planner.studies.search.space import PipelineChoice
+from planner.studies.search.bounds import columns
+from planner.studies.search.bounds.columns import BACKWARD, FIRST_FORWARD, FORWARD, LAST_BACKWARD, Array
 from planner.workload.blocks import BlockKind, chunk_kinds
+
+PEAK_BLOCKS = 2  # activations peak in the backward pass of one of a chunk's last blocks: the head, or the one before
 
 
 class LayoutGrid(NamedTuple):
-    """Loads by kind of block and column: of the ops for each row of the grid, and of sharding for each column."""
+    """Layouts that share a pipeline. A row is a microbatch's shape with a recompute policy; a column, shard widths."""
 
-    ops: Array
-    sharding: Array
-    microbatches: Array
+    ops: Array  # by kind of block, load and row
+    sharding: Array  # by kind of block, load and column
+    microbatches: Array  # by row
     paired: bool
+
+
+class _Loads(NamedTuple):
+    """The loads of some blocks together."""
+
+    ops: Array  # by load and row
+    sharding: Array  # by load and column
+
+    def least_s(self, one_pass: slice) -> Array:
+        return _busiest_resource_s(self.ops[one_pass], self.sharding[one_pass])
+
+    def both_passes_s(self, forward: slice, paired: bool) -> Array:
+        """A forward and a backward pass: one after the other, or if `paired` at the same time."""
+        if paired:
+            return _busiest_resource_s(
+                self.ops[forward] + self.ops[BACKWARD], self.sharding[forward] + self.sharding[BACKWARD]
+            )
+        return self.least_s(forward) + self.least_s(BACKWARD)
 
 
 def _summed(counts: Array, loads: Array) -> Array:
@@ -29,110 +48,140 @@ def _summed(counts: Array, loads: Array) -> Array:
     return (counts @ loads.reshape(len(counts), -1)).reshape(loads.shape[1:])
 
 
-def _least_s(ops: Array, sharding: Array) -> Array:
-    """A pass takes as long as its busiest resource, at the least."""
-    least: Array = (ops[:, :, None] + sharding[:, None, :]).max(axis=0)
-    return least
+def _loads_of(counts: Array, grid: LayoutGrid) -> _Loads:
+    return _Loads(_summed(counts, grid.ops), _summed(counts, grid.sharding))
+
+
+def _busiest_resource_s(ops: Array, sharding: Array) -> Array:
+    """A pass takes at least as long as its busiest resource. By row and column."""
+    busiest: Array = (ops[:, :, None] + sharding[:, None, :]).max(axis=0)
+    return busiest
+
+
+def _largest(bounds: list[Array]) -> Array:
+    largest: Array = np.max(bounds, axis=0)
+    return largest
 
 
 class PipelineBounds:
     """One way to cut the model into a pipeline. Only the stages that are likeliest to bind are looked at."""
 
-    def __init__(self, scenario: Scenario, kinds: list[BlockKind], pp: int, pipe: PipelineChoice) -> None:
-        self.scenario, self.pp, self.schedule = scenario, pp, schedule_named(pipe.schedule, pp, pipe.vpp)
-        layers = balanced(scenario.model, pp * pipe.vpp, scenario.training.mtp_layers)
-        self.blocks = [
-            [kinds.index(kind) for kind in chunk]
-            for chunk in chunk_kinds(scenario, layers, self.schedule.ends_share_a_stage)
-        ]
+    def __init__(self, scenario: Scenario, kinds: list[BlockKind], schedule: Schedule) -> None:
+        model, mtp_layers = scenario.model, scenario.training.mtp_layers
+        self.scenario = scenario
+        self.schedule = schedule
+        layers = balanced(model, schedule.chunks, mtp_layers)
+        chunks = chunk_kinds(model, mtp_layers, layers, schedule.ends_share_a_stage)
+        self.blocks = [[kinds.index(kind) for kind in chunk] for chunk in chunks]
         self.counts = np.array([np.bincount(chunk, minlength=len(kinds)) for chunk in self.blocks], dtype=float)
-        self.split, stages = self.schedule.splits_backward, self.schedule.distinct_stages()
-        self.chunks = [self.schedule.held_chunks(stage) for stage in stages]
-        sizes = [sum(layers[chunk] for chunk in chunks) for chunks in self.chunks]
-        largest = [stage for stage in stages if sizes[stage] == max(sizes)]
-        self.slowest, self.fullest = {largest[-1], stages[-1]}, {0, largest[0], stages[-1]}
-        self._live = cache(self._in_flight)
+        """By chunk, the blocks of each kind."""
 
-    def _own(self, stage: int) -> Array:
-        """The blocks whose optimizer state a stage has."""
-        counts: Array = self.counts[self.schedule.owned_chunks(stage)].sum(axis=0)
+        stages = schedule.distinct_stages()
+        layers_held = {stage: sum(layers[chunk] for chunk in schedule.held_chunks(stage)) for stage in stages}
+        most_layers = max(layers_held.values())
+        largest = [stage for stage in stages if layers_held[stage] == most_layers]
+        self.slowest = {largest[-1], stages[-1]}
+        self.fullest = {stages[0], largest[0], stages[-1]}
+        self._in_flight = cache(self._blocks_in_flight)
+
+    def _blocks_in(self, chunks: list[int]) -> Array:
+        counts: Array = self.counts[chunks].sum(axis=0)
         return counts
+
+    def _owned(self, stage: int) -> Array:
+        return self._blocks_in(self.schedule.owned_chunks(stage))
 
     def _held(self, stage: int) -> Array:
-        counts: Array = self.counts[self.chunks[stage]].sum(axis=0)
-        return counts
+        return self._blocks_in(self.schedule.held_chunks(stage))
+
+    # Memory
 
     def state_gib(self, sharding: Array) -> Array:
-        """What stays allocated between steps, on the fullest of the stages."""
-        return np.max([self._state(stage, sharding) for stage in self.fullest], axis=0) / GIB  # type: ignore[no-any-return]
+        """What stays allocated between steps, on the fullest of the stages. By column."""
+        return _largest([self._state_bytes(stage, sharding) for stage in self.fullest]) / GIB
 
-    def _state(self, stage: int, sharding: Array) -> Array:
-        return self._held(stage) @ sharding[:, c.HELD] + self._own(stage) @ sharding[:, c.OWNED]
-
-    def update_s(self, sharding: Array) -> Array:
-        both = sharding[:, c.UPDATE_COMPUTE : c.UPDATE_LINKS + 1]
-        return np.max([_summed(self._own(stage), both) for stage in self.fullest], axis=(0, 1))  # type: ignore[no-any-return]
-
-    def _in_flight(self, stage: int, microbatches: int, paired: bool) -> Array:
-        """The blocks whose activations are kept when the first backward pass begins."""
-        passes = self.schedule.in_flight(stage, microbatches, paired)
-        counts: Array = np.array(passes) @ self.counts[self.chunks[stage]]
-        return counts
+    def _state_bytes(self, stage: int, sharding: Array) -> Array:
+        return self._held(stage) @ sharding[:, columns.HELD] + self._owned(stage) @ sharding[:, columns.OWNED]
 
     def memory_gib(self, grid: LayoutGrid) -> Array:
+        """By row and column."""
+        peak_gib = _largest([self._peak_bytes(stage, grid) for stage in self.fullest]) / GIB
+        return peak_gib + self.scenario.stack.tuning.workspace_gib + self.scenario.system.context_gib
+
+    def _peak_bytes(self, stage: int, grid: LayoutGrid) -> Array:
         """Each of the allocator's pools reaches its own peak, and slack is on what is in use at one moment."""
-        ops, sharding, m = grid.ops, grid.sharding, grid.microbatches
-        tuning, peaks = self.scenario.stack.tuning, []
-        counts, rows = np.unique(m, return_inverse=True)
-        # Whether every chunk has its gradients before any has had its last backward pass, and while activations peak.
-        together = m >= self.schedule.microbatches_to_hold_all_gradients()
-        steady = m >= self.schedule.microbatches_to_peak_with_gradients()
-        for stage in self.fullest:
-            held = self._held(stage)
-            live = np.array([self._live(stage, int(count), grid.paired) for count in counts])[rows]
-            activations, rise, freed = (live.T * ops[:, c.KEPT]).sum(axis=0), np.zeros(len(m)), np.zeros(len(m))
-            for kind in self.blocks[self.chunks[stage][-1]][:-3:-1]:
-                rise, freed = np.maximum(rise, ops[kind, c.RISE] - freed), freed + ops[kind, c.KEPT]
-            gathered, gradients, shards = (held @ sharding[:, i] for i in (c.GATHERED, c.GRADIENTS, c.SHARDS))
-            pools = np.maximum(gathered, sharding[held > 0, c.GATHERING].max(axis=0, initial=0))
-            received = self.schedule.receives(stage) * m * ops[0, c.RECEIVED]
-            peaks.append(
-                ((1 + tuning.slack) * (activations + rise) + received)[:, None]
-                + np.where(together[:, None], gradients, shards)
-                + tuning.slack * steady[:, None] * gradients
-                + (self._state(stage, sharding) + pools + tuning.slack * gathered * (self.pp > 1))
-            )
-        return np.max(peaks, axis=0) / GIB + tuning.workspace_gib + self.scenario.system.context_gib  # type: ignore[no-any-return]
+        schedule, sharding, microbatches = self.schedule, grid.sharding, grid.microbatches
+        slack = self.scenario.stack.tuning.slack
+        held = self._held(stage)
+
+        receive_buffers = schedule.receives(stage) * microbatches * grid.ops[0, columns.RECEIVE_BUFFER]
+        by_row = (1 + slack) * self._activation_bytes(stage, grid) + receive_buffers
+
+        gathered = held @ sharding[:, columns.GATHERED]
+        gather_pool = np.maximum(gathered, sharding[held > 0, columns.GATHER_PEAK].max(axis=0, initial=0))
+        by_column = self._state_bytes(stage, sharding) + gather_pool
+        if schedule.pp > 1:  # then they are still gathered when activations peak
+            by_column += slack * gathered
+
+        gradients = held @ sharding[:, columns.GRADIENTS]
+        all_held = microbatches >= schedule.microbatches_to_hold_all_gradients()
+        gradient_pool = np.where(all_held[:, None], gradients, held @ sharding[:, columns.GRADIENT_SHARDS])
+        held_at_peak = microbatches >= schedule.microbatches_to_peak_with_gradients()
+        peak: Array = by_row[:, None] + gradient_pool + slack * held_at_peak[:, None] * gradients + by_column
+        return peak
+
+    def _activation_bytes(self, stage: int, grid: LayoutGrid) -> Array:
+        """What is saved when the first backward pass begins, and the most that that pass adds. By row."""
+        distinct, rows = np.unique(grid.microbatches, return_inverse=True)
+        in_flight = np.array([self._in_flight(stage, int(count), grid.paired) for count in distinct])[rows]
+        saved: Array = (in_flight.T * grid.ops[:, columns.SAVED]).sum(axis=0)
+        rise, freed = np.zeros_like(saved), np.zeros_like(saved)
+        first_backward = self.blocks[self.schedule.held_chunks(stage)[-1]][::-1]
+        for kind in first_backward[:PEAK_BLOCKS]:
+            rise = np.maximum(rise, grid.ops[kind, columns.TRANSIENT] - freed)
+            freed = freed + grid.ops[kind, columns.SAVED]
+        return saved + rise
+
+    def _blocks_in_flight(self, stage: int, microbatches: int, paired: bool) -> Array:
+        passes = np.array(self.schedule.in_flight(stage, microbatches, paired))
+        counts: Array = passes @ self.counts[self.schedule.held_chunks(stage)]
+        return counts
+
+    # Time
+
+    def update_s(self, sharding: Array) -> Array:
+        """The optimizer step takes at least as long as its computing, and as its traffic. By column."""
+        both = sharding[:, columns.UPDATE_COMPUTE : columns.UPDATE_LINKS + 1]
+        return _largest([_summed(self._owned(stage), both).max(axis=0) for stage in self.fullest])
 
     def passes_s(self, grid: LayoutGrid) -> Array:
-        """The first microbatch reaches a stage, the stage does all its passes, and the last goes back to the start."""
-        ops, sharding = _summed(self.counts[0], grid.ops), _summed(self.counts[0], grid.sharding)
-        if self.split:
-            drain = sharding[c.LAST_BACKWARD].max(axis=0)
+        """The longest chain through any stage, and the first chunk's gradient reduction after it. By row and column."""
+        first_chunk = _loads_of(self.counts[0], grid)
+        if self.schedule.splits_backward:
+            reduction_s = first_chunk.sharding[LAST_BACKWARD].max(axis=0)
         else:
-            last, usual = (_least_s(ops[part], sharding[part]) for part in (c.LAST_BACKWARD, c.BACKWARD))
-            drain = np.maximum(0, last - usual)
-        chains = np.max([self._through(stage, grid) for stage in self.slowest], axis=0)
-        return chains + drain  # type: ignore[no-any-return]
+            reduction_s = np.maximum(0, first_chunk.least_s(LAST_BACKWARD) - first_chunk.least_s(BACKWARD))
+        total_s: Array = _largest([self._chain_s(stage, grid) for stage in self.slowest]) + reduction_s
+        return total_s
 
-    def _through(self, stage: int, grid: LayoutGrid) -> Array:
-        each = self._held(stage) / self.schedule.copies
-        ops, sharding = _summed(each, grid.ops), _summed(each, grid.sharding)
-
-        def with_backward(forward: slice) -> Array:
-            if grid.paired:
-                return _least_s(ops[forward] + ops[c.BACKWARD], sharding[forward] + sharding[c.BACKWARD])
-            return _least_s(ops[forward], sharding[forward]) + backward
-
-        backward = _least_s(ops[c.BACKWARD], sharding[c.BACKWARD])
-        total = with_backward(c.FIRST_FORWARD) + (grid.microbatches[:, None] - 1) * with_backward(c.FORWARD)
-        if self.split:  # the stage keeps some weight passes until after its last input gradient has left
-            larger = self.counts[self.chunks[stage]].max(axis=0)
-            late = (larger @ grid.ops[:, c.LATE])[:, None] + larger @ grid.sharding[:, c.LATE]
-            total -= np.minimum(self.schedule.late_weight_passes(stage), grid.microbatches)[:, None] * late
-        if stage:
-            earlier = self.counts[:stage].sum(axis=0)
-            ops, sharding = _summed(earlier, grid.ops), _summed(earlier, grid.sharding)
-            total += _least_s(ops[c.FIRST_FORWARD], sharding[c.FIRST_FORWARD])
-            total += (ops[c.BACKWARD][c.SERIAL] - self.split * ops[c.LATE])[:, None]
-        return total
+    def _chain_s(self, stage: int, grid: LayoutGrid) -> Array:
+        """The first microbatch reaches a stage, the stage does all its passes, and the last goes back to the start."""
+        schedule, chunks = self.schedule, self.schedule.held_chunks(stage)
+        own = _loads_of(self._held(stage) / schedule.copies, grid)
+        later_microbatches = grid.microbatches[:, None] - 1
+        total_s = own.both_passes_s(FIRST_FORWARD, grid.paired)
+        total_s = total_s + later_microbatches * own.both_passes_s(FORWARD, grid.paired)
+        if schedule.splits_backward:  # these weight passes run after the last input gradient has left
+            larger = self.counts[chunks].max(axis=0)
+            each_s = (larger @ grid.ops[:, columns.WEIGHT_PASS])[:, None] + larger @ grid.sharding[
+                :, columns.WEIGHT_PASS
+            ]
+            total_s -= np.minimum(schedule.late_weight_passes(stage), grid.microbatches)[:, None] * each_s
+        if min(chunks) > 0:
+            earlier = _loads_of(self._blocks_in(list(range(min(chunks)))), grid)
+            way_back_s = earlier.ops[BACKWARD][columns.SERIAL]
+            if schedule.splits_backward:
+                way_back_s = way_back_s - earlier.ops[columns.WEIGHT_PASS]
+            total_s += earlier.least_s(FIRST_FORWARD)
+            total_s += way_back_s[:, None]
+        return total_s

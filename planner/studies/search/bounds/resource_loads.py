@@ -1,214 +1,243 @@
-"""What one block asks of each resource, from the simulator's own ops, prices and sharding hooks.
-
-A pass takes at least as long as its load on any one of these:
-
-    serial   its kernels and the waits for its own exchanges, if no two transfers ever shared a link
-    work     its kernels, and the SM time that transfers take from them
-    host     launching it
-    nvlink, nic, gather, reduce-scatter, all-reduce   a link, or one of data parallelism's streams
-"""
+"""Rows of loads (see `columns.py`), from the simulator's own ops, prices and data-parallel hooks."""
 
 from collections import defaultdict, deque
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import simpy
-from numpy.typing import NDArray
 
 from planner.engine.rank import Process, Rank, Task
 from planner.mesh.job import Job
-from planner.sim.data_parallel import DataParallelCosts, Turn
+from planner.sim.data_parallel import COPY_LAUNCHES, DataParallelCosts, Direction, Turn
 from planner.sim.optimizer import OptimizerUpdate
 from planner.sim.pass_runner import PassRunner
 from planner.sim.pricing import Costs, KernelCost
-from planner.workload.blocks import Block, BlockKind, Blocks, Part, bare_block
+from planner.studies.search.bounds import columns
+from planner.studies.search.bounds.columns import HOST, RESOURCES, SERIAL, WORK, Array
+from planner.workload.blocks import Block, BlockKind, bare_block, checked_ops
+from planner.workload.builder import OpBuilder
+from planner.workload.layers.base import Layer
 from planner.workload.ops import Alloc, Collective, Gemm, Instructions, Kernel, Op, Start, Sync, Wait
-from planner.workload.recompute import (
-    RecomputeDecision,
-    RecomputePolicy,
-    fates_of,
-    pairs_microbatches,
-    passes_of,
-    token_chunks,
-)
+from planner.workload.overlap import is_ep_collective, pairs_microbatches, token_chunks
+from planner.workload.recompute import BlockPasses, RecomputeDecision, RecomputePolicy, passes_of, recompute_decisions
 
-Array = NDArray[np.float64]
+_RESOURCE_INDEX: dict[Hashable, int] = {name: index for index, name in enumerate(RESOURCES)}
 
-RESOURCES = ("serial", "work", "host", "nvlink", "nic", "gather", "reduce-scatter", "all-reduce")
-SERIAL, WORK, HOST = range(3)
-_R = len(RESOURCES)
 
-# A row of loads, in seconds and bytes. A block's is the sum of its ops' and its two meshes'.
-FORWARD, BACKWARD, FIRST_FORWARD, LAST_BACKWARD = (slice(i * _R, (i + 1) * _R) for i in range(4))
-(
-    LATE,  # what a split backward pass leaves for later
-    KEPT,  # activations, from the forward pass to the backward pass
-    RISE,  # and the most that the block adds to them for a moment
-    RECEIVED,  # a stage's buffer for one send, where it keeps one for every microbatch
-    HELD,  # weights, and gradients that stay
-    OWNED,  # optimizer state
-    GATHERED,  # weights that stay gathered after the forward pass
-    GATHERING,  # the most that is gathered while the block runs
-    GRADIENTS,  # after the first backward pass
-    SHARDS,  # the gradients after the last
-    UPDATE_COMPUTE,
-    UPDATE_LINKS,
-    COLUMNS,
-) = range(4 * _R, 4 * _R + 13)
+class PassLoads(NamedTuple):
+    resources: list[float]
+    weight_grad_s: float
+
+
+class Allocated(NamedTuple):
+    """The bytes that some instructions leave allocated, and their peak."""
+
+    net: float
+    peak: float
 
 
 def _add_transfer(loads: list[float], task: Task) -> None:
     loads[WORK] += task.sms * task.seconds
     for link, share in task.load:
-        if link in RESOURCES:
-            loads[RESOURCES.index(link)] += share * task.seconds
+        loads[_RESOURCE_INDEX[link]] += share * task.seconds
 
 
-def _walk(costs: Costs, steps: Instructions, paired: bool) -> tuple[list[float], float]:
-    """A pass's loads, and its weight gradients' seconds. `paired` EP exchanges may hide behind another pass."""
-    loads, now, late = [0.0] * _R, 0.0, 0.0
-    ends: dict[str, deque[float]] = defaultdict(deque)
-    for step in steps:
-        if isinstance(step, Alloc | Sync):
+def _pass_loads(costs: Costs, instructions: Instructions, paired: bool) -> PassLoads:
+    """Walk through a pass with nothing to slow it. If it is `paired`, its EP collectives may hide behind another."""
+    loads = [0.0] * len(RESOURCES)
+    now_s = weight_grad_s = 0.0
+    ends_s: dict[str, deque[float]] = defaultdict(deque)  # of the collectives on each side stream
+    for instruction in instructions:
+        if isinstance(instruction, Alloc | Sync):
             continue
-        if isinstance(step, Wait):
-            now = max(now, ends[step.stream].popleft()) if ends[step.stream] else now
-        elif isinstance(step, Start):
-            if task := costs.exchange(step.exchange):
+        if isinstance(instruction, Wait):
+            if ends_s[instruction.stream]:
+                now_s = max(now_s, ends_s[instruction.stream].popleft())
+        elif isinstance(instruction, Start):
+            if task := costs.collective(instruction.collective):
                 _add_transfer(loads, task)
-                ends[step.stream].append(max([now, *ends[step.stream]]) + task.seconds)
-        elif isinstance(step, Collective):
-            if task := costs.exchange(step):
+                stream = ends_s[instruction.stream]
+                stream.append(max([now_s, *stream]) + task.seconds)
+        elif isinstance(instruction, Collective):
+            if task := costs.collective(instruction):
                 _add_transfer(loads, task)
-                now += 0 if paired and step.axes == ("ep",) else task.seconds + costs.skew_s(step)
+                if not (paired and is_ep_collective(instruction)):
+                    now_s += task.seconds + costs.straggler_s(instruction)
         else:
-            seconds, launch_s, _, _ = costs.price(step)
-            now += seconds
+            seconds, launch_s, _, _ = costs.kernel(instruction)
+            now_s += seconds
             loads[WORK] += seconds
             loads[HOST] += launch_s
-            late += max(seconds, launch_s) if isinstance(step, Gemm) and step.weight_grad else 0
-    loads[SERIAL] = now
-    return loads, late
+            if isinstance(instruction, Gemm) and instruction.weight_grad:
+                weight_grad_s += max(seconds, launch_s)
+    loads[SERIAL] = now_s
+    return PassLoads(loads, weight_grad_s)
 
 
-def _held(steps: Instructions) -> tuple[float, float]:
-    """The bytes that the steps leave allocated, and their peak."""
-    now = peak = 0.0
-    for step in steps:
-        if type(step) is Alloc:
-            now += step.bytes
-            peak = max(peak, now)
-    return now, peak
+def _allocated(instructions: Instructions) -> Allocated:
+    net = peak = 0.0
+    for instruction in instructions:
+        if type(instruction) is Alloc:
+            net += instruction.bytes
+            peak = max(peak, net)
+    return Allocated(net, peak)
 
 
 class OpLoads:
-    """The loads of blocks' ops. Each part of a block is worked out once for the layouts that give it the same ops."""
+    """The loads of blocks' ops. A layer is priced once for all the layouts that agree on the axes that it declares."""
 
     def __init__(self, kinds: list[BlockKind], policies: list[RecomputePolicy]) -> None:
-        self.kinds, self.policies = kinds, policies
-        self.prices: dict[Kernel, KernelCost] = {}
-        self._parts: dict[Hashable, Array] = {}
-        self._ops: dict[Part, list[Op]] = {}
+        self.kinds = kinds
+        self.policies = policies
+        self._kernel_costs: dict[Kernel, KernelCost] = {}
+        self._layer_loads: dict[Hashable, Array] = {}
+        self._latest_ops: dict[Layer, list[Op]] = {}
 
     def of(self, job: Job, variant: Hashable) -> Array:
-        """By kind, column and recompute policy."""
-        costs, blocks, layout = Costs(job, self.prices), Blocks(job), job.scenario.layout
-        common = variant, layout.sharding == "fsdp", blocks.b.tokens, costs.placement(("tp",))
-        context = costs.placement(("cp",))
-        experts = costs.placement(("ep",)), costs.placement(("etp",)), pairs_microbatches(job.scenario)
-        loads = np.zeros((len(self.kinds), COLUMNS, len(self.policies)))
+        """By kind of block, column and recompute policy. `variant` stands for the layout's keys other than degrees."""
+        costs = Costs(job, self._kernel_costs)
+        build = OpBuilder(job.scenario)
+        paired = pairs_microbatches(job.scenario)
+        for_every_layer = variant, build.fsdp, build.tokens, costs.placement(("tp",))
+        loads = np.zeros((len(self.kinds), columns.COUNT, len(self.policies)))
         for row, kind in zip(loads, self.kinds, strict=True):
-            row[KEPT], row[RECEIVED] = blocks.input_bytes(kind), blocks.b.boundary * costs.stack.habits.keeps_receives
-            for index, part in enumerate(kind.parts):
-                key = kind, part, common, {"attention": context, "windowed": context, "moe": experts}.get(part)
-                if key not in self._parts:
-                    self._parts[key] = self._part(costs, blocks, kind, index)
-                row += self._parts[key]
+            row[columns.SAVED] = kind.input_bytes(build)
+            if costs.stack.habits.keeps_receives:
+                row[columns.RECEIVE_BUFFER] = build.boundary_bytes
+            for index, layer in enumerate(kind.layers):
+                groups = tuple(costs.placement((axis,)) for axis in layer.axes)
+                key = kind, index, for_every_layer, groups, paired and "ep" in layer.axes
+                layer_loads = self._layer_loads.get(key)
+                if layer_loads is None:
+                    layer_loads = self._layer_loads[key] = self._layer(costs, build, kind, index)
+                row += layer_loads
         return loads
 
-    def _part(self, costs: Costs, blocks: Blocks, kind: BlockKind, index: int) -> Array:
-        """The other parts decide what is recomputed by their order alone, so those of any layout will do."""
+    def _layer(self, costs: Costs, build: OpBuilder, kind: BlockKind, index: int) -> Array:
+        """One layer of a block, by column and recompute policy."""
         scenario = costs.job.scenario
-        ops = self._ops[kind.parts[index]] = blocks.ops(kind.parts[index])
-        parts = [self._ops.get(part) or blocks.ops(part) for part in kind.parts]
-        every, start = [op for part in parts for op in part], sum(map(len, parts[:index]))
-        paired, before = pairs_microbatches(scenario), blocks.input_bytes(kind) if index == 0 else blocks.b.residual
-        rows: dict[tuple[RecomputeDecision, ...], Array] = {}
-        columns, plain = [], np.zeros(COLUMNS)
+        ops = self._latest_ops[kind.layers[index]] = checked_ops(kind.layers[index], build)
+        # The block's other layers decide what is recomputed by their order alone, so those of any layout will do.
+        by_layer = [self._latest_ops.get(layer) or layer.ops(build) for layer in kind.layers]
+        block_ops = [op for layer_ops in by_layer for op in layer_ops]
+        start = sum(len(layer_ops) for layer_ops in by_layer[:index])
+        input_bytes = kind.input_bytes(build) if index == 0 else build.residual_bytes
+
+        without_recompute: Array | None = None
+        by_decisions: dict[tuple[RecomputeDecision, ...], Array] = {}
+        by_policy = []
         for policy in self.policies:
-            fates = tuple(fates_of(every, kind.policy(policy), scenario.stack)[start : start + len(ops)])
-            if fates not in rows:
-                passes = passes_of(ops, fates, token_chunks(scenario), before)
-                if not rows:
-                    plain[FORWARD], _ = _walk(costs, passes.forward, paired)
-                    plain[BACKWARD], plain[LATE] = _walk(costs, passes.backward, paired)
-                row = rows[fates] = plain.copy()
-                row[BACKWARD] += _walk(costs, passes.recompute, False)[0]
-                row[FIRST_FORWARD], row[LAST_BACKWARD] = row[FORWARD], row[BACKWARD]
-                (row[KEPT], forward_peak), (row[RISE], _) = _held(passes.forward), _held(passes.recompute)
-                if index == len(parts) - 1:
-                    row[RISE] = max(row[RISE] + _held(passes.backward)[1], (forward_peak - row[KEPT]) * (index == 0))
-            columns.append(rows[fates])
-        return np.array(columns).T
+            decisions = tuple(
+                recompute_decisions(block_ops, kind.policy(policy), scenario.stack)[start : start + len(ops)]
+            )
+            if decisions not in by_decisions:
+                passes = passes_of(ops, decisions, token_chunks(scenario), input_bytes)
+                if without_recompute is None:
+                    without_recompute = _forward_and_backward(costs, passes)
+                row = by_decisions[decisions] = _with_recompute(without_recompute, costs, passes)
+                _set_memory(row, passes, is_first=index == 0, is_last=index == len(kind.layers) - 1)
+            by_policy.append(by_decisions[decisions])
+        return np.array(by_policy).T
 
 
-class _Meter(Rank):
+def _forward_and_backward(costs: Costs, passes: BlockPasses) -> Array:
+    """The loads that are the same under every recompute policy."""
+    paired = pairs_microbatches(costs.job.scenario)
+    row = np.zeros(columns.COUNT)
+    row[columns.FORWARD] = row[columns.FIRST_FORWARD] = _pass_loads(costs, passes.forward, paired).resources
+    row[columns.BACKWARD], row[columns.WEIGHT_PASS] = _pass_loads(costs, passes.backward, paired)
+    return row
+
+
+def _with_recompute(without_recompute: Array, costs: Costs, passes: BlockPasses) -> Array:
+    row = without_recompute.copy()
+    row[columns.BACKWARD] += _pass_loads(costs, passes.recompute, paired=False).resources
+    row[columns.LAST_BACKWARD] = row[columns.BACKWARD]
+    return row
+
+
+def _set_memory(row: Array, passes: BlockPasses, is_first: bool, is_last: bool) -> None:
+    """A block's backward pass starts in its last layer, with all that was recomputed still allocated."""
+    forward = _allocated(passes.forward)
+    transient = _allocated(passes.recompute).net
+    if is_last:
+        transient += _allocated(passes.backward).peak
+    if is_first and is_last:
+        transient = max(transient, forward.peak - forward.net)
+    row[columns.SAVED] = forward.net
+    row[columns.TRANSIENT] = transient
+
+
+class _MeteredRank(Rank):
     """A rank on which no time passes: it only adds up what data parallelism asks of it."""
 
     def __init__(self, costs: Costs) -> None:
         super().__init__(simpy.Environment())
-        self.costs, self.loads, self.done = costs, [0.0] * _R, self.env.event()
+        self.costs = costs
+        self.loads = [0.0] * len(RESOURCES)
+        self._never = self.env.event()
 
     def run(self, task: Task) -> Process:
-        """A block's two meshes share one copy, so its latency is left out."""
-        seconds = task.seconds - self.costs.kernels.sweep_s(0, launches=4)
+        """A block's two meshes share one copy kernel, so its latency is left out."""
+        seconds = task.seconds - self.costs.kernels.memory_bound_s(0, COPY_LAUNCHES)
         self.loads[SERIAL] += seconds
         self.loads[WORK] += seconds
         yield from ()
 
     def launch(self, stream: str, task: Task, after: Any = None, done: Any = None) -> simpy.Event:
         _add_transfer(self.loads, task)
-        self.loads[RESOURCES.index(stream)] += task.seconds
-        return self.done
+        self.loads[_RESOURCE_INDEX[stream]] += task.seconds
+        return self._never
 
     def wait(self, event: simpy.Event | None, account: str) -> Process:
         yield from ()
 
 
-def _hooks(passes: PassRunner, block: Block, direction: str, turn: Turn) -> _Meter:
-    meter = _Meter(passes.costs)
-    dp = passes.sharding(meter)
+def _metered(runner: PassRunner, block: Block, direction: Direction, turn: Turn) -> _MeteredRank:
+    """Run data parallelism's hooks around one pass through one block."""
+    rank = _MeteredRank(runner.costs)
+    dp = runner.data_parallel(rank)
     dp.prefetch(direction, block, turn)
     list(dp.before(direction, block, None, turn))
     dp.after(direction, block, turn)
     if direction == "backward":
-        list(dp.gradients(block, turn))
-    return meter
+        list(dp.after_gradients(block, turn))
+    return rank
 
 
 def sharding_loads(job: Job, kinds: list[BlockKind], routed: bool) -> Array:
-    """What sharding one mesh's weights adds to the passes, by kind and column."""
-    passes = PassRunner(Costs(job), skip=False)
-    loads = np.zeros((len(kinds), COLUMNS))
+    """What sharding one mesh's weights adds to the passes, by kind of block and column."""
+    runner = PassRunner(Costs(job), skip=False)
+    loads = np.zeros((len(kinds), columns.COUNT))
     for row, kind in zip(loads, kinds, strict=True):
-        if not (block := bare_block(kind, job, (routed,))).units:
+        block = bare_block(kind, job, (routed,))
+        if not block.weight_groups:
             continue
-        first = _hooks(passes, block, "forward", Turn(first=True))
-        backward, last = (_hooks(passes, block, "backward", Turn(True, last)) for last in (False, True))
-        row[FORWARD], row[FIRST_FORWARD] = _hooks(passes, block, "forward", Turn()).loads, first.loads
-        row[BACKWARD], row[LAST_BACKWARD], row[LATE] = backward.loads, last.loads, backward.loads[SERIAL]
-        row[GATHERED], row[GATHERING] = first.ledger.now["gathered"], first.ledger.highs["gathered"]
-        row[GRADIENTS], row[SHARDS] = backward.ledger.now["gradients"], last.ledger.now["gradients"]
+        first_forward = _metered(runner, block, "forward", Turn(first=True))
+        backward = _metered(runner, block, "backward", Turn(first=True))
+        last_backward = _metered(runner, block, "backward", Turn(first=True, last=True))
+        row[columns.FORWARD] = _metered(runner, block, "forward", Turn()).loads
+        row[columns.FIRST_FORWARD] = first_forward.loads
+        row[columns.BACKWARD] = backward.loads
+        row[columns.LAST_BACKWARD] = last_backward.loads
+        row[columns.WEIGHT_PASS] = backward.loads[SERIAL]
+        row[columns.GATHERED] = first_forward.ledger.now["gathered"]
+        row[columns.GATHER_PEAK] = first_forward.ledger.category_peaks["gathered"]
+        row[columns.GRADIENTS] = backward.ledger.now["gradients"]
+        row[columns.GRADIENT_SHARDS] = last_backward.ledger.now["gradients"]
     return loads
 
 
 def update_loads(job: Job, kinds: list[BlockKind], routed: bool) -> Array:
-    """One mesh's stored state and its optimizer step, by kind and column."""
-    traffic, loads = DataParallelCosts(Costs(job)), np.zeros((len(kinds), COLUMNS))
+    """One mesh's stored state and its optimizer step, by kind of block and column."""
+    dp_costs = DataParallelCosts(Costs(job))
+    loads = np.zeros((len(kinds), columns.COUNT))
     for row, kind in zip(loads, kinds, strict=True):
-        update = OptimizerUpdate(traffic, [block := bare_block(kind, job, (routed,))])
-        state = dict(update.state([block]))
-        row[OWNED], row[HELD] = state.pop("optimizer"), sum(state.values())
-        row[UPDATE_COMPUTE], row[UPDATE_LINKS] = update.least_s()
+        block = bare_block(kind, job, (routed,))
+        update = OptimizerUpdate(dp_costs, [block])
+        resident = update.resident_bytes([block])
+        row[columns.OWNED] = resident.pop("optimizer")
+        row[columns.HELD] = sum(resident.values())
+        row[columns.UPDATE_COMPUTE], row[columns.UPDATE_LINKS] = update.lower_bounds_s()
     return loads

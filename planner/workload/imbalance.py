@@ -1,0 +1,60 @@
+"""Load imbalance: how many more tokens the router sends to the busiest EP rank than to the mean one."""
+
+import math
+from typing import NamedTuple
+
+from planner.spec.dtypes import BF16
+from planner.spec.scenario import Scenario
+from planner.workload.overlap import token_chunks
+
+
+class HotExpertLoads(NamedTuple):
+    """Loads over the mean: of the rank that holds the hot expert, and of each other rank."""
+
+    hot: float
+    cold: float
+
+
+def max_imbalance(scenario: Scenario) -> float:
+    """The busiest EP rank's load over the mean when every token sends it all that it can."""
+    model = scenario.model
+    return min(scenario.layout.ep, model.experts / model.top_k) if model.experts else 1.0
+
+
+def hot_expert_loads(scenario: Scenario) -> HotExpertLoads:
+    """What `simulation.hot_expert` does to the ranks of an EP group."""
+    experts, hot = scenario.model.experts, scenario.simulation.hot_expert
+    if not hot:
+        return HotExpertLoads(1.0, 1.0)
+    per_rank = experts / scenario.layout.ep
+    cold = (experts - hot) / (experts - 1)
+    return HotExpertLoads((hot + (per_rank - 1) * cold) / per_rank, cold)
+
+
+def routing_imbalance(scenario: Scenario) -> float:
+    """The busiest EP rank's load over the mean, from `training.routing`.
+
+    Natural routing gives experts independent loads of relative spread `routing_spread`, and the largest of
+    ep means of them lies about sqrt(2 ln ep) standard errors above the rest.
+    """
+    routing, ep = scenario.training.routing, scenario.layout.ep
+    if routing == "balanced" or ep == 1:
+        return 1.0
+    if routing != "natural":
+        return float(routing)
+    excess = scenario.stack.tuning.routing_spread * math.sqrt(2 * math.log(ep) * ep / scenario.model.experts)
+    return min(1 + excess, max_imbalance(scenario))
+
+
+def busiest_rank_load(scenario: Scenario) -> float:
+    """The busiest EP rank's load over the mean, with any hot expert too."""
+    return min(routing_imbalance(scenario) * hot_expert_loads(scenario).hot, max_imbalance(scenario))
+
+
+def ragged_bytes(scenario: Scenario) -> float:
+    """The largest tensor whose size the router decides afresh in every layer and step."""
+    model, layout, training = scenario.model, scenario.layout, scenario.training
+    if training.routing != "natural" or layout.ep == 1:
+        return 0.0
+    tokens = training.micro_batch * training.seq_len / (layout.cp * layout.tp)
+    return tokens * model.top_k * layout.etp * model.hidden * BF16 / token_chunks(scenario)
