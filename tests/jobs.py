@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 import planner
 from planner.files.tree import flattened
+from planner.mesh.schedules import SCHEDULES
 
 DENSE = {"layers": 8, "hidden": 2048, "heads": 16, "kv_heads": 8, "ffn": 8192, "vocab": 32768}
 MOE = DENSE | {"experts": 32, "top_k": 4, "expert_ffn": 1024, "shared_ffn": 1024, "dense_layers": 1}
@@ -57,8 +58,8 @@ def scenarios(draw, most_gpus=64):
     stage = max(tp * cp, etp * ep) * pick(1, 2, 3, 4)
     while stage * pp > most_gpus and stage > max(tp * cp, etp * ep):
         stage -= max(tp * cp, etp * ep)
-    schedule = pick("1f1b", "interleaved", "gpipe", "zero-bubble", "dualpipe") if pp > 1 else "1f1b"
-    microbatches, micro = pick(2, 4) * pp if schedule == "dualpipe" else pick(1, 2, 3, 8, 21), pick(1, 2)
+    schedule = pick(*SCHEDULES) if pp > 1 else "1f1b"
+    microbatches, micro = pick(2, 4) * pp if "dualpipe" in schedule else pick(1, 2, 3, 8, 21), pick(1, 2)
     sharding, system = pick("fsdp", "fsdp", "zero1", "ddp"), pick("h100", "b300", "gb200")
     return small(
         model,

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from jobs import DENSE, MLA, MOE, keys
 
 import planner
+from planner.mesh.schedules import SCHEDULES
 from planner.studies.frameworks.support import is_supported, unsupported_layout_parts
 from planner.studies.search.candidates import Limits, needs
 from planner.studies.search.problem import SearchProblem
@@ -63,13 +64,14 @@ def test_the_space_is_every_layout_that_is_legal_and_that_the_stack_runs(stack):
     candidates = solver.candidates
     axes = dict.fromkeys(("tp", "pp", "cp", "ep", "dense_shard", "expert_shard", "micro_batch"), (1, 2, 4))
     axes |= {"vpp": (1, 2), "sharding": ("fsdp", "zero1", "ddp")}
-    axes |= {"schedule": ("1f1b", "interleaved", "gpipe", "zero-bubble", "dualpipe")}
+    axes |= {"schedule": tuple(SCHEDULES)}
     legal = set()
     for values in itertools.product(*axes.values()):
         layout = dict(zip(axes, values, strict=True))
         training = {"micro_batch": layout.pop("micro_batch"), "recompute": "full"}
-        one_name = layout["schedule"] == "1f1b" or layout["pp"] > 1  # and "interleaved" is for several chunks
-        if not one_name or (layout["schedule"] == "interleaved") != (layout["vpp"] > 1) or layout["cp"] > 2:
+        one_name = layout["schedule"] == "1f1b" or layout["pp"] > 1
+        several_chunks = layout["schedule"] == "interleaved" or (SCHEDULES[layout["schedule"]].fixed_vpp or 1) > 1
+        if not one_name or several_chunks != (layout["vpp"] > 1) or layout["cp"] > 2:
             continue
         scenario, tables = problem.scenario, {"layout": layout, "training": training}
         with suppress(planner.ScenarioError):
@@ -79,3 +81,15 @@ def test_the_space_is_every_layout_that_is_legal_and_that_the_stack_runs(stack):
     listed = [tuple(candidates.settings(i)[axis] for axis in axes) for i in offered]
     assert len(listed) == len(set(listed)) > 20
     assert set(listed) == legal
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES)
+@pytest.mark.parametrize("ep_overlap", [False, True])
+def test_the_bounds_hold_for_every_schedule(schedule, ep_overlap):
+    pins = {"schedule": schedule, "pp": [2, 4], "tp": 1, "cp": 1, "ep": [1, 2]}
+    stack = {"ep_overlap": ep_overlap, "supports": {"schedule": [schedule]}}
+    problem = search_problem(MOE | {"layers": 11}, 8, 32, search=pins, stack=stack, training__mtp_layers=1)
+    solver = problem.solver(8, EVERYTHING)
+    for index in np.random.default_rng(0).integers(solver.candidates.screened, size=10):
+        simulated = np.array(needs(solver.simulate(int(index))))
+        assert (solver.candidates.bounds[:, index] <= simulated * (1 + 1e-9)).all(), solver.candidates.settings(index)

@@ -1,12 +1,16 @@
 """Pipeline bubbles against the closed forms of their papers, with equal stages and free links."""
 
+import itertools
 from collections import Counter
+from typing import get_args
 
 import pytest
 import simpy
-from jobs import DENSE, run
+from jobs import DENSE, MOE, run, small
 
-from planner.mesh.schedules import schedule_named
+import planner
+from planner.mesh.schedules import SCHEDULES, schedule_named
+from planner.spec.stack import ScheduleName
 
 SHAPES = [(2, 8), (4, 8), (4, 16), (8, 16), (8, 48)]
 
@@ -60,13 +64,71 @@ def test_dualpipe(pp, m, f, b, w):
     assert bubble("dualpipe", pp, 1, m, f, b, w, both=f + b + w) == (pp // 2 - 1) * ((f + b + w) + (b + w) - 3 * w)
 
 
-@pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "gpipe", "zero-bubble"])
-@pytest.mark.parametrize("paired", [False, True])
-def test_no_count_of_microbatches_deadlocks(schedule, paired):
-    for pp in (2, 3, 5):
-        for m in range(1, 4 * pp):
-            pair = 9 if paired and schedule in ("1f1b", "interleaved") else None
-            assert bubble(schedule, pp, 3 if schedule == "interleaved" else 1, m, 3, 4, 2, pair) > 0
+@pytest.mark.parametrize(("pp", "m"), [*SHAPES, (3, 7), (5, 10)])
+@pytest.mark.parametrize(("f", "b", "w"), [(3, 3, 2), (1, 1, 1)])
+def test_dualpipe_v(pp, m, f, b, w):
+    """DeepSeek's DualPipe README gives DualPipe's bubble, for PP = 2·pp chunks on PP/2 devices."""
+    assert bubble("dualpipe-v", pp, 2, m, f, b, w, both=f + b + w) == (pp - 1) * ((f + b + w) + (b + w) - 3 * w)
+
+
+def most_in_flight(schedule, stage, microbatches):
+    """The most passes whose activations a stage holds at once. A pair's forward pass counts before its backward."""
+    held = most = 0
+    for action in schedule.actions(stage, microbatches, paired=True):
+        held += action.forward is not None
+        most = max(most, held)
+        held -= action.backward is not None
+    return most
+
+
+@pytest.mark.parametrize(("pp", "m"), [(2, 8), (3, 11), (4, 16), (8, 48)])
+def test_dualpipe_v_keeps_pp_plus_one_chunks_activations_on_every_stage(pp, m):
+    """The same README's "PP + 1"."""
+    schedule = schedule_named("dualpipe-v", pp, 2)
+    assert [most_in_flight(schedule, stage, m) for stage in range(pp)] == [2 * pp + 1] * pp
+
+
+def legal_cases(name):
+    """A schedule at several sizes, with each count of microbatches that it takes, paired where it can be."""
+    for pp in (2, 3, 4, 5):
+        schedule = schedule_named(name, pp, SCHEDULES[name].fixed_vpp or 3)
+        try:
+            schedule.check_stages()
+        except planner.ScenarioError:
+            continue
+        pairings = {False, schedule.pairs_microbatches(stack_pairs=True)}
+        for microbatches, paired in itertools.product(range(1, 4 * pp), pairings):
+            if schedule.shortfall(microbatches) is None:
+                yield schedule, microbatches, paired
+
+
+def test_every_value_of_the_key_is_a_schedule_and_no_other_is():
+    assert set(get_args(ScheduleName)) == set(SCHEDULES)
+    with pytest.raises(planner.ScenarioError, match="must be 1f1b, interleaved"):
+        schedule_named("chimera", 4, 1)
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_no_count_of_microbatches_deadlocks(name):
+    for schedule, microbatches, paired in legal_cases(name):
+        assert bubble(name, schedule.pp, schedule.vpp, microbatches, 3, 4, 2, 9 if paired else None) >= 0
+
+
+@pytest.mark.parametrize("name", SCHEDULES)
+def test_what_a_schedule_states_is_what_its_order_does(name):
+    for schedule, microbatches, paired in legal_cases(name):
+        for stage in range(schedule.pp):
+            actions = list(schedule.actions(stage, microbatches, paired))
+            ahead = [one.forward.chunk for one in itertools.takewhile(lambda one: not one.backward, actions)]
+            held = schedule.held_chunks(stage)
+            assert schedule.in_flight(stage, microbatches, paired) == [ahead.count(chunk) for chunk in held]
+            assert {one.forward.chunk for one in actions if one.forward} == set(held)
+
+            deferred = [one.backward for one in actions if one.split]
+            assert sorted(one.weights for one in actions if one.weights) == sorted(deferred)
+            assert bool(deferred) == schedule.splits_backward
+            late = list(itertools.takewhile(lambda one: one.weights, reversed(actions)))
+            assert len(late) <= schedule.late_weight_passes(stage)
 
 
 def ideal(**layout):
@@ -102,6 +164,44 @@ def test_the_schedules_trade_bubble_for_memory():
     held = [result.memory.breakdown_gib for result in (gpipe, plain, dual)]
     assert held[0]["activations"] / held[1]["activations"] == pytest.approx(16 / 4, rel=0.05)
     assert held[2]["weights"] / held[1]["weights"] == pytest.approx(2, rel=0.01)
+
+
+def test_dualpipe_v_has_one_copy_of_the_weights_and_half_a_microbatch_more_activations():
+    plain, dual, v = (ideal(schedule=name) for name in ("1f1b", "dualpipe", "dualpipe-v"))
+    assert v.scenario.layout.vpp == 2
+    assert v.step.breakdown_s["bubble"] < plain.step.breakdown_s["bubble"] / 2
+    for part in ("weights", "gradients", "optimizer"):
+        assert v.memory.breakdown_gib[part] == pytest.approx(plain.memory.breakdown_gib[part], rel=0.01)
+    ratio = v.memory.breakdown_gib["activations"] / plain.memory.breakdown_gib["activations"]
+    assert ratio == pytest.approx((2 * 4 + 1) / 2 / 4, rel=0.03)  # 2·pp + 1 half stages, against pp whole ones
+    assert "pp twin gradients" in dual.step.communication
+    assert "pp twin gradients" not in v.step.communication
+
+
+def test_dualpipe_v_turns_round_without_a_send_and_needs_no_second_table_for_mtp():
+    def layers_on_stage(layers):
+        return run(MOE, layout={"pp": 2, "schedule": "dualpipe-v", "stage_layers": layers}, training__mtp_layers=1)
+
+    outer, inner = layers_on_stage([4, 0, 0, 4]), layers_on_stage([0, 4, 4, 0])
+    assert (outer.memory.stage, inner.memory.stage) == (0, 1)
+    for result in (outer, inner):  # of its four passes, each stage has two that end a chain or stay on the stage
+        assert result.step.communication["pp send"].calls == 2 * result.mesh.microbatches
+        assert "pp twin gradients" not in result.step.communication
+
+
+@pytest.mark.parametrize(
+    ("layout", "message"),
+    [
+        ({"pp": 1}, "needs layout.pp above 1"),
+        ({"pp": 2, "vpp": 4}, "it has 2 chunks a rank, but vpp = 4"),
+        ({"pp": 8}, "pp·vpp = 16 chunks.*Try 5"),
+        ({"pp": 4, "microbatches_per_flush": 4}, "at least 2·pp = 8 microbatches a flush, and has 4"),
+        ({"pp": 2, "stage_layers": [4, 4]}, "must be pp·vpp = 4 numbers"),
+    ],
+)
+def test_dualpipe_v_says_what_it_needs(layout, message):
+    with pytest.raises(planner.ScenarioError, match=message):
+        small(DENSE, layout=layout | {"schedule": "DualPipeV"})
 
 
 def test_the_slowest_stage_sets_the_pace():

@@ -32,9 +32,6 @@ class DualPipe(Schedule):
     def steady_state(self, paired: bool) -> tuple[int, int]:
         return (3 if paired else 2) * self.pp, self.pp
 
-    def in_flight(self, stage: int, microbatches: int, paired: bool) -> list[int]:
-        return [self.pp - 1 - stage, stage + 1]
-
     def check_stages(self) -> None:
         if self.pp % 2:
             even = [stages for stages in (self.pp - 1, self.pp + 1) if stages]

@@ -80,7 +80,8 @@ class PipelineBounds:
         layers_held = {stage: sum(layers[chunk] for chunk in schedule.held_chunks(stage)) for stage in stages}
         most_layers = max(layers_held.values())
         largest = [stage for stage in stages if layers_held[stage] == most_layers]
-        self.slowest = {largest[-1], stages[-1]}
+        has_head = next(stage for stage in stages if schedule.chunks - 1 in schedule.held_chunks(stage))
+        self.slowest = {largest[-1], stages[-1], has_head}
         self.fullest = {stages[0], largest[0], stages[-1]}
         self._in_flight = cache(self._blocks_in_flight)
 
