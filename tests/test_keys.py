@@ -18,8 +18,9 @@ from planner.sim.timeline import timeline
 from planner.spec.model import Model
 from planner.spec.scenario import Cluster, Layout, Optimizer, SimulationSettings, Training
 from planner.spec.search import KEYS, Search
-from planner.spec.stack import FrameworkBehaviour, Supports, Switches, Tuning
+from planner.spec.stack import FrameworkBehaviour, Supports, Switches
 from planner.spec.system import System
+from planner.spec.tuning import Tuning
 from planner.studies.accuracy.fit.curves import with_curves
 from planner.studies.frameworks.support import is_supported
 from planner.workload.legality import legal_job

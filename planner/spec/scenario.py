@@ -30,7 +30,7 @@ RECOMPUTE_MODULES = ("attention", "mla_up_proj", "layernorm", "moe_act", "moe", 
 MEGATRON_ATTENTION = "core_attn"
 
 # The values of `training.routing`: a word, or the busiest EP rank's load over the mean.
-ROUTINGS = ("natural", "balanced")
+ROUTINGS = ("natural", "balanced", "untrained")
 LOAD_IMBALANCE = real(1, 4096)
 
 # The tables that a training step does not depend on. `to_dict` fills in none of their defaults.
@@ -76,7 +76,9 @@ def _parse_routing(value: Any) -> str | float:
     try:
         return float(LOAD_IMBALANCE.func(value))  # type: ignore[call-arg]
     except ValueError:
-        raise ValueError("must be natural, balanced, or the busiest EP rank's load over the mean, from 1") from None
+        raise ValueError(
+            "must be natural, balanced, untrained, or the busiest EP rank's load over the mean, from 1"
+        ) from None
 
 
 class About(Table):
@@ -135,7 +137,13 @@ class Training(Table):
         None, description="With `full`, how many layers of each stage are recomputed. By default, all."
     )
     routing: Annotated[Any, PlainValidator(_parse_routing)] = Field(
-        "natural", description="Expert load imbalance. A number is the busiest EP rank's load over the mean."
+        "natural",
+        description="Expert load imbalance. `natural` is a trained router on real data, and `untrained` the first few "
+        "hundred steps from scratch. A number is the busiest EP rank's load over the mean.",
+    )
+    capacity_factor: Annotated[float, real(0.1, 4096)] | None = Field(
+        None,
+        description="The most tokens that an expert takes, over the mean. The rest are dropped. By default none is.",
     )
     mtp_layers: Annotated[int, whole(0, 16)] = Field(0, description="Multi-token prediction (MTP) layers.")
 

@@ -10,6 +10,7 @@ from planner.spec.values import NAME, Table, real, whole
 
 Precision = Annotated[Literal["bf16", "fp16", "fp8", "fp8-block", "mxfp8", "nvfp4"], NAME]
 AttentionKernel = Annotated[Literal["cudnn", "flash3", "flash2", "flex", "unfused"], NAME]
+Network = Annotated[Literal["infiniband", "roce", "efa", "tcp"], NAME]
 
 Rate = Annotated[float, real(1e-3, 1e9)]
 Amount = Annotated[float, real(0, 1e9)]
@@ -146,6 +147,7 @@ class System(Table):
     domains_per_rack: Count = Field(description="NVLink domains in a rack.")
     domains_per_unit: Count = Field(description="NVLink domains in a scalable unit, under one set of leaf switches.")
     nic_gbps: Rate = Field(description="The network's gigabits a second for each GPU, each way.")
+    network: Network = Field("infiniband", description="The kind of network between NVLink domains.")
     oversubscription: Annotated[float, real(1, 1000)] = Field(
         description="The oversubscription of the spine: 1 in every shipped system."
     )

@@ -31,30 +31,51 @@ def hot_expert_loads(scenario: Scenario) -> HotExpertLoads:
     return HotExpertLoads((hot + (per_rank - 1) * cold) / per_rank, cold)
 
 
-def routing_imbalance(scenario: Scenario) -> float:
-    """The busiest EP rank's load over the mean, from `training.routing`.
+def is_random(scenario: Scenario) -> bool:
+    """Whether the router decides the loads, so that another rank is busiest in each layer and step."""
+    return scenario.training.routing in ("natural", "untrained") and scenario.layout.ep > 1
 
-    Natural routing gives experts independent loads of relative spread `routing_spread`, and the largest of
-    ep means of them lies about sqrt(2 ln ep) standard errors above the rest.
+
+def routing_imbalance(scenario: Scenario) -> float:
+    """The busiest EP rank's load over the mean, from `training.routing`, before any token is dropped.
+
+    A router gives experts independent loads of some relative spread, and the largest of ep means of them lies about
+    sqrt(2 ln ep) standard errors above the rest.
     """
-    routing, ep = scenario.training.routing, scenario.layout.ep
+    routing, ep, tuning = scenario.training.routing, scenario.layout.ep, scenario.stack.tuning
     if routing == "balanced" or ep == 1:
         return 1.0
-    if routing != "natural":
+    if not is_random(scenario):
         return float(routing)
-    excess = scenario.stack.tuning.routing_spread * math.sqrt(2 * math.log(ep) * ep / scenario.model.experts)
+    spread = tuning.untrained_routing_spread if routing == "untrained" else tuning.routing_spread
+    excess = spread * math.sqrt(2 * math.log(ep) * ep / scenario.model.experts)
     return min(1 + excess, max_imbalance(scenario))
 
 
 def busiest_rank_load(scenario: Scenario) -> float:
-    """The busiest EP rank's load over the mean, with any hot expert too."""
-    return min(routing_imbalance(scenario) * hot_expert_loads(scenario).hot, max_imbalance(scenario))
+    """The busiest EP rank's load over the mean, with any hot expert, and after dropping what is over capacity."""
+    load = min(routing_imbalance(scenario) * hot_expert_loads(scenario).hot, max_imbalance(scenario))
+    return min(load, scenario.training.capacity_factor or math.inf)
+
+
+def saved_load(scenario: Scenario) -> float:
+    """The load over the mean by which the fullest rank's saved activations grow.
+
+    Where the router decides, a rank's excesses in its layers are independent, and so partly even out.
+    """
+    load = busiest_rank_load(scenario)
+    if not is_random(scenario) or load < 1:
+        return load
+    model = scenario.model
+    moe_layers = sum(map(model.is_moe, range(model.layers))) or 1
+    excess = routing_imbalance(scenario) - 1
+    return min(load, (1 + excess / math.sqrt(moe_layers)) * hot_expert_loads(scenario).hot)
 
 
 def ragged_bytes(scenario: Scenario) -> float:
     """The largest tensor whose size the router decides afresh in every layer and step."""
     model, layout, training = scenario.model, scenario.layout, scenario.training
-    if training.routing != "natural" or layout.ep == 1:
+    if not is_random(scenario):
         return 0.0
     tokens = training.micro_batch * training.seq_len / (layout.cp * layout.tp)
     return tokens * model.top_k * layout.etp * model.hidden * BF16 / token_chunks(scenario)

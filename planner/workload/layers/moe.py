@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from planner.mesh.shards import ceil_div
 from planner.spec.dtypes import BF16, ELEMENT_BYTES, FP32
 from planner.workload.builder import OpBuilder
-from planner.workload.imbalance import busiest_rank_load, routing_imbalance
+from planner.workload.imbalance import busiest_rank_load, saved_load
 from planner.workload.layers.base import EvenSplit, FeedForward
 from planner.workload.layers.mlp import input_projections, mlp_ops, mlp_params
 from planner.workload.ops import Collective, Gemm, Instructions, MemoryBoundKernel, Op, Routing, Sync
@@ -83,8 +83,6 @@ def training_flow(build: OpBuilder) -> TokenFlow:
     deduplicated = build.stack.dispatcher != "all-to-all" and layout.ep > 1
     copies = layout.ep * routing.reaches(1 / layout.ep) if deduplicated else model.top_k
     tokens = build.tokens / build.tp
-    # Under natural routing a different rank is busiest in each layer, so what a rank saves evens out.
-    saved_share = 1 / routing_imbalance(build.scenario) if build.training.routing == "natural" else 1.0
     return TokenFlow(
         tokens=tokens,
         received=tokens * imbalance * copies,
@@ -92,7 +90,7 @@ def training_flow(build: OpBuilder) -> TokenFlow:
         local_experts=model.experts // layout.ep,
         routing=routing,
         deduplicated=deduplicated,
-        saved_share=saved_share,
+        saved_share=saved_load(build.scenario) / imbalance,
     )
 
 

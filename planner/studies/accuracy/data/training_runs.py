@@ -50,6 +50,8 @@ class RunLine(Table):
     scenario: Any
     measured: Measured
     assumed: tuple[str, ...] = ()
+    date: str = ""
+    needs: tuple[str, ...] = ()
     software: str = ""
     source: str = ""
     notes: str = ""
