@@ -52,6 +52,28 @@ class FrameworkBehaviour(Table):
     )
     collective_sms: Annotated[int, whole(0, 32)] = Field(description="The SMs that NCCL takes while a collective runs.")
     dispatch_sms: Annotated[int, whole(0, 32)] = Field(description="The SMs that DeepEP or HybridEP takes.")
+    all_reduces_every_microbatch: Flag = Field(
+        False, description="FSDP's replicas all-reduce gradients after every microbatch, not only after the last."
+    )
+    reduces_after_last_backward: Flag = Field(
+        False, description="A pipeline stage reduces its gradients after its last backward pass, not during it."
+    )
+    overlaps_only_first_chunk: Flag = Field(
+        False,
+        description="Under ZeRO-1 or DDP, only the first chunk of the first pipeline stage is split into buckets. "
+        "Every other chunk is one bucket.",
+    )
+    gathers_mxfp8_in_bf16: Flag = Field(
+        False, description="Under ZeRO-1, MXFP8 weights are all-gathered in BF16 and quantised afterwards."
+    )
+    pads_muon_owners: Flag = Field(
+        False, description="Under ZeRO-1 with Muon, buckets are padded so that no matrix spans two ranks' shards."
+    )
+    stores_master_remainders: Flag = Field(
+        False,
+        description="The precision-aware optimizer stores only the 16 bits of an FP32 master weight that the BF16 "
+        "weight lacks.",
+    )
 
 
 class Supports(Table):
