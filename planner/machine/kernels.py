@@ -7,7 +7,7 @@ from planner.spec.system import AttentionCurve, GemmCurve, System, curve_name
 US = 1e-6
 TILE = 128
 ROOFLINE_POWER = 3  # how sharp the corner between compute-bound and memory-bound is
-OPERAND_BYTES = {"bf16": 2, "fp8": 1, "fp8-block": 1, "nvfp4": 0.5}
+OPERAND_BYTES = {"bf16": 2, "fp8": 1, "fp8-block": 1, "mxfp8": 1, "nvfp4": 0.5}
 
 
 def blend(a: float, b: float, power: float) -> float:
@@ -57,7 +57,7 @@ class Kernels:
         self, m: float, n: float, k: float, dtype: str, groups: int = 1, out_bytes: float = 2, scale: float = 1.0
     ) -> float:
         """One launch of `groups` equal products."""
-        name = curve_name(dtype)
+        name = self.curves.gemm_name(dtype)
         curve = self.curves.gemm[name]
         peak_flops = self._peak_flops(dtype, curve.efficiency, scale)
         math_s = gemm_math_s(curve, peak_flops, self.system.sms, m, n, k, groups)
@@ -70,7 +70,8 @@ class Kernels:
         """Groups whose sizes are known only at run time: a kernel for each if `looped`, else one for all."""
         if looped:
             return self.gemm_s(m, n, k, dtype, groups, out_bytes, scale) + groups * self.curves.group_latency_us * US
-        return self.gemm_s(m, n, k, dtype, groups, out_bytes, scale * self.curves.gemm[curve_name(dtype)].grouped)
+        curve = self.curves.gemm[self.curves.gemm_name(dtype)]
+        return self.gemm_s(m, n, k, dtype, groups, out_bytes, scale * curve.grouped)
 
     def attention_s(
         self, flops: float, keys: float, dtype: str, mla: bool, backward: bool, scale: float = 1.0

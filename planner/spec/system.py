@@ -18,17 +18,17 @@ Share = Annotated[float, real(0.01, 1)]
 Factor = Annotated[float, real(0.01, 100)]
 Count = Annotated[int, whole(1, 2**16)]
 
-GemmCurveName = Literal["bf16", "fp8", "fp8-block", "nvfp4"]
+GemmCurveName = Literal["bf16", "fp8", "fp8-block", "mxfp8", "nvfp4"]
 
-# MXFP8 follows block-scaled FP8, for which there are measurements.
 GEMM_CURVE_OF_PRECISION: dict[str, GemmCurveName] = {
     "bf16": "bf16",
     "fp16": "bf16",
     "fp8": "fp8",
     "fp8-block": "fp8-block",
-    "mxfp8": "fp8-block",
+    "mxfp8": "mxfp8",
     "nvfp4": "nvfp4",
 }
+MXFP8_STAND_INS: tuple[GemmCurveName, ...] = ("fp8", "fp8-block")  # in order, for a profile with no MXFP8 curve
 PEAK_KEY_OF_PRECISION = {
     "bf16": "bf16_tflops",
     "fp16": "bf16_tflops",
@@ -42,7 +42,7 @@ ATTENTION_CURVES = ["-".join(parts) for parts in product(("bf16", "fp8"), ("gqa"
 
 
 def curve_name(dtype: str) -> GemmCurveName:
-    """The GEMM curve that a precision follows."""
+    """The name of a precision's own GEMM curve."""
     return GEMM_CURVE_OF_PRECISION[dtype]
 
 
@@ -112,6 +112,13 @@ class Curves(Table):
     )
     nvlink: LinkCurves = Field(description="Collectives inside an NVLink domain.")
     network: LinkCurves = Field(description="Collectives between NVLink domains.")
+
+    def gemm_name(self, dtype: str) -> GemmCurveName:
+        """The GEMM curve that a precision follows here: its own, or else one that stands in for it."""
+        name = curve_name(dtype)
+        if name == "mxfp8" and name not in self.gemm:
+            return next((stand_in for stand_in in MXFP8_STAND_INS if stand_in in self.gemm), name)
+        return name
 
 
 class System(Table):
@@ -193,7 +200,7 @@ class System(Table):
 
     def _check_precisions(self) -> None:
         for dtype in self.precisions:
-            curve = curve_name(dtype)
+            curve = self.curves.gemm_name(dtype)
             if self.peak_flops(dtype) < 1e9 or curve not in self.curves.gemm:
                 rule = f"{dtype} needs cluster.{PEAK_KEY_OF_PRECISION[dtype]} above 0 and cluster.curves.gemm.{curve}"
                 raise refuse("cluster.precisions", self.precisions, rule)

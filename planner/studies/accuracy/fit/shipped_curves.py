@@ -48,6 +48,7 @@ class ShippedFit:
 
         self._fit_gemms()
         self._fit_expert_gemms()
+        self._derive_mxfp8()
         self._fit_attention()
         self._fit_nvlink()
         self._fit_network()
@@ -111,6 +112,20 @@ class ShippedFit:
         for (system, dtype), rows in _group_by(balanced, _system_and_dtype).items():
             if (system, dtype) not in SERVING_ONLY_MOE_KERNELS:
                 self._fit("grouped GEMM", system, [f"gemm.{dtype}.grouped"], map(microbench.from_moe_row, rows))
+
+    def _derive_mxfp8(self) -> None:
+        """No MXFP8 GEMM was timed. The tensor cores apply its scales themselves, so it has per-tensor FP8's rate.
+
+        Per-tensor FP8's latency includes finding the tensor's maximum, which block scales do not need, and its grouped
+        kernel was not timed. So those two figures are block-scaled FP8's.
+        """
+        for name, system in self._systems().items():
+            if "mxfp8" in system.precisions:
+                block_scaled = system.curves.gemm["fp8-block"]
+                curve = system.curves.gemm["fp8"].model_dump()
+                curve |= {"latency_us": block_scaled.latency_us, "grouped": block_scaled.grouped}
+                for parameter, value in curve.items():
+                    self._set(name, f"gemm.mxfp8.{parameter}", value)
 
     def _fit_attention(self) -> None:
         """Fit the systems whose training kernels were measured, and derive the curves of the others from those."""

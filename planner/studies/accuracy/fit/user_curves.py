@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from planner.files.errors import ScenarioError, either
 from planner.machine.collectives import link_curve
-from planner.spec.system import System, curve_name
+from planner.spec.system import System
 from planner.studies.accuracy.data import microbench
 from planner.studies.accuracy.data.gemm_csv import GemmRow
 from planner.studies.accuracy.data.microbench import Timing
@@ -91,7 +91,7 @@ def _gemm_curves(rows: Sequence[GemmRow], system: System) -> list[CurveTimings]:
     for row in rows:
         _check_plausible(row, system)
         timing = microbench.gemm_timing(USER_SYSTEM, row.m, row.n, row.k, row.dtype, seconds=row.time_us / 1e6)
-        timings_by_name[f"gemm.{curve_name(row.dtype)}"].append(timing)
+        timings_by_name[f"gemm.{system.curves.gemm_name(row.dtype)}"].append(timing)
     return [CurveTimings(name, GEMM_PARAMETERS, timings) for name, timings in timings_by_name.items()]
 
 
