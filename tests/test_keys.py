@@ -122,6 +122,8 @@ EFFECTS = [
     ("stack.dp_overlap", False, {"layout.sharding": "zero1"}, [], [TIME]),
     ("stack.compile", False, {}, [], [TIME, ACTIVATIONS]),
     ("stack.fused_moe", True, MEGATRON, [TIME], []),
+    ("training.capacity_factor", 1.0, {"training.routing": 2.0}, [TIME, ACTIVATIONS], []),
+    ("stack.fp8_swiglu_input", True, {}, [ACTIVATIONS], []),
     ("stack.fp8_attention", True, {}, ["step.kernels_s.attention"], []),
     ("stack.grad_dtype", "bf16", {}, ["step.communication.dense reduce-scatter.sent_bytes_per_gpu"], []),
     ("stack.gather_dtype", "fp8", FP8, ["step.communication.dense gather.sent_bytes_per_gpu"], []),

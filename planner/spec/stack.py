@@ -20,7 +20,7 @@ class FrameworkBehaviour(Table):
     )
     recompute_stops_early: Flag = Field(
         description="Activation checkpointing skips the last ops of a region, whose results the backward pass does "
-        "not need."
+        "not need. A compiled model always does."
     )
     keeps_expert_output: Flag = Field(
         description="Routing weights are applied after the experts, so their output is saved."
@@ -52,6 +52,25 @@ class FrameworkBehaviour(Table):
     )
     collective_sms: Annotated[int, whole(0, 32)] = Field(description="The SMs that NCCL takes while a collective runs.")
     dispatch_sms: Annotated[int, whole(0, 32)] = Field(description="The SMs that DeepEP or HybridEP takes.")
+    quantises_dispatch: Flag = Field(
+        True, description="In a low-precision run, DeepEP and HybridEP send tokens to their experts in FP8, not BF16."
+    )
+    gathers_mla_latents: Flag = Field(
+        True, description="All-gather CP gathers MLA's latents, not the keys and values that are expanded from them."
+    )
+    combines_in_fp32: Flag = Field(
+        False,
+        description="Without DeepEP, HybridEP or `compile`, routing weights multiply an FP32 copy of the experts' "
+        "output, which is saved.",
+    )
+    shares_attention_output: Flag = Field(
+        False,
+        description="In a low-precision run, the output projection saves the attention kernel's own output, not "
+        "a quantised copy.",
+    )
+    attention_output_bits: Annotated[int, whole(8, 16)] = Field(
+        16, description="The bits in which a fused attention kernel's output is saved."
+    )
     all_reduces_every_microbatch: Flag = Field(
         False, description="FSDP's replicas all-reduce gradients after every microbatch, not only after the last."
     )
@@ -118,6 +137,9 @@ class Switches(Table):
     )
     fused_moe: Flag = Field(description="Whether the experts run as fused kernels.")
     fp8_attention: Flag = Field(description="Whether attention runs in FP8.")
+    fp8_swiglu_input: Flag = Field(
+        False, description="Whether the input of the experts' activation is saved in FP8 for the backward pass."
+    )
     grad_dtype: Annotated[Literal["fp32", "bf16", "fp16"], NAME] = Field(
         description="The dtype in which gradients are reduced."
     )

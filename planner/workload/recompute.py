@@ -52,7 +52,7 @@ def _by_module(ops: Sequence[Op], modules: tuple[str, ...]) -> list[RecomputeDec
 def _checkpointed(ops: Sequence[Op], shares: Sequence[float], stack: Stack) -> list[RecomputeDecision]:
     """One checkpoint around the whole block, which saves the output of whatever it does not recompute."""
     decisions = [RecomputeDecision(share, (1 - share) * op.output_bytes) for op, share in zip(ops, shares, strict=True)]
-    if stack.habits.recompute_stops_early:  # PyTorch's checkpoint stops once it has all that the backward pass needs
+    if stack.habits.recompute_stops_early or stack.compile:  # it stops once it has all that the backward pass needs
         last_needed = max(index for index, op in enumerate(ops) if op.saved_bytes or op.role == "ep collective")
         for index in range(last_needed + 1, len(ops)):
             saved_bytes = 0 if stack.compile else decisions[index].saved_bytes  # the compiler drops what is not read

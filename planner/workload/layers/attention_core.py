@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from planner.mesh.shards import ceil_div
-from planner.spec.dtypes import BF16, FP32
+from planner.spec.dtypes import BF16, ELEMENT_BYTES, FP32
 from planner.workload.builder import OpBuilder
 from planner.workload.ops import Collective, FusedAttention, Gemm, Instructions, MemoryBoundKernel, Op, Start, Wait
 
@@ -44,11 +44,33 @@ def gathered_beside(build: OpBuilder, elements: float, beside: list[Op], saved: 
     return [start, *beside, finish]
 
 
-def rotary(elements: float, modules: tuple[str, ...] = ()) -> Op:
+def regathers_kv(build: OpBuilder) -> bool:
+    """Whether all-gather CP gathers keys and values again in the backward pass. FlexAttention saves them instead."""
+    return build.stack.attention != "flex"
+
+
+def gathered_kv(build: OpBuilder, shape: KernelShape) -> list[Op]:
+    """With all-gather CP, gather every rank's keys and values just before the kernel."""
+    if cp_mode(build) != "all-gather":
+        return []
+    elements = build.tokens * shape.kv_width
+    start, finish = gathered_beside(build, elements, beside=[], saved=False)
+    if not regathers_kv(build):  # the projections have counted the rank's own
+        finish = replace(finish, saved_bytes=(build.layout.cp - 1) * elements * saved_qkv_element_bytes(build))
+    return [start, finish]
+
+
+def saved_qkv_element_bytes(build: OpBuilder) -> float:
+    """The kernel saves queries, keys and values in the precision that it runs in."""
+    in_fp8 = build.stack.fp8_attention and build.stack.attention != "unfused"
+    return ELEMENT_BYTES["fp8"] if in_fp8 else BF16
+
+
+def rotary(build: OpBuilder, elements: float, modules: tuple[str, ...] = ()) -> Op:
     """Rotary embeddings, whose output the kernel saves."""
     size = elements * BF16
     kernel = (MemoryBoundKernel("rotary", 2 * size, launches=2),)
-    return Op(kernel, kernel, output_bytes=size, saved_bytes=size, modules=modules)
+    return Op(kernel, kernel, output_bytes=size, saved_bytes=elements * saved_qkv_element_bytes(build), modules=modules)
 
 
 class AttentionCore:
@@ -100,26 +122,29 @@ class AttentionCore:
             backward = (cp_gather(build, kv_elements), *backward)
 
         copy_bytes = self._output_copy_bytes()
+        own_bytes = self.output_bytes
+        if build.stack.attention != "unfused":
+            own_bytes *= build.stack.habits.attention_output_bits / 16
         log_sum_exp_bytes = FP32 * queries
         return Op(
             forward,
             backward,
             output_bytes=self.output_bytes,
-            saved_bytes=self.output_bytes + copy_bytes + log_sum_exp_bytes + scores * build.stack.tuning.score_bytes,
+            saved_bytes=own_bytes + copy_bytes + log_sum_exp_bytes + scores * build.stack.tuning.score_bytes,
             modules=("attention",),
             role="always saved",
             workspace_bytes=scores * BF16,
-            pinned_bytes=copy_bytes or (0 if self.mode == "all-to-all" else self.output_bytes),
+            pinned_bytes=copy_bytes or (0 if self.mode == "all-to-all" else own_bytes),
         )
 
     def _output_copy_bytes(self) -> float:
         """What the output projection saves as its input, where that is not the kernel's own output tensor."""
         build = self.build
         transposed = build.stack.habits.sequence_first and build.stack.attention in ("flash2", "flash3")
-        quantised = build.input_element_bytes < BF16
-        if transposed or quantised or self.shape.absorbed:
-            return build.tokens * self.shape.heads * build.model.v_dim * build.input_element_bytes
-        return 0
+        elements = build.tokens * self.shape.heads * build.model.v_dim
+        if build.input_element_bytes < BF16 and not build.stack.habits.shares_attention_output:
+            return elements * build.input_element_bytes
+        return elements * BF16 if transposed or self.shape.absorbed else 0
 
     def _fused(self, queries: float, key_blocks: int) -> tuple[Instructions, Instructions]:
         """The forward and backward instructions for one of `key_blocks` blocks of keys."""

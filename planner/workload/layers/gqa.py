@@ -6,7 +6,14 @@ from planner.mesh.shards import ceil_div
 from planner.spec.dtypes import BF16
 from planner.workload.builder import OpBuilder
 from planner.workload.layers.attention import Attention, document_span
-from planner.workload.layers.attention_core import AttentionCore, KernelShape, cp_mode, gathered_beside, rotary
+from planner.workload.layers.attention_core import (
+    AttentionCore,
+    KernelShape,
+    gathered_kv,
+    regathers_kv,
+    rotary,
+    saved_qkv_element_bytes,
+)
 from planner.workload.ops import Op
 from planner.workload.params import COLUMN, Param, linear_params
 from planner.workload.serving_builder import ServingOpBuilder
@@ -34,10 +41,8 @@ class Gqa(Attention):
 
     def body_ops(self, build: OpBuilder) -> list[Op]:
         shape = self._shape(build)
-        ops = self._projections(build, shape)
-        if cp_mode(build) == "all-gather":
-            ops += gathered_beside(build, build.tokens * shape.kv_width, beside=[], saved=False)
-        core = AttentionCore(build, shape, self.mean_keys(document_span(build.training)), regathers_kv=True)
+        ops = [*self._projections(build, shape), *gathered_kv(build, shape)]
+        core = AttentionCore(build, shape, self.mean_keys(document_span(build.training)), regathers_kv(build))
         return [*ops, *core.ops(), self.output_projection(build)]
 
     def body_serve_ops(self, build: ServingOpBuilder) -> list[Op]:
@@ -60,10 +65,11 @@ class Gqa(Attention):
         v_width = shape.key_heads * shape.v_dim
         qk_elements = build.tokens * (q_width + k_width)
         qkv = build.linear("qkv", build.tokens, self.model.hidden, q_width + k_width + v_width, "column")
-        qkv = replace(qkv, matmul_widths=(q_width, k_width, v_width))
+        v_spared_bytes = build.tokens * v_width * (BF16 - saved_qkv_element_bytes(build))
+        qkv = replace(qkv, saved_bytes=qkv.saved_bytes - v_spared_bytes, matmul_widths=(q_width, k_width, v_width))
         if self.model.qk_norm == "none":  # then only the rotated queries and keys are needed later
-            return [replace(qkv, saved_bytes=qkv.saved_bytes - qk_elements * BF16), rotary(qk_elements)]
-        return [qkv, build.norm("qk norm", qk_elements, 0), rotary(qk_elements)]
+            return [replace(qkv, saved_bytes=qkv.saved_bytes - qk_elements * BF16), rotary(build, qk_elements)]
+        return [qkv, build.norm("qk norm", qk_elements, 0), rotary(build, qk_elements)]
 
 
 class WindowedGqa(Gqa):

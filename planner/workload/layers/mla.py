@@ -4,7 +4,15 @@ from typing import ClassVar
 
 from planner.workload.builder import OpBuilder
 from planner.workload.layers.attention import Attention, document_span
-from planner.workload.layers.attention_core import AttentionCore, KernelShape, cp_mode, gathered_beside, rotary
+from planner.workload.layers.attention_core import (
+    AttentionCore,
+    KernelShape,
+    cp_mode,
+    gathered_beside,
+    gathered_kv,
+    regathers_kv,
+    rotary,
+)
 from planner.workload.ops import Op
 from planner.workload.params import COLUMN, Param, linear_params
 from planner.workload.serving_builder import ServingOpBuilder
@@ -46,9 +54,12 @@ class Mla(Attention):
 
     def body_ops(self, build: OpBuilder) -> list[Op]:
         shape = self._shape(build, self.always_absorbed)
-        core = AttentionCore(build, shape, self.mean_keys(document_span(build.training)), regathers_kv=False)
+        gathers_latents = _gathers_latents(build, shape)
+        keys = self.mean_keys(document_span(build.training))
+        core = AttentionCore(build, shape, keys, regathers_kv(build) and not gathers_latents)
         return [
             *self._projections(build, shape),
+            *([] if gathers_latents else gathered_kv(build, shape)),
             *self.selection_ops(build),
             *core.ops(),
             self.output_projection(build),
@@ -94,14 +105,14 @@ class Mla(Attention):
         return KernelShape(heads, heads, model.qk_dim, model.v_dim, kv_width=heads * (model.qk_dim + model.v_dim))
 
     def _projections(self, build: OpBuilder, shape: KernelShape) -> list[Op]:
-        """With all-gather CP, the latents travel behind the query's projections, and every rank expands them all."""
+        """Latents that CP gathers travel behind the query's projections, and every rank expands them all."""
         model = self.model
         ops = [
             build.linear("kv down", build.residual_tokens, model.hidden, self.latent_width),
             build.norm("kv norm", build.residual_tokens * model.kv_rank, build.input_element_bytes),
         ]
         key_tokens = build.tokens
-        if cp_mode(build) == "all-gather":
+        if _gathers_latents(build, shape):
             latents = build.residual_tokens * self.latent_width
             ops += gathered_beside(build, latents, beside=self._query_projections(build), saved=True)
             if not shape.absorbed:
@@ -117,7 +128,7 @@ class Mla(Attention):
             build.linear(
                 "kv up", key_tokens, model.kv_rank, up_width, "column", modules=UP_PROJECTION, saves_output=False
             ),
-            rotary(key_tokens * made_width, UP_PROJECTION),
+            rotary(build, key_tokens * made_width, UP_PROJECTION),
         ]
 
     def _query_projections(self, build: OpBuilder) -> list[Op]:
@@ -131,8 +142,13 @@ class Mla(Attention):
         return [
             *ops,
             build.linear("q up", build.tokens, in_width, q_width, "column", modules=UP_PROJECTION, saves_output=False),
-            rotary(build.tokens * q_width, UP_PROJECTION),
+            rotary(build, build.tokens * q_width, UP_PROJECTION),
         ]
+
+
+def _gathers_latents(build: OpBuilder, shape: KernelShape) -> bool:
+    """Whether CP all-gathers the latents. For an absorbed kernel they are the keys and values, in any framework."""
+    return cp_mode(build) == "all-gather" and (shape.absorbed or build.stack.habits.gathers_mla_latents)
 
 
 class WindowedMla(Mla):

@@ -125,15 +125,19 @@ class MoeOps:
         self.etp = build.layout.etp
         self.row_bytes = self.model.hidden * BF16
         self.sorts_before_sending = self.ep > 1 and not flow.deduplicated
+        self.combines_in_fp32 = self.stack.habits.combines_in_fp32 and not (self.stack.fused or flow.deduplicated)
         self.arrived = flow.received * self.etp if self.ep > 1 else flow.tokens
 
     def ops(self) -> list[Op]:
         build, model = self.build, self.model
         ops = self._router()
         if model.shared_ffn:
-            ops += [replace(op, role="shared expert") for op in mlp_ops(build, "shared", model.shared_ffn, MOE)]
+            up, activation, down = mlp_ops(build, "shared", model.shared_ffn, MOE)
+            ops += [replace(op, role="shared expert") for op in (self._before_activation(up), activation, down)]
         for op in (*self._dispatch(), *self._experts(), *self._combine()):
             ops.append(replace(op, saved_bytes=op.saved_bytes * self.flow.saved_share))
+        if self.combines_in_fp32:  # just before a token's top-k outputs are added up
+            ops.insert(-1, self._fp32_weighting())
         if build.tp > 1 and not build.layout.sequence_parallel:  # each TP rank routed its own slice of the tokens
             gather = (tp_collective("all_gather", build.residual_bytes),)
             ops.append(Op(gather, gather, output_bytes=build.residual_bytes, modules=MOE))
@@ -174,6 +178,15 @@ class MoeOps:
             ops.append(self._permute("unpermute", flow.tokens * self.model.top_k, flow.tokens, routed=False))
         return ops
 
+    def _fp32_weighting(self) -> Op:
+        """Widen the experts' outputs, multiply them by the routing weights, and narrow them: a kernel for each."""
+        elements = self.flow.tokens * self.model.top_k * self.model.hidden
+        cast, scale = elements * (BF16 + FP32), elements * 2 * FP32
+        weights_gradient = elements * 4 * FP32  # a product of two tensors, and its sum
+        forward = MemoryBoundKernel("routing weights", 2 * cast + scale, "copy", launches=3)
+        backward = replace(forward, bytes=forward.bytes + weights_gradient, launches=5)
+        return Op((forward,), (backward,), output_bytes=elements * BF16, saved_bytes=elements * FP32, modules=MOE)
+
     def _moving(self, forward: Collective, backward: Collective, across_ep: bool) -> Op:
         if not across_ep:
             return Op((forward,), (backward,), output_bytes=forward.bytes, modules=MOE)
@@ -181,10 +194,10 @@ class MoeOps:
         return Op((forward,), (backward,), output_bytes=received_bytes, modules=MOE, role="ep collective")
 
     def _ep_collectives(self) -> tuple[Collective, Collective]:
-        """Tokens go to their experts in the GEMMs' precision where the dispatcher can. Sums come back in BF16."""
+        """Tokens go to their experts in the GEMMs' precision where the stack can. Sums come back in BF16."""
         bf16_bytes = self.flow.tokens * self.row_bytes
         sent_bytes = bf16_bytes
-        if self.flow.deduplicated:
+        if self.flow.deduplicated and self.stack.habits.quantises_dispatch:
             sent_bytes = bf16_bytes * max(1, ELEMENT_BYTES[self.build.dtype]) / BF16  # never narrower than FP8
         return self._ep_collective("ep dispatch", sent_bytes), self._ep_collective("ep combine", bf16_bytes)
 
@@ -217,11 +230,16 @@ class MoeOps:
         activation = self.build.activation(self.flow.expert_rows * width, ("moe", "moe_act"), routed=True)
         if self.stack.fused_moe:  # which does the activation and the quantising as its GEMMs write their results
             activation = replace(activation, forward=(), backward=())
-        return [
-            self._grouped_linear("expert up", model.hidden, width * len(input_projections(model)), saves_output=True),
-            activation,
-            self._grouped_linear("expert down", width, model.hidden, self.stack.habits.keeps_expert_output),
-        ]
+        up = self._grouped_linear("expert up", model.hidden, width * len(input_projections(model)), saves_output=True)
+        keeps_output = self.stack.habits.keeps_expert_output and not self.combines_in_fp32
+        down = self._grouped_linear("expert down", width, model.hidden, keeps_output)
+        return [self._before_activation(up), activation, down]
+
+    def _before_activation(self, up: Op) -> Op:
+        """An expert's first GEMM, whose output the activation may save in FP8."""
+        if not self.stack.fp8_swiglu_input:
+            return up
+        return replace(up, saved_bytes=up.saved_bytes - up.output_bytes * (1 - ELEMENT_BYTES["fp8"] / BF16))
 
     def _grouped_linear(self, name: str, in_width: int, out_width: int, saves_output: bool) -> Op:
         build, experts = self.build, self.flow.local_experts
