@@ -26,8 +26,9 @@ from planner.studies.accuracy.fit.parameters import (
     with_values,
 )
 from planner.studies.accuracy.fit.shipped_curves import ShippedFit
+from planner.studies.accuracy.folds import FOLDS_FILE, shipped_folds
 from planner.studies.accuracy.scoring import Prediction, half_widths, rank_correlation, score
-from planner.studies.accuracy.validation import FOLDS_FILE, shipped_folds, validate
+from planner.studies.accuracy.validation import validate
 from planner.views.format.text import console
 from planner.views.terminal.accuracy import validation_screen
 

@@ -82,7 +82,7 @@ def _fit_runs(
     before = score(predict_training_runs(runs, progress, "before"))
 
     runs = [_run_with_curves(run, curve_values) for run in runs]
-    values = Fitter(RUN_NOISE, progress, MAX_PRIOR_STD).fit(runs)
+    values = Fitter(RUN_NOISE, progress, MAX_PRIOR_STD).fit(runs).values
     for constant, value in values.items():
         calibration.set_constant(f"{constant.kind}.{constant.key}", value_in_runs(constant, runs), value)
         if value in (constant.low, constant.high):

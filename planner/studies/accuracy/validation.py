@@ -7,15 +7,13 @@ import math
 from collections.abc import Sequence
 from pathlib import Path
 
-from planner.spec.loading.profiles import shipped_table
 from planner.studies.accuracy.data.training_runs import FOLDS, MeasuredRun, read_runs
-from planner.studies.accuracy.fit.parameters import Values, all_free_constants, from_tree, run_with_values
+from planner.studies.accuracy.fit.parameters import Values, all_free_constants, run_with_values
+from planner.studies.accuracy.folds import shipped_folds
 from planner.studies.accuracy.prediction import predict_training_runs, validate_serving
 from planner.studies.accuracy.result import Validation
 from planner.studies.accuracy.scoring import Prediction, half_widths, score
 from planner.studies.common.progress import StatusCallback
-
-FOLDS_FILE = "scenarios/fitted/folds.toml"
 
 
 def validate(
@@ -28,7 +26,7 @@ def validate(
     if path or profile:
         return Validation(fitted=score(fitted), cross_validated=None, constants=constants, predictions=fitted)
 
-    held_out = cross_validate(runs, shipped_folds(), progress)
+    held_out = cross_validate(runs, list(shipped_folds("family").values()), progress)
     return Validation(
         fitted=score(fitted),
         cross_validated=score(held_out),
@@ -51,15 +49,6 @@ def cross_validate(runs: Sequence[MeasuredRun], folds: Sequence[Values], progres
         other_folds = [prediction for prediction in predictions if prediction.run.fold != fold]
         fold_widths.append(half_widths(other_folds))
     return [_with_interval(prediction, fold_widths[prediction.run.fold]) for prediction in predictions]
-
-
-def shipped_folds() -> list[Values]:
-    """For each cross-validation fold, the constants that were fitted without it."""
-    folds: list[Values] = []
-    for table in shipped_table(FOLDS_FILE)["fold"]:
-        constants = {key: value for key, value in table.items() if key != "held_out"}
-        folds.append(from_tree(constants))
-    return folds
 
 
 def _with_interval(prediction: Prediction, half_width_by_kind: dict[str, float]) -> Prediction:

@@ -1,10 +1,13 @@
 """Measured training runs, read from JSON Lines: each line has a scenario and what was measured."""
 
 import hashlib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator
 
 from planner.files.errors import ScenarioError, refuse
 from planner.files.read import parse_json, plain, read_table, read_text
@@ -40,6 +43,12 @@ class Measured(Table):
         return self.model_dump(include={"allocated_gib", "reserved_gib"}, exclude_none=True)
 
 
+def _checked_month(text: str) -> str:
+    if text and not re.fullmatch(r"[0-9]{4}-(0[1-9]|1[0-2])", text):
+        raise refuse("run.date", text, "must be a year and a month, such as 2025-04")
+    return text
+
+
 class RunLine(Table):
     """One line of a file of runs, as it is written. docs/calibration.md explains the keys."""
 
@@ -50,7 +59,7 @@ class RunLine(Table):
     scenario: Any
     measured: Measured
     assumed: tuple[str, ...] = ()
-    date: str = ""
+    date: Annotated[str, AfterValidator(_checked_month)] = ""
     needs: tuple[str, ...] = ()
     software: str = ""
     source: str = ""
@@ -72,6 +81,24 @@ class MeasuredRun:
     scenario: Scenario
     measured: Measured
     source: str
+    date: str = ""
+
+    @property
+    def is_field_run(self) -> bool:
+        """Whether it is one of the field runs: other labs' runs, which are dated, and users' reports."""
+        return bool(self.date) or self.id.startswith("report-")
+
+    @property
+    def publisher(self) -> str:
+        """The repository or the paper that `source` points into, such as `github.com/pytorch/torchtitan`."""
+        address = self.source.removeprefix("https://").removeprefix("http://").partition(" ")[0]
+        return "/".join(address.split("/")[:3])
+
+    @property
+    def model_shape(self) -> str:
+        """The model's kind, width and MLP or expert width. Its depth, vocabulary and expert count do not matter."""
+        model = self.scenario.model
+        return f"{self.kind} {model.hidden}x{model.expert_ffn if model.experts else model.ffn}"
 
     @property
     def kind(self) -> str:
@@ -186,6 +213,7 @@ def _measured_run(line: RunLine, scenario: Scenario, default_id: str) -> Measure
         scenario=scenario,
         measured=measured,
         source=line.source,
+        date=line.date,
     )
 
 

@@ -56,15 +56,31 @@ class Objective:
         self.verdict_signs = np.array([_verdict_sign(run, residual) for run, residual in rows])
         self.weights = _family_weights(rows, noise)
 
-        # `centring` subtracts from each measurement's error the mean of its family. A verdict is no measurement.
-        is_measurement = self.weights > 0
-        families = np.array([run.family for run, _ in rows])
-        same_family = (families[:, None] == families) & is_measurement
-        family_sizes = same_family.sum(axis=1)
-        family_mean = same_family / np.maximum(1, family_sizes)[:, None]
-        self.centring = np.eye(len(rows)) - family_mean
-        self.centring[~is_measurement] = 0
-        self.centred_weights = self.weights * np.sqrt(family_sizes) / 2
+        # A verdict is no measurement, and has no part in its family's mean.
+        self.is_measurement = self.weights > 0
+        _, self.families = np.unique([run.family for run, _ in rows], return_inverse=True)
+        self.family_sizes = np.bincount(self.families, self.is_measurement)[self.families]
+        self.centred_weights = self.weights * np.sqrt(self.family_sizes) / 2
+        self.noise = noise
+
+    def centred(self, values: FloatArray) -> FloatArray:
+        """Each measurement's value less its family's mean, and 0 for a verdict. The map is its own transpose."""
+        sums = np.bincount(self.families, values * self.is_measurement)[self.families]
+        return np.where(self.is_measurement, values - sums / np.maximum(1, self.family_sizes), 0.0)
+
+    def posterior_std(self) -> FloatArray:
+        """The standard deviation of each constant's log, with the others free, from the Fisher information."""
+        jacobian = self.elasticities
+        centred = np.column_stack([self.centred(column) for column in jacobian.T])
+        wrong = expit(self.log_ratios / VERDICT_WIDTH)
+        verdict_weights = WRONG_VERDICT_COST * np.abs(self.verdict_signs) * wrong * (1 - wrong) / VERDICT_WIDTH**2
+        information = (
+            (jacobian.T * (self.weights / self.noise + verdict_weights)) @ jacobian
+            + (centred.T * (self.centred_weights / self.noise)) @ centred
+            + np.diag(self.prior.log_std**-2)
+        )
+        variances: FloatArray = np.diag(np.linalg.inv(information))
+        return np.sqrt(variances)
 
     def loss_and_gradient(self, step: FloatArray) -> tuple[float, FloatArray]:
         # The surrogate: how much each constant's share of a prediction grows, and so the whole prediction.
@@ -74,13 +90,13 @@ class Objective:
         errors = self.log_ratios + np.log(scale)
 
         error_loss, error_gradient = _robust_loss(errors, self.weights)
-        centred_loss, centred_gradient = _robust_loss(self.centring @ errors, self.centred_weights)
+        centred_loss, centred_gradient = _robust_loss(self.centred(errors), self.centred_weights)
         verdict_loss, verdict_gradient = _verdict_loss(errors, self.verdict_signs)
         z_scores = (self.log_values + step - self.prior.log_mean) / self.prior.log_std
         loss = centred_loss + error_loss + verdict_loss + z_scores @ z_scores / 2
 
         # The chain rule, from the errors back to the step.
-        by_error = self.centring.T @ centred_gradient + error_gradient + verdict_gradient
+        by_error = self.centred(centred_gradient) + error_gradient + verdict_gradient
         by_step = (by_error / scale) @ (self.elasticities * growth)
         return float(loss), by_step + z_scores / self.prior.log_std
 

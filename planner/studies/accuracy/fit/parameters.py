@@ -1,5 +1,6 @@
 """The free constants, which are those that may be fitted to whole runs, and scenarios with other values of them."""
 
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cache
@@ -31,6 +32,11 @@ class Constant(NamedTuple):
     def name(self) -> str:
         """Its name in the data files, such as `stack.megatron.tuning.launch_us`."""
         return f"{self.kind}.{self.owner}.{self.key}"
+
+    def is_on_bound(self, value: float) -> bool:
+        """Whether a value is within 1% of the range, in log, from either bound."""
+        position = math.log(value / self.low) / math.log(self.high / self.low)
+        return not 0.01 < position < 0.99
 
     def applies(self, scenario: Scenario) -> bool:
         """Whether the scenario inherits this constant. A value that it sets itself is a fact about that run."""

@@ -5,10 +5,15 @@ sensitivity to each constant (`sensitivity.py`). Those define a cheap surrogate 
 L-BFGS-B minimises within the constants' bounds and a trust region that shrinks from round to round.
 
 Step time and memory are fitted separately, each with its own constants.
+
+Only the rounds are slow. A cross-validation fold therefore has none of its own: it minimises the last round's
+surrogate, less the rows that it holds out, under the same prior and with no trust region.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import minimize
@@ -27,6 +32,85 @@ TRUST_RADII: dict[FitTarget, tuple[float, ...]] = {
     "memory": (2.0, 0.3),
 }
 RESIDUAL_FUNCTIONS = {"time": time_residuals, "memory": memory_residuals}
+MIN_ELASTICITY = 0.005  # a run informs a constant that accounts for this share of its prediction
+
+
+class Support(NamedTuple):
+    """How far the runs determine a constant.
+
+    `std_ratio` is the posterior's standard deviation over the prior's: 1 if they say nothing. `models` and `sources`
+    count those with a run that informs it.
+    """
+
+    std_ratio: float
+    models: int
+    sources: int
+
+
+@dataclass(frozen=True)
+class Surrogate:
+    """One round's residuals, each with its run, and the `values` of the constants at which they were simulated."""
+
+    rows: Sequence[tuple[MeasuredRun, Residual]]
+    values: Values
+    prior: Prior
+    noise: float
+
+    def minimum(self, radius: float = math.inf) -> dict[Constant, float]:
+        """The values that minimise the loss, within the bounds and within `radius` of `values` in log."""
+        if not self.rows:
+            return dict(zip(self.prior.constants, np.exp(self.prior.log_mean).tolist(), strict=True))
+        objective = self._objective()
+        log_values = objective.log_values
+
+        # A step of zero is always allowed, even for a constant that starts outside its bounds.
+        log_low, log_high = _log_bounds(self.prior.constants)
+        min_step = np.clip(log_low - log_values, -radius, 0)
+        max_step = np.clip(log_high - log_values, 0, radius)
+        step = minimize(
+            objective.loss_and_gradient,
+            np.zeros(len(log_values)),
+            jac=True,
+            bounds=list(zip(min_step, max_step, strict=True)),
+            method="L-BFGS-B",
+        ).x
+        return dict(zip(self.prior.constants, np.exp(log_values + step).tolist(), strict=True))
+
+    def without(self, is_held_out: Callable[[MeasuredRun], bool]) -> "Surrogate":
+        rows = [(run, residual) for run, residual in self.rows if not is_held_out(run)]
+        return Surrogate(rows, self.values, self.prior, self.noise)
+
+    def support(self) -> dict[Constant, Support]:
+        std_ratios = self._objective().posterior_std() / self.prior.log_std
+        support = {}
+        for constant, std_ratio in zip(self.prior.constants, std_ratios.tolist(), strict=True):
+            runs = [run for run, row in self.rows if abs(row.elasticities.get(constant, 0)) >= MIN_ELASTICITY]
+            models = {run.model_shape for run in runs}
+            sources = {run.publisher for run in runs}
+            support[constant] = Support(round(std_ratio, 2), len(models), len(sources))
+        return support
+
+    def _objective(self) -> Objective:
+        log_values = np.log([self.values[constant] for constant in self.prior.constants])
+        return Objective(self.rows, log_values, self.prior, self.noise)
+
+
+@dataclass(frozen=True)
+class Solution:
+    """The new value of each constant that the runs move, and the last surrogates, of step time and of memory."""
+
+    values: dict[Constant, float]
+    surrogates: list[Surrogate]
+
+    def without(self, is_held_out: Callable[[MeasuredRun], bool]) -> dict[Constant, float]:
+        """A cross-validation fold. A constant that only the held-out runs inform goes back to its starting value."""
+        values: dict[Constant, float] = {}
+        for surrogate in self.surrogates:
+            values |= surrogate.without(is_held_out).minimum()
+        return {constant: rounded(value) for constant, value in values.items()}
+
+    def support(self) -> dict[Constant, Support]:
+        return {constant: each for surrogate in self.surrogates for constant, each in surrogate.support().items()}
 
 
 class Fitter:
@@ -35,8 +119,6 @@ class Fitter:
     `noise` is the typical log error of a family of runs under a perfect model. The prior on a constant's log is a
     Gaussian about its starting value. Its standard deviation is a quarter of the range between the bounds, or
     `max_prior_std` if that is less.
-
-    The residuals at the starting values are cached by run id, so that cross-validation folds share them.
     """
 
     def __init__(
@@ -45,40 +127,37 @@ class Fitter:
         self.noise = noise
         self.progress = progress
         self.max_prior_std = max_prior_std
-        self._starting_residuals: dict[tuple[FitTarget, str], list[Residual]] = {}
 
-    def fit(self, runs: Sequence[MeasuredRun]) -> dict[Constant, float]:
-        """The new value of each constant that the runs move, starting from the values in their own scenarios."""
-        time_runs = [run for run in runs if "time" in run.score]
-        memory_runs = [run for run in runs if "memory" in run.score or "fit" in run.score]
-        return self._fit_target(time_runs, "time") | self._fit_target(memory_runs, "memory")
+    def fit(self, runs: Sequence[MeasuredRun]) -> Solution:
+        """Fit the constants that apply to the runs, starting from the values in their own scenarios."""
+        time = self._fit_target([run for run in runs if "time" in run.score], "time")
+        memory = self._fit_target([run for run in runs if "memory" in run.score or "fit" in run.score], "memory")
+        return Solution(time.values | memory.values, time.surrogates + memory.surrogates)
 
-    def _fit_target(self, runs: Sequence[MeasuredRun], target: FitTarget) -> dict[Constant, float]:
+    def _fit_target(self, runs: Sequence[MeasuredRun], target: FitTarget) -> Solution:
         start = _starting_values(runs, target)
         if not start:
-            return {}
+            return Solution({}, [])
         prior = self._prior(start)
         radii = TRUST_RADII[target]
 
         values = start
+        last_round = []
         for number, radius in enumerate(radii, 1):
             self.progress(f"{target}, round {number} of {len(radii)}")
-            if number == 1:
-                residuals_by_run = self._residuals_at_start(runs, target)
-            else:
-                residuals_by_run = _residuals_at(values, runs, target)
+            changed_runs = runs if number == 1 else [run_with_values(run, values) for run in runs]
+            residuals_by_run = list(zip(runs, parallel_map(RESIDUAL_FUNCTIONS[target], changed_runs), strict=True))
+            rows = [(run, residual) for run, residuals in residuals_by_run for residual in residuals]
+            if not rows:
+                break
+            surrogate = Surrogate(rows, values, prior, self.noise)
+            values = surrogate.minimum(radius)
+            last_round = [surrogate]
+            # A run with no residual has only a verdict, and is far from capacity.
+            runs = [run for run, residuals in residuals_by_run if residuals]
 
-            rows = []
-            informative_runs = []
-            for run, residuals in zip(runs, residuals_by_run, strict=True):
-                rows += [(run, residual) for residual in residuals]
-                if residuals:
-                    informative_runs.append(run)
-            if rows:
-                values = self._step(rows, values, prior, radius)
-            runs = informative_runs  # the rest have only a verdict, and are far from capacity
-
-        return {constant: rounded(value) for constant, value in values.items() if rounded(value) != start[constant]}
+        moved = {constant: rounded(value) for constant, value in values.items() if rounded(value) != start[constant]}
+        return Solution(moved, last_round)
 
     def _prior(self, start: Values) -> Prior:
         constants = list(start)
@@ -89,33 +168,6 @@ class Fitter:
             log_std=np.minimum((log_high - log_low) / 4, self.max_prior_std),
         )
 
-    def _residuals_at_start(self, runs: Sequence[MeasuredRun], target: FitTarget) -> list[list[Residual]]:
-        cache = self._starting_residuals
-        new_runs = [run for run in runs if (target, run.id) not in cache]
-        for run, residuals in zip(new_runs, parallel_map(RESIDUAL_FUNCTIONS[target], new_runs), strict=True):
-            cache[target, run.id] = residuals
-        return [cache[target, run.id] for run in runs]
-
-    def _step(
-        self, rows: Sequence[tuple[MeasuredRun, Residual]], values: Values, prior: Prior, radius: float
-    ) -> dict[Constant, float]:
-        """The values that minimise the surrogate loss, within the bounds and within `radius` of `values` in log."""
-        log_values = np.log([values[constant] for constant in prior.constants])
-        objective = Objective(rows, log_values, prior, self.noise)
-
-        # A step of zero is always allowed, even for a constant that starts outside its bounds.
-        log_low, log_high = _log_bounds(prior.constants)
-        min_step = np.clip(log_low - log_values, -radius, 0)
-        max_step = np.clip(log_high - log_values, 0, radius)
-        step = minimize(
-            objective.loss_and_gradient,
-            np.zeros(len(log_values)),
-            jac=True,
-            bounds=list(zip(min_step, max_step, strict=True)),
-            method="L-BFGS-B",
-        ).x
-        return dict(zip(prior.constants, np.exp(log_values + step).tolist(), strict=True))
-
 
 def _starting_values(runs: Sequence[MeasuredRun], target: FitTarget) -> dict[Constant, float]:
     """The value of each constant that applies to some run. One that is zero has no log, and is not fitted."""
@@ -125,11 +177,6 @@ def _starting_values(runs: Sequence[MeasuredRun], target: FitTarget) -> dict[Con
             if constant.applies(run.scenario):
                 values[constant] = constant.value(run.scenario)
     return {constant: value for constant, value in values.items() if value > 0}
-
-
-def _residuals_at(values: Values, runs: Sequence[MeasuredRun], target: FitTarget) -> list[list[Residual]]:
-    changed_runs = [run_with_values(run, values) for run in runs]
-    return list(parallel_map(RESIDUAL_FUNCTIONS[target], changed_runs))
 
 
 def _log_bounds(constants: Sequence[Constant]) -> tuple[FloatArray, FloatArray]:
