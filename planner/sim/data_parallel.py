@@ -1,6 +1,7 @@
 """What data parallelism does around each block: weight gathers before it, and gradient reductions after it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import simpy
@@ -10,6 +11,7 @@ from planner.mesh.mesh import weight_axes
 from planner.sim.lowering import kernel_task
 from planner.sim.pricing import Costs
 from planner.spec.dtypes import BF16, DTYPE_BYTES
+from planner.spec.scenario import Scenario
 from planner.workload.blocks import Block, WeightGroup, flat_groups
 from planner.workload.ops import Collective, CollectiveKind, MemoryBoundKernel
 
@@ -24,6 +26,15 @@ class Turn(NamedTuple):
     last: bool = False
 
 
+def gather_dtype(scenario: Scenario) -> str:
+    """The dtype in which the hidden matrices really travel."""
+    stack = scenario.stack
+    resident_mxfp8 = scenario.layout.sharding != "fsdp" and scenario.training.precision == "mxfp8"
+    if stack.gather_dtype == "fp8" and resident_mxfp8 and stack.habits.gathers_mxfp8_in_bf16:
+        return "bf16"
+    return stack.gather_dtype
+
+
 class DataParallelCosts:
     """The tasks of data parallelism, for any group of weights. Each is None where its group is one rank."""
 
@@ -32,20 +43,38 @@ class DataParallelCosts:
         self.costs = costs
         self.layout = scenario.layout
         self.stack = scenario.stack
-        # The bytes of one element of a master weight, of a gathered weight and of a reduced gradient.
+        # The bytes of one element of a master weight and of a reduced gradient.
         self.master_bytes = DTYPE_BYTES[scenario.optimizer.master_dtype]
-        self.gather_bytes = DTYPE_BYTES[self.stack.gather_dtype]
         self.grad_bytes = DTYPE_BYTES[self.stack.grad_dtype]
+        self.gather_dtype = gather_dtype(scenario)
         self._copies: dict[tuple[str, float], Task] = {}
 
-    def gather(self, group: WeightGroup) -> Task | None:
-        return self._task(group, "gather", "all_gather", group.padded * self.gather_bytes)
+    def shard_bytes(self, group: WeightGroup) -> float:
+        """What one rank puts into a gather."""
+        element_bytes = DTYPE_BYTES[self.gather_dtype]
+        return group.quantisable * element_bytes + (group.stored - group.quantisable) * max(element_bytes, BF16)
 
-    def reduce_scatter(self, group: WeightGroup) -> Task | None:
-        return self._task(group, "reduce-scatter", "reduce_scatter", group.padded * self.grad_bytes)
+    def gathered_bytes(self, group: WeightGroup) -> float:
+        return self.shard_bytes(group) * (group.padded // group.stored)
 
-    def all_reduce(self, group: WeightGroup) -> Task | None:
-        return self._task(group, "all-reduce", "all_reduce", group.stored * self.grad_bytes)
+    def gather(self, group: WeightGroup, alone: bool = False) -> Task | None:
+        """A group that travels `alone` is a bucket of its own, however small."""
+        return self._task(group, "gather", "all_gather", self.gathered_bytes(group), alone)
+
+    def reduce_scatter(self, group: WeightGroup, alone: bool = False) -> Task | None:
+        return self._task(group, "reduce-scatter", "reduce_scatter", group.padded * self.grad_bytes, alone)
+
+    def all_reduce(self, group: WeightGroup, alone: bool = False) -> Task | None:
+        return self._task(group, "all-reduce", "all_reduce", group.stored * self.grad_bytes, alone)
+
+    def tp_all_reduce(self, group: WeightGroup) -> Task | None:
+        """With sequence parallelism, the copies of a weight that TP does not cut see different tokens."""
+        if not self.layout.sequence_parallel:
+            return None
+        axes = weight_axes(group.routed)
+        shards = 1 if self.layout.sharding == "fsdp" else group.padded // group.stored
+        size_bytes = group.uncut * shards * self.grad_bytes
+        return self.costs.collective(Collective(f"{axes.name} tp all-reduce", "all_reduce", (axes.tensor,), size_bytes))
 
     def copy(self, name: str, size_bytes: float) -> Task:
         if (name, size_bytes) not in self._copies:
@@ -53,7 +82,7 @@ class DataParallelCosts:
             self._copies[name, size_bytes] = kernel_task(self.costs, [kernel], "compute")
         return self._copies[name, size_bytes]
 
-    def _task(self, group: WeightGroup, name: str, kind: CollectiveKind, size_bytes: float) -> Task | None:
+    def _task(self, group: WeightGroup, name: str, kind: CollectiveKind, size_bytes: float, alone: bool) -> Task | None:
         """An all-reduce is between replicas, and the others are inside a shard group."""
         mesh, axes = self.costs.job.mesh, weight_axes(group.routed)
         axis = axes.shard
@@ -62,7 +91,7 @@ class DataParallelCosts:
             axis = axes.replicas
             ranks *= mesh.size(axes.replicas)
         share = 1.0
-        if self.layout.sharding != "fsdp" and self.stack.dp_overlap:  # a small block is part of a bucket
+        if self.layout.sharding != "fsdp" and self.stack.dp_overlap and not alone:  # a small block is part of a bucket
             share = min(1.0, group.padded / (ranks * self.stack.habits.bucket_params)) or 1.0
         return self.costs.collective(Collective(f"{axes.name} {name}", kind, (axis,), size_bytes, bucket_share=share))
 
@@ -102,8 +131,27 @@ class DataParallel(ABC):
         """The pass has computed the gradients of its last block."""
 
     @abstractmethod
+    def reduce_chunk(self, blocks: Sequence[Block], bucketed: bool) -> Process:
+        """Reduce the gradients of a pipeline chunk whose last backward pass has left them as they were."""
+
+    @abstractmethod
+    def _finish_reductions(self, blocks: list[Block]) -> Process:
+        """Wait until every gradient of `blocks` is reduced across the data-parallel ranks."""
+
     def finish(self, blocks: list[Block]) -> Process:
         """The step's passes are over. Wait until every gradient of `blocks` is reduced."""
+        yield from self._finish_reductions(blocks)
+        for group in flat_groups(blocks):
+            if task := self.costs.tp_all_reduce(group):
+                yield from self.rank.wait(self.rank.launch("all-reduce", task), "dp")
+
+    def gather_chunk(self, blocks: Sequence[Block]) -> simpy.Event | None:
+        """Start to gather a whole pipeline chunk. Returns the end of that, if anything has to travel."""
+        done = None
+        for group in flat_groups(blocks):
+            if task := self.costs.gather(group, alone=True):
+                done = self.rank.launch("gather", task)
+        return done
 
     def _start_gather(self, direction: Direction, block: Block) -> None:
         self._gathers[direction] = None
@@ -114,12 +162,12 @@ class DataParallel(ABC):
     def _wait_for_gather(self, direction: Direction) -> Process:
         return self.rank.wait(self._gathers.pop(direction, None), "dp")
 
-    def _start_reduction(self, group: WeightGroup, across_replicas: bool) -> simpy.Event | None:
+    def _start_reduction(self, group: WeightGroup, across_replicas: bool, alone: bool = False) -> simpy.Event | None:
         """Returns the end of the reduce-scatter, which frees its input."""
         scattered = None
-        if task := self.costs.reduce_scatter(group):
+        if task := self.costs.reduce_scatter(group, alone):
             scattered = self._reductions["reduce-scatter"] = self.rank.launch("reduce-scatter", task)
-        if across_replicas and (task := self.costs.all_reduce(group)):
+        if across_replicas and (task := self.costs.all_reduce(group, alone)):
             self._reductions["all-reduce"] = self.rank.launch("all-reduce", task, after=scattered)
         return scattered
 
@@ -158,7 +206,14 @@ class Zero1(DataParallel):
     def end_of_backward(self) -> Process:
         yield from ()
 
-    def finish(self, blocks: list[Block]) -> Process:
+    def reduce_chunk(self, blocks: Sequence[Block], bucketed: bool) -> Process:
+        """The reductions run beside the later chunks' passes, or in the bubble."""
+        groups = [group for block in blocks for group in block.weight_groups] if bucketed else flat_groups(blocks)
+        for group in groups:
+            self._start_reduction(group, across_replicas=True, alone=not bucketed)
+        yield from ()
+
+    def _finish_reductions(self, blocks: list[Block]) -> Process:
         if not self.overlap:
             for group in flat_groups(blocks):
                 self._start_reduction(group, across_replicas=True)
@@ -168,8 +223,8 @@ class Zero1(DataParallel):
 class Fsdp(DataParallel):
     """FSDP2: one block is prefetched, and one reduce-scatter is in flight, so a slow one stalls the backward pass.
 
-    Each microbatch reduce-scatters, and the last also all-reduces across replicas. Under a pipeline,
-    gradients accumulate unsharded and all reduction waits for the last microbatch.
+    Each microbatch reduce-scatters, and the last, or with some stacks each, all-reduces across replicas. Under a
+    pipeline, gradients accumulate unsharded and all reduction waits for the last microbatch.
     """
 
     def __init__(self, rank: Rank, costs: DataParallelCosts) -> None:
@@ -177,6 +232,7 @@ class Fsdp(DataParallel):
         self.pipelined = costs.layout.pp > 1
         self.reshards = bool(costs.layout.reshard_after_forward)
         self.copies = costs.stack.habits.fsdp_copies
+        self.always_all_reduces = costs.stack.habits.all_reduces_every_microbatch
         self._scattering: dict[bool, tuple[simpy.Event | None, float]] = {}  # by mesh: its end, and its input's bytes
 
     # Weights
@@ -218,21 +274,21 @@ class Fsdp(DataParallel):
         if not unsharded_bytes:
             return
         buffer_bytes = self._gather_buffer_bytes(block)
-        stored = sum(group.stored for group in block.weight_groups)
-        cast_bytes = stored * (self.costs.master_bytes + self.costs.gather_bytes)
+        costs = self.costs
+        cast_bytes = sum(group.stored * costs.master_bytes + costs.shard_bytes(group) for group in block.weight_groups)
         self.rank.allocate((("gathered", unsharded_bytes),))
         yield from self.rank.run(self.costs.copy("fsdp copy-out", 2 * buffer_bytes + cast_bytes))
         self.rank.allocate((("gathered", -buffer_bytes),))
 
     def _unsharded_bytes(self, block: Block) -> float:
         """A shard that is already whole, and in the right dtype, is used as it is."""
-        needs_cast = self.costs.master_bytes != self.costs.gather_bytes
-        elements = sum(group.padded for group in block.weight_groups if group.padded > group.stored or needs_cast)
-        return elements * self.costs.gather_bytes
+        needs_cast = self.costs.master_bytes != DTYPE_BYTES[self.costs.gather_dtype]
+        groups = [group for group in block.weight_groups if group.padded > group.stored or needs_cast]
+        return sum(map(self.costs.gathered_bytes, groups))
 
     def _gather_buffer_bytes(self, block: Block) -> float:
-        elements = sum(group.padded for group in block.weight_groups if group.padded > group.stored or not self.copies)
-        return elements * self.costs.gather_bytes
+        groups = [group for group in block.weight_groups if group.padded > group.stored or not self.copies]
+        return sum(map(self.costs.gathered_bytes, groups))
 
     # Gradients
 
@@ -244,7 +300,8 @@ class Fsdp(DataParallel):
             if self.pipelined:
                 yield from self._accumulate_unsharded(group, turn)
             else:
-                yield from self._reduce(group, group.used * BF16, makes_shard=turn.first, last=turn.last)
+                across_replicas = turn.last or self.always_all_reduces
+                yield from self._reduce(group, group.used * BF16, turn.first, across_replicas)
 
     def _accumulate_unsharded(self, group: WeightGroup, turn: Turn) -> Process:
         fresh_bytes = group.used * BF16
@@ -252,10 +309,22 @@ class Fsdp(DataParallel):
         self.rank.allocate((("gradients", whole_bytes if turn.first else 0), ("buffers", -fresh_bytes)))
         yield from self.rank.run(self.costs.copy("fsdp accumulate", fresh_bytes + 2 * whole_bytes))
         if turn.last:
-            self.rank.allocate((("gradients", -whole_bytes), ("buffers", whole_bytes)))
-            yield from self._reduce(group, whole_bytes, makes_shard=True, last=True)
+            yield from self._reduce_accumulated(group)
 
-    def _reduce(self, group: WeightGroup, source_bytes: float, makes_shard: bool, last: bool) -> Process:
+    def _reduce_accumulated(self, group: WeightGroup) -> Process:
+        whole_bytes = group.padded * self.costs.grad_bytes
+        self.rank.allocate((("gradients", -whole_bytes), ("buffers", whole_bytes)))
+        yield from self._reduce(group, whole_bytes, makes_shard=True, across_replicas=True)
+
+    def reduce_chunk(self, blocks: Sequence[Block], bucketed: bool) -> Process:
+        """PyTorch's pipelining does this as an action of its own, and the compute stream waits for its end."""
+        for block in blocks:
+            for group in block.weight_groups:
+                yield from self._reduce_accumulated(group)
+        yield from self._wait_for_scatters()
+        yield from self._wait_for_reductions()
+
+    def _reduce(self, group: WeightGroup, source_bytes: float, makes_shard: bool, across_replicas: bool) -> Process:
         """Copy gradients into a buffer and reduce-scatter it, into a new gradient shard or onto the one there is."""
         buffer_bytes = group.padded * self.costs.grad_bytes
         shard_bytes = group.stored * self.costs.master_bytes
@@ -265,7 +334,7 @@ class Fsdp(DataParallel):
             add_bytes = 0 if makes_shard else 3 * shard_bytes
             yield from self.rank.run(self.costs.copy("fsdp copy-in", source_bytes + buffer_bytes + add_bytes))
         self.rank.allocate((("buffers", -source_bytes),))
-        self._scattering[group.routed] = self._start_reduction(group, across_replicas=last), buffer_bytes
+        self._scattering[group.routed] = self._start_reduction(group, across_replicas), buffer_bytes
         if not self.overlap:
             yield from self._wait_for_scatter(group.routed)
             yield from self._wait_for_reductions()
@@ -283,8 +352,10 @@ class Fsdp(DataParallel):
     def end_of_backward(self) -> Process:
         if not self.pipelined:
             yield from self._wait_for_scatters()
+            if self.always_all_reduces:
+                yield from self._wait_for_reductions()
 
-    def finish(self, blocks: list[Block]) -> Process:
+    def _finish_reductions(self, blocks: list[Block]) -> Process:
         yield from self._wait_for_scatters()
         yield from self._wait_for_reductions()
 

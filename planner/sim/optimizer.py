@@ -9,13 +9,30 @@ from planner.mesh.mesh import weight_axes
 from planner.sim.data_parallel import DataParallelCosts
 from planner.sim.lanes import OPTIMIZER_ACCOUNT, OPTIMIZER_STREAM
 from planner.spec.dtypes import BF16, DTYPE_BYTES, ELEMENT_BYTES, FP32
+from planner.spec.scenario import Scenario
 from planner.workload import muon
-from planner.workload.blocks import Block, flat_groups
+from planner.workload.blocks import Block, WeightGroup, flat_groups
 from planner.workload.builder import cast_bytes
 from planner.workload.muon import MuonTask
 from planner.workload.ops import Collective
 
 LARGE_BATCH = 2**20  # matrices for each rank: so many that no latency counts
+
+
+def master_copy_bytes(scenario: Scenario) -> float:
+    """What a master weight takes beside a BF16 weight that stays.
+
+    Megatron needs its precision-aware optimizer for BF16 moments. In a BF16 run, that stores only the 16 bits that
+    the weight lacks. With FP8 and FP4 recipes the master weights stay whole.
+    """
+    optimizer = scenario.optimizer
+    master_bytes = DTYPE_BYTES[optimizer.master_dtype]
+    if master_bytes <= BF16:
+        return 0
+    precision_aware = optimizer.name == "adamw" and optimizer.state_dtype == "bf16"
+    if scenario.stack.habits.stores_master_remainders and precision_aware and scenario.training.precision == "bf16":
+        return master_bytes - BF16
+    return master_bytes
 
 
 class OptimizerUpdate:
@@ -39,7 +56,7 @@ class OptimizerUpdate:
         self.master_bytes = dp_costs.master_bytes
         self.moment_bytes = DTYPE_BYTES[self.settings.state_dtype]
         self.grad_bytes = self.master_bytes if self.fsdp else dp_costs.grad_bytes
-        self.master_copy_bytes = self.master_bytes if self.master_bytes > BF16 else 0  # beside BF16 weights that stay
+        self.master_copy_bytes = master_copy_bytes(self.job.scenario)
 
         # What each pass reads and writes for one element
         self.adamw_traffic = self.grad_bytes + 2 * self.master_bytes + 4 * self.moment_bytes
@@ -87,12 +104,21 @@ class OptimizerUpdate:
             link_s += share * sum(one.seconds * max(load for _, load in one.load) for one in transfers)
         return compute_s, link_s
 
-    def run(self, rank: Rank) -> Process:
+    def run(self, rank: Rank, held: Sequence[Block], twin: int | None) -> Process:
+        """Update the stage's own blocks. With DualPipe it also holds those of its `twin`, and the two swap weights."""
         yield from self._clip(rank)
         yield from self._muon(rank)
         yield from rank.run(self._kernel("adamw", self.adamw_elements * self.adamw_traffic))
+        if twin is not None:
+            yield from self._send_to_twin(rank, twin)
         if not self.fsdp:
-            yield from self._refresh_weights(rank)
+            yield from self._refresh_weights(rank, flat_groups(held))
+
+    def _send_to_twin(self, rank: Rank, twin: int) -> Process:
+        """Each rank sends its shard in the dtype in which the twin keeps it."""
+        size_bytes = self.stored * (self.master_bytes if self.fsdp else BF16)
+        if task := self.costs.send(Collective("pp twin weights", "send", ("pp",), size_bytes), rank.stage, twin):
+            yield from rank.wait(rank.launch(OPTIMIZER_STREAM, task), "waiting")
 
     def _clip(self, rank: Rank) -> Process:
         """Read the gradients for their norm, agree on it with every rank, and scale them."""
@@ -102,13 +128,13 @@ class OptimizerUpdate:
         yield from rank.wait(self._launch(rank, [norm]), "waiting")
         yield from rank.run(self._kernel("clip", 2 * gradient_bytes))
 
-    def _refresh_weights(self, rank: Rank) -> Process:
+    def _refresh_weights(self, rank: Rank, held: Sequence[WeightGroup]) -> Process:
         """Weights that stay on every rank are rounded from the master copy, gathered, and quantised once."""
-        whole = sum(group.padded for group in self.weight_groups)
+        whole = sum(group.padded for group in held)
         rounding_bytes = self.stored * (self.master_bytes + BF16)
         yield from rank.run(self._kernel("round weights", rounding_bytes + whole * self.grad_bytes))
         if not self.job.scenario.stack.dp_overlap:  # else the next step's forward pass gathers them
-            for group in self.weight_groups:
+            for group in held:
                 if gather := self.dp_costs.gather(group):
                     yield from rank.wait(rank.launch(OPTIMIZER_STREAM, gather), "waiting")
         dtype = self.job.scenario.training.precision

@@ -10,6 +10,7 @@ import simpy
 from planner.engine.rank import Process, Rank, Task
 from planner.engine.record import Span
 from planner.mesh.schedules.base import Pass
+from planner.sim.chunk_sync import ChunkGathers, gathers_whole, is_bucketed, reduces_whole
 from planner.sim.data_parallel import DataParallel, Turn
 from planner.sim.pass_runner import BackwardPart, PassRunner, Work
 from planner.sim.replay import Replays
@@ -31,6 +32,8 @@ class ActionPlan(NamedTuple):
 
     work: Work
     replay: Task | None
+    first_forward_of: int | None  # a chunk
+    then_reduces: int | None  # a chunk, as a whole
 
 
 class StageRunner:
@@ -55,6 +58,8 @@ class StageRunner:
         last_chunk = len(self.chunks) - 1
         passes_per_chunk = flushes * microbatches // self.schedule.copies
         done: Counter[tuple[str, int]] = Counter()
+        in_order_of_use = dict.fromkeys(action.forward.chunk for action in actions if action.forward)
+        gathers = ChunkGathers(self.scenario, dp, self.chunks, in_order_of_use)
 
         def turn(kind: str, one: Pass) -> ChunkTurn:
             count = done[kind, one.chunk] = done[kind, one.chunk] + 1
@@ -75,34 +80,44 @@ class StageRunner:
                     yield from _receive(rank, receives[flush, forward, FORWARD])
                 if backward and backward.chunk < last_chunk:
                     yield from _receive(rank, receives[flush, backward, BACKWARD])
+                if plan.first_forward_of is not None:
+                    yield from gathers.before_first_forward(plan.first_forward_of)
                 yield from self._compute(rank, dp, plan)
+                if plan.first_forward_of is not None:
+                    gathers.after_first_forward(plan.first_forward_of)
                 if forward and forward.chunk < last_chunk:
                     yield from self._send(rank, receives, flush, forward, FORWARD)
                 if backward and backward.chunk > 0:
                     yield from self._send(rank, receives, flush, backward, BACKWARD)
+                if (chunk := plan.then_reduces) is not None:
+                    yield from dp.reduce_chunk(self.chunks[chunk], is_bucketed(self.scenario, chunk))
 
     def _plan(self, forward: ChunkTurn | None, backward: ChunkTurn | None, gradients: ChunkTurn | None) -> ActionPlan:
         """A turn is passed on only where data parallelism acts on it, so that more actions share a replay."""
         fsdp = self.scenario.layout.sharding == "fsdp"
         overlaps = fsdp or self.scenario.stack.dp_overlap
         work = Work()
+        first_forward_of = then_reduces = None
         if forward:
             chunk, first, _ = forward
             always_gathers = fsdp and self.schedule.pp == 1
-            work = Work(self.chunks[chunk], Turn(first=first and overlaps and not always_gathers))
+            by_block = overlaps and not always_gathers and not gathers_whole(self.scenario, chunk)
+            work = Work(self.chunks[chunk], Turn(first=first and by_block))
+            first_forward_of = chunk if first else None
         if backward:
             chunk, _, last = backward
             work = work._replace(backward=self.chunks[chunk], backward_turn=Turn(last=last and fsdp), part="inputs")
         if gradients:
             chunk, first, last = gradients
+            if last and reduces_whole(self.scenario, chunk):
+                then_reduces, last = chunk, False
             part: BackwardPart = "whole" if backward else "weights"
             work = work._replace(
                 backward=self.chunks[chunk], part=part, gradient_turn=Turn(first and fsdp, last and overlaps)
             )
         # The last gradients' reductions outlive their pass, so that pass is not replayed but runs beside what follows.
-        if self.replays is None or work.gradient_turn.last:
-            return ActionPlan(work, None)
-        return ActionPlan(work, self.replays.task(work))
+        replay = self.replays.task(work) if self.replays and not work.gradient_turn.last else None
+        return ActionPlan(work, replay, first_forward_of, then_reduces)
 
     def _compute(self, rank: Rank, dp: DataParallel, plan: ActionPlan) -> Process:
         if plan.replay is None:

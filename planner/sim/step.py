@@ -83,6 +83,13 @@ class Simulation:
         sizes["buffers"] = self.job.scenario.stack.tuning.workspace_gib * GIB + self.pipeline.receive_bytes(stage)
         return sizes
 
+    def _twin(self, stage: int) -> int | None:
+        """The other stage that holds this one's chunks, if the schedule keeps two copies of the model."""
+        schedule = self.job.schedule
+        if schedule.copies == 1:
+            return None
+        return schedule.stage_of(schedule.owned_chunks(stage)[0], microbatch=1)
+
     @cached_property
     def optimizer(self) -> list[UpdatedRank]:
         env = simpy.Environment()
@@ -90,7 +97,7 @@ class Simulation:
         end_s: dict[Rank, float] = {}
 
         def update(rank: Rank) -> Process:
-            yield from self.updates[rank.stage].run(rank)
+            yield from self.updates[rank.stage].run(rank, self.pipeline.held_blocks(rank.stage), self._twin(rank.stage))
             end_s[rank] = env.now
 
         for rank in ranks:

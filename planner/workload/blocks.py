@@ -53,6 +53,8 @@ class WeightGroup:
     stored: int  # one rank's shard, with padding
     padded: int  # the shards of the whole group
     used: int  # what the rank computes with
+    quantisable: int  # the part of `stored` that can be gathered in FP8
+    uncut: int  # the part of `stored` of which each TP rank has its own copy
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,12 +112,22 @@ def bare_block(kind: BlockKind, job: Job, meshes: tuple[bool, ...] = (False, Tru
     for routed in meshes:
         members = [param for param in params if param.routed == routed]
         if members:
-            stored = sum(stored_elements(param, job) for param in members)
-            padded = stored * job.mesh.size(weight_axes(routed).shard)
-            used = sum(local(param, job).elements for param in members)
-            groups.append(WeightGroup(routed, stored, padded, used))
+            groups.append(_weight_group(members, job, routed))
     stays_gathered = (kind.role == "head" and no_pipeline) or (kind.role == "embedding" and one_table)
     return Block(kind.role, tuple(params), tuple(groups), stays_gathered)
+
+
+def _weight_group(params: list[Param], job: Job, routed: bool) -> WeightGroup:
+    shards = [(param, stored_elements(param, job)) for param in params]
+    stored = sum(elements for _, elements in shards)
+    return WeightGroup(
+        routed,
+        stored,
+        padded=stored * job.mesh.size(weight_axes(routed).shard),
+        used=sum(local(param, job).elements for param in params),
+        quantisable=sum(elements for param, elements in shards if param.quantisable),
+        uncut=sum(elements for param, elements in shards if param.tp_dim is None),
+    )
 
 
 def flat_groups(blocks: Iterable[Block]) -> list[WeightGroup]:
@@ -130,6 +142,8 @@ def flat_groups(blocks: Iterable[Block]) -> list[WeightGroup]:
             stored=sum(group.stored for group in groups),
             padded=sum(group.padded for group in groups),
             used=sum(group.used for group in groups),
+            quantisable=sum(group.quantisable for group in groups),
+            uncut=sum(group.uncut for group in groups),
         )
         for routed, groups in by_mesh.items()
     ]

@@ -26,6 +26,11 @@ class Param:
     def elements(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def quantisable(self) -> bool:
+        """Embeddings, the head, norms, biases and routers stay in BF16 whatever the run's precision."""
+        return self.matrix and self.name != "router"
+
 
 def linear_params(
     name: str, out_width: int, in_width: int, tp_dim: int | None = None, bias: bool = False, heads: int = 1

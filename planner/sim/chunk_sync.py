@@ -1,0 +1,72 @@
+"""When a pipeline stage gathers and reduces a chunk as a whole, between its passes and not block by block in them."""
+
+from collections.abc import Iterable, Sequence
+
+import simpy
+
+from planner.engine.rank import Process
+from planner.sim.data_parallel import DataParallel
+from planner.spec.scenario import Scenario
+from planner.workload.blocks import Block
+
+
+def gathers_whole(scenario: Scenario, chunk: int) -> bool:
+    """Under ZeRO-1, only the model's first chunk has no earlier work behind which to gather its weights."""
+    return scenario.layout.sharding != "fsdp" and scenario.stack.dp_overlap and chunk > 0
+
+
+def is_bucketed(scenario: Scenario, chunk: int) -> bool:
+    return chunk == 0 or not scenario.stack.habits.overlaps_only_first_chunk
+
+
+def reduces_whole(scenario: Scenario, chunk: int) -> bool:
+    """Whether a chunk's gradients wait for the end of its last backward pass.
+
+    A single bucket is ready only then. Megatron's interleaved schedule holds even the first chunk's buckets back,
+    so that all stages reduce at the same time (`align_grad_reduce`).
+    """
+    layout, stack = scenario.layout, scenario.stack
+    if layout.pp == 1:
+        return False
+    if layout.sharding == "fsdp":
+        return stack.habits.reduces_after_last_backward
+    held_back = stack.habits.overlaps_only_first_chunk and (chunk > 0 or layout.vpp > 1)
+    return stack.dp_overlap and (held_back or stack.habits.reduces_after_last_backward)
+
+
+class ChunkGathers:
+    """One stage's gathers of whole chunks. Each starts a chunk ahead of its use, and the first as the step starts.
+
+    Megatron does that only when it interleaves (`align_param_gather`). Otherwise a stage starts to gather when its
+    first input has arrived, so the stages' gathers follow each other.
+    """
+
+    def __init__(
+        self, scenario: Scenario, dp: DataParallel, chunks: Sequence[Sequence[Block]], in_order_of_use: Iterable[int]
+    ) -> None:
+        self.dp = dp
+        self.chunks = chunks
+        self.ahead = scenario.layout.vpp > 1 or not scenario.stack.habits.overlaps_only_first_chunk
+        order = list(in_order_of_use)
+        self._waiting = [chunk for chunk in order if gathers_whole(scenario, chunk)]
+        self._started: dict[int, simpy.Event | None] = {}
+        if self.ahead and self._waiting and self._waiting[0] == order[0]:
+            self._start_next()
+
+    def before_first_forward(self, chunk: int) -> Process:
+        if chunk in self._waiting:
+            self._start_next()
+        if chunk in self._started:
+            if self.ahead:
+                self._start_next()
+            yield from self.dp.rank.wait(self._started.pop(chunk), "dp")
+
+    def after_first_forward(self, chunk: int) -> None:
+        """The model's first chunk has had the links for its own blocks until now."""
+        if chunk == 0 and self.ahead and not self._started:
+            self._start_next()
+
+    def _start_next(self) -> None:
+        if self._waiting:
+            chunk = self._waiting.pop(0)
+            self._started[chunk] = self.dp.gather_chunk(self.chunks[chunk])
