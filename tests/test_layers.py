@@ -10,6 +10,8 @@ import planner
 from planner.machine.collectives import Placement, link_bytes, timed
 from planner.sim.pricing import Costs
 from planner.spec.model import Model
+from planner.spec.scenario import RECOMPUTE_MODULES
+from planner.studies.frameworks.limits import unsupported_parts
 from planner.studies.search.candidates import Limits, needs
 from planner.studies.search.problem import SearchProblem
 from planner.workload.builder import OpBuilder
@@ -22,7 +24,7 @@ from planner.workload.params import COLUMN, ROW, linear_params
 WINDOWS = {"window": 512, "window_pattern": "WF"}
 SPARSE = MLA | {"index_heads": 8, "index_dim": 64, "index_top_k": 512}
 EXAMPLES = [MOE | WINDOWS, MLA | WINDOWS, SPARSE | WINDOWS]
-"""Between them, these models have every kind of layer."""
+"""Between them, these models have every kind of layer. Each needs experts, so that EP is legal."""
 
 
 def example(name):
@@ -63,7 +65,7 @@ def test_a_layers_ops_depend_on_the_axes_that_it_declares_and_on_no_others(name,
 def test_a_layer_declares_the_modules_that_its_ops_name(name):
     model, layer = example(name)
     named = {module for op in layer.ops(OpBuilder(small(model))) for module in op.modules}
-    assert named == set(layer.recompute_modules)
+    assert named == set(layer.recompute_modules) <= set(RECOMPUTE_MODULES)
 
 
 STATE = 96
@@ -137,6 +139,13 @@ def test_a_new_layer_is_searched_within_its_rules_and_bounds(hybrid):
     assert {(one["tp"], one["cp"]) for one in settings} == {(1, 1), (2, 1), (1, 2)}
     for index in np.random.default_rng(0).integers(candidates.screened, size=20):
         assert (candidates.bounds[:, index] <= np.array(needs(solver.simulate(int(index)))) * (1 + 1e-9)).all()
+
+
+def test_a_new_layer_is_neither_exported_as_another_nor_passed_off_as_measured(hybrid):
+    assert "recurrent layers" in run(HYBRID).warnings[-1]
+    assert "recurrent layers" in " ".join(planner.inference({"model": HYBRID, "cluster": {"system": "h100"}}).warnings)
+    for framework in ("megatron", "torchtitan"):
+        assert "model" in [part.key for part in unsupported_parts(legal_job(small(HYBRID)), framework)]
 
 
 def test_a_collective_on_an_undeclared_axis_and_an_unknown_layer_raise(hybrid, monkeypatch):

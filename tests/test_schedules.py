@@ -96,7 +96,7 @@ def legal_cases(name):
             schedule.check_stages()
         except planner.ScenarioError:
             continue
-        pairings = {False, schedule.pairs_microbatches(stack_pairs=True)}
+        pairings = {False, schedule.pairs_microbatches(stack_overlaps_by_microbatch=True)}
         for microbatches, paired in itertools.product(range(1, 4 * pp), pairings):
             if schedule.shortfall(microbatches) is None:
                 yield schedule, microbatches, paired
@@ -193,7 +193,7 @@ def test_dualpipe_v_turns_round_without_a_send_and_needs_no_second_table_for_mtp
     ("layout", "message"),
     [
         ({"pp": 1}, "needs layout.pp above 1"),
-        ({"pp": 2, "vpp": 4}, "it has 2 chunks a rank, but vpp = 4"),
+        ({"pp": 2, "vpp": 4}, "it has 2 chunks a rank, but vpp = 4.*layout.vpp = .auto"),
         ({"pp": 8}, "pp·vpp = 16 chunks.*Try 5"),
         ({"pp": 4, "microbatches_per_flush": 4}, "at least 2·pp = 8 microbatches a flush, and has 4"),
         ({"pp": 2, "stage_layers": [4, 4]}, "must be pp·vpp = 4 numbers"),
@@ -202,6 +202,14 @@ def test_dualpipe_v_turns_round_without_a_send_and_needs_no_second_table_for_mtp
 def test_dualpipe_v_says_what_it_needs(layout, message):
     with pytest.raises(planner.ScenarioError, match=message):
         small(DENSE, layout=layout | {"schedule": "DualPipeV"})
+
+
+def test_a_search_and_a_run_say_that_dualpipe_v_has_two_chunks(cli):
+    status, _, errors = cli("search", "one-node", "--set", "search.schedule=dualpipe-v", "--set", "search.vpp=1")
+    assert status == 2 and "dualpipe-v has vpp = 2" in errors
+    settings = ("cluster.gpus=16", "layout.pp=2", "layout.vpp=1", "layout.schedule=dualpipe-v")
+    status, _, errors = cli("run", "one-node", "--json", *(word for one in settings for word in ("--set", one)))
+    assert status == 0 and "layout.vpp = 1 is not used" in errors
 
 
 def test_the_slowest_stage_sets_the_pace():

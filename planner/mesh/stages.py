@@ -40,7 +40,12 @@ def _checked_schedule(layout: Layout) -> Schedule:
     if layout.vpp > 1:
         chunks = "one chunk" if fixed == 1 else f"{fixed} chunks"
         free = [name for name, other in SCHEDULES.items() if other.fixed_vpp is None]
-        raise refuse("layout.schedule", schedule.name, f"it has {chunks} a rank, but vpp = {layout.vpp}", free)
+        reset = 'layout.vpp = "auto"'
+        if layout.stage_layers:
+            reset += ' with layout.stage_layers = "auto"'
+        raise refuse(
+            "layout.schedule", schedule.name, f"it has {chunks} a rank, but vpp = {layout.vpp}", [*free, reset]
+        )
     if layout.pp == 1:
         raise refuse("layout.schedule", schedule.name, "needs layout.pp above 1", ['"auto"'])
     return schedule_named(schedule.name, layout.pp, fixed)

@@ -148,6 +148,12 @@ class Model(Table):
         """For each decoder block, the kinds of layer in it. `planner.workload.layers` has a class for each name."""
         return [(self._mixer_type(block), "moe" if self.is_moe(block) else "mlp") for block in range(self.layers)]
 
+    @property
+    def layer_kinds(self) -> list[str]:
+        """The distinct names in `layer_types`, with a windowed layer counted as its plain kind."""
+        names = (name.removeprefix("windowed ") for block in self.layer_types for name in block)
+        return list(dict.fromkeys(names))
+
     def _mixer_type(self, block: int) -> str:
         if self.index_heads:
             name = "sparse"

@@ -155,7 +155,9 @@ class Op:
     modules: tuple[str, ...] = ()  # the modules of `training.recompute` that recompute it
     role: OpRole = "plain"
     workspace_bytes: float = 0  # held only while it runs
-    pinned_bytes: float = 0  # of `saved_bytes`, what a later op saves too, so recomputing this op does not free it
+    shared_saved_bytes: float = (
+        0  # of `saved_bytes`, what a later op saves too, so recomputing this op does not free it
+    )
     matmul_widths: tuple[float, ...] = ()  # the output widths of the linear layers that it fuses
 
 

@@ -29,7 +29,9 @@ def pairs_microbatches(scenario: Scenario) -> bool:
     stack, layout = scenario.stack, scenario.layout
     if not stack.ep_overlap or layout.ep == 1:
         return False
-    return schedule_of(layout).pairs_microbatches(stack_pairs=stack.habits.ep_overlap_by == "microbatches")
+    return schedule_of(layout).pairs_microbatches(
+        stack_overlaps_by_microbatch=stack.habits.ep_overlap_by == "microbatches"
+    )
 
 
 def token_chunks(scenario: Scenario) -> int:

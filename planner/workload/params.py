@@ -17,7 +17,7 @@ class Param:
     name: str
     shape: tuple[int, ...]
     tp_dim: int | None = None  # the dimension that TP or ETP cuts, if any
-    matrix: bool = False  # a hidden linear layer, which Muon updates
+    matrix: bool = False  # a hidden linear layer: Muon updates it, it counts in the FLOPs, and serving quantises it
     heads: int = 1  # the blocks of rows that per-head Muon takes one at a time
     routed: bool = False  # a stack of routed experts, which lives on the expert mesh
     tied: bool = False  # the embedding's own tensor, unless a pipeline gives each end a copy

@@ -44,7 +44,7 @@ def _by_module(ops: Sequence[Op], modules: tuple[str, ...]) -> list[RecomputeDec
     return [
         RecomputeDecision(0, op.saved_bytes)
         if set(op.modules).isdisjoint(modules)
-        else RecomputeDecision(1, op.pinned_bytes)
+        else RecomputeDecision(1, op.shared_saved_bytes)
         for op in ops
     ]
 

@@ -45,6 +45,8 @@ def run(
     result = planner.simulate(scenario)
     if scenario.written["search"]:
         say("note: [search] is for `planner search` and `planner size`. This step has the scenario's own layout.")
+    if str(scenario.written["layout"].get("vpp")) == "1" and scenario.layout.vpp > 1:
+        say(f"note: layout.vpp = 1 is not used. {scenario.layout.schedule} always has vpp = {scenario.layout.vpp}.")
     if trace:
         _write_trace(trace, scenario)
 

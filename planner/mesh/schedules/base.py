@@ -1,6 +1,8 @@
 """What a pipeline schedule has to state, and all that follows from that.
 
 The model is cut into pp·vpp chunks, numbered in model order. A stage is the ranks that hold the same chunks.
+A flush is one run of the schedule, from filling the pipeline to draining it. Passes are `paired` when one microbatch's
+forward pass runs beside another's backward pass, so that each hides the other's EP traffic.
 """
 
 import math
@@ -62,10 +64,10 @@ class Schedule(ABC):
         """The stage that runs a pass. It may depend on whether the microbatch is odd or even, and on no more."""
         return chunk % self.pp
 
-    def pairs_microbatches(self, stack_pairs: bool) -> bool:
+    def pairs_microbatches(self, stack_overlaps_by_microbatch: bool) -> bool:
         """Whether `stack.ep_overlap` runs a forward pass beside another microbatch's backward pass.
 
-        `stack_pairs` says whether that is the stack's own way of hiding EP's traffic.
+        `stack_overlaps_by_microbatch` says whether that is the stack's own way of hiding EP's traffic.
         """
         return False
 
@@ -90,7 +92,7 @@ class Schedule(ABC):
         """Whether real frameworks run this legal number of microbatches. The search offers no other."""
         return True
 
-    def worth_searching(self, vpp_asked_for: bool) -> bool:
+    def worth_searching(self, user_chose_vpp: bool) -> bool:
         """Whether the search tries it at this pp and vpp. Without a pipeline, 1F1B stands for all schedules."""
         return self.pp > 1 and self.fixed_vpp in (None, self.vpp)
 
@@ -101,7 +103,7 @@ class Schedule(ABC):
         return math.inf
 
     def microbatches_to_peak_with_gradients(self) -> float:
-        """From this many on, activations come back to their peak while all those gradients are held."""
+        """From this many on, activations peak again in the steady state, when those gradients are allocated too."""
         return math.inf
 
     # What follows from the above

@@ -23,7 +23,7 @@ class DualPipe(Schedule):
     def stage_of(self, chunk: int, microbatch: int) -> int:
         return self.pp - 1 - chunk if microbatch % 2 else chunk
 
-    def pairs_microbatches(self, stack_pairs: bool) -> bool:
+    def pairs_microbatches(self, stack_overlaps_by_microbatch: bool) -> bool:
         return True
 
     def late_weight_passes(self, stage: int) -> int:

@@ -21,7 +21,7 @@ class DualPipeV(Schedule):
     def stage_of(self, chunk: int, microbatch: int) -> int:
         return min(chunk, self.chunks - 1 - chunk)
 
-    def pairs_microbatches(self, stack_pairs: bool) -> bool:
+    def pairs_microbatches(self, stack_overlaps_by_microbatch: bool) -> bool:
         return True
 
     def late_weight_passes(self, stage: int) -> int:

@@ -18,9 +18,9 @@ class GPipe(RoundRobin):
         """All of them, without walking through a million passes to count them."""
         return [microbatches] * self.vpp
 
-    def worth_searching(self, vpp_asked_for: bool) -> bool:
+    def worth_searching(self, user_chose_vpp: bool) -> bool:
         """With several chunks to a stage, only if the user's search names vpp."""
-        return self.pp > 1 and (self.vpp == 1 or vpp_asked_for)
+        return self.pp > 1 and (self.vpp == 1 or user_chose_vpp)
 
     def microbatches_to_hold_all_gradients(self) -> float:
         return 2 if self.vpp == 1 else math.inf

@@ -69,10 +69,10 @@ class Interleaved(RoundRobin):
             warmup += 1  # so that the two passes of a pair belong to different microbatches
         return self.alternating(stage, microbatches, warmup)
 
-    def pairs_microbatches(self, stack_pairs: bool) -> bool:
-        return stack_pairs
+    def pairs_microbatches(self, stack_overlaps_by_microbatch: bool) -> bool:
+        return stack_overlaps_by_microbatch
 
-    def worth_searching(self, vpp_asked_for: bool) -> bool:
+    def worth_searching(self, user_chose_vpp: bool) -> bool:
         return self.pp > 1 and self.vpp > 1
 
 
@@ -83,5 +83,5 @@ class OneFOneB(Interleaved):
     fixed_vpp = 1
     blocks_on_sends = True
 
-    def worth_searching(self, vpp_asked_for: bool) -> bool:
+    def worth_searching(self, user_chose_vpp: bool) -> bool:
         return self.vpp == 1

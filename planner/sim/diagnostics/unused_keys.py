@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from planner.mesh.job import Job
+from planner.mesh.schedules.one_f_one_b import OneFOneB
 from planner.mesh.stages import most_layers
 from planner.spec.loading import profiles
 from planner.spec.scenario import Scenario
@@ -134,7 +135,7 @@ def _pipeline(job: Job) -> Iterator[NoEffect]:
         if one_in_flight and not paired and not schedule.splits_backward:  # else a flush decides what is in flight
             yield NoEffect(_changed(scenario, "layout", "microbatches_per_flush"), "pp = 1")
         yield NoEffect(_changed(scenario, "layout", "stage_layers"), "pp = 1")
-        if schedule.name == "interleaved":
+        if one_in_flight and not schedule.splits_backward and scenario.layout.schedule != OneFOneB.name:
             yield NoEffect(["layout.schedule"], "pp = 1")
         if paired and job.flush == 1:
             yield NoEffect(["stack.ep_overlap"], "one microbatch, which has none to pair with")

@@ -21,13 +21,13 @@ DERIVED_KEYS = ("layout.expert_shard", "layout.dense_shard", "layout.stage_layer
 MAX_CHANGES = 5
 
 
-def resets(scenario: Scenario, keys: Iterable[str] = DERIVED_KEYS) -> list[Setting]:
+def derived_key_defaults(scenario: Scenario, keys: Iterable[str] = DERIVED_KEYS) -> list[Setting]:
     """A setting that restores the default, for each of `keys` that the scenario sets explicitly."""
     written = flattened(scenario.written)
     return [(key, "auto") for key in keys if key in written]
 
 
-def fewest_first(settings: Sequence[Setting]) -> list[Tree]:
+def subsets_by_size(settings: Sequence[Setting]) -> list[Tree]:
     """Every subset of at most `MAX_CHANGES` settings, as overrides, from the empty one to the largest."""
     subsets: list[Tree] = []
     for size in range(MAX_CHANGES + 1):
@@ -35,7 +35,7 @@ def fewest_first(settings: Sequence[Setting]) -> list[Tree]:
     return subsets
 
 
-def legal_ways(scenario: Scenario, ways: Iterable[Tree]) -> Iterator[tuple[Tree, Job]]:
+def legal_overrides(scenario: Scenario, ways: Iterable[Tree]) -> Iterator[tuple[Tree, Job]]:
     """Those sets of overrides in `ways` under which the scenario is legal, each with its job."""
     for overrides in ways:
         try:
@@ -56,7 +56,7 @@ def repair(scenario: Scenario, keep: str) -> dict[str, Any]:
         if key != keep and value != written.get(key):
             candidates.append((key, value))
 
-    for changes, _ in legal_ways(scenario, fewest_first(candidates)):
+    for changes, _ in legal_overrides(scenario, subsets_by_size(candidates)):
         return {key: None if value == "auto" else value for key, value in changes.items()}
     return {}
 
@@ -68,7 +68,7 @@ def _candidate_changes(scenario: Scenario) -> list[Setting]:
     gpus_per_replica = layout.tp * layout.cp * layout.pp
     dp = max(1, scenario.cluster.gpus // gpus_per_replica)
 
-    changes = resets(scenario, (*DERIVED_KEYS, "layout.vpp"))
+    changes = derived_key_defaults(scenario, (*DERIVED_KEYS, "layout.vpp"))
 
     sequences_per_replica = max(1, training.global_batch // dp)
     changes.append(("training.micro_batch", math.gcd(training.micro_batch, sequences_per_replica)))

@@ -12,7 +12,7 @@ from planner.sim.result import Result
 from planner.sim.simulate import simulate
 from planner.spec.loading.scenario import read_scenario
 from planner.spec.scenario import Scenario
-from planner.studies.common.repair import legal_ways
+from planner.studies.common.repair import legal_overrides
 from planner.studies.frameworks.framework import Framework
 from planner.studies.frameworks.keys import value_of
 from planner.studies.frameworks.launch import NUMERICS_KEYS, Launch
@@ -133,7 +133,7 @@ def _changed(job: Job, overrides: Tree) -> Job:
 def _legal_changes(job: Job, ways: tuple[Tree, ...]) -> list[Job]:
     """As `_changed`, for each set of overrides that leaves the job legal."""
     written_out = read_scenario(job.scenario.to_dict())
-    return [changed for _, changed in legal_ways(written_out, ways)]
+    return [changed for _, changed in legal_overrides(written_out, ways)]
 
 
 def _plan_values(scenario: Scenario) -> Tree:

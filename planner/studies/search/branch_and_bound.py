@@ -78,7 +78,7 @@ class BranchAndBound:
     """The simulations of one set of candidates, which several queries may share.
 
     A *family* is the layouts that differ only in their shard widths. An answer has at most one layout of each.
-    Budgets are in simulations, as `effort` counts them.
+    Budgets are in simulations, as `simulation_cost` counts them.
     """
 
     def __init__(self, scenario: Scenario, candidates: Candidates, progress: StatusCallback) -> None:

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from itertools import product
 
-from planner.files.errors import ScenarioError, either, nearest
+from planner.files.errors import ScenarioError, either, nearest, refuse
+from planner.mesh.schedules import SCHEDULES
 from planner.sim.result import Result
 from planner.spec.scenario import MAX_GPUS
 from planner.spec.search import VARIANTS
+from planner.spec.values import divisors
 from planner.studies.frameworks import support
 from planner.studies.search.candidates import Limits
 from planner.studies.search.problem import SearchProblem
@@ -133,6 +135,13 @@ def no_legal_layout(problem: SearchProblem) -> ScenarioError:
 
 def _reason_for_every_branch(space: Space) -> ScenarioError | None:
     """The last branch's error, if all of them are illegal or the framework runs none."""
+    search = space.search
+    if search.schedule and not any(space.pipelines(pp) for pp in search.among("pp", divisors(space.gpus))):
+        rule = "no value of search.pp and search.vpp suits it. Only 1f1b is tried with pp = 1"
+        for name in search.schedule:
+            if vpp := SCHEDULES[name].fixed_vpp:
+                rule += f", and {name} has vpp = {vpp}"
+        return refuse("search.schedule", list(search.schedule), rule, ["freeing search.pp or search.vpp"])
     any_legal = any(space.shard_widths(branch) for branch in space.branches())
     if not any_legal and space.illegal_error:
         return space.illegal_error

@@ -154,7 +154,7 @@ class Space:
         return [
             PipelineChoice(name, vpp)
             for vpp, name in product(vpps, names)
-            if schedule_named(name, pp, vpp).worth_searching(vpp_asked_for=bool(self.search.vpp))
+            if schedule_named(name, pp, vpp).worth_searching(user_chose_vpp=bool(self.search.vpp))
         ]
 
     def shard_widths(self, branch: Branch) -> Widths:

@@ -126,5 +126,8 @@ def _unvalidated_features(scenario: Scenario) -> Iterator[str]:
         yield "windowed attention"
     if model.index_heads:
         yield "sparse attention"
+    for name in model.layer_kinds:
+        if name not in ("gqa", "mla", "sparse", "mlp", "moe"):  # which the lines above speak for
+            yield f"{name} layers"
     if scenario.inference.input_len > 2 * seen["longest_decoded"]:
         yield f"decoding beyond {seen['longest_decoded']:,} tokens"

@@ -8,14 +8,14 @@ from planner.sim.result import Result
 from planner.sim.simulate import simulate
 from planner.spec.scenario import Scenario
 from planner.studies.common.budget import simulation_cost
-from planner.studies.common.repair import fewest_first, legal_ways, resets
+from planner.studies.common.repair import derived_key_defaults, legal_overrides, subsets_by_size
 from planner.studies.frameworks.support import is_supported
 from planner.studies.step import advice_candidates
 from planner.studies.step.advice_result import ROUNDING_KEYS, Advice, Changes
 from planner.workload.legality import legal_job
 
 MAX_SHOWN = 3
-BUDGET = 14  # simulations for one list of candidate changes, as `effort` counts them
+BUDGET = 14  # simulations for one list of candidate changes, as `simulation_cost` counts them
 MIN_IMPROVEMENT = 0.005  # as a share of throughput, or of memory
 MAX_STACKED_CHANGES = 12  # to make a job fit
 
@@ -120,16 +120,16 @@ def _repaired(scenario: Scenario, changes: Changes) -> tuple[Changes, Scenario] 
     A repair sets a key back to its default. None if no repairs will do, or if the stack runs the job as it is and
     would not run the changed one.
     """
-    repairs = resets(scenario)
+    repairs = derived_key_defaults(scenario)
     if _schedule_decides_vpp(scenario, changes):
-        repairs += resets(scenario, ["layout.vpp"])
+        repairs += derived_key_defaults(scenario, ["layout.vpp"])
     repairs = [(key, value) for key, value in repairs if key not in changes]
-    options = [changes | some_repairs for some_repairs in fewest_first(repairs)]
+    options = [changes | some_repairs for some_repairs in subsets_by_size(repairs)]
     if "cluster.gpus" in changes and "layout.cp" not in changes:
         # If the batch cannot spread over more GPUs, its sequences can.
         options += [option | {"layout.cp": 2 * scenario.layout.cp} for option in options]
 
-    first_legal = next(legal_ways(scenario, options), None)
+    first_legal = next(legal_overrides(scenario, options), None)
     if first_legal is None:
         return None
     repaired_changes, job = first_legal

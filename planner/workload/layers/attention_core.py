@@ -109,7 +109,7 @@ class AttentionCore:
             modules=("attention",),
             role="always saved",
             workspace_bytes=scores * BF16,
-            pinned_bytes=copy_bytes or (0 if self.mode == "all-to-all" else self.output_bytes),
+            shared_saved_bytes=copy_bytes or (0 if self.mode == "all-to-all" else self.output_bytes),
         )
 
     def _output_copy_bytes(self) -> float:

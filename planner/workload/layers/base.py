@@ -72,7 +72,7 @@ class Layer(ABC):
 class ResidualLayer(Layer):
     """A norm, a body, perhaps a second norm, and a residual connection. A subclass states the body."""
 
-    saves_output: ClassVar[bool]
+    next_layer_saves_output: ClassVar[bool]
     """Whether the next layer of the same block needs its output. A block's own input is saved by that block."""
 
     @property
@@ -109,13 +109,13 @@ class ResidualLayer(Layer):
         if self.has_post_norm:  # which needs the body's output in the backward pass
             body = [*body[:-1], replace(body[-1], saved_bytes=build.residual_bytes), build.residual_norm(0)]
         input_norm = build.residual_norm(self.saved_input_element_bytes(build))
-        return [input_norm, *body, build.residual_add(self.saves_output)]
+        return [input_norm, *body, build.residual_add(self.next_layer_saves_output)]
 
 
 class Mixer(ResidualLayer):
     """A block's first layer, which mixes tokens."""
 
-    saves_output = True
+    next_layer_saves_output = True
 
     @property
     def has_post_norm(self) -> bool:
@@ -125,7 +125,7 @@ class Mixer(ResidualLayer):
 class FeedForward(ResidualLayer):
     """A block's last layer, which takes each token alone."""
 
-    saves_output = False
+    next_layer_saves_output = False
 
     @property
     def has_post_norm(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from planner.mesh.job import Job
-from planner.spec.scenario import MEGATRON_ATTENTION, RECOMPUTE_MODULES
+from planner.spec.scenario import MEGATRON_ATTENTION
 from planner.studies.frameworks.keys import resolved_model, value_of
 
 Flags = dict[str, object]
@@ -115,7 +115,14 @@ FLAG_SETS: dict[str, dict[str, Flags]] = {
 }
 
 # The words of `--recompute-modules`, by the modules of `training.recompute`.
-MODULE_NAMES = {module: module for module in RECOMPUTE_MODULES} | {"attention": MEGATRON_ATTENTION}
+MODULE_NAMES = {
+    "attention": MEGATRON_ATTENTION,
+    "mla_up_proj": "mla_up_proj",
+    "layernorm": "layernorm",
+    "moe_act": "moe_act",
+    "moe": "moe",
+    "mlp": "mlp",
+}
 
 
 def direct(job: Job, *names: str) -> Flags:

@@ -11,6 +11,8 @@ from planner.studies.frameworks.unsupported import UnsupportedParts, require, un
 from planner.studies.frameworks.ways_out import PLAIN_1F1B, with_degrees, with_one_replica_count
 
 SCHEDULES = ("1f1b", "interleaved")
+LAYER_TYPES = ("gqa", "mla", "sparse", "mlp", "moe")
+"""The kinds of layer that the script writes, with or without a window."""
 TWO_CHUNKS: Tree = {"layout.schedule": "interleaved", "layout.vpp": 2, "layout.stage_layers": "auto"}
 ZERO1: Tree = {"layout.sharding": "zero1", "layout.dense_shard": "auto", "layout.expert_shard": "auto"}
 
@@ -74,6 +76,9 @@ def unsupported_parts(job: Job) -> UnsupportedParts:
 
 def _model(job: Job) -> UnsupportedParts:
     model = job.scenario.model
+    for name in model.layer_kinds:
+        if name not in LAYER_TYPES:
+            yield unsupported(job, "model", f"the script cannot write {name} layers, so the model below is another one")
     keys = []
     if model.norms_per_layer > 2:
         keys.append("norms_per_layer")

@@ -91,8 +91,9 @@ def pipeline_limits(job: Job) -> UnsupportedParts:
 
 def _missing_schedule(job: Job) -> Unsupported:
     if job.schedule.name == "dualpipe":
+        in_a_v = {"layout.schedule": "dualpipe-v", "layout.stage_layers": "auto"}
         reason = 'PyTorch has only DualPipeV, which is "dualpipe-v" here'
-        return unsupported(job, "layout.schedule", reason, "1f1b", "zero-bubble")
+        return unsupported(job, "layout.schedule", reason, "1f1b", "zero-bubble", in_a_v)
     return unsupported(job, "layout.schedule", "torch.distributed.pipelining does not have it", PLAIN_1F1B)
 
 
