@@ -123,6 +123,7 @@ EFFECTS = [
     ("stack.compile", False, {}, [], [TIME, ACTIVATIONS]),
     ("stack.fused_moe", True, MEGATRON, [TIME], []),
     ("training.capacity_factor", 1.0, {"training.routing": 2.0}, [TIME, ACTIVATIONS], []),
+    ("stack.paged_stash", True, {"stack.cuda_graphs": "full"}, [ACTIVATIONS], []),
     ("stack.fp8_swiglu_input", True, {}, [ACTIVATIONS], []),
     ("stack.fp8_attention", True, {}, ["step.kernels_s.attention"], []),
     ("stack.grad_dtype", "bf16", {}, ["step.communication.dense reduce-scatter.sent_bytes_per_gpu"], []),
@@ -195,6 +196,8 @@ def test_every_figure_of_a_profile_moves_some_result():
         {"layout.sharding": "zero1", "cluster.gpus": 128, "training.global_batch": 256},
         MEGATRON | {"stack.attention": "flash2", "layout.pp": 2},
         {"stack.name": "torchtitan", "stack.loss": "chunked", "training.micro_batch": 4},
+        CP | {"stack.cuda_graphs": "full", "training.routing": "balanced", "stack.habits.graph_capacity_factor": 2.0},
+        DEEPEP | FP8 | {"stack.cuda_graphs": "full", "stack.paged_stash": True},
     ]
     scenario = small(MLA, **BASE)
     bases = [changed(scenario, setting) for setting in settings]

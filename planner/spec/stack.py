@@ -6,7 +6,7 @@ from pydantic import Field
 
 from planner.spec.system import AttentionKernel
 from planner.spec.tuning import Tuning
-from planner.spec.values import NAME, Flag, Table, whole
+from planner.spec.values import NAME, Flag, Table, real, whole
 
 ScheduleName = Literal["1f1b", "interleaved", "gpipe", "zero-bubble", "dualpipe", "dualpipe-v"]
 """The values of `layout.schedule`. Each has a file in `planner/mesh/schedules/`."""
@@ -71,6 +71,24 @@ class FrameworkBehaviour(Table):
     attention_output_bits: Annotated[int, whole(8, 16)] = Field(
         16, description="The bits in which a fused attention kernel's output is saved."
     )
+    deepep_queue_tokens: Annotated[int, whole(0, 2**16)] = Field(
+        512,
+        description="The tokens in each of DeepEP v1's queues. 0 is DeepEP v2, which has room for every token of the "
+        "EP group.",
+    )
+    graph_capacity_factor: Annotated[float, real(1, 4096)] = Field(
+        1.5,
+        description="The room that graphed experts have, over a rank's mean load, unless the busiest rank needs more "
+        "or `training.capacity_factor` is set.",
+    )
+    graphs_hold_worst_case: Flag = Field(
+        False,
+        description="Unless `training.capacity_factor` is set, graphed experts have room for every token that could "
+        "reach them.",
+    )
+    paged_stash_factor: Annotated[float, real(0.1, 16)] = Field(
+        1.1, description="The size of the paged stash, over what the experts' tokens need."
+    )
     all_reduces_every_microbatch: Flag = Field(
         False, description="FSDP's replicas all-reduce gradients after every microbatch, not only after the last."
     )
@@ -126,6 +144,11 @@ class Switches(Table):
     )
     cuda_graphs: Annotated[Literal["none", "partial", "full"], NAME] = Field(
         description="What CUDA graphs capture. `partial` leaves out the work whose shapes depend on routing."
+    )
+    paged_stash: Flag = Field(
+        False,
+        description="Whether graphed experts save only the rows that hold tokens, in pages, and not their whole "
+        "capacity.",
     )
     ep_overlap: Flag = Field(description="Whether EP communication overlaps with compute.")
     tp_overlap: Flag = Field(description="Whether TP communication overlaps with compute.")

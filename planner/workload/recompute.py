@@ -52,11 +52,17 @@ def _by_module(ops: Sequence[Op], modules: tuple[str, ...]) -> list[RecomputeDec
 def _checkpointed(ops: Sequence[Op], shares: Sequence[float], stack: Stack) -> list[RecomputeDecision]:
     """One checkpoint around the whole block, which saves the output of whatever it does not recompute."""
     decisions = [RecomputeDecision(share, (1 - share) * op.output_bytes) for op, share in zip(ops, shares, strict=True)]
-    if stack.habits.recompute_stops_early or stack.compile:  # it stops once it has all that the backward pass needs
-        last_needed = max(index for index, op in enumerate(ops) if op.saved_bytes or op.role == "ep collective")
-        for index in range(last_needed + 1, len(ops)):
-            saved_bytes = 0 if stack.compile else decisions[index].saved_bytes  # the compiler drops what is not read
-            decisions[index] = RecomputeDecision(0, saved_bytes)
+    last_saving = max(index for index, op in enumerate(ops) if op.saved_bytes)
+    last_needed = max(index for index, op in enumerate(ops) if op.saved_bytes or op.role == "ep collective")
+    compiler_in_use = stack.compile and not stack.habits.fused_kernels
+    if not stack.habits.recompute_stops_early and not compiler_in_use:
+        return decisions
+    for index in range(last_needed + 1, len(ops)):  # it stops once it has all that the backward pass needs
+        decisions[index] = decisions[index]._replace(share=0)
+    if stack.compile:  # which drops what is not read: the combine's output too, unless routing weights multiply it
+        last_read = last_needed if stack.habits.keeps_expert_output else last_saving
+        for index in range(last_read + 1, len(ops)):
+            decisions[index] = decisions[index]._replace(saved_bytes=0)
     return decisions
 
 

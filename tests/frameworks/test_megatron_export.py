@@ -54,6 +54,12 @@ PLANS = [
         MEGATRON + "layout.sharding=ddp training.precision=fp16 training.document_len=512 training.tokens=1B",
     ),
     ("qwen3-30b-a3b", ZERO1 + "layout.ep=8 layout.pp=2 layout.schedule=dualpipe-v"),
+    (
+        "qwen3-30b-a3b",
+        ZERO1 + "cluster.system=b300 layout.ep=8 training.precision=mxfp8 training.recompute=none stack.fused_moe=true "
+        "stack.dispatcher=hybridep stack.cuda_graphs=full stack.paged_stash=true training.capacity_factor=1.25",
+    ),
+    ("qwen3-30b-a3b", ZERO1 + "layout.ep=8 training.capacity_factor=1.25 training.routing=untrained"),
 ]
 
 

@@ -13,6 +13,7 @@ NUMERICS_KEYS = (
     "optimizer.name",
     "training.mtp_layers",
     "training.precision",
+    "training.capacity_factor",
     "optimizer.per_head",
     "optimizer.fuse_gate_up",
 )

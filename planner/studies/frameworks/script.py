@@ -62,14 +62,18 @@ def chunk_layers(job: Job) -> list[range]:
 
 
 def common_notes(job: Job, how_to_force_balance: str) -> Iterator[str]:
-    """Notes on nodes and routing. `how_to_force_balance` is the framework's way to balance the experts' load."""
+    """Notes on nodes, network and routing. `how_to_force_balance` is the framework's way to balance the experts."""
     gpus_per_node = job.scenario.system.gpus_per_node
     ranks_per_node = _ranks_per_node(job)
     if ranks_per_node < min(gpus_per_node, job.mesh.gpus):
         yield f"The plan fills nodes of {gpus_per_node} GPUs, but torchrun starts {ranks_per_node} ranks on each node."
+    if job.scenario.system.network != "infiniband" and job.mesh.gpus > job.scenario.system.gpus_per_domain:
+        yield f'cluster.network = "{job.scenario.system.network}": NCCL\'s plugin and settings for it are yours.'
 
     routing = job.scenario.training.routing
     if routing == "balanced" and job.scenario.model.experts:
         yield f'training.routing = "balanced": forcing it spoils training. For a benchmark, {how_to_force_balance}.'
+    if routing == "untrained" and job.scenario.model.experts:
+        yield 'training.routing = "untrained" describes the first steps from scratch, and needs no setting.'
     if isinstance(routing, float):
         yield f"{with_values(job, 'training.routing')} describes your data."

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from planner.mesh.shards import ceil_div
 from planner.spec.dtypes import BF16, ELEMENT_BYTES, FP32
 from planner.workload.builder import OpBuilder
-from planner.workload.imbalance import busiest_rank_load, saved_load
+from planner.workload.graph_capacity import allocated_load
+from planner.workload.imbalance import busiest_rank_load
 from planner.workload.layers.base import EvenSplit, FeedForward
 from planner.workload.layers.mlp import input_projections, mlp_ops, mlp_params
 from planner.workload.ops import Collective, Gemm, Instructions, MemoryBoundKernel, Op, Routing, Sync
@@ -90,7 +91,7 @@ def training_flow(build: OpBuilder) -> TokenFlow:
         local_experts=model.experts // layout.ep,
         routing=routing,
         deduplicated=deduplicated,
-        saved_share=saved_load(build.scenario) / imbalance,
+        saved_share=allocated_load(build.scenario) / imbalance,
     )
 
 

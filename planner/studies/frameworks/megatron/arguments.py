@@ -12,8 +12,8 @@ from planner.studies.frameworks.megatron.limits import (
 )
 from planner.studies.frameworks.mesh_limits import has_two_replica_counts
 from planner.studies.frameworks.script import chunk_layers
+from planner.workload.graph_capacity import graphs_experts, rank_capacity
 
-RANK_CAPACITY_FACTOR = 1.5  # assumed: the room for uneven routing in buffers that a CUDA graph must size beforehand
 MAX_PATTERN_RUNS = 4  # a pattern of layers with more runs than this is written out in full
 
 
@@ -83,6 +83,8 @@ def _experts(job: Job) -> Flags:
     flags["moe-router-pre-softmax"] = model.top_k == 1
     if model.expert_groups > 1:
         flags |= direct(job, "moe-router-num-groups", "moe-router-group-topk")
+    if not graphs_experts(job.scenario):  # a graph takes the capacity of a whole rank instead
+        flags |= direct(job, "moe-expert-capacity-factor")
     return flags
 
 
@@ -244,8 +246,11 @@ def _cuda_graphs(job: Job) -> Flags:
         flags["cuda-graph-modules"] = ["attn", "mlp"]
     elif graphs == "full":
         flags["no-check-for-nan-in-loss-and-grad"] = True
-        if has_experts:
-            flags["moe-expert-rank-capacity-factor"] = RANK_CAPACITY_FACTOR
+    if graphs_experts(job.scenario):
+        flags["moe-expert-rank-capacity-factor"] = round(rank_capacity(job.scenario), 3)
+        flags |= direct(job, "moe-paged-stash")
+        if job.scenario.stack.paged_stash:
+            flags |= direct(job, "moe-paged-stash-buffer-size-factor-cuda")
     return flags
 
 

@@ -58,6 +58,7 @@ DIRECT_FLAGS = {
     "moe-router-topk": DirectFlag("model.top_k"),
     "moe-router-num-groups": DirectFlag("model.expert_groups"),
     "moe-router-group-topk": DirectFlag("model.top_groups"),
+    "moe-expert-capacity-factor": DirectFlag("training.capacity_factor"),
     # Parallelism
     "tensor-model-parallel-size": DirectFlag("layout.tp"),
     "sequence-parallel": DirectFlag("layout.sequence_parallel"),
@@ -91,6 +92,8 @@ DIRECT_FLAGS = {
     "moe-flex-dispatcher-num-sms": DirectFlag("stack.habits.dispatch_sms", omit_zero=True),
     "use-transformer-engine-op-fuser": DirectFlag("stack.fused_moe"),
     "overlap-moe-expert-parallel-comm": DirectFlag("stack.ep_overlap"),
+    "moe-paged-stash": DirectFlag("stack.paged_stash"),
+    "moe-paged-stash-buffer-size-factor-cuda": DirectFlag("stack.habits.paged_stash_factor"),
     "cuda-graph-impl": DirectFlag(
         "stack.cuda_graphs", {"none": None, "partial": "transformer_engine", "full": "full_iteration"}
     ),

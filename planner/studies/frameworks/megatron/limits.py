@@ -223,6 +223,8 @@ def _kernels(job: Job) -> UnsupportedParts:
     model = job.scenario.model
     yield from require(job, "stack.loss", "fused", "full", reason="it has no chunked loss")
     yield from require(job, "stack.fp8_attention", False, reason="no argument turns it on")
+    if model.experts:
+        yield from require(job, "stack.fp8_swiglu_input", False, reason="no argument turns it on")
     if model.experts and (job.scenario.layout.etp > 1 or not model.gated):
         yield from require(job, "stack.fused_moe", False, reason="it fuses only gated experts that are not cut by etp")
     if job.scenario.stack.attention == "flex":

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 from planner.mesh.job import Job
 from planner.studies.frameworks.keys import with_values
-from planner.studies.frameworks.megatron.arguments import RANK_CAPACITY_FACTOR, argument_groups
+from planner.studies.frameworks.megatron.arguments import argument_groups
 from planner.studies.frameworks.megatron.flags import Flags
 from planner.studies.frameworks.megatron.limits import overlaps_ep
 from planner.studies.frameworks.script import ExportTarget, common_notes, torchrun_lines
+from planner.workload.graph_capacity import graphs_experts, rank_capacity
 
 SCRIPT = """\
 #!/usr/bin/env bash
@@ -70,8 +71,9 @@ def _notes(job: Job) -> Iterator[str]:
         yield f"{with_values(job, 'layout.expert_split')}: Megatron-FSDP cuts its own flat buffers."
     if scenario.optimizer.name == "muon":
         yield f"{with_values(job, 'optimizer.in_flight', 'optimizer.layers_per_task')}: its Muon schedules itself."
-    if scenario.stack.cuda_graphs == "full" and has_experts:
-        yield f"The rank capacity factor of {RANK_CAPACITY_FACTOR} is assumed. It must cover the busiest EP rank."
+    if graphs_experts(scenario) and not scenario.training.capacity_factor:
+        capacity = rank_capacity(scenario)
+        yield f"The rank capacity factor of {capacity:.3g} is assumed. It must cover the busiest EP rank."
     if scenario.stack.fused_moe and has_experts:
         yield "stack.fused_moe: check that your Transformer Engine has its fused grouped MLP turned on."
     if scenario.training.recompute_layers and scenario.layout.vpp > 1:

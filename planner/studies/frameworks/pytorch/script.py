@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from planner.mesh.job import Job
-from planner.studies.frameworks.keys import with_values
+from planner.studies.frameworks.keys import value_of, with_values
 from planner.studies.frameworks.pytorch.limits import torch_schedule
 from planner.studies.frameworks.pytorch.template import SCRIPT, SHARED_MESH
 from planner.studies.frameworks.script import ExportTarget, chunk_layers, common_notes, how_to_launch
@@ -127,8 +127,13 @@ def _moe_keys(job: Job) -> list[str]:
     keys = ["stack.fused_moe"]
     if job.scenario.layout.ep > 1:
         keys += ["stack.dispatcher", "stack.ep_overlap"]
-    if job.scenario.training.expert_forward_precision:
-        keys.append("training.expert_forward_precision")
+    optional = (
+        "training.expert_forward_precision",
+        "training.capacity_factor",
+        "stack.fp8_swiglu_input",
+        "stack.paged_stash",
+    )
+    keys += [key for key in optional if value_of(job, key)]
     return keys
 
 

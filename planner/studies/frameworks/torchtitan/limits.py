@@ -13,6 +13,7 @@ from planner.studies.frameworks.pytorch.limits import fsdp_limits, pipeline_limi
 from planner.studies.frameworks.torchtitan.flavors import DEEPSEEK_PACKAGE, KIMI_PACKAGE, flavor_of
 from planner.studies.frameworks.unsupported import UnsupportedParts, require, unsupported
 from planner.studies.frameworks.ways_out import PLAIN_1F1B, with_degrees, with_one_replica_count, with_replicas
+from planner.workload.graph_capacity import graphs_experts
 from planner.workload.params import pads_expert_rows
 
 ADAMW: Tree = {"optimizer.name": "adamw"}
@@ -213,6 +214,12 @@ def _switches(job: Job) -> UnsupportedParts:
     yield from require(job, "stack.gather_dtype", "bf16", reason="it gathers weights in the dtype that it computes in")
     if job.scenario.model.experts:
         yield from require(job, "stack.fused_moe", False, reason="it has no fused grouped MLP")
+        yield from require(job, "stack.fp8_swiglu_input", False, reason="it saves the activation's input in BF16")
+    if graphs_experts(job.scenario):
+        yield from require(job, "stack.paged_stash", False, reason="it has no paged stash")
+    elif job.scenario.model.experts:
+        reason = "it drops tokens only in HybridEP's fixed buffers, which are for full CUDA graphs"
+        yield from require(job, "training.capacity_factor", None, reason=reason)
     if layout.ep > 1:
         yield from require(job, "stack.ep_overlap", False, reason="it does not overlap dispatch with the experts' work")
     if uses_async_tp(job) and not stack.compile:

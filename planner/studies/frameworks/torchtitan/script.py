@@ -15,6 +15,8 @@ from planner.studies.frameworks.script import ExportTarget, chunk_layers, common
 from planner.studies.frameworks.torchtitan import template
 from planner.studies.frameworks.torchtitan.flavors import DEEPSEEK_PACKAGE, KIMI_PACKAGE, Flavor, flavor_of
 from planner.studies.frameworks.torchtitan.limits import uses_async_tp
+from planner.workload.graph_capacity import graphs_experts, rank_capacity
+from planner.workload.imbalance import max_imbalance
 
 
 class QuantizationConverter(NamedTuple):
@@ -145,8 +147,9 @@ def _layer_settings(job: Job) -> list[str]:
         f"for layer in {layers}:",
         f"    layer.attention.rope = replace(layer.attention.rope, max_seq_len={training.seq_len})",
     ]
-    if job.scenario.stack.cuda_graphs == "full" and job.scenario.layout.ep > 1:
-        statements.append(template.WORST_CASE_BUFFERS)
+    if graphs_experts(job.scenario):
+        share = rank_capacity(job.scenario) / max_imbalance(job.scenario)
+        statements.append(template.FIXED_BUFFERS.format(share=share))
     return statements
 
 
@@ -276,8 +279,11 @@ def _notes(job: Job) -> Iterator[str]:
         yield f"{with_values(job, 'optimizer.in_flight', 'optimizer.layers_per_task')}: its Muon has its own buckets."
     if scenario.stack.attention == "flex" and "fp8" in scenario.system.precisions:
         yield 'attn_backend="flex_flash" may be much faster on this GPU; the planner has no curve for it.'
-    if scenario.model.is_mla and scenario.layout.cp > 1:
-        yield "Its CP gathers whole keys and values, where the estimate gathers MLA's smaller latents."
+    if graphs_experts(scenario) and not scenario.training.capacity_factor:
+        yield (
+            f"Graphed experts have room for {rank_capacity(scenario):.3g} times the mean load. For less memory, and "
+            "some dropped tokens, set training.capacity_factor."
+        )
     if job.schedule.name == "dualpipe-v":
         yield "DualPipeV has the loss on rank 0, not on the last stage: add --metrics.save_for_all_ranks to save it."
 

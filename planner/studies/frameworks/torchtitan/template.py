@@ -42,6 +42,6 @@ PLAIN_TRAINER_CONFIG = """\
 # Kimi's own config class refuses TP and PP, which only its Muon cannot take.
 config = Trainer.Config(**{f.name: getattr(config, f.name) for f in fields(config)})"""
 
-WORST_CASE_BUFFERS = """\
-    if layer.moe:  # a CUDA graph needs buffers of the worst-case size
-        layer.moe.routed_experts.token_dispatcher.non_blocking_capacity_factor = 1.0"""
+FIXED_BUFFERS = """\
+    if layer.moe:  # a CUDA graph needs buffers of a fixed size, given as a share of the worst case
+        layer.moe.routed_experts.token_dispatcher.non_blocking_capacity_factor = {share}"""

@@ -1,0 +1,23 @@
+"""When activation checkpointing keeps more than it frees."""
+
+from planner.spec.scenario import Scenario
+from planner.workload.blocks import model_blocks
+from planner.workload.builder import OpBuilder
+from planner.workload.recompute import RecomputePolicy, recompute_decisions
+
+
+def kept_bytes(scenario: Scenario, policy: RecomputePolicy) -> float:
+    """What the model's decoder blocks keep of one microbatch for the backward pass, beside their inputs."""
+    build = OpBuilder(scenario)
+    decoders = [kind for kind in model_blocks(scenario.model) if kind.role == "decoder"]
+    total = 0.0
+    for kind in dict.fromkeys(decoders):
+        ops = [op for layer in kind.layers for op in layer.ops(build)]
+        decisions = recompute_decisions(ops, policy, scenario.stack)
+        total += decoders.count(kind) * sum(decision.saved_bytes for decision in decisions)
+    return total
+
+
+def per_op_keeps_more(scenario: Scenario) -> bool:
+    """The per-op policy saves what EP's collectives deliver, in BF16, where no policy would save a quantised copy."""
+    return scenario.training.recompute == "per-op" and kept_bytes(scenario, "per-op") > kept_bytes(scenario, "none")
