@@ -197,6 +197,10 @@ def test_every_figure_of_a_profile_moves_some_result():
         MEGATRON | {"stack.attention": "flash2", "layout.pp": 2},
         {"stack.name": "torchtitan", "stack.loss": "chunked", "training.micro_batch": 4},
         CP | {"stack.cuda_graphs": "full", "training.routing": "balanced", "stack.habits.graph_capacity_factor": 2.0},
+        MEGATRON | FP8 | PP | {"layout.sharding": "zero1", "stack.gather_dtype": "fp8"},
+        MEGATRON | {"layout.sharding": "zero1", "optimizer.name": "adamw", "optimizer.state_dtype": "bf16"},
+        PP | {"layout.dense_shard": 4},
+        {"layout.dense_shard": 4, "training.global_batch": 128, "training.routing": "untrained"},
         DEEPEP | FP8 | {"stack.cuda_graphs": "full", "stack.paged_stash": True},
     ]
     scenario = small(MLA, **BASE)
@@ -214,7 +218,8 @@ def test_every_figure_of_a_profile_moves_some_result():
                     break
         else:
             idle.append(key.rpartition(".")[2])
-    assert idle == ["description", "like", "sources", "precisions", "nvlink_gpus", "curves", "ep_overlap_by"]
+    words = ["description", "like", "sources", "precisions", "network", "curves", "ep_overlap_by"]
+    assert set(idle) == {*words, "nvlink_gpus"}
 
 
 @pytest.mark.parametrize(
