@@ -1,33 +1,43 @@
 """The error against measurements may not get worse than docs/accuracy.md and docs/hardware.md say."""
 
+import json
+import math
 import re
 import subprocess
 import sys
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
 from jobs import DENSE, small
 from pydantic import ValidationError
 
-import planner
 from planner.files.tree import flattened
-from planner.sim.diagnostics import interval
-from planner.spec.loading.profiles import CURVES_FILE, shipped_table
+from planner.sim.diagnostics.evidence import EVIDENCE_FILE
+from planner.sim.diagnostics.interval import Reliance, shipped_half_width
+from planner.spec.loading.profiles import CONSTANTS_FILE, CURVES_FILE, shipped_table
+from planner.studies.accuracy import validation as validation_module
 from planner.studies.accuracy.data.training_runs import Measured, MeasuredRun, read_runs
 from planner.studies.accuracy.fit import sensitivity
 from planner.studies.accuracy.fit.curves import bounds, with_curves
+from planner.studies.accuracy.fit.interval import IntervalFit, quantile_regression
+from planner.studies.accuracy.fit.objective import Objective, Prior
 from planner.studies.accuracy.fit.parameters import (
     Constant,
     all_free_constants,
     as_tree,
     from_tree,
     parse_free_constants,
+    run_with_values,
     with_values,
 )
 from planner.studies.accuracy.fit.shipped_curves import ShippedFit
-from planner.studies.accuracy.folds import FOLDS_FILE, shipped_folds
-from planner.studies.accuracy.scoring import Prediction, half_widths, rank_correlation, score
+from planner.studies.accuracy.fit.training import Fitter, Solution, Surrogate
+from planner.studies.accuracy.folds import FOLD_OF, shipped_folds
+from planner.studies.accuracy.prediction import predict_training
+from planner.studies.accuracy.refit import FAMILY_NOISE, SUPPORT_FILE
+from planner.studies.accuracy.scoring import Prediction, main_figures, rank_correlation, score
 from planner.studies.accuracy.validation import validate
 from planner.views.format.text import console
 from planner.views.terminal.accuracy import validation_screen
@@ -43,36 +53,66 @@ def documented(page, label):
 
 
 @pytest.fixture(scope="module")
-def validation():
-    return validate()
+def validated():
+    """What `planner validate` finds, and the interval that it fitted on the way."""
+    fits = []
+
+    def recorded_fit(predictions):
+        fits.append(IntervalFit(predictions))
+        return fits[-1]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(validation_module, "IntervalFit", recorded_fit)
+        return validate(), fits[0]
+
+
+@pytest.fixture(scope="module")
+def validation(validated):
+    return validated[0]
+
+
+@pytest.fixture(scope="module")
+def runs():
+    return read_runs()
 
 
 @pytest.mark.parametrize(
-    ("label", "error"),
+    ("split", "label", "least", "most"),
     [
-        ("Step time", lambda scores: scores.time["overall"].error),
-        ("Step time, dense", lambda scores: scores.time["dense"].error),
-        ("Step time, MoE", lambda scores: scores.time["moe"].error),
-        ("Peak memory", lambda scores: scores.memory["overall"].error),
-        ("Wrong fit verdicts", lambda scores: 1 - scores.fit.accuracy),
-        ("Out-of-memory runs called fits", lambda scores: scores.fit.missed_oom),
-        ("Mean regret", lambda scores: scores.mean_regret),
-        ("Runs inside the 80% interval", lambda scores: scores.interval_coverage),
+        ("family", "Step time", 0, 0.11),
+        ("family", "Step time, median family", 0, 0.08),
+        ("family", "Step time, field runs", 0, 0.13),
+        ("family", "Peak memory", 0, 0.065),
+        ("family", "Wrong fit verdicts", 0, 0.06),
+        ("family", "Mean regret", 0, 0.03),
+        ("family", "Misordered pairs", 0, 0.12),
+        ("family", "Misordered pairs, pooled", 0, 0.12),
+        ("source", "Step time", 0, 0.14),
+        ("source", "Runs inside the 80% interval", 0.75, 0.85),
     ],
 )
 @pytest.mark.thorough
-def test_the_docs_give_the_current_figures(validation, label, error):
-    measured = [error(validation.cross_validated), error(validation.fitted)]
-    assert documented("docs/accuracy.md", label) == pytest.approx(measured, abs=0.00051)
-    if f"| {label} |" in (ROOT / "README.md").read_text():
-        assert documented("README.md", label) == pytest.approx(measured[:1], abs=0.00051)
+def test_the_target_is_met(validation, split, label, least, most):
+    assert least <= main_figures(validation.scores_by_split[split])[label] <= most
 
 
 @pytest.mark.thorough
-def test_the_shipped_interval_is_that_of_the_cross_validated_errors(validation):
-    assert shipped_table(interval.INTERVALS_FILE)["half_width"] == pytest.approx(
-        half_widths(validation.predictions), rel=0.02
-    )
+def test_the_docs_give_the_current_figures(validation):
+    columns = [main_figures(scores) for scores in (*validation.scores_by_split.values(), validation.fitted)]
+    for label in columns[0]:
+        measured = [column[label] for column in columns]
+        assert documented("docs/accuracy.md", label) == pytest.approx(measured, abs=0.00051), label
+        if f"| {label} |" in (ROOT / "README.md").read_text():
+            assert documented("README.md", label) == pytest.approx(measured[:1], abs=0.00051), label
+
+
+@pytest.mark.thorough
+def test_the_shipped_interval_and_evidence_are_those_of_the_cross_validated_errors(validated):
+    validation, fit = validated
+    assert shipped_half_width() == pytest.approx(fit.half_width, rel=0.02, abs=0.002)
+    shipped = {run_id: error for run_id, _, error, *_ in json.loads((ROOT / EVIDENCE_FILE).read_text())["runs"]}
+    errors = {each.run.id: each.time_errors[0] for each in validation.predictions if each.time_errors}
+    assert shipped == pytest.approx(errors, abs=0.002)
 
 
 @pytest.mark.thorough
@@ -91,22 +131,135 @@ def test_the_screen_keeps_fitted_and_cross_validated_apart(validation):
     assert serving_text.partition("overall")[2].split()[1:3] == serving_errors
 
 
-@pytest.mark.thorough
-def test_few_bounded_constants_are_fitted_and_each_family_is_held_out_once(validation):
-    constants = all_free_constants()
-    assert len(constants) <= 60
-    assert not [constant for constant in constants if re.search("nvlink|network|nic_|link_blend", constant.key)]
-    for values in shipped_folds():
-        assert list(values) == constants
+def test_few_constants_are_fitted_and_none_is_on_a_bound():
+    values = from_tree(shipped_table(CONSTANTS_FILE))
+    assert list(values) == all_free_constants() and len(values) <= 60
+    assert [constant.name for constant, value in values.items() if constant.is_on_bound(value)] == []
+
+
+def test_no_constant_serves_one_model():
+    support = shipped_table(SUPPORT_FILE)
+    assert [constant.name for constant in all_free_constants() if support[constant.name]["models"] < 2] == []
+
+
+@pytest.mark.parametrize("split", FOLD_OF)
+def test_every_run_has_a_fold_that_holds_it_out(runs, split):
+    folds = shipped_folds(split)
+    assert set(folds) == set(map(FOLD_OF[split], runs))
+    for values in folds.values():
+        assert list(values) == all_free_constants()
         assert all(constant.low <= value <= constant.high for constant, value in values.items())
-    folds = shipped_table(FOLDS_FILE)["fold"]
-    fold_by_family = {family: number for number, fold in enumerate(folds) for family in fold["held_out"]}
-    assert fold_by_family == {prediction.run.family: prediction.run.fold for prediction in validation.predictions}
 
 
-def test_the_shipped_runs_are_the_published_ones_unedited(data):
-    assert (ROOT / "scenarios/measured/runs.jsonl").read_bytes() == (data / "measured-runs.jsonl").read_bytes()
-    assert all(run.source for run in read_runs())
+def test_a_source_is_a_repository_or_a_paper_and_a_model_is_a_shape(runs):
+    by_id = {run.id: run for run in runs}
+    assert by_id["torchtitan-llama8b-prs-01"].publisher == by_id["report-titan-1993-01"].publisher
+    assert {run.publisher for run in runs if run.id.startswith("veomni")} == {"arxiv.org/abs/2508.02317"}
+    llama_70b = [run for run in runs if run.scenario.model.name.startswith("llama-3.1-70b")]
+    assert {run.scenario.model.layers for run in llama_70b} == {12, 80}
+    assert {run.model_shape for run in llama_70b} == {"dense 8192x28672"}
+
+
+def test_every_publisher_is_credited(runs):
+    credited = (ROOT / "NOTICE").read_text().split()
+    assert {run.publisher.removeprefix("github.com/") for run in runs} <= set(credited)
+
+
+def test_the_shipped_runs_are_the_published_ones(data, runs):
+    def measured(path):
+        return {line["id"]: line["measured"] for line in map(json.loads, path.read_text().splitlines())}
+
+    field_runs = measured(data / "field-runs.jsonl")
+    assert measured(ROOT / "scenarios/measured/runs.jsonl") == measured(data / "measured-runs.jsonl") | field_runs
+    assert {run.id for run in runs if run.is_field_run} == set(field_runs)
+
+
+def made_up_run(family, measured_s=1.0, source="", fits=True):
+    return MeasuredRun(
+        id=f"{family}-{measured_s}",
+        family=family,
+        sweep=family,
+        score=("time", "fit") if fits else ("fit",),
+        scenario=small(DENSE),
+        measured=Measured(fits=fits, step_time_s=measured_s),
+        source=source,
+    )
+
+
+def made_up_surrogate(elasticities_by_family, log_ratio=0.0, noise=0.06):
+    """A row for each family, and two constants that start at 1, each with a prior of 0.5 in log."""
+    constants = [Constant("stack", "megatron", key, math.exp(-1), math.exp(1)) for key in "ab"]
+    rows = [
+        (made_up_run(family, source=family), sensitivity.Residual(log_ratio, dict(zip(constants, row, strict=True))))
+        for family, row in elasticities_by_family.items()
+    ]
+    return Surrogate(rows, dict.fromkeys(constants, 1.0), Prior(constants, np.zeros(2), np.full(2, 0.5)), noise)
+
+
+def test_a_fold_forgets_a_constant_that_only_its_runs_inform():
+    surrogate = made_up_surrogate({"x": (1, 0), "y": (0, 1)}, log_ratio=0.3)
+    first, second = surrogate.prior.constants
+    moved = replace(surrogate, values={first: 2.0, second: 2.0})
+    fold = Solution({}, [moved]).without(lambda run: run.family == "y")
+    assert fold == pytest.approx({first: 2 * math.exp(-0.3), second: 1}, rel=0.01)
+
+
+def test_collinear_constants_are_not_determined():
+    apart = list(made_up_surrogate({"x": (1, 0), "y": (0, 1)}).support().values())
+    assert apart[0] == (round(0.06 / math.hypot(0.06, 0.5), 2), 1, 1)
+    together = list(made_up_surrogate({"x": (1, 1), "y": (1, 1)}).support().values())
+    assert together[0] == (0.71, 1, 2)  # their sum is known, and their difference is not: half the variance is left
+
+
+def test_the_gradient_is_that_of_the_loss():
+    random = np.random.default_rng(0)
+    prior = made_up_surrogate({}).prior
+    rows = []
+    for number in range(12):
+        elasticities = dict(zip(prior.constants, random.uniform(-0.4, 0.4, 2), strict=True))
+        residual = sensitivity.Residual(random.normal(0, 0.1), elasticities, is_verdict=number % 4 == 0)
+        rows.append((made_up_run("xyz"[number % 3]), residual))
+    objective = Objective(rows, np.zeros(2), prior, noise=0.06)
+    step = np.array([0.1, -0.2])
+    loss, gradient = objective.loss_and_gradient(step)
+    differences = [(objective.loss_and_gradient(step + nudge)[0] - loss) / 1e-7 for nudge in 1e-7 * np.eye(2)]
+    assert gradient == pytest.approx(differences, rel=1e-4)
+
+
+@pytest.mark.thorough
+def test_a_fold_on_the_surrogate_agrees_with_one_fitted_from_scratch():
+    runs = read_runs(fit=shipped_table(CURVES_FILE))
+    subset = [run for run in runs if "time" in run.score and run.scenario.layout.pp == 1][::6]
+    held_out = [run for run in subset if run.publisher == "github.com/pytorch/torchtitan"]
+    fitter = Fitter(FAMILY_NOISE)
+    on_surrogate = fitter.fit(subset).without(lambda run: run in held_out)
+    from_scratch = fitter.fit([run for run in subset if run not in held_out]).values
+    times_s = [
+        [predict_training(run_with_values(run, values)).time_s for run in held_out]
+        for values in (on_surrogate, from_scratch)
+    ]
+    assert len(held_out) > 3 and times_s[0] == pytest.approx(times_s[1], rel=0.02)
+
+
+def test_quantile_regression_finds_a_known_quantile_and_no_negative_coefficient():
+    random = np.random.default_rng(0)
+    shares = random.uniform(size=(4000, 2))
+    terms = np.column_stack([np.ones(4000), shares])
+    values = random.uniform(size=4000) * (0.1 + 0.5 * shares[:, 0])
+    assert quantile_regression(terms, values, 0.8) == pytest.approx([0.08, 0.4, 0], abs=0.015)
+    assert quantile_regression(terms, 1 - shares[:, 1], 0.8) == pytest.approx([0.8, 0, 0], abs=0.03)
+
+
+def test_a_source_has_no_part_in_its_own_interval():
+    def predictions(source, log_error):
+        runs = [made_up_run(source, measured_s, source) for measured_s in (1, 2, 3)]
+        times_s = [run.measured.step_time_s * math.exp(log_error) for run in runs]
+        return [Prediction(run, s, s, s, {}, True, Reliance()) for run, s in zip(runs, times_s, strict=True)]
+
+    good, bad = predictions("good", 0.1), predictions("bad", 0.4)
+    fit = IntervalFit(good + bad)
+    widths = [math.log(fit.held_out(each).time_high_s / each.time_s) for each in (good[0], bad[0])]
+    assert widths == pytest.approx([0.4, 0.1])
 
 
 @pytest.mark.thorough
@@ -120,21 +273,21 @@ def test_the_shipped_curves_are_what_the_microbenchmarks_give():
 
 def test_scores_by_hand():
     def prediction(family, measured_s, predicted_s, fits=True, predicted_fits=True):
-        run = MeasuredRun(
-            id="",
-            family=family,
-            sweep=family,
-            score=("time", "fit") if fits else ("fit",),
-            scenario=small(DENSE),
-            measured=Measured(fits=fits, step_time_s=measured_s),
-            source="",
-        )
+        run = made_up_run(family, measured_s, fits=fits)
         return Prediction(run, predicted_s, predicted_s - 1, predicted_s + 1, memory_gib={}, fits=predicted_fits)
 
     a = [prediction("a", 10, 13), prediction("a", 20, 12), prediction("a", 40, 40.4)]
     scores = score([*a, prediction("b", 10, 9, predicted_fits=False), prediction("c", None, 1, fits=False)])
     assert scores.time["overall"].error == pytest.approx(((0.3 + 0.4 + 0.01) / 3 + 0.1) / 2)
-    assert vars(scores.sweeps["a"]) == pytest.approx({"runs": 3, "regret": 0.5, "rank_correlation": 0.5})
+    assert vars(scores.sweeps["a"]) == pytest.approx(
+        {"runs": 3, "regret": 0.5, "rank_correlation": 0.5, "pairs": 3, "misordered": 1}
+    )
+    assert score([*a, prediction("b", 10, 9), prediction("c", 10, 19)]).time["overall"].median == pytest.approx(
+        0.71 / 3
+    )
+    # In sweep b, 10 and 10.4 are too close to have an order, and the tie of 10 and 20 is wrong.
+    ranked = score([*a, prediction("b", 10, 9), prediction("b", 10.4, 8), prediction("b", 20, 9)])
+    assert (ranked.misordered_pairs, ranked.misordered_pairs_pooled) == pytest.approx(((1 / 3 + 1 / 2) / 2, 2 / 5))
     assert (scores.fit.accuracy, scores.fit.missed_oom, scores.interval_coverage) == (0.6, 1, 0.5)
     unscored = a[0]._replace(run=replace(a[0].run, score=("fit",)))
     assert score([unscored, *a[1:]]).sweeps == {"a": scores.sweeps["a"]}
@@ -200,10 +353,3 @@ def test_the_keys_that_the_fit_treats_specially_are_free_constants():
         stack = small(DENSE).stack.model_copy(update={"loss": loss, "attention": "unfused"})
         special.update(sensitivity.keys_that_change_allocations(stack))
     assert special <= {constant.key for constant in all_free_constants()}
-
-
-def test_the_interval_widens_outside_what_was_measured():
-    inside, outside = (planner.simulate(small(DENSE, training__document_len=n)) for n in ("auto", 1024))
-    widths = [result.step.time_high_s / result.step.time_s for result in (inside, outside)]
-    assert widths[1] == pytest.approx(widths[0] ** 1.5)
-    assert outside.warnings == ["No published run has packed documents, so the interval is 1.5 times as wide."]

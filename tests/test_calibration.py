@@ -236,3 +236,11 @@ def test_measurements_that_do_not_belong_together_are_refused(cli):
     ):
         status, _, error = cli(*words)
         assert status == 2 and message in " ".join(error.split())
+
+
+@pytest.mark.parametrize("date", ["2025-13", "2025-4", "April 2025", "2025-04-01"])
+def test_a_date_is_a_year_and_a_month(cli, date):
+    line = {"scenario": "one-node", "measured": {"step_time_s": 3}, "date": date}
+    Path("dated.jsonl").write_text(json.dumps(line))
+    status, _, error = cli("validate", "dated.jsonl")
+    assert status == 2 and "run.date" in error

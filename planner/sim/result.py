@@ -114,6 +114,23 @@ class WholeRun:
 
 
 @dataclass(frozen=True)
+class NearRun:
+    """A published run. `error` is the cross-validated step time over the measured one, less 1."""
+
+    id: str
+    source: str
+    error: float
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """The timed runs that are most like this job, nearest first, and what no timed run has."""
+
+    nearest: list[NearRun]
+    unmeasured: list[str]
+
+
+@dataclass(frozen=True)
 class Result:
     """What `planner.simulate` returns. Attributes are named as the keys of `to_dict`."""
 
@@ -128,6 +145,7 @@ class Result:
     run: WholeRun | None
     bottleneck: str
     warnings: list[str]
+    evidence: Evidence
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, as `planner run --json` prints them. `run` is there only with `training.tokens`."""

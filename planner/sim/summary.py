@@ -8,6 +8,7 @@ from planner.machine.links import LINKS
 from planner.mesh.job import Job
 from planner.sim.diagnostics import interval
 from planner.sim.diagnostics.bottleneck import bottleneck
+from planner.sim.diagnostics.evidence import evidence
 from planner.sim.diagnostics.warnings import warnings
 from planner.sim.memory import peak_memory
 from planner.sim.result import (
@@ -39,7 +40,8 @@ def summarise(simulation: Simulation) -> Result:
     params = count_params(scenario.model)
     optimizer = optimizer_step(simulation)
     memory = peak_memory(simulation)
-    step = _step(simulation, optimizer)
+    measured = evidence(job)
+    step = _step(simulation, optimizer, is_unmeasured=bool(measured.unmeasured))
     return Result(
         scenario=scenario,
         model=ModelSize(scenario.model.name, params.total, params.routed_experts, params.active),
@@ -51,7 +53,8 @@ def summarise(simulation: Simulation) -> Result:
         optimizer=optimizer,
         run=_whole_run(scenario, step),
         bottleneck=bottleneck(memory, step),
-        warnings=[*warnings(job, memory), *interval.warnings(scenario)],
+        warnings=[*warnings(job, memory), *interval.warnings(measured.unmeasured)],
+        evidence=measured,
     )
 
 
@@ -120,7 +123,7 @@ def _matrices(simulation: Simulation, tasks: list[MuonTask], totals: Tally) -> M
     )
 
 
-def _step(simulation: Simulation, optimizer: OptimizerStep) -> Step:
+def _step(simulation: Simulation, optimizer: OptimizerStep, is_unmeasured: bool) -> Step:
     scenario = simulation.job.scenario
     tallies = simulation.microbatches.tallies
     busiest = max(range(len(tallies)), key=lambda i: tallies[i]["time", "compute"] + tallies[i]["time", "recompute"])
@@ -137,7 +140,9 @@ def _step(simulation: Simulation, optimizer: OptimizerStep) -> Step:
 
     tokens_per_s_per_gpu = scenario.training.step_tokens / time_s / scenario.cluster.gpus
     flops_per_s_per_gpu = tokens_per_s_per_gpu * model_flops_per_token(scenario)
-    interval_factor = interval.factor(scenario)
+    link_busy_s = {link.name: whole_step["link", link.name] for link in LINKS}
+    reliance = interval.reliance(time_s, breakdown_s, link_busy_s)
+    interval_factor = interval.shipped_half_width().factor(reliance, is_unmeasured)
     return Step(
         time_s=time_s,
         time_low_s=time_s / interval_factor,
@@ -149,7 +154,7 @@ def _step(simulation: Simulation, optimizer: OptimizerStep) -> Step:
         breakdown_s=breakdown_s,
         kernels_s={kind: passes["kernel", kind] for kind in KERNEL_KINDS},
         executed_flops_per_gpu=passes["flops", "compute"] + passes["flops", "recompute"],
-        link_busy_s={link.name: whole_step["link", link.name] for link in LINKS},
+        link_busy_s=link_busy_s,
         communication=_communication(simulation, whole_step),
     )
 

@@ -1,90 +1,54 @@
-"""The 80% interval of a step time, and whether a scenario lies outside the runs that it was measured on."""
+"""The 80% interval of a step time. It widens with the step's reliance on the network and on the host."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
-from planner.spec.loading.profiles import profile, shipped_table
-from planner.spec.scenario import Scenario
-from planner.workload.totals import count_params
+from planner.spec.loading.profiles import shipped_table
 
 INTERVALS_FILE = "scenarios/fitted/intervals.toml"
 WIDER = 1.5  # assumed: no run can say how wrong the planner is where there are no runs
-RATES = ("bf16_tflops", "hbm_tb_per_s", "nvlink_gb_per_s", "nic_gbps")
-FAR = 2  # a rate or a size counts as like a measured one up to this factor
+COMMUNICATION_ACCOUNTS = ("tp", "cp", "ep", "pp", "dp")
 
 
-def traits(scenario: Scenario) -> Iterator[str]:
-    """What some measured run has to have had, for the measured errors to hold for this scenario."""
-    system = scenario.system.like.upper() or "this system"
-    sharding = scenario.layout.sharding.upper()
-    if scenario.optimizer.name == "muon":
-        yield f"the combination of {system}, {'HSDP' if _is_hsdp(scenario) else sharding} and Muon"
-    else:
-        yield f"{system} with {sharding}"
-    yield f"{'an MoE' if scenario.model.experts else 'a dense'} model on {system}"
-    yield f"the stack {scenario.stack.like or 'of this profile'}"
-    yield scenario.training.precision
-    yield from _optional_features(scenario)
-    if scenario.system.like:
-        shipped = profile("system", scenario.system.like, "cluster.system", {})
-        for key in RATES:
-            rate = getattr(scenario.system, key)
-            if not 1 / FAR <= rate / shipped[key] <= FAR:
-                yield f"{system} with {key} = {rate:g}"
+class Reliance(NamedTuple):
+    """The shares of a step that rest on communication and on the host, each from 0 to 1."""
+
+    network: float = 0.0
+    host: float = 0.0
 
 
-def _is_hsdp(scenario: Scenario) -> bool:
-    layout = scenario.layout
-    data_parallel = scenario.cluster.gpus // (layout.pp * layout.tp)
-    return layout.sharding == "fsdp" and (layout.dense_shard or data_parallel) < data_parallel
+class HalfWidth(NamedTuple):
+    """The interval's half-width in log: a base, and what a step that rests wholly on each of the two adds to it."""
+
+    base: float
+    network: float
+    host: float
+
+    def factor(self, reliance: Reliance, is_unmeasured: bool) -> float:
+        """The interval runs from the estimate divided by this, to the estimate times this."""
+        half_width = self.base + self.network * reliance.network + self.host * reliance.host
+        if is_unmeasured:
+            half_width *= WIDER
+        return math.exp(half_width)
 
 
-def _optional_features(scenario: Scenario) -> Iterator[str]:
-    layout, training, system = scenario.layout, scenario.training, scenario.system
-    if layout.pp > 1:
-        yield f"the {layout.schedule} schedule"
-    if scenario.model.index_heads:
-        yield "sparse attention"
-    for name in scenario.model.layer_kinds:
-        if name not in ("gqa", "mla", "sparse", "mlp", "moe"):
-            yield f"{name} layers"
-    if training.document_len and training.document_len < training.seq_len:
-        yield "packed documents"
-    if layout.etp > 1:
-        yield "ETP"
-    if training.expert_forward_precision and scenario.model.experts:
-        yield "NVFP4 experts in the forward pass"
-    if system.oversubscription > 1 and scenario.cluster.gpus > system.unit_gpus:
-        yield "an oversubscribed spine"
+def shipped_half_width() -> HalfWidth:
+    return HalfWidth(**shipped_table(INTERVALS_FILE)["half_width"])
 
 
-def sizes(scenario: Scenario) -> dict[str, int]:
-    return {
-        "GPUs": scenario.cluster.gpus,
-        "tokens in a sequence": scenario.training.seq_len,
-        "parameters": count_params(scenario.model).total,
-    }
+def reliance(time_s: float, breakdown_s: Mapping[str, float], link_busy_s: Mapping[str, float]) -> Reliance:
+    """Exposed communication counts in full. Hidden communication counts by how full its link is.
+
+    A link that is idle for most of the step can be much slower than predicted at no cost. One that is nearly always
+    busy cannot.
+    """
+    exposed = sum(breakdown_s[account] for account in COMMUNICATION_ACCOUNTS) / time_s
+    busy = min(1.0, max(link_busy_s.values()) / time_s)
+    hidden = max(0.0, busy - exposed)
+    return Reliance(network=exposed + hidden * busy, host=breakdown_s["host"] / time_s)
 
 
-def unmeasured(scenario: Scenario) -> list[str]:
-    """Each way in which the scenario is unlike every timed run."""
-    measured = shipped_table(INTERVALS_FILE)
-    unlike = [trait for trait in traits(scenario) if trait not in measured["traits"]]
-    for name, size in sizes(scenario).items():
-        largest = measured["largest"][name]
-        if size > FAR * largest:
-            unlike.append(f"more than {largest:,} {name}")
-    return unlike
-
-
-def factor(scenario: Scenario) -> float:
-    """The interval runs from the estimate divided by this, to the estimate times this."""
-    half_width = shipped_table(INTERVALS_FILE)["half_width"][scenario.model.kind]
-    if unmeasured(scenario):
-        half_width *= WIDER
-    return math.exp(half_width)
-
-
-def warnings(scenario: Scenario) -> Iterator[str]:
-    if unlike := unmeasured(scenario):
-        yield f"No published run has {', or '.join(unlike)}, so the interval is {WIDER} times as wide."
+def warnings(unmeasured: Sequence[str]) -> Iterator[str]:
+    if unmeasured:
+        yield f"No published run has {', or '.join(unmeasured)}, so the interval is {WIDER} times as wide."

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
+from planner.sim.diagnostics.interval import reliance
 from planner.sim.simulate import simulate
 from planner.spec.loading.profiles import shipped_table
 from planner.studies.accuracy.data import serving_runs
@@ -27,6 +28,7 @@ def predict_training(run: MeasuredRun) -> Prediction:
             "reserved_gib": result.memory.reserved_gib,
         },
         fits=result.fits,
+        reliance=reliance(result.step.time_s, result.step.breakdown_s, result.step.link_busy_s),
     )
 
 

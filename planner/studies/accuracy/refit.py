@@ -8,25 +8,27 @@ errors and the interval.
 
 import subprocess
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import tomli_w
 
 from planner.files.tree import Tree
 from planner.files.write import write_text
-from planner.sim.diagnostics import interval
+from planner.sim.diagnostics.evidence import EVIDENCE_FILE, TimedRun, evidence_json, features
+from planner.sim.diagnostics.interval import INTERVALS_FILE
+from planner.sim.result import NearRun
 from planner.spec.loading.catalog import data_path
 from planner.spec.loading.profiles import CONSTANTS_FILE, CURVES_FILE, shipped_table
-from planner.studies.accuracy.data.training_runs import MeasuredRun, read_runs
-from planner.studies.accuracy.fit.curves import rounded
+from planner.studies.accuracy.data.training_runs import read_runs
 from planner.studies.accuracy.fit.parameters import Constant, Values, all_free_constants, as_tree, value_in_runs
 from planner.studies.accuracy.fit.serving import fitted_tree
 from planner.studies.accuracy.fit.shipped_curves import ShippedFit
 from planner.studies.accuracy.fit.training import Fitter, Solution, Support
-from planner.studies.accuracy.folds import FOLD_OF, FOLDS_FILE, Split, folds_toml, shipped_folds
-from planner.studies.accuracy.scoring import Prediction, half_widths, score
+from planner.studies.accuracy.folds import FOLD_OF, FOLDS_FILE, Split, folds_toml
+from planner.studies.accuracy.scoring import Prediction, main_figures, score
 from planner.studies.accuracy.validation import cross_validate
 from planner.studies.serving.pricing import FITTED_FILE
+from planner.workload.legality import legal_job
 
 SUPPORT_FILE = "scenarios/fitted/support.toml"
 FAMILY_NOISE = 0.06  # the typical log error of a family of published runs under a perfect model
@@ -50,11 +52,19 @@ def refit_training() -> None:
 
 
 def refit_evidence() -> None:
-    runs = read_runs()
-    held_out = cross_validate(runs, list(shipped_folds("family").values()), progress=lambda _: None)
-    _write(interval.INTERVALS_FILE, "The interval.", _intervals_tree(runs, held_out))
-    scores = score(held_out)
-    print(scores.time, scores.memory["overall"], scores.fit, scores.mean_regret, sep="\n")
+    predictions, fit = cross_validate(read_runs(), progress=lambda _: None)
+    _write(
+        INTERVALS_FILE,
+        "The interval's half-width in log, from the errors with each source left out, and what the timed runs cover.",
+        {"traits": fit.measured.traits, "half_width": fit.half_width._asdict(), "largest": fit.measured.sizes},
+    )
+    timed = [_timed_run(prediction) for prediction in predictions["family"] if prediction.time_errors]
+    write_text(data_path(EVIDENCE_FILE), evidence_json(timed))
+
+    figures = {split: main_figures(score(each)) for split, each in predictions.items()}
+    print(f"{'left out':<32}" + "".join(f"{split:>8}" for split in figures))
+    for name in figures["family"]:
+        print(f"{name:<32}" + "".join(f"{column[name]:>8.1%}" for column in figures.values()))
 
 
 def refit_serving() -> None:
@@ -119,20 +129,10 @@ def _in_new_process(part: str) -> None:
     subprocess.run([sys.executable, "-m", "planner.studies.accuracy.refit", part], check=True)
 
 
-def _intervals_tree(runs: Sequence[MeasuredRun], held_out: Sequence[Prediction]) -> Tree:
-    """The width of the prediction interval, and the traits and sizes of the timed runs, beyond which it widens."""
-    timed = [run.scenario for run in runs if "time" in run.score]
-    traits: set[str] = set()
-    largest: Tree = {}
-    for scenario in timed:
-        traits.update(interval.traits(scenario))
-        for name, size in interval.sizes(scenario).items():
-            largest[name] = max(largest.get(name, size), size)
-    return {
-        "traits": sorted(traits),
-        "half_width": {kind: rounded(width) for kind, width in half_widths(held_out).items()},
-        "largest": largest,
-    }
+def _timed_run(prediction: Prediction) -> TimedRun:
+    run = prediction.run
+    (error,) = prediction.time_errors
+    return TimedRun(NearRun(run.id, run.source, round(error, 4)), run.family, features(legal_job(run.scenario)))
 
 
 def _write(relative_path: str, description: str, contents: Tree | str) -> None:

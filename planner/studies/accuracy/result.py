@@ -15,6 +15,7 @@ class Validation:
 
     `constants` counts the constants that are fitted to whole runs. `predictions` are the cross-validated ones where
     there are any. For a user's own runs or profile nothing is cross-validated, and serving is not scored.
+    `cross_validated` holds out families; `by_source` and `by_model` hold out each whole source and each whole model.
     """
 
     fitted: Scores
@@ -22,12 +23,23 @@ class Validation:
     constants: int
     predictions: list[Prediction]
     serving: ServingValidation | None = None
+    by_source: Scores | None = None
+    by_model: Scores | None = None
+
+    @property
+    def scores_by_split(self) -> dict[str, Scores]:
+        """The cross-validated scores, by what is left out of the fit."""
+        splits = {"family": self.cross_validated, "source": self.by_source, "model": self.by_model}
+        return {split: scores for split, scores in splits.items() if scores}
 
     def to_dict(self) -> dict[str, Any]:
         """What `planner validate --json` prints."""
         result: dict[str, Any] = {}
         if self.cross_validated:
             result["cross_validated"] = asdict(self.cross_validated)
+        if self.by_source and self.by_model:
+            result["by_source"] = asdict(self.by_source)
+            result["by_model"] = asdict(self.by_model)
         result["fitted"] = asdict(self.fitted)
         result["constants"] = self.constants
         result["runs"] = [_run_to_dict(prediction) for prediction in self.predictions]

@@ -3,14 +3,18 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import combinations
 from typing import NamedTuple
 
+from planner.sim.diagnostics.interval import Reliance
 from planner.studies.accuracy.data.training_runs import MeasuredRun
 
 WORST_RUNS_LISTED = 10
 COVERAGE = 0.8  # the share of runs that a prediction interval should contain
+MIN_PAIR_RATIO = 1.05  # two layouts whose measured throughputs are closer than this have no order to get right
+FIELD_RUNS = "field runs"
 
 
 class Prediction(NamedTuple):
@@ -22,6 +26,7 @@ class Prediction(NamedTuple):
     time_high_s: float
     memory_gib: dict[str, float]
     fits: bool
+    reliance: Reliance = Reliance()
 
     @property
     def time_errors(self) -> list[float]:
@@ -39,11 +44,12 @@ class Prediction(NamedTuple):
 
 @dataclass(frozen=True)
 class MeanError:
-    """The mean, over families, of each family's mean absolute relative error."""
+    """The mean, over families, of each family's mean absolute relative error, and the median of the same."""
 
     error: float
     runs: int
     families: int
+    median: float
 
 
 @dataclass(frozen=True)
@@ -66,12 +72,15 @@ class SweepScore:
     """How well the layouts of one job are ranked.
 
     `regret` is the share of measured throughput lost by choosing the layout predicted fastest. `rank_correlation` is
-    Spearman's, and is None if the predicted or the measured throughputs are all equal.
+    Spearman's, and is None if the predicted or the measured throughputs are all equal. `pairs` counts the pairs of
+    layouts that were measured over 5% apart, and `misordered` those of them that are predicted tied or the other way.
     """
 
     runs: int
     regret: float
     rank_correlation: float | None
+    pairs: int
+    misordered: int
 
 
 @dataclass(frozen=True)
@@ -90,7 +99,9 @@ class Miss:
 class Scores:
     """Every accuracy figure for a set of runs.
 
-    `time` and `memory` have the groups `overall`, `dense`, `moe`, `system NAME` and `stack NAME`.
+    `time` and `memory` have the groups `overall`, `dense`, `moe`, `field runs`, `system NAME` and `stack NAME`.
+    `misordered_pairs` is the mean over sweeps of the share of their pairs that are misordered, so that a long sweep
+    counts no more than a short one. `misordered_pairs_pooled` is the share of all pairs.
     """
 
     time: dict[str, MeanError]
@@ -100,6 +111,8 @@ class Scores:
     mean_regret: float | None
     interval_coverage: float | None
     worst: list[Miss]
+    misordered_pairs: float | None
+    misordered_pairs_pooled: float | None
 
 
 def score(predictions: Sequence[Prediction]) -> Scores:
@@ -116,6 +129,8 @@ def score(predictions: Sequence[Prediction]) -> Scores:
     misses.sort(key=lambda miss: abs(miss.error), reverse=True)
 
     sweeps = _sweep_scores(predictions)
+    ordered = [sweep for sweep in sweeps.values() if sweep.pairs]
+    pairs = sum(sweep.pairs for sweep in ordered)
     return Scores(
         time=_errors_by_group(predictions, lambda prediction: prediction.time_errors),
         memory=_errors_by_group(predictions, lambda prediction: prediction.memory_errors),
@@ -124,22 +139,35 @@ def score(predictions: Sequence[Prediction]) -> Scores:
         mean_regret=_mean_or_none([sweep.regret for sweep in sweeps.values()]),
         interval_coverage=_mean_or_none(inside_interval),
         worst=misses[:WORST_RUNS_LISTED],
+        misordered_pairs=_mean_or_none([sweep.misordered / sweep.pairs for sweep in ordered]),
+        misordered_pairs_pooled=sum(sweep.misordered for sweep in ordered) / pairs if pairs else None,
     )
+
+
+def main_figures(scores: Scores) -> dict[str, float]:
+    """The shares by which the planner is judged, by their names in the manual. Those of no runs are left out."""
+    time, memory, accuracy = scores.time, scores.memory, scores.fit.accuracy
+    figures = {
+        "Step time": time["overall"].error if time else None,
+        "Step time, median family": time["overall"].median if time else None,
+        "Step time, dense": time["dense"].error if "dense" in time else None,
+        "Step time, MoE": time["moe"].error if "moe" in time else None,
+        "Step time, field runs": time[FIELD_RUNS].error if FIELD_RUNS in time else None,
+        "Peak memory": memory["overall"].error if memory else None,
+        "Wrong fit verdicts": None if accuracy is None else 1 - accuracy,
+        "Out-of-memory runs called fits": scores.fit.missed_oom,
+        "Mean regret": scores.mean_regret,
+        "Misordered pairs": scores.misordered_pairs,
+        "Misordered pairs, pooled": scores.misordered_pairs_pooled,
+        "Runs inside the 80% interval": scores.interval_coverage,
+    }
+    return {name: share for name, share in figures.items() if share is not None}
 
 
 def percentile_80(values: Sequence[float]) -> float:
     """The least of the values that 80% of them do not exceed: the nearest rank, without interpolation."""
     rank = math.ceil(COVERAGE * len(values))
     return sorted(values)[rank - 1]
-
-
-def half_widths(predictions: Iterable[Prediction]) -> dict[str, float]:
-    """For dense and for MoE models, the absolute log error that 80% of the timed runs stay within."""
-    log_errors: dict[str, list[float]] = defaultdict(list)
-    for prediction in predictions:
-        for error in prediction.time_errors:
-            log_errors[prediction.run.kind].append(abs(math.log1p(error)))
-    return {kind: percentile_80(log_errors[kind]) for kind in sorted(log_errors)}
 
 
 def rank_correlation(predicted: Sequence[float], measured: Sequence[float]) -> float | None:
@@ -157,11 +185,14 @@ def _mean_or_none(values: Sequence[float]) -> float | None:
     return statistics.fmean(values)
 
 
-def _groups_of(run: MeasuredRun) -> list[str]:
-    """The groups that a run is reported in, in the order of the report."""
+def _groups_of(run: MeasuredRun) -> list[tuple[int, str]]:
+    """The groups that a run is reported in, each with its place in the report."""
     system = run.scenario.system.like or "own"
     stack = run.scenario.stack.like or "own"
-    return ["overall", run.kind, f"system {system}", f"stack {stack}"]
+    groups = [(0, "overall"), (1, run.kind), (3, f"system {system}"), (4, f"stack {stack}")]
+    if run.is_field_run:
+        groups.append((2, FIELD_RUNS))
+    return groups
 
 
 def _errors_by_group(
@@ -173,7 +204,7 @@ def _errors_by_group(
         if not errors:
             continue
         run_error = statistics.fmean(map(abs, errors))
-        for position, name in enumerate(_groups_of(prediction.run)):
+        for position, name in _groups_of(prediction.run):
             groups[position, name][prediction.run.family].append(run_error)
     return {name: _mean_over_families(families) for (_, name), families in sorted(groups.items())}
 
@@ -184,6 +215,7 @@ def _mean_over_families(errors_by_family: dict[str, list[float]]) -> MeanError:
         error=statistics.fmean(family_means),
         runs=sum(len(errors) for errors in errors_by_family.values()),
         families=len(errors_by_family),
+        median=statistics.median(family_means),
     )
 
 
@@ -224,8 +256,14 @@ def _sweep_score(layouts: Sequence[_Throughput]) -> SweepScore:
     measured = [layout.measured for layout in layouts]
     fastest = max(predicted)
     chosen = statistics.fmean(layout.measured for layout in layouts if layout.predicted == fastest)
+    slowest_first = sorted(layouts, key=lambda layout: layout.measured)
+    pairs = [
+        (slow, fast) for slow, fast in combinations(slowest_first, 2) if fast.measured > MIN_PAIR_RATIO * slow.measured
+    ]
     return SweepScore(
         runs=len(layouts),
         regret=1 - chosen / max(measured),
         rank_correlation=rank_correlation(predicted, measured),
+        pairs=len(pairs),
+        misordered=sum(fast.predicted <= slow.predicted for slow, fast in pairs),
     )

@@ -1,19 +1,28 @@
 """`planner validate`: predictions against measured runs, with the shipped constants and cross-validated.
 
-A cross-validation fold holds out whole families, since the runs of a family are near copies of each other.
+Runs are held out in three ways. By family is the least that is fair, since the runs of a family are near copies. By
+source is a new user's position, and by model is that of a new model.
 """
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from planner.studies.accuracy.data.training_runs import FOLDS, MeasuredRun, read_runs
-from planner.studies.accuracy.fit.parameters import Values, all_free_constants, run_with_values
-from planner.studies.accuracy.folds import shipped_folds
+from planner.studies.accuracy.data.training_runs import MeasuredRun, read_runs
+from planner.studies.accuracy.fit.interval import IntervalFit
+from planner.studies.accuracy.fit.parameters import all_free_constants, run_with_values
+from planner.studies.accuracy.folds import FOLD_OF, Split, shipped_folds
 from planner.studies.accuracy.prediction import predict_training_runs, validate_serving
 from planner.studies.accuracy.result import Validation
-from planner.studies.accuracy.scoring import Prediction, half_widths, score
+from planner.studies.accuracy.scoring import Prediction, score
 from planner.studies.common.progress import StatusCallback
+
+
+class CrossValidation(NamedTuple):
+    """Every run's prediction under each split, and the interval that the errors by source give."""
+
+    predictions: dict[Split, list[Prediction]]
+    interval: IntervalFit
 
 
 def validate(
@@ -26,34 +35,27 @@ def validate(
     if path or profile:
         return Validation(fitted=score(fitted), cross_validated=None, constants=constants, predictions=fitted)
 
-    held_out = cross_validate(runs, list(shipped_folds("family").values()), progress)
+    held_out = cross_validate(runs, progress).predictions
     return Validation(
         fitted=score(fitted),
-        cross_validated=score(held_out),
+        cross_validated=score(held_out["family"]),
         constants=constants,
-        predictions=held_out,
+        predictions=held_out["family"],
         serving=validate_serving(),
+        by_source=score(held_out["source"]),
+        by_model=score(held_out["model"]),
     )
 
 
-def cross_validate(runs: Sequence[MeasuredRun], folds: Sequence[Values], progress: StatusCallback) -> list[Prediction]:
-    """Predict each run with the constants that were fitted without its fold.
-
-    Its interval comes from the errors of the other folds, so the interval's coverage is cross-validated too.
-    """
-    held_out_runs = [run_with_values(run, folds[run.fold]) for run in runs]
-    predictions = predict_training_runs(held_out_runs, progress, "cross-validated")
-
-    fold_widths = []
-    for fold in range(FOLDS):
-        other_folds = [prediction for prediction in predictions if prediction.run.fold != fold]
-        fold_widths.append(half_widths(other_folds))
-    return [_with_interval(prediction, fold_widths[prediction.run.fold]) for prediction in predictions]
+def cross_validate(runs: Sequence[MeasuredRun], progress: StatusCallback) -> CrossValidation:
+    """Under every split, a run's interval is fitted without its source, so that its coverage is cross-validated too."""
+    predictions = {split: _predict_held_out(runs, split, progress) for split in FOLD_OF}
+    interval = IntervalFit(predictions["source"])
+    return CrossValidation({split: list(map(interval.held_out, each)) for split, each in predictions.items()}, interval)
 
 
-def _with_interval(prediction: Prediction, half_width_by_kind: dict[str, float]) -> Prediction:
-    factor = math.exp(half_width_by_kind[prediction.run.kind])
-    return prediction._replace(
-        time_low_s=prediction.time_s / factor,
-        time_high_s=prediction.time_s * factor,
-    )
+def _predict_held_out(runs: Sequence[MeasuredRun], split: Split, progress: StatusCallback) -> list[Prediction]:
+    """A source or a model that was added since the last refit has no fold: the shipped constants have not seen it."""
+    folds = shipped_folds(split)
+    held_out_runs = [run_with_values(run, folds.get(FOLD_OF[split](run), {})) for run in runs]
+    return predict_training_runs(held_out_runs, progress, f"without each {split}")

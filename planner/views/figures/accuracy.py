@@ -12,7 +12,7 @@ from planner.views.figures import colours, plots
 from planner.views.figures.panel import MISSING, Card, DataTable, Panel
 from planner.views.figures.plots import Spec
 from planner.views.format.text import figure, plural
-from planner.views.terminal.accuracy import SERVING_HEADERS, serving_note, serving_rows
+from planner.views.terminal.accuracy import SERVING_HEADERS, serving_note, serving_rows, split_headers, split_rows
 
 MODEL_KIND_LABELS = {"dense": "dense", "moe": "MoE"}
 TOOLTIP_WIDTH = 64  # characters
@@ -75,6 +75,10 @@ def training_panels(validation: Validation) -> list[Panel]:
             plot_panels.append(_parity_panel(quantity, points))
             table_panels.append(_errors_panel(quantity, validation))
     scores = validation.cross_validated or validation.fitted
+    if validation.cross_validated:
+        table = DataTable(split_headers(validation), split_rows(validation))
+        caption = "On your own cluster, expect the figures without the source."
+        table_panels.append(Panel("splits", "Three ways to hold runs out", caption, table=table))
     if scores.worst:
         table_panels.append(_worst_panel(scores))
     return plot_panels + table_panels

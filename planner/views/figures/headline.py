@@ -148,6 +148,14 @@ def advice_panel(suggestions: Sequence[Advice], links: Sequence[str] = ()) -> Pa
     return Panel("advice", "Advice", caption, table=table)
 
 
+def evidence_panel(result: Result) -> Panel:
+    rows = [[run.id, f"{run.error:+.1%}".replace("-", "−"), run.source] for run in result.evidence.nearest]
+    table = DataTable(["Nearest published runs", ">Error", "Source"], rows)
+    caption = "The cross-validated error in step time. It is positive if the planner predicts too long a step."
+    notes = [("Unmeasured", "; ".join(result.evidence.unmeasured))] if result.evidence.unmeasured else []
+    return Panel("evidence", "Evidence", caption, table=table, notes=notes)
+
+
 def differences_panel(result: Result, baseline: Result) -> Panel:
     """The scenario keys that differ from the baseline's, and then the headline numbers of both."""
     rows = _differing_key_rows(result, baseline)

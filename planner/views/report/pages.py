@@ -29,6 +29,7 @@ from planner.views.format.text import figure, plural, seconds
 from planner.views.report.html import Headline, Report
 from planner.views.terminal import inference as inference_text
 from planner.views.terminal import plan as plan_text
+from planner.views.terminal.run import nearest_runs_text
 
 MAX_SWEEP_WARNINGS = 4
 MAX_NAMES_IN_TITLE = 4
@@ -36,6 +37,7 @@ MAX_NAMES_IN_TITLE = 4
 
 def step_headline(result: Result, baseline: Result | None = None) -> Headline:
     notes = labelled_notes("Warning", result.warnings)
+    notes.append(("Evidence", nearest_runs_text(result)))
     assumed = result.scenario.about.assumed
     if assumed:
         notes.append(("Assumed", ", ".join(key_names(assumed))))
@@ -50,6 +52,7 @@ def step_headline(result: Result, baseline: Result | None = None) -> Headline:
 
 def _step_sections(result: Result, details: StepDetails, baseline: Result | None = None) -> dict[str, list[Panel]]:
     sections = tabs.all_tabs(result, details, baseline)
+    sections["Overview"].append(headline.evidence_panel(result))
     sections["Scenario"] = [_scenario_panel(result.scenario.to_dict())]
     return sections
 

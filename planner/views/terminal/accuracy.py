@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 
 from planner.studies.accuracy.result import Calibration, Validation
-from planner.studies.accuracy.scoring import Scores
+from planner.studies.accuracy.scoring import Scores, main_figures
 from planner.studies.accuracy.serving_scoring import ServingValidation, errors_by_group
 from planner.views.format.text import bold, columns, figure, plural
 
@@ -29,9 +29,9 @@ def validation_screen(validation: Validation) -> RenderableType:
         main_scores = validation.cross_validated
         scores_by_header = {"Cross-validated": main_scores, "Fitted": validation.fitted}
         note = (
-            "Cross-validated: each run is predicted with constants fitted without its family, so expect this on new "
-            f"runs. Fitted: with the {validation.constants} constants that ship, which have seen every run. "
-            "The sweeps and the worst runs are cross-validated."
+            "Cross-validated: each run is predicted with constants fitted without its family. On your own cluster, "
+            f"expect the figures without its source. Fitted: with the {validation.constants} constants that ship, "
+            "which have seen every run. The sweeps and the worst runs are cross-validated."
         )
     else:
         main_scores = validation.fitted
@@ -41,6 +41,7 @@ def validation_screen(validation: Validation) -> RenderableType:
     runs = plural(len(validation.predictions), "measured run")
     parts: list[RenderableType] = [bold(f"{runs}. Errors are averaged within each family first."), ""]
     tables = [
+        _splits_table(validation),
         _errors_table("Step time", "time", scores_by_header),
         _errors_table("Peak memory", "memory", scores_by_header),
         _verdicts_table(scores_by_header),
@@ -54,6 +55,25 @@ def validation_screen(validation: Validation) -> RenderableType:
     if validation.serving is not None:
         parts += _serving_section(validation.serving)
     return Group(*parts)
+
+
+def split_headers(validation: Validation) -> list[str]:
+    return ["Fitted without the run's", *(f">{split}" for split in validation.scores_by_split)]
+
+
+def split_rows(validation: Validation) -> list[list[str]]:
+    """The main figures under each way of holding runs out. There are none for a user's own runs."""
+    figures = [main_figures(scores) for scores in validation.scores_by_split.values()]
+    if not figures:
+        return []
+    return [[name, *(_percent(column[name]) for column in figures)] for name in figures[0]]
+
+
+def _splits_table(validation: Validation) -> Table:
+    table = columns(*split_headers(validation))
+    for row in split_rows(validation):
+        table.add_row(*row)
+    return table
 
 
 def _errors_table(title: str, quantity: str, scores_by_header: dict[str, Scores]) -> Table:
@@ -85,6 +105,7 @@ def _verdict_cells(scores: Scores) -> dict[str, str]:
         "out-of-memory runs called fits": _percent(fit.missed_oom),
         "step times inside the 80% interval": _percent(scores.interval_coverage),
         "mean regret over the sweeps": _percent(scores.mean_regret),
+        "pairs over 5% apart, misordered": _percent(scores.misordered_pairs),
     }
 
 

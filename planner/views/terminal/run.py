@@ -65,7 +65,7 @@ def run_screen(result: Result, advice: list[Advice] | None = None) -> Renderable
         "",
         _breakdowns(result),
         "",
-        labelled([kernels_row, *_note_rows(result)]),
+        labelled([kernels_row, ("Evidence", nearest_runs_text(result)), *_note_rows(result)]),
     )
 
 
@@ -101,6 +101,12 @@ def kernel_shares(step: Step) -> str:
         if time_s:
             shares.append(f"{KERNEL_LABELS[kind]} {time_s / total_s:.0%}")
     return ", ".join(shares)
+
+
+def nearest_runs_text(result: Result) -> str:
+    """Half of the evidence. The other half, what is unmeasured, is among the warnings."""
+    errors = ", ".join(f"{run.error:+.0%} on {run.id}" for run in result.evidence.nearest)
+    return f"error on the nearest published runs: {errors}"
 
 
 def _heading(result: Result) -> Text:
