@@ -5,6 +5,9 @@ from collections import defaultdict
 MemoryChange = tuple[tuple[str, float], ...]
 """Bytes by category, to allocate or, if negative, to free."""
 
+COMPUTE_POOL = "compute pool"
+"""Among the categories' peaks, that of activations and buffers together: both are the compute stream's."""
+
 
 class Ledger:
     """Bytes by category. A ledger that starts empty in the middle of a step can go below zero."""
@@ -23,6 +26,8 @@ class Ledger:
             self.total += size
             if size > 0 and self.now[category] > self.category_peaks[category]:
                 self.category_peaks[category] = self.now[category]
+        if (compute_pool := self._compute_pool()) > self.category_peaks[COMPUTE_POOL]:
+            self.category_peaks[COMPUTE_POOL] = compute_pool
         if self.total > self.peak + 1:  # rounding must not move the peak between equal moments
             self.peak = self.total
             self.at_peak = dict(self.now)
@@ -30,5 +35,9 @@ class Ledger:
     def note_rises(self, rises: MemoryChange) -> None:
         """Each category is about to rise by this much for a while, though not all at the same moment."""
         for category, size in rises:
-            if self.now[category] + size > self.category_peaks[category]:
-                self.category_peaks[category] = self.now[category] + size
+            level = self._compute_pool() if category == COMPUTE_POOL else self.now[category]
+            if level + size > self.category_peaks[category]:
+                self.category_peaks[category] = level + size
+
+    def _compute_pool(self) -> float:
+        return self.now.get("activations", 0) + self.now.get("buffers", 0)

@@ -15,10 +15,6 @@ def gathers_whole(scenario: Scenario, chunk: int) -> bool:
     return scenario.layout.sharding != "fsdp" and scenario.stack.dp_overlap and chunk > 0
 
 
-def is_bucketed(scenario: Scenario, chunk: int) -> bool:
-    return chunk == 0 or not scenario.stack.habits.overlaps_only_first_chunk
-
-
 def reduces_whole(scenario: Scenario, chunk: int) -> bool:
     """Whether a chunk's gradients wait for the end of its last backward pass.
 

@@ -55,17 +55,18 @@ class DataParallelCosts:
         return group.quantisable * element_bytes + (group.stored - group.quantisable) * max(element_bytes, BF16)
 
     def gathered_bytes(self, group: WeightGroup) -> float:
-        return self.shard_bytes(group) * (group.padded // group.stored)
+        return self.shard_bytes(group) * (group.buffer / group.stored)
 
     def gather(self, group: WeightGroup, alone: bool = False) -> Task | None:
         """A group that travels `alone` is a bucket of its own, however small."""
         return self._task(group, "gather", "all_gather", self.gathered_bytes(group), alone)
 
     def reduce_scatter(self, group: WeightGroup, alone: bool = False) -> Task | None:
-        return self._task(group, "reduce-scatter", "reduce_scatter", group.padded * self.grad_bytes, alone)
+        return self._task(group, "reduce-scatter", "reduce_scatter", group.buffer * self.grad_bytes, alone)
 
     def all_reduce(self, group: WeightGroup, alone: bool = False) -> Task | None:
-        return self._task(group, "all-reduce", "all_reduce", group.stored * self.grad_bytes, alone)
+        shard = group.stored * (group.buffer / group.padded)
+        return self._task(group, "all-reduce", "all_reduce", shard * self.grad_bytes, alone)
 
     def tp_all_reduce(self, group: WeightGroup) -> Task | None:
         """With sequence parallelism, the copies of a weight that TP does not cut see different tokens."""
@@ -92,7 +93,7 @@ class DataParallelCosts:
             ranks *= mesh.size(axes.replicas)
         share = 1.0
         if self.layout.sharding != "fsdp" and self.stack.dp_overlap and not alone:  # a small block is part of a bucket
-            share = min(1.0, group.padded / (ranks * self.stack.habits.bucket_params)) or 1.0
+            share = min(1.0, group.buffer / (ranks * self.stack.habits.bucket_params)) or 1.0
         return self.costs.collective(Collective(f"{axes.name} {name}", kind, (axis,), size_bytes, bucket_share=share))
 
 
@@ -301,7 +302,7 @@ class Fsdp(DataParallel):
                 yield from self._accumulate_unsharded(group, turn)
             else:
                 across_replicas = turn.last or self.always_all_reduces
-                yield from self._reduce(group, group.used * BF16, turn.first, across_replicas)
+                yield from self._reduce(group, ("buffers", group.used * BF16), turn.first, across_replicas)
 
     def _accumulate_unsharded(self, group: WeightGroup, turn: Turn) -> Process:
         fresh_bytes = group.used * BF16
@@ -313,8 +314,7 @@ class Fsdp(DataParallel):
 
     def _reduce_accumulated(self, group: WeightGroup) -> Process:
         whole_bytes = group.padded * self.costs.grad_bytes
-        self.rank.allocate((("gradients", -whole_bytes), ("buffers", whole_bytes)))
-        yield from self._reduce(group, whole_bytes, makes_shard=True, across_replicas=True)
+        yield from self._reduce(group, ("gradients", whole_bytes), makes_shard=True, across_replicas=True)
 
     def reduce_chunk(self, blocks: Sequence[Block], bucketed: bool) -> Process:
         """PyTorch's pipelining does this as an action of its own, and the compute stream waits for its end."""
@@ -324,8 +324,14 @@ class Fsdp(DataParallel):
         yield from self._wait_for_scatters()
         yield from self._wait_for_reductions()
 
-    def _reduce(self, group: WeightGroup, source_bytes: float, makes_shard: bool, across_replicas: bool) -> Process:
-        """Copy gradients into a buffer and reduce-scatter it, into a new gradient shard or onto the one there is."""
+    def _reduce(
+        self, group: WeightGroup, source: tuple[str, float], makes_shard: bool, across_replicas: bool
+    ) -> Process:
+        """Copy gradients into a buffer and reduce-scatter it, into a new gradient shard or onto the one there is.
+
+        `source` is the category and the bytes of the gradients, which are freed once they are copied.
+        """
+        source_category, source_bytes = source
         buffer_bytes = group.padded * self.costs.grad_bytes
         shard_bytes = group.stored * self.costs.master_bytes
         yield from self._wait_for_scatter(group.routed)
@@ -333,7 +339,7 @@ class Fsdp(DataParallel):
         if self.copies:
             add_bytes = 0 if makes_shard else 3 * shard_bytes
             yield from self.rank.run(self.costs.copy("fsdp copy-in", source_bytes + buffer_bytes + add_bytes))
-        self.rank.allocate((("buffers", -source_bytes),))
+        self.rank.allocate(((source_category, -source_bytes),))
         self._scattering[group.routed] = self._start_reduction(group, across_replicas), buffer_bytes
         if not self.overlap:
             yield from self._wait_for_scatter(group.routed)

@@ -2,6 +2,7 @@
 
 import math
 
+from planner.engine.ledger import COMPUTE_POOL, Ledger
 from planner.engine.rank import Tally
 from planner.mesh.job import Job
 from planner.mesh.mesh import Axis
@@ -9,6 +10,7 @@ from planner.sim.result import GIB, LIVE_MEMORY, Memory
 from planner.sim.step import Simulation
 from planner.workload.imbalance import ragged_bytes
 
+POOLS = (COMPUTE_POOL, "gradients", "gathered")
 DENSE_AXES: tuple[Axis, ...] = ("tp", "cp", "pp", "dense_shard", "dense_replicas")
 EXPERT_AXES: tuple[Axis, ...] = ("ep", "etp", "expert_shard", "expert_replicas")
 
@@ -22,10 +24,11 @@ def peak_memory(simulation: Simulation) -> Memory:
         resident = simulation.resident_bytes(rank.stage)
         in_passes = _by_category(tally, "peak")
         in_update = {name: left + rank.ledger.at_peak.get(name, 0) for name, left in _by_category(tally, "end").items()}
-        for transient in (in_passes, in_update):
-            breakdown = {name: max(0.0, resident.get(name, 0) + transient[name]) / GIB for name in LIVE_MEMORY}
-            breakdown["slack"] = _fragmentation_bytes(transient, _by_category(tally, "high"), tuning.slack) / GIB
-            candidates.append((breakdown, rank.stage))
+        transient = max(in_passes, in_update, key=lambda sizes: sum(sizes.values()))
+        breakdown = {name: max(0.0, resident.get(name, 0) + transient[name]) / GIB for name in LIVE_MEMORY}
+        reserved_bytes = (1 + tuning.slack) * _pool_bytes(tally, rank.ledger)
+        breakdown["slack"] = max(0.0, reserved_bytes - sum(transient.values())) / GIB
+        candidates.append((breakdown, rank.stage))
     breakdown, stage = max(candidates, key=lambda candidate: sum(candidate[0].values()))
 
     breakdown["runtime"] = runtime_gib(simulation.job)
@@ -48,16 +51,15 @@ def _by_category(tally: Tally, moment: str) -> dict[str, float]:
     return {name: tally.get((moment, name), 0) for name in LIVE_MEMORY}
 
 
-def _fragmentation_bytes(transient: dict[str, float], own_peaks: dict[str, float], slack: float) -> float:
-    """What the allocator has reserved but is not using, while `transient` is allocated on top of the resident state.
+def _pool_bytes(passes: Tally, update: Ledger) -> float:
+    """What the allocator's pools have to hold on top of the resident state.
 
-    Each stream has its own pool, which grows to its own peak, so gradient shards and gathers cannot reuse the
-    activations' space. Inside the pools, the share `slack` is lost between blocks.
+    Each stream has its own pool, which grows to its own peak, in the passes or in the update, and never shrinks. So
+    gradient shards and gathers cannot reuse the activations' space.
     """
-    in_use = max(0.0, sum(transient.values()))
-    compute_pool = max(own_peaks["activations"], transient["activations"] + transient["buffers"])
-    idle_in_pools = max(0.0, compute_pool + own_peaks["gradients"] + own_peaks["gathered"] - in_use)
-    return idle_in_pools + slack * in_use
+    return sum(
+        max(passes.get(("high", pool), 0), passes.get(("end", pool), 0) + update.category_peaks[pool]) for pool in POOLS
+    )
 
 
 def _cache_gib(wanted_gib: float, room_gib: float) -> float:

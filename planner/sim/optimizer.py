@@ -69,7 +69,7 @@ class OptimizerUpdate:
         groups = flat_groups(held)
         if self.fsdp:
             return {"weights": sum(group.stored for group in groups) * self.master_bytes, "optimizer": moments}
-        whole = sum(group.padded for group in groups)
+        whole = sum(group.buffer for group in groups)
         return {
             "weights": whole * BF16,
             "gradients": whole * self.grad_bytes,

@@ -10,11 +10,11 @@ import simpy
 from planner.engine.rank import Process, Rank, Task
 from planner.engine.record import Span
 from planner.mesh.schedules.base import Pass
-from planner.sim.chunk_sync import ChunkGathers, gathers_whole, is_bucketed, reduces_whole
+from planner.sim.chunk_sync import ChunkGathers, gathers_whole, reduces_whole
 from planner.sim.data_parallel import DataParallel, Turn
 from planner.sim.pass_runner import BackwardPart, PassRunner, Work
 from planner.sim.replay import Replays
-from planner.workload.blocks import Blocks
+from planner.workload.blocks import Blocks, is_bucketed
 from planner.workload.ops import Collective
 from planner.workload.overlap import pairs_microbatches
 

@@ -21,6 +21,7 @@ from planner.workload.layers.embedding import Embedding, EmbeddingCopy, MtpProje
 from planner.workload.layers.head import Head
 from planner.workload.ops import Alloc, Collective, Op, Start
 from planner.workload.overlap import token_chunks
+from planner.workload.owner_buckets import padding_elements, pads_for_owners
 from planner.workload.params import Param, local, stored_elements
 from planner.workload.recompute import BlockPasses, RecomputePolicy, passes_of, recompute_decisions
 
@@ -55,6 +56,12 @@ class WeightGroup:
     used: int  # what the rank computes with
     quantisable: int  # the part of `stored` that can be gathered in FP8
     uncut: int  # the part of `stored` of which each TP rank has its own copy
+    owner_padding: int = 0  # what keeps Muon's matrices whole. A chunk's is all in its first block on this mesh
+
+    @property
+    def buffer(self) -> int:
+        """What ZeRO-1 allocates, gathers and reduces."""
+        return self.padded + self.owner_padding
 
 
 @dataclass(frozen=True, eq=False)
@@ -144,9 +151,15 @@ def flat_groups(blocks: Iterable[Block]) -> list[WeightGroup]:
             used=sum(group.used for group in groups),
             quantisable=sum(group.quantisable for group in groups),
             uncut=sum(group.uncut for group in groups),
+            owner_padding=sum(group.owner_padding for group in groups),
         )
         for routed, groups in by_mesh.items()
     ]
+
+
+def is_bucketed(scenario: Scenario, chunk: int) -> bool:
+    """Whether ZeRO-1 or DDP cuts a pipeline chunk's buffer into buckets, which only overlap calls for."""
+    return scenario.stack.dp_overlap and (chunk == 0 or not scenario.stack.habits.overlaps_only_first_chunk)
 
 
 def checked_ops(layer: Layer, build: OpBuilder) -> list[Op]:
@@ -168,6 +181,7 @@ class Blocks:
         self.job = job
         self.build = OpBuilder(job.scenario)
         self._made: dict[tuple[BlockKind, RecomputePolicy], Block] = {}
+        self._padded: dict[tuple[Block, bool, int], Block] = {}
 
     @cached_property
     def chunks(self) -> list[tuple[Block, ...]]:
@@ -184,8 +198,27 @@ class Blocks:
                 blocks.append(self._block(kind, self._policy(kind, decoders_so_far[stage])))
                 if kind.role == "decoder":
                     decoders_so_far[stage] += 1
+            if pads_for_owners(scenario):
+                self._pad_for_owners(blocks, is_bucketed(scenario, chunk))
             chunks.append(tuple(blocks))
         return chunks
+
+    def _pad_for_owners(self, blocks: list[Block], bucketed: bool) -> None:
+        """The last bucket has most of the padding, and it holds the chunk's first blocks."""
+        for routed in (False, True):
+            padding = padding_elements(self.job, [block.params for block in blocks], routed, bucketed)
+            if not padding:
+                continue
+            has_mesh = (any(group.routed == routed for group in block.weight_groups) for block in blocks)
+            index = list(has_mesh).index(True)
+            first = blocks[index]
+            if (first, routed, padding) not in self._padded:
+                groups = tuple(
+                    replace(group, owner_padding=padding) if group.routed == routed else group
+                    for group in first.weight_groups
+                )
+                self._padded[first, routed, padding] = replace(first, weight_groups=groups)
+            blocks[index] = self._padded[first, routed, padding]
 
     def _policy(self, kind: BlockKind, earlier_decoders: int) -> RecomputePolicy:
         """`recompute_layers` takes the first decoder blocks of each stage. MTP is recomputed if any of them is."""

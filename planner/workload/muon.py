@@ -2,8 +2,8 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from planner.mesh.job import Job
@@ -13,7 +13,7 @@ from planner.spec.dtypes import BF16
 from planner.spec.scenario import Optimizer
 from planner.workload.blocks import Block
 from planner.workload.ops import Collective
-from planner.workload.params import Param, local, stored_elements
+from planner.workload.params import Param, local, stored_elements, with_gate_fused
 
 
 def ns_flops(rows: int, columns: int, steps: int, variant: str) -> int:
@@ -68,18 +68,7 @@ def orthogonalised(params: Iterable[Param], optimizer: Optimizer) -> list[Param]
     if optimizer.name != "muon":
         return []
     matrices = [param for param in params if param.matrix]
-    return list(_with_gate_fused(matrices)) if optimizer.fuse_gate_up else matrices
-
-
-def _with_gate_fused(params: Sequence[Param]) -> Iterator[Param]:
-    """Each MLP's gate and up matrices as one of twice the rows."""
-    gated_ups = {param.name.removesuffix("gate") + "up" for param in params if param.name.endswith(" gate")}
-    for param in params:
-        if param.name in gated_ups:
-            *stack, rows, columns = param.shape
-            yield replace(param, shape=(*stack, 2 * rows, columns))
-        elif not param.name.endswith(" gate"):
-            yield param
+    return list(with_gate_fused(matrices)) if optimizer.fuse_gate_up else matrices
 
 
 def expert_ns_flops(blocks: Iterable[Block], optimizer: Optimizer) -> int:

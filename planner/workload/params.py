@@ -1,6 +1,7 @@
 """A weight tensor, and what one rank holds of it."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from planner.mesh.job import Job
@@ -40,6 +41,17 @@ def linear_params(
     if bias:
         params.append(Param(f"{name} bias", (out_width,), COLUMN if tp_dim == COLUMN else None))
     return params
+
+
+def with_gate_fused(params: Sequence[Param]) -> Iterator[Param]:
+    """Each MLP's gate and up matrices as one of twice the rows."""
+    gated_ups = {param.name.removesuffix("gate") + "up" for param in params if param.name.endswith(" gate")}
+    for param in params:
+        if param.name in gated_ups:
+            *stack, rows, columns = param.shape
+            yield replace(param, shape=(*stack, 2 * rows, columns))
+        elif not param.name.endswith(" gate"):
+            yield param
 
 
 def local(param: Param, job: Job) -> Param:

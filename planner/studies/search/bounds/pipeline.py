@@ -110,7 +110,7 @@ class PipelineBounds:
         return peak_gib + self.scenario.stack.tuning.workspace_gib + self.scenario.system.context_gib
 
     def _peak_bytes(self, stage: int, grid: LayoutGrid) -> Array:
-        """Each of the allocator's pools reaches its own peak, and slack is on what is in use at one moment."""
+        """Each of the allocator's pools reaches its own peak, and loses the share `slack` on top."""
         schedule, sharding, microbatches = self.schedule, grid.sharding, grid.microbatches
         slack = self.scenario.stack.tuning.slack
         held = self._held(stage)
@@ -120,15 +120,12 @@ class PipelineBounds:
 
         gathered = held @ sharding[:, columns.GATHERED]
         gather_pool = np.maximum(gathered, sharding[held > 0, columns.GATHER_PEAK].max(axis=0, initial=0))
-        by_column = self._state_bytes(stage, sharding) + gather_pool
-        if schedule.pp > 1:  # then they are still gathered when activations peak
-            by_column += slack * gathered
+        by_column = self._state_bytes(stage, sharding) + (1 + slack) * gather_pool
 
         gradients = held @ sharding[:, columns.GRADIENTS]
         all_held = microbatches >= schedule.microbatches_to_hold_all_gradients()
         gradient_pool = np.where(all_held[:, None], gradients, held @ sharding[:, columns.GRADIENT_SHARDS])
-        held_at_peak = microbatches >= schedule.microbatches_to_peak_with_gradients()
-        peak: Array = by_row[:, None] + gradient_pool + slack * held_at_peak[:, None] * gradients + by_column
+        peak: Array = by_row[:, None] + (1 + slack) * gradient_pool + by_column
         return peak
 
     def _activation_bytes(self, stage: int, grid: LayoutGrid) -> Array:
