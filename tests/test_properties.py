@@ -129,3 +129,28 @@ def test_keys_that_change_nothing_leave_the_interval_and_the_recompute_alone():
     none = run(training__mtp_layers=1, training__recompute="full", training__recompute_layers=0).step
     assert idle.time_high_s == plain.time_high_s
     assert none.breakdown_s["recompute"] == 0
+
+
+@settings(max_examples=40)
+@given(scenarios(), st.booleans())
+def test_a_larger_micro_batch_never_needs_less_memory(scenario, same_batch):
+    """With the same global batch, the microbatches that are left must still fill the pipeline twice."""
+    training = scenario.training
+    microbatches = legal_job(scenario).microbatches
+    same_batch &= microbatches % (4 * scenario.layout.pp) == 0
+    batch = training.global_batch * (1 if same_batch else 2)
+    larger = changed(scenario, {"training.micro_batch": 2 * training.micro_batch, "training.global_batch": batch})
+    assert larger.memory.needed_gib >= planner.simulate(scenario).memory.needed_gib * (1 - 1e-9)
+
+
+def test_memory_grows_with_the_micro_batch_when_the_peak_moves_to_another_stage():
+    job = {
+        "model": "mixtral-8x7b",
+        "cluster": {"system": "h100", "gpus": 64},
+        "training": {"seq_len": 2048, "recompute": "full", "global_batch": 64},
+        "layout": {"pp": 4, "tp": 4, "ep": 4},
+        "optimizer": {"name": "adamw"},
+        "stack": {"name": "custom"},
+    }
+    needed = [planner.simulate(planner.load(job, {"training.micro_batch": n})).memory.needed_gib for n in (1, 2, 4)]
+    assert needed == sorted(needed)

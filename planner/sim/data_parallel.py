@@ -11,9 +11,9 @@ from planner.mesh.mesh import weight_axes
 from planner.sim.lowering import kernel_task
 from planner.sim.pricing import Costs
 from planner.spec.dtypes import BF16, DTYPE_BYTES
-from planner.spec.scenario import Scenario
 from planner.workload.blocks import Block, WeightGroup, flat_groups
 from planner.workload.ops import Collective, CollectiveKind, MemoryBoundKernel
+from planner.workload.params import gather_dtype
 
 Direction = Literal["forward", "backward"]
 COPY_LAUNCHES = 4
@@ -24,15 +24,6 @@ class Turn(NamedTuple):
 
     first: bool = False
     last: bool = False
-
-
-def gather_dtype(scenario: Scenario) -> str:
-    """The dtype in which the hidden matrices really travel."""
-    stack = scenario.stack
-    resident_mxfp8 = scenario.layout.sharding != "fsdp" and scenario.training.precision == "mxfp8"
-    if stack.gather_dtype == "fp8" and resident_mxfp8 and stack.habits.gathers_mxfp8_in_bf16:
-        return "bf16"
-    return stack.gather_dtype
 
 
 class DataParallelCosts:

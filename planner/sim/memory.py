@@ -8,6 +8,7 @@ from planner.mesh.job import Job
 from planner.mesh.mesh import Axis
 from planner.sim.result import GIB, LIVE_MEMORY, Memory
 from planner.sim.step import Simulation
+from planner.workload.dispatch_buffers import dispatch_buffer_bytes
 from planner.workload.imbalance import ragged_bytes
 
 POOLS = (COMPUTE_POOL, "gradients", "gathered")
@@ -70,8 +71,8 @@ def _cache_gib(wanted_gib: float, room_gib: float) -> float:
 
 
 def runtime_gib(job: Job) -> float:
-    """The CUDA context, and NCCL's buffers for each process group."""
+    """The CUDA context, NCCL's buffers for each process group, and the dispatcher's."""
     axes = DENSE_AXES + EXPERT_AXES if job.scenario.model.experts else DENSE_AXES
     process_groups = sum(job.mesh.size(axis) > 1 for axis in axes)
     system = job.scenario.system
-    return system.context_gib + system.communicator_gib * process_groups
+    return system.context_gib + system.communicator_gib * process_groups + dispatch_buffer_bytes(job.scenario) / GIB

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from planner.mesh.job import Job
 from planner.mesh.mesh import weight_axes
 from planner.mesh.shards import shard_elements, shard_shape
+from planner.spec.scenario import Scenario
 
 COLUMN, ROW = 0, 1  # the dimension of (out, in) that column and row parallelism cut
 
@@ -62,6 +63,15 @@ def local(param: Param, job: Job) -> Param:
     if param.tp_dim is not None:
         shape = shard_shape(shape, param.tp_dim, job.mesh.size(weight_axes(param.routed).tensor))
     return replace(param, shape=shape)
+
+
+def gather_dtype(scenario: Scenario) -> str:
+    """The dtype in which the hidden matrices really travel."""
+    stack = scenario.stack
+    resident_mxfp8 = scenario.layout.sharding != "fsdp" and scenario.training.precision == "mxfp8"
+    if stack.gather_dtype == "fp8" and resident_mxfp8 and stack.habits.gathers_mxfp8_in_bf16:
+        return "bf16"
+    return stack.gather_dtype
 
 
 def shard_dim(param: Param, job: Job) -> int:

@@ -1,6 +1,7 @@
 """Warnings for keys that were moved off their defaults where they cannot matter."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from planner.mesh.job import Job
@@ -9,8 +10,12 @@ from planner.mesh.stages import most_layers
 from planner.spec.loading import profiles
 from planner.spec.scenario import Scenario
 from planner.spec.stack import Stack
+from planner.spec.system import System
+from planner.workload.graph_capacity import graphs_experts
+from planner.workload.imbalance import busiest_rank_load
 from planner.workload.legality import usual_distribution, usual_expert_split
 from planner.workload.overlap import pairs_microbatches
+from planner.workload.params import gather_dtype
 
 MUON_KEYS = (
     "ns_steps",
@@ -32,7 +37,7 @@ class NoEffect(NamedTuple):
 
 def warnings(job: Job) -> Iterator[str]:
     """They rest on values alone, never on what was written, so a resolved scenario gets the same ones."""
-    for check in (_optimizer, _experts, _tp_and_cp, _kernels, _sharding, _pipeline, _network, _curves):
+    for check in (_optimizer, _experts, _capacity, _tp_and_cp, _kernels, _sharding, _pipeline, _network, _curves):
         for keys, circumstance in check(job):
             if keys:
                 yield f"{', '.join(keys)}: no effect with {circumstance}."
@@ -75,6 +80,20 @@ def _experts(job: Job) -> Iterator[NoEffect]:
             yield NoEffect(["stack.dispatcher"], "ep = 1")
     elif layout.tp * layout.cp == layout.etp:
         yield NoEffect(mesh, f"tp·cp = {layout.etp}")
+
+
+def _capacity(job: Job) -> Iterator[NoEffect]:
+    scenario = job.scenario
+    training, key = scenario.training, ["training.capacity_factor"]
+    if training.capacity_factor is None:
+        return
+    if not scenario.model.experts:
+        yield NoEffect(key, "a dense model")
+        return
+    uncapped = replace(scenario, training=training.model_copy(update={"capacity_factor": None}))
+    load = busiest_rank_load(uncapped)
+    if training.capacity_factor >= load and not graphs_experts(scenario):
+        yield NoEffect(key, f"a busiest rank whose load is {load:.3g} times the mean")
 
 
 def _tp_and_cp(job: Job) -> Iterator[NoEffect]:
@@ -125,6 +144,10 @@ def _sharding(job: Job) -> Iterator[NoEffect]:
             yield NoEffect(["stack.gather_dtype"], "ddp")
         elif layout.sharding == "zero1" and unsharded:
             yield NoEffect(["stack.gather_dtype"], "zero1 over one rank")
+        elif gather_dtype(scenario) != scenario.stack.gather_dtype:
+            yield NoEffect(
+                ["stack.gather_dtype"], "MXFP8 weights, which this stack keeps quantised but gathers in BF16"
+            )
 
 
 def _pipeline(job: Job) -> Iterator[NoEffect]:
@@ -153,6 +176,13 @@ def _network(job: Job) -> Iterator[NoEffect]:
         yield NoEffect(["cluster.oversubscription"], one_unit)
     if gpus <= system.gpus_per_domain:
         yield NoEffect(_changed(job.scenario, "simulation", "slow_nics"), "one NVLink domain")
+        if system.network != _shipped_network(system):
+            yield NoEffect(["cluster.network"], "one NVLink domain")
+
+
+def _shipped_network(system: System) -> str:
+    profile = profiles.profile("system", system.like, "cluster.system", {}) if system.like else {}
+    return str(profile.get("network", System.model_fields["network"].default))
 
 
 def _curves(job: Job) -> Iterator[NoEffect]:
