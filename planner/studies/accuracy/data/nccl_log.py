@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,7 +20,8 @@ _TERMINAL_COLOUR = re.compile(r"\x1b\[[\d;]{0,20}m")
 _TEST_START = re.compile(r"#\s*Collective test starting:\s*(?P<name>\w+?)(?:_perf\w*)?\s*$")
 _SETTINGS = re.compile(r"#\s*nThread\s")
 _RANK = re.compile(
-    r"#\s*Rank\s+(?P<rank>\d{1,9})\s.*?\bon\s+(?P<host>\S+)\s+device\s+\d+\s+\[[^\]]*\]\s*(?P<device>.*)"
+    r"#\s*Rank\s+(?P<rank>\d{1,9})(?:\s+Group\s+(?P<group>-?\d{1,10}))?"
+    r"\s.*?\bon\s+(?P<host>\S+)\s+device\s+\d+\s+\[[^\]]*\]\s*(?P<device>.*)"
 )
 _NUMBER = r"\d{1,15}(?:\.\d+)?(?:e[-+]?\d{1,2})?"
 _ROW = re.compile(
@@ -33,7 +35,11 @@ _ROW_START = re.compile(r"(?:^|\s)\d+\s+\d+\s+(?:u?int\d+|half|float|double|bflo
 
 
 class CollectiveRow(NamedTuple):
-    """One timed collective. `per_host` is the fewest GPUs on any host, and `device` is the GPU's name in the log."""
+    """One timed collective. `per_host` is the fewest GPUs on any host, and `device` is the GPU's name in the log.
+
+    With NCCL_TESTS_SPLIT, several groups run side by side and the figures are one group's. It may then skip hosts:
+    its own lie `host_stride` apart.
+    """
 
     collective: CollectiveKind
     bytes: float
@@ -41,6 +47,15 @@ class CollectiveRow(NamedTuple):
     gpus: int
     per_host: int
     device: str
+    host_stride: int = 1
+
+
+class _GroupShape(NamedTuple):
+    """How the ranks of one communicator lie on the hosts: see `CollectiveRow`."""
+
+    gpus: int
+    per_host: int
+    host_stride: int
 
 
 @dataclass
@@ -50,6 +65,7 @@ class _LoggedTest:
     name: str = ""
     first_line: int = 1
     host_by_rank: dict[int, str] = field(default_factory=dict)
+    group_by_rank: dict[int, int] = field(default_factory=dict)
     device: str = ""
     rows: list[re.Match[str]] = field(default_factory=list)
     broken_lines: list[int] = field(default_factory=list)  # of rows that are cut short or interrupted
@@ -61,6 +77,20 @@ class _LoggedTest:
     @property
     def lists_every_rank(self) -> bool:
         return self.gpus > 0 and self.gpus == max(self.host_by_rank) + 1
+
+    def group_shapes(self) -> list[_GroupShape]:
+        """The shape of each group in the `Group` column. A test that is not split has one group."""
+        host_numbers: dict[str, int] = {}
+        gpus_on_hosts: dict[int, Counter[int]] = defaultdict(Counter)  # by group, then by the host's number
+        for rank, host in sorted(self.host_by_rank.items()):
+            number = host_numbers.setdefault(host, len(host_numbers))
+            gpus_on_hosts[self.group_by_rank[rank]][number] += 1
+
+        shapes = []
+        for gpus_on in gpus_on_hosts.values():
+            host_stride = min((after - before for before, after in pairwise(sorted(gpus_on))), default=1)
+            shapes.append(_GroupShape(gpus_on.total(), min(gpus_on.values()), host_stride))
+        return shapes
 
 
 def is_log(text: str) -> bool:
@@ -106,6 +136,7 @@ def _split_tests(text: str) -> list[_LoggedTest]:
 
         if rank:
             test.host_by_rank[int(rank["rank"])] = rank["host"]
+            test.group_by_rank[int(rank["rank"])] = int(rank["group"] or 0)
             test.device = rank["device"].strip()
         elif row := _ROW.search(line):
             test.rows.append(row)
@@ -137,9 +168,22 @@ def _read_test(path: Path, test: _LoggedTest, notes: list[str]) -> list[Collecti
             f"{path}, line {test.first_line}: "
             f"the {name} test lacks some of its `# Rank` lines, so its GPUs are not known."
         )
-    if name not in COLLECTIVES or test.gpus == 1:
-        notes.append(f"{path.name}: left out {name} on {test.gpus} GPUs, which training does not use.")
+    shapes = test.group_shapes()
+    group = shapes[0]
+    if len(set(shapes)) > 1:
+        notes.append(
+            f"{path.name}: left out {name}, split into {len(shapes)} groups that differ in size or in how they lie on "
+            "the hosts, so its times are not those of any one group."
+        )
         return []
+    if name not in COLLECTIVES or group.gpus == 1:
+        notes.append(f"{path.name}: left out {name} on {group.gpus} GPUs, which training does not use.")
+        return []
+    if len(shapes) > 1:
+        notes.append(
+            f"{path.name}: read {name} as {len(shapes)} groups side by side, "
+            f"each of {group.gpus} GPUs with {group.per_host} on a host."
+        )
 
     wrong = sum(_reports_wrong_values(row) for row in test.rows)
     if wrong:
@@ -147,18 +191,18 @@ def _read_test(path: Path, test: _LoggedTest, notes: list[str]) -> list[Collecti
     inconsistent = sum(not _bandwidth_matches_time(row) for row in test.rows)
     if inconsistent:
         notes.append(f"{path.name}: in {inconsistent} rows of {name}, algbw is not size over time. The time was used.")
-    return _collective_rows(test, COLLECTIVES[name])
+    return _collective_rows(test, group, COLLECTIVES[name])
 
 
-def _collective_rows(test: _LoggedTest, collective: CollectiveKind) -> list[CollectiveRow]:
+def _collective_rows(test: _LoggedTest, group: _GroupShape, collective: CollectiveKind) -> list[CollectiveRow]:
     """The test's rows, but for those of no bytes or no time."""
-    per_host = min(Counter(test.host_by_rank.values()).values())
+    gpus, per_host, host_stride = group
     rows = []
     for row in test.rows:
         size_bytes = float(row["bytes"])
         seconds = float(row["time_us"]) / 1e6
         if size_bytes and seconds:
-            rows.append(CollectiveRow(collective, size_bytes, seconds, test.gpus, per_host, test.device))
+            rows.append(CollectiveRow(collective, size_bytes, seconds, gpus, per_host, test.device, host_stride))
     return rows
 
 

@@ -71,7 +71,8 @@ def _link_curves(rows: Sequence[CollectiveRow], system: System) -> list[CurveTim
 def _gpus_in_domain(row: CollectiveRow, system: System) -> int:
     """How many of a test's GPUs share an NVLink domain. In a rack such as NVL72, a domain spans several hosts."""
     if system.gpus_per_domain > system.gpus_per_node:
-        return min(row.gpus, system.gpus_per_domain * row.per_host // system.gpus_per_node)
+        hosts_in_domain = max(1, system.gpus_per_domain // system.gpus_per_node // row.host_stride)
+        return min(row.gpus, hosts_in_domain * row.per_host)
     return min(row.gpus, row.per_host)
 
 
