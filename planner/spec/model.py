@@ -1,6 +1,7 @@
 """The shape of a decoder-only transformer."""
 
 import re
+from collections.abc import Iterator
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field, model_validator
@@ -14,6 +15,15 @@ OptionalWidth = Annotated[int, whole(0, 2**24)]
 MAX_LAYERS = 2048
 LAYERS = whole(1, MAX_LAYERS)
 REQUIRED = ("layers", "hidden", "heads", "vocab")
+
+LeftOut = Literal["vision", "audio", "softcap", "dropout", "quantization"]
+_LEFT_OUT_WARNINGS: dict[LeftOut, str] = {
+    "vision": "The model has a vision encoder, which is not counted: only the text model is.",
+    "audio": "The model has an audio encoder, which is not counted: only the text model is.",
+    "softcap": "The model soft-caps its logits, which is not costed, and which some fused kernels cannot do.",
+    "dropout": "The model has dropout, whose time and masks are not counted.",
+    "quantization": "The checkpoint is quantised, which is ignored: training.precision sets the precision of training.",
+}
 
 # For the key that turns an optional part on, the keys that have no meaning without that part.
 _KEYS_OF_PART = {
@@ -111,6 +121,13 @@ class Model(Table):
     attention_sinks: Flag = Field(False, description="Whether each head has a learned attention sink.")
     shared_gate: Flag = Field(False, description="Whether a learned scalar gates the shared experts.")
 
+    checkpoint_mtp_layers: Annotated[int, whole(0, MAX_LAYERS)] = Field(
+        0, description="MTP layers in the checkpoint. Only `training.mtp_layers` counts them, and a warning says so."
+    )
+    left_out: tuple[Annotated[LeftOut, NAME], ...] = Field(
+        (), description="What the checkpoint has that is not costed. Each gets a warning."
+    )
+
     @property
     def kind(self) -> str:
         """Either "moe" or "dense"."""
@@ -172,6 +189,16 @@ class Model(Table):
 
     def is_windowed(self, layer: int) -> bool:
         return self.window > 0 and _letter_at(self.window_pattern, layer) == "W"
+
+    def left_out_warnings(self, trained_mtp_layers: int) -> Iterator[str]:
+        """What the checkpoint has that a training step with this many MTP layers does not count."""
+        if self.checkpoint_mtp_layers and not trained_mtp_layers:
+            yield (
+                "The model has multi-token prediction (MTP) layers, which are counted only with "
+                f"training.mtp_layers = {self.checkpoint_mtp_layers}."
+            )
+        for part in self.left_out:
+            yield _LEFT_OUT_WARNINGS[part]
 
     @model_validator(mode="after")
     def _check_keys_agree(self) -> Self:

@@ -12,6 +12,7 @@ from planner.spec.loading.huggingface_config import (
     Config,
     attention_bias_keys,
     expert_keys,
+    left_out_keys,
     moe_layer_keys,
     shape_keys,
     window_keys,
@@ -65,6 +66,9 @@ def _mixtral(config: Config) -> Tree:
 
 
 def _minimax_m2(config: Config) -> Tree:
+    config.require(shared_intermediate_size=0, use_qk_norm=True, qk_norm_type="per_layer")
+    if any(kind != 1 for kind in config.listed("attn_type_list")):
+        raise ScenarioError("attn_type_list: only 1, full attention, is supported. 0 is linear attention.")
     return _mixtral(config) | shape_keys(config, kv_heads=8, head_dim=128) | {"qk_norm": "layer"}
 
 
@@ -112,6 +116,7 @@ def _qwen2_moe(config: Config) -> Tree:
 
 
 def _qwen3_moe(config: Config) -> Tree:
+    config.require(shared_expert_intermediate_size=0, use_qk_norm=True, qkv_bias=config.flag("attention_bias"))
     return {
         **shape_keys(config, kv_heads=4),
         **window_keys(config, _qwen_window_size(config)),
@@ -188,11 +193,21 @@ def _deepseek_v2(config: Config) -> Tree:
     return _deepseek_v3(config) | {"mlp_bias": config.flag("mlp_bias")}
 
 
+def _key_that_shares_indexers(config: Config) -> str | None:
+    """The key, if any, by which some layers reuse an earlier layer's indexer. The first that is given decides."""
+    pattern = config.keys.get("index_topk_pattern")
+    if kinds := config.listed("indexer_types"):
+        return "indexer_types" if any(kind != "full" for kind in kinds) else None
+    if pattern:
+        kinds = list(pattern) if isinstance(pattern, str) else config.listed("index_topk_pattern")
+        return "index_topk_pattern" if any(kind not in ("F", "full") for kind in kinds) else None
+    return "index_topk_freq" if config.count("index_topk_freq", default=1) > 1 else None
+
+
 def _deepseek_v32(config: Config) -> Tree:
     """DeepSeek-V3 with sparse attention, whose indexer picks the keys for each query."""
-    some_share_an_indexer = any(kind != "full" for kind in config.listed("indexer_types"))
-    if some_share_an_indexer or config.count("index_topk_freq", default=1) > 1:
-        raise ScenarioError("layers that share one sparse-attention indexer are not supported.")
+    if key := _key_that_shares_indexers(config):
+        raise ScenarioError(f"{key}: layers that share one sparse-attention indexer are not supported.")
     return {
         **_deepseek_v3(config),
         "index_heads": config.count("index_n_heads"),
@@ -265,6 +280,9 @@ UNSUPPORTED = {
     "hc_mult": "hyper-connections",
     "routed_expert_hidden_size": "latent experts",
     "type_vocab_size": "an encoder's bidirectional attention",
+    "use_bidirectional_attention": "an encoder's bidirectional attention",
+    "add_cross_attention": "cross-attention",
+    "pruned_heads": "pruned heads",
     "is_encoder_decoder": "an encoder",
 }
 
@@ -297,4 +315,4 @@ def from_config(config: Tree) -> Tree:
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         rule = f"not supported. Describe the model in a [model] table, or use one of: {', '.join(sorted(FAMILIES))}"
         raise refuse("model_type", model_type, rule)
-    return FAMILIES[model_type](text_model)
+    return FAMILIES[model_type](text_model) | left_out_keys(text_model, config)

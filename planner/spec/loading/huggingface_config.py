@@ -3,13 +3,22 @@
 Each `*_keys` function returns some keys of a `[model]` table.
 """
 
+import json
 from collections.abc import Callable
 from typing import Any
 
 from planner.files.errors import ScenarioError, refuse
 from planner.files.tree import Tree
-from planner.spec.model import LAYERS, MAX_LAYERS
+from planner.spec.model import LAYERS, MAX_LAYERS, LeftOut
 from planner.spec.values import check, whole
+
+KEYS_OF_LEFT_OUT_PART: dict[LeftOut, tuple[str, ...]] = {
+    "vision": ("vision_config",),
+    "audio": ("audio_config",),
+    "softcap": ("attn_logit_softcapping", "final_logit_softcapping"),
+    "dropout": ("attention_dropout", "resid_pdrop", "embd_pdrop"),
+    "quantization": ("quantization_config",),
+}
 
 
 class Config:
@@ -51,6 +60,13 @@ class Config:
         if not isinstance(value, list) or len(value) > MAX_LAYERS:
             raise refuse(name, value, f"must be a list, of at most {MAX_LAYERS:,} layers")
         return value
+
+    def require(self, **supported: object) -> None:
+        """Refuse any of these keys that has another value: it would describe a part that is not built here."""
+        for name, only_value in supported.items():
+            value = self.keys.get(name)
+            if value is not None and value != only_value:
+                raise refuse(name, value, f"only {json.dumps(only_value)} is supported")
 
     @property
     def layers(self) -> range:
@@ -107,6 +123,22 @@ def moe_layer_keys(is_moe: list[bool]) -> Tree:
     if all(is_moe[dense_layers:]):
         return {"dense_layers": dense_layers}
     return {"moe_pattern": _repeating_pattern(is_moe, yes="M", no="D")}
+
+
+def left_out_keys(config: Config, whole_file: Tree) -> Tree:
+    """What the checkpoint has beyond the model that is costed, so that an answer can say so."""
+    keys: Tree = {}
+    mtp_layers = config.count("num_nextn_predict_layers", "num_mtp_modules", default=0)
+    if mtp_layers and config.flag("use_mtp", default=True):
+        keys["checkpoint_mtp_layers"] = mtp_layers
+    left_out = [
+        part
+        for part, names in KEYS_OF_LEFT_OUT_PART.items()
+        if any(config.keys.get(name) or whole_file.get(name) for name in names)
+    ]
+    if left_out:
+        keys["left_out"] = left_out
+    return keys
 
 
 def _repeating_pattern(flags: list[bool], *, yes: str, no: str) -> str:
