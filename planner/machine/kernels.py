@@ -2,6 +2,7 @@
 
 import math
 
+from planner.spec.dtypes import BF16
 from planner.spec.system import AttentionCurve, GemmCurve, System, curve_name
 
 US = 1e-6
@@ -57,10 +58,16 @@ class Kernels:
         self, m: float, n: float, k: float, dtype: str, groups: int = 1, out_bytes: float = 2, scale: float = 1.0
     ) -> float:
         """One launch of `groups` equal products."""
+        return self._partial_gemm_s(m, n, k, dtype, groups, out_bytes, scale, computed=1.0)
+
+    def _partial_gemm_s(
+        self, m: float, n: float, k: float, dtype: str, groups: int, out_bytes: float, scale: float, computed: float
+    ) -> float:
+        """A GEMM that computes only this share of its result, but reads and writes everything."""
         name = self.curves.gemm_name(dtype)
         curve = self.curves.gemm[name]
         peak_flops = self._peak_flops(dtype, curve.efficiency, scale)
-        math_s = gemm_math_s(curve, peak_flops, self.system.sms, m, n, k, groups)
+        math_s = computed * gemm_math_s(curve, peak_flops, self.system.sms, m, n, k, groups)
         memory_s = groups * ((m + n) * k * OPERAND_BYTES[name] + m * n * out_bytes) / self.bytes_per_s
         return curve.latency_us * US + blend(math_s, memory_s, ROOFLINE_POWER)
 
@@ -90,11 +97,25 @@ class Kernels:
                     return curve_dtype, curve
         raise LookupError(f"the system has no attention curve named bf16-gqa-{direction}")
 
+    def gram_matrix_s(self, n: int, k: int, count: int, symmetric: bool) -> float:
+        """X·Xᵀ for `count` matrices of n×k. A symmetric kernel computes only the tiles on and below the diagonal."""
+        if not symmetric:
+            return self.gemm_s(n, n, k, "bf16", count, scale=self.curves.ns_standard)
+        tiles_a_side = math.ceil(n / TILE)
+        computed = (tiles_a_side + 1) / (2 * tiles_a_side)
+        return self._partial_gemm_s(n, n, k, "bf16", count, BF16, self.curves.ns_symmetric, computed)
+
     def newton_schulz_s(self, rows: int, columns: int, count: int, flops: float, symmetric: bool) -> float:
-        """`count` matrices as one batch, at a fitted share of the rate of the iteration's three plain GEMMs."""
+        """`count` matrices as one batch, for as many iterations as make `flops`.
+
+        An iteration is A = X·Xᵀ, B = b·A + c·A·A and X = a·X + B·X. Only the first two products are symmetric. Each of
+        the two sums is a memory-bound pass that reads two matrices and writes one.
+        """
         n, m = sorted((rows, columns))
-        shapes = ((n, n, m), (n, n, n), (n, m, n))
-        plain_flops = sum(2 * count * math.prod(shape) for shape in shapes)
-        plain_s = sum(self.gemm_s(*shape, "bf16", count) for shape in shapes)
-        share = self.curves.ns_symmetric if symmetric else self.curves.ns_standard
-        return flops / (plain_flops / plain_s) / share
+        gram_s = self.gram_matrix_s(n, m, count, symmetric) + self.gram_matrix_s(n, n, count, symmetric)
+        update_s = self.gemm_s(n, m, n, "bf16", count, scale=self.curves.ns_standard)
+        sums_s = self.memory_bound_s(3 * count * (n * n + n * m) * BF16, launches=2)
+
+        gram_flops = 2 * n * n * (m + n) * (0.5 if symmetric else 1)
+        iterations = flops / (count * (gram_flops + 2 * n * n * m))
+        return iterations * (gram_s + update_s + sums_s)

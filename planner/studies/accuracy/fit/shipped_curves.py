@@ -1,26 +1,19 @@
 """The shipped systems' curves, fitted to the measurements in hardware/microbench."""
 
 import statistics
-import tomllib
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import TypeVar
 
 from planner.files.tree import Tree, merged, nested
 from planner.machine.collectives import link_curve
-from planner.machine.kernels import Kernels
-from planner.sim.step import Simulation
-from planner.sim.summary import optimizer_step
 from planner.spec.loading import catalog, profiles
-from planner.spec.loading.scenario import read_scenario
 from planner.spec.system import System
 from planner.spec.values import validate
-from planner.studies.accuracy.data import microbench
-from planner.studies.accuracy.data.microbench import Bench, CsvRow, Timing, read_rows
+from planner.studies.accuracy.data import microbench, muon_timings
+from planner.studies.accuracy.data.microbench import CsvRow, Timing, read_rows
 from planner.studies.accuracy.fit import curves
 from planner.studies.accuracy.fit.curves import GEMM_PARAMETERS, CurveFit, rounded
-from planner.workload.legality import legal_job
-from planner.workload.muon import ns_flops
 
 GroupKey = TypeVar("GroupKey", bound=Hashable)
 
@@ -32,7 +25,6 @@ SERVING_ONLY_MOE_KERNELS = {("h100", "fp8-block"), ("h200", "fp8-block"), ("a100
 ATTENTION_START = {"efficiency": 0.6, "ramp_keys": 400.0}
 # For a system whose training attention was not measured, one with the same chip that has cuDNN measurements.
 ATTENTION_REFERENCES = {"h100": "h200", "b200": "gb200", "b300": "gb300"}
-NEWTON_SCHULZ_ITERATIONS = 5  # in the published kernel timings
 
 
 class ShippedFit:
@@ -67,13 +59,12 @@ class ShippedFit:
     def fit_newton_schulz(self, run_constants: Tree) -> None:
         """Fit Muon's two efficiencies, replacing any earlier fit of them.
 
-        These timings are of long, throttled runs, so they depend on `run_constants`: those fitted to whole runs.
+        Some timings are of long, throttled runs, so they depend on `run_constants`: those fitted to whole runs.
         """
         self._run_constants = run_constants
         self.fits["Newton-Schulz"] = []
-        kernels, steps = newton_schulz_timings(merged(self.tree, run_constants))
-        self._fit("Newton-Schulz", ALL_SYSTEMS, ["ns_standard"], kernels)
-        self._fit("Newton-Schulz", ALL_SYSTEMS, ["ns_symmetric"], steps)
+        self._fit("Newton-Schulz", ALL_SYSTEMS, ["ns_standard"], muon_timings.kernel_timings("dao", "standard"))
+        self._fit("Newton-Schulz", ALL_SYSTEMS, ["ns_symmetric"], muon_timings.ratio_timings("flash-muon"))
 
     def _systems(self) -> dict[str, System]:
         """Every shipped system, with what has been fitted so far."""
@@ -197,36 +188,8 @@ class ShippedFit:
 
 
 def newton_schulz_timings(fitted: Tree) -> tuple[list[Timing], list[Timing]]:
-    """Muon's published timings: those of kernels, and those of whole optimizer steps.
-
-    A step is predicted by simulating it, with the `fitted` curves and constants in place of the shipped ones.
-    """
-    path = catalog.data_path("hardware/microbench/newton-schulz.toml")
-    data = tomllib.loads(path.read_text())
-    kernels = [_newton_schulz_kernel_timing(row) for row in data["kernel"]]
-    steps = [_optimizer_step_timing(row, data["scenario"], fitted) for row in data["step"]]
-    return kernels, steps
-
-
-def _newton_schulz_kernel_timing(row: Tree) -> Timing:
-    def predict(bench: Bench, _: float) -> float:
-        kernels = Kernels(bench.system)  # these ran long enough to be throttled
-        times_s = []
-        for count, rows, columns in row["matrices"]:
-            flops = count * ns_flops(rows, columns, NEWTON_SCHULZ_ITERATIONS, "standard")
-            times_s.append(kernels.newton_schulz_s(rows, columns, count, flops, symmetric=False))
-        return sum(times_s)
-
-    return Timing(row["system"], row["time_ms"] / 1000, predict)
-
-
-def _optimizer_step_timing(row: Tree, scenario_table: Tree, fitted: Tree) -> Timing:
-    def predict(bench: Bench, _: float) -> float:
-        overrides = row["set"] | {"cluster.curves.ns_symmetric": bench.system.curves.ns_symmetric}
-        job = legal_job(read_scenario(scenario_table, overrides, fitted))
-        return optimizer_step(Simulation(job)).time_s
-
-    return Timing(scenario_table["cluster"]["system"], row["time_ms"] / 1000, predict)
+    """The kernel timings that `ns_standard` is fitted to, and the whole optimizer steps that check it."""
+    return muon_timings.kernel_timings("dao", "standard"), muon_timings.step_timings(fitted)
 
 
 def _mean_speedup(rows: Sequence[CsvRow], system: str, reference: str) -> float:
