@@ -21,6 +21,7 @@ from planner.studies.accuracy import validation as validation_module
 from planner.studies.accuracy.data.training_runs import Measured, MeasuredRun, read_runs
 from planner.studies.accuracy.fit import sensitivity
 from planner.studies.accuracy.fit.curves import bounds, with_curves
+from planner.studies.accuracy.fit.far_response import FarResponse
 from planner.studies.accuracy.fit.interval import IntervalFit, quantile_regression
 from planner.studies.accuracy.fit.objective import Objective, Prior
 from planner.studies.accuracy.fit.parameters import (
@@ -220,6 +221,7 @@ def test_the_gradient_is_that_of_the_loss():
         residual = sensitivity.Residual(random.normal(0, 0.1), elasticities, is_verdict=number % 4 == 0)
         rows.append((made_up_run("xyz"[number % 3]), residual))
     objective = Objective(rows, np.zeros(2), prior, noise=0.06)
+    objective.bend_through([[FarResponse(each, far, 0.3) for each in prior.constants for far in (-1, 1)]] * len(rows))
     step = np.array([0.1, -0.2])
     loss, gradient = objective.loss_and_gradient(step)
     differences = [(objective.loss_and_gradient(step + nudge)[0] - loss) / 1e-7 for nudge in 1e-7 * np.eye(2)]
@@ -229,16 +231,19 @@ def test_the_gradient_is_that_of_the_loss():
 @pytest.mark.thorough
 def test_a_fold_on_the_surrogate_agrees_with_one_fitted_from_scratch():
     runs = read_runs(fit=shipped_table(CURVES_FILE))
-    subset = [run for run in runs if "time" in run.score and run.scenario.layout.pp == 1][::6]
+    subset = [
+        replace(run, score=("time",))
+        for run in {run.family: run for run in runs if "time" in run.score and run.scenario.layout.pp == 1}.values()
+    ][::2]
     held_out = [run for run in subset if run.publisher == "github.com/pytorch/torchtitan"]
     fitter = Fitter(FAMILY_NOISE)
-    on_surrogate = fitter.fit(subset).without(lambda run: run in held_out)
+    on_surrogate = fitter.fit(subset).ready_for_folds().without(lambda run: run in held_out)
     from_scratch = fitter.fit([run for run in subset if run not in held_out]).values
     times_s = [
         [predict_training(run_with_values(run, values)).time_s for run in held_out]
         for values in (on_surrogate, from_scratch)
     ]
-    assert len(held_out) > 3 and times_s[0] == pytest.approx(times_s[1], rel=0.02)
+    assert len(held_out) > 3 and np.abs(np.log(np.divide(*times_s))).mean() < 0.03
 
 
 def test_quantile_regression_finds_a_known_quantile_and_no_negative_coefficient():

@@ -90,7 +90,7 @@ def _fit_training(curves: Tree) -> Tree:
     """Fit the training constants on top of the curves, and write them with their folds. Returns the constants."""
     runs = read_runs(fit=curves)
     assumed = {constant: value_in_runs(constant, runs) for constant in all_free_constants()}
-    solution = Fitter(FAMILY_NOISE, progress=_log).fit(runs)
+    solution = Fitter(FAMILY_NOISE, progress=_log).fit(runs).ready_for_folds()
     values = assumed | solution.values
     support = dict.fromkeys(assumed, Support(std_ratio=1, models=0, sources=0)) | solution.support()
     _print_constants(assumed, values, support)

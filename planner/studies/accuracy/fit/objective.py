@@ -11,6 +11,7 @@ It is the sum of four terms:
 
 The errors come from a surrogate, and not from the simulator. A step time or a memory peak is a sum of terms, each
 proportional to a constant or to its inverse, so the elasticities predict it well far from where they were measured.
+Where far responses are given, it bends by a term in the square of each step so as to pass through them.
 """
 
 from collections import Counter
@@ -22,6 +23,7 @@ from scipy.special import expit
 
 from planner.studies.accuracy.data.training_runs import MeasuredRun
 from planner.studies.accuracy.fit.curves import FloatArray
+from planner.studies.accuracy.fit.far_response import FarResponse
 from planner.studies.accuracy.fit.parameters import Constant
 from planner.studies.accuracy.fit.sensitivity import Residual
 
@@ -53,6 +55,8 @@ class Objective:
         self.prior = prior
         self.log_ratios = np.array([residual.log_ratio for _, residual in rows])
         self.elasticities = np.array([_elasticities(residual, prior.constants) for _, residual in rows])
+        self.bends_up = np.zeros_like(self.elasticities)
+        self.bends_down = np.zeros_like(self.elasticities)
         self.verdict_signs = np.array([_verdict_sign(run, residual) for run, residual in rows])
         self.weights = _family_weights(rows, noise)
 
@@ -62,6 +66,15 @@ class Objective:
         self.family_sizes = np.bincount(self.families, self.is_measurement)[self.families]
         self.centred_weights = self.weights * np.sqrt(self.family_sizes) / 2
         self.noise = noise
+
+    def bend_through(self, responses_by_row: Sequence[Sequence[FarResponse]]) -> None:
+        columns = {constant: column for column, constant in enumerate(self.prior.constants)}
+        for row, responses in enumerate(responses_by_row):
+            for constant, log_step, change in responses:
+                elasticity = self.elasticities[row, columns[constant]]
+                expected = abs(elasticity) * np.expm1(np.sign(elasticity) * log_step)
+                bends = self.bends_up if log_step > 0 else self.bends_down
+                bends[row, columns[constant]] = (change - expected) / log_step**2
 
     def centred(self, values: FloatArray) -> FloatArray:
         """Each measurement's value less its family's mean, and 0 for a verdict. The map is its own transpose."""
@@ -85,7 +98,8 @@ class Objective:
     def loss_and_gradient(self, step: FloatArray) -> tuple[float, FloatArray]:
         # The surrogate: how much each constant's share of a prediction grows, and so the whole prediction.
         growth = np.exp(np.sign(self.elasticities) * step)
-        scale = 1 + (np.abs(self.elasticities) * (growth - 1)).sum(axis=1)
+        bends = np.where(step > 0, self.bends_up, self.bends_down)
+        scale = 1 + (np.abs(self.elasticities) * (growth - 1) + bends * step**2).sum(axis=1)
         scale = np.maximum(scale, MIN_SURROGATE_SCALE)
         errors = self.log_ratios + np.log(scale)
 
@@ -97,7 +111,7 @@ class Objective:
 
         # The chain rule, from the errors back to the step.
         by_error = self.centred(centred_gradient) + error_gradient + verdict_gradient
-        by_step = (by_error / scale) @ (self.elasticities * growth)
+        by_step = (by_error / scale) @ (self.elasticities * growth + 2 * bends * step)
         return float(loss), by_step + z_scores / self.prior.log_std
 
 

@@ -7,12 +7,13 @@ L-BFGS-B minimises within the constants' bounds and a trust region that shrinks 
 Step time and memory are fitted separately, each with its own constants.
 
 Only the rounds are slow. A cross-validation fold therefore has none of its own: it minimises the last round's
-surrogate, less the rows that it holds out, under the same prior and with no trust region.
+surrogate, less the rows that it holds out, under the same prior and with no trust region. Since a fold may move
+far, that surrogate is first bent through each run's response to large changes (`far_response.py`).
 """
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from scipy.optimize import minimize
 
 from planner.studies.accuracy.data.training_runs import MeasuredRun
 from planner.studies.accuracy.fit.curves import FloatArray, rounded
+from planner.studies.accuracy.fit.far_response import FarResponse, far_responses
 from planner.studies.accuracy.fit.objective import Objective, Prior
 from planner.studies.accuracy.fit.parameters import Constant, FitTarget, Values, free_constants, run_with_values
 from planner.studies.accuracy.fit.sensitivity import Residual, memory_residuals, time_residuals
@@ -55,6 +57,7 @@ class Surrogate:
     values: Values
     prior: Prior
     noise: float
+    far_by_run_id: Mapping[str, Sequence[FarResponse]] = field(default_factory=dict)
 
     def minimum(self, radius: float = math.inf) -> dict[Constant, float]:
         """The values that minimise the loss, within the bounds and within `radius` of `values` in log."""
@@ -78,7 +81,15 @@ class Surrogate:
 
     def without(self, is_held_out: Callable[[MeasuredRun], bool]) -> "Surrogate":
         rows = [(run, residual) for run, residual in self.rows if not is_held_out(run)]
-        return Surrogate(rows, self.values, self.prior, self.noise)
+        return replace(self, rows=rows)
+
+    def with_far_responses(self) -> "Surrogate":
+        """Memory needs none: it is a plain sum of its terms."""
+        if self.prior.constants[0] not in free_constants("time"):
+            return self
+        runs = [run_with_values(run, self.values) for run, _ in self.rows]
+        responses = parallel_map(far_responses, runs)
+        return replace(self, far_by_run_id={run.id: each for run, each in zip(runs, responses, strict=True)})
 
     def support(self) -> dict[Constant, Support]:
         std_ratios = self._objective().posterior_std() / self.prior.log_std
@@ -92,7 +103,9 @@ class Surrogate:
 
     def _objective(self) -> Objective:
         log_values = np.log([self.values[constant] for constant in self.prior.constants])
-        return Objective(self.rows, log_values, self.prior, self.noise)
+        objective = Objective(self.rows, log_values, self.prior, self.noise)
+        objective.bend_through([self.far_by_run_id.get(run.id, ()) for run, _ in self.rows])
+        return objective
 
 
 @dataclass(frozen=True)
@@ -101,6 +114,9 @@ class Solution:
 
     values: dict[Constant, float]
     surrogates: list[Surrogate]
+
+    def ready_for_folds(self) -> "Solution":
+        return Solution(self.values, [surrogate.with_far_responses() for surrogate in self.surrogates])
 
     def without(self, is_held_out: Callable[[MeasuredRun], bool]) -> dict[Constant, float]:
         """A cross-validation fold. A constant that only the held-out runs inform goes back to its starting value."""
