@@ -32,6 +32,7 @@ class Task:
     sms: float = 0.0  # the share of the SMs that a transfer takes
     launch_s: float = 0.0  # the host's time to launch it
     launch_to_end_s: float = 0.0  # the least time from when the host begins to launch it until it ends
+    host_lead_at_end_s: float | None = None  # if it makes the host wait for the GPU: the lead regained by its end
     memory_at_start: MemoryChange = ()
     memory_at_end: MemoryChange = ()
     category_rises: MemoryChange = ()  # the most by which each rises while it runs, if that is not `memory_at_start`
@@ -89,6 +90,7 @@ class Rank:
         self.tally: Tally = defaultdict(float)
         self.streams: dict[str, Stream] = {}
         self.host_s = 0.0  # when the host is done launching all that has been run
+        self.stall_before_sync_s: float | None = None  # the wait for the host until its first sync, once there is one
         self.record = Record() if record else None
 
     def begin(self, task: Task, stream: str) -> simpy.Event:
@@ -124,6 +126,8 @@ class Rank:
         seconds = yield self.begin(task, MAIN)
         self.tally["time", task.account] += env.now - start_s
         self.count(task, MAIN, seconds)
+        if task.host_lead_at_end_s is not None:
+            self.host_s = env.now - task.host_lead_at_end_s
         if task.memory_at_end:
             self.allocate(task.memory_at_end)
 
@@ -145,6 +149,8 @@ class Rank:
 
     def sync(self) -> None:
         """The host waits for the GPU to catch up with it."""
+        if self.stall_before_sync_s is None:
+            self.stall_before_sync_s = self.tally["time", "host"]
         self.host_s = max(self.host_s, self.env.now)
 
     def allocate(self, change: MemoryChange) -> None:

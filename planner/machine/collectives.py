@@ -12,6 +12,8 @@ from planner.spec.system import Curves, LinkCurve
 from planner.workload.ops import CollectiveKind, Routing
 
 SAME_DOMAIN = 1  # a rank that stands for rank 0's peers on NVLink
+MOST_RINGS = 32  # NCCL's channels
+TREE_SLOWDOWN = 2.0  # assumed
 
 
 class Placement(NamedTuple):
@@ -54,7 +56,7 @@ def transfer(
     """One collective, alone on the fabric but for its sibling groups."""
     sent_bytes, carried = link_bytes(fabric, kind, size_bytes, where, routing)
     wire_s = {link: size / fabric.bytes_per_s[link] for link, size in carried.items()}
-    seconds, link_s = timed(curves, kind, where, wire_s)
+    seconds, link_s = timed(curves, fabric, kind, size_bytes, where, wire_s)
     return Transfer(seconds, sent_bytes, link_s)
 
 
@@ -138,33 +140,72 @@ def link_curve(kind: CollectiveKind) -> str:
     return "ring" if kind in ("all_gather", "reduce_scatter") else kind
 
 
+class _Algorithm(NamedTuple):
+    """One way for NCCL to run a collective."""
+
+    hops: float  # steps that follow one another
+    network_slowdown: float = 1.0  # its time on the network's links, over that of a ring of large chunks
+
+
 def timed(
-    curves: Curves, kind: CollectiveKind, where: Placement, wire_s: dict[str, float]
+    curves: Curves, fabric: Fabric, kind: CollectiveKind, size_bytes: float, where: Placement, wire_s: dict[str, float]
 ) -> tuple[float, dict[str, float]]:
-    """A collective's seconds, and its busy seconds on each link, from its bytes over each link's line rate."""
+    """A collective's seconds, and its busy seconds on each link, from its bytes over each link's line rate.
+
+    Like NCCL, it takes whichever algorithm is quickest for the size and the group.
+    """
     name = link_curve(kind)
-    by_tier: dict[Tier, LinkCurve] = {"nvlink": getattr(curves.nvlink, name), "network": getattr(curves.network, name)}
-    slowest_s = dict.fromkeys(by_tier, 0.0)
+    nvlink: LinkCurve = getattr(curves.nvlink, name)
+    network: LinkCurve = getattr(curves.network, name)
+    efficiency: dict[Tier, float] = {"nvlink": nvlink.efficiency, "network": network.efficiency * _rate(fabric, kind)}
+    slowest_s = dict.fromkeys(efficiency, 0.0)
     link_s = {}
     for link, seconds in wire_s.items():
         tier = link_named(link).tier
-        link_s[link] = seconds / by_tier[tier].efficiency
+        link_s[link] = seconds / efficiency[tier]
         slowest_s[tier] = max(slowest_s[tier], link_s[link])
-    small_group_rate = 1 - by_tier["nvlink"].few_peers / max(2, where.size)
-    bandwidth_s = blend(slowest_s["nvlink"] / small_group_rate, slowest_s["network"], curves.link_blend)
-    curve = by_tier["nvlink" if where.in_domain == where.size else "network"]
-    latency_s = (curve.latency_us + curve.hop_us * _hops(kind, where)) * US
-    return latency_s + bandwidth_s + math.sqrt(bandwidth_s * curve.ramp_us * US), link_s
+    nvlink_s = slowest_s["nvlink"] / (1 - nvlink.few_peers / max(2, where.size))
+
+    curve = nvlink
+    latency_us, hop_us = nvlink.latency_us, nvlink.hop_us
+    if where.in_domain < where.size:
+        curve = network
+        slower = fabric.traits.dispatch_latency if kind == "dispatch" else fabric.traits.latency
+        latency_us, hop_us = network.latency_us * slower, network.hop_us * slower
+        if where.in_unit < where.size:
+            hop_us += fabric.spine_hop_us
+
+    def total_s(algorithm: _Algorithm) -> float:
+        bandwidth_s = blend(nvlink_s, slowest_s["network"] * algorithm.network_slowdown, curves.link_blend)
+        return (latency_us + hop_us * algorithm.hops) * US + bandwidth_s + math.sqrt(bandwidth_s * curve.ramp_us * US)
+
+    return min(map(total_s, _algorithms(fabric, kind, size_bytes, where))), link_s
 
 
-def _hops(kind: CollectiveKind, where: Placement) -> float:
-    """Steps that follow one another. NCCL turns to a tree for an all-reduce, or with one rank in each domain."""
-    ring = where.size - 1
-    tree = where.in_domain - 1 + 2 * math.log2(where.size / where.in_domain)
+def _rate(fabric: Fabric, kind: CollectiveKind) -> float:
+    """The bandwidth that this kind of network gives a collective, relative to InfiniBand's."""
+    if kind == "dispatch":
+        return fabric.traits.dispatch_rate
+    return fabric.traits.peer_rate if kind in ("all_to_all", "send") else fabric.traits.ring_rate
+
+
+def _algorithms(fabric: Fabric, kind: CollectiveKind, size_bytes: float, where: Placement) -> list[_Algorithm]:
+    """A ring's chunks shrink as its group grows. A tree's do not, but it gets less of the bandwidth.
+
+    NCCL has a tree for any all-reduce, and for a gather or a reduce-scatter with one rank in each domain.
+    """
+    ring_hops = where.size - 1
+    tree_hops = min(ring_hops, where.in_domain - 1 + 2 * math.log2(where.size / where.in_domain))
     if kind == "send":
-        return 0
+        return [_Algorithm(0)]
+    if kind == "all_to_all":
+        return [_Algorithm(ring_hops)]
+    if kind == "dispatch":
+        return [_Algorithm(tree_hops if where.in_domain == 1 else ring_hops)]
+    chunk_bytes = size_bytes / (where.size * min(where.in_domain, MOST_RINGS))
+    ring_slowdown = 1 + math.sqrt(fabric.ring_chunk_bytes / chunk_bytes)
     if kind == "all_reduce":
-        return 2 * min(ring, tree)
-    if where.in_domain == 1 and kind != "all_to_all":
-        return min(ring, tree)
-    return ring
+        return [_Algorithm(2 * ring_hops, ring_slowdown), _Algorithm(2 * tree_hops, TREE_SLOWDOWN)]
+    if where.in_domain == 1:
+        return [_Algorithm(ring_hops, ring_slowdown), _Algorithm(tree_hops, TREE_SLOWDOWN)]
+    return [_Algorithm(ring_hops, ring_slowdown)]

@@ -9,7 +9,7 @@ import networkx as nx
 
 from planner.machine.links import NIC, NVLINK, SPINE
 from planner.mesh.shards import ceil_div
-from planner.spec.system import System
+from planner.spec.system import NetworkTraits, System
 
 Vertex = tuple[str, int]
 
@@ -39,6 +39,9 @@ class Fabric:
     nvlink_gb_per_s: float
     nic_gb_per_s: float
     oversubscription: float
+    traits: NetworkTraits = NetworkTraits()  # noqa: RUF009  (frozen)
+    ring_chunk_bytes: float = 0.0
+    spine_hop_us: float = 0.0
     _routes: dict[int, list[str]] = field(default_factory=dict, compare=False)
 
     def place(self, rank: int) -> Place:
@@ -108,4 +111,7 @@ def fabric_of(system: System, gpus: int) -> Fabric:
         nvlink_gb_per_s=system.nvlink_gb_per_s,
         nic_gb_per_s=system.nic_gbps / 8,
         oversubscription=system.oversubscription,
+        traits=getattr(system.networks, system.network),
+        ring_chunk_bytes=system.ring_chunk_kib * 1024,
+        spine_hop_us=system.spine_hop_us,
     )

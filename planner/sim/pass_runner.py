@@ -52,6 +52,8 @@ class PassRunner:
         self.costs = costs
         self.skip = skip
         self.dp_costs = DataParallelCosts(costs)
+        schedule = costs.job.schedule
+        self._syncs_between_passes = schedule.pp > 1 and schedule.blocks_on_sends
         self._programs: dict[tuple[BlockPair, BackwardPart], PairPrograms] = {}
 
     def data_parallel(self, rank: Rank) -> DataParallel:
@@ -61,7 +63,8 @@ class PassRunner:
         pairs: list[BlockPair] = list(zip_longest(work.forward, work.backward[::-1]))
         padded = [NO_BLOCKS, *pairs, NO_BLOCKS]
         first_forward, first_backward = padded[1]
-        rank.sync()
+        if self._syncs_between_passes:
+            rank.sync()
         rank.host_s += self.costs.pass_overhead_s
         dp.prefetch("forward", first_forward, work.forward_turn)
         if work.part != "weights":

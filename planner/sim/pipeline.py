@@ -79,6 +79,7 @@ class Pipeline:
         def step(rank: Rank) -> Process:
             dp = self.runner.data_parallel(rank)
             yield from rank.wait(env.timeout(self.costs.step_overhead_s), "host")
+            rank.sync()
             yield from self.stages.run(rank, dp, flushes, microbatches, receives[rank.pipeline])
             last_passes[rank] = _LastPass(env.now, rank.tally["time", "dp"])
             yield from dp.finish(self.held_blocks(rank.stage))
@@ -86,6 +87,7 @@ class Pipeline:
                 yield rank.launch("pp twin", exchange)
 
         env.run(env.all_of([env.process(step(rank)) for rank in ranks]))
+        env.run(env.timeout(self.costs.slowest_replica_excess * max(map(_kernel_s, ranks))))
         passes_end_s = max(last.end_s for last in last_passes.values())
         tallies = [_final_tally(rank, last_passes[rank], passes_end_s) for rank in ranks]
         return PipelineOutcome(env.now, tallies, [rank.record for rank in ranks if rank.record])
@@ -107,21 +109,37 @@ class Pipeline:
         return self.costs.send(Collective("pp twin gradients", "send", ("pp",), size_bytes), stage, twin)
 
     def pace_s(self, stage: int) -> float:
-        """A stage's time for one microbatch in the steady state, if it never waited for its neighbours."""
+        """A stage's time for one microbatch in the steady state, if it never waited for its neighbours' passes."""
         chunks = [self.chunks[chunk] for chunk in self.schedule.owned_chunks(stage)]
         if self.stages.paired:
             works = [Work(forward=one, backward=other) for one, other in zip(chunks, chunks[::-1], strict=True)]
         else:
             works = [work for chunk in chunks for work in (Work(forward=chunk), Work(backward=chunk))]
-        return self._alone_s(works)
+        return self._period_s(works)
 
     def forward_s(self, stage: int) -> float:
         """The same for the forward passes alone."""
-        return self._alone_s([Work(forward=self.chunks[chunk]) for chunk in self.schedule.owned_chunks(stage)])
+        return self._period_s([Work(forward=self.chunks[chunk]) for chunk in self.schedule.owned_chunks(stage)])
 
-    def _alone_s(self, works: list[Work]) -> float:
+    def _period_s(self, works: list[Work]) -> float:
+        """The time of one round of some passes that repeat, once the host has had a round to settle."""
         replays = self.replays or Replays(self.runner, record=False)
-        return sum(replays.task(work).seconds for work in works)
+        env = simpy.Environment()
+        rank = Rank(env)
+
+        def one_round() -> Process:
+            for work in works:
+                yield from rank.run(replays.task(work))
+
+        env.run(env.process(one_round()))
+        start_s = env.now
+        env.run(env.process(one_round()))
+        return env.now - start_s
+
+
+def _kernel_s(rank: Rank) -> float:
+    """The time of the kernels that a rank has run, when nothing slows them."""
+    return sum(seconds for key, seconds in rank.totals().items() if isinstance(key, tuple) and key[0] == "kernel")
 
 
 def _final_tally(rank: Rank, last_pass: _LastPass, passes_end_s: float) -> Tally:

@@ -3,21 +3,26 @@
 import math
 from collections.abc import Hashable
 from dataclasses import replace
+from functools import cache
+from operator import attrgetter
+from statistics import NormalDist
 from typing import NamedTuple
 
 from planner.engine.rank import Task
 from planner.machine.collectives import Placement, between, placement, transfer
 from planner.machine.fabric import fabric_of
-from planner.machine.kernels import US, Kernels
+from planner.machine.kernels import TILE, US, Kernels
 from planner.mesh.job import Job
 from planner.mesh.mesh import Axis
 from planner.workload.ops import Collective, FusedAttention, Gemm, Kernel, MemoryBoundKernel, MemoryTraffic
 
-GRAPH_LAUNCH = 0.02  # a kernel inside a CUDA graph costs the host next to nothing
+GRAPH_LAUNCH = 0.002  # of its usual time, for work inside a CUDA graph: the host only replays the graph
 ATTENTION_LAUNCHES = 3
-COLLECTIVE_LAUNCHES = 2
+SEND_SM_SHARE = 0.25  # assumed: a send to one peer uses fewer of NCCL's channels than a collective
+H100_FLOPS_PER_SM = 989e12 / 132  # the GPU for which `softmax_width` is stated
+FULL_NODE_NICS = 8  # that `collective_sms` is stated for
 CURVE_WIDTH = 256  # of a query head and a value head together, in the measurements behind the attention curves
-FUSABLE: tuple[MemoryTraffic, ...] = ("elementwise", "cast", "routing")
+FUSABLE: tuple[MemoryTraffic, ...] = ("elementwise", "cast")  # compiling does not fuse what the router shapes
 ACCOUNTS: dict[Axis, str] = {
     "tp": "tp",
     "etp": "tp",
@@ -27,6 +32,12 @@ ACCOUNTS: dict[Axis, str] = {
     **dict.fromkeys(("dp", "dense_shard", "dense_replicas", "expert_shard", "expert_replicas", "world"), "dp"),
 }
 """The part of the step's breakdown to which a wait for a collective on each axis is charged."""
+
+
+@cache
+def expected_maximum(count: int) -> float:
+    """The expected largest of `count` standard normal values, by Blom's approximation. It is 0 for one."""
+    return NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
 
 
 class Destination(NamedTuple):
@@ -54,11 +65,28 @@ class Costs:
         self.kernels = Kernels(self.system)
         self.fabric = fabric_of(self.system, job.mesh.gpus)
         self.pass_overhead_s = self._host_s(self.tuning.pass_overhead_us, routed=True)
-        self.step_overhead_s = self.tuning.step_overhead_us * US / self.system.host_speed
+        self.step_overhead_s = self._host_s(self.tuning.step_overhead_us, routed=True)
+        self.slowest_replica_excess = self.system.speed_spread * expected_maximum(job.mesh.size("dp"))
+        """How much longer than the mean replica's the slowest data-parallel replica's kernels take, as a share."""
         self.collectives: dict[Collective, Task | None] = {}
         self._kernel_costs = {} if kernel_costs is None else kernel_costs
         self._sends: dict[tuple[Collective, Placement], Task] = {}
         self._placements: dict[tuple[Axis, ...], Placement] = {}
+
+    def differs_from(self, other: "Costs") -> bool:
+        """Whether any price that `other` has worked out for the same job is different here."""
+        fixed = attrgetter("pass_overhead_s", "step_overhead_s", "slowest_replica_excess")
+        timing = attrgetter("seconds", "launch_s", "sms")
+        if fixed(self) != fixed(other):
+            return True
+        if any(self.kernel(kernel) != cost for kernel, cost in other._kernel_costs.items()):
+            return True
+        for collective, task in other.collectives.items():
+            if task and timing(self.collective(collective)) != timing(task):
+                return True
+            if task and self.straggler_s(collective) != other.straggler_s(collective):
+                return True
+        return False
 
     # The host
 
@@ -104,18 +132,24 @@ class Costs:
         scale = self.tuning.expert_efficiency
         launch_s = self._launch_s(routed=True)
         looped = self.stack.habits.looped_experts and not self.stack.fused_moe
+        rows = gemm.m
         if looped:
+            rows += self.tuning.looped_idle_waves * self.system.sms * TILE**2 / gemm.n * (1 - 1 / gemm.groups)
             scale *= self.tuning.looped_efficiency
             launch_s += (gemm.groups - 1) * self._host_s(self.tuning.expert_launch_us, routed=True)
         seconds = self.kernels.grouped_gemm_s(
-            gemm.m, gemm.n, gemm.k, gemm.dtype, gemm.groups, gemm.out_bytes, looped, scale
+            rows, gemm.n, gemm.k, gemm.dtype, gemm.groups, gemm.out_bytes, looped, scale
         )
         return KernelCost(seconds, launch_s, gemm.flops, "experts")
 
     def _attention(self, attention: FusedAttention) -> KernelCost:
-        """The curves are for heads of 128 or wider. In narrower ones the softmax counts for more."""
+        """The curves are for heads of 128 or wider. In narrower ones the softmax counts for more.
+
+        An SM's exponentials have not got quicker as its tensor cores have, so it counts for most on the newest GPUs.
+        """
         width = min(attention.qk_dim + attention.v_dim, CURVE_WIDTH)
-        softmax = self.tuning.softmax_width
+        flops_per_sm = self.system.peak_flops(attention.dtype) / self.system.sms
+        softmax = self.tuning.softmax_width * flops_per_sm / H100_FLOPS_PER_SM
         narrow_head_rate = width / (width + softmax) * (CURVE_WIDTH + softmax) / CURVE_WIDTH
         kernel_rate = 1.0  # of a sparse indexer, which is fused even where attention is not
         if self.stack.attention != "unfused":
@@ -139,7 +173,9 @@ class Costs:
         if kernel.traffic == "cast":
             launches *= self.tuning.cast_launches
         seconds = self.kernels.memory_bound_s(size_bytes, launches)
-        return KernelCost(seconds, self._launch_s(kernel.routed) * launches, 0, "memory_bound")
+        return KernelCost(
+            seconds, self._launch_s(kernel.routed) * launches * self.tuning.small_launch_share, 0, "memory_bound"
+        )
 
     def _memory_passes(self, traffic: MemoryTraffic) -> float:
         """The stack's memory traffic over the least possible. A family without a tuning key raises."""
@@ -147,6 +183,8 @@ class Costs:
             return 1
         family = f"{self.stack.loss}_loss" if traffic == "loss" else traffic
         passes: float = getattr(self.tuning, f"{family}_passes")
+        if family == "chunked_loss":  # the same kernels as a full loss, on fewer tokens at a time
+            return min(passes, self.tuning.full_loss_passes)
         return passes
 
     # Collectives
@@ -197,7 +235,7 @@ class Costs:
         )
         seconds = share * bucket.seconds
         link_s = {link: share * busy_s for link, busy_s in bucket.link_s.items()}
-        launch_s = self._launch_s(routed=collective.axes == ("ep",)) * COLLECTIVE_LAUNCHES
+        launch_s = self._launch_s(routed=collective.axes == ("ep",)) * self.tuning.collective_launches
         counts: dict[Hashable, float] = {
             ("sent", name): share * bucket.sent_bytes,
             ("calls", name): 1,
@@ -209,18 +247,21 @@ class Costs:
             ACCOUNTS[collective.axes[0]],
             seconds,
             load=tuple((link, busy_s / seconds) for link, busy_s in link_s.items()),
-            sms=self._sms(collective) / self.system.sms,
+            sms=self._sms(collective, where) / self.system.sms,
             launch_s=launch_s,
             launch_to_end_s=launch_s + seconds,
             counts=tuple(counts.items()),
             detail=collective,
         )
 
-    def _sms(self, collective: Collective) -> float:
+    def _sms(self, collective: Collective, where: Placement) -> float:
         """The SMs that a collective takes from the kernels beside it."""
         habits = self.stack.habits
         if collective.kind == "dispatch":
             return habits.dispatch_sms * self.tuning.dispatch_drag
+        sms = habits.collective_sms * self.tuning.collective_drag
         if collective.kind == "send":
-            return habits.collective_sms / 4
-        return habits.collective_sms
+            return sms * SEND_SM_SHARE
+        if where.in_domain < where.size:  # NCCL opens only as many channels as it takes to fill the group's NICs
+            return sms * min(1.0, max(2, where.in_domain) / FULL_NODE_NICS)
+        return sms

@@ -7,9 +7,11 @@ from planner.engine.record import Record
 from planner.machine.links import LINKS
 from planner.sim.pass_runner import PassRunner, Work
 
+NEGLIGIBLE_STALL = 0.002  # of a pass
+
 
 class Replays:
-    """A replay keeps its action's duration, its tally, its memory and its mean load on the network."""
+    """A replay keeps its action's duration, its tally, its memory, its host time and its mean load on the network."""
 
     def __init__(self, runner: PassRunner, record: bool) -> None:
         self.runner = runner
@@ -25,10 +27,13 @@ class Replays:
         return task
 
     def _simulate(self, work: Work) -> Task:
-        env = simpy.Environment()
-        rank = Rank(env, record=self.record)
-        env.run(env.process(self.runner.run(rank, self.runner.data_parallel(rank), work)))
-        seconds, totals, ledger = env.now, rank.totals(), rank.ledger
+        """A host that has run ahead hides its first launches. So where those stall the pass, it is run both ways."""
+        cold = rank = self._run(work, host_lead_s=0.0)
+        syncs = cold.stall_before_sync_s is not None
+        hideable_s = cold.tally["time", "host"] if cold.stall_before_sync_s is None else cold.stall_before_sync_s
+        if hideable_s > NEGLIGIBLE_STALL * cold.env.now:
+            rank = self._run(work, host_lead_s=cold.env.now)
+        seconds, totals, ledger = rank.env.now, rank.totals(), rank.ledger
         totals["time", "pp"] -= seconds  # a replay is charged to pp, so only what the sends add to it stays there
         busy_s = {link.name: totals["link", link.name] for link in LINKS if link.contended_by_sends}
         task = Task(
@@ -36,6 +41,9 @@ class Replays:
             "pp",
             seconds,
             load=tuple((link, min(1.0, link_s / seconds)) for link, link_s in busy_s.items() if link_s),
+            launch_s=cold.host_s,
+            launch_to_end_s=cold.env.now,
+            host_lead_at_end_s=seconds - rank.host_s if syncs else None,
             memory_at_start=tuple(ledger.at_peak.items()),
             memory_at_end=tuple((name, size - ledger.at_peak.get(name, 0)) for name, size in ledger.now.items()),
             category_rises=tuple(ledger.category_peaks.items()),
@@ -44,6 +52,13 @@ class Replays:
         if rank.record:
             self._records[task] = rank.record
         return task
+
+    def _run(self, work: Work, host_lead_s: float) -> Rank:
+        env = simpy.Environment()
+        rank = Rank(env, record=self.record)
+        rank.host_s = -host_lead_s
+        env.run(env.process(self.runner.run(rank, self.runner.data_parallel(rank), work)))
+        return rank
 
     def traced(self, rank: Rank, record: Record, task: Task) -> Process:
         """Run a replay for a trace, which shows its ops the first time that a stage runs it."""

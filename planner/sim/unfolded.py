@@ -113,7 +113,7 @@ class UnfoldedCluster:
         _, carried = link_bytes(self.fabric, collective.kind, bucket_bytes, leg.where, collective.routing)
         rates = self.fabric.bytes_per_s
         wire_s = {link: size / rates[link] / self._speed(link, leg.ends) for link, size in carried.items()}
-        return timed(self.costs.system.curves, collective.kind, leg.where, wire_s)
+        return timed(self.costs.system.curves, self.fabric, collective.kind, bucket_bytes, leg.where, wire_s)
 
 
 class UnfoldedRank(Rank):

@@ -121,6 +121,25 @@ class Curves(Table):
         return name
 
 
+class NetworkTraits(Table):
+    """How one kind of network compares with the InfiniBand that the network curves were measured on."""
+
+    ring_rate: Factor = Field(1.0, description="The relative bandwidth of gathers, reduce-scatters and all-reduces.")
+    peer_rate: Factor = Field(1.0, description="The relative bandwidth of NCCL's all-to-all, and of sends.")
+    dispatch_rate: Factor = Field(1.0, description="The relative bandwidth of DeepEP and HybridEP.")
+    latency: Factor = Field(1.0, description="The relative latency of an NCCL collective, and of each of its hops.")
+    dispatch_latency: Factor = Field(1.0, description="The relative latency of DeepEP and HybridEP.")
+
+
+class Networks(Table):
+    """The traits of each value of `cluster.network`."""
+
+    infiniband: NetworkTraits = Field(NetworkTraits(), description="InfiniBand.")
+    roce: NetworkTraits = Field(NetworkTraits(), description="RDMA over Ethernet.")
+    efa: NetworkTraits = Field(NetworkTraits(), description="AWS's Elastic Fabric Adapter.")
+    tcp: NetworkTraits = Field(NetworkTraits(), description="Sockets, without RDMA.")
+
+
 class System(Table):
     """A kind of cluster. FLOP rates are one GPU's dense peaks, and bandwidths are one GPU's, in each direction."""
 
@@ -137,6 +156,10 @@ class System(Table):
     )
     low_precision_clock: Annotated[float, real(0.01, 2)] = Field(
         description="The sustained clock of FP8 and FP4 kernels, relative to that of BF16 ones."
+    )
+    speed_spread: Annotated[float, real(0, 1)] = Field(
+        0.0,
+        description="The relative standard deviation of data-parallel replicas' speeds. A step waits for the slowest.",
     )
     memory_gib: Rate = Field(description="A GPU's memory, as PyTorch sees it.")
     hbm_tb_per_s: Rate = Field(description="A GPU's memory bandwidth.")
@@ -155,6 +178,12 @@ class System(Table):
     domains_per_unit: Count = Field(description="NVLink domains in a scalable unit, under one set of leaf switches.")
     nic_gbps: Rate = Field(description="The network's gigabits a second for each GPU, each way.")
     network: Network = Field("infiniband", description="The kind of network between NVLink domains.")
+    networks: Networks = Field(Networks(), description="How each kind of network compares with InfiniBand.")
+    ring_chunk_kib: Amount = Field(
+        0.0,
+        description="A ring between domains runs at half its rate when each of its steps carries a chunk this small.",
+    )
+    spine_hop_us: Amount = Field(0.0, description="What crossing the spine adds to a hop.")
     oversubscription: Annotated[float, real(1, 1000)] = Field(
         description="The oversubscription of the spine: 1 in every shipped system."
     )

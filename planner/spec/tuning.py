@@ -12,6 +12,10 @@ class Tuning(Table):
     """`[stack.tuning]`: constants for how a framework's kernels and host compare with the hardware's curves."""
 
     launch_us: Amount = Field(description="Host time to launch a kernel, including the framework's overhead.")
+    small_launch_share: Annotated[float, real(0.01, 10)] = Field(
+        0.5, description="The host's time for a memory-bound kernel, relative to `launch_us`."
+    )
+    collective_launches: Amount = Field(3.0, description="The host's time for a collective, relative to `launch_us`.")
     expert_launch_us: Amount = Field(description="Host time for each further expert of a looped GEMM.")
     pass_overhead_us: Amount = Field(
         description="Host time for each microbatch's pass through a chunk, outside its layers."
@@ -50,6 +54,9 @@ class Tuning(Table):
     in_flight_sort_share: Factor = Field(
         description="The share of token permutation that remains with HybridEP, which sorts tokens as it moves them."
     )
+    collective_drag: Annotated[float, real(0, 4)] = Field(
+        1.0, description="How much NCCL slows the kernels beside it, relative to the share of the SMs that it takes."
+    )
     dispatch_drag: Annotated[float, real(0, 4)] = Field(
         description="How much DeepEP or HybridEP slows concurrent kernels, as a multiple of the share of SMs that it "
         "takes."
@@ -68,6 +75,9 @@ class Tuning(Table):
     )
     looped_efficiency: Factor = Field(
         description="The share of that rate that remains when each expert is a separate kernel launch."
+    )
+    looped_idle_waves: Amount = Field(
+        0.25, description="When each expert is a separate launch: the SM time that each leaves idle, in waves of tiles."
     )
     routing_spread: Annotated[float, real(0, 10)] = Field(
         description="Load imbalance under natural routing: the standard deviation of an expert's load, divided by the "

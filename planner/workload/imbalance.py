@@ -75,7 +75,7 @@ def saved_load(scenario: Scenario) -> float:
 def ragged_bytes(scenario: Scenario) -> float:
     """The largest tensor whose size the router decides afresh in every layer and step."""
     model, layout, training = scenario.model, scenario.layout, scenario.training
-    if not is_random(scenario):
+    if not is_random(scenario) or scenario.stack.cuda_graphs == "full":  # a graph's shapes are fixed
         return 0.0
     tokens = training.micro_batch * training.seq_len / (layout.cp * layout.tp)
     return tokens * model.top_k * layout.etp * model.hidden * BF16 / token_chunks(scenario)

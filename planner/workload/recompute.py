@@ -53,7 +53,9 @@ def _checkpointed(ops: Sequence[Op], shares: Sequence[float], stack: Stack) -> l
     """One checkpoint around the whole block, which saves the output of whatever it does not recompute."""
     decisions = [RecomputeDecision(share, (1 - share) * op.output_bytes) for op, share in zip(ops, shares, strict=True)]
     last_saving = max(index for index, op in enumerate(ops) if op.saved_bytes)
-    last_needed = max(index for index, op in enumerate(ops) if op.saved_bytes or op.role == "ep collective")
+    last_needed = last_saving
+    if _recomputes_the_combine(ops, stack):
+        last_needed = max(index for index, op in enumerate(ops) if op.saved_bytes or op.role == "ep collective")
     compiler_in_use = stack.compile and not stack.habits.fused_kernels
     if not stack.habits.recompute_stops_early and not compiler_in_use:
         return decisions
@@ -64,6 +66,14 @@ def _checkpointed(ops: Sequence[Op], shares: Sequence[float], stack: Stack) -> l
         for index in range(last_read + 1, len(ops)):
             decisions[index] = decisions[index]._replace(saved_bytes=0)
     return decisions
+
+
+def _recomputes_the_combine(ops: Sequence[Op], stack: Stack) -> bool:
+    """The combine saves nothing itself, so a checkpoint runs it again only on its way to something that does.
+
+    That is the routing weights' product, a shared expert, or with overlap the next chunk of tokens.
+    """
+    return stack.habits.keeps_expert_output or stack.ep_overlap or any(op.role == "shared expert" for op in ops)
 
 
 def _per_op_shares(ops: Sequence[Op]) -> Iterator[float]:

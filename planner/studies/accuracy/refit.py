@@ -31,7 +31,7 @@ from planner.studies.serving.pricing import FITTED_FILE
 from planner.workload.legality import legal_job
 
 SUPPORT_FILE = "scenarios/fitted/support.toml"
-FAMILY_NOISE = 0.06  # the typical log error of a family of published runs under a perfect model
+FAMILY_NOISE = 0.15  # the typical log error of a family of published runs: about what cross-validation finds
 
 
 def refit() -> None:

@@ -5,7 +5,7 @@ hardware/microbench/README.md says what a row of each file is.
 
 import csv
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 
 from planner.machine.collectives import Placement, transfer
@@ -51,7 +51,8 @@ class Bench:
 
     @cached_property
     def fabric(self) -> Fabric:
-        return fabric_of(self.system, 2**20)
+        """A benchmark has the GPUs and the network to itself, and keeps a ring full even with small chunks."""
+        return replace(fabric_of(self.system, 2**20), ring_chunk_bytes=0.0)
 
 
 @dataclass(frozen=True)

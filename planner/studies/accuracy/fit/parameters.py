@@ -98,11 +98,14 @@ def _check_exists(constant: Constant) -> None:
 
 @cache
 def _is_inherited_by(constant: Constant, profile_name: str) -> bool:
-    """Whether a shipped profile takes the constant from its owner: a marker that is set there must show in it."""
+    """Whether a shipped profile takes the constant from its owner: a marker that is set there must show in it.
+
+    A free constant of the same key in a profile between the two takes its place.
+    """
     if profile_name not in catalog.shipped(constant.kind):
         return False
     marker = -1
-    profile = profiles.profile(constant.kind, profile_name, "", as_tree({constant: marker}))
+    profile = profiles.profile(constant.kind, profile_name, "", as_tree(dict.fromkeys(all_free_constants(), 0) | {constant: marker}))
     return flattened(profile).get(constant.key) == marker
 
 

@@ -19,6 +19,7 @@ NEAR_CAPACITY = 0.4
 # These change which ops a block has, or their sizes. The other time constants change only what an op costs.
 KEYS_THAT_CHANGE_OPS = (
     "tuning.routing_spread",
+    "tuning.untrained_routing_spread",
     "tuning.router_launches",
     "tuning.in_flight_sort_share",
 )
@@ -42,30 +43,54 @@ class Residual(NamedTuple):
 def time_residuals(run: MeasuredRun) -> list[Residual]:
     """The residual of the step time.
 
-    Simulating the step again for each constant would be slow. So the elasticities are those of the slowest pipeline
-    stage's steady state, with the same ops costed again where they can be.
+    The same ops are priced again for each constant, and only where some price moves is anything simulated again.
     """
     measured_s = run.measured.step_time_s
     if measured_s is None:
         raise ValueError(f"{run.id} has no measured step time.")
     job = legal_job(run.scenario)
     baseline = Simulation(job)
+    predicted_s = step_time_s(baseline)
     slowest_stage = max(range(run.scenario.layout.pp), key=baseline.pipeline.pace_s)
+    baseline_s = _passes_s(baseline, slowest_stage)
+    update_s = predicted_s - baseline.microbatches.seconds
 
-    def steady_state_s(simulation: Simulation) -> float:
-        microbatch_s = simulation.pipeline.pace_s(slowest_stage)
-        return job.microbatches * microbatch_s + simulation.costs.step_overhead_s
-
-    baseline_s = steady_state_s(baseline)
     elasticities = {}
     for constant, scenario in _perturbed_scenarios(run.scenario, "time").items():
         perturbed_job = replace(job, scenario=scenario)
         if constant.key in KEYS_THAT_CHANGE_OPS:
             perturbed = Simulation(perturbed_job)
+            matters = _has_other_ops(perturbed, baseline)
         else:
             perturbed = Simulation(perturbed_job, blocks=baseline.blocks)
-        elasticities[constant] = _elasticity(baseline_s, steady_state_s(perturbed))
-    return [Residual(math.log(step_time_s(baseline) / measured_s), elasticities)]
+            matters = perturbed.costs.differs_from(baseline.costs)
+        if matters:
+            perturbed_s = _passes_s(perturbed, slowest_stage)
+            elasticities[constant] = _elasticity(baseline_s + update_s, perturbed_s + update_s)
+    return [Residual(math.log(predicted_s / measured_s), elasticities)]
+
+
+def _has_other_ops(one: Simulation, other: Simulation) -> bool:
+    if not one.job.scenario.model.experts:  # those keys are all about experts
+        return False
+    chunks = zip(one.blocks.chunks, other.blocks.chunks, strict=True)
+    pairs = {pair for ours, theirs in chunks for pair in zip(ours, theirs, strict=True)}
+    return any(ours.passes != theirs.passes for ours, theirs in pairs)
+
+
+def _passes_s(simulation: Simulation, slowest_stage: int) -> float:
+    """The microbatches' time, or for a pipeline, which is slow to simulate, a stand-in that moves as it does."""
+    job, pipeline, costs = simulation.job, simulation.pipeline, simulation.costs
+    schedule = job.schedule
+    if schedule.pp == 1:
+        return simulation.microbatches.seconds
+    fill = (schedule.pp - 1) / schedule.vpp  # in microbatches
+    passes_s = (job.microbatches + fill) * pipeline.pace_s(slowest_stage) * (1 + costs.slowest_replica_excess)
+    exposed_sends = 2 * (schedule.pp - 1)
+    if pipeline.stages.blocks_on_sends:
+        exposed_sends += 2 * job.microbatches
+    send = costs.send(pipeline.stages.boundary, 0, 1)
+    return passes_s + exposed_sends * (send.seconds if send else 0) + costs.step_overhead_s
 
 
 def memory_residuals(run: MeasuredRun) -> list[Residual]:

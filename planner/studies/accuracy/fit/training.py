@@ -30,7 +30,7 @@ from planner.studies.common.workers import parallel_map
 
 # For each round, the largest step in the log of any constant.
 TRUST_RADII: dict[FitTarget, tuple[float, ...]] = {
-    "time": (1.0, 0.7, 0.3, 0.1),
+    "time": (1.0, 0.6, 0.3, 0.1),
     "memory": (2.0, 0.3),
 }
 RESIDUAL_FUNCTIONS = {"time": time_residuals, "memory": memory_residuals}

@@ -4,8 +4,9 @@ A pass takes at least as long as its load on any one of these resources:
 
     serial   its kernels and the waits for its own collectives, if no two transfers ever shared a link
     work     its kernels, and the SM time that transfers take from them
-    host     launching it
     each kind of link, and each of data parallelism's streams
+
+The last resource is the host. It may launch a pass while the one before runs, so it bounds only their sum.
 
 A block's row is the sum of its layers' rows and of a row for each of the two meshes.
 """
@@ -17,8 +18,8 @@ from planner.machine.links import LINKS
 
 Array = NDArray[np.float64]
 
-RESOURCES = ("serial", "work", "host", *(link.name for link in LINKS), "gather", "reduce-scatter", "all-reduce")
-SERIAL, WORK, HOST = range(3)
+RESOURCES = ("serial", "work", *(link.name for link in LINKS), "gather", "reduce-scatter", "all-reduce", "host")
+SERIAL, WORK, HOST = (RESOURCES.index(name) for name in ("serial", "work", "host"))
 
 # Four kinds of pass, each with a column for every resource
 FORWARD, BACKWARD, FIRST_FORWARD, LAST_BACKWARD = (

@@ -10,7 +10,7 @@ from planner.mesh.stages import balanced
 from planner.sim.result import GIB
 from planner.spec.scenario import Scenario
 from planner.studies.search.bounds import columns
-from planner.studies.search.bounds.columns import BACKWARD, FIRST_FORWARD, FORWARD, LAST_BACKWARD, Array
+from planner.studies.search.bounds.columns import BACKWARD, FIRST_FORWARD, FORWARD, HOST, LAST_BACKWARD, Array
 from planner.workload.blocks import BlockKind, chunk_kinds
 
 PEAK_BLOCKS = 2  # activations peak in the backward pass of one of a chunk's last blocks: the head, or the one before
@@ -53,8 +53,8 @@ def _loads_of(counts: Array, grid: LayoutGrid) -> _Loads:
 
 
 def _busiest_resource_s(ops: Array, sharding: Array) -> Array:
-    """A pass takes at least as long as its busiest resource. By row and column."""
-    busiest: Array = (ops[:, :, None] + sharding[:, None, :]).max(axis=0)
+    """A pass takes at least as long as its busiest resource but the host, which may start early. By row and column."""
+    busiest: Array = (ops[:HOST, :, None] + sharding[:HOST, None, :]).max(axis=0)
     return busiest
 
 
@@ -159,8 +159,16 @@ class PipelineBounds:
             reduction_s = first_chunk.sharding[LAST_BACKWARD].max(axis=0)
         else:
             reduction_s = np.maximum(0, first_chunk.least_s(LAST_BACKWARD) - first_chunk.least_s(BACKWARD))
-        total_s: Array = _largest([self._chain_s(stage, grid) for stage in self.slowest]) + reduction_s
+        chain_s = _largest([self._chain_s(stage, grid) for stage in self.slowest]) + reduction_s
+        host_s = _largest([self._host_s(stage, grid) for stage in self.slowest])
+        total_s: Array = np.maximum(chain_s, host_s[:, None])
         return total_s
+
+    def _host_s(self, stage: int, grid: LayoutGrid) -> Array:
+        """The time that a stage's host takes to launch all its passes. By row."""
+        own = _summed(self._held(stage) / self.schedule.copies, grid.ops)
+        host_s: Array = grid.microbatches * (own[FORWARD][HOST] + own[BACKWARD][HOST])
+        return host_s
 
     def _chain_s(self, stage: int, grid: LayoutGrid) -> Array:
         """The first microbatch reaches a stage, the stage does all its passes, and the last goes back to the start."""
