@@ -171,7 +171,7 @@ def test_no_key_is_missing_from_the_table_of_effects():
     keys = {f"{name}.{key}" for name, table in tables.items() for key in table.model_fields}
     words, tested_below = (
         {"model.name", "model.description", "model.source"},
-        {"model.context_len", "simulation.unfolded"},
+        {"model.context_len", "model.checkpoint_mtp_layers", "model.left_out", "simulation.unfolded"},
     )
     assert keys - {row[0] for row in EFFECTS} == words | tested_below
 
@@ -306,6 +306,11 @@ def test_every_key_of_search_binds_the_answer():
         ({"layout__stage_layers": [8]}, "layout.stage_layers: no effect with pp = 1."),
         ({"layout__schedule": "interleaved"}, "layout.schedule: no effect with pp = 1."),
         ({"model__context_len": 1024}, "training.seq_len = 4096 is longer than the model's context of 1024."),
+        (
+            {"model__checkpoint_mtp_layers": 1},
+            "The model has multi-token prediction (MTP) layers, which are counted only with training.mtp_layers = 1.",
+        ),
+        ({"model__left_out": ["dropout"]}, "The model has dropout, whose time and masks are not counted."),
     ],
 )
 def test_a_key_that_cannot_matter_gets_a_warning(changes, warning):

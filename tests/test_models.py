@@ -42,7 +42,7 @@ def test_real_configs_match_transformers_to_the_parameter_or_are_refused_by_name
 def test_each_preset_is_its_published_config(name, data):
     preset = load_model(name)
     config = data / "hf-configs" / (preset.source.partition("huggingface.co/")[2].replace("/", "--") + ".json")
-    labels = {"name", "description", "source"}
+    labels = {"name", "description", "source", "checkpoint_mtp_layers", "left_out"}
     assert preset.model_dump(exclude=labels) == load_model(str(config)).model_dump(exclude=labels)
 
 

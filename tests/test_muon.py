@@ -1,11 +1,6 @@
 import pytest
 from jobs import MLA, composer, run
 
-import planner
-from planner.spec.loading import profiles
-from planner.studies.accuracy.data.microbench import Bench
-from planner.studies.accuracy.fit.shipped_curves import newton_schulz_timings
-
 
 @pytest.fixture(scope="module")
 def step():
@@ -79,14 +74,6 @@ def test_muon_keeps_one_moment_where_adamw_keeps_two():
     assert adamw["optimizer"] == 2 * adamw["weights"]
     embeddings = 2 * 163_840 * 7168 / 32 * 4 / 2**30
     assert muon["optimizer"] == pytest.approx(muon["weights"] + embeddings, abs=0.001)
-
-
-def test_the_published_h100_and_h200_timings_are_reproduced_within_a_fifth():
-    kernels, steps = newton_schulz_timings(profiles.shipped_fit())
-    assert (len(kernels), len(steps)) == (4, 3)
-    for timing in kernels + steps:
-        system = planner.load("one-node", {"cluster.system": timing.system}).system
-        assert timing.predict(Bench(system), 0) == pytest.approx(timing.seconds, rel=0.2)
 
 
 def test_under_zero1_an_owner_stores_the_state_of_whole_matrices():

@@ -101,8 +101,8 @@ class Curves(Table):
     link_blend: Annotated[float, real(1, 100)] = Field(
         description="The power p that blends a collective's times on NVLink and on the network, as (aᵖ + bᵖ)^(1/p)."
     )
-    ns_standard: Share = Field(description="The rate of standard Newton-Schulz, relative to its three plain GEMMs.")
-    ns_symmetric: Share = Field(description="The rate of symmetric Newton-Schulz, relative to the same three GEMMs.")
+    ns_standard: Share = Field(description="The rate of Newton-Schulz's plain products, relative to the GEMM curve.")
+    ns_symmetric: Share = Field(description="The rate of its symmetric products, on the tiles that they compute.")
     gemm: dict[GemmCurveName, GemmCurve] = Field(description="A GEMM curve for each dtype.")
     attention: dict[str, AttentionCurve] = Field(
         description="An attention curve for each dtype, kind and pass, with a name like `bf16-gqa-forward`."

@@ -42,6 +42,7 @@ def _about_memory(scenario: Scenario, memory: Memory) -> Iterator[str]:
 
 def _about_the_workload(scenario: Scenario) -> Iterator[str]:
     model, training = scenario.model, scenario.training
+    yield from model.left_out_warnings(training.mtp_layers)
     if 0 < model.context_len < training.seq_len:
         yield f"training.seq_len = {training.seq_len} is longer than the model's context of {model.context_len}."
     if training.tokens and training.tokens < training.step_tokens:

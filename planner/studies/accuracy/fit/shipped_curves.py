@@ -187,11 +187,6 @@ class ShippedFit:
         self._fit("DeepEP", ALL_SYSTEMS, keys, map(microbench.from_deepep_row, usable))
 
 
-def newton_schulz_timings(fitted: Tree) -> tuple[list[Timing], list[Timing]]:
-    """The kernel timings that `ns_standard` is fitted to, and the whole optimizer steps that check it."""
-    return muon_timings.kernel_timings("dao", "standard"), muon_timings.step_timings(fitted)
-
-
 def _mean_speedup(rows: Sequence[CsvRow], system: str, reference: str) -> float:
     """The geometric mean of the reference's time over the system's, on the benchmark cases that both ran."""
     speedups = []

@@ -10,7 +10,7 @@ from planner.studies.frameworks.keys import resolved_model
 FLAVORS_FILE = "scenarios/frameworks/torchtitan-flavors.toml"
 KIMI_PACKAGE = "kimi_k2_7"
 DEEPSEEK_PACKAGE = "deepseek_v3"
-NOT_PART_OF_SHAPE = ("name", "description", "source", "context_len")
+NOT_PART_OF_SHAPE = ("name", "description", "source", "context_len", "checkpoint_mtp_layers", "left_out")
 
 ModelShape = tuple[object, ...]
 
