@@ -141,3 +141,19 @@ def test_hybrideps_buffer_is_runtime_memory():
     plain, hybrid = (run(layout__ep=8, stack__dispatcher=name).memory for name in ("all-to-all", "hybridep"))
     added_gib = hybrid.breakdown_gib["runtime"] - plain.breakdown_gib["runtime"]
     assert added_gib * GIB == pytest.approx(8 * 4096 * HIDDEN * 2)
+
+
+def test_gathers_that_follow_each_other_down_the_pipeline_are_warned_of():
+    job = {**MEGATRON, "layout__pp": 8, "cluster__gpus": 128}
+    on, off = (run(DENSE, **job, stack__dp_overlap=switch) for switch in (True, False))
+    assert on.step.time_s > off.step.time_s
+    assert warned(on, "stack.dp_overlap delays")
+    assert not warned(off, "stack.dp_overlap delays")
+
+
+@pytest.mark.parametrize(("seq_len", "slower"), [(128, True), (32768, False)])
+def test_token_chunks_that_cost_more_than_they_hide_are_warned_of(seq_len, slower):
+    job = {"layout__ep": 16, "training__seq_len": seq_len, "stack__name": "custom"}
+    on, off = (run(**job, stack__ep_overlap=switch) for switch in (True, False))
+    assert (on.step.time_s > off.step.time_s) == slower
+    assert warned(on, "stack.ep_overlap makes") == slower

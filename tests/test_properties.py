@@ -6,7 +6,7 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jobs import MLA, changed, faster, run, scenarios
+from jobs import MLA, changed, faster, run, scenarios, small
 
 import planner
 from planner.sim.step import Options, Simulation
@@ -154,3 +154,13 @@ def test_memory_grows_with_the_micro_batch_when_the_peak_moves_to_another_stage(
     }
     needed = [planner.simulate(planner.load(job, {"training.micro_batch": n})).memory.needed_gib for n in (1, 2, 4)]
     assert needed == sorted(needed)
+
+
+@settings(max_examples=12)
+@given(st.sampled_from([16, 40, 96]), st.sampled_from([128, 512, 2048]), st.sampled_from(["custom", "megatron"]))
+def test_gpipes_peak_is_not_extrapolated_before_the_activations_decide_it(microbatches, seq_len, stack):
+    layout = {"pp": 2, "schedule": "gpipe", "sharding": "fsdp"}
+    batch = {"training__seq_len": seq_len, "training__global_batch": 8 * microbatches, "training__recompute": "full"}
+    job = legal_job(small(MLA, layout=layout, stack__name=stack, **batch))
+    short, full = (summarise(Simulation(job, Options(shortcuts=shortcuts))).memory for shortcuts in (True, False))
+    assert short.breakdown_gib == pytest.approx(full.breakdown_gib, abs=1e-6)

@@ -4,12 +4,14 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
+from planner.engine.ledger import COMPUTE_POOL
 from planner.engine.rank import Process, Rank, Tally
 from planner.engine.record import Record
 
 FEWEST_TO_SKIP = 4  # iterations. A shorter loop is not worth watching
 LONGEST_LOOK_BACK = 8  # earlier visits to the same state
 SETTLED = 1e-3  # of the whole time
+ROUNDING_BYTES = 1024
 
 
 class _Snapshot(NamedTuple):
@@ -89,18 +91,31 @@ def extrapolated(simulate: Callable[[int], PipelineOutcome], count: int, least: 
     """The outcome for `count`, from two short runs of at least `least` that differ by one period of the steady state.
 
     While a stage's bubble still shrinks, it is catching up on its neighbours and will set a slower pace later. Then
-    longer runs are tried.
+    longer runs are tried, as they are while activations pile up that have yet to decide the memory's peak.
     """
     short = least + (count - least) % period
     while count > 2 * short + period:
         first = simulate(short)
-        whole = _continued(first, simulate(short + period), (count - short) // period)
+        second = simulate(short + period)
+        whole = _continued(first, second, (count - short) // period)
+        memory_settled = all(map(_peaks_follow_activations, first.tallies, second.tallies))
         ranks = zip(first.tallies, whole.tallies, strict=True)
         bubble_lost_s = max(before["time", "bubble"] - after["time", "bubble"] for before, after in ranks)
-        if bubble_lost_s <= SETTLED * whole.seconds:
+        if memory_settled and bubble_lost_s <= SETTLED * whole.seconds:
             return whole
         short += max(1, short // period) * period
     return simulate(count)
+
+
+def _peaks_follow_activations(before: Tally, after: Tally) -> bool:
+    """A peak that grows more slowly than the activations do will be overtaken, and move to another moment."""
+
+    def levels(tally: Tally) -> tuple[float, float, float]:
+        total = sum(size for key, size in tally.items() if isinstance(key, tuple) and key[0] == "peak")
+        return tally.get(("high", "activations"), 0), tally.get(("high", COMPUTE_POOL), 0), total
+
+    activations, *peaks = (late - early for early, late in zip(levels(before), levels(after), strict=True))
+    return min(peaks) >= activations - ROUNDING_BYTES
 
 
 def _continued(first: PipelineOutcome, second: PipelineOutcome, periods: int) -> PipelineOutcome:

@@ -6,7 +6,7 @@ from planner.engine.rank import Tally
 from planner.machine.fabric import fabric_of
 from planner.machine.links import LINKS
 from planner.mesh.job import Job
-from planner.sim.diagnostics import interval
+from planner.sim.diagnostics import interval, overlap
 from planner.sim.diagnostics.bottleneck import bottleneck
 from planner.sim.diagnostics.evidence import evidence
 from planner.sim.diagnostics.warnings import warnings
@@ -53,7 +53,7 @@ def summarise(simulation: Simulation) -> Result:
         optimizer=optimizer,
         run=_whole_run(scenario, step),
         bottleneck=bottleneck(memory, step),
-        warnings=[*warnings(job, memory), *interval.warnings(measured.unmeasured)],
+        warnings=[*warnings(job, memory), *overlap.warnings(job), *interval.warnings(measured.unmeasured)],
         evidence=measured,
     )
 

@@ -102,10 +102,6 @@ class Schedule(ABC):
         """From this many on, every chunk of a stage has unreduced gradients before any has its last backward pass."""
         return math.inf
 
-    def microbatches_to_peak_with_gradients(self) -> float:
-        """From this many on, activations peak again in the steady state, when those gradients are allocated too."""
-        return math.inf
-
     # What follows from the above
 
     @property

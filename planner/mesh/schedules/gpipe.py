@@ -24,7 +24,3 @@ class GPipe(RoundRobin):
 
     def microbatches_to_hold_all_gradients(self) -> float:
         return 2 if self.vpp == 1 else math.inf
-
-    def microbatches_to_peak_with_gradients(self) -> float:
-        """Activations only fall once the backward passes have begun."""
-        return math.inf

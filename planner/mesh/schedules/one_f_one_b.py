@@ -49,9 +49,6 @@ class RoundRobin(Schedule):
     def microbatches_to_hold_all_gradients(self) -> float:
         return 2 * self.pp if self.vpp > 1 else 2
 
-    def microbatches_to_peak_with_gradients(self) -> float:
-        return 4 * self.pp if self.pp > 1 else 2
-
 
 class Interleaved(RoundRobin):
     """Several chunks to a stage, which divides the bubble by vpp."""
