@@ -5,14 +5,11 @@ are to holding it up. That does not matter to a round's small step, but a fold m
 """
 
 import math
-from dataclasses import replace
 from typing import NamedTuple
 
-from planner.sim.step import Simulation
 from planner.studies.accuracy.data.training_runs import MeasuredRun
 from planner.studies.accuracy.fit.parameters import Constant, free_constants, with_values
-from planner.studies.accuracy.fit.sensitivity import KEYS_THAT_CHANGE_OPS
-from planner.workload.legality import legal_job
+from planner.studies.accuracy.fit.sensitivity import StepTimeProbe
 
 FAR_LOG_STEP = 1.0  # or to the constant's bound, if that is nearer
 MIN_LOG_STEP = 0.3  # over less than this, the elasticity is enough
@@ -27,15 +24,8 @@ class FarResponse(NamedTuple):
 
 
 def far_responses(run: MeasuredRun) -> list[FarResponse]:
-    """Up and down, for each constant that applies. Like elasticities, they are of the slowest stage's steady state."""
-    job = legal_job(run.scenario)
-    baseline = Simulation(job)
-    slowest_stage = max(range(run.scenario.layout.pp), key=baseline.pipeline.pace_s)
-
-    def steady_state_s(simulation: Simulation) -> float:
-        return job.microbatches * simulation.pipeline.pace_s(slowest_stage) + simulation.costs.step_overhead_s
-
-    baseline_s = steady_state_s(baseline)
+    """Up and down, for each constant that applies."""
+    probe = StepTimeProbe(run.scenario)
     responses = []
     for constant in free_constants("time"):
         if not constant.applies(run.scenario) or (value := constant.value(run.scenario)) <= 0:
@@ -43,8 +33,6 @@ def far_responses(run: MeasuredRun) -> list[FarResponse]:
         for bound in (constant.low, constant.high):
             log_step = max(-FAR_LOG_STEP, min(FAR_LOG_STEP, math.log(bound / value)))
             if abs(log_step) >= MIN_LOG_STEP:
-                moved = replace(job, scenario=with_values(run.scenario, {constant: value * math.exp(log_step)}))
-                same_ops = constant.key not in KEYS_THAT_CHANGE_OPS
-                simulation = Simulation(moved, blocks=baseline.blocks) if same_ops else Simulation(moved)
-                responses.append(FarResponse(constant, log_step, steady_state_s(simulation) / baseline_s - 1))
+                moved = with_values(run.scenario, {constant: value * math.exp(log_step)})
+                responses.append(FarResponse(constant, log_step, probe.ratio(constant, moved) - 1))
     return responses

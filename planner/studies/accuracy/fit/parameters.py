@@ -105,7 +105,9 @@ def _is_inherited_by(constant: Constant, profile_name: str) -> bool:
     if profile_name not in catalog.shipped(constant.kind):
         return False
     marker = -1
-    profile = profiles.profile(constant.kind, profile_name, "", as_tree(dict.fromkeys(all_free_constants(), 0) | {constant: marker}))
+    profile = profiles.profile(
+        constant.kind, profile_name, "", as_tree(dict.fromkeys(all_free_constants(), 0) | {constant: marker})
+    )
     return flattened(profile).get(constant.key) == marker
 
 

@@ -40,34 +40,45 @@ class Residual(NamedTuple):
     is_verdict: bool = False
 
 
-def time_residuals(run: MeasuredRun) -> list[Residual]:
-    """The residual of the step time.
+class StepTimeProbe:
+    """How one run's step time moves with a constant.
 
-    The same ops are priced again for each constant, and only where some price moves is anything simulated again.
+    The same ops are priced again, and only where some price moves is anything simulated again.
     """
+
+    def __init__(self, scenario: Scenario) -> None:
+        self._job = legal_job(scenario)
+        self._baseline = Simulation(self._job)
+        self.predicted_s = step_time_s(self._baseline)
+        self._slowest_stage = max(range(scenario.layout.pp), key=self._baseline.pipeline.pace_s)
+        self._update_s = self.predicted_s - self._baseline.microbatches.seconds
+        self._baseline_s = _passes_s(self._baseline, self._slowest_stage) + self._update_s
+
+    def ratio(self, constant: Constant, changed: Scenario) -> float:
+        """The step time of the scenario in which `constant` is changed, over the run's own."""
+        job = replace(self._job, scenario=changed)
+        if constant.key in KEYS_THAT_CHANGE_OPS:
+            simulation = Simulation(job)
+            matters = _has_other_ops(simulation, self._baseline)
+        else:
+            simulation = Simulation(job, blocks=self._baseline.blocks)
+            matters = simulation.costs.differs_from(self._baseline.costs)
+        if not matters:
+            return 1.0
+        return (_passes_s(simulation, self._slowest_stage) + self._update_s) / self._baseline_s
+
+
+def time_residuals(run: MeasuredRun) -> list[Residual]:
+    """The residual of the step time."""
     measured_s = run.measured.step_time_s
     if measured_s is None:
         raise ValueError(f"{run.id} has no measured step time.")
-    job = legal_job(run.scenario)
-    baseline = Simulation(job)
-    predicted_s = step_time_s(baseline)
-    slowest_stage = max(range(run.scenario.layout.pp), key=baseline.pipeline.pace_s)
-    baseline_s = _passes_s(baseline, slowest_stage)
-    update_s = predicted_s - baseline.microbatches.seconds
-
+    probe = StepTimeProbe(run.scenario)
     elasticities = {}
     for constant, scenario in _perturbed_scenarios(run.scenario, "time").items():
-        perturbed_job = replace(job, scenario=scenario)
-        if constant.key in KEYS_THAT_CHANGE_OPS:
-            perturbed = Simulation(perturbed_job)
-            matters = _has_other_ops(perturbed, baseline)
-        else:
-            perturbed = Simulation(perturbed_job, blocks=baseline.blocks)
-            matters = perturbed.costs.differs_from(baseline.costs)
-        if matters:
-            perturbed_s = _passes_s(perturbed, slowest_stage)
-            elasticities[constant] = _elasticity(baseline_s + update_s, perturbed_s + update_s)
-    return [Residual(math.log(predicted_s / measured_s), elasticities)]
+        if (ratio := probe.ratio(constant, scenario)) != 1:
+            elasticities[constant] = _elasticity(1.0, ratio)
+    return [Residual(math.log(probe.predicted_s / measured_s), elasticities)]
 
 
 def _has_other_ops(one: Simulation, other: Simulation) -> bool:
