@@ -72,6 +72,39 @@ def test_speeding_one_rate_or_latency_never_costs_more_than_two_percent(scenario
     assert changed(scenario, {key: options[key]}).step.time_s <= 1.02 * planner.simulate(scenario).step.time_s
 
 
+@settings(max_examples=40)
+@given(scenarios(), st.sampled_from([2, 4, 8]))
+def test_oversubscribing_the_spine_never_saves_more_than_a_percent(scenario, ratio):
+    one_node_a_unit = {"cluster.gpus_per_domain": 4, "cluster.gpus_per_node": 4, "cluster.domains_per_unit": 1}
+    full, thin = (changed(scenario, one_node_a_unit | {"cluster.oversubscription": one}) for one in (1, ratio))
+    assert thin.step.time_s >= 0.99 * full.step.time_s
+
+
+@settings(max_examples=30)
+@given(scenarios())
+def test_no_network_beats_infiniband_and_tcp_is_the_slowest(scenario):
+    kinds = ("infiniband", "roce", "efa", "tcp")
+    seconds = {kind: changed(scenario, {"cluster.network": kind}).step.time_s for kind in kinds}
+    assert seconds["infiniband"] <= 1.02 * min(seconds.values())
+    assert seconds["tcp"] >= max(seconds.values()) / 1.02
+
+
+@settings(max_examples=40)
+@given(scenarios())
+def test_a_per_op_policy_that_needs_more_memory_than_none_is_warned_of(scenario):
+    none, per_op = (changed(scenario, {"training.recompute": policy}) for policy in ("none", "per-op"))
+    if per_op.memory.needed_gib > 1.02 * none.memory.needed_gib:
+        assert any("per-op" in warning for warning in per_op.warnings)
+
+
+@settings(max_examples=40)
+@given(scenarios(), st.sampled_from(["ep_overlap", "dp_overlap"]))
+def test_an_overlap_switch_that_costs_a_tenth_of_the_step_is_warned_of(scenario, switch):
+    off, on = (changed(scenario, {f"stack.{switch}": value}) for value in (False, True))
+    if on.step.time_s > 1.1 * off.step.time_s:
+        assert any(f"stack.{switch}" in warning for warning in on.warnings)
+
+
 @pytest.mark.parametrize("sharding", ["fsdp", "zero1"])
 @pytest.mark.parametrize("split", ["auto", "experts", "rows"])
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])

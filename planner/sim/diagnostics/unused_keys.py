@@ -68,6 +68,8 @@ def _experts(job: Job) -> Iterator[NoEffect]:
         yield NoEffect(_changed(scenario, "training", "expert_forward_precision"), "a dense model")
         if stack.fused_moe:
             yield NoEffect(["stack.fused_moe"], "a dense model")
+        if stack.fp8_swiglu_input:
+            yield NoEffect(["stack.fp8_swiglu_input"], "a dense model")
         if replicated and layout.mesh != "shared":
             yield NoEffect(["layout.expert_shard"], "a dense model")
     elif replicated:  # a shared mesh still ties the two replica counts together
@@ -85,6 +87,8 @@ def _experts(job: Job) -> Iterator[NoEffect]:
 def _capacity(job: Job) -> Iterator[NoEffect]:
     scenario = job.scenario
     training, key = scenario.training, ["training.capacity_factor"]
+    if scenario.stack.paged_stash and not graphs_experts(scenario):
+        yield NoEffect(["stack.paged_stash"], "no experts spread by EP inside a full CUDA graph")
     if training.capacity_factor is None:
         return
     if not scenario.model.experts:

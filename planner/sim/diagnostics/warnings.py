@@ -9,6 +9,7 @@ from planner.spec.dtypes import BF16, ELEMENT_BYTES
 from planner.spec.loading import catalog, profiles
 from planner.spec.scenario import Scenario
 from planner.workload.params import pads_expert_rows
+from planner.workload.recompute_cost import per_op_keeps_more
 
 TIGHT = 0.95  # of capacity: closer than this, the memory estimate's own error decides
 IDENTIFYING_FIGURES = ("gpus_per_domain", "nic_gbps", "usd_per_gpu_hour")  # together, they tell systems apart
@@ -29,6 +30,8 @@ def _about_memory(scenario: Scenario, memory: Memory) -> Iterator[str]:
     spare_gib = memory.capacity_gib - memory.needed_gib
     if TIGHT < memory.needed_gib / memory.capacity_gib <= 1:
         yield f"Only {spare_gib:.1f} GiB is spare, which is within the error of the memory estimate."
+    if per_op_keeps_more(scenario):
+        yield "per-op recompute keeps more than none here, since it saves what EP's collectives deliver in BF16."
     precision = scenario.training.precision
     quantises_resident_weights = scenario.layout.sharding != "fsdp" and ELEMENT_BYTES[precision] < BF16
     if quantises_resident_weights and scenario.stack.gather_dtype != "fp8":
@@ -73,6 +76,9 @@ def _about_assumptions(job: Job) -> Iterator[str]:
     layout, stack = job.scenario.layout, job.scenario.stack
     if stack.cuda_graphs == "full" and layout.ep > 1 and stack.dispatcher != "hybridep":
         yield "A full CUDA graph is taken to hold the dispatch. The frameworks can capture only HybridEP's."
+    system = job.scenario.system
+    if system.network == "tcp" and stack.dispatcher != "all-to-all" and layout.ep * layout.etp > system.gpus_per_domain:
+        yield f"{stack.dispatcher} needs RDMA between NVLink domains, and would not start over tcp."
     heads = job.scenario.model.heads // layout.tp
     if layout.cp_mode == "all-to-all" and heads % layout.cp:
         yield f"All-to-all CP pads a rank's {heads} heads to a multiple of cp = {layout.cp}."

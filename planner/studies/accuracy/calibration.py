@@ -33,8 +33,8 @@ def calibrate(
 ) -> Calibration:
     """Fit a profile to files of runs, nccl-tests logs and GEMM timings, in any mix.
 
-    The curves are fitted first, to the logs and the GEMM timings. The runs then move the free constants, none of which
-    is a link's. `system_name` is the profile to start from, where the files do not name one.
+    The curves are fitted first, to the logs and the GEMM timings. The runs then move the free constants, and leave
+    the curves of links alone. `system_name` is the profile to start from, where the files do not name one.
     """
     measurements = read_measurements(paths)
     base = measurements.base_system(system_name)

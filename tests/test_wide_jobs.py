@@ -1,0 +1,119 @@
+"""What grows with a job: wide collectives, the slowest rank, the kind of network, the host and the router."""
+
+import math
+import random
+import statistics
+from dataclasses import replace
+
+import pytest
+from jobs import DENSE, MOE, run, small
+
+import planner
+from planner.machine.collectives import Placement, transfer
+from planner.machine.fabric import fabric_of
+from planner.sim.pricing import expected_maximum
+from planner.studies.accuracy.data.training_runs import read_runs
+from planner.workload.imbalance import busiest_rank_load
+
+SYSTEM = small().system
+FABRIC = fabric_of(SYSTEM, 4096)
+MIB = 2**20
+
+
+def seconds(kind, size_bytes, where, fabric=FABRIC):
+    return transfer(SYSTEM.curves, fabric, kind, size_bytes, where).seconds
+
+
+def predicted_and_measured_s(run_id):
+    (measured,) = (one for one in read_runs() if one.id == run_id)
+    return planner.simulate(measured.scenario).step.time_s, measured.measured.step_time_s
+
+
+def test_a_ring_runs_at_half_its_rate_when_its_chunks_are_ring_chunk_kib():
+    ranks, channels, chunk_bytes = 64, 8, 64 * MIB  # so large that latency is nothing
+    where = Placement(ranks, channels, ranks)
+    full, half = (replace(FABRIC, ring_chunk_bytes=size, nvlink_gb_per_s=1e9) for size in (0, chunk_bytes))
+    size_bytes = ranks * channels * chunk_bytes
+    ratio = seconds("all_gather", size_bytes, where, half) / seconds("all_gather", size_bytes, where, full)
+    assert ratio == pytest.approx(2, rel=0.01)
+
+
+def test_a_small_all_reduce_grows_like_a_tree_and_a_gather_like_a_ring():
+    def growth(kind):
+        narrow, wide = (seconds(kind, MIB, Placement(ranks, 8, ranks)) for ranks in (64, 512))
+        return wide / narrow
+
+    assert growth("all_reduce") < 2
+    assert growth("all_gather") > 6
+
+
+def test_each_hop_of_a_ring_that_spans_units_pays_for_the_spine():
+    plain, far = (replace(FABRIC, spine_hop_us=us) for us in (0, 10))
+    inside, across = Placement(64, 8, 64), Placement(64, 8, 32)
+    assert seconds("all_gather", MIB, inside, far) == seconds("all_gather", MIB, inside, plain)
+    assert seconds("all_gather", MIB, across, far) - seconds("all_gather", MIB, across, plain) == pytest.approx(630e-6)
+
+
+@pytest.mark.parametrize("count", [1, 2, 16, 256])
+def test_the_expected_slowest_replica_is_what_sampling_gives(count):
+    rng = random.Random(0)
+    sampled = statistics.fmean(max(rng.gauss(0, 1) for _ in range(count)) for _ in range(1500))
+    assert expected_maximum(count) == pytest.approx(sampled, abs=0.06)
+
+
+def test_a_step_waits_for_its_slowest_replica():
+    even, uneven = (run(DENSE, cluster__speed_spread=spread).step for spread in (0, 0.1))
+    waited_s = 0.1 * expected_maximum(16) * sum(even.kernels_s.values())
+    assert uneven.time_s - even.time_s == pytest.approx(waited_s)
+
+
+def test_fsdp_slows_with_its_width_as_measured_on_leonardo():
+    narrow, wide = (predicted_and_measured_s(f"modalities-leonardo-{number}")[0] for number in (17, 24))
+    assert wide > 1.25 * narrow
+
+
+def test_deepep_loses_its_lead_over_all_to_all_on_efa():
+    def deepep_over_all_to_all(network):
+        job = {"layout__ep": 16, "cluster__network": network, "training__micro_batch": 4}
+        deepep, all_to_all = (run(**job, stack__dispatcher=name).step.time_s for name in ("deepep", "all-to-all"))
+        return deepep / all_to_all
+
+    assert deepep_over_all_to_all("infiniband") < 1 < deepep_over_all_to_all("efa")
+
+
+def test_deepep_over_tcp_is_warned_of():
+    warnings = run(layout__ep=16, cluster__network="tcp", stack__dispatcher="deepep").warnings
+    assert any("needs RDMA" in warning for warning in warnings)
+
+
+def test_full_cuda_graphs_leave_no_host_time():
+    job = {"stack__name": "megatron", "training__seq_len": 512, "layout__ep": 8, "stack__dispatcher": "hybridep"}
+    eager, graphed = (run(**job, stack__cuda_graphs=graphs).step for graphs in ("none", "full"))
+    assert eager.breakdown_s["host"] > 0.2 * eager.time_s
+    assert graphed.breakdown_s["host"] < 0.005 * graphed.time_s
+
+
+def test_a_host_that_never_waits_launches_a_pass_while_the_one_before_runs():
+    def host_s(pass_overhead_us):
+        tuning = {"pass_overhead_us": pass_overhead_us, "step_overhead_us": 0, "launch_us": 1}
+        return run(DENSE, training__global_batch=256, stack__tuning=tuning).step.breakdown_s["host"]
+
+    assert host_s(1000) - host_s(0) == pytest.approx(0.001, rel=0.1)  # of 32 passes, only the first waits
+
+
+def test_the_busiest_ranks_load_is_near_what_sampling_gives():
+    spread, ep, rng = 0.3, 16, random.Random(0)
+    scenario = small(MOE | {"experts": 128}, layout__ep=ep, stack__tuning={"routing_spread": spread})
+    of_a_rank = spread / math.sqrt(128 / ep)
+    sampled = statistics.fmean(max(rng.gauss(1, of_a_rank) for _ in range(ep)) for _ in range(2000))
+    assert sampled < busiest_rank_load(scenario) < 1.07 * sampled
+
+
+def test_a_young_router_costs_time_and_memory_and_a_capacity_caps_both():
+    job = {"layout__ep": 8, "training__micro_batch": 4}
+    balanced, natural, young = (run(**job, training__routing=name) for name in ("balanced", "natural", "untrained"))
+    capped = run(**job, training__routing="untrained", training__capacity_factor=1)
+    assert balanced.step.time_s < natural.step.time_s < young.step.time_s
+    assert balanced.memory.needed_gib < natural.memory.needed_gib < young.memory.needed_gib
+    assert capped.step.time_s == pytest.approx(balanced.step.time_s, rel=0.01)
+    assert capped.memory.needed_gib == pytest.approx(balanced.memory.needed_gib, rel=0.01)
