@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from planner.machine.fabric import Fabric
 from planner.machine.kernels import US, blend
-from planner.machine.links import Tier, link_named
+from planner.machine.links import NIC, Tier, link_named
 from planner.mesh.groups import Group
 from planner.spec.system import Curves, LinkCurve
 from planner.workload.ops import CollectiveKind, Routing
@@ -56,6 +56,9 @@ def transfer(
     """One collective, alone on the fabric but for its sibling groups."""
     sent_bytes, carried = link_bytes(fabric, kind, size_bytes, where, routing)
     wire_s = {link: size / fabric.bytes_per_s[link] for link, size in carried.items()}
+    if routing and NIC.name in carried:  # a proxy on the host can post only so many tokens a second
+        posting_s = carried[NIC.name] / routing.token_bytes * fabric.traits.dispatch_token_us * US
+        wire_s[NIC.name] = max(wire_s[NIC.name], posting_s)
     seconds, link_s = timed(curves, fabric, kind, size_bytes, where, wire_s)
     return Transfer(seconds, sent_bytes, link_s)
 
@@ -184,8 +187,6 @@ def timed(
 
 def _rate(fabric: Fabric, kind: CollectiveKind) -> float:
     """The bandwidth that this kind of network gives a collective, relative to InfiniBand's."""
-    if kind == "dispatch":
-        return fabric.traits.dispatch_rate
     return fabric.traits.peer_rate if kind in ("all_to_all", "send") else fabric.traits.ring_rate
 
 

@@ -124,9 +124,11 @@ class Curves(Table):
 class NetworkTraits(Table):
     """How one kind of network compares with the InfiniBand that the network curves were measured on."""
 
-    ring_rate: Factor = Field(1.0, description="The relative bandwidth of gathers, reduce-scatters and all-reduces.")
+    ring_rate: Factor = Field(1.0, description="The relative bandwidth of rings, trees, DeepEP and HybridEP.")
     peer_rate: Factor = Field(1.0, description="The relative bandwidth of NCCL's all-to-all, and of sends.")
-    dispatch_rate: Factor = Field(1.0, description="The relative bandwidth of DeepEP and HybridEP.")
+    dispatch_token_us: Amount = Field(
+        0.0, description="The least time for DeepEP or HybridEP to send one token, where the host must post each."
+    )
     latency: Factor = Field(1.0, description="The relative latency of an NCCL collective, and of each of its hops.")
     dispatch_latency: Factor = Field(1.0, description="The relative latency of DeepEP and HybridEP.")
 

@@ -73,6 +73,7 @@ class Routing:
     groups: int = 1
     top_groups: int = 1
     imbalance: float = 1.0  # the busiest rank's load over the mean
+    token_bytes: float = math.inf  # of one token on its way
 
     def reaches(self, share: float) -> float:
         """The chance that a token goes to at least one of a run of consecutive experts that is `share` of them all."""
@@ -158,6 +159,7 @@ class Op:
     shared_saved_bytes: float = (
         0  # of `saved_bytes`, what a later op saves too, so recomputing this op does not free it
     )
+    kept_share: float = 1.0  # of `output_bytes`, that a checkpoint keeps in the mean layer if it saves the output
     matmul_widths: tuple[float, ...] = ()  # the output widths of the linear layers that it fuses
 
 

@@ -51,7 +51,10 @@ def _by_module(ops: Sequence[Op], modules: tuple[str, ...]) -> list[RecomputeDec
 
 def _checkpointed(ops: Sequence[Op], shares: Sequence[float], stack: Stack) -> list[RecomputeDecision]:
     """One checkpoint around the whole block, which saves the output of whatever it does not recompute."""
-    decisions = [RecomputeDecision(share, (1 - share) * op.output_bytes) for op, share in zip(ops, shares, strict=True)]
+    decisions = [
+        RecomputeDecision(share, (1 - share) * op.output_bytes * op.kept_share)
+        for op, share in zip(ops, shares, strict=True)
+    ]
     last_saving = max(index for index, op in enumerate(ops) if op.saved_bytes)
     last_needed = last_saving
     if _recomputes_the_combine(ops, stack):

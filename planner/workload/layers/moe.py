@@ -135,8 +135,9 @@ class MoeOps:
         if model.shared_ffn:
             up, activation, down = mlp_ops(build, "shared", model.shared_ffn, MOE)
             ops += [replace(op, role="shared expert") for op in (self._before_activation(up), activation, down)]
+        share = self.flow.saved_share
         for op in (*self._dispatch(), *self._experts(), *self._combine()):
-            ops.append(replace(op, saved_bytes=op.saved_bytes * self.flow.saved_share))
+            ops.append(replace(op, saved_bytes=op.saved_bytes * share, kept_share=share))
         if self.combines_in_fp32:  # just before a token's top-k outputs are added up
             ops.insert(-1, self._fp32_weighting())
         if build.tp > 1 and not build.layout.sequence_parallel:  # each TP rank routed its own slice of the tokens
@@ -206,8 +207,9 @@ class MoeOps:
         routing = self.flow.routing
         if not self.flow.deduplicated:
             return Collective(name, "all_to_all", ("ep",), one_copy_bytes * routing.top_k * routing.imbalance)
+        routing = replace(routing, token_bytes=one_copy_bytes / self.flow.tokens)
         if self.flow.low_latency:  # each of a token's top-k copies goes to one rank
-            each_copy = Routing(experts=self.ep, top_k=1, imbalance=routing.imbalance)
+            each_copy = Routing(self.ep, top_k=1, imbalance=routing.imbalance, token_bytes=routing.token_bytes)
             return Collective(name, "dispatch", ("ep",), one_copy_bytes * routing.top_k, each_copy)
         return Collective(name, "dispatch", ("ep",), one_copy_bytes, routing)
 
