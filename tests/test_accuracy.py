@@ -138,9 +138,10 @@ def test_few_constants_are_fitted_and_none_is_on_a_bound():
     assert [constant.name for constant, value in values.items() if constant.is_on_bound(value)] == []
 
 
-def test_no_constant_serves_one_model():
+def test_no_constant_serves_one_model_or_is_left_undetermined():
     support = shipped_table(SUPPORT_FILE)
     assert [constant.name for constant in all_free_constants() if support[constant.name]["models"] < 2] == []
+    assert [constant.name for constant in all_free_constants() if support[constant.name]["std_ratio"] > 0.85] == []
 
 
 @pytest.mark.parametrize("split", FOLD_OF)

@@ -79,7 +79,9 @@ def test_the_interval_widens_outside_what_was_measured():
 
 
 def test_the_interval_widens_with_reliance_on_the_network():
-    fast, slow = (run(DENSE, cluster__nic_gbps=rate, training__seq_len=512) for rate in (800, 200))
+    fast, slow = (
+        run(DENSE, cluster__nic_gbps=rate, training__seq_len=512, stack__cuda_graphs="full") for rate in (800, 200)
+    )
     assert fast.evidence.unmeasured == slow.evidence.unmeasured == []
     assert half_width(slow) > half_width(fast)
 

@@ -140,6 +140,8 @@ def test_the_files_are_good_until_they_are_spoilt(write):
     assert load_model(str(write("a.json", json.dumps(MODEL)))).layers == 4
     for family in huggingface.FAMILIES:
         config = CONFIG | {"model_type": family, "first_k_dense_replace": 1, "decoder_sparse_step": 1}
+        if family.startswith("qwen3"):
+            config["shared_expert_intermediate_size"] = 0
         assert load_model(str(write("config.json", json.dumps(config)))).layers == 4
     assert read_study([STUDY]).cases and read_runs(write("a.jsonl", json.dumps(RUN)))
 

@@ -173,4 +173,4 @@ def test_an_unknown_kernel_collective_or_link_raises():
     with pytest.raises(ValueError, match="'broadcast' is not a kind of collective"):
         link_bytes(costs.fabric, "broadcast", 1e6, where)
     with pytest.raises(LookupError, match="'pcie' is not a kind of link"):
-        timed(costs.system.curves, "all_gather", where, {"pcie": 1e-3})
+        timed(costs.system.curves, costs.fabric, "all_gather", 1e6, where, {"pcie": 1e-3})

@@ -2,15 +2,16 @@
 
 import re
 import statistics
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import planner
 from planner.machine.kernels import Kernels
-from planner.spec.loading.profiles import shipped_fit
-from planner.studies.accuracy.data.microbench import Bench
-from planner.studies.accuracy.data.muon_timings import kernel_timings, ratio_timings, step_timings
+from planner.spec.loading.profiles import shipped_table
+from planner.studies.accuracy.data.microbench import Bench, Timing
+from planner.studies.accuracy.data.muon_timings import kernel_timings, ratio_timings
 from planner.workload.muon import ns_flops
 
 MANUAL = Path(__file__).parent.parent / "docs/hardware.md"
@@ -25,6 +26,18 @@ def both_variants(source):
 
 
 # By the label of its row in the manual: the timings, and the largest mean error that is acceptable.
+
+
+def step_timings():
+    data = shipped_table("hardware/microbench/muon-steps.toml")
+
+    def predict(overrides, *_):
+        return planner.simulate(planner.load(data["scenario"], overrides)).optimizer.time_s
+
+    system = data["scenario"]["cluster"]["system"]
+    return [Timing(system, step["time_ms"] / 1000, partial(predict, step["set"])) for step in data["step"]]
+
+
 COMPARISONS = {
     "H100, standard": (kernel_timings("dao", "standard"), 0.08),
     "H800 and A100, one product: ratio": (ratio_timings("flash-muon"), 0.12),
@@ -34,7 +47,7 @@ COMPARISONS = {
     "Paddle: ratio": (ratio_timings("paddle"), 0.08),
     "Paddle: times, if on a B200": (both_variants("paddle"), 0.08),
     "torchtitan: ratio": (ratio_timings("torchtitan"), 0.15),
-    "whole steps on 8 H200": (step_timings(shipped_fit()), 0.2),
+    "whole steps on 8 H200": (step_timings(), 0.2),
 }
 
 

@@ -100,7 +100,7 @@ def test_oversubscription_slows_only_the_groups_that_cross_the_spine():
 
 
 def test_tokens_in_a_microbatch_decide_whether_fsdp_hides():
-    large, little = composer(), composer(training__micro_batch=1)
+    large, little = (composer(training__micro_batch=size, cluster__speed_spread=0) for size in (4, 1))
     sent = [
         sum(r.step.communication[f"expert {n}"].sent_bytes_per_gpu for n in ("gather", "reduce-scatter"))
         for r in (large, little)

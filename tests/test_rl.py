@@ -84,7 +84,9 @@ def test_the_default_episode_is_that_of_the_published_coding_agent_traces():
 
 
 def test_the_teacher_costs_a_forward_pass_over_the_contexts_of_its_turns():
-    one_turn = scenario(rl__turns=1, rl__output_tokens=1, rl__feedback_share=1.0, cluster__gpus=4)
+    one_turn = scenario(
+        rl__turns=1, rl__output_tokens=1, rl__feedback_share=1.0, cluster__gpus=4, stack__cuda_graphs="full"
+    )
     step = planner.simulate(one_turn).step
     whole = teacher_s(legal_job(one_turn), one_turn.rl)
     assert 0.27 < whole / (step.time_s - step.breakdown_s["optimizer"]) < 0.42  # a backward pass is about two

@@ -87,6 +87,9 @@ def _traits(job: Job) -> Iterator[str]:
         yield f"the {layout.schedule} schedule"
     if scenario.model.index_heads:
         yield "sparse attention"
+    for name in scenario.model.layer_kinds:
+        if name not in ("gqa", "mla", "sparse", "mlp", "moe"):
+            yield f"{name} layers"
     if training.document_len and training.document_len < training.seq_len:
         yield "packed documents"
     if scenario.model.experts:

@@ -1,21 +1,14 @@
-"""Published timings of Newton-Schulz and of whole Muon steps, each paired with a function that predicts it.
+"""Published timings of Newton-Schulz, each paired with a function that predicts it.
 
 docs/hardware.md says which of them are fitted, and which are checks.
 """
 
 from functools import partial
 
-from planner.files.tree import Tree
 from planner.machine.kernels import US, Kernels
-from planner.sim.step import Simulation
-from planner.sim.summary import optimizer_step
-from planner.spec.loading.profiles import shipped_table
-from planner.spec.loading.scenario import read_scenario
 from planner.studies.accuracy.data.microbench import Bench, CsvRow, Timing, read_rows
-from planner.workload.legality import legal_job
 from planner.workload.muon import ns_flops
 
-STEPS_FILE = "hardware/microbench/muon-steps.toml"
 LONGEST_BURST_S = 0.1  # assumed: a timing longer than this ran at the sustained clock
 UNNAMED_SYSTEM = "b200"  # assumed where a source names no GPU; Paddle's rates are above any Hopper's peak
 UNSTATED_BATCH = 8  # assumed where a source gives no count of matrices
@@ -40,18 +33,6 @@ def ratio_timings(source: str) -> list[Timing]:
 
     rows = _rows_of(source, "symmetric")
     return [Timing(_system(row), _measured_s(row, "symmetric"), partial(predict, row)) for row in rows]
-
-
-def step_timings(fitted: Tree) -> list[Timing]:
-    """Whole optimizer steps. Each is simulated with the `fitted` curves and constants, whatever the bench."""
-    data = shipped_table(STEPS_FILE)
-
-    def predict(overrides: Tree, _bench: Bench, _: float) -> float:
-        job = legal_job(read_scenario(data["scenario"], overrides, fitted))
-        return optimizer_step(Simulation(job)).time_s
-
-    system = data["scenario"]["cluster"]["system"]
-    return [Timing(system, step["time_ms"] / 1000, partial(predict, step["set"])) for step in data["step"]]
 
 
 def _rows_of(source: str, variant: str) -> list[CsvRow]:

@@ -18,10 +18,8 @@ LOG_STEP = 0.1  # the finite-difference step, in the log of a constant
 NEAR_CAPACITY = 0.4
 # These change which ops a block has, or their sizes. The other time constants change only what an op costs.
 KEYS_THAT_CHANGE_OPS = (
-    "tuning.routing_spread",
     "tuning.untrained_routing_spread",
     "tuning.router_launches",
-    "tuning.in_flight_sort_share",
 )
 
 
@@ -130,10 +128,7 @@ def keys_that_change_allocations(stack: Stack) -> list[str]:
 
     The others are added to the simulated peak afterwards.
     """
-    keys = ["tuning.fused_loss_bytes" if stack.loss == "fused" else "tuning.full_loss_bytes"]
-    if stack.attention == "unfused":
-        keys.append("tuning.score_bytes")
-    return keys
+    return ["tuning.fused_loss_bytes" if stack.loss == "fused" else "tuning.full_loss_bytes"]
 
 
 def _memory_ratios(run: MeasuredRun, simulation: Simulation) -> dict[str, float]:
