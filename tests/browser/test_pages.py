@@ -143,6 +143,7 @@ def test_an_address_restores_the_state_on_another_server(page, site, serve):
     expect(page.locator("#differences")).to_contain_text("stack.loss")
     expect(page.locator("#card-memory .change")).to_contain_text("worse")
     follow(page, "Mesh")
+    expect(page.locator("#mesh-grid")).to_contain_text("This model is dense")
     seen = page.inner_text("#app")
     with serve() as other:
         visit(page, page.url.replace(site, other))

@@ -14,8 +14,10 @@ from planner.spec.loading.scenario import Source
 from planner.spec.scenario import Scenario
 from planner.studies.common.metrics import headline_metrics, is_searched
 from planner.studies.common.progress import CountCallback, ignore_count
+from planner.studies.search.result import TIE_MARGIN
+from planner.studies.step.difference import difference, merit
 from planner.studies.sweeps import executors, grid
-from planner.studies.sweeps.compare_result import Alternative, Case, Comparison
+from planner.studies.sweeps.compare_result import Alternative, Case, Comparison, Verdict
 from planner.studies.sweeps.study_file import MAX_ALTERNATIVES, Study, read_study
 from planner.studies.sweeps.tasks import Answer, Query, Question
 from planner.workload import kv_cache
@@ -28,6 +30,7 @@ class _Cell:
     case: str
     name: str
     scenario: grid.ScenarioOrError
+    brief: bool = False
     answers: dict[Question, Answer] = field(default_factory=dict)
 
 
@@ -52,6 +55,8 @@ def compare(
         over = {}
     study = read_study(list(sources))
     study = replace(study, search=search or study.search, size=size or study.size)
+    if size:
+        study = replace(study, brief_cases=())  # the fewest GPUs were asked for, and need the whole table
     settings = plain(overrides or {})
     axes = _checked_axes(study, over, settings)
 
@@ -107,6 +112,7 @@ def _read_cells(study: Study, axes: grid.Axes, overrides: Tree) -> list[_Cell]:
                     cell = _Cell(case="", name=_label(point, always_keyed=False), scenario=scenario)
                 else:
                     cell = _Cell(case=_case_name(case, point), name=name, scenario=scenario)
+                    cell.brief = case in study.brief_cases
                 cells[cell.case, cell.name] = cell
     return list(cells.values())
 
@@ -149,7 +155,8 @@ def _answer_questions(cells: list[_Cell], questions: list[Question], report_prog
     askers = []
     for question in questions:
         for cell in cells:
-            if not isinstance(cell.scenario, str):
+            is_wanted = not (cell.brief and question == "size")
+            if is_wanted and not isinstance(cell.scenario, str):
                 queries.append(Query(question, cell.scenario))
                 askers.append(cell)
 
@@ -165,7 +172,8 @@ def _cases(cells: list[_Cell], search: bool) -> list[Case]:
     by_case: dict[str, list[Alternative]] = {}
     for cell in cells:
         by_case.setdefault(cell.case, []).append(_alternative(cell, search))
-    return [_case(name, alternatives) for name, alternatives in by_case.items()]
+    brief = {cell.case for cell in cells if cell.brief}
+    return [_case(name, alternatives, name in brief) for name, alternatives in by_case.items()]
 
 
 def _alternative(cell: _Cell, search: bool) -> Alternative:
@@ -218,7 +226,7 @@ def _model_settings(written_model: Any) -> Tree:
     return settings
 
 
-def _case(name: str, alternatives: list[Alternative]) -> Case:
+def _case(name: str, alternatives: list[Alternative], brief: bool) -> Case:
     """Keep only the settings that differ, and add each metric's ratio to that of the first legal alternative."""
     baseline_name = None
     baseline_metrics = {}
@@ -233,7 +241,18 @@ def _case(name: str, alternatives: list[Alternative]) -> Case:
         settings = {key: alternative.settings.get(key) for key in differing_keys}
         ratios = _ratios(alternative.figures, baseline_metrics)
         compared.append(replace(alternative, settings=settings, ratios=ratios))
-    return Case(name, baseline_name, compared)
+    return Case(name, baseline_name, compared, _verdict(alternatives), brief)
+
+
+def _verdict(alternatives: list[Alternative]) -> Verdict | None:
+    results = {alternative.name: alternative.result for alternative in alternatives if alternative.result}
+    ranked = sorted(results, key=lambda name: merit(results[name]), reverse=True)
+    if len(ranked) < 2 or not results[ranked[0]].fits:
+        return None
+    leader, runner_up = ranked[:2]
+    gap = difference(results[leader], results[runner_up])
+    too_close = results[runner_up].fits and gap.speedup <= 1 + TIE_MARGIN
+    return Verdict(leader, runner_up, too_close, gap)
 
 
 def _ratios(metrics: dict[str, float], baseline: dict[str, float]) -> dict[str, float]:

@@ -1,11 +1,12 @@
 """The result of a comparison."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from planner.files.tree import Tree
 from planner.sim.result import Result
 from planner.spec.scenario import FORMAT
+from planner.studies.step.difference import Difference
 
 
 @dataclass(frozen=True)
@@ -35,18 +36,43 @@ class Alternative:
 
 
 @dataclass(frozen=True)
+class Verdict:
+    """The fastest alternative that fits, against the next best. `too_close` says that the planner cannot order them."""
+
+    leader: str
+    runner_up: str
+    too_close: bool
+    difference: Difference
+
+
+@dataclass(frozen=True)
 class Case:
-    """The alternatives under one set of conditions. `baseline` names the first that has a result."""
+    """The alternatives under one set of conditions. `baseline` names the first that has a result.
+
+    There is a `verdict` if two have results and one fits. A `brief` case is shown by its verdict and layouts alone.
+    """
 
     name: str
     baseline: str | None
     alternatives: list[Alternative]
+    verdict: Verdict | None = None
+    brief: bool = False
+
+    @property
+    def winner(self) -> str | None:
+        """The alternative that is clearly the fastest, or the only one that runs."""
+        if self.verdict:
+            return None if self.verdict.too_close else self.verdict.leader
+        return next((one.name for one in self.alternatives if one.result and one.result.fits), None)
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "name": self.name,
             "baseline": self.baseline,
             "alternatives": [alternative.to_dict() for alternative in self.alternatives],
+            "winner": self.winner,
+            "verdict": asdict(self.verdict) if self.verdict else None,
+            "brief": self.brief,
         }
 
 

@@ -27,6 +27,7 @@ class StudyTable(Table):
     cases: tuple[dict[str, Any], ...] = ()
     search: Flag = False
     size: Flag = False
+    brief_cases: tuple[dict[str, Any], ...] = ()
     notes: tuple[str, ...] = ()
 
 
@@ -35,7 +36,8 @@ class Study:
     """The scenarios of a comparison, and its options.
 
     `cases[case][alternative]` is a scenario's source. A study without cases has one, named "". `varied` lists the keys
-    that its alternatives and cases set.
+    that its alternatives and cases set. `brief_cases` names the cases that get no table and no search for the fewest
+    GPUs.
     """
 
     cases: dict[str, dict[str, Source]]
@@ -44,6 +46,7 @@ class Study:
     size: bool = False
     notes: tuple[str, ...] = ()
     varied: tuple[str, ...] = ()
+    brief_cases: tuple[str, ...] = ()
 
 
 @cache
@@ -119,7 +122,8 @@ def _parse_study(table: Tree, folder: Path, origin: str) -> Study:
     base = profiles.check_format(table)
     options = validate(StudyTable, base.pop("study"), "study")
     alternatives = _overrides_by_name(options.alternatives, "study.alternatives")
-    cases = _overrides_by_name(options.cases, "study.cases") or {"": {}}
+    brief_cases = _overrides_by_name(options.brief_cases, "study.brief_cases")
+    cases = _overrides_by_name([*options.cases, *options.brief_cases], "study.cases") or {"": {}}
     if len(alternatives) < 2:
         raise refuse("study.alternatives", list(alternatives), "must be two or more")
     count = len(alternatives) * len(cases)
@@ -139,6 +143,7 @@ def _parse_study(table: Tree, folder: Path, origin: str) -> Study:
         size=options.size,
         notes=options.notes,
         varied=_varied_keys(alternatives, cases),
+        brief_cases=tuple(brief_cases),
     )
 
 

@@ -164,7 +164,7 @@ def _add_deferred_callback(app: Dash, pages: Pages) -> None:
             # The browser asks again if it still wants this part, so work for earlier states does not pile up.
             return deferred.PartReply(html="", progress="waiting")
         try:
-            return deferred.PartReply(deferred.PARTS[part](pages, state))
+            return deferred.PARTS[part](pages, state)
         finally:
             locks[part].release()
 

@@ -18,17 +18,19 @@ from planner.studies.programme.plan import plan
 from planner.studies.serving.inference import serve
 from planner.studies.step.advice import advice_on
 from planner.studies.step.details import step_details, step_timeline
+from planner.studies.step.mesh_study import why_not_applicable
 from planner.views.dashboard.pages import Pages
 from planner.views.dashboard.searches import Searches
 from planner.views.dashboard.state import State
 from planner.views.export import render_export
-from planner.views.figures import headline, search, tabs
+from planner.views.figures import headline, mesh_grid, search, tabs
 from planner.views.figures.panel import Panel
 from planner.views.figures.plan import largest_phase
 from planner.views.report.html import Report, document, fragment
 from planner.views.report.pages import inference_report, plan_report, run_report
 
 SEARCH_DESCRIPTION = "It chooses the mesh, the micro-batch and the recompute policy, and keeps everything else."
+MESH_WORK_S = 1.5  # between two drawings of the mesh grid, which fills as the browser keeps asking
 
 
 class PartReply(NamedTuple):
@@ -38,25 +40,34 @@ class PartReply(NamedTuple):
     progress: str = ""
 
 
-def advice_part(pages: Pages, state: State) -> str:
+def advice_part(pages: Pages, state: State) -> PartReply:
     suggestions = advice_on(pages.result(state))
     links = [state.changed(advice.changes).query for advice in suggestions]
-    return fragment("panels", [headline.advice_panel(suggestions, links)])
+    return PartReply(fragment("panels", [headline.advice_panel(suggestions, links)]))
 
 
-def timeline_part(pages: Pages, state: State) -> str:
+def timeline_part(pages: Pages, state: State) -> PartReply:
     result = pages.result(state)
-    return fragment("panels", tabs.timeline_tab(result, step_timeline(result.scenario)))
+    return PartReply(fragment("panels", tabs.timeline_tab(result, step_timeline(result.scenario))))
 
 
-def launch_part(pages: Pages, state: State) -> str:
+def mesh_part(pages: Pages, state: State) -> PartReply:
+    if why := why_not_applicable(pages.result(state).scenario):
+        return PartReply(fragment("panels", [mesh_grid.not_applicable_panel(why)]))
+    grid = pages.mesh_grid(state, MESH_WORK_S)
+    return PartReply(
+        fragment("panels", [mesh_grid.grid_panel(grid)]), progress="" if grid.is_complete else "simulating"
+    )
+
+
+def launch_part(pages: Pages, state: State) -> PartReply:
     scenario = pages.result(state).scenario
     panels = []
     for name, target in TARGETS.items():
         exported = render_export(plan_launch(scenario, name))
         address = f"/download/{name}{state.job.query}"
         panels.append(Panel(f"launch-{name}", target.title, exported.filename, code=exported.summary, download=address))
-    return fragment("panels", panels)
+    return PartReply(fragment("panels", panels))
 
 
 def _plan_report(scenario: Scenario) -> Report:
@@ -75,7 +86,7 @@ def _serving_report(scenario: Scenario) -> Report:
 REPORT_TABS = {"plan": _plan_report, "serving": _serving_report}
 
 
-def report_part(view: str, pages: Pages, state: State) -> str:
+def report_part(view: str, pages: Pages, state: State) -> PartReply:
     """One of `REPORT_TABS`, with its own headline under the step's and without its scenario."""
     report = REPORT_TABS[view](pages.result(state).scenario)
     cards = [card._replace(id=f"{view}-{card.id}") for card in report.headline.cards]  # apart from the step's ids
@@ -83,12 +94,13 @@ def report_part(view: str, pages: Pages, state: State) -> str:
     for heading, section in report.sections.items():
         if heading != "Scenario":
             panels += section
-    return fragment("inset", replace(report.headline, cards=cards)) + fragment("panels", panels)
+    return PartReply(fragment("inset", replace(report.headline, cards=cards)) + fragment("panels", panels))
 
 
-PARTS: dict[str, Callable[[Pages, State], str]] = {
+PARTS: dict[str, Callable[[Pages, State], PartReply]] = {
     "advice": advice_part,
     "timeline": timeline_part,
+    "mesh": mesh_part,
     "launch": launch_part,
     **{view: partial(report_part, view) for view in REPORT_TABS},
 }

@@ -1,5 +1,6 @@
 """The dashboard's main area for a state: the headline, and the panels of the open tab."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -9,9 +10,11 @@ from planner.files.errors import ScenarioError, refuse
 from planner.sim.result import Result
 from planner.sim.simulate import simulate
 from planner.studies.common.repair import repair
+from planner.studies.step.mesh_study import empty_grid, with_next_cell
+from planner.studies.step.mesh_study_result import MeshGrid
 from planner.studies.step.optimizer_study import study_optimizer
 from planner.views.dashboard.state import LocalScenarios, State, setting_text
-from planner.views.figures import tabs
+from planner.views.figures import mesh_grid, tabs
 from planner.views.figures.panel import Panel
 from planner.views.report.html import Headline, fragment
 from planner.views.report.pages import step_headline
@@ -19,10 +22,12 @@ from planner.workload.legality import legal_job
 
 TABS = ("Overview", "Timeline", "Optimizer", "Mesh", "Network", "Plan", "Serving", "Search", "Launch")
 VIEWS = [tab.lower() for tab in TABS]  # as an address names them
+MESH_GRIDS_KEPT = 8
 # What is shown while a deferred part is being computed.
 PLACEHOLDERS = {
     "advice": Panel("waiting", "Advice", "Simulating changes…"),
     "timeline": Panel("waiting", "Streams and stages", "Tracing the step…"),
+    "mesh": Panel("waiting", mesh_grid.TITLE, "Simulating shard widths…"),
     "plan": Panel("waiting", "The programme", "Simulating the calendar…"),
     "serving": Panel("waiting", "Serving", "Simulating prefill and decode…"),
     "launch": Panel("waiting", "Launch settings", "Writing them…"),
@@ -58,6 +63,7 @@ class Pages:
     def __init__(self, offered: LocalScenarios) -> None:
         self.offered = offered
         self._cached_result = lru_cache(maxsize=64)(self._simulate)
+        self._mesh_grids: dict[str, MeshGrid] = {}
 
     def _simulate(self, query: str) -> Result:
         scenario = State.parse(query).read(self.offered)
@@ -65,6 +71,20 @@ class Pages:
 
     def result(self, state: State) -> Result:
         return self._cached_result(state.job.query)
+
+    def mesh_grid(self, state: State, work_s: float) -> MeshGrid:
+        """The state's grid after about `work_s` more of simulating. The first call stops at the scenario's own cell."""
+        result = self.result(state)
+        grid = self._mesh_grids.pop(state.job.query, None)
+        if grid is None:
+            grid = with_next_cell(result.scenario, empty_grid(result))
+        else:
+            deadline_s = time.monotonic() + work_s
+            while not grid.is_complete and time.monotonic() < deadline_s:
+                grid = with_next_cell(result.scenario, grid)
+        latest = list(self._mesh_grids.items())[-MESH_GRIDS_KEPT:]
+        self._mesh_grids = dict(latest) | {state.job.query: grid}
+        return grid
 
     def legal_result(self, state: State) -> Result | None:
         """The result, or None if the state's scenario is illegal."""

@@ -6,6 +6,7 @@ from planner.views.figures.headline import percent_change
 from planner.views.figures.panel import MISSING, Card, DataTable, Panel
 from planner.views.format.settings import value_text
 from planner.views.format.text import figure
+from planner.views.format.verdicts import tally, verdict_text
 from planner.views.terminal.compare import FIGURES
 
 MAX_CARDS = 12
@@ -56,8 +57,13 @@ def _table_caption(case: Case) -> str:
     errors = [f"{alternative.name}: {alternative.error}" for alternative in case.alternatives if alternative.error]
     caption = " ".join(errors)
     if case.baseline:
-        return f"Changes are from {case.baseline}. {caption}"
+        return f"{verdict_text(case)} Changes are from {case.baseline}. {caption}"
     return caption
+
+
+def verdicts_panel(comparison: Comparison) -> Panel:
+    rows = [[case.name, verdict_text(case)] for case in comparison.cases]
+    return Panel("verdicts", "Who wins, and why", tally(comparison), table=DataTable(["Case", "Verdict"], rows))
 
 
 def _columns_by_table(case: Case) -> list[list[Alternative]]:

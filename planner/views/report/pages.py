@@ -168,6 +168,8 @@ def _sweep_warnings(found: Sweep) -> list[str]:
 def compare_report(comparison: Comparison) -> Report:
     results = _results_by_label(comparison)
     sections = {}
+    if len(comparison.cases) > 1:
+        sections["All the cases"] = [compare.verdicts_panel(comparison)]
     for number, case in enumerate(comparison.cases):
         sections[case.name or "Alternatives"] = compare.panels(case, id_prefix=f"case-{number}")
     sections["Resolved scenarios"] = [

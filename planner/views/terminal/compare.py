@@ -15,6 +15,8 @@ from planner.studies.search.result import TIE_MARGIN
 from planner.studies.sweeps.compare_result import Alternative, Case, Comparison
 from planner.views.format.settings import key_names, layout_phrases, value_text
 from planner.views.format.text import LabelledRow, bold, columns, data, figure, labelled, seconds, warning_row
+from planner.views.format.verdicts import tally, verdict_text
+from planner.views.terminal.run import TIME_LABELS
 
 # For each figure of an alternative, its label and the function that formats it.
 FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
@@ -36,21 +38,49 @@ ONLY_IF_DIFFERENT = ("min_gpus", "power_kw", "kv_bytes_per_token", "kv_bytes_per
 LABEL_WIDTH = 22
 COLUMN_WIDTH = 18
 MISSING = "-"
+MAX_CASES_NAMED = 3  # in a warning, for one alternative
 
 
 def compare_screen(comparison: Comparison, width: int) -> RenderableType:
-    """A table for each case, or several if its alternatives need more than `width` characters."""
+    """A table for each case, or several if its alternatives need more than `width` characters. Then brief cases."""
     parts: list[RenderableType] = []
     if comparison.description:
         parts += [bold(comparison.description), ""]
     max_columns = max(2, (width - LABEL_WIDTH) // COLUMN_WIDTH)
     for case in comparison.cases:
+        if case.brief:
+            continue
         for alternatives in _column_groups(case, max_columns):
             parts += [_table(case, alternatives, comparison.search), ""]
-        remarks = list(_case_remarks(case, comparison.size))
-        if remarks:
-            parts += [labelled(remarks), ""]
+        parts += [labelled(_case_remarks(case, comparison.size)), ""]
+    for case in comparison.cases:
+        if case.brief:
+            parts += [bold(case.name), labelled([*_brief_rows(case), *_case_remarks(case, sized=False)]), ""]
+    if len(comparison.cases) > 1:
+        parts += [_summary(comparison), "", tally(comparison), ""]
     return Group(*parts, labelled(_notes(comparison)))
+
+
+def _brief_rows(case: Case) -> Iterator[LabelledRow]:
+    """A line for each alternative: its step, its memory, and its sharding."""
+    for alternative in case.alternatives:
+        if result := alternative.result:
+            _, sharding, *_ = layout_phrases(result)
+            yield alternative.name, f"{seconds(result.step.time_s)}, {result.memory.needed_gib:,.1f} GiB, {sharding}"
+
+
+def _summary(comparison: Comparison) -> Table:
+    """A line for each case. A lead that is too small to call has no winner."""
+    table = columns("Case", "Winner", ">Lead", "Mostly in")
+    for case in comparison.cases:
+        lead = part = MISSING
+        if case.verdict and case.verdict.difference.part:
+            gap = case.verdict.difference
+            part = TIME_LABELS.get(str(gap.part), str(gap.part))
+            if gap.part != "memory":
+                lead = f"{gap.speedup - 1:.1%}"
+        table.add_row(case.name, case.winner or "none", lead, part)
+    return table
 
 
 def _column_groups(case: Case, max_columns: int) -> Iterator[list[Alternative]]:
@@ -145,13 +175,14 @@ def _interval_cell(alternative: Alternative) -> str:
 
 
 def _case_remarks(case: Case, sized: bool) -> Iterator[LabelledRow]:
-    """Which alternatives of a case are tied with the baseline, illegal, or over the memory."""
+    """Who wins a case, and which alternatives are tied with the baseline, illegal, or over the memory."""
+    yield "Verdict", verdict_text(case)
     tied = []
     for alternative in case.alternatives:
         speedup = alternative.ratios.get("tokens_per_s_per_gpu", 1)
         if 0 < abs(speedup - 1) <= TIE_MARGIN:
             tied.append(alternative.name)
-    if tied:
+    if tied and len(case.alternatives) > 2:  # of two, the verdict has said it
         yield "Ties", f"{case.baseline} against {', '.join(tied)}: too close in speed to call."
 
     for alternative in case.alternatives:
@@ -206,12 +237,16 @@ def _warning_prefix(warning: str, legal: list[_LegalColumn]) -> str:
     unwarned = {column.alternative for column in legal if warning not in column.result.warnings}
     if not unwarned:
         return ""
-    names = []
+    warned_cases: dict[str, list[str]] = {}
     for column in legal:
-        if warning not in column.result.warnings:
-            continue
-        if column.alternative in unwarned:
-            names.append(f"{column.alternative} ({column.case})")
+        if warning in column.result.warnings:
+            warned_cases.setdefault(column.alternative, []).append(column.case)
+    names = []
+    for alternative, cases in warned_cases.items():
+        if alternative not in unwarned:
+            names.append(alternative)
+        elif len(cases) > MAX_CASES_NAMED:
+            names.append(f"{alternative} ({len(cases)} cases)")
         else:
-            names.append(column.alternative)
-    return ", ".join(dict.fromkeys(names)) + ": "
+            names += [f"{alternative} ({case})" for case in cases]
+    return ", ".join(names) + ": "
