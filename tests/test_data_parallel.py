@@ -112,6 +112,13 @@ def test_interleaved_stages_gather_ahead_so_more_replicas_cost_little():
     assert step_s(512) / step_s(128) == pytest.approx(4.70 / 4.61, abs=0.03)
 
 
+@pytest.mark.parametrize(("schedule", "vpp", "ahead"), [("interleaved", 2, True), ("1f1b", 1, False)])
+def test_fsdp_gathers_before_a_stages_input_arrives_only_with_several_chunks_a_stage(schedule, vpp, ahead):
+    first, second = timeline(small(DENSE, layout={"sharding": "fsdp", "pp": 2, "vpp": vpp, "schedule": schedule}))
+    sent_s = min(span.start_s + span.seconds for span in spans(first, "forward"))
+    assert (min(span.start_s for span in spans(second, "dense gather")) < sent_s) == ahead
+
+
 def test_dualpipes_twins_swap_their_new_weights():
     result = run(DENSE, layout={"pp": 2, "schedule": "dualpipe", "sharding": "zero1"}, optimizer__name="adamw")
     assert sent(result, "pp twin weights") == pytest.approx(PARAMS / 2 / 8 * 2, rel=1e-3)

@@ -11,8 +11,19 @@ from planner.workload.blocks import Block
 
 
 def gathers_whole(scenario: Scenario, chunk: int) -> bool:
-    """Under ZeRO-1, only the model's first chunk has no earlier work behind which to gather its weights."""
-    return scenario.layout.sharding != "fsdp" and scenario.stack.dp_overlap and chunk > 0
+    """Whether a chunk is gathered before its first forward pass. The model's first has no earlier work to hide that.
+
+    PyTorch does it for FSDP only in the schedules that give a stage several chunks.
+    """
+    layout = scenario.layout
+    return chunk > 0 and can_gather_whole(scenario) and (layout.sharding != "fsdp" or layout.vpp > 1)
+
+
+def can_gather_whole(scenario: Scenario) -> bool:
+    """Whether some schedule would: the weights have to stay once they are gathered."""
+    layout = scenario.layout
+    weights_stay = layout.sharding != "fsdp" or not layout.reshard_after_forward
+    return layout.pp > 1 and scenario.stack.dp_overlap and weights_stay
 
 
 def reduces_whole(scenario: Scenario, chunk: int) -> bool:
@@ -56,6 +67,7 @@ class ChunkGathers:
             if self.ahead:
                 self._start_next()
             yield from self.dp.rank.wait(self._started.pop(chunk), "dp")
+            yield from self.dp.unpack_chunk(self.chunks[chunk])
 
     def after_first_forward(self, chunk: int) -> None:
         """The model's first chunk has had the links for its own blocks until now."""

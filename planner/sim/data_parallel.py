@@ -145,6 +145,10 @@ class DataParallel(ABC):
                 done = self.rank.launch("gather", task)
         return done
 
+    def unpack_chunk(self, blocks: Sequence[Block]) -> Process:
+        """The chunk has arrived."""
+        yield from ()
+
     def _start_gather(self, direction: Direction, block: Block) -> None:
         self._gathers[direction] = None
         for group in block.weight_groups:
@@ -250,6 +254,19 @@ class Fsdp(DataParallel):
         if frees:
             size = self._unsharded_bytes(block) if self.copies else self._gather_buffer_bytes(block)
             self.rank.allocate((("gathered", -size),))
+
+    def gather_chunk(self, blocks: Sequence[Block]) -> simpy.Event | None:
+        """Every block has its own gather, as ever, and they all start at once."""
+        done = None
+        for block in blocks:
+            self._fetch("forward", block)
+            done = self._gathers.pop("forward") or done
+        return done
+
+    def unpack_chunk(self, blocks: Sequence[Block]) -> Process:
+        if self.copies:
+            for block in blocks:
+                yield from self._copy_out(block)
 
     def _needs_gather(self, direction: Direction, block: Block, turn: Turn) -> bool:
         if direction == "forward":

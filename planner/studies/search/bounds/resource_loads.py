@@ -9,7 +9,7 @@ import simpy
 
 from planner.engine.rank import Process, Rank, Task
 from planner.mesh.job import Job
-from planner.sim.chunk_sync import gathers_whole
+from planner.sim.chunk_sync import can_gather_whole
 from planner.sim.data_parallel import COPY_LAUNCHES, DataParallelCosts, Direction, Turn
 from planner.sim.optimizer import OptimizerUpdate
 from planner.sim.pass_runner import PassRunner
@@ -219,7 +219,7 @@ def sharding_loads(job: Job, kinds: list[BlockKind], routed: bool) -> Array:
         backward = _metered(runner, block, "backward", Turn(first=True))
         last_backward = _metered(runner, block, "backward", Turn(first=True, last=True))
         row[columns.FORWARD] = _metered(runner, block, "forward", Turn()).loads
-        gathers_ahead = gathers_whole(job.scenario, chunk=job.scenario.layout.pp - 1)  # outside the chain of passes
+        gathers_ahead = can_gather_whole(job.scenario)  # outside the chain of passes
         row[columns.FIRST_FORWARD] = row[columns.FORWARD] if gathers_ahead else first_forward.loads
         row[columns.BACKWARD] = backward.loads
         row[columns.LAST_BACKWARD] = last_backward.loads
