@@ -85,6 +85,25 @@ def test_logs_and_gemm_timings_recover_the_rates_that_made_them(cli):
     assert curves.network.ring.efficiency == pytest.approx(100 * 15 / 16 / 400, rel=0.05)
 
 
+def test_logs_of_another_network_are_not_charged_its_slowness_twice(cli):
+    Path("gather.log").write_text(log())
+    assert "fit again with --network" in " ".join(cli("calibrate", "gather.log", "-o", "plain.toml")[1].split())
+    assert cli("calibrate", "gather.log", "--network", "EFA", "-o", "efa.toml")[0] == 0
+    efa = simulate(JOB, {"cluster.system": "efa.toml"})
+    assert efa.scenario.system.network == "efa"
+    twice = simulate(JOB, {"cluster.system": "plain.toml", "cluster.network": "efa"})
+    assert efa.step.communication["dense gather"].alone_s < 0.95 * twice.step.communication["dense gather"].alone_s
+    assert cli("calibrate", "gather.log", "--network", "myrinet", "-o", "other.toml")[0] != 0
+
+
+def test_a_profile_keeps_the_network_of_its_runs(cli):
+    on_efa = JOB | {"cluster": JOB["cluster"] | {"network": "efa"}}
+    write_runs({"scenario": on_efa, "measured": {"step_time_s": simulate(on_efa).step.time_s * 1.1}})
+    assert cli("calibrate", "runs.jsonl", "-o", "ours.toml")[0] == 0
+    assert simulate(JOB, PROFILE).step.time_s == simulate(on_efa, PROFILE).step.time_s
+    assert "several networks" in cli("calibrate", "runs.jsonl", "--network", "roce", "-o", "other.toml")[2]
+
+
 def test_real_logs_are_read_whole(cli, data):
     logs = sorted((data / "nccl-logs").glob("*.log"))
     assert [len(read_log(path, path.read_text())[0]) for path in logs] == [50, 50]

@@ -202,6 +202,7 @@ def test_every_figure_of_a_profile_moves_some_result():
         PP | {"layout.dense_shard": 4},
         {"layout.dense_shard": 4, "training.global_batch": 128, "training.routing": "untrained"},
         DEEPEP | FP8 | {"stack.cuda_graphs": "full", "stack.paged_stash": True},
+        DEEPEP | {"stack.cuda_graphs": "full", "stack.ep_overlap": True},
     ]
     scenario = small(MLA, **BASE)
     bases = [changed(scenario, setting) for setting in settings]
@@ -218,7 +219,7 @@ def test_every_figure_of_a_profile_moves_some_result():
                     break
         else:
             idle.append(key.rpartition(".")[2])
-    words = ["description", "like", "sources", "precisions", "network", "curves", "ep_overlap_by"]
+    words = ["description", "like", "sources", "precisions", "network", "networks", "curves", "ep_overlap_by"]
     assert set(idle) == {*words, "nvlink_gpus"}
 
 

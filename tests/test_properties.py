@@ -98,9 +98,9 @@ def test_a_per_op_policy_that_needs_more_memory_than_none_is_warned_of(scenario)
 
 
 @settings(max_examples=40)
-@given(scenarios(), st.sampled_from(["ep_overlap", "dp_overlap"]))
-def test_an_overlap_switch_that_costs_a_tenth_of_the_step_is_warned_of(scenario, switch):
-    off, on = (changed(scenario, {f"stack.{switch}": value}) for value in (False, True))
+@given(scenarios(), st.sampled_from(["ep_overlap", "dp_overlap"]), st.sampled_from(["infiniband", "efa"]))
+def test_an_overlap_switch_that_costs_a_tenth_of_the_step_is_warned_of(scenario, switch, network):
+    off, on = (changed(scenario, {f"stack.{switch}": value, "cluster.network": network}) for value in (False, True))
     if on.step.time_s > 1.1 * off.step.time_s:
         assert any(f"stack.{switch}" in warning for warning in on.warnings)
 

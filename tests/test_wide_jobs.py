@@ -4,6 +4,7 @@ import math
 import random
 import statistics
 from dataclasses import replace
+from functools import cache
 
 import pytest
 from jobs import DENSE, MOE, run, small
@@ -13,7 +14,9 @@ from planner.machine.collectives import Placement, transfer
 from planner.machine.fabric import fabric_of
 from planner.sim.pricing import expected_maximum
 from planner.studies.accuracy.data.training_runs import read_runs
-from planner.workload.imbalance import busiest_rank_load
+from planner.studies.frameworks.limits import unsupported_parts
+from planner.workload.imbalance import busiest_rank_load, saved_load
+from planner.workload.legality import legal_job
 
 SYSTEM = small().system
 FABRIC = fabric_of(SYSTEM, 4096)
@@ -24,8 +27,13 @@ def seconds(kind, size_bytes, where, fabric=FABRIC):
     return transfer(SYSTEM.curves, fabric, kind, size_bytes, where).seconds
 
 
+@cache
+def measured_runs():
+    return {one.id: one for one in read_runs() if one.measured.step_time_s}
+
+
 def predicted_and_measured_s(run_id):
-    (measured,) = (one for one in read_runs() if one.id == run_id)
+    measured = measured_runs()[run_id]
     return planner.simulate(measured.scenario).step.time_s, measured.measured.step_time_s
 
 
@@ -72,18 +80,47 @@ def test_fsdp_slows_with_its_width_as_measured_on_leonardo():
     assert wide > 1.25 * narrow
 
 
-def test_deepep_loses_its_lead_over_all_to_all_on_efa():
-    def deepep_over_all_to_all(network):
-        job = {"layout__ep": 16, "cluster__network": network, "training__micro_batch": 4}
-        deepep, all_to_all = (run(**job, stack__dispatcher=name).step.time_s for name in ("deepep", "all-to-all"))
-        return deepep / all_to_all
+def test_on_efa_deepep_mostly_wins_or_loses_against_all_to_all_as_measured():
+    agree = []
+    for run_id in (one for one in measured_runs() if "-uccl-" in one):
+        if (twin := run_id.replace("-uccl", "")) in measured_runs():
+            deepep, all_to_all = predicted_and_measured_s(run_id), predicted_and_measured_s(twin)
+            agree.append((deepep[0] < all_to_all[0]) == (deepep[1] < all_to_all[1]))
+    assert len(agree) == 14 and sum(agree) >= 12
 
-    assert deepep_over_all_to_all("infiniband") < 1 < deepep_over_all_to_all("efa")
+
+def test_deepep_over_tcp_is_warned_of_and_not_exported():
+    job = small(layout__ep=16, cluster__network="tcp", stack__dispatcher="deepep")
+    assert any("needs RDMA" in warning for warning in planner.simulate(job).warnings)
+    for framework in ("megatron", "torchtitan"):
+        assert "stack.dispatcher" in [part.key for part in unsupported_parts(legal_job(job), framework)]
 
 
-def test_deepep_over_tcp_is_warned_of():
-    warnings = run(layout__ep=16, cluster__network="tcp", stack__dispatcher="deepep").warnings
-    assert any("needs RDMA" in warning for warning in warnings)
+@pytest.mark.parametrize("network", ["infiniband", "efa", "tcp"])
+@pytest.mark.parametrize("gpus", [64, 1024])
+def test_buckets_that_cost_more_than_they_hide_are_warned_of(network, gpus):
+    job = {"cluster__gpus": gpus, "cluster__network": network, "training__global_batch": gpus}
+    job |= {"layout__sharding": "zero1", "stack__name": "megatron", "training__recompute": "full"}
+    off, on = (run("llama-3.1-8b", **job, stack__dp_overlap=switch) for switch in (False, True))
+    warned = any("small buckets" in warning for warning in on.warnings)
+    assert on.step.time_s > off.step.time_s if warned else on.step.time_s < 1.1 * off.step.time_s
+
+
+def test_serving_on_another_network_is_said_to_be_unmeasured():
+    answer = planner.inference(planner.load("kimi-k2.5-serving", {"inference.gpus": 32, "cluster.network": "efa"}))
+    assert any("network of the kind efa" in warning for warning in answer.warnings)
+
+
+def test_a_stage_that_holds_fewer_layers_evens_out_less_of_a_young_routers_load():
+    def excess(pp):
+        return (
+            saved_load(
+                small(layout={"ep": 4, "pp": pp}, training__routing="untrained", model=MOE | {"dense_layers": 0})
+            )
+            - 1
+        )
+
+    assert excess(4) == pytest.approx(2 * excess(1))
 
 
 def test_full_cuda_graphs_leave_no_host_time():
@@ -115,5 +152,6 @@ def test_a_young_router_costs_time_and_memory_and_a_capacity_caps_both():
     capped = run(**job, training__routing="untrained", training__capacity_factor=1)
     assert balanced.step.time_s < natural.step.time_s < young.step.time_s
     assert balanced.memory.needed_gib < natural.memory.needed_gib < young.memory.needed_gib
+    assert any("drops tokens" in warning for warning in capped.warnings)
     assert capped.step.time_s == pytest.approx(balanced.step.time_s, rel=0.01)
     assert capped.memory.needed_gib == pytest.approx(balanced.memory.needed_gib, rel=0.01)

@@ -30,6 +30,7 @@ class Transfer(NamedTuple):
     seconds: float
     sent_bytes: float  # by one GPU
     link_s: dict[str, float]  # how long it would keep each link busy, at that link's best rate for it
+    setup_s: float = 0.0  # of `seconds`, what the host waits for too
 
 
 def placement(fabric: Fabric, group: Group) -> Placement:
@@ -56,11 +57,13 @@ def transfer(
     """One collective, alone on the fabric but for its sibling groups."""
     sent_bytes, carried = link_bytes(fabric, kind, size_bytes, where, routing)
     wire_s = {link: size / fabric.bytes_per_s[link] for link, size in carried.items()}
-    if routing and NIC.name in carried:  # a proxy on the host can post only so many tokens a second
+    setup_s = 0.0
+    if routing and NIC.name in carried:  # where a proxy on the host sends for the GPU, it is slow to start and to post
+        setup_s = fabric.traits.dispatch_setup_us * US * routing.exchanges_counts
         posting_s = carried[NIC.name] / routing.token_bytes * fabric.traits.dispatch_token_us * US
         wire_s[NIC.name] = max(wire_s[NIC.name], posting_s)
     seconds, link_s = timed(curves, fabric, kind, size_bytes, where, wire_s)
-    return Transfer(seconds, sent_bytes, link_s)
+    return Transfer(setup_s + seconds, sent_bytes, link_s, setup_s)
 
 
 # Where the bytes go. Each algorithm gives the bytes that rank 0 sends, by the rank that stands for their destination.

@@ -24,3 +24,11 @@ class Job:
     def flush(self) -> int:
         """The microbatches in one run of the pipeline's schedule."""
         return self.scenario.layout.microbatches_per_flush or self.microbatches
+
+    @property
+    def dispatches_without_rdma(self) -> bool:
+        """Whether DeepEP or HybridEP would have to cross a network that has only sockets."""
+        system, ep = self.scenario.system, self.mesh.groups["ep"]
+        if system.network != "tcp" or self.scenario.stack.dispatcher == "all-to-all":
+            return False
+        return ep.fewest_together(system.gpus_per_domain, self.mesh.gpus) < ep.size

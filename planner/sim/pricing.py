@@ -248,7 +248,7 @@ class Costs:
             seconds,
             load=tuple((link, busy_s / seconds) for link, busy_s in link_s.items()),
             sms=self._sms(collective, where) / self.system.sms,
-            launch_s=launch_s,
+            launch_s=launch_s + self._host_s(bucket.setup_s / US, routed=True),
             launch_to_end_s=launch_s + seconds,
             counts=tuple(counts.items()),
             detail=collective,

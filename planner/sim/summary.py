@@ -53,7 +53,7 @@ def summarise(simulation: Simulation) -> Result:
         optimizer=optimizer,
         run=_whole_run(scenario, step),
         bottleneck=bottleneck(memory, step),
-        warnings=[*warnings(job, memory), *overlap.warnings(job), *interval.warnings(measured.unmeasured)],
+        warnings=[*warnings(job, memory), *overlap.warnings(simulation, step), *interval.warnings(measured.unmeasured)],
         evidence=measured,
     )
 

@@ -126,6 +126,9 @@ class NetworkTraits(Table):
 
     ring_rate: Factor = Field(1.0, description="The relative bandwidth of rings, trees, DeepEP and HybridEP.")
     peer_rate: Factor = Field(1.0, description="The relative bandwidth of NCCL's all-to-all, and of sends.")
+    dispatch_setup_us: Amount = Field(
+        0.0, description="What their training kernels add to each call, where the host must pass on counts and credits."
+    )
     dispatch_token_us: Amount = Field(
         0.0, description="The least time for DeepEP or HybridEP to send one token, where the host must post each."
     )

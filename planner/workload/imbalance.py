@@ -54,8 +54,16 @@ def routing_imbalance(scenario: Scenario) -> float:
 
 def busiest_rank_load(scenario: Scenario) -> float:
     """The busiest EP rank's load over the mean, with any hot expert, and after dropping what is over capacity."""
-    load = min(routing_imbalance(scenario) * hot_expert_loads(scenario).hot, max_imbalance(scenario))
-    return min(load, scenario.training.capacity_factor or math.inf)
+    return min(offered_load(scenario), scenario.training.capacity_factor or math.inf)
+
+
+def offered_load(scenario: Scenario) -> float:
+    """The same before anything is dropped."""
+    return min(routing_imbalance(scenario) * hot_expert_loads(scenario).hot, max_imbalance(scenario))
+
+
+def drops_tokens(scenario: Scenario) -> bool:
+    return scenario.model.experts > 0 and busiest_rank_load(scenario) < offered_load(scenario)
 
 
 def saved_load(scenario: Scenario) -> float:
@@ -67,7 +75,7 @@ def saved_load(scenario: Scenario) -> float:
     if not is_random(scenario) or load < 1:
         return load
     model = scenario.model
-    moe_layers = sum(map(model.is_moe, range(model.layers))) or 1
+    moe_layers = max(1, sum(map(model.is_moe, range(model.layers))) / scenario.layout.pp)
     excess = routing_imbalance(scenario) - 1
     return min(load, (1 + excess / math.sqrt(moe_layers)) * hot_expert_loads(scenario).hot)
 

@@ -74,6 +74,7 @@ class Routing:
     top_groups: int = 1
     imbalance: float = 1.0  # the busiest rank's load over the mean
     token_bytes: float = math.inf  # of one token on its way
+    exchanges_counts: bool = True  # before the tokens; decoding's kernels have room for the worst case instead
 
     def reaches(self, share: float) -> float:
         """The chance that a token goes to at least one of a run of consecutive experts that is `share` of them all."""

@@ -51,6 +51,10 @@ def calibrate(
             autocompletion=completion.of("system"),
         ),
     ] = None,
+    network: Annotated[
+        str | None,
+        typer.Option(metavar="KIND", help="What joins the nodes in the logs: infiniband, roce, efa or tcp."),
+    ] = None,
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
@@ -65,7 +69,7 @@ def calibrate(
 
     check_writable(output, ".toml", force)
     with progress() as set_status:
-        fitted = calibration.calibrate(files, system, set_status)
+        fitted = calibration.calibrate(files, system, set_status, network)
     bases = [table.get("base") for table in fitted.profile.values() if isinstance(table, dict)]
     if str(output.absolute()) in bases:
         raise ScenarioError(f"{output}: the new profile starts from this one, so it needs another name.")

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from planner.mesh.job import Job
 from planner.sim.data_parallel import DataParallelCosts
 from planner.sim.pricing import Costs
+from planner.sim.result import Step
+from planner.sim.step import Simulation
 from planner.workload.blocks import BlockKind, bare_block, chunk_kinds, flat_groups
 from planner.workload.builder import OpBuilder
 from planner.workload.layers import decoder_blocks
@@ -26,9 +28,10 @@ class _BlockSeconds(NamedTuple):
     ep_s: float  # the collectives that it blocks on
 
 
-def warnings(job: Job) -> Iterator[str]:
-    yield from _about_token_chunks(job)
-    yield from _about_gathers_in_turn(job)
+def warnings(simulation: Simulation, step: Step) -> Iterator[str]:
+    yield from _about_token_chunks(simulation.job)
+    yield from _about_gathers_in_turn(simulation.job)
+    yield from _about_small_buckets(simulation, step)
 
 
 def _about_token_chunks(job: Job) -> Iterator[str]:
@@ -87,4 +90,28 @@ def _about_gathers_in_turn(job: Job) -> Iterator[str]:
         yield (
             f"stack.dp_overlap delays the pipeline's start by about {added_s:.2g} s: without interleaving, each stage "
             "gathers its weights only once its first input has arrived. Interleave, or try it off."
+        )
+
+
+def _about_small_buckets(simulation: Simulation, step: Step) -> Iterator[str]:
+    """Without overlap, ZeRO-1 and DDP move a stage's weights, and its gradients, in one large collective each."""
+    scenario, costs = simulation.job.scenario, simulation.costs
+    if scenario.layout.sharding == "fsdp" or not scenario.stack.dp_overlap:
+        return
+    dp_costs = DataParallelCosts(costs)
+
+    def at_once_s(stage: int) -> float:
+        kinds = (dp_costs.gather, dp_costs.reduce_scatter, dp_costs.all_reduce)
+        groups = flat_groups(simulation.pipeline.held_blocks(stage))
+        return sum(task.seconds for group in groups for kind in kinds if (task := kind(group, alone=True)))
+
+    slowest_replica_s = costs.slowest_replica_excess * sum(step.kernels_s.values())
+    exposed_s = step.breakdown_s["dp"] - slowest_replica_s
+    if exposed_s < NOTICEABLE * step.time_s:
+        return
+    added_s = exposed_s - max(map(at_once_s, simulation.job.schedule.distinct_stages()))
+    if added_s > NOTICEABLE * step.time_s:
+        yield (
+            f"stack.dp_overlap adds about {added_s:.2g} s: each of its many small buckets pays the network's latency "
+            "over a wide group. Try it off, or narrower shards."
         )

@@ -1,7 +1,6 @@
 """Warnings for keys that were moved off their defaults where they cannot matter."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 from planner.mesh.job import Job
@@ -12,7 +11,7 @@ from planner.spec.scenario import Scenario
 from planner.spec.stack import Stack
 from planner.spec.system import System
 from planner.workload.graph_capacity import graphs_experts
-from planner.workload.imbalance import busiest_rank_load
+from planner.workload.imbalance import offered_load
 from planner.workload.legality import usual_distribution, usual_expert_split
 from planner.workload.overlap import pairs_microbatches
 from planner.workload.params import gather_dtype
@@ -94,8 +93,7 @@ def _capacity(job: Job) -> Iterator[NoEffect]:
     if not scenario.model.experts:
         yield NoEffect(key, "a dense model")
         return
-    uncapped = replace(scenario, training=training.model_copy(update={"capacity_factor": None}))
-    load = busiest_rank_load(uncapped)
+    load = offered_load(scenario)
     if training.capacity_factor >= load and not graphs_experts(scenario):
         yield NoEffect(key, f"a busiest rank whose load is {load:.3g} times the mean")
 

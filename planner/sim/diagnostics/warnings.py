@@ -8,6 +8,7 @@ from planner.sim.result import Memory
 from planner.spec.dtypes import BF16, ELEMENT_BYTES
 from planner.spec.loading import catalog, profiles
 from planner.spec.scenario import Scenario
+from planner.workload.imbalance import drops_tokens
 from planner.workload.params import pads_expert_rows
 from planner.workload.recompute_cost import per_op_keeps_more
 
@@ -51,6 +52,8 @@ def _about_the_workload(scenario: Scenario) -> Iterator[str]:
     if training.tokens and training.tokens < training.step_tokens:
         step = f"{training.step_tokens:,}"
         yield f"training.tokens is less than one step of {step}. training.global_batch counts sequences."
+    if drops_tokens(scenario):
+        yield "training.capacity_factor drops tokens from the busiest experts. Tokens/s and MFU count them as trained."
     if model.heads % model.key_heads:
         yield f"model.kv_heads = {model.key_heads} does not divide model.heads = {model.heads}, as GQA kernels need."
     if model.index_heads:
@@ -76,8 +79,7 @@ def _about_assumptions(job: Job) -> Iterator[str]:
     layout, stack = job.scenario.layout, job.scenario.stack
     if stack.cuda_graphs == "full" and layout.ep > 1 and stack.dispatcher != "hybridep":
         yield "A full CUDA graph is taken to hold the dispatch. The frameworks can capture only HybridEP's."
-    system = job.scenario.system
-    if system.network == "tcp" and stack.dispatcher != "all-to-all" and layout.ep * layout.etp > system.gpus_per_domain:
+    if job.dispatches_without_rdma:
         yield f"{stack.dispatcher} needs RDMA between NVLink domains, and would not start over tcp."
     heads = job.scenario.model.heads // layout.tp
     if layout.cp_mode == "all-to-all" and heads % layout.cp:

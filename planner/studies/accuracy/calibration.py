@@ -29,22 +29,33 @@ CURVE_PRIOR_WEIGHT = 0.05
 
 
 def calibrate(
-    paths: Sequence[Path], system_name: str | None = None, progress: StatusCallback = lambda _: None
+    paths: Sequence[Path],
+    system_name: str | None = None,
+    progress: StatusCallback = lambda _: None,
+    network: str | None = None,
 ) -> Calibration:
     """Fit a profile to files of runs, nccl-tests logs and GEMM timings, in any mix.
 
     The curves are fitted first, to the logs and the GEMM timings. The runs then move the free constants, and leave
-    the curves of links alone. `system_name` is the profile to start from, where the files do not name one.
+    the curves of links alone. `system_name` is the profile to start from, and `network` its kind of network, where
+    the files do not name them.
     """
     measurements = read_measurements(paths)
     base = measurements.base_system(system_name)
     overrides = measurements.hardware_overrides()
+    if network := measurements.network(network):
+        overrides["network"] = network
     shipped = profiles.profile("system", base, "--system", profiles.shipped_fit())
     system = validate(System, merged(shipped, overrides), "system")
 
     calibration = Calibration(notes=list(measurements.notes))
     calibration.profile["system"] = {"base": base, **overrides}
     curve_values = _fit_curves(calibration, measurements, system, base)
+    if not network and any(key.startswith("network.") for key in curve_values):
+        calibration.notes.append(
+            f"The logs are taken to be of {system.network}. If they are not, fit again with --network: setting "
+            "cluster.network later would charge that network's slowness twice."
+        )
     if measurements.runs:
         calibration.profile["stack"] = {"base": measurements.base_stack()}
         _fit_runs(calibration, measurements.runs, curve_values, progress)

@@ -25,3 +25,10 @@ def require_adjacent_ep_ranks(job: Job) -> UnsupportedParts:
     if job.mesh.groups["ep"] != adjacent:
         reason = "its EP groups are neighbouring ranks, and cannot stride over CP"
         yield unsupported(job, "layout.mesh", reason, "independent")
+
+
+def require_rdma_for_deepep(job: Job) -> UnsupportedParts:
+    if job.dispatches_without_rdma:
+        yield unsupported(
+            job, "stack.dispatcher", "it needs RDMA between NVLink domains, and tcp has none", "all-to-all"
+        )

@@ -17,7 +17,7 @@ def serving_warnings(point: OperatingPoint) -> list[str]:
         *_unused_settings(deployment),
         *_doubtful_settings(point),
         *_doubtful_layout(deployment),
-        *_extrapolation(deployment.scenario),
+        *_extrapolation(deployment),
     ]
 
 
@@ -104,10 +104,14 @@ def _doubtful_layout(deployment: Deployment) -> Iterator[str]:
         )
 
 
-def _extrapolation(scenario: Scenario) -> Iterator[str]:
+def _extrapolation(deployment: Deployment) -> Iterator[str]:
+    scenario = deployment.scenario
     if len(measured_rates(scenario.inference)) == 2:
         return
     features = list(_unvalidated_features(scenario))
+    most_gpus = max(deployment.prefill.instance.gpus, deployment.decode.instance.gpus)
+    if scenario.system.network != "infiniband" and most_gpus > scenario.system.gpus_per_domain:
+        features.append(f"a network of the kind {scenario.system.network}")
     if features:
         yield f"No published serving run has {', or '.join(features)}, so expect a larger error."
 

@@ -209,7 +209,7 @@ class MoeOps:
             return Collective(name, "all_to_all", ("ep",), one_copy_bytes * routing.top_k * routing.imbalance)
         routing = replace(routing, token_bytes=one_copy_bytes / self.flow.tokens)
         if self.flow.low_latency:  # each of a token's top-k copies goes to one rank
-            each_copy = Routing(self.ep, top_k=1, imbalance=routing.imbalance, token_bytes=routing.token_bytes)
+            each_copy = replace(routing, experts=self.ep, top_k=1, groups=1, top_groups=1, exchanges_counts=False)
             return Collective(name, "dispatch", ("ep",), one_copy_bytes * routing.top_k, each_copy)
         return Collective(name, "dispatch", ("ep",), one_copy_bytes, routing)
 

@@ -47,6 +47,17 @@ class UserMeasurements:
                 names |= self._logged_systems()
         return _only_name(names, "system", "Choose with --system.")
 
+    def network(self, requested: str | None) -> str | None:
+        """The kind of network that is requested or that the runs state, if any is."""
+        if not requested and not any("network" in run.scenario.written["cluster"] for run in self.runs):
+            return None
+        names = {requested.lower()} if requested else set()
+        for run in self.runs:
+            system, cluster = run.scenario.system, run.scenario.written["cluster"]
+            if "network" in cluster or run.scenario.cluster.gpus > system.gpus_per_domain:
+                names.add(system.network)
+        return _only_name(names, "network", "Set cluster.network in each run, and give one cluster's at a time.")
+
     def base_stack(self) -> str:
         """The stack that all of the runs name."""
         names = {run.scenario.written["stack"]["name"] for run in self.runs}

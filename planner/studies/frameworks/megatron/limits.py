@@ -60,6 +60,7 @@ def overlaps_ep(job: Job) -> bool:
 def unsupported_parts(job: Job) -> UnsupportedParts:
     yield from _model(job)
     yield from mesh_limits.require_adjacent_ep_ranks(job)
+    yield from mesh_limits.require_rdma_for_deepep(job)
     yield from _degrees(job)
     yield from _sharding(job)
     if needs_fsdp_v2(job):

@@ -30,6 +30,7 @@ def unsupported_parts(job: Job) -> UnsupportedParts:
         reason = "it defines no model of this shape, so `model()` in the recipe is yours to write"
         yield unsupported(job, "model", reason)
     yield from mesh_limits.require_adjacent_ep_ranks(job)
+    yield from mesh_limits.require_rdma_for_deepep(job)
     yield from _degrees(job)
     yield from _sequence_splits(job)
     yield from _optimizer(job, package)
