@@ -46,7 +46,7 @@ def cold_command() -> None:
 def warm_simulation() -> None:
     shipped_s = warm_time_s(planner.load("composer-2.5"), repeats=21)
     million_s = warm_time_s(planner.load("composer-2.5", MILLION_GPUS), repeats=21)
-    show("composer-2.5, warm (ms)", shipped_s * 1000, at_most=100)
+    show("composer-2.5, warm (ms)", shipped_s * 1000, at_most=60)
     show("1,048,576 GPUs: warm time, ratio", million_s / shipped_s, at_most=2)
 
 
