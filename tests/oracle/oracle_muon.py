@@ -66,10 +66,10 @@ def _run(scenario):
     with FlopCounterMode(display=False) as flops:
         for task in muon.plan(job, Blocks(job).chunks[0]):
             matrix = task.matrix
-            queue = waiting[matrix.routed, matrix.rows, matrix.columns, matrix.blocks, bool(matrix.spread)]
+            queue = waiting[matrix.routed, matrix.rows, matrix.columns, matrix.blocks, bool(matrix.cut_over)]
             batch, queue[:] = queue[: task.count], queue[task.count :]
-            if matrix.spread:
-                (axis,) = matrix.spread
+            if matrix.cut_over:
+                (axis,) = matrix.cut_over
                 count, size = _exchange(batch, task, groups[axis], settings.ns_steps)
                 sent["experts" if matrix.routed else "dense"] += size
             else:

@@ -35,6 +35,11 @@ def small_scenario(attention, gpus, layout, microbatches=1, overrides=None):
             "ep_overlap": False,
             "gather_dtype": "bf16",
             "grad_dtype": "fp32",
+            "habits": {
+                "gathers_mla_latents": True,
+                "recompute_stops_early": True,
+                "all_reduces_every_microbatch": False,
+            },
         },
     }
     return planner.load(tree, overrides)

@@ -57,7 +57,8 @@ def trace_step(scenario):
         with FakeTensorMode(allow_non_fake_inputs=True), FlopCounterMode(display=False) as flops, Wire(groups) as wire:
             tokens = torch.zeros(training.micro_batch, training.seq_len // layout.cp, dtype=torch.long)
             for index in range(microbatches):
-                model.set_requires_all_reduce(index == microbatches - 1)
+                is_last = index == microbatches - 1
+                model.set_requires_all_reduce(is_last or scenario.stack.habits.all_reduces_every_microbatch)
                 model(tokens).sum().backward()
     attention = sum(count for op, count in flops.get_flop_counts()["Global"].items() if "attention" in str(op))
     return Trace(wire.calls, wire.sent, flops.get_total_flops(), attention)

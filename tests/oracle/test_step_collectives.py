@@ -31,6 +31,7 @@ CASES = {
     "accumulation, no resharding": ("gqa", 48, ROWS | KEPT, 3),
     "equal replicas, no resharding": ("mla", 48, EXPERTS | KEPT),
     "full recompute": ("mla", 48, ROWS, 2, {"training.recompute": "full"}),
+    "all-reduce every microbatch": ("gqa", 48, ROWS, 3, {"stack.habits.all_reduces_every_microbatch": True}),
     "bf16 reductions": ("gqa", 48, ROWS, 1, {"stack.grad_dtype": "bf16"}),
     "one replica": ("gqa", 16, {"ep": 2, "expert_split": "experts"}, 2),
     "cp and ep on the same ranks": ("mla", 4, {"cp": 2, "ep": 4, "dense_shard": 2}),
