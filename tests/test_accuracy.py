@@ -34,7 +34,7 @@ from planner.studies.accuracy.fit.parameters import (
     with_values,
 )
 from planner.studies.accuracy.fit.shipped_curves import ShippedFit
-from planner.studies.accuracy.fit.training import Fitter, Solution, Surrogate
+from planner.studies.accuracy.fit.training import Fitter, LossSurrogate, Solution
 from planner.studies.accuracy.folds import FOLD_OF, shipped_folds
 from planner.studies.accuracy.prediction import predict_training
 from planner.studies.accuracy.refit import FAMILY_NOISE, SUPPORT_FILE
@@ -196,7 +196,7 @@ def made_up_surrogate(elasticities_by_family, log_ratio=0.0, noise=0.06):
         (made_up_run(family, source=family), sensitivity.Residual(log_ratio, dict(zip(constants, row, strict=True))))
         for family, row in elasticities_by_family.items()
     ]
-    return Surrogate(rows, dict.fromkeys(constants, 1.0), Prior(constants, np.zeros(2), np.full(2, 0.5)), noise)
+    return LossSurrogate(rows, dict.fromkeys(constants, 1.0), Prior(constants, np.zeros(2), np.full(2, 0.5)), noise)
 
 
 def test_a_fold_forgets_a_constant_that_only_its_runs_inform():

@@ -10,23 +10,23 @@ from planner.studies.accuracy.fit.parameters import Values, all_free_constants, 
 
 FOLDS_FILE = "scenarios/fitted/folds.toml"
 
-Split = Literal["family", "source", "model"]
+HoldOut = Literal["family", "source", "model"]
 # For each split, the name of the fold that holds a run out.
-FOLD_OF: dict[Split, Callable[[MeasuredRun], str]] = {
+FOLD_OF: dict[HoldOut, Callable[[MeasuredRun], str]] = {
     "family": lambda run: str(run.fold),
     "source": lambda run: run.publisher,
     "model": lambda run: run.model_shape,
 }
 
 
-def shipped_folds(split: Split) -> dict[str, Values]:
+def shipped_folds(split: HoldOut) -> dict[str, Values]:
     """For each fold of the split, the constants that were fitted without it."""
     tables = shipped_table(FOLDS_FILE)
     names = tables["constants"]
     return {fold: from_tree(dict(zip(names, row, strict=True))) for fold, row in tables[split].items()}
 
 
-def folds_toml(folds: Mapping[Split, Mapping[str, Values]]) -> str:
+def folds_toml(folds: Mapping[HoldOut, Mapping[str, Values]]) -> str:
     """The contents of the file: the constants' names, and then one line of values for each fold."""
     constants = all_free_constants()
     lines = ["constants = " + json.dumps([constant.name for constant in constants], indent=4)]

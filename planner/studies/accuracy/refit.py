@@ -24,7 +24,7 @@ from planner.studies.accuracy.fit.parameters import Constant, Values, all_free_c
 from planner.studies.accuracy.fit.serving import fitted_tree
 from planner.studies.accuracy.fit.shipped_curves import ShippedFit
 from planner.studies.accuracy.fit.training import Fitter, Solution, Support
-from planner.studies.accuracy.folds import FOLD_OF, FOLDS_FILE, Split, folds_toml
+from planner.studies.accuracy.folds import FOLD_OF, FOLDS_FILE, HoldOut, folds_toml
 from planner.studies.accuracy.scoring import Prediction, main_figures, score
 from planner.studies.accuracy.validation import cross_validate
 from planner.studies.serving.pricing import FITTED_FILE
@@ -95,7 +95,7 @@ def _fit_training(curves: Tree) -> Tree:
     support = dict.fromkeys(assumed, Support(std_ratio=1, models=0, sources=0)) | solution.support()
     _print_constants(assumed, values, support)
 
-    folds: dict[Split, dict[str, Values]] = {}
+    folds: dict[HoldOut, dict[str, Values]] = {}
     for split, fold_of in FOLD_OF.items():
         _log(f"folds by {split}")
         folds[split] = {fold: assumed | _without(solution, split, fold) for fold in set(map(fold_of, runs))}
@@ -111,7 +111,7 @@ def _fit_training(curves: Tree) -> Tree:
     return constants
 
 
-def _without(solution: Solution, split: Split, fold: str) -> dict[Constant, float]:
+def _without(solution: Solution, split: HoldOut, fold: str) -> dict[Constant, float]:
     return solution.without(lambda run: FOLD_OF[split](run) == fold)
 
 

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from planner.studies.accuracy.data.training_runs import MeasuredRun, read_runs
 from planner.studies.accuracy.fit.interval import IntervalFit
 from planner.studies.accuracy.fit.parameters import all_free_constants, run_with_values
-from planner.studies.accuracy.folds import FOLD_OF, Split, shipped_folds
+from planner.studies.accuracy.folds import FOLD_OF, HoldOut, shipped_folds
 from planner.studies.accuracy.prediction import predict_training_runs, validate_serving
 from planner.studies.accuracy.result import Validation
 from planner.studies.accuracy.scoring import Prediction, score
@@ -21,7 +21,7 @@ from planner.studies.common.progress import StatusCallback
 class CrossValidation(NamedTuple):
     """Every run's prediction under each split, and the interval that the errors by source give."""
 
-    predictions: dict[Split, list[Prediction]]
+    predictions: dict[HoldOut, list[Prediction]]
     interval: IntervalFit
 
 
@@ -54,7 +54,7 @@ def cross_validate(runs: Sequence[MeasuredRun], progress: StatusCallback) -> Cro
     return CrossValidation({split: list(map(interval.held_out, each)) for split, each in predictions.items()}, interval)
 
 
-def _predict_held_out(runs: Sequence[MeasuredRun], split: Split, progress: StatusCallback) -> list[Prediction]:
+def _predict_held_out(runs: Sequence[MeasuredRun], split: HoldOut, progress: StatusCallback) -> list[Prediction]:
     """A source or a model that was added since the last refit has no fold: the shipped constants have not seen it."""
     folds = shipped_folds(split)
     held_out_runs = [run_with_values(run, folds.get(FOLD_OF[split](run), {})) for run in runs]

@@ -50,7 +50,7 @@ class Support(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Surrogate:
+class LossSurrogate:
     """One round's residuals, each with its run, and the `values` of the constants at which they were simulated."""
 
     rows: Sequence[tuple[MeasuredRun, Residual]]
@@ -79,11 +79,11 @@ class Surrogate:
         ).x
         return dict(zip(self.prior.constants, np.exp(log_values + step).tolist(), strict=True))
 
-    def without(self, is_held_out: Callable[[MeasuredRun], bool]) -> "Surrogate":
+    def without(self, is_held_out: Callable[[MeasuredRun], bool]) -> "LossSurrogate":
         rows = [(run, residual) for run, residual in self.rows if not is_held_out(run)]
         return replace(self, rows=rows)
 
-    def with_far_responses(self) -> "Surrogate":
+    def with_far_responses(self) -> "LossSurrogate":
         """Memory needs none: it is a plain sum of its terms."""
         if self.prior.constants[0] not in free_constants("time"):
             return self
@@ -113,7 +113,7 @@ class Solution:
     """The new value of each constant that the runs move, and the last surrogates, of step time and of memory."""
 
     values: dict[Constant, float]
-    surrogates: list[Surrogate]
+    surrogates: list[LossSurrogate]
 
     def ready_for_folds(self) -> "Solution":
         return Solution(self.values, [surrogate.with_far_responses() for surrogate in self.surrogates])
@@ -166,7 +166,7 @@ class Fitter:
             rows = [(run, residual) for run, residuals in residuals_by_run for residual in residuals]
             if not rows:
                 break
-            surrogate = Surrogate(rows, values, prior, self.noise)
+            surrogate = LossSurrogate(rows, values, prior, self.noise)
             values = surrogate.minimum(radius)
             last_round = [surrogate]
             # A run with no residual has only a verdict, and is far from capacity.
