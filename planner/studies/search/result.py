@@ -8,6 +8,7 @@ from planner.spec.scenario import FORMAT, Scenario
 
 # The planner cannot order layouts whose step times differ by less. It is about the mean regret on measured sweeps.
 TIE_MARGIN = 0.03
+PROVEN_GAP = 0.03
 
 
 def _dict_or_none(result: Result | None) -> dict[str, Any] | None:
@@ -38,6 +39,12 @@ class SearchResult:
     """The layout that needs least memory, if nothing fits."""
     fixes: list[str]
     notes: list[str]
+    gap: float = 0.0
+    """The most, as a share of the winner's step, by which any layout of the space could be quicker."""
+
+    @property
+    def proven(self) -> bool:
+        return self.gap <= PROVEN_GAP
 
     @property
     def simulated(self) -> int:
@@ -59,6 +66,8 @@ class SearchResult:
             "screened": self.screened,
             "simulated": self.simulated,
             "unexplored": self.unexplored,
+            "gap": self.gap,
+            "proven": self.proven,
             "too_close": self.too_close,
             "fixes": self.fixes,
             "notes": self.notes,

@@ -12,7 +12,7 @@ from planner.studies.common.progress import StatusCallback
 from planner.studies.frameworks.support import is_supported
 from planner.studies.search import notes
 from planner.studies.search.branch_and_bound import BranchAndBound
-from planner.studies.search.candidates import Limits, needs, time_then_memory, within
+from planner.studies.search.candidates import TIME, Limits, needs, time_then_memory, within
 from planner.studies.search.problem import SearchProblem
 from planner.studies.search.result import SearchResult
 from planner.workload.legality import legal_job
@@ -87,7 +87,16 @@ def search(
         closest=closest,
         fixes=fixes,
         notes=notes.answer_notes(problem, closest or best[0]),
+        gap=_gap(solver, limits, best),
     )
+
+
+def _gap(solver: BranchAndBound, limits: Limits, best: list[Result]) -> float:
+    if not best:
+        return 0.0
+    open_s = solver.candidates.bounds[TIME, solver.open_candidates(limits)]
+    least_s = open_s.min(initial=solver.candidates.best_dropped_s)
+    return max(0.0, 1 - float(least_s) / best[0].step.time_s)
 
 
 def _find_best(solver: BranchAndBound, limits: Limits, budget: int, top: int) -> list[Result]:
