@@ -23,7 +23,7 @@ def plan(
     arguments: ScenarioArguments,
     versus: Annotated[
         list[str] | None,
-        typer.Option(metavar="WHAT", help="Also plan another scenario, or this one with a KEY=VALUE. Repeatable."),
+        typer.Option(metavar="WHAT", help="Also plan another scenario, or this one with KEY=VALUE,... Repeatable."),
     ] = None,
     start: Annotated[
         datetime | None, typer.Option(formats=["%Y-%m-%d"], metavar="DATE", help="Give end dates from this day on.")
@@ -56,13 +56,13 @@ def plan(
 
 
 def _plan_alternative(arguments: ScenarioArguments, change: str, set_status: Callable[[str], None]) -> "Plan":
-    """Plan one `--versus`: the same scenario with one more KEY=VALUE, or another scenario with the same overrides."""
-    from planner.spec.loading.scenario import parse_settings, read_keys
+    """Plan one `--versus`: the same scenario with further overrides, or another scenario with the same overrides."""
+    from planner.cli.over import parse_versus
+    from planner.spec.loading.scenario import read_keys
 
     try:
-        if "=" in change:
-            overrides = arguments.overrides | parse_settings([change])
-            return planner.plan(arguments.source, overrides, progress=set_status)
+        if (changes := parse_versus(change)) is not None:
+            return planner.plan(arguments.source, arguments.overrides | changes, progress=set_status)
         alternative = planner.plan(change, arguments.overrides, progress=set_status)
         without_overrides = read_keys(change)
     except ScenarioError as error:
