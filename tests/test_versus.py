@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import planner
 from planner.cli.over import parse_versus
 from planner.files.errors import ScenarioError
 from planner.spec.loading.scenario import parse_settings
@@ -50,6 +51,7 @@ def test_bad_settings_are_refused(word, message):
 
 def test_a_plan_takes_every_key(cli):
     job = ["--model=llama-3.1-8b", "--system=h100", "--gpus=8", "--seq-len=4096", "--global-batch=32", "--tokens=1B"]
-    change = "layout.tp=2,training.seq_len=2,048"
+    change = "training.seq_len=2,048,layout.tp=2"
     (other,) = json.loads(cli("plan", *job, "--versus", change, "--json")[1])["versus"].values()
-    assert (other["scenario"]["layout"]["tp"], other["scenario"]["training"]["seq_len"]) == (2, 2048)
+    scenario = planner.load(other["scenario"])
+    assert (scenario.layout.tp, scenario.training.seq_len) == (2, 2048)
