@@ -6,13 +6,15 @@ from typing import Any
 from planner.files.errors import shown
 from planner.mesh.job import Job
 from planner.spec.model import Model
+from planner.spec.scenario import Scenario
 
 
-def value_of(job: Job, key: str) -> Any:
+def value_of(plan: Job | Scenario, key: str) -> Any:
     """The key "model" gives the model's name."""
+    scenario = plan.scenario if isinstance(plan, Job) else plan
     if key == "model":
-        return job.scenario.model.name
-    return attrgetter(key)(job.scenario)
+        return scenario.model.name
+    return attrgetter(key)(scenario)
 
 
 def with_values(job: Job, *keys: str) -> str:

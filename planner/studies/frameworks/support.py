@@ -1,8 +1,9 @@
 """Which legal jobs a stack can run. The search and the advice offer no others."""
 
+from planner.files.tree import Tree
 from planner.mesh.job import Job
 from planner.spec.scenario import Scenario
-from planner.studies.frameworks import limits
+from planner.studies.frameworks import launchable, limits
 from planner.studies.frameworks.mesh_limits import has_two_replica_counts
 from planner.studies.frameworks.unsupported import Unsupported
 from planner.workload.blocks import policies_to_try
@@ -42,9 +43,31 @@ def unsupported_parts(job: Job) -> list[Unsupported]:
 
 
 def unsupported_layout_parts(job: Job) -> list[Unsupported]:
-    """The unsupported parts of the layout, but for `expert_split`, which the framework chooses for itself."""
-    in_layout = [part for part in unsupported_parts(job) if part.key.startswith("layout.")]
-    return [part for part in in_layout if part.key != "layout.expert_split"]
+    """What the stack's framework cannot run of the job, and could with another layout. Their keys are of any table."""
+    framework = job.scenario.stack.supports.limits_of
+    if not framework:
+        return []
+    return launchable.obstacles(job, framework)
+
+
+def required_layout(scenario: Scenario) -> Tree:
+    """Overrides for a scenario without a layout, where the stack's framework cannot run a key's default."""
+    framework = scenario.stack.supports.limits_of
+    if not framework:
+        return {}
+    return {change.key: change.value for change in limits.framework_named(framework).required_layout(scenario)}
+
+
+def stays_supported(before: Job, after: Job) -> bool:
+    """Whether a change asks nothing of the stack that it lacks, beyond what the job asked of it already."""
+    if is_supported(before) and not is_supported(after):
+        return False
+    return _obstacles(after) <= _obstacles(before)
+
+
+def _obstacles(job: Job) -> set[tuple[str, str]]:
+    """The keys that the framework cannot express, with their values. It chooses `expert_split` for itself."""
+    return {(part.key, repr(part.value)) for part in unsupported_parts(job) if part.key != "layout.expert_split"}
 
 
 def is_supported(job: Job) -> bool:

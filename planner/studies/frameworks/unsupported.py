@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from planner.files.tree import Tree
 from planner.mesh.job import Job
+from planner.spec.scenario import Scenario
 from planner.studies.frameworks.keys import value_of
 
 
@@ -25,22 +26,30 @@ class Unsupported:
 UnsupportedParts = Iterator[Unsupported]
 
 
-def unsupported(job: Job, key: str, reason: str, *ways_out: Any) -> Unsupported:
-    """Report the job's value of `key`. A way out is a table of overrides, or just another value for `key`."""
+class Change(NamedTuple):
+    """A scenario key, the value that a framework needs it to have, and why."""
+
+    key: str
+    value: Any
+    reason: str
+
+
+def unsupported(plan: Job | Scenario, key: str, reason: str, *ways_out: Any) -> Unsupported:
+    """Report the plan's value of `key`. A way out is a table of overrides, or just another value for `key`."""
     overrides = []
     for way in ways_out:
         if isinstance(way, dict):
             overrides.append(way)
         else:
             overrides.append({key: way})
-    return Unsupported(key, value_of(job, key), reason, tuple(overrides))
+    return Unsupported(key, value_of(plan, key), reason, tuple(overrides))
 
 
-def require(job: Job, key: str, *allowed: Any, reason: str) -> UnsupportedParts:
+def require(plan: Job | Scenario, key: str, *allowed: Any, reason: str) -> UnsupportedParts:
     """Report `key` unless it has an `allowed` value. The first of those is the way out. None stands for "auto"."""
-    if value_of(job, key) in allowed:
+    if value_of(plan, key) in allowed:
         return
     way_out = allowed[0]
     if way_out is None:
         way_out = "auto"
-    yield unsupported(job, key, reason, way_out)
+    yield unsupported(plan, key, reason, way_out)

@@ -5,11 +5,11 @@ from itertools import groupby
 from planner.mesh.job import Job
 from planner.studies.frameworks.megatron.flags import MODULE_NAMES, Flags, direct, flag_set
 from planner.studies.frameworks.megatron.limits import (
-    has_every_bias,
     needs_fsdp_v2,
     recomputed_modules,
     recomputes_whole_layers,
 )
+from planner.studies.frameworks.megatron.settings import has_every_bias
 from planner.studies.frameworks.mesh_limits import has_two_replica_counts
 from planner.studies.frameworks.script import chunk_layers
 from planner.workload.graph_capacity import graphs_experts, rank_capacity

@@ -4,15 +4,19 @@ import math
 
 from planner.files.tree import Tree
 from planner.mesh.job import Job
-from planner.spec.model import Model
 from planner.studies.frameworks import mesh_limits
 from planner.studies.frameworks.framework import Framework
+from planner.studies.frameworks.megatron.settings import (
+    has_every_bias,
+    model_limits,
+    required_cp_mode,
+    required_layout,
+    setting_limits,
+)
 from planner.studies.frameworks.unsupported import UnsupportedParts, require, unsupported
 from planner.studies.frameworks.ways_out import PLAIN_1F1B, with_degrees, with_one_replica_count
 
 SCHEDULES = ("1f1b", "interleaved")
-LAYER_TYPES = ("gqa", "mla", "sparse", "mlp", "moe")
-"""The kinds of layer that the script writes, with or without a window."""
 TWO_CHUNKS: Tree = {"layout.schedule": "interleaved", "layout.vpp": 2, "layout.stage_layers": "auto"}
 ZERO1: Tree = {"layout.sharding": "zero1", "layout.dense_shard": "auto", "layout.expert_shard": "auto"}
 
@@ -22,16 +26,6 @@ def needs_fsdp_v2(job: Job) -> bool:
     if job.scenario.layout.sharding != "fsdp":
         return False
     return job.scenario.optimizer.name == "muon" or mesh_limits.has_two_replica_counts(job)
-
-
-def has_every_bias(model: Model) -> bool:
-    """Whether every linear layer has a bias. Megatron has one switch for them all, and one more for QKV alone."""
-    biases = [model.qkv_bias, model.out_bias]
-    if model.shared_ffn or model.has_dense_layers:
-        biases.append(model.mlp_bias)
-    if model.experts:
-        biases += [model.expert_bias, model.router_bias]
-    return all(biases)
 
 
 def recomputed_modules(job: Job) -> list[str]:
@@ -57,11 +51,12 @@ def overlaps_ep(job: Job) -> bool:
     return job.scenario.stack.ep_overlap and job.scenario.layout.ep > 1
 
 
-def unsupported_parts(job: Job) -> UnsupportedParts:
-    yield from _model(job)
+def layout_limits(job: Job) -> UnsupportedParts:
     yield from mesh_limits.require_adjacent_ep_ranks(job)
     yield from mesh_limits.require_rdma_for_deepep(job)
     yield from _degrees(job)
+    if job.scenario.layout.cp > 1:
+        yield from _context_parallelism(job)
     yield from _sharding(job)
     if needs_fsdp_v2(job):
         yield from _fsdp_v2(job)
@@ -71,27 +66,7 @@ def unsupported_parts(job: Job) -> UnsupportedParts:
     if job.scenario.layout.pp > 1:
         yield from _pipeline(job)
     yield from _recompute(job)
-    yield from _kernels(job)
     yield from _cuda_graphs(job)
-
-
-def _model(job: Job) -> UnsupportedParts:
-    model = job.scenario.model
-    for name in model.layer_kinds:
-        if name not in LAYER_TYPES:
-            yield unsupported(job, "model", f"the script cannot write {name} layers, so the model below is another one")
-    keys = []
-    if model.norms_per_layer > 2:
-        keys.append("norms_per_layer")
-    if model.qk_norm == "layer":
-        keys.append("qk_norm")
-    if model.window_kind == "chunked":
-        keys.append("window_kind")
-    if not has_every_bias(model):
-        biases = ("out_bias", "mlp_bias", "expert_bias", "router_bias")
-        keys += [bias for bias in biases if getattr(model, bias)]
-    for key in keys:
-        yield unsupported(job, f"model.{key}", "no argument builds this, so the model below lacks it")
 
 
 def _degrees(job: Job) -> UnsupportedParts:
@@ -105,12 +80,26 @@ def _degrees(job: Job) -> UnsupportedParts:
         yield unsupported(job, "layout.etp", "it cannot cut experts that have biases", with_degrees(job, etp=1))
     if model.experts and layout.tp > 1:
         yield from require(job, "layout.sequence_parallel", True, reason="its MoE layers need it under TP")
+    if model.gated and layout.etp > 1:
+        yield from require(job, "stack.fused_moe", False, reason="it cannot fuse experts that are cut by etp")
 
+
+def _context_parallelism(job: Job) -> UnsupportedParts:
+    """The limits of Transformer Engine's attention."""
+    model = job.scenario.model
+    layout = job.scenario.layout
     kv_heads_per_rank = max(1, model.key_heads // layout.tp)
-    if layout.cp > 1 and model.index_heads:
-        yield from require(job, "layout.cp_mode", "all-gather", reason="its sparse attention always gathers")
+    required = required_cp_mode(model)
+    if required and layout.cp_mode != required.mode:
+        yield unsupported(job, "layout.cp_mode", required.reason, required.mode)
     elif layout.cp_mode == "all-to-all" and kv_heads_per_rank % layout.cp:
-        yield unsupported(job, "layout.cp_mode", "cp must divide a rank's KV heads", "all-gather", "ring")
+        reason = f"all-to-all CP must divide a rank's {kv_heads_per_rank} KV heads"
+        if required:
+            yield unsupported(job, "layout.cp", reason, with_degrees(job, cp=math.gcd(layout.cp, kv_heads_per_rank)))
+        else:
+            yield unsupported(job, "layout.cp_mode", reason, "all-gather", "ring")
+    elif layout.cp_mode == "ring" and model.window:
+        yield unsupported(job, "layout.cp_mode", "its ring attention has no sliding window", "all-gather", "all-to-all")
 
 
 def _sharding(job: Job) -> UnsupportedParts:
@@ -153,41 +142,19 @@ def _muon(job: Job) -> UnsupportedParts:
     sharding = job.scenario.layout.sharding
     if sharding == "ddp":
         yield from require(job, "optimizer.distribution", "redundant", reason="under DDP every rank does all of Muon")
-    else:
-        yield from require(job, "optimizer.distribution", "owner", reason="its Muon gives each matrix an owner")
+    elif job.scenario.optimizer.distribution == "redundant":
+        yield unsupported(job, "optimizer.distribution", "its Muon gives each matrix an owner", "owner")
     if sharding == "fsdp" and job.scenario.optimizer.per_head:
         yield unsupported(job, "optimizer.per_head", "under FSDP its Muon takes whole projections", False, ZERO1)
-    if job.scenario.model.gated:
-        yield from require(job, "optimizer.fuse_gate_up", True, reason="it stores gate and up as one matrix")
-    if job.scenario.training.precision == "fp16":
-        yield unsupported(job, "training.precision", "its Muon has no FP16", "bf16")
-    yield from require(job, "optimizer.ns_variant", "symmetric", "standard", reason="it has no Gram iteration")
-    yield from require(job, "optimizer.share_across_replicas", False, reason="each replica repeats the work")
 
 
 def _dtypes(job: Job) -> UnsupportedParts:
-    scenario = job.scenario
-    sharding = scenario.layout.sharding
-    precision = scenario.training.precision
-    uses_muon = scenario.optimizer.name == "muon"
-    weight_dtype = "fp16" if precision == "fp16" else "bf16"
-
+    sharding = job.scenario.layout.sharding
     if sharding != "fsdp":
         reason = "only Megatron-FSDP stores BF16 master weights"
         yield from require(job, "optimizer.master_dtype", "fp32", reason=reason)
-    if uses_muon or sharding == "ddp" or needs_fsdp_v2(job):
+    if job.scenario.optimizer.name != "muon" and (sharding == "ddp" or needs_fsdp_v2(job)):
         yield from require(job, "optimizer.state_dtype", "fp32", reason="only its distributed Adam has BF16 moments")
-    if scenario.model.experts:
-        yield from require(job, "training.expert_forward_precision", None, reason="one recipe covers both passes")
-    if scenario.stack.grad_dtype != "fp32":
-        yield from require(job, "stack.grad_dtype", weight_dtype, reason="16-bit gradients have the weights' dtype")
-    if sharding != "ddp":
-        # The two 16-bit dtypes cost the same, and the default is BF16 even for an FP16 run.
-        gather_dtypes = [weight_dtype, "bf16"]
-        if precision != "nvfp4" and (not uses_muon or precision == "mxfp8"):
-            gather_dtypes.append("fp8")
-        reason = "it gathers weights in the dtype that it computes in"
-        yield from require(job, "stack.gather_dtype", *gather_dtypes, reason=reason)
 
 
 def _pipeline(job: Job) -> UnsupportedParts:
@@ -220,35 +187,23 @@ def _recompute(job: Job) -> UnsupportedParts:
         yield unsupported(job, "stack.ep_overlap", "with full recompute it allows one MTP layer", False)
 
 
-def _kernels(job: Job) -> UnsupportedParts:
-    model = job.scenario.model
-    yield from require(job, "stack.loss", "fused", "full", reason="it has no chunked loss")
-    yield from require(job, "stack.fp8_attention", False, reason="no argument turns it on")
-    if model.experts:
-        yield from require(job, "stack.fp8_swiglu_input", False, reason="no argument turns it on")
-    if model.experts and (job.scenario.layout.etp > 1 or not model.gated):
-        yield from require(job, "stack.fused_moe", False, reason="it fuses only gated experts that are not cut by etp")
-    if job.scenario.stack.attention == "flex":
-        yield unsupported(job, "stack.attention", "it has no FlexAttention", "cudnn")
-
-
 def _cuda_graphs(job: Job) -> UnsupportedParts:
-    stack = job.scenario.stack
-    graphs = stack.cuda_graphs
+    graphs = job.scenario.stack.cuda_graphs
     if graphs == "none":
         return
-    free_of_host_syncs = job.scenario.layout.ep > 1 and stack.dispatcher == "hybridep" and stack.fused_moe
     if recomputes_whole_layers(job) and (graphs == "partial" or overlaps_ep(job)):
         yield unsupported(job, "stack.cuda_graphs", "it cannot capture this with full recompute", "none")
     elif graphs == "partial" and "moe" in recomputed_modules(job):
         yield unsupported(job, "stack.cuda_graphs", "it cannot capture the router of a recomputed MoE module", "none")
-    elif graphs == "full" and job.scenario.model.experts and not free_of_host_syncs:
-        reason = "to capture experts it needs HybridEP and stack.fused_moe"
-        yield unsupported(job, "stack.cuda_graphs", reason, "partial")
+    elif graphs == "full" and job.scenario.model.experts and job.scenario.layout.ep == 1:
+        yield unsupported(job, "stack.cuda_graphs", "it captures experts only with EP, through HybridEP", "partial")
 
 
 FRAMEWORK = Framework(
-    unsupported_parts,
+    layout_limits,
+    setting_limits,
     is_described_by=lambda stack: stack.like == "megatron",
     stack_name="megatron",
+    model_limits=model_limits,
+    required_layout=required_layout,
 )

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from planner.files.tree import Tree
 from planner.mesh.job import Job
+from planner.spec.scenario import Scenario
 from planner.spec.stack import Stack
 from planner.studies.frameworks.framework import Framework
 from planner.studies.frameworks.unsupported import Unsupported, UnsupportedParts, require, unsupported
@@ -39,9 +40,8 @@ def torch_schedule(job: Job) -> str:
     return names.one_chunk
 
 
-def unsupported_parts(job: Job) -> UnsupportedParts:
+def layout_limits(job: Job) -> UnsupportedParts:
     yield from fsdp_limits(job)
-    yield from require(job, "stack.gather_dtype", "bf16", "fp16", "fp32", reason="fully_shard has no FP8 gather")
     if pads_expert_rows(job):
         yield unsupported(job, "layout.expert_split", "FSDP2 cannot pad the experts' rows", "experts")
     yield from pipeline_limits(job)
@@ -49,6 +49,11 @@ def unsupported_parts(job: Job) -> UnsupportedParts:
         # Overlap needs a callback for OVERLAP_F_B that knows the model, which the export cannot write.
         reason = "DualPipeV runs the two passes of a pair one after the other, unless you register a callback"
         yield unsupported(job, "stack.ep_overlap", reason, False, {"layout.schedule": "interleaved"})
+
+
+def setting_limits(scenario: Scenario) -> UnsupportedParts:
+    yield from require(scenario, "stack.dp_overlap", True, reason="fully_shard always prefetches")
+    yield from require(scenario, "stack.gather_dtype", "bf16", "fp16", "fp32", reason="fully_shard has no FP8 gather")
 
 
 def fsdp_limits(job: Job) -> UnsupportedParts:
@@ -59,7 +64,6 @@ def fsdp_limits(job: Job) -> UnsupportedParts:
         resharding = fsdp | {"layout.reshard_after_forward": True}
         reason = "it keeps all weights under fully_shard"
         yield unsupported(job, "layout.sharding", reason, staying_gathered, resharding)
-    yield from require(job, "stack.dp_overlap", True, reason="fully_shard always prefetches")
 
 
 def pipeline_limits(job: Job) -> UnsupportedParts:
@@ -102,4 +106,4 @@ def _is_fsdp2_stack(stack: Stack) -> bool:
     return stack.like != "megatron"
 
 
-FRAMEWORK = Framework(unsupported_parts, is_described_by=_is_fsdp2_stack, stack_name="custom")
+FRAMEWORK = Framework(layout_limits, setting_limits, is_described_by=_is_fsdp2_stack, stack_name="custom")

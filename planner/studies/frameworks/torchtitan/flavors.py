@@ -1,6 +1,6 @@
 """The models that torchtitan defines, which it calls flavors."""
 
-from functools import cache
+from functools import cache, lru_cache
 from typing import NamedTuple
 
 from planner.spec.loading.profiles import load_model, shipped_table
@@ -28,9 +28,16 @@ def shipped_flavors() -> dict[str, Flavor]:
     return {model: Flavor(**fields) for model, fields in shipped_table(FLAVORS_FILE).items()}
 
 
+@lru_cache(maxsize=64)
 def flavor_of(model: Model) -> Flavor | None:
     """The flavor that has this model's shape, whatever the model is called."""
     return _flavors_by_shape().get(_shape(model))
+
+
+def package_of(model: Model) -> str | None:
+    """The package of `torchtitan.models` that defines the model, if any does."""
+    flavor = flavor_of(model)
+    return flavor.package if flavor else None
 
 
 @cache

@@ -9,40 +9,34 @@ from planner.mesh.stages import most_layers
 from planner.spec.values import divisors
 from planner.studies.frameworks import mesh_limits
 from planner.studies.frameworks.framework import Framework
-from planner.studies.frameworks.pytorch.limits import fsdp_limits, pipeline_limits
-from planner.studies.frameworks.torchtitan.flavors import DEEPSEEK_PACKAGE, KIMI_PACKAGE, flavor_of
+from planner.studies.frameworks.pytorch.limits import TORCH_SCHEDULES, fsdp_limits, pipeline_limits
+from planner.studies.frameworks.torchtitan.flavors import DEEPSEEK_PACKAGE, KIMI_PACKAGE, package_of
+from planner.studies.frameworks.torchtitan.settings import attention_kernels, model_limits, setting_limits
 from planner.studies.frameworks.unsupported import UnsupportedParts, require, unsupported
 from planner.studies.frameworks.ways_out import PLAIN_1F1B, with_degrees, with_one_replica_count, with_replicas
 from planner.workload.graph_capacity import graphs_experts
 from planner.workload.params import pads_expert_rows
 
 ADAMW: Tree = {"optimizer.name": "adamw"}
-# The precisions that it lacks, and the nearest that it has.
-NEAREST_PRECISION = {"fp16": "bf16", "fp8-block": "fp8"}
 
 
-def unsupported_parts(job: Job) -> UnsupportedParts:
-    flavor = flavor_of(job.scenario.model)
-    package = None
-    if flavor:
-        package = flavor.package
-    else:
-        reason = "it defines no model of this shape, so `model()` in the recipe is yours to write"
-        yield unsupported(job, "model", reason)
+def layout_limits(job: Job) -> UnsupportedParts:
+    package = package_of(job.scenario.model)
     yield from mesh_limits.require_adjacent_ep_ranks(job)
     yield from mesh_limits.require_rdma_for_deepep(job)
     yield from _degrees(job)
     yield from _sequence_splits(job)
-    yield from _optimizer(job, package)
-    yield from _mtp(job, package)
+    if job.scenario.optimizer.name == "muon" and package == KIMI_PACKAGE:
+        yield from _muon(job)
+    if job.scenario.training.mtp_layers and package == DEEPSEEK_PACKAGE:
+        yield from _mtp(job)
     yield from fsdp_limits(job)
     yield from _dense_shards(job)
     yield from _expert_shards(job)
     yield from pipeline_limits(job)
-    yield from _dualpipe_v(job)
-    yield from _training(job)
-    yield from _attention(job)
-    yield from _switches(job)
+    yield from _split_backward(job)
+    yield from _recompute(job)
+    yield from _kernels(job)
 
 
 def _degrees(job: Job) -> UnsupportedParts:
@@ -76,43 +70,17 @@ def _sequence_splits(job: Job) -> UnsupportedParts:
         yield from require(job, "layout.cp_mode", "all-gather", reason="its CP always gathers keys and values")
 
 
-def _optimizer(job: Job, package: str | None) -> UnsupportedParts:
-    optimizer = job.scenario.optimizer
-    if optimizer.master_dtype == "bf16":
-        yield from require(job, "optimizer.state_dtype", "bf16", reason="with BF16 weights its moments are BF16 too")
-    if optimizer.name != "muon":
-        return
-    if package == KIMI_PACKAGE:
-        yield from _muon(job)
-    else:
-        yield unsupported(job, "optimizer.name", "it sets up Muon only for Kimi K2 and Moonlight", "adamw")
-
-
 def _muon(job: Job) -> UnsupportedParts:
     for axis in ("tp", "cp", "pp"):
         if getattr(job.scenario.layout, axis) > 1:
             reason = f"its Muon does not work with {axis.upper()}"
             yield unsupported(job, f"layout.{axis}", reason, with_degrees(job, tp=1, cp=1, pp=1, etp=1), ADAMW)
-    yield from require(job, "optimizer.distribution", "all-to-all", reason="its Muon always exchanges shards")
-    yield from require(job, "optimizer.ns_variant", "standard", reason="it has only the standard iteration")
-    yield from require(job, "optimizer.per_head", True, reason="its Muon takes the up-projections by head")
-    yield from require(job, "optimizer.fuse_gate_up", False, reason="its Muon takes gate and up apart")
-    yield from require(job, "optimizer.share_across_replicas", False, reason="each replica repeats the work")
-    if job.scenario.optimizer.master_dtype == "fp32":
-        yield from require(job, "optimizer.state_dtype", "fp32", reason="Muon's momentum has the weights' dtype")
 
 
-def _mtp(job: Job, package: str | None) -> UnsupportedParts:
-    layout = job.scenario.layout
-    if not job.scenario.training.mtp_layers:
-        return
-    if package != DEEPSEEK_PACKAGE:
-        yield unsupported(job, "training.mtp_layers", "only its DeepSeek models have MTP", 0)
-    elif layout.pp > 1 or layout.cp > 1:
+def _mtp(job: Job) -> UnsupportedParts:
+    if job.scenario.layout.pp > 1 or job.scenario.layout.cp > 1:
         reason = "its MTP works with neither PP nor CP"
         yield unsupported(job, "training.mtp_layers", reason, with_degrees(job, pp=1, cp=1), 0)
-    else:
-        yield from require(job, "stack.loss", "fused", "full", reason="its MTP loss is not chunked")
 
 
 def _dense_shards(job: Job) -> UnsupportedParts:
@@ -124,6 +92,21 @@ def _dense_shards(job: Job) -> UnsupportedParts:
         yield unsupported(job, "layout.dense_shard", reason, *with_one_replica_count(job, multiple_of_cp=True))
 
 
+def _ranks_that_share_experts(job: Job) -> int:
+    layout = job.scenario.layout
+    if layout.ep > 1:
+        return layout.ep * job.mesh.size("expert_shard")
+    return job.mesh.gpus // layout.pp
+
+
+def derived_layout(job: Job) -> Tree:
+    """It has no setting for the dimension along which FSDP cuts the experts."""
+    experts = job.scenario.model.experts
+    if not experts or job.scenario.layout.sharding != "fsdp" or job.mesh.size("expert_shard") == 1:
+        return {}
+    return {"expert_split": "rows" if _ranks_that_share_experts(job) > experts else "experts"}
+
+
 def _expert_shards(job: Job) -> UnsupportedParts:
     model = job.scenario.model
     layout = job.scenario.layout
@@ -131,9 +114,7 @@ def _expert_shards(job: Job) -> UnsupportedParts:
         return
     expert_shard = job.mesh.size("expert_shard")
     local_experts = model.experts // layout.ep
-    ranks = job.mesh.gpus // layout.pp
-    if layout.ep > 1:
-        ranks = layout.ep * expert_shard
+    ranks = _ranks_that_share_experts(job)
     its_split = "rows" if ranks > model.experts else "experts"
 
     if its_split == "rows" and layout.ep > 1 and job.scenario.optimizer.name == "muon":
@@ -157,90 +138,48 @@ def _with_expert_shard_up_to(job: Job, limit: int) -> list[Tree]:
     return []
 
 
-def _dualpipe_v(job: Job) -> UnsupportedParts:
-    """torchtitan always compiles FlexAttention, so its own tests (graph_trainer's) rule out DualPipeV with it."""
-    if job.schedule.name != "dualpipe-v":
+def _split_backward(job: Job) -> UnsupportedParts:
+    """torchtitan always compiles FlexAttention, so its own tests (graph_trainer's) rule out these schedules with it."""
+    schedule = job.schedule
+    if schedule.pp == 1 or not schedule.splits_backward or schedule.name not in TORCH_SCHEDULES:
         return
-    other_kernels = [kernel for kernel in _attention_kernels(job) if kernel != "flex"]
+    other_kernels = []
+    if job.scenario.layout.cp == 1:
+        other_kernels = [kernel for kernel in attention_kernels(job.scenario) if kernel != "flex"]
     if job.scenario.stack.attention == "flex" or not other_kernels:
         reason = "its FlexAttention is compiled, and a compiled backward pass cannot be split in two"
+        same_chunks = "interleaved" if schedule.vpp > 1 else "1f1b"
         with_other_kernel = [{"stack.attention": kernel} for kernel in other_kernels]
-        yield unsupported(job, "layout.schedule", reason, "interleaved", *with_other_kernel)
+        yield unsupported(job, "layout.schedule", reason, same_chunks, *with_other_kernel)
 
 
-def _training(job: Job) -> UnsupportedParts:
+def _recompute(job: Job) -> UnsupportedParts:
     training = job.scenario.training
     if isinstance(training.recompute, tuple):
         yield unsupported(job, "training.recompute", "it has no list of modules", "per-op", "full")
     if training.recompute_layers and training.recompute_layers < most_layers(job.scenario):
         yield unsupported(job, "training.recompute_layers", "it recomputes every layer or none", "auto")
-    if training.precision in NEAREST_PRECISION:
-        reason = "it has BF16, row-wise FP8, MXFP8 and NVFP4"
-        yield unsupported(job, "training.precision", reason, NEAREST_PRECISION[training.precision])
-    if job.scenario.model.experts:
-        if training.precision == "nvfp4":
-            yield unsupported(job, "training.precision", "it has no NVFP4 experts", "mxfp8")
-        yield from require(job, "training.expert_forward_precision", None, reason="it has no NVFP4 experts")
 
 
-def _attention_kernels(job: Job) -> list[str]:
-    """The kernels that it can run for this job, of those that the planner has a curve for.
-
-    Its variable-length attention has neither CP nor MLA, and takes the newest FlashAttention that the GPU has.
-    On Blackwell, that is one with no curve.
-    """
-    system = job.scenario.system
-    if job.scenario.layout.cp > 1 or job.scenario.model.is_mla:
-        return ["flex"]
-    if "flash3" in system.curves.attention_kernels:
-        return ["flex", "flash3"]
-    is_blackwell = "mxfp8" in system.precisions
-    if is_blackwell:
-        return ["flex"]
-    return ["flex", "flash2"]
-
-
-def _attention(job: Job) -> UnsupportedParts:
-    yield from require(job, "stack.fp8_attention", False, reason="it has no FP8 attention")
-    kernels = _attention_kernels(job)
-    if job.scenario.stack.attention not in kernels:
-        reason = f"of the kernels with a curve, it can run {' or '.join(kernels)} here"
-        yield unsupported(job, "stack.attention", reason, *kernels)
-
-
-def _switches(job: Job) -> UnsupportedParts:
-    layout = job.scenario.layout
-    stack = job.scenario.stack
-    yield from require(job, "stack.grad_dtype", "fp32", reason="it reduces gradients in FP32")
-    yield from require(job, "stack.gather_dtype", "bf16", reason="it gathers weights in the dtype that it computes in")
-    if job.scenario.model.experts:
-        yield from require(job, "stack.fused_moe", False, reason="it has no fused grouped MLP")
-        yield from require(job, "stack.fp8_swiglu_input", False, reason="it saves the activation's input in BF16")
-    if graphs_experts(job.scenario):
-        yield from require(job, "stack.paged_stash", False, reason="it has no paged stash")
-    elif job.scenario.model.experts:
-        reason = "it drops tokens only in HybridEP's fixed buffers, which are for full CUDA graphs"
+def _kernels(job: Job) -> UnsupportedParts:
+    scenario = job.scenario
+    stack = scenario.stack
+    if scenario.layout.cp > 1 and stack.attention != "flex" and stack.attention in attention_kernels(scenario):
+        yield unsupported(job, "stack.attention", "its variable-length attention has no CP", "flex")
+    if stack.cuda_graphs != "full":
+        return
+    if scenario.layout.pp > 1:
+        yield unsupported(job, "stack.cuda_graphs", "its graphs do not work with PP", "none")
+    if scenario.model.experts and not graphs_experts(scenario):
+        reason = "it drops tokens only in HybridEP's fixed buffers, which need EP"
         yield from require(job, "training.capacity_factor", None, reason=reason)
-    if layout.ep > 1:
-        yield from require(job, "stack.ep_overlap", False, reason="it does not overlap dispatch with the experts' work")
-    if uses_async_tp(job) and not stack.compile:
-        yield unsupported(job, "stack.tp_overlap", "its asynchronous TP needs stack.compile", False)
-
-    can_capture = layout.pp == 1 and (layout.ep == 1 or stack.dispatcher == "hybridep")
-    if stack.cuda_graphs == "partial":
-        yield unsupported(job, "stack.cuda_graphs", "it captures the whole pass or nothing", "none")
-    elif stack.cuda_graphs == "full" and not can_capture:
-        reason = "its graphs work without PP, and with EP only through HybridEP"
-        yield unsupported(job, "stack.cuda_graphs", reason, "none")
-
-
-def uses_async_tp(job: Job) -> bool:
-    layout = job.scenario.layout
-    return job.scenario.stack.tp_overlap and layout.tp > 1 and layout.sequence_parallel
 
 
 FRAMEWORK = Framework(
-    unsupported_parts,
+    layout_limits,
+    setting_limits,
     is_described_by=lambda stack: stack.like == "torchtitan",
     stack_name="torchtitan",
+    model_limits=model_limits,
+    derived_layout=derived_layout,
 )

@@ -14,7 +14,7 @@ from planner.studies.frameworks.pytorch.limits import torch_schedule
 from planner.studies.frameworks.script import ExportTarget, chunk_layers, common_notes, how_to_launch
 from planner.studies.frameworks.torchtitan import template
 from planner.studies.frameworks.torchtitan.flavors import DEEPSEEK_PACKAGE, KIMI_PACKAGE, Flavor, flavor_of
-from planner.studies.frameworks.torchtitan.limits import uses_async_tp
+from planner.studies.frameworks.torchtitan.settings import uses_async_tp
 from planner.workload.graph_capacity import graphs_experts, rank_capacity
 from planner.workload.imbalance import max_imbalance
 
@@ -238,7 +238,7 @@ def _compile(job: Job) -> str:
         "config.compile = CompileConfig",
         enable=bool(components),
         components=_quoted(components),
-        enable_async_tensor_parallel=uses_async_tp(job),
+        enable_async_tensor_parallel=uses_async_tp(job.scenario),
     )
 
 

@@ -1,0 +1,118 @@
+"""Models and settings that Megatron-Core 0.21.0 lacks, whatever the layout. In each reason, "it" is Megatron."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from planner.spec.model import Model
+from planner.spec.scenario import Scenario
+from planner.studies.frameworks.unsupported import Change, UnsupportedParts, require, unsupported
+
+LAYER_TYPES = ("gqa", "mla", "sparse", "mlp", "moe")
+"""The kinds of layer that the script writes, with or without a window."""
+
+
+class RequiredCpMode(NamedTuple):
+    """The only `layout.cp_mode` that a model's attention has."""
+
+    mode: str
+    reason: str
+
+
+def required_cp_mode(model: Model) -> RequiredCpMode | None:
+    if model.index_heads:
+        return RequiredCpMode("all-gather", "its sparse attention always gathers")
+    if model.attention_sinks:
+        return RequiredCpMode("all-to-all", "its attention sinks work only with all-to-all CP")
+    return None
+
+
+def required_layout(scenario: Scenario) -> Iterator[Change]:
+    required = required_cp_mode(scenario.model)
+    if required and required.mode != scenario.layout.cp_mode and not scenario.search.cp_mode:
+        yield Change("layout.cp_mode", required.mode, required.reason)
+
+
+def has_every_bias(model: Model) -> bool:
+    """Whether every linear layer has a bias. Megatron has one switch for them all, and one more for QKV alone."""
+    biases = [model.qkv_bias, model.out_bias]
+    if model.shared_ffn or model.has_dense_layers:
+        biases.append(model.mlp_bias)
+    if model.experts:
+        biases += [model.expert_bias, model.router_bias]
+    return all(biases)
+
+
+def model_limits(scenario: Scenario) -> UnsupportedParts:
+    model = scenario.model
+    for name in model.layer_kinds:
+        if name not in LAYER_TYPES:
+            yield unsupported(
+                scenario, "model", f"the script cannot write {name} layers, so the model below is another one"
+            )
+    keys = []
+    if model.norms_per_layer > 2:
+        keys.append("norms_per_layer")
+    if model.qk_norm == "layer":
+        keys.append("qk_norm")
+    if model.window_kind == "chunked":
+        keys.append("window_kind")
+    if not has_every_bias(model):
+        biases = ("out_bias", "mlp_bias", "expert_bias", "router_bias")
+        keys += [bias for bias in biases if getattr(model, bias)]
+    for key in keys:
+        yield unsupported(scenario, f"model.{key}", "no argument builds this, so the model below lacks it")
+
+
+def setting_limits(scenario: Scenario) -> UnsupportedParts:
+    if scenario.optimizer.name == "muon":
+        yield from _muon(scenario)
+    yield from _dtypes(scenario)
+    yield from _kernels(scenario)
+
+
+def _muon(scenario: Scenario) -> UnsupportedParts:
+    if scenario.optimizer.distribution == "all-to-all" and scenario.layout.sharding != "ddp":
+        yield unsupported(scenario, "optimizer.distribution", "its Muon gives each matrix an owner", "owner")
+    if scenario.model.gated:
+        yield from require(scenario, "optimizer.fuse_gate_up", True, reason="it stores gate and up as one matrix")
+    if scenario.training.precision == "fp16":
+        yield unsupported(scenario, "training.precision", "its Muon has no FP16", "bf16")
+    yield from require(scenario, "optimizer.ns_variant", "symmetric", "standard", reason="it has no Gram iteration")
+    yield from require(scenario, "optimizer.share_across_replicas", False, reason="each replica repeats the work")
+    yield from require(scenario, "optimizer.state_dtype", "fp32", reason="only its distributed Adam has BF16 moments")
+
+
+def _dtypes(scenario: Scenario) -> UnsupportedParts:
+    precision = scenario.training.precision
+    weight_dtype = "fp16" if precision == "fp16" else "bf16"
+    if scenario.model.experts:
+        yield from require(scenario, "training.expert_forward_precision", None, reason="one recipe covers both passes")
+    if scenario.stack.grad_dtype != "fp32":
+        yield from require(
+            scenario, "stack.grad_dtype", weight_dtype, reason="16-bit gradients have the weights' dtype"
+        )
+    if scenario.layout.sharding != "ddp":
+        # The two 16-bit dtypes cost the same, and the default is BF16 even for an FP16 run.
+        gather_dtypes = [weight_dtype, "bf16"]
+        if precision != "nvfp4" and (scenario.optimizer.name != "muon" or precision == "mxfp8"):
+            gather_dtypes.append("fp8")
+        reason = "it gathers weights in the dtype that it computes in"
+        yield from require(scenario, "stack.gather_dtype", *gather_dtypes, reason=reason)
+
+
+def _kernels(scenario: Scenario) -> UnsupportedParts:
+    model = scenario.model
+    stack = scenario.stack
+    yield from require(scenario, "stack.loss", "fused", "full", reason="it has no chunked loss")
+    yield from require(scenario, "stack.fp8_attention", False, reason="no argument turns it on")
+    if stack.attention == "flex":
+        yield unsupported(scenario, "stack.attention", "it has no FlexAttention", "cudnn")
+    if not model.experts:
+        return
+    yield from require(scenario, "stack.fp8_swiglu_input", False, reason="no argument turns it on")
+    if not model.gated:
+        yield from require(scenario, "stack.fused_moe", False, reason="it fuses only gated experts")
+    free_of_host_syncs = stack.dispatcher == "hybridep" and stack.fused_moe
+    if stack.cuda_graphs == "full" and scenario.layout.ep > 1 and not free_of_host_syncs:
+        reason = "to capture experts it needs HybridEP and stack.fused_moe"
+        yield unsupported(scenario, "stack.cuda_graphs", reason, "partial")
