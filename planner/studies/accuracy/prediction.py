@@ -14,6 +14,7 @@ from planner.studies.common.progress import StatusCallback
 from planner.studies.common.workers import parallel_map
 from planner.studies.serving.deployment import Deployment
 from planner.studies.serving.pricing import FITTED_FILE, ServingConstants, shipped_constants
+from planner.studies.step.leaning import leaning
 
 
 def predict_training(run: MeasuredRun) -> Prediction:
@@ -29,6 +30,7 @@ def predict_training(run: MeasuredRun) -> Prediction:
         },
         fits=result.fits,
         reliance=reliance(result.step.time_s, result.step.breakdown_s, result.step.link_busy_s),
+        leaning=leaning(result),
     )
 
 

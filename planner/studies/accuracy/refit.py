@@ -3,7 +3,7 @@
 Run it as `make refit`. It rewrites hardware/fitted and scenarios/fitted, and does not start from what they hold.
 `python -m planner.studies.accuracy.refit PART` refits one part, on top of the others as they are: `curves`, `training`
 or `serving`. `evidence`, which `training` ends with, fits no constant: it predicts the held-out runs, and records their
-errors and the interval.
+errors and the intervals. `leads` is the part of that which fits the interval of a lead, and takes a third as long.
 """
 
 import subprocess
@@ -20,6 +20,7 @@ from planner.sim.result import NearRun
 from planner.spec.loading.catalog import data_path
 from planner.spec.loading.profiles import CONSTANTS_FILE, CURVES_FILE, shipped_table
 from planner.studies.accuracy.data.training_runs import read_runs
+from planner.studies.accuracy.fit.leads import SUPPORT_FILE
 from planner.studies.accuracy.fit.parameters import Constant, Values, all_free_constants, as_tree, value_in_runs
 from planner.studies.accuracy.fit.serving import fitted_tree
 from planner.studies.accuracy.fit.shipped_curves import ShippedFit
@@ -28,9 +29,9 @@ from planner.studies.accuracy.folds import FOLD_OF, FOLDS_FILE, HoldOut, folds_t
 from planner.studies.accuracy.scoring import Prediction, main_figures, score
 from planner.studies.accuracy.validation import cross_validate
 from planner.studies.serving.pricing import FITTED_FILE
+from planner.studies.step.leaning import LEADS_FILE, ErrorModel
 from planner.workload.legality import legal_job
 
-SUPPORT_FILE = "scenarios/fitted/support.toml"
 FAMILY_NOISE = 0.15  # the typical log error of a family of published runs: about what cross-validation finds
 
 
@@ -52,7 +53,7 @@ def refit_training() -> None:
 
 
 def refit_evidence() -> None:
-    predictions, fit = cross_validate(read_runs(), progress=lambda _: None)
+    predictions, fit, leads = cross_validate(read_runs(), progress=lambda _: None)
     _write(
         INTERVALS_FILE,
         "The interval's half-width in log, from the errors with each source left out, and what the timed runs cover.",
@@ -60,10 +61,28 @@ def refit_evidence() -> None:
     )
     timed = [_timed_run(prediction) for prediction in predictions["family"] if prediction.time_errors]
     write_text(data_path(EVIDENCE_FILE), evidence_json(timed))
+    _write_leads(leads.error_model)
+    _print_figures(predictions)
 
+
+def refit_leads() -> None:
+    predictions, _, leads = cross_validate(read_runs(), progress=lambda _: None, splits=["source"])
+    _write_leads(leads.error_model)
+    _print_figures(predictions)
+
+
+def _write_leads(model: ErrorModel) -> None:
+    _write(
+        LEADS_FILE,
+        "The interval of a lead: the fitted constants' half-widths in log, and the weights that measured pairs give.",
+        {"constants": model.spreads._asdict(), "weights": model.weights._asdict()},
+    )
+
+
+def _print_figures(predictions: Mapping[HoldOut, list[Prediction]]) -> None:
     figures = {split: main_figures(score(each)) for split, each in predictions.items()}
     print(f"{'left out':<32}" + "".join(f"{split:>8}" for split in figures))
-    for name in figures["family"]:
+    for name in figures["source"]:
         print(f"{name:<32}" + "".join(f"{column[name]:>8.1%}" for column in figures.values()))
 
 
@@ -155,7 +174,9 @@ if __name__ == "__main__":
             refit_training()
         case ["evidence"]:
             refit_evidence()
+        case ["leads"]:
+            refit_leads()
         case ["serving"]:
             refit_serving()
         case _:
-            sys.exit("usage: python -m planner.studies.accuracy.refit [curves | training | evidence | serving]")
+            sys.exit("usage: python -m planner.studies.accuracy.refit [curves | training | evidence | leads | serving]")

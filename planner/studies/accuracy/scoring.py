@@ -3,13 +3,15 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from typing import NamedTuple
 
 from planner.sim.diagnostics.interval import Reliance
 from planner.studies.accuracy.data.training_runs import MeasuredRun
+from planner.studies.accuracy.pairs import LeadScores, TimedStep, score_leads, setting_pairs, sweep_pairs
+from planner.studies.step.leaning import ErrorModel, Leaning, Setting, shipped_error_model
 
 WORST_RUNS_LISTED = 10
 COVERAGE = 0.8  # the share of runs that a prediction interval should contain
@@ -18,7 +20,10 @@ FIELD_RUNS = "field runs"
 
 
 class Prediction(NamedTuple):
-    """What the simulator predicts for a measured run. `memory_gib` has `allocated_gib` and `reserved_gib`."""
+    """What the simulator predicts for a measured run. `memory_gib` has `allocated_gib` and `reserved_gib`.
+
+    Its leads over other runs are judged by `error_model`, or else by the one that ships.
+    """
 
     run: MeasuredRun
     time_s: float
@@ -27,6 +32,8 @@ class Prediction(NamedTuple):
     memory_gib: dict[str, float]
     fits: bool
     reliance: Reliance = Reliance()
+    leaning: Leaning | None = None
+    error_model: ErrorModel | None = None
 
     @property
     def time_errors(self) -> list[float]:
@@ -101,7 +108,8 @@ class Scores:
 
     `time` and `memory` have the groups `overall`, `dense`, `moe`, `field runs`, `system NAME` and `stack NAME`.
     `misordered_pairs` is the mean over sweeps of the share of their pairs that are misordered, so that a long sweep
-    counts no more than a short one. `misordered_pairs_pooled` is the share of all pairs.
+    counts no more than a short one. `misordered_pairs_pooled` is the share of all pairs. `leads` scores the interval
+    of a lead on the sweeps' pairs, and `other_leads` on the pairs that differ in their GPU, their precision and so on.
     """
 
     time: dict[str, MeanError]
@@ -113,6 +121,8 @@ class Scores:
     worst: list[Miss]
     misordered_pairs: float | None
     misordered_pairs_pooled: float | None
+    leads: LeadScores | None
+    other_leads: dict[str, LeadScores]
 
 
 def score(predictions: Sequence[Prediction]) -> Scores:
@@ -131,6 +141,7 @@ def score(predictions: Sequence[Prediction]) -> Scores:
     sweeps = _sweep_scores(predictions)
     ordered = [sweep for sweep in sweeps.values() if sweep.pairs]
     pairs = sum(sweep.pairs for sweep in ordered)
+    steps = timed_steps(predictions)
     return Scores(
         time=_errors_by_group(predictions, lambda prediction: prediction.time_errors),
         memory=_errors_by_group(predictions, lambda prediction: prediction.memory_errors),
@@ -141,12 +152,39 @@ def score(predictions: Sequence[Prediction]) -> Scores:
         worst=misses[:WORST_RUNS_LISTED],
         misordered_pairs=_mean_or_none([sweep.misordered / sweep.pairs for sweep in ordered]),
         misordered_pairs_pooled=sum(sweep.misordered for sweep in ordered) / pairs if pairs else None,
+        leads=score_leads(sweep_pairs(steps)),
+        other_leads=_leads_by_setting(steps),
     )
+
+
+def timed_steps(predictions: Iterable[Prediction]) -> list[TimedStep]:
+    """The runs that can be paired. Every run that has a step time counts, whatever its `score`."""
+    steps = []
+    for prediction in predictions:
+        run = prediction.run
+        if run.measured.step_time_s and prediction.leaning:
+            tokens = run.scenario.training.step_tokens / run.scenario.cluster.gpus
+            log_times = math.log(prediction.time_s / tokens), math.log(run.measured.step_time_s / tokens)
+            steps.append(
+                TimedStep(run, *log_times, prediction.leaning, prediction.error_model or shipped_error_model())
+            )
+    return steps
+
+
+def _leads_by_setting(steps: Sequence[TimedStep]) -> dict[str, LeadScores]:
+    """Within each kind of difference, a source is a group."""
+    pairs = list(setting_pairs(steps))
+    by_setting = {}
+    for name in Setting._fields:
+        by_source = [pair._replace(group=pair.first.run.publisher) for pair in pairs if pair.group == name]
+        if scores := score_leads(by_source):
+            by_setting[name] = scores
+    return by_setting
 
 
 def main_figures(scores: Scores) -> dict[str, float]:
     """The shares by which the planner is judged, by their names in the manual. Those of no runs are left out."""
-    time, memory, accuracy = scores.time, scores.memory, scores.fit.accuracy
+    time, memory, accuracy, leads = scores.time, scores.memory, scores.fit.accuracy, scores.leads
     figures = {
         "Step time": time["overall"].error if time else None,
         "Step time, median family": time["overall"].median if time else None,
@@ -160,6 +198,10 @@ def main_figures(scores: Scores) -> dict[str, float]:
         "Misordered pairs": scores.misordered_pairs,
         "Misordered pairs, pooled": scores.misordered_pairs_pooled,
         "Runs inside the 80% interval": scores.interval_coverage,
+        "Leads inside the 80% interval": leads.coverage if leads else None,
+        "Leads inside, pooled": leads.coverage_pooled if leads else None,
+        "A lead's width over a step's": leads.width if leads else None,
+        "A lead's width, pooled": leads.width_pooled if leads else None,
     }
     return {name: share for name, share in figures.items() if share is not None}
 

@@ -4,25 +4,27 @@ Runs are held out in three ways. By family is the least that is fair, since the 
 source is a new user's position, and by model is that of a new model.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from planner.studies.accuracy.data.training_runs import MeasuredRun, read_runs
 from planner.studies.accuracy.fit.interval import IntervalFit
+from planner.studies.accuracy.fit.leads import LeadFit
 from planner.studies.accuracy.fit.parameters import all_free_constants, run_with_values
 from planner.studies.accuracy.folds import FOLD_OF, HoldOut, shipped_folds
 from planner.studies.accuracy.prediction import predict_training_runs, validate_serving
 from planner.studies.accuracy.result import Validation
-from planner.studies.accuracy.scoring import Prediction, score
+from planner.studies.accuracy.scoring import Prediction, score, timed_steps
 from planner.studies.common.progress import StatusCallback
 
 
 class CrossValidation(NamedTuple):
-    """Every run's prediction under each split, and the interval that the errors by source give."""
+    """Every run's prediction under each split, and the intervals that the errors by source give."""
 
     predictions: dict[HoldOut, list[Prediction]]
     interval: IntervalFit
+    leads: LeadFit
 
 
 def validate(
@@ -47,11 +49,21 @@ def validate(
     )
 
 
-def cross_validate(runs: Sequence[MeasuredRun], progress: StatusCallback) -> CrossValidation:
-    """Under every split, a run's interval is fitted without its source, so that its coverage is cross-validated too."""
-    predictions = {split: _predict_held_out(runs, split, progress) for split in FOLD_OF}
+def cross_validate(
+    runs: Sequence[MeasuredRun], progress: StatusCallback, splits: Iterable[HoldOut] = tuple(FOLD_OF)
+) -> CrossValidation:
+    """Under every split, the intervals of a run and of its leads are fitted without its source.
+
+    So their coverage is cross-validated too. `splits` has to include "source".
+    """
+    predictions = {split: _predict_held_out(runs, split, progress) for split in splits}
     interval = IntervalFit(predictions["source"])
-    return CrossValidation({split: list(map(interval.held_out, each)) for split, each in predictions.items()}, interval)
+    leads = LeadFit(timed_steps(map(interval.held_out, predictions["source"])))
+
+    def held_out(prediction: Prediction) -> Prediction:
+        return interval.held_out(prediction)._replace(error_model=leads.without(prediction.run.publisher))
+
+    return CrossValidation({split: list(map(held_out, each)) for split, each in predictions.items()}, interval, leads)
 
 
 def _predict_held_out(runs: Sequence[MeasuredRun], split: HoldOut, progress: StatusCallback) -> list[Prediction]:

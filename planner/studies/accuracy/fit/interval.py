@@ -22,7 +22,8 @@ class IntervalFit:
 
     def __init__(self, by_source: Sequence[Prediction]) -> None:
         timed = [prediction for prediction in by_source if prediction.time_errors]
-        outlines = [(prediction.run, outline(legal_job(prediction.run.scenario))) for prediction in timed]
+        outline_of = {each.run.id: outline(legal_job(each.run.scenario)) for each in by_source}
+        outlines = [(prediction.run, outline_of[prediction.run.id]) for prediction in timed]
         self.measured = joint_outline(each for _, each in outlines)
 
         publishers = {prediction.run.publisher for prediction in timed}
@@ -30,7 +31,10 @@ class IntervalFit:
             publisher: joint_outline(each for run, each in outlines if run.publisher != publisher)
             for publisher in publishers
         }
-        self.is_unmeasured = {run.id: bool(each.beyond(measured_by_others[run.publisher])) for run, each in outlines}
+        self.unmeasured = {
+            run.id: outline_of[run.id].beyond(measured_by_others.get(run.publisher, self.measured))
+            for run in (prediction.run for prediction in by_source)
+        }
 
         self.half_width = self._fit(timed)
         self.without = {
@@ -42,13 +46,18 @@ class IntervalFit:
         """The prediction, with an interval that was fitted without its source."""
         run = prediction.run
         half_width = self.without.get(run.publisher, self.half_width)
-        factor = half_width.factor(prediction.reliance, self.is_unmeasured.get(run.id, False))
-        return prediction._replace(time_low_s=prediction.time_s / factor, time_high_s=prediction.time_s * factor)
+        unmeasured = self.unmeasured.get(run.id, [])
+        factor = half_width.factor(prediction.reliance, bool(unmeasured))
+        leaning = prediction.leaning
+        if leaning:
+            leaning = leaning._replace(half_width=math.log(factor), unmeasured=frozenset(unmeasured))
+        time_s = prediction.time_s
+        return prediction._replace(time_low_s=time_s / factor, time_high_s=time_s * factor, leaning=leaning)
 
     def _fit(self, timed: Sequence[Prediction]) -> HalfWidth:
         terms = np.array([(1, *prediction.reliance) for prediction in timed])
         log_errors = np.array([abs(math.log1p(prediction.time_errors[0])) for prediction in timed])
-        widening = np.array([WIDER if self.is_unmeasured[prediction.run.id] else 1 for prediction in timed])
+        widening = np.array([WIDER if self.unmeasured[prediction.run.id] else 1 for prediction in timed])
         return HalfWidth(*map(rounded, quantile_regression(terms, log_errors / widening, COVERAGE).tolist()))
 
 
