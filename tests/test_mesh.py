@@ -77,3 +77,20 @@ def test_a_wrong_gpu_count_is_answered_with_counts_at_which_the_whole_scenario_w
 def test_degrees_that_no_shared_mesh_has_get_no_smallest_shared_mesh(cli):
     assert "no shared mesh" in cli("mesh", "--ep", 8, "--etp", 2)[1]
     assert json.loads(cli("mesh", "--ep", 8, "--etp", 2, "--json")[1])["shared"]["min_gpus"] is None
+
+
+def test_the_mesh_command_takes_a_scenario_and_its_flags_override_it(cli):
+    def mesh(*words):
+        return json.loads(cli("mesh", *words, "--json")[1])
+
+    assert mesh("one-node") == mesh("--cp", 2, "--ep", 8, "--gpus", 8)
+    assert mesh("one-node", "--ep", 4, "--cp", 1, "--gpus", 16) == mesh("--ep", 4, "--gpus", 16)
+    assert mesh("one-node", "--set", "layout.ep=2") == mesh("one-node", "--ep", 2)
+    sizes = mesh("composer-2.5")["independent"]["sizes"]
+    assert (sizes["dense_shard"], sizes["expert_shard"]) == (32, 32)
+    assert "One shared mesh (the scenario's)" in cli("mesh", "one-node", "--ep", 4, "--set", "layout.mesh=shared")[1]
+    assert cli("mesh", "one-node", "--set", "layout.mesh=shared")[0] == 2
+    status, _, errors = cli("mesh", "one-node", "--ep", 3, "--gpus", 6)
+    assert status == 0 and "would not run on it. layout.ep = 3" in errors
+    assert "Keep one" in cli("mesh", "one-node", "--ep", 4, "--set", "layout.ep=2")[2]
+    assert "none is given" in cli("mesh", "--set", "layout.ep=2")[2]

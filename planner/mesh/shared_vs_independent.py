@@ -38,14 +38,20 @@ def _rank_lists(mesh: Mesh, axis: Axis) -> list[list[int]]:
 def both_ways(degrees: dict[str, object], gpus: object | None) -> dict[str, MeshOption]:
     """Each way on `gpus`, or on its own smallest mesh. It is an error if not even independent meshes work."""
     count = None if gpus is None else validate(Cluster, {"system": "", "gpus": gpus}, "cluster").gpus
+    return both_ways_of(validate(Layout, degrees, "layout"), count)
+
+
+def both_ways_of(layout: Layout, gpus: int | None) -> dict[str, MeshOption]:
+    """The same for a whole layout, with its shard widths. It is an error if its own kind of mesh does not work."""
     options = {}
     for kind in ("independent", "shared"):
-        layout = validate(Layout, degrees | {"mesh": kind}, "layout")
-        least = min_gpus(layout)
+        as_kind = layout.model_copy(update={"mesh": kind})
+        least = min_gpus(as_kind)
         try:
-            options[kind] = MeshOption(least, Mesh.build(layout, count or least))
+            options[kind] = MeshOption(least, Mesh.build(as_kind, gpus or least))
         except ScenarioError as error:
-            if kind == "independent":
+            if kind == layout.mesh:
                 raise
-            options[kind] = MeshOption(least, None, str(error), possible=layout.tp * layout.cp % layout.etp == 0)
+            possible = kind == "independent" or layout.tp * layout.cp % layout.etp == 0
+            options[kind] = MeshOption(least, None, str(error), possible)
     return options

@@ -9,7 +9,7 @@ import typer
 
 import planner
 from planner.cli.flags import ScenarioArguments, takes_scenario
-from planner.cli.options import AsJson, Force, ScenarioName, SetOption, load
+from planner.cli.options import AsJson, Force, ScenarioName, SetOption, load, scenario_argument
 from planner.cli.output import answer, say
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.files.errors import ScenarioError
@@ -93,22 +93,63 @@ def muon(scenario: ScenarioName, settings: SetOption = None, as_json: AsJson = F
 
 
 def mesh(
-    cp: Annotated[int, typer.Option(help="Context-parallel degree.")] = 1,
-    ep: Annotated[int, typer.Option(help="Expert-parallel degree.")] = 1,
-    tp: Annotated[int, typer.Option(help="Tensor-parallel degree.")] = 1,
-    pp: Annotated[int, typer.Option(help="Pipeline stages.")] = 1,
-    etp: Annotated[int, typer.Option(help="Tensor-parallel degree of the experts.")] = 1,
+    scenario: Annotated[
+        str | None, scenario_argument("A shipped name or a file, whose layout and GPUs the flags override.")
+    ] = None,
+    settings: SetOption = None,
+    cp: Annotated[int | None, typer.Option(help="Context-parallel degree.")] = None,
+    ep: Annotated[int | None, typer.Option(help="Expert-parallel degree.")] = None,
+    tp: Annotated[int | None, typer.Option(help="Tensor-parallel degree.")] = None,
+    pp: Annotated[int | None, typer.Option(help="Pipeline stages.")] = None,
+    etp: Annotated[int | None, typer.Option(help="Tensor-parallel degree of the experts.")] = None,
     gpus: Annotated[str | None, typer.Option(metavar="N", help="Draw this many GPUs, not the smallest mesh.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Show the smallest mesh and its rank groups.
 
+    A degree is the scenario's, or else 1. A scenario is drawn on its own GPUs, with its shard widths.
+
     Example: planner mesh --cp 2 --ep 8
     """
-    from planner.mesh.shared_vs_independent import both_ways
+    from planner.mesh.shared_vs_independent import both_ways, both_ways_of
     from planner.views.terminal.mesh import mesh_screen
 
-    degrees: dict[str, object] = {"cp": cp, "ep": ep, "tp": tp, "pp": pp, "etp": etp}
-    meshes = both_ways(degrees, gpus)
+    flags = {"cp": cp, "ep": ep, "tp": tp, "pp": pp, "etp": etp}
+    degrees: dict[str, object] = {axis: degree for axis, degree in flags.items() if degree is not None}
+    own_kind = None
+    if scenario is not None:
+        job = _mesh_scenario(scenario, settings, degrees, gpus)
+        meshes = both_ways_of(job.layout, job.cluster.gpus)
+        own_kind = job.layout.mesh
+        _say_if_illegal(job)
+    elif settings:
+        raise ScenarioError("--set changes a scenario, and none is given. Name one, or use flags such as --ep 8.")
+    else:
+        meshes = both_ways(degrees, gpus)
     tree = {kind: one.to_dict() for kind, one in meshes.items()}
-    answer(as_json, tree, lambda: mesh_screen(meshes))
+    answer(as_json, tree, lambda: mesh_screen(meshes, own_kind))
+
+
+def _mesh_scenario(
+    name: str, settings: list[str] | None, degrees: dict[str, object], gpus: str | None
+) -> "planner.Scenario":
+    """The scenario with the flags over it. Only its mesh has to be legal, so a flag needs no new batch size."""
+    from planner.spec.loading.scenario import parse_settings, read_scenario
+
+    from_flags = {f"layout.{axis}": degree for axis, degree in degrees.items()}
+    if gpus is not None:
+        from_flags["cluster.gpus"] = gpus
+    from_settings = parse_settings(settings or ())
+    for key in from_flags:
+        if key in from_settings:
+            raise ScenarioError(f"--{key.partition('.')[2]} and --set both give {key}. Keep one.")
+    return read_scenario(name, from_settings | from_flags)
+
+
+def _say_if_illegal(scenario: "planner.Scenario") -> None:
+    from planner.workload.legality import legal_job
+
+    try:
+        legal_job(scenario)
+    except ScenarioError as error:
+        say(f"note: the mesh exists, but the job would not run on it. {error}")

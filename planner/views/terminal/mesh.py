@@ -17,21 +17,22 @@ COLOURS = ("cyan", "yellow", "magenta", "green", "blue", "red")
 TITLES = {"independent": "Independent meshes", "shared": "One shared mesh"}
 MEANINGS = {"independent": "EP groups reuse the ranks of CP and DP", "shared": "EP is an axis beside CP"}
 LEGEND = (
-    "Ranks with the same letter in a row form one group. This is the smallest mesh, not a promise that a "
-    "model fits in its memory: `planner run` answers that."
+    "Ranks with the same letter in a row form one group. A mesh is not a promise that a model fits in its "
+    "memory: `planner run` answers that."
 )
 
 
-def mesh_screen(sides: dict[str, MeshOption]) -> RenderableType:
-    """`sides` has the keys "independent" and "shared"."""
+def mesh_screen(sides: dict[str, MeshOption], own_kind: str | None = None) -> RenderableType:
+    """`sides` has the keys "independent" and "shared". `own_kind` is the one that a scenario has, if one was given."""
     parts: list[RenderableType] = [_headline(sides["independent"], sides["shared"])]
     for kind, side in sides.items():
         parts.append("")
+        title = TITLES[kind] + (" (the scenario's)" if kind == own_kind else "")
         if side.mesh is None:
-            parts.append(f"{TITLES[kind]}: {MEANINGS[kind]}")
+            parts.append(f"{title}: {MEANINGS[kind]}")
             parts.append(Text(f"  {side.problem}"))
         else:
-            parts.append(f"{TITLES[kind]} on {plural(side.mesh.gpus, 'GPU')}: {MEANINGS[kind]}")
+            parts.append(f"{title} on {plural(side.mesh.gpus, 'GPU')}: {MEANINGS[kind]}")
             parts += _drawing(side.mesh)
     return Group(*parts, "", LEGEND)
 
