@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from planner.sim.simulate import simulate
     from planner.spec.loading.scenario import Source
     from planner.spec.scenario import Scenario
+    from planner.studies.assumptions.sensitivity import sensitivity
     from planner.studies.programme.plan import plan
     from planner.studies.search.search import search
     from planner.studies.search.size import size
@@ -37,6 +38,7 @@ __all__ = [
     "load",
     "plan",
     "search",
+    "sensitivity",
     "simulate",
     "size",
     "sweep",
@@ -54,6 +56,7 @@ _LAZY = {
     "compare": "studies.sweeps.compare",
     "inference": "studies.serving.inference",
     "search": "studies.search.search",
+    "sensitivity": "studies.assumptions.sensitivity",
     "size": "studies.search.size",
     "sweep": "studies.sweeps.sweep",
 }

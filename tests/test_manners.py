@@ -40,6 +40,8 @@ QUICK = {
     "size": f"job.json {NARROW} --global-batch 8",
     "sweep": "job.json --over layout.tp=1,2,3",
     "compare": "job.json --over layout.tp=1,2,3",
+    "mesh": "job.json",
+    "sensitivity": "job.json --versus layout.tp=2",
     "export": "job.json --to pytorch",
     "plan": "job.json --tokens 1B",
     "init": "",

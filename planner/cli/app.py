@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from planner.cli.commands import accuracy, catalog, dashboard, export, inference, plan, run, search, sweep
+from planner.cli.commands import accuracy, catalog, dashboard, export, inference, plan, run, search, sensitivity, sweep
 from planner.cli.output import print_version
 
 # Typer imports Pydantic to validate any value that is not a plain bool, and its built-in flags default to None.
@@ -48,6 +48,7 @@ app.command()(search.search)
 app.command()(search.size)
 app.command()(sweep.sweep)
 app.command()(sweep.compare)
+app.command()(sensitivity.sensitivity)
 app.command()(plan.plan)
 app.command()(inference.inference)
 app.command()(export.export)

@@ -60,6 +60,8 @@ def _report_html(command: str, answer: tuple[Any, ...]) -> str:
             report = pages.sweep_report(sweep)
         case "compare", (comparison,):
             report = pages.compare_report(comparison)
+        case "sensitivity", (found,):
+            report = pages.sensitivity_report(found)
         case "inference", (serving,):
             report = pages.inference_report(serving)
         case "validate", (validation,):

@@ -10,7 +10,7 @@ import planner
 expect = pytest.importorskip("playwright.sync_api", reason="no browser driver: install playwright").expect
 thorough = pytest.mark.thorough
 
-TABS = ("Overview", "Timeline", "Optimizer", "Mesh", "Network", "Plan", "Serving", "Search", "Launch")
+TABS = ("Overview", "Timeline", "Optimizer", "Mesh", "Network", "Sensitivity", "Plan", "Serving", "Search", "Launch")
 CONFIG = {
     "model_type": "llama",
     "num_hidden_layers": 4,
@@ -302,6 +302,7 @@ def test_nothing_is_clipped_or_overlaps(page, site, width):
         ),
         pytest.param("sweep one-node --over cluster.gpus=8,16,32 --over training.micro_batch=1,8", marks=thorough),
         pytest.param("compare one-node --over cluster.system=b300,a100-80gb", marks=thorough),
+        pytest.param("sensitivity one-node --versus cluster.system=gb300", marks=thorough),
         pytest.param("validate runs.jsonl", marks=thorough),
         pytest.param("plan composer-2.5-programme", marks=thorough),
         pytest.param("inference kimi-k2.5-serving", marks=thorough),
@@ -315,4 +316,30 @@ def test_a_report_draws_with_the_network_blocked(page, cli, words):
     visit(page, Path("out.html").absolute().as_uri())
     plots = page.locator(".plot")
     assert plots.count() >= 2 and plots.filter(has=page.locator(".trace, .hm image")).count() == plots.count()
+    assert page.evaluate(LAYOUT_FAULTS) == []
+
+
+def tornado(page):
+    """The cost chart's rows, each with its label and the lengths of its low and its high bar."""
+    expect(page.locator("#later[aria-busy]")).to_have_count(0, timeout=90_000)
+    script = "({data, layout}) => layout.yaxis.ticktext.map((label, row) => [label, data[0].x[row], data[1].x[row]])"
+    return page.locator("#plot-tornado").evaluate(script)
+
+
+def largest_factors(cli, *words):
+    factors = json.loads(cli("sensitivity", "one-node", "--json", *words)[1])["factors"]
+    return [[one["key"], 100 * one["effect_low"], 100 * one["effect_high"]] for one in factors[:5]]
+
+
+@thorough
+def test_the_tornado_follows_a_change_and_then_a_pinned_baseline(page, site, cli):
+    visit(page, site + "?scenario=one-node&view=sensitivity")
+    before = tornado(page)
+    choose(page, "training.seq_len", "4,096")
+    assert before[:5] != tornado(page)[:5] == largest_factors(cli, "--seq-len", 4096)
+    follow(page, "Pin as baseline")
+    choose(page, "cluster.system", "b200")
+    expected = largest_factors(cli, "--seq-len", 4096, "--versus", "cluster.system=b200")
+    assert [[label.split()[0], *ends] for label, *ends in tornado(page)[:5]] == expected
+    expect(page.locator("#card-sensitivity-break-even")).to_contain_text("a GPU-hour for b200")
     assert page.evaluate(LAYOUT_FAULTS) == []

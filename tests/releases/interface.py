@@ -47,6 +47,7 @@ JSON_COMMANDS = {
     "size": "size job.json --days 1",
     "sweep": "sweep job.json --over layout.ep=2,3",
     "compare": "compare job.json --over layout.ep=2,4",
+    "sensitivity": "sensitivity job.json --versus layout.ep=4",
     "plan": "plan job.json --start 2030-01-01 --versus layout.ep=4",
     "plan, RL": "plan rl.json",
     "inference": "inference --model qwen3-0.6b --system h100",
@@ -67,6 +68,7 @@ FREE_FORM = {
     "profile",
     "moved",
     "mesh_degrees",
+    "not_varied",
 }
 # The attributes that the manual names and that are not also keys of the answer's JSON.
 OTHER_ATTRIBUTES = {"load()": ["to_file"], "advise()[]": ["result"], "sweep().rows[]": ["figures"]}

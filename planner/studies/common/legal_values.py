@@ -68,19 +68,19 @@ def _usual_values(scenario: Scenario, key: str) -> Iterable[Any]:
     section, name = key.split(".")
     table = getattr(scenario, section)
     field = type(table).model_fields[name]
-    words = _string_literals(field.annotation)
+    words = string_literals(field.annotation)
     if field.default is None:
         return [None, *words]
     return words
 
 
-def _string_literals(annotation: Any) -> list[str]:
+def string_literals(annotation: Any) -> list[str]:
     """The strings in a type such as `Literal["a", "b"] | None`."""
     if isinstance(annotation, str):
         return [annotation]
     words = []
     for argument in get_args(annotation):
-        words += _string_literals(argument)
+        words += string_literals(argument)
     return words
 
 

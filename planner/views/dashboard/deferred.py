@@ -27,7 +27,7 @@ from planner.views.figures import headline, mesh_grid, search, tabs
 from planner.views.figures.panel import Panel
 from planner.views.figures.plan import largest_phase
 from planner.views.report.html import Report, document, fragment
-from planner.views.report.pages import inference_report, plan_report, run_report
+from planner.views.report.pages import inference_report, plan_report, run_report, sensitivity_report
 
 SEARCH_DESCRIPTION = "It chooses the mesh, the micro-batch and the recompute policy, and keeps everything else."
 MESH_WORK_S = 1.5  # between two drawings of the mesh grid, which fills as the browser keeps asking
@@ -70,7 +70,12 @@ def launch_part(pages: Pages, state: State) -> PartReply:
     return PartReply(fragment("panels", panels))
 
 
-def _plan_report(scenario: Scenario) -> Report:
+def _sensitivity_report(pages: Pages, state: State) -> Report:
+    return sensitivity_report(pages.sensitivity(state))
+
+
+def _plan_report(pages: Pages, state: State) -> Report:
+    scenario = pages.result(state).scenario
     if not (scenario.training.tokens or scenario.rl or "phase" in scenario.written):
         raise ScenarioError("A plan needs a length. Choose Tokens to train, or the scenario composer-2.5-programme.")
     programme = plan(scenario)
@@ -78,17 +83,17 @@ def _plan_report(scenario: Scenario) -> Report:
     return plan_report(programme, goodput)
 
 
-def _serving_report(scenario: Scenario) -> Report:
-    return inference_report(serve(scenario))
+def _serving_report(pages: Pages, state: State) -> Report:
+    return inference_report(serve(pages.result(state).scenario))
 
 
 # The tabs that show another command's report, and not a view of the training step.
-REPORT_TABS = {"plan": _plan_report, "serving": _serving_report}
+REPORT_TABS = {"sensitivity": _sensitivity_report, "plan": _plan_report, "serving": _serving_report}
 
 
 def report_part(view: str, pages: Pages, state: State) -> PartReply:
     """One of `REPORT_TABS`, with its own headline under the step's and without its scenario."""
-    report = REPORT_TABS[view](pages.result(state).scenario)
+    report = REPORT_TABS[view](pages, state)
     cards = [card._replace(id=f"{view}-{card.id}") for card in report.headline.cards]  # apart from the step's ids
     panels: list[Panel] = []
     for heading, section in report.sections.items():
@@ -142,7 +147,7 @@ def download(pages: Pages, state: State, what: str, version: str) -> tuple[str, 
     if what == "scenario":
         return "scenario.toml", tomli_w.dumps(result.scenario.to_file())
     if what == "report" and state.view in REPORT_TABS:
-        report = REPORT_TABS[state.view](result.scenario)
+        report = REPORT_TABS[state.view](pages, state)
         return f"{state.view}.html", document(report, version)
     if what == "report":
         baseline = pages.baseline(state)

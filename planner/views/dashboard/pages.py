@@ -9,6 +9,8 @@ from typing import NamedTuple
 from planner.files.errors import ScenarioError, refuse
 from planner.sim.result import Result
 from planner.sim.simulate import simulate
+from planner.studies.assumptions.result import Sensitivity
+from planner.studies.assumptions.sensitivity import sensitivity
 from planner.studies.common.repair import repair
 from planner.studies.step.mesh_study import empty_grid, with_next_cell
 from planner.studies.step.mesh_study_result import MeshGrid
@@ -20,14 +22,16 @@ from planner.views.report.html import Headline, fragment
 from planner.views.report.pages import step_headline
 from planner.workload.legality import legal_job
 
-TABS = ("Overview", "Timeline", "Optimizer", "Mesh", "Network", "Plan", "Serving", "Search", "Launch")
+TABS = ("Overview", "Timeline", "Optimizer", "Mesh", "Network", "Sensitivity", "Plan", "Serving", "Search", "Launch")
 VIEWS = [tab.lower() for tab in TABS]  # as an address names them
 MESH_GRIDS_KEPT = 8
+SENSITIVITIES_KEPT = 8
 # What is shown while a deferred part is being computed.
 PLACEHOLDERS = {
     "advice": Panel("waiting", "Advice", "Simulating changes…"),
     "timeline": Panel("waiting", "Streams and stages", "Tracing the step…"),
     "mesh": Panel("waiting", mesh_grid.TITLE, "Simulating shard widths…"),
+    "sensitivity": Panel("waiting", "What the cost turns on", "Varying each assumption…"),
     "plan": Panel("waiting", "The programme", "Simulating the calendar…"),
     "serving": Panel("waiting", "Serving", "Simulating prefill and decode…"),
     "launch": Panel("waiting", "Launch settings", "Writing them…"),
@@ -63,6 +67,7 @@ class Pages:
     def __init__(self, offered: LocalScenarios) -> None:
         self.offered = offered
         self._cached_result = lru_cache(maxsize=64)(self._simulate)
+        self._cached_sensitivity = lru_cache(maxsize=SENSITIVITIES_KEPT)(self._vary)
         self._mesh_grids: dict[str, MeshGrid] = {}
 
     def _simulate(self, query: str) -> Result:
@@ -71,6 +76,17 @@ class Pages:
 
     def result(self, state: State) -> Result:
         return self._cached_result(state.job.query)
+
+    def _vary(self, query: str, baseline_query: str) -> Sensitivity:
+        scenario = self._cached_result(query).scenario
+        if baseline_query in ("", query):
+            return sensitivity(scenario)
+        return sensitivity(self._cached_result(baseline_query).scenario, versus=scenario)
+
+    def sensitivity(self, state: State) -> Sensitivity:
+        """Of the state's job or, if another is pinned, of the choice between that one and this."""
+        baseline_query = State.parse(state.baseline).job.query if self.baseline(state) else ""
+        return self._cached_sensitivity(state.job.query, baseline_query)
 
     def mesh_grid(self, state: State, work_s: float) -> MeshGrid:
         """The state's grid after about `work_s` more of simulating. The first call stops at the scenario's own cell."""
@@ -178,7 +194,7 @@ def _immediate_panels(view: str, result: Result, baseline: Result | None) -> lis
             return tabs.mesh_tab(result)
         case "network":
             return tabs.network_tab(result)
-        case "timeline" | "plan" | "serving" | "search" | "launch":
+        case "timeline" | "sensitivity" | "plan" | "serving" | "search" | "launch":
             return []
     raise ValueError(f"unknown view {view!r}")
 

@@ -14,6 +14,7 @@ from planner.files.tree import Tree
 from planner.sim.result import Result
 from planner.spec.scenario import Scenario
 from planner.studies.accuracy.result import Validation
+from planner.studies.assumptions.result import Sensitivity
 from planner.studies.programme.result import Plan
 from planner.studies.search.result import SearchResult, Sizing
 from planner.studies.serving.result import Serving
@@ -21,9 +22,10 @@ from planner.studies.step.advice_result import Advice
 from planner.studies.step.details_result import StepDetails
 from planner.studies.sweeps.compare_result import Comparison
 from planner.studies.sweeps.sweep_result import Sweep, SweepRow
-from planner.views.figures import accuracy, compare, headline, inference, plan, search, size, sweep, tabs
+from planner.views.figures import accuracy, compare, headline, inference, plan, search, sensitivity, size, sweep, tabs
 from planner.views.figures.panel import Panel, labelled_notes
 from planner.views.figures.sweep_charts import point_text
+from planner.views.format import assumptions
 from planner.views.format.settings import key_names
 from planner.views.format.text import figure, plural, seconds
 from planner.views.report.html import Headline, Report
@@ -224,6 +226,26 @@ def _comparison_notes(comparison: Comparison, results: dict[str, Result]) -> lis
         else:
             notes.append(("Warning", warning))
     return notes
+
+
+def sensitivity_report(found: Sensitivity) -> Report:
+    lead = ""
+    notes = []
+    scenarios = [_scenario_panel(found.result.scenario.to_dict())]
+    if versus := found.versus:
+        lead = assumptions.verdict(found, versus)
+        notes = [*assumptions.verdict_rows(found, versus), *assumptions.job_rows(found)]
+        scenarios = [
+            _scenario_panel(found.result.scenario.to_dict(), "The first"),
+            _scenario_panel(versus.result.scenario.to_dict(), "The second", number=1),
+        ]
+    top = Headline(
+        title=assumptions.title(found),
+        cards=sensitivity.cards(found),
+        lead=lead,
+        notes=[*notes, *assumptions.caveat_rows(found)],
+    )
+    return Report("sensitivity", top, {"Sensitivity": sensitivity.panels(found), "Scenario": scenarios})
 
 
 def inference_report(serving: Serving) -> Report:
