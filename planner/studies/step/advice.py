@@ -9,9 +9,10 @@ from planner.sim.simulate import simulate
 from planner.spec.scenario import Scenario
 from planner.studies.common.budget import simulation_cost
 from planner.studies.common.repair import derived_key_defaults, legal_overrides, subsets_by_size
-from planner.studies.frameworks.support import is_supported
+from planner.studies.frameworks.support import stays_supported
 from planner.studies.step import advice_candidates
 from planner.studies.step.advice_result import ROUNDING_KEYS, Advice, Changes
+from planner.studies.step.lead import lead_per_token
 from planner.workload.legality import legal_job
 
 MAX_SHOWN = 3
@@ -38,15 +39,30 @@ def advice_on(result: Result) -> list[Advice]:
 
 
 def to_fit(result: Result, limit_gib: float, change_layout: bool = True) -> list[Advice]:
-    """Changes that bring a job's memory under `limit_gib`.
+    """Changes that bring a job's memory under `limit_gib`: first on its own GPUs, and then the best that adds GPUs.
 
-    If single changes are enough, these are the fastest of them. Otherwise changes are stacked greedily, each time the
-    one that saves most. A stack that misses the limit is still returned if it fits in the GPU.
-    Without `change_layout`, only the keys that a search does not choose are changed.
+    Without `change_layout`, only the keys that a search does not choose are changed, and the GPUs stay.
+    """
+    on_own_gpus = _stack_to_fit(result, limit_gib, change_layout, add_gpus=False)
+    has_plain_way = any(_needed_gib(way) <= limit_gib and not way.affects_numerics for way in on_own_gpus)
+    if not change_layout or (has_plain_way and len(on_own_gpus[0].changes) == 1):
+        return on_own_gpus
+    others = _stack_to_fit(result, limit_gib, change_layout, add_gpus=True)
+    with_more_gpus = [way for way in others if "cluster.gpus" in way.changes][:1]
+    return on_own_gpus[: MAX_SHOWN - len(with_more_gpus)] + with_more_gpus
+
+
+def _stack_to_fit(result: Result, limit_gib: float, change_layout: bool, add_gpus: bool) -> list[Advice]:
+    """If single changes are enough, the fastest of them.
+
+    Otherwise changes are stacked greedily, each time the one that saves most. A stack that misses the limit is still
+    returned if it fits in the GPU.
     """
     stacked = _unchanged(result)
     for _ in range(MAX_STACKED_CHANGES):
         candidates = advice_candidates.for_memory(stacked.result, limit_gib, change_layout)
+        if not add_gpus:
+            candidates = [changes for changes in candidates if "cluster.gpus" not in changes]
         tried = list(_simulate_each(candidates, result, on_top_of=stacked))
         enough = [advice for advice in tried if _needed_gib(advice) <= limit_gib]
         if enough and not stacked.changes:
@@ -111,14 +127,14 @@ def _simulate_each(candidates: list[Changes], baseline: Result, on_top_of: Advic
         result = simulate(scenario)
         spent += simulation_cost(result)
         gain = result.step.tokens_per_s_per_gpu / baseline.step.tokens_per_s_per_gpu - 1
-        yield Advice(on_top_of.changes | changes, gain, result)
+        yield Advice(on_top_of.changes | changes, gain, result, lead_per_token(baseline, result))
 
 
 def _repaired(scenario: Scenario, changes: Changes) -> tuple[Changes, Scenario] | None:
     """The changes with the fewest repairs that make them legal, and the scenario that they give.
 
-    A repair sets a key back to its default. None if no repairs will do, or if the stack runs the job as it is and
-    would not run the changed one.
+    A repair sets a key back to its default. None if no repairs will do, or if the changes ask for something that
+    the stack lacks.
     """
     repairs = derived_key_defaults(scenario)
     if _schedule_decides_vpp(scenario, changes):
@@ -133,7 +149,7 @@ def _repaired(scenario: Scenario, changes: Changes) -> tuple[Changes, Scenario] 
     if first_legal is None:
         return None
     repaired_changes, job = first_legal
-    if not is_supported(job) and is_supported(legal_job(scenario)):
+    if not stays_supported(legal_job(scenario), job):
         return None
     return repaired_changes, job.scenario
 

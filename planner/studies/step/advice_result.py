@@ -5,27 +5,49 @@ from typing import Any
 
 from planner.files.errors import shown
 from planner.sim.result import Result
+from planner.studies.step.lead import Lead
 
 Changes = dict[str, Any]
 """New values for keys of a scenario, as overrides."""
 
 # A change to one of these alters the rounding of a real run.
 ROUNDING_KEYS = ("stack.grad_dtype", "optimizer.state_dtype", "optimizer.master_dtype", "optimizer.ns_variant")
+NO_LEAD = Lead.around(ratio=1, half_width=0)
 
 
 @dataclass(frozen=True)
 class Advice:
-    """`result` is the job with the `changes`, and `gain` the share of throughput that they add, or cost if negative."""
+    """`result` is the job with the `changes`, and `gain` the share of throughput that they add, or cost if negative.
+
+    `gain_low` to `gain_high` is its 80% interval, from the `lead` in GPU time for a token.
+    """
 
     changes: Changes
     gain: float
     result: Result
+    lead: Lead = NO_LEAD
+
+    @property
+    def gain_low(self) -> float:
+        return 1 / self.lead.high - 1
+
+    @property
+    def gain_high(self) -> float:
+        return 1 / self.lead.low - 1
+
+    @property
+    def chance_faster(self) -> float:
+        return self.lead.chance_faster
+
+    @property
+    def affects_numerics(self) -> bool:
+        return any(key in ROUNDING_KEYS for key in self.changes)
 
     @property
     def text(self) -> str:
         text = ", ".join(f"{key}={_override_text(value)}" for key, value in self.changes.items())
-        if any(key in ROUNDING_KEYS for key in self.changes):
-            text += " (changes rounding)"
+        if self.affects_numerics:
+            text += " (affects numerics)"
         return text
 
     def to_dict(self) -> dict[str, Any]:
@@ -33,6 +55,10 @@ class Advice:
             "changes": self.changes,
             "text": self.text,
             "gain": self.gain,
+            "gain_low": self.gain_low,
+            "gain_high": self.gain_high,
+            "chance_faster": self.chance_faster,
+            "affects_numerics": self.affects_numerics,
             "time_s": self.result.step.time_s,
             "needed_gib": self.result.memory.needed_gib,
             "fits": self.result.fits,

@@ -5,11 +5,12 @@ All of it comes from results and one small fitted file. Nothing here simulates.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 from planner.sim.result import Result
+from planner.spec.scenario import Scenario
 from planner.studies.step.difference import SAME_SPEED
 from planner.studies.step.leaning import leaning, shipped_error_model
 
@@ -21,6 +22,9 @@ if TYPE_CHECKING:
 DEGREES_OF_FREEDOM = 3
 HALF_WIDTH_IN_T = 1.6377443536962  # the 90th percentile of that distribution
 DRAWS = 10_000
+CLEAR_CHANCE = 0.9  # with more than this, the 80% interval lies wholly on one side
+# The keys of a system that have no effect on a step, or only through the rate of a link.
+LINK_KEYS = ("nvlink_gb_per_s", "nic_gbps", "oversubscription", "usd_per_gpu_hour", "node_kw", "description", "sources")
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Lead:
     @property
     def too_close(self) -> bool:
         """Whether the interval leaves room for either to be the faster: neither has a chance of over 90%."""
-        return self.low <= 1 + SAME_SPEED and self.high >= 1 - SAME_SPEED
+        return 1 - CLEAR_CHANCE <= self.chance_faster <= CLEAR_CHANCE
 
     def to_dict(self) -> dict[str, Any]:
         return {"time_ratio_low": self.low, "time_ratio_high": self.high, "chance_faster": self.chance_faster}
@@ -60,17 +64,39 @@ def _student_t_cdf(t: float) -> float:
 
 def lead(baseline: Result, other: Result) -> Lead:
     """The step time of `other` over that of `baseline`."""
-    return Lead.around(other.step.time_s / baseline.step.time_s, _half_width(baseline, other))
+    return _lead(baseline, other, other.step.time_s / baseline.step.time_s)
 
 
 def lead_per_token(baseline: Result, other: Result) -> Lead:
     """The same for the GPU time of a token, which is what counts if their batches or their GPU counts differ."""
-    ratio = baseline.step.tokens_per_s_per_gpu / other.step.tokens_per_s_per_gpu
-    return Lead.around(ratio, _half_width(baseline, other))
+    return _lead(baseline, other, baseline.step.tokens_per_s_per_gpu / other.step.tokens_per_s_per_gpu)
 
 
-def _half_width(first: Result, second: Result) -> float:
-    return shipped_error_model().half_width(leaning(first), leaning(second))
+def _lead(baseline: Result, other: Result, ratio: float) -> Lead:
+    """Faster links cannot lengthen a step. If nothing else differs, only the size of the lead is in doubt."""
+    found = Lead.around(ratio, shipped_error_model().half_width(leaning(baseline), leaning(other)))
+    if ratio < 1 - SAME_SPEED and _differs_only_by_faster_links(other.scenario, baseline.scenario):
+        return replace(found, high=min(found.high, 1.0), chance_faster=1.0)
+    if ratio > 1 + SAME_SPEED and _differs_only_by_faster_links(baseline.scenario, other.scenario):
+        return replace(found, low=max(found.low, 1.0), chance_faster=0.0)
+    return found
+
+
+def _differs_only_by_faster_links(fast: Scenario, slow: Scenario) -> bool:
+    ours, theirs = fast.system, slow.system
+    gains = (
+        ours.nvlink_gb_per_s - theirs.nvlink_gb_per_s,
+        ours.nic_gbps - theirs.nic_gbps,
+        theirs.oversubscription - ours.oversubscription,
+    )
+    if min(gains) < 0 or max(gains) == 0:
+        return False
+    tables = ("layout", "training", "optimizer", "stack", "model", "simulation")
+    return (
+        fast.cluster.gpus == slow.cluster.gpus
+        and all(getattr(fast, table) == getattr(slow, table) for table in tables)
+        and ours.model_copy(update={key: getattr(theirs, key) for key in LINK_KEYS}) == theirs
+    )
 
 
 def chances_fastest(results: Sequence[Result], seed: int = 0) -> list[float]:
@@ -86,7 +112,7 @@ def chances_fastest(results: Sequence[Result], seed: int = 0) -> list[float]:
 def draw_log_times(results: Sequence[Result], seed: int = 0) -> "NDArray[np.float64]":
     """Draws of the log of the real GPU time of a token: a row for each draw, and a column for each result.
 
-    Only the differences within a row have a meaning. Each is distributed as `lead_per_token` says.
+    Only the differences within a row have a meaning. Between layouts, each is distributed as `lead_per_token` says.
     """
     import numpy as np  # slow to import, and a single lead does not need it
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from planner.sim.result import Result
 from planner.studies.step.difference import Difference
+from planner.studies.step.lead import Lead, lead
 
 
 class GridPoint(NamedTuple):
@@ -42,6 +43,13 @@ class MeshCell:
         if self.independent.result is None or self.shared.result is None:
             return None
         return self.shared.result.step.time_s / self.independent.result.step.time_s
+
+    @property
+    def lead(self) -> Lead | None:
+        """The step time of independent meshes over that of the shared one."""
+        if self.independent.result is None or self.shared.result is None:
+            return None
+        return lead(self.shared.result, self.independent.result)
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from planner.files.errors import ScenarioError, shown
 from planner.files.read import plain
@@ -14,12 +14,12 @@ from planner.spec.loading.scenario import Source
 from planner.spec.scenario import Scenario
 from planner.studies.common.metrics import headline_metrics, is_searched
 from planner.studies.common.progress import CountCallback, ignore_count
-from planner.studies.search.result import TIE_MARGIN
 from planner.studies.step.difference import difference, merit
+from planner.studies.step.lead import lead, lead_per_token
 from planner.studies.sweeps import executors, grid
 from planner.studies.sweeps.compare_result import Alternative, Case, Comparison, Verdict
 from planner.studies.sweeps.study_file import MAX_ALTERNATIVES, Study, read_study
-from planner.studies.sweeps.tasks import Answer, Query, Question
+from planner.studies.sweeps.tasks import Answer, Query, Question, perform
 from planner.workload import kv_cache
 
 
@@ -32,6 +32,14 @@ class _Cell:
     scenario: grid.ScenarioOrError
     brief: bool = False
     answers: dict[Question, Answer] = field(default_factory=dict)
+    gap: float | None = None
+
+
+class _Reply(NamedTuple):
+    """`gap` is that of a search for the best layout."""
+
+    answer: Answer
+    gap: float | None = None
 
 
 def compare(
@@ -161,11 +169,27 @@ def _answer_questions(cells: list[_Cell], questions: list[Question], report_prog
                 askers.append(cell)
 
     report_progress(0, len(queries))
-    with closing(executors.on_cores(dict(enumerate(queries)))) as answers:
-        for finished, (number, answer) in enumerate(answers, 1):
-            question = queries[number].question
-            askers[number].answers[question] = answer
+    with closing(executors.map_on_cores(_reply, dict(enumerate(queries)))) as replies:
+        for finished, (number, reply) in enumerate(replies, 1):
+            cell = askers[number]
+            cell.answers[queries[number].question] = reply.answer
+            if reply.gap is not None:
+                cell.gap = reply.gap
             report_progress(finished, len(queries))
+
+
+def _reply(query: Query) -> _Reply:
+    if query.question != "search":
+        return _Reply(perform(query))
+    from planner.studies.search.search import search
+
+    try:
+        found = search(query.scenario, top=1)
+    except ScenarioError as error:
+        return _Reply(str(error))
+    if found.best:
+        return _Reply(found.best[0], found.gap)
+    return _Reply(found.closest or "No layout is legal.")
 
 
 def _cases(cells: list[_Cell], search: bool) -> list[Case]:
@@ -197,7 +221,9 @@ def _alternative(cell: _Cell, search: bool) -> Alternative:
     metrics |= headline_metrics(answer.to_dict())
     metrics |= _kv_cache_metrics(scenario)
     settings = _settings(answer.scenario)
-    return Alternative(cell.name, result=answer, error=None, settings=settings, figures=metrics, ratios={})
+    return Alternative(
+        cell.name, result=answer, error=None, settings=settings, figures=metrics, ratios={}, gap=cell.gap
+    )
 
 
 def _kv_cache_metrics(scenario: Scenario) -> dict[str, float]:
@@ -228,31 +254,46 @@ def _model_settings(written_model: Any) -> Tree:
 
 def _case(name: str, alternatives: list[Alternative], brief: bool) -> Case:
     """Keep only the settings that differ, and add each metric's ratio to that of the first legal alternative."""
-    baseline_name = None
-    baseline_metrics = {}
-    legal = [alternative for alternative in alternatives if alternative.result]
-    if legal:
-        baseline_name = legal[0].name
-        baseline_metrics = legal[0].figures
-
+    baseline = next((alternative for alternative in alternatives if alternative.result), None)
     differing_keys = _differing_keys(alternatives)
     compared = []
     for alternative in alternatives:
-        settings = {key: alternative.settings.get(key) for key in differing_keys}
-        ratios = _ratios(alternative.figures, baseline_metrics)
-        compared.append(replace(alternative, settings=settings, ratios=ratios))
-    return Case(name, baseline_name, compared, _verdict(alternatives), brief)
+        finished = replace(alternative, settings={key: alternative.settings.get(key) for key in differing_keys})
+        if baseline:
+            finished = replace(finished, ratios=_ratios(alternative.figures, baseline.figures))
+            if baseline.result and alternative.result:
+                finished = replace(finished, lead=lead(baseline.result, alternative.result))
+        compared.append(finished)
+    return Case(name, baseline.name if baseline else None, compared, _verdict(alternatives), brief)
 
 
 def _verdict(alternatives: list[Alternative]) -> Verdict | None:
     results = {alternative.name: alternative.result for alternative in alternatives if alternative.result}
+    gaps = {alternative.name: alternative.gap or 0.0 for alternative in alternatives}
     ranked = sorted(results, key=lambda name: merit(results[name]), reverse=True)
     if len(ranked) < 2 or not results[ranked[0]].fits:
         return None
     leader, runner_up = ranked[:2]
-    gap = difference(results[leader], results[runner_up])
-    too_close = results[runner_up].fits and gap.speedup <= 1 + TIE_MARGIN
-    return Verdict(leader, runner_up, too_close, gap)
+
+    within_doubt = []
+    within_gap = []
+    for name in ranked[1:]:
+        if not results[name].fits:
+            continue
+        behind = lead_per_token(results[leader], results[name])
+        if behind.too_close:
+            within_doubt.append(name)
+        elif behind.low * (1 - gaps[name]) < 1:
+            within_gap.append(name)
+    return Verdict(
+        leader,
+        runner_up,
+        too_close=bool(within_doubt or within_gap),
+        difference=difference(results[leader], results[runner_up]),
+        lead=lead_per_token(results[runner_up], results[leader]),
+        within_doubt=within_doubt,
+        within_gap=within_gap,
+    )
 
 
 def _ratios(metrics: dict[str, float], baseline: dict[str, float]) -> dict[str, float]:

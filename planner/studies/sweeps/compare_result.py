@@ -1,12 +1,14 @@
 """The result of a comparison."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from planner.files.tree import Tree
 from planner.sim.result import Result
 from planner.spec.scenario import FORMAT
+from planner.studies.search.result import PROVEN_GAP
 from planner.studies.step.difference import Difference
+from planner.studies.step.lead import Lead
 
 
 @dataclass(frozen=True)
@@ -14,7 +16,8 @@ class Alternative:
     """One column of a comparison: a `result`, or the `error` that says why it has none.
 
     `settings` holds its values of the keys that differ within the case. `figures` holds its headline metrics, and
-    `ratios` each of them divided by the baseline's.
+    `ratios` each of them divided by the baseline's. `lead` has the doubt about the ratio of their step times. `gap` is
+    that of the search for its layout, if there was one.
     """
 
     name: str
@@ -23,6 +26,26 @@ class Alternative:
     settings: Tree
     figures: dict[str, float]
     ratios: dict[str, float]
+    lead: Lead | None = None
+    gap: float | None = None
+
+    @property
+    def proven(self) -> bool | None:
+        """Whether the search showed that no layout is much quicker. None without a search."""
+        return None if self.gap is None else self.gap <= PROVEN_GAP
+
+    @property
+    def time_ratio_low(self) -> float | None:
+        return self.lead.low if self.lead else None
+
+    @property
+    def time_ratio_high(self) -> float | None:
+        return self.lead.high if self.lead else None
+
+    @property
+    def chance_faster(self) -> float | None:
+        """That its step is shorter than the baseline's."""
+        return self.lead.chance_faster if self.lead else None
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, without the result, which the comparison lists separately."""
@@ -32,17 +55,29 @@ class Alternative:
             "settings": self.settings,
             "figures": self.figures,
             "ratios": self.ratios,
+            "time_ratio_low": self.time_ratio_low,
+            "time_ratio_high": self.time_ratio_high,
+            "chance_faster": self.chance_faster,
+            "gap": self.gap,
+            "proven": self.proven,
         }
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """The fastest alternative that fits, against the next best. `too_close` says that the planner cannot order them."""
+    """The fastest alternative that fits, against the next best. `lead` is its GPU time for a token over that one's.
+
+    `too_close` says that the planner cannot name a winner. Then some others are `within_doubt` of the leader, or
+    `within_gap`: they would be, in the quickest layouts that their searches did not rule out.
+    """
 
     leader: str
     runner_up: str
     too_close: bool
     difference: Difference
+    lead: Lead
+    within_doubt: list[str] = field(default_factory=list)
+    within_gap: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -57,6 +92,11 @@ class Case:
     alternatives: list[Alternative]
     verdict: Verdict | None = None
     brief: bool = False
+
+    @property
+    def unproven(self) -> list[Alternative]:
+        """Those whose searches ended before they had proven a layout."""
+        return [alternative for alternative in self.alternatives if alternative.proven is False]
 
     @property
     def winner(self) -> str | None:
@@ -88,6 +128,11 @@ class Comparison:
     notes: list[str]
 
     @property
+    def proven(self) -> bool | None:
+        """Whether every search proved its layout. None if there were no searches."""
+        return not any(case.unproven for case in self.cases) if self.search else None
+
+    @property
     def results(self) -> list[Result | None]:
         """Every alternative's result, case by case."""
         return [alternative.result for case in self.cases for alternative in case.alternatives]
@@ -98,6 +143,7 @@ class Comparison:
             "format": FORMAT,
             "description": self.description,
             "search": self.search,
+            "proven": self.proven,
             "size": self.size,
             "cases": [case.to_dict() for case in self.cases],
             "assumed": self.assumed,

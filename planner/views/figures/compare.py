@@ -7,7 +7,7 @@ from planner.views.figures.panel import MISSING, Card, DataTable, Panel
 from planner.views.format.settings import value_text
 from planner.views.format.text import figure
 from planner.views.format.verdicts import tally, verdict_text
-from planner.views.terminal.compare import FIGURES
+from planner.views.terminal.compare import FIGURES, LEAD_ROWS, SEARCH_LABEL, lead_cell_or_blank, search_cell
 
 MAX_CARDS = 12
 COLUMNS_BESIDE_BASELINE = 4
@@ -39,6 +39,8 @@ def _card(card_id: str, alternative: Alternative, case: Case) -> Card:
         change = percent_change(alternative.ratios["tokens_per_s_per_gpu"])
     throughput = figure(alternative.figures["tokens_per_s_per_gpu"])
     note = f"tokens/s/GPU, at ${figure(alternative.figures['usd_per_billion_tokens'])} a billion tokens"
+    if alternative.proven is False:
+        note += "; layout not proven"
     return Card(card_id, label, throughput, note, change=change)
 
 
@@ -82,11 +84,22 @@ def _table(case: Case, columns: list[Alternative]) -> DataTable:
         if any(metric in alternative.figures for alternative in case.alternatives):
             cells = [_metric_cell(alternative, metric, case) for alternative in columns]
             rows.append([label, *cells])
+            if metric == "time_s":
+                rows += _lead_rows(case, columns)
+    if any(alternative.gap is not None for alternative in case.alternatives):
+        rows.append([SEARCH_LABEL, *(search_cell(alternative) or MISSING for alternative in columns)])
     for key in columns[0].settings:
         cells = [_setting_cell(alternative, key) for alternative in columns]
         rows.append([key, *cells])
     headers = [f">{alternative.name}" for alternative in columns]
     return DataTable(["", *headers], rows)
+
+
+def _lead_rows(case: Case, columns: list[Alternative]) -> list[list[str]]:
+    return [
+        [f"Step: {label}", *(lead_cell_or_blank(case, one, cell).replace("-", "−") for one in columns)]
+        for label, cell in LEAD_ROWS.items()
+    ]
 
 
 def _fit_cell(alternative: Alternative) -> str:

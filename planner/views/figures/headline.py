@@ -7,6 +7,7 @@ from planner.files.tree import Tree, flattened
 from planner.sim.result import Result
 from planner.studies.step.advice_result import Advice
 from planner.views.figures.panel import MISSING, Card, DataTable, Panel
+from planner.views.format.leads import chance, speed_interval
 from planner.views.format.phrases import gpus_and_system, interval, model_size, price
 from planner.views.format.settings import layout_words, value_text
 from planner.views.format.text import count, figure, plural, seconds
@@ -139,11 +140,13 @@ def advice_panel(suggestions: Sequence[Advice], links: Sequence[str] = ()) -> Pa
             advice.text,
             seconds(advice.result.step.time_s),
             percent_change(1 + advice.gain),
+            speed_interval(advice.lead).replace("-", "−"),
+            chance(advice.chance_faster),
             f"{advice.result.memory.needed_gib:,.1f} GiB",
         ]
         for advice in suggestions
     ]
-    table = DataTable(["Change", ">Step", ">Throughput", ">Needs"], rows, links)
+    table = DataTable(["Change", ">Step", ">Throughput", ">80% interval", ">Chance faster", ">Needs"], rows, links)
     caption = "Each change was simulated." if suggestions else "No single change that was tried helps."
     return Panel("advice", "Advice", caption, table=table)
 

@@ -2,12 +2,12 @@
 
 import textwrap
 
-from planner.studies.search.result import TIE_MARGIN
 from planner.studies.step.mesh_study_result import BestWidths, MeshCell, MeshGrid
 from planner.views.figures import colours, plots
 from planner.views.figures.headline import percent_change
 from planner.views.figures.panel import MISSING, DataTable, Panel
 from planner.views.figures.plots import Spec
+from planner.views.format.leads import speed_interval
 from planner.views.format.text import plural, seconds
 
 PANEL_ID = "mesh-grid"
@@ -19,6 +19,7 @@ OUTCOME_COLOURS = {
     "neither runs": "#ffffff",
 }
 TOOLTIP_COLUMNS = 60
+MIN_NOTED_GAIN = 0.03  # of widths that do not fit
 
 
 def not_applicable_panel(why: str) -> Panel:
@@ -28,13 +29,23 @@ def not_applicable_panel(why: str) -> Panel:
 def grid_panel(grid: MeshGrid) -> Panel:
     """The verdict at the scenario's own point, a heat map of the gain, and a row of the table for each point."""
     cells = sorted(grid.cells, key=lambda cell: cell.point)
-    headers = [">GPUs", ">Micro-batch", ">Global batch", ">Independent", ">Shared", ">Gain", ">From widths", "Why"]
+    headers = [
+        ">GPUs",
+        ">Micro-batch",
+        ">Global batch",
+        ">Independent",
+        ">Shared",
+        ">Gain",
+        ">80% interval",
+        ">From widths",
+        "Why",
+    ]
     notes = [
         (
             "Gain",
             f"in tokens/s of independent meshes, each side at its best dense/expert shard widths within "
-            f"{grid.limit_gib:,.0f} GiB a GPU. Under {TIE_MARGIN:.0%} is too close to call. The global batch grows "
-            "with the cluster, and all else is as in the scenario.",
+            f"{grid.limit_gib:,.0f} GiB a GPU. It is too close to call if its 80% interval includes zero. The global "
+            "batch grows with the cluster, and all else is as in the scenario.",
         ),
         (
             "From widths",
@@ -51,7 +62,7 @@ def grid_panel(grid: MeshGrid) -> Panel:
 
 def outcome(cell: MeshCell) -> str:
     """A key of `OUTCOME_COLOURS`. A mesh also wins by being the only one that runs."""
-    if cell.difference and cell.difference.speedup <= 1 + TIE_MARGIN:
+    if cell.lead and cell.lead.too_close:
         return "too close to call"
     if cell.speedup:
         return "independent wins" if cell.speedup > 1 else "shared wins"
@@ -65,14 +76,14 @@ def outcome(cell: MeshCell) -> str:
 def verdict(cell: MeshCell) -> str:
     """One sentence on the scenario's own point."""
     where = f"At this scenario's {plural(cell.point.gpus, 'GPU')} and micro-batch of {cell.point.micro_batch}"
-    if cell.speedup is None:
+    if cell.lead is None:
         return f"{where}, {_gain(cell)}. {_why(cell)}"
     claim = {
         "independent wins": "independent meshes win",
         "shared wins": "independent meshes lose",
         "too close to call": "independent meshes do not clearly win",
     }[outcome(cell)]
-    return f"{where}, {claim}: {_gain(cell)} in tokens/s against a shared mesh."
+    return f"{where}, {claim}: {_gain(cell)} in tokens/s against a shared mesh (80% interval {_interval(cell)})."
 
 
 def _gain(cell: MeshCell) -> str:
@@ -85,6 +96,10 @@ def _gain(cell: MeshCell) -> str:
     return "neither runs"
 
 
+def _interval(cell: MeshCell) -> str:
+    return speed_interval(cell.lead).replace("-", "−") if cell.lead else MISSING
+
+
 def _why(cell: MeshCell) -> str:
     sides = {"Independent": cell.independent, "Shared": cell.shared}
     sentences = [f"{name}: {side.problem}" for name, side in sides.items() if side.problem]
@@ -95,7 +110,7 @@ def _why(cell: MeshCell) -> str:
     for name, side in sides.items():
         if side.result and side.too_large:
             gain = side.result.step.time_s / side.too_large.step.time_s - 1
-            if gain > TIE_MARGIN:
+            if gain > MIN_NOTED_GAIN:
                 mesh = side.too_large.mesh
                 sentences.append(
                     f"Memory keeps {name.lower()} from {mesh.dense_shard:,}/{mesh.expert_shard:,}, which would be "
@@ -117,6 +132,7 @@ def _row(cell: MeshCell) -> list[str]:
         _widths_and_step(cell.independent),
         _widths_and_step(cell.shared),
         percent_change(cell.speedup) if cell.speedup else MISSING,
+        _interval(cell),
         percent_change(cell.width_speedup) if cell.width_speedup else MISSING,
         _why(cell),
     ]

@@ -31,6 +31,11 @@ def change_interval(lead: Lead) -> str:
     return f"{change(lead.low)} to {change(lead.high)}"
 
 
+def speed_interval(lead: Lead) -> str:
+    """The same interval, of the change in tokens/s."""
+    return change_interval(Lead(1 / lead.ratio, 1 / lead.high, 1 / lead.low, lead.chance_faster))
+
+
 def lead_cell(lead: Lead) -> str:
     """The change in time for a table: "-4.2% (-12% to +4.1%)"."""
     if _is_same(lead):

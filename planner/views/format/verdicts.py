@@ -1,8 +1,12 @@
 """Who wins each case of a comparison, by how much and why, for the screen and the report."""
 
 from collections import Counter
+from collections.abc import Iterator
 
-from planner.studies.sweeps.compare_result import Case, Comparison
+from planner.studies.sweeps.compare_result import Case, Comparison, Verdict
+from planner.views.format.leads import chance, speed_interval
+
+MAX_NAMED = 4  # of the searches that are not proven
 
 
 def verdict_text(case: Case) -> str:
@@ -19,9 +23,36 @@ def verdict_text(case: Case) -> str:
     lead = f"{gap.speedup - 1:.1%}"
     if len(case.alternatives) > 2:
         lead += f" over {verdict.runner_up}"
+    claim = f"{verdict.leader} wins by {lead}"
     if verdict.too_close:
-        return f"No clear winner: {verdict.leader} leads by {lead}. It saves on {gap.reason}."
-    return f"{verdict.leader} wins by {lead}. It saves on {gap.reason}."
+        claim = f"No clear winner: {verdict.leader} leads by {lead}"
+    return " ".join([f"{claim}. It saves on {gap.reason}.", *_doubts(verdict)])
+
+
+def _doubts(verdict: Verdict) -> Iterator[str]:
+    yield (
+        f"The lead's 80% interval is {speed_interval(verdict.lead)}, and the chance that it is the faster is "
+        f"{chance(verdict.lead.chance_faster)}."
+    )
+    if verdict.within_doubt and verdict.within_doubt != [verdict.runner_up]:
+        yield f"Too close to it to call: {', '.join(verdict.within_doubt)}."
+    if verdict.within_gap:
+        yield f"A layout that the search did not rule out could close the lead over {', '.join(verdict.within_gap)}."
+
+
+def unproven_text(comparison: Comparison) -> str:
+    """The caveat for a headline, or nothing if every search proved its layout."""
+    unproven = [
+        f"{alternative.name}{f' ({case.name})' if case.name else ''} up to {alternative.gap:.0%}"
+        for case in comparison.cases
+        for alternative in case.unproven
+    ]
+    if not unproven:
+        return ""
+    named = ", ".join(unproven[:MAX_NAMED])
+    if len(unproven) > MAX_NAMED:
+        named += f", and {len(unproven) - MAX_NAMED} more"
+    return f"The best layouts are not proven. Others could be quicker: {named}. Raise search.budget."
 
 
 def tally(comparison: Comparison) -> str:

@@ -28,6 +28,7 @@ from planner.views.figures.sweep_charts import point_text
 from planner.views.format import assumptions
 from planner.views.format.settings import key_names
 from planner.views.format.text import figure, plural, seconds
+from planner.views.format.verdicts import unproven_text
 from planner.views.report.html import Headline, Report
 from planner.views.terminal import inference as inference_text
 from planner.views.terminal import plan as plan_text
@@ -209,7 +210,7 @@ def _comparison_subtitle(comparison: Comparison) -> str:
     if comparison.description:
         parts.append(comparison.description)
     if comparison.search:
-        parts.append("Each has the best layout that the search found")
+        parts.append(unproven_text(comparison) or "Each has the best layout that the search found")
     return " · ".join(parts)
 
 

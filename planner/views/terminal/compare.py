@@ -11,11 +11,12 @@ from rich.text import Text
 
 from planner.sim.result import Result
 from planner.studies.common.metrics import is_searched
-from planner.studies.search.result import TIE_MARGIN
+from planner.studies.step.lead import Lead
 from planner.studies.sweeps.compare_result import Alternative, Case, Comparison
+from planner.views.format.leads import chance, change, change_interval
 from planner.views.format.settings import key_names, layout_phrases, value_text
 from planner.views.format.text import LabelledRow, bold, columns, data, figure, labelled, seconds, warning_row
-from planner.views.format.verdicts import tally, verdict_text
+from planner.views.format.verdicts import tally, unproven_text, verdict_text
 from planner.views.terminal.run import TIME_LABELS
 
 # For each figure of an alternative, its label and the function that formats it.
@@ -34,6 +35,12 @@ FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "kv_bytes_per_token": ("FP8 KV, bytes a token", "{:,.0f}".format),
     "kv_bytes_per_sequence": ("FP8 KV, a sequence", data),
 }
+# The rows under the step time, on its change from the baseline's.
+LEAD_ROWS: dict[str, Callable[[Lead], str]] = {
+    "80% interval, change": change_interval,
+    "chance it is shorter": lambda lead: chance(lead.chance_faster),
+}
+SEARCH_LABEL = "Search, and its gap"
 ONLY_IF_DIFFERENT = ("min_gpus", "power_kw", "kv_bytes_per_token", "kv_bytes_per_sequence")
 LABEL_WIDTH = 22
 COLUMN_WIDTH = 18
@@ -46,6 +53,8 @@ def compare_screen(comparison: Comparison, width: int) -> RenderableType:
     parts: list[RenderableType] = []
     if comparison.description:
         parts += [bold(comparison.description), ""]
+    if caveat := unproven_text(comparison):
+        parts += [Text(caveat, style="bold yellow"), ""]
     max_columns = max(2, (width - LABEL_WIDTH) // COLUMN_WIDTH)
     for case in comparison.cases:
         if case.brief:
@@ -66,20 +75,22 @@ def _brief_rows(case: Case) -> Iterator[LabelledRow]:
     for alternative in case.alternatives:
         if result := alternative.result:
             _, sharding, *_ = layout_phrases(result)
-            yield alternative.name, f"{seconds(result.step.time_s)}, {result.memory.needed_gib:,.1f} GiB, {sharding}"
+            text = f"{seconds(result.step.time_s)}, {result.memory.needed_gib:,.1f} GiB, {sharding}"
+            yield alternative.name, text + (", not proven" if alternative.proven is False else "")
 
 
 def _summary(comparison: Comparison) -> Table:
     """A line for each case. A lead that is too small to call has no winner."""
-    table = columns("Case", "Winner", ">Lead", "Mostly in")
+    table = columns("Case", "Winner", ">Lead", ">Chance", "Mostly in")
     for case in comparison.cases:
-        lead = part = MISSING
+        lead = sureness = part = MISSING
         if case.verdict and case.verdict.difference.part:
             gap = case.verdict.difference
             part = TIME_LABELS.get(str(gap.part), str(gap.part))
             if gap.part != "memory":
                 lead = f"{gap.speedup - 1:.1%}"
-        table.add_row(case.name, case.winner or "none", lead, part)
+                sureness = chance(case.verdict.lead.chance_faster)
+        table.add_row(case.name, case.winner or "none", lead, sureness, part)
     return table
 
 
@@ -98,6 +109,7 @@ def _table(case: Case, alternatives: list[Alternative], searched: bool) -> Table
     keys = list(alternatives[0].settings)
     if searched:
         table.add_row("Layout", *map(_layout_cell, alternatives), style="cyan")
+        table.add_row(SEARCH_LABEL, *(search_cell(one) or MISSING for one in alternatives), style="cyan")
         keys = [key for key in keys if not is_searched(key)]
     for key, name in zip(keys, key_names(keys), strict=True):
         cells = [_setting_cell(alternative.settings[key]) for alternative in alternatives]
@@ -111,7 +123,21 @@ def _table(case: Case, alternatives: list[Alternative], searched: bool) -> Table
         table.add_row(label, *cells)
         if key == "time_s":
             table.add_row("  80% interval, s", *map(_interval_cell, alternatives), style="dim")
+            for lead_label, cell in LEAD_ROWS.items():
+                table.add_row(f"  {lead_label}", *(lead_cell_or_blank(case, one, cell) for one in alternatives))
     return table
+
+
+def lead_cell_or_blank(case: Case, alternative: Alternative, cell: Callable[[Lead], str]) -> str:
+    if alternative.lead is None or alternative.name == case.baseline:
+        return ""
+    return cell(alternative.lead)
+
+
+def search_cell(alternative: Alternative) -> str:
+    if alternative.gap is None:
+        return ""
+    return f"{'proven' if alternative.proven else 'not proven'}, {alternative.gap:.0%}"
 
 
 def _is_worth_showing(case: Case, key: str) -> bool:
@@ -156,16 +182,7 @@ def _figure_cell(case: Case, alternative: Alternative, key: str) -> str:
 
 
 def _change(ratio: float) -> str:
-    """A ratio as a percentage or, from double on, as a factor."""
-    if ratio == 1:
-        return "(same)"
-    if ratio >= 100:
-        return f"({ratio:,.0f}×)"
-    if ratio >= 2:
-        return f"({ratio:.3g}×)"
-    if abs(ratio - 1) < 0.0995:  # it rounds to under 10%, which leaves room for a decimal
-        return f"({ratio - 1:+.1%})"
-    return f"({ratio - 1:+.0%})"
+    return "(same)" if ratio == 1 else f"({change(ratio)})"
 
 
 def _interval_cell(alternative: Alternative) -> str:
@@ -175,16 +192,8 @@ def _interval_cell(alternative: Alternative) -> str:
 
 
 def _case_remarks(case: Case, sized: bool) -> Iterator[LabelledRow]:
-    """Who wins a case, and which alternatives are tied with the baseline, illegal, or over the memory."""
+    """Who wins a case, and which alternatives are illegal, or over the memory."""
     yield "Verdict", verdict_text(case)
-    tied = []
-    for alternative in case.alternatives:
-        speedup = alternative.ratios.get("tokens_per_s_per_gpu", 1)
-        if 0 < abs(speedup - 1) <= TIE_MARGIN:
-            tied.append(alternative.name)
-    if tied and len(case.alternatives) > 2:  # of two, the verdict has said it
-        yield "Ties", f"{case.baseline} against {', '.join(tied)}: too close in speed to call."
-
     for alternative in case.alternatives:
         name = alternative.name
         result = alternative.result

@@ -6,6 +6,7 @@ from rich.text import Text
 
 from planner.sim.result import OptimizerStep, Result, Step
 from planner.studies.step.advice_result import Advice
+from planner.views.format.leads import chance, speed_interval
 from planner.views.format.phrases import gpus_and_system, interval, model_size, price
 from planner.views.format.settings import parallelism_text, value_text
 from planner.views.format.text import (
@@ -180,12 +181,18 @@ def _whole_run_rows(result: Result) -> Rows:
 
 def _advice_row(result: Result, advice: list[Advice]) -> LabelledRow:
     if result.fits:
-        lines = [f"{option.gain:+.1%} with {option.text}" for option in advice]
-        return "Advice", "\n".join(lines) or "No single change that was tried helps. `planner search` tries more."
+        if not advice:
+            return "Advice", "No single change that was tried helps. `planner search` tries more."
+        lines = [
+            f"{option.gain:+.1%} with {option.text} ({speed_interval(option.lead)}; {chance(option.chance_faster)})"
+            for option in advice
+        ]
+        return "Advice", "\n".join([*lines, "in brackets: the 80% interval; the chance of being faster"])
     lines = []
     for option in advice:
         needed_gib = option.result.memory.needed_gib
-        lines.append(f"{option.text}: {needed_gib:,.1f} GiB, {option.gain:+.1%} in speed")
+        speed = f"{option.gain:+.1%} in speed (80% interval {speed_interval(option.lead)})"
+        lines.append(f"{option.text}: {needed_gib:,.1f} GiB, {speed}")
     return "To fit", "\n".join(lines) or "No few changes would do. Try `planner search` or `planner size`."
 
 
