@@ -45,10 +45,11 @@ class Advice:
 
     @property
     def text(self) -> str:
-        text = ", ".join(f"{key}={_override_text(value)}" for key, value in self.changes.items())
-        if self.affects_numerics:
-            text += " (affects numerics)"
-        return text
+        settings = []
+        for key, value in self.changes.items():
+            mark = " (affects numerics)" if key in ROUNDING_KEYS else ""
+            settings.append(f"{key}={_override_text(value)}{mark}")
+        return ", ".join(settings)
 
     def to_dict(self) -> dict[str, Any]:
         return {

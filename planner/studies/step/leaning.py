@@ -166,7 +166,7 @@ def _rest(half_width: float, errors: Mapping[object, float]) -> float:
 
 
 class Weights(NamedTuple):
-    """The weight of each field of a `Contrast` of the same name, as fitted to the errors on measured pairs."""
+    """The weight of each field of a `Contrast` of the same name, and a `scale` on the whole half-width."""
 
     host: float
     kernels: float
@@ -176,6 +176,7 @@ class Weights(NamedTuple):
     stack: float
     model: float
     size: float
+    scale: float = 1.0
 
     def squared_half_width(self, pair: Contrast) -> Any:
         """That of the 80% interval of the log of the ratio. It is zero for two steps that lean on the same things."""
@@ -191,7 +192,8 @@ class Weights(NamedTuple):
         # What widens one step's interval alone is not an error that the two share.
         correlation = math.e**-distance / WIDER**pair.unmeasured
         unshared = 2 * pair.rest_first * pair.rest_second * (1 - correlation)
-        return pair.constants + (pair.rest_first - pair.rest_second) ** 2 + unshared + self.host * pair.host
+        rest = (pair.rest_first - pair.rest_second) ** 2 + unshared
+        return self.scale**2 * (pair.constants + rest + self.host * pair.host)
 
 
 class ErrorModel(NamedTuple):

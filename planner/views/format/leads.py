@@ -15,6 +15,8 @@ def chance(share: float) -> str:
 
 def change(ratio: float) -> str:
     """A ratio as a signed percentage or, from double on, as a factor: "-4.2%", "+35%", "2.4×"."""
+    if ratio == 1:
+        return "0%"
     if ratio >= 100:
         return f"{ratio:,.0f}×"
     if ratio >= 2:

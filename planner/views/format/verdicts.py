@@ -43,7 +43,7 @@ def _doubts(verdict: Verdict) -> Iterator[str]:
 def unproven_text(comparison: Comparison) -> str:
     """The caveat for a headline, or nothing if every search proved its layout."""
     unproven = [
-        f"{alternative.name}{f' ({case.name})' if case.name else ''} up to {alternative.gap:.0%}"
+        f"{alternative.name}{f' ({case.name})' if case.name else ''} by up to {alternative.gap:.1%}"
         for case in comparison.cases
         for alternative in case.unproven
     ]

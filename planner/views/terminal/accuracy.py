@@ -31,7 +31,8 @@ def validation_screen(validation: Validation) -> RenderableType:
         note = (
             "Cross-validated: each run is predicted with constants fitted without its family. On your own cluster, "
             f"expect the figures without its source. Fitted: with the {validation.constants} constants that ship, "
-            "which have seen every run. The sweeps and the worst runs are cross-validated."
+            "which have seen every run. The sweeps and the worst runs are cross-validated, and the leads and their "
+            "chances are so by source. A lead's width is that of the median pair's interval, over its steps' own."
         )
     else:
         main_scores = validation.fitted
@@ -45,6 +46,8 @@ def validation_screen(validation: Validation) -> RenderableType:
         _errors_table("Step time", "time", scores_by_header),
         _errors_table("Peak memory", "memory", scores_by_header),
         _verdicts_table(scores_by_header),
+        _leads_table(validation.by_source or main_scores),
+        _chances_table(validation.by_source or main_scores),
         _sweeps_table(main_scores),
         _worst_runs_table(main_scores),
     ]
@@ -107,6 +110,23 @@ def _verdict_cells(scores: Scores) -> dict[str, str]:
         "mean regret over the sweeps": _percent(scores.mean_regret),
         "pairs over 5% apart, misordered": _percent(scores.misordered_pairs),
     }
+
+
+def _leads_table(scores: Scores) -> Table:
+    table = columns("Leads, of runs that differ in", ">Pairs", ">Inside 80%", ">Pooled", ">Width")
+    for name, leads in {"layout": scores.leads, **scores.other_leads}.items():
+        if leads:
+            shares = (leads.coverage, leads.coverage_pooled, leads.width_pooled)
+            table.add_row(name, f"{leads.pairs:,}", *map(_percent, shares))
+    return table
+
+
+def _chances_table(scores: Scores) -> Table:
+    table = columns("A layout's chance of being faster", ">Pairs", ">Stated", ">Was faster")
+    for band in scores.leads.chances if scores.leads else ():
+        shares = (band.stated, band.right)
+        table.add_row(f"{band.low:.0%} to {band.high:.0%}", f"{band.pairs:,}", *map(_percent, shares))
+    return table
 
 
 def _sweeps_table(scores: Scores) -> Table:

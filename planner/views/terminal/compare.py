@@ -137,7 +137,7 @@ def lead_cell_or_blank(case: Case, alternative: Alternative, cell: Callable[[Lea
 def search_cell(alternative: Alternative) -> str:
     if alternative.gap is None:
         return ""
-    return f"{'proven' if alternative.proven else 'not proven'}, {alternative.gap:.0%}"
+    return f"{'proven' if alternative.proven else 'not proven'}, {alternative.gap:.1%}"
 
 
 def _is_worth_showing(case: Case, key: str) -> bool:

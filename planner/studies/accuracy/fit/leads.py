@@ -13,6 +13,7 @@ from planner.spec.loading.profiles import shipped_table
 from planner.studies.accuracy.fit.curves import FloatArray, rounded
 from planner.studies.accuracy.fit.parameters import free_constants
 from planner.studies.accuracy.pairs import Pair, TimedStep, setting_pairs, sweep_pairs
+from planner.studies.accuracy.scoring import COVERAGE
 from planner.studies.step.lead import DEGREES_OF_FREEDOM, HALF_WIDTH_IN_T
 from planner.studies.step.leaning import ConstantSpreads, Contrast, ErrorModel, Setting, Weights, contrast
 
@@ -63,9 +64,7 @@ class _Errors:
 
     def fit(self, start: Weights, names: Sequence[str], without: str | None) -> Weights:
         """The likeliest values of the named weights, under Student's t and the prior. The others are `start`'s."""
-        kept = np.array([source != without for source in self.sources], dtype=bool)
-        contrasts = Contrast(*self.contrasts[kept].T.copy())
-        squared_errors, counts = self.log_errors[kept] ** 2, self.counts[kept]
+        contrasts, squared_errors, counts = self._without(without)
         log_start = np.log([getattr(start, name) for name in names])
 
         def with_logs(log_values: FloatArray) -> Weights:
@@ -79,12 +78,27 @@ class _Errors:
 
         return Weights(*map(rounded, with_logs(minimize(loss, log_start, method="L-BFGS-B").x)))
 
+    def scaled(self, weights: Weights, without: str | None) -> Weights:
+        """The weights with the scale at which the interval holds 80% of the pairs, as they are counted here."""
+        contrasts, squared_errors, counts = self._without(without)
+        if not len(counts):
+            return weights
+        needed = np.sqrt(squared_errors / (weights.squared_half_width(contrasts) + TIMING_NOISE**2))
+        order = np.argsort(needed)
+        held = np.cumsum(counts[order]) / counts.sum()
+        return weights._replace(scale=rounded(weights.scale * needed[order][np.searchsorted(held, COVERAGE)]))
+
+    def _without(self, source: str | None) -> tuple[Contrast, FloatArray, FloatArray]:
+        """The contrasts, the squared errors and the counts of every other source's pairs."""
+        kept = np.array([each != source for each in self.sources], dtype=bool)
+        return Contrast(*self.contrasts[kept].T.copy()), self.log_errors[kept] ** 2, self.counts[kept]
+
 
 class LeadFit:
     """The error model that the pairs give, and the same without each source.
 
-    The weights of what differs between layouts come from the sweeps alone. Then the others come from the pairs that
-    differ in their setting.
+    The weights of what differs between layouts, and the scale, come from the sweeps alone. Then the others come from
+    the pairs that differ in their setting.
     """
 
     def __init__(self, by_source: Sequence[TimedStep]) -> None:
@@ -100,4 +114,5 @@ class LeadFit:
 
     def _fit(self, without: str | None) -> ErrorModel:
         weights = self._in_sweeps.fit(ASSUMED_WEIGHTS, LAYOUT_WEIGHTS, without)
+        weights = self._in_sweeps.scaled(weights, without)
         return ErrorModel(self._spreads, self._across_settings.fit(weights, Setting._fields, without))
