@@ -1,5 +1,7 @@
 """Scenarios that several test files start from."""
 
+from dataclasses import replace
+
 from hypothesis import strategies as st
 
 import planner
@@ -35,6 +37,21 @@ def composer(**changes):
 
 def changed(scenario, overrides):
     return planner.simulate(planner.load(scenario.written, overrides))
+
+
+def with_step_time(result, time_s):
+    """The result with every part of its step stretched alike."""
+    step, factor = result.step, time_s / result.step.time_s
+    stretched = replace(
+        step,
+        time_s=time_s,
+        time_low_s=factor * step.time_low_s,
+        time_high_s=factor * step.time_high_s,
+        tokens_per_s_per_gpu=step.tokens_per_s_per_gpu / factor,
+        breakdown_s={part: factor * part_s for part, part_s in step.breakdown_s.items()},
+        kernels_s={kind: factor * kind_s for kind, kind_s in step.kernels_s.items()},
+    )
+    return replace(result, step=stretched)
 
 
 def faster(scenario, k):

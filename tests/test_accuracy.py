@@ -40,6 +40,7 @@ from planner.studies.accuracy.prediction import predict_training
 from planner.studies.accuracy.refit import FAMILY_NOISE, SUPPORT_FILE
 from planner.studies.accuracy.scoring import Prediction, main_figures, rank_correlation, score
 from planner.studies.accuracy.validation import validate
+from planner.studies.step.leaning import shipped_error_model
 from planner.views.format.text import console
 from planner.views.terminal.accuracy import validation_screen
 
@@ -91,6 +92,9 @@ def runs():
         ("family", "Misordered pairs, pooled", 0, 0.12),
         ("source", "Step time", 0, 0.14),
         ("source", "Runs inside the 80% interval", 0.75, 0.85),
+        ("source", "Leads inside the 80% interval", 0.75, 0.85),
+        ("source", "Leads inside, pooled", 0.75, 0.85),
+        pytest.param("source", "A lead's width, pooled", 0, 0.7, marks=MISSED),
     ],
 )
 @pytest.mark.thorough
@@ -115,6 +119,20 @@ def test_the_shipped_interval_and_evidence_are_those_of_the_cross_validated_erro
     shipped = {run_id: error for run_id, _, error, *_ in json.loads((ROOT / EVIDENCE_FILE).read_text())["runs"]}
     errors = {each.run.id: each.time_errors[0] for each in validation.predictions if each.time_errors}
     assert shipped == pytest.approx(errors, abs=0.002)
+
+
+@pytest.mark.thorough
+def test_the_shipped_doubt_about_a_lead_is_that_of_the_measured_pairs(validation):
+    """A source with no pairs leaves none out, so its runs are judged by the fit to them all."""
+    fits = {prediction.error_model.weights for prediction in validation.predictions}
+    assert any(weights == pytest.approx(shipped_error_model().weights, rel=0.02) for weights in fits)
+
+
+@pytest.mark.thorough
+def test_a_stated_chance_of_being_faster_is_about_how_often_it_was(validation):
+    bands = validation.by_source.leads.chances
+    assert len(bands) == 5
+    assert [band.right for band in bands] == pytest.approx([band.stated for band in bands], abs=0.12)
 
 
 @pytest.mark.thorough

@@ -1,11 +1,11 @@
 """Independent meshes against a shared one: the verdict of a comparison, the shipped study, and the dashboard's grid."""
 
 import json
-from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
 import pytest
+from jobs import with_step_time
 
 import planner
 from planner.spec.loading.scenario import read_scenario
@@ -114,14 +114,11 @@ def test_the_grid_says_when_memory_forces_a_wider_shard():
 
 
 @pytest.mark.parametrize(
-    ("shared_s", "words"), [(1.1, "win: +10.0%"), (1.02, "do not clearly win: +2.0%"), (0.8, "lose: −20.0%")]
+    ("shared_s", "words"), [(1.5, "win: +50.0%"), (1.02, "do not clearly win: +2.0%"), (0.6, "lose: −40.0%")]
 )
 def test_the_verdict_follows_the_step_times(shared_s, words):
-    result = run({})
-    sides = [
-        replace(result, step=replace(result.step, time_s=time_s, tokens_per_s_per_gpu=1 / time_s))
-        for time_s in (1, shared_s)
-    ]
+    independent, shared = (run({"training.seq_len": 65536, "layout.ep": ep}) for ep in (8, 4))
+    sides = [independent, with_step_time(shared, shared_s * independent.step.time_s)]
     gap = difference(*sorted(sides, key=merit, reverse=True))
     assert words in mesh_grid.verdict(MeshCell(OWN_POINT, *map(BestWidths, sides), gap, width_speedup=1))
 

@@ -1,6 +1,6 @@
 """The changes that would help a job most, each simulated. None touches the model, the batch or the precision."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from planner.mesh.schedules import SCHEDULES
 from planner.sim.diagnostics.warnings import TIGHT
@@ -39,21 +39,27 @@ def advice_on(result: Result) -> list[Advice]:
 
 
 def to_fit(result: Result, limit_gib: float, change_layout: bool = True) -> list[Advice]:
-    """Changes that bring a job's memory under `limit_gib`: first on its own GPUs, and then the best that adds GPUs.
+    """Changes that bring a job's memory under `limit_gib`: first on its own GPUs, and then one that may add GPUs.
 
+    If its own GPUs will do with the same numerics, twice as many are offered only if that alone is enough, and faster.
+    If they will do only with other numerics, the last way keeps the numerics.
     Without `change_layout`, only the keys that a search does not choose are changed, and the GPUs stay.
     """
-    on_own_gpus = _stack_to_fit(result, limit_gib, change_layout, add_gpus=False)
-    has_plain_way = any(_needed_gib(way) <= limit_gib and not way.affects_numerics for way in on_own_gpus)
-    if not change_layout or (has_plain_way and len(on_own_gpus[0].changes) == 1):
+    on_own_gpus = _stack_to_fit(result, limit_gib, change_layout, barred=["cluster.gpus"])
+    if not change_layout:
         return on_own_gpus
-    others = _stack_to_fit(result, limit_gib, change_layout, add_gpus=True)
-    with_more_gpus = [way for way in others if "cluster.gpus" in way.changes][:1]
-    return on_own_gpus[: MAX_SHOWN - len(with_more_gpus)] + with_more_gpus
+    plain = [way for way in on_own_gpus if _needed_gib(way) <= limit_gib and not way.affects_numerics]
+    if plain:
+        doubled = _simulate_each([{"cluster.gpus": 2 * result.scenario.cluster.gpus}], result, _unchanged(result))
+        others = [way for way in doubled if _needed_gib(way) <= limit_gib and way.gain > plain[0].gain]
+    else:
+        others = _stack_to_fit(result, limit_gib, change_layout, barred=ROUNDING_KEYS if on_own_gpus else ())
+    last = [way for way in others if all(way.changes != other.changes for other in on_own_gpus)][:1]
+    return on_own_gpus[: MAX_SHOWN - len(last)] + last
 
 
-def _stack_to_fit(result: Result, limit_gib: float, change_layout: bool, add_gpus: bool) -> list[Advice]:
-    """If single changes are enough, the fastest of them.
+def _stack_to_fit(result: Result, limit_gib: float, change_layout: bool, barred: Collection[str]) -> list[Advice]:
+    """If single changes are enough, the fastest of them. None changes a key in `barred`.
 
     Otherwise changes are stacked greedily, each time the one that saves most. A stack that misses the limit is still
     returned if it fits in the GPU.
@@ -61,8 +67,7 @@ def _stack_to_fit(result: Result, limit_gib: float, change_layout: bool, add_gpu
     stacked = _unchanged(result)
     for _ in range(MAX_STACKED_CHANGES):
         candidates = advice_candidates.for_memory(stacked.result, limit_gib, change_layout)
-        if not add_gpus:
-            candidates = [changes for changes in candidates if "cluster.gpus" not in changes]
+        candidates = [changes for changes in candidates if changes.keys().isdisjoint(barred)]
         tried = list(_simulate_each(candidates, result, on_top_of=stacked))
         enough = [advice for advice in tried if _needed_gib(advice) <= limit_gib]
         if enough and not stacked.changes:

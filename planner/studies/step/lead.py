@@ -1,18 +1,19 @@
-"""How sure a lead is: the interval of a ratio of two step times, and the chance that each of several is the fastest.
+"""How sure a lead is: the interval of a ratio of step times, the chance of being fastest, and which layout to launch.
 
 All of it comes from results and one small fitted file. Nothing here simulates.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import combinations
 from typing import TYPE_CHECKING, Any
 
 from planner.sim.result import Result
-from planner.spec.scenario import Scenario
 from planner.studies.step.difference import SAME_SPEED
 from planner.studies.step.leaning import leaning, shipped_error_model
+from planner.studies.step.sure_order import cannot_be_slower
+from planner.studies.step.trials import Trial, choose_trials, unmeasured_only_in
 
 if TYPE_CHECKING:
     import numpy as np
@@ -23,8 +24,6 @@ DEGREES_OF_FREEDOM = 3
 HALF_WIDTH_IN_T = 1.6377443536962  # the 90th percentile of that distribution
 DRAWS = 10_000
 CLEAR_CHANCE = 0.9  # with more than this, the 80% interval lies wholly on one side
-# The keys of a system that have no effect on a step, or only through the rate of a link.
-LINK_KEYS = ("nvlink_gb_per_s", "nic_gbps", "oversubscription", "usd_per_gpu_hour", "node_kw", "description", "sources")
 
 
 @dataclass(frozen=True)
@@ -56,6 +55,18 @@ class Lead:
         return {"time_ratio_low": self.low, "time_ratio_high": self.high, "chance_faster": self.chance_faster}
 
 
+@dataclass(frozen=True)
+class Recommendation:
+    """`index` is the place among the results of the one to launch, and `why` is a sentence. It is the first trial."""
+
+    index: int
+    why: str
+    trials: list[Trial]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+
 def _student_t_cdf(t: float) -> float:
     """The closed form for three degrees of freedom. SciPy takes longer to import than a step takes to simulate."""
     x = t / math.sqrt(DEGREES_OF_FREEDOM)
@@ -73,30 +84,13 @@ def lead_per_token(baseline: Result, other: Result) -> Lead:
 
 
 def _lead(baseline: Result, other: Result, ratio: float) -> Lead:
-    """Faster links cannot lengthen a step. If nothing else differs, only the size of the lead is in doubt."""
+    """Where one of the two cannot be the slower, only the size of its lead is in doubt."""
     found = Lead.around(ratio, shipped_error_model().half_width(leaning(baseline), leaning(other)))
-    if ratio < 1 - SAME_SPEED and _differs_only_by_faster_links(other.scenario, baseline.scenario):
+    if ratio < 1 - SAME_SPEED and cannot_be_slower(other.scenario, baseline.scenario):
         return replace(found, high=min(found.high, 1.0), chance_faster=1.0)
-    if ratio > 1 + SAME_SPEED and _differs_only_by_faster_links(baseline.scenario, other.scenario):
+    if ratio > 1 + SAME_SPEED and cannot_be_slower(baseline.scenario, other.scenario):
         return replace(found, low=max(found.low, 1.0), chance_faster=0.0)
     return found
-
-
-def _differs_only_by_faster_links(fast: Scenario, slow: Scenario) -> bool:
-    ours, theirs = fast.system, slow.system
-    gains = (
-        ours.nvlink_gb_per_s - theirs.nvlink_gb_per_s,
-        ours.nic_gbps - theirs.nic_gbps,
-        theirs.oversubscription - ours.oversubscription,
-    )
-    if min(gains) < 0 or max(gains) == 0:
-        return False
-    tables = ("layout", "training", "optimizer", "stack", "model", "simulation")
-    return (
-        fast.cluster.gpus == slow.cluster.gpus
-        and all(getattr(fast, table) == getattr(slow, table) for table in tables)
-        and ours.model_copy(update={key: getattr(theirs, key) for key in LINK_KEYS}) == theirs
-    )
 
 
 def chances_fastest(results: Sequence[Result], seed: int = 0) -> list[float]:
@@ -133,3 +127,39 @@ def draw_log_times(results: Sequence[Result], seed: int = 0) -> "NDArray[np.floa
     predicted = -np.log([result.step.tokens_per_s_per_gpu for result in results])
     log_times: NDArray[np.float64] = predicted + np.concatenate([errors, -errors])
     return log_times
+
+
+def recommend(results: Sequence[Result]) -> Recommendation:
+    """Choose among one or more layouts of one job that fit.
+
+    It is the fastest, unless a layout that is too close to call has less about it that no run has measured.
+    """
+    if not results:
+        raise ValueError("There is no layout to recommend.")
+    by_speed = sorted(range(len(results)), key=lambda index: -results[index].step.tokens_per_s_per_gpu)
+    leader = by_speed[0]
+    close = [index for index in by_speed if lead_per_token(results[leader], results[index]).too_close]
+    chosen = min(close, key=lambda index: len(results[index].evidence.unmeasured))  # of equals, the fastest
+    if chosen == leader:
+        why = _why_the_leader(others=len(results) - 1, rivals=len(close) - 1)
+    else:
+        why = _why_not_the_leader(results[leader], results[chosen])
+    return Recommendation(chosen, why, choose_trials(results, [chosen, leader], draw_log_times(results)))
+
+
+def _why_the_leader(others: int, rivals: int) -> str:
+    if not others:
+        return "It is the only layout."
+    if not rivals:
+        return "It is the fastest, and its lead over each of the others is beyond the doubt."
+    too_close = "1 other is" if rivals == 1 else f"{rivals} others are"
+    return f"It is predicted fastest. {too_close} too close to call, with no better evidence."
+
+
+def _why_not_the_leader(leader: Result, chosen: Result) -> str:
+    ahead = lead_per_token(chosen, leader)
+    return (
+        f"The fastest has {unmeasured_only_in(leader, chosen)}, which no published run has. It takes "
+        f"{1 - ahead.ratio:.1%} less time than this one, which is within the doubt: its chance of being faster is "
+        f"{ahead.chance_faster:.0%}."
+    )

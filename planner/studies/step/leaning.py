@@ -1,6 +1,6 @@
 """What a step time leans on, and from that, how much of their error two step times have in common.
 
-docs/accuracy.md gives the method. Nothing here simulates.
+docs/advice.md gives the method. Nothing here simulates.
 """
 
 import math
@@ -28,7 +28,11 @@ class Setting(NamedTuple):
 
 
 class Leaning(NamedTuple):
-    """`half_width` is that of the step's own 80% interval, in log. `kernels` and `host` are shares of the step."""
+    """`half_width` is that of the step's own 80% interval, in log. `kernels` and `host` are shares of the step.
+
+    Beside the kinds of kernel, `kernels` has the share that is recomputed: the same kernels run again, so it is a
+    matter of degree, and not one of the `choices`.
+    """
 
     half_width: float
     kernels: dict[str, float]
@@ -40,9 +44,10 @@ class Leaning(NamedTuple):
 
 def leaning(result: Result) -> Leaning:
     step = result.step
+    kernels_s = step.kernels_s | {"recompute": step.breakdown_s["recompute"]}
     return Leaning(
         half_width=math.log(step.time_high_s / step.time_s),
-        kernels={kind: time_s / step.time_s for kind, time_s in step.kernels_s.items()},
+        kernels={kind: time_s / step.time_s for kind, time_s in kernels_s.items()},
         host=step.breakdown_s["host"] / step.time_s,
         choices=_choices(result),
         setting=_setting(result),
@@ -56,7 +61,6 @@ def _choices(result: Result) -> dict[str, object]:
     layout, training, stack = scenario.layout, scenario.training, scenario.stack
     choices: dict[str, object] = {
         "micro_batch": training.micro_batch,
-        "recompute": (training.recompute, training.recompute_layers),
         "kernels": (stack.attention, stack.loss, stack.cuda_graphs, stack.compile),
         "optimizer": scenario.optimizer.name,
     }

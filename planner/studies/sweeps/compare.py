@@ -33,13 +33,15 @@ class _Cell:
     brief: bool = False
     answers: dict[Question, Answer] = field(default_factory=dict)
     gap: float | None = None
+    proven: bool | None = None
 
 
 class _Reply(NamedTuple):
-    """`gap` is that of a search for the best layout."""
+    """`gap` and `proven` are those of a search for the best layout."""
 
     answer: Answer
     gap: float | None = None
+    proven: bool | None = None
 
 
 def compare(
@@ -174,7 +176,7 @@ def _answer_questions(cells: list[_Cell], questions: list[Question], report_prog
             cell = askers[number]
             cell.answers[queries[number].question] = reply.answer
             if reply.gap is not None:
-                cell.gap = reply.gap
+                cell.gap, cell.proven = reply.gap, reply.proven
             report_progress(finished, len(queries))
 
 
@@ -188,7 +190,7 @@ def _reply(query: Query) -> _Reply:
     except ScenarioError as error:
         return _Reply(str(error))
     if found.best:
-        return _Reply(found.best[0], found.gap)
+        return _Reply(found.best[0], found.gap, found.proven)
     return _Reply(found.closest or "No layout is legal.")
 
 
@@ -222,7 +224,14 @@ def _alternative(cell: _Cell, search: bool) -> Alternative:
     metrics |= _kv_cache_metrics(scenario)
     settings = _settings(answer.scenario)
     return Alternative(
-        cell.name, result=answer, error=None, settings=settings, figures=metrics, ratios={}, gap=cell.gap
+        cell.name,
+        result=answer,
+        error=None,
+        settings=settings,
+        figures=metrics,
+        ratios={},
+        gap=cell.gap,
+        proven=cell.proven,
     )
 
 

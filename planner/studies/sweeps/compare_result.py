@@ -6,7 +6,6 @@ from typing import Any
 from planner.files.tree import Tree
 from planner.sim.result import Result
 from planner.spec.scenario import FORMAT
-from planner.studies.search.result import PROVEN_GAP
 from planner.studies.step.difference import Difference
 from planner.studies.step.lead import Lead
 
@@ -16,8 +15,8 @@ class Alternative:
     """One column of a comparison: a `result`, or the `error` that says why it has none.
 
     `settings` holds its values of the keys that differ within the case. `figures` holds its headline metrics, and
-    `ratios` each of them divided by the baseline's. `lead` has the doubt about the ratio of their step times. `gap` is
-    that of the search for its layout, if there was one.
+    `ratios` each of them divided by the baseline's. `lead` has the doubt about the ratio of their step times. `gap`
+    and `proven` are those of the search for its layout, if there was one.
     """
 
     name: str
@@ -28,11 +27,7 @@ class Alternative:
     ratios: dict[str, float]
     lead: Lead | None = None
     gap: float | None = None
-
-    @property
-    def proven(self) -> bool | None:
-        """Whether the search showed that no layout is much quicker. None without a search."""
-        return None if self.gap is None else self.gap <= PROVEN_GAP
+    proven: bool | None = None
 
     @property
     def time_ratio_low(self) -> float | None:
