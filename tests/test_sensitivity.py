@@ -16,7 +16,7 @@ from planner.studies.step.no_effect import why_no_effect
 from planner.views.dashboard.deferred import PARTS, download
 from planner.views.dashboard.pages import Pages
 from planner.views.dashboard.state import State
-from planner.views.format.assumptions import setting
+from planner.views.format.assumptions import doubt_text, setting, verdict
 
 PRICE = "cluster.usd_per_gpu_hour"
 JOB = {
@@ -196,6 +196,8 @@ def test_a_job_that_does_not_fit_loses_however_cheap_and_is_told_how_to_fit():
     assert found.versus.cost_ratio < 1 and found.versus.winner == "first"
     assert found.warnings[0].startswith("The second does not fit") and "It fits with" in found.warnings[0]
     assert factor(found, "training.micro_batch").reverses_at == 2
+    assert verdict(found, found.versus).startswith("Only the first fits. If both did, a token costs")
+    assert doubt_text(found, found.versus).endswith("if both fitted.")
 
 
 @pytest.mark.parametrize(

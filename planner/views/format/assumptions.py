@@ -20,6 +20,8 @@ from planner.views.format.text import PlainRows, figure, seconds
 SMALLEST_SHOWN = 1e-3  # a smaller effect is explained, and gets no bar
 LONGEST_NAME = 12
 MOST_DIFFERENCES = 8
+LONGEST_DIFFERENCE = 60  # characters
+MOST_REVERSALS = 6
 
 
 def title(found: Sensitivity) -> str:
@@ -29,6 +31,8 @@ def title(found: Sensitivity) -> str:
     if len(found.versus.differences) == 1 and "cluster.system" not in found.versus.differences:
         ((key, (ours, theirs)),) = found.versus.differences.items()
         first, second = f"{key} = {setting(ours)}", setting(theirs)
+    elif first == "the first":
+        return "What the choice between two jobs turns on"
     return f"What the choice between {first} and {second} turns on"
 
 
@@ -112,12 +116,18 @@ def job_rows(found: Sensitivity) -> PlainRows:
     for side, result in found.results.items():
         where = f"{result.model.name} on {gpus_and_system(result.scenario)}"
         rows.append((side.title(), f"{where}: {job_text(result)}"))
-    changes = [f"{key} {setting(ours)} → {setting(theirs)}" for key, (ours, theirs) in versus.differences.items()]
+    changes = [_difference_text(key, *values) for key, values in versus.differences.items()]
     if len(changes) > MOST_DIFFERENCES:
         changes[MOST_DIFFERENCES:] = [f"and {len(changes) - MOST_DIFFERENCES} more"]
     if changes:
         rows.append(("Differ in", "; ".join(changes)))
     return rows
+
+
+def _difference_text(key: str, ours: object, theirs: object) -> str:
+    """Long lists, such as the layers of each stage, are left out."""
+    values = f"{setting(ours)} → {setting(theirs)}"
+    return f"{key} {values}" if len(values) <= LONGEST_DIFFERENCE else key
 
 
 def verdict(found: Sensitivity, versus: Versus) -> str:
@@ -156,25 +166,28 @@ def doubt_text(found: Sensitivity, versus: Versus) -> str:
     low, high = (
         "0" if percent(end - 1) == "0" else change(end) for end in (versus.cost_ratio_low, versus.cost_ratio_high)
     )
-    text = f"80% interval {low} to {high}, at these prices."
-    if versus.chance_cheaper in (0, 1):  # one of the two only has slower links
+    both_fit = found.result.fits and versus.result.fits
+    text = f"80% interval {low} to {high}, at these prices{'' if both_fit else ' and if both fitted'}."
+    if not both_fit or versus.chance_cheaper in (0, 1):  # a certainty: one of the two only has slower links
         return text
     text += f" The chance that {names(found)['second']} is cheaper is {chance(versus.chance_cheaper)}"
     return text + (": too close to call." if versus.cost_ratio_low < 1 < versus.cost_ratio_high else ".")
 
 
-def reversals(found: Sensitivity) -> list[str]:
-    """For each factor that can reverse the verdict, the value at which it does."""
+def reversals(found: Sensitivity, in_full: bool) -> list[str]:
+    """For each factor that can reverse the verdict, the value at which it does. In short, only for the largest."""
     lines = []
     for factor in found.factors:
         if factor.reverses_at is not None:
             about = "about " if isinstance(factor.reverses_at, float) else ""
             at = f"{about}{setting(factor.reverses_at)} (now {setting(factor.value)})"
             lines.append(f"{label(found, factor)} at {at}")
+    if not in_full and len(lines) > MOST_REVERSALS + 1:
+        lines[MOST_REVERSALS:] = [f"and {len(lines) - MOST_REVERSALS} more, which --all lists"]
     return lines
 
 
-def verdict_rows(found: Sensitivity, versus: Versus) -> PlainRows:
+def verdict_rows(found: Sensitivity, versus: Versus, in_full: bool) -> PlainRows:
     """What follows the verdict."""
     rows = []
     if versus.why_no_effect:
@@ -183,7 +196,7 @@ def verdict_rows(found: Sensitivity, versus: Versus) -> PlainRows:
         rows.append(("How sure", doubt_text(found, versus)))
     rows.append(("Break-even", break_even_text(found, versus)))
     if abs(versus.cost_ratio - 1) >= SMALLEST_SHOWN or found.result.fits != versus.result.fits:
-        rows.append(("Reversed by", ";\n".join(reversals(found)) or "no single key, within its range"))
+        rows.append(("Reversed by", ";\n".join(reversals(found, in_full)) or "no single key, within its range"))
     return rows
 
 

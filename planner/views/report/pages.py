@@ -235,7 +235,7 @@ def sensitivity_report(found: Sensitivity) -> Report:
     scenarios = [_scenario_panel(found.result.scenario.to_dict())]
     if versus := found.versus:
         lead = assumptions.verdict(found, versus)
-        notes = [*assumptions.verdict_rows(found, versus), *assumptions.job_rows(found)]
+        notes = [*assumptions.verdict_rows(found, versus, in_full=True), *assumptions.job_rows(found)]
         scenarios = [
             _scenario_panel(found.result.scenario.to_dict(), "The first"),
             _scenario_panel(versus.result.scenario.to_dict(), "The second", number=1),

@@ -20,7 +20,7 @@ BAR_WIDTH = 6  # on each side of the axis
 def sensitivity_screen(found: Sensitivity, every_factor: bool) -> RenderableType:
     top = words.job_rows(found)
     if found.versus:
-        top += [("Verdict", words.verdict(found, found.versus)), *words.verdict_rows(found, found.versus)]
+        top += [("Verdict", words.verdict(found, found.versus)), *words.verdict_rows(found, found.versus, every_factor)]
     parts: list[RenderableType] = [bold(words.title(found)), small_print(top), ""]
 
     factors = words.with_effect(found)
