@@ -121,6 +121,8 @@ def test_an_unmeasured_leader_gives_way_only_if_its_lead_is_in_doubt(layouts):
     found = recommend([unmeasured(leader), *others])
     assert found.index == 1 and [trial.index for trial in found.trials[:2]] == [1, 0]
     assert "a new schedule" in found.why and "a new schedule" in found.trials[1].settles
+    trials = recommend([unmeasured(leader), unmeasured(others[2]), others[0]]).trials
+    assert ["a new schedule" in trial.settles for trial in trials] == [False, True, False]
 
     assert recommend([unmeasured(each) for each in (leader, *others)]).index == 0
     clear = recommend([unmeasured(with_step_time(leader, 0.3)), *others])
@@ -202,6 +204,13 @@ def test_a_comparison_gives_each_lead_over_the_baseline(cli, job_file, layouts):
     screen = cli(*words, "--report", "report.html")[1]
     for text in (screen, (job_file.parent / "report.html").read_text()):
         assert "chance it is shorter" in text and f"{expected.chance_faster:.0%}" in text and "not proven" not in text
+
+
+def test_the_summary_of_several_cases_names_a_leader_that_is_in_doubt(cli, job_file):
+    (job_file.parent / "split.toml").write_text('extends = "job.json"\n[layout]\ntp = 2\n')
+    screen = cli("compare", job_file, "split.toml", "--set", "training.micro_batch=4", "--over", "model.layers=4,8")[1]
+    rows = [line.split() for line in screen.partition("Winner")[2].splitlines() if line.startswith("layers=")]
+    assert [row[1][-1] for row in rows] == ["?", "?"] and "2 have no clear" in screen
 
 
 def test_a_verdict_follows_the_doubt_and_not_the_size_of_the_lead():

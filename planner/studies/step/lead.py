@@ -158,8 +158,9 @@ def _why_the_leader(others: int, rivals: int) -> str:
 
 def _why_not_the_leader(leader: Result, chosen: Result) -> str:
     ahead = lead_per_token(chosen, leader)
+    caveat = " This one is not wholly measured either." if chosen.evidence.unmeasured else ""
     return (
         f"The fastest has {unmeasured_only_in(leader, chosen)}, which no published run has. It takes "
         f"{1 - ahead.ratio:.1%} less time than this one, which is within the doubt: its chance of being faster is "
-        f"{ahead.chance_faster:.0%}."
+        f"{ahead.chance_faster:.0%}.{caveat}"
     )

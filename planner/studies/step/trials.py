@@ -42,22 +42,23 @@ def choose_trials(results: Sequence[Result], first: Sequence[int], log_times: "N
             break
         tried.append(best)
 
-    chosen, *others = tried
-    return [
-        Trial(chosen, "the real step time and memory, for the others to beat"),
-        *(Trial(index, _settles(results[index], results[chosen])) for index in others),
-    ]
+    layouts = [results[index] for index in tried]
+    return [Trial(index, _settles(results[index], layouts[:place])) for place, index in enumerate(tried)]
 
 
-def unmeasured_only_in(result: Result, other: Result) -> str:
-    return " and ".join(trait for trait in result.evidence.unmeasured if trait not in other.evidence.unmeasured)
+def unmeasured_only_in(result: Result, *others: Result) -> str:
+    shared = {trait for other in others for trait in other.evidence.unmeasured}
+    return ", and ".join(trait for trait in result.evidence.unmeasured if trait not in shared)
 
 
-def _settles(result: Result, baseline: Result) -> str:
-    if unmeasured := unmeasured_only_in(result, baseline):
+def _settles(result: Result, earlier: Sequence[Result]) -> str:
+    """What this trial adds to the earlier ones. Its savings and losses are against the first."""
+    if not earlier:
+        return "the real step time and memory, for the others to beat"
+    if unmeasured := unmeasured_only_in(result, *earlier):
         return f"the real speed with {unmeasured}, which no published run has"
 
-    saved_s = difference(result, baseline).saved_s
+    saved_s = difference(result, earlier[0]).saved_s
     least_s = MIN_PART * result.step.time_s
     saves = max(saved_s, key=lambda part: saved_s[part])
     costs = min(saved_s, key=lambda part: saved_s[part])

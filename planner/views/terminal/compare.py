@@ -80,7 +80,7 @@ def _brief_rows(case: Case) -> Iterator[LabelledRow]:
 
 
 def _summary(comparison: Comparison) -> Table:
-    """A line for each case. A lead that is too small to call has no winner."""
+    """A line for each case. A leader whose lead is too close to call has a question mark."""
     table = columns("Case", "Winner", ">Lead", ">Chance", "Mostly in")
     for case in comparison.cases:
         lead = sureness = part = MISSING
@@ -90,7 +90,8 @@ def _summary(comparison: Comparison) -> Table:
             if gap.part != "memory":
                 lead = f"{gap.speedup - 1:.1%}"
                 sureness = chance(case.verdict.lead.chance_faster)
-        table.add_row(case.name, case.winner or "none", lead, sureness, part)
+        winner = case.winner or (f"{case.verdict.leader}?" if case.verdict else "none")
+        table.add_row(case.name, winner, lead, sureness, part)
     return table
 
 
