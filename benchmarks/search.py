@@ -12,8 +12,8 @@ import time
 from pathlib import Path
 
 from measure import run_command, show
-
 from planner.studies.search.candidates import Limits
+
 from planner.studies.search.problem import SearchProblem
 
 

@@ -9,11 +9,11 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from jobs import DENSE, MLA, MOE, keys
+from planner.studies.search.candidates import Limits, needs
 
 import planner
 from planner.mesh.schedules import SCHEDULES
 from planner.studies.frameworks.support import is_supported, unsupported_layout_parts
-from planner.studies.search.candidates import Limits, needs
 from planner.studies.search.problem import SearchProblem
 from planner.workload.legality import legal_job
 

@@ -5,6 +5,7 @@ from typing import get_args
 import numpy as np
 import pytest
 from jobs import DENSE, MLA, MOE, run, small
+from planner.studies.search.candidates import Limits, needs
 
 import planner
 from planner.machine.collectives import Placement, link_bytes, timed
@@ -12,7 +13,6 @@ from planner.sim.pricing import Costs
 from planner.spec.model import Model
 from planner.spec.scenario import RECOMPUTE_MODULES
 from planner.studies.frameworks.limits import unsupported_parts
-from planner.studies.search.candidates import Limits, needs
 from planner.studies.search.problem import SearchProblem
 from planner.workload.builder import OpBuilder
 from planner.workload.layers import LAYER_TYPES, distinct_layers

@@ -5,10 +5,10 @@ import math
 
 import pytest
 from jobs import DENSE, MLA, MOE, changed, keys, small
+from planner.studies.search.candidates import Limits
 
 import planner
 from planner.studies.frameworks import limits
-from planner.studies.search.candidates import Limits
 from planner.studies.search.problem import SearchProblem
 from planner.studies.step import advice_candidates
 from planner.studies.step.advice import _repaired

@@ -13,17 +13,21 @@ from planner.workload.blocks import Block
 def gathers_whole(scenario: Scenario, chunk: int) -> bool:
     """Whether a chunk is gathered before its first forward pass. The model's first has no earlier work to hide that.
 
-    PyTorch does it for FSDP only in the schedules that give a stage several chunks.
+    PyTorch does it for FSDP only in the schedules that give a stage several chunks, and only if the weights then stay.
     """
     layout = scenario.layout
-    return chunk > 0 and can_gather_whole(scenario) and (layout.sharding != "fsdp" or layout.vpp > 1)
+    if chunk == 0 or not scenario.stack.dp_overlap:
+        return False
+    return layout.sharding != "fsdp" or (layout.vpp > 1 and not layout.reshard_after_forward)
 
 
-def can_gather_whole(scenario: Scenario) -> bool:
-    """Whether some schedule would: the weights have to stay once they are gathered."""
-    layout = scenario.layout
-    weights_stay = layout.sharding != "fsdp" or not layout.reshard_after_forward
-    return layout.pp > 1 and scenario.stack.dp_overlap and weights_stay
+def gathers_ahead(scenario: Scenario) -> bool:
+    """Whether each whole chunk's gather starts a chunk ahead of its use, and the first as the step starts.
+
+    Megatron does that only when it interleaves (`align_param_gather`). Otherwise a stage starts to gather when its
+    first input has arrived, so the stages' gathers follow each other.
+    """
+    return scenario.layout.vpp > 1 or not scenario.stack.habits.overlaps_only_first_chunk
 
 
 def reduces_whole(scenario: Scenario, chunk: int) -> bool:
@@ -42,18 +46,14 @@ def reduces_whole(scenario: Scenario, chunk: int) -> bool:
 
 
 class ChunkGathers:
-    """One stage's gathers of whole chunks. Each starts a chunk ahead of its use, and the first as the step starts.
-
-    Megatron does that only when it interleaves (`align_param_gather`). Otherwise a stage starts to gather when its
-    first input has arrived, so the stages' gathers follow each other.
-    """
+    """One stage's gathers of whole chunks."""
 
     def __init__(
         self, scenario: Scenario, dp: DataParallel, chunks: Sequence[Sequence[Block]], in_order_of_use: Iterable[int]
     ) -> None:
         self.dp = dp
         self.chunks = chunks
-        self.ahead = scenario.layout.vpp > 1 or not scenario.stack.habits.overlaps_only_first_chunk
+        self.ahead = gathers_ahead(scenario)
         order = list(in_order_of_use)
         self._waiting = [chunk for chunk in order if gathers_whole(scenario, chunk)]
         self._started: dict[int, simpy.Event | None] = {}

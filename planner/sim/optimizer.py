@@ -94,7 +94,8 @@ class OptimizerUpdate:
         clipping_bytes = 3 * self.stored * self.grad_bytes
         adamw_bytes = self.adamw_elements * self.adamw_traffic
         muon_bytes = self.muon_elements * (self.momentum_traffic + self.update_traffic)
-        compute_s = (clipping_bytes + adamw_bytes + muon_bytes) / self.costs.kernels.bytes_per_s
+        refresh_bytes = 0 if self.fsdp else sum(self._refresh_bytes(self.weight_groups))
+        compute_s = (clipping_bytes + adamw_bytes + muon_bytes + refresh_bytes) / self.costs.kernels.bytes_per_s
         link_s = 0.0
         for task in self.tasks:
             share = task.count / (LARGE_BATCH * muon.owners(self.job, task.matrix))
@@ -130,16 +131,21 @@ class OptimizerUpdate:
 
     def _refresh_weights(self, rank: Rank, held: Sequence[WeightGroup]) -> Process:
         """Weights that stay on every rank are rounded from the master copy, gathered, and quantised once."""
-        whole = sum(group.padded for group in held)
-        rounding_bytes = self.stored * (self.master_bytes + BF16)
-        yield from rank.run(self._kernel("round weights", rounding_bytes + whole * self.grad_bytes))
+        rounding_bytes, quantising_bytes = self._refresh_bytes(held)
+        yield from rank.run(self._kernel("round weights", rounding_bytes))
         if not self.job.scenario.stack.dp_overlap:  # else the next step's forward pass gathers them
             for group in held:
                 if gather := self.dp_costs.gather(group):
                     yield from rank.wait(rank.launch(OPTIMIZER_STREAM, gather), "waiting")
+        if quantising_bytes:
+            yield from rank.run(self._kernel("quantise weights", quantising_bytes))
+
+    def _refresh_bytes(self, held: Sequence[WeightGroup]) -> tuple[float, float]:
+        """The traffic of rounding the weights and clearing their gradients, and that of quantising them."""
+        whole = sum(group.padded for group in held)
         dtype = self.job.scenario.training.precision
-        if ELEMENT_BYTES[dtype] < BF16:
-            yield from rank.run(self._kernel("quantise weights", cast_bytes(whole, dtype)))
+        rounding_bytes = self.stored * (self.master_bytes + BF16) + whole * self.grad_bytes
+        return rounding_bytes, cast_bytes(whole, dtype) if ELEMENT_BYTES[dtype] < BF16 else 0
 
     def _muon(self, rank: Rank) -> Process:
         """A software pipeline of up to `in_flight` tasks: the newest on its way out, the oldest on its way back."""

@@ -5,12 +5,14 @@ from typing import Literal, NamedTuple
 
 from planner.engine.rank import Process, Rank
 from planner.engine.steady_state import repeat
+from planner.mesh.schedules.base import Schedule
 from planner.sim.data_parallel import SHARDINGS, DataParallel, DataParallelCosts, Turn
 from planner.sim.lowering import Program, lower, play
 from planner.sim.pricing import Costs
 from planner.workload.blocks import Block
 from planner.workload.ops import Instructions
 from planner.workload.overlap import interleave, split_backward
+from planner.workload.recompute import BlockPasses
 
 BackwardPart = Literal["whole", "inputs", "weights"]
 """Which gradients a backward pass computes."""
@@ -45,6 +47,14 @@ class PairPrograms(NamedTuple):
     passes: Program  # forward, backward, or the two taking turns
 
 
+class PairInstructions(NamedTuple):
+    recompute: Instructions
+    passes: Instructions
+
+    def lowered(self, costs: Costs) -> PairPrograms:
+        return PairPrograms(lower(costs, self.recompute, "recompute"), lower(costs, self.passes))
+
+
 class PassRunner:
     """Runs actions on any rank of one job. With `skip`, like blocks are skipped once the rank's state repeats."""
 
@@ -52,8 +62,7 @@ class PassRunner:
         self.costs = costs
         self.skip = skip
         self.dp_costs = DataParallelCosts(costs)
-        schedule = costs.job.schedule
-        self._syncs_between_passes = schedule.pp > 1 and schedule.blocks_on_sends
+        self._syncs_between_passes = syncs_between_passes(costs.job.schedule)
         self._programs: dict[tuple[BlockPair, BackwardPart], PairPrograms] = {}
 
     def data_parallel(self, rank: Rank) -> DataParallel:
@@ -102,18 +111,29 @@ class PassRunner:
     def _programs_of(self, pair: BlockPair, part: BackwardPart) -> PairPrograms:
         programs = self._programs.get((pair, part))
         if programs is None:
-            forward, backward = pair
-            recompute = backward.passes.recompute if backward and part != "weights" else ()
-            passes = _backward_instructions(backward, part) if backward else ()
-            if forward:
-                passes = interleave(forward.passes.forward, passes) if backward else forward.passes.forward
-            programs = PairPrograms(lower(self.costs, recompute, "recompute"), lower(self.costs, passes))
-            self._programs[pair, part] = programs
+            forward, backward = (block.passes if block else None for block in pair)
+            programs = self._programs[pair, part] = pair_instructions(forward, backward, part).lowered(self.costs)
         return programs
 
 
-def _backward_instructions(block: Block, part: BackwardPart) -> Instructions:
+def syncs_between_passes(schedule: Schedule) -> bool:
+    """Whether the host waits for the GPU before each pass, as it does for sends that block."""
+    return schedule.pp > 1 and schedule.blocks_on_sends
+
+
+def pair_instructions(
+    forward: BlockPasses | None, backward: BlockPasses | None, part: BackwardPart
+) -> PairInstructions:
+    """One block's forward pass, another's backward pass, or the two taking turns."""
+    recompute = backward.recompute if backward and part != "weights" else ()
+    passes = _backward_instructions(backward, part) if backward else ()
+    if forward:
+        passes = interleave(forward.forward, passes) if backward else forward.forward
+    return PairInstructions(recompute, passes)
+
+
+def _backward_instructions(passes: BlockPasses, part: BackwardPart) -> Instructions:
     if part == "whole":
-        return block.passes.backward
-    split = split_backward(block.passes.backward)
+        return passes.backward
+    split = split_backward(passes.backward)
     return split.inputs if part == "inputs" else split.weights

@@ -14,6 +14,7 @@ from planner.spec.values import Table, real, validate, whole
 
 MAX_BUDGET = 100_000
 MAX_CHOICES = 1_000
+PROVEN_GAP = 0.03  # a winner is called proven if no layout can be quicker by more than this share of its step
 
 # The axes that are whole numbers, and so can have a `min` and a `max`.
 NUMERIC_AXES = ("tp", "pp", "vpp", "cp", "ep", "etp", "dense_shard", "expert_shard", "micro_batch")
@@ -30,6 +31,14 @@ def _scenario_key(axis: str) -> str:
 
 KEYS = {axis: _scenario_key(axis) for axis in AXES}
 """For each axis, the dotted key of the scenario that it sets."""
+
+
+def is_chosen_by_search(key: str) -> bool:
+    """Whether a search chooses this key, or leaves it at its default, whatever the scenario says."""
+    table, _, name = key.partition(".")
+    if table == "layout":
+        return name in Layout.model_fields
+    return table == "training" and name in ("micro_batch", "recompute", "recompute_layers")
 
 
 def _checked_value(axis: str, value: object) -> Any:
@@ -101,8 +110,15 @@ class Search(Table):
     expert_split: Any = Field(None, description="Choices of `layout.expert_split`.")
     reshard_after_forward: Any = Field(None, description="Choices of `layout.reshard_after_forward`.")
     headroom: Annotated[float, real(0, 0.9)] = Field(0.1, description="The share of GPU memory that must stay free.")
-    budget: Annotated[int, whole(1, MAX_BUDGET)] = Field(
-        60, description="How many simulations the search may run. A deep pipeline counts as several."
+    budget: Annotated[int, whole(1, MAX_BUDGET)] | None = Field(
+        None,
+        description="How many simulations the search may run. A deep pipeline counts as several. "
+        "By default, as many as `gap` takes.",
+    )
+    gap: Annotated[float, real(0, 0.5)] | None = Field(
+        None,
+        description="Stop once no layout can be quicker than the winner by more than this share of its step. "
+        "By default 0.03, or 0 with a `budget`.",
     )
 
     @field_validator(*AXES)
@@ -113,6 +129,12 @@ class Search(Table):
             return _limits(axis, value)
         choices = [_checked_value(axis, choice) for choice in _choices(axis, value)]
         return tuple(dict.fromkeys(choices))
+
+    @property
+    def target_gap(self) -> float:
+        if self.gap is not None:
+            return self.gap
+        return 0.0 if self.budget else PROVEN_GAP
 
     def among(self, axis: str, values: Iterable[int], most: float = math.inf) -> list[int]:
         """Those of `values` that the user allows on an axis. `most` is the limit only where the axis is free."""

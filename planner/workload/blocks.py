@@ -174,6 +174,17 @@ def checked_ops(layer: Layer, build: OpBuilder) -> list[Op]:
     return ops
 
 
+def block_passes(kind: BlockKind, ops: Sequence[Op], policy: RecomputePolicy, build: OpBuilder) -> BlockPasses:
+    """The passes of a block with these ops, which keeps its input from the first to the last."""
+    input_bytes = kind.input_bytes(build)
+    passes = passes_of(ops, recompute_decisions(ops, policy, build.stack), token_chunks(build.scenario), input_bytes)
+    return BlockPasses(
+        forward=(Alloc(input_bytes), *passes.forward),
+        recompute=passes.recompute,
+        backward=(*passes.backward, Alloc(-input_bytes)),
+    )
+
+
 class Blocks:
     """The blocks of one job."""
 
@@ -235,12 +246,5 @@ class Blocks:
         return block
 
     def _passes(self, kind: BlockKind, policy: RecomputePolicy) -> BlockPasses:
-        scenario = self.job.scenario
         ops = [op for layer in kind.layers for op in checked_ops(layer, self.build)]
-        input_bytes = kind.input_bytes(self.build)
-        passes = passes_of(ops, recompute_decisions(ops, policy, scenario.stack), token_chunks(scenario), input_bytes)
-        return BlockPasses(
-            forward=(Alloc(input_bytes), *passes.forward),
-            recompute=passes.recompute,
-            backward=(*passes.backward, Alloc(-input_bytes)),
-        )
+        return block_passes(kind, ops, policy, self.build)

@@ -53,6 +53,8 @@ class Schedule(ABC):
     """The chunks that each stage has, or None if `layout.vpp` chooses."""
     blocks_on_sends: ClassVar[bool] = False
     """Whether a stage waits for its own sends between passes. Otherwise they go on a side stream."""
+    keeps_every_microbatch: ClassVar[bool] = False
+    """Whether a stage's activations go on growing with the microbatches, however many there are."""
 
     # The order of passes, and where they run
 

@@ -10,6 +10,7 @@ from planner.mesh.schedules.one_f_one_b import RoundRobin
 class GPipe(RoundRobin):
     name = "gpipe"
     fixed_vpp = None
+    keeps_every_microbatch = True
 
     def order(self, stage: int, microbatches: int, paired: bool) -> Iterator[Action]:
         return self.alternating(stage, microbatches, warmup=self.vpp * microbatches)

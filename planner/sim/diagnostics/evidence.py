@@ -27,11 +27,12 @@ LABEL_DISTANCES = {"kind": 12, "system": 4, "stack": 3, "sharding": 2, "network"
 
 
 def evidence(job: Job) -> Evidence:
+    return Evidence(nearest=nearest(features(job)), unmeasured=unmeasured(job))
+
+
+def unmeasured(job: Job) -> list[str]:
     measured = shipped_table(INTERVALS_FILE)
-    return Evidence(
-        nearest=nearest(features(job)),
-        unmeasured=outline(job).beyond(Outline(measured["traits"], measured["largest"])),
-    )
+    return outline(job).beyond(Outline(measured["traits"], measured["largest"]))
 
 
 # What is unmeasured

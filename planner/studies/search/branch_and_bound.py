@@ -1,251 +1,267 @@
-"""Branch and bound: simulate candidates until the budget is spent, or no lower bound beats the incumbents.
+"""Best-first branch and bound: take the most promising open node, and tighten its bounds or simulate it.
 
-The incumbents are the best layouts simulated so far. A candidate is *open* until it is simulated or ruled out.
-The next one to simulate is the open candidate with the lowest acquisition score, which comes from the surrogate.
+The incumbents are the best layouts simulated so far. Only bounds rule a layout out. How far each level's bounds
+usually fall short decides no more than the order of the work, and which of the runners-up are looked at.
 """
 
 import math
-from collections.abc import Callable
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Hashable, Iterable
+from functools import cache
+from itertools import islice
 
-import numpy as np
-
+from planner.mesh.job import Job
+from planner.sim.diagnostics.evidence import unmeasured
 from planner.sim.result import Result
 from planner.sim.simulate import simulate
 from planner.spec.loading.scenario import changed
 from planner.spec.scenario import Scenario
-from planner.spec.search import KEYS
+from planner.spec.search import PROVEN_GAP
 from planner.studies.common.budget import simulation_cost
 from planner.studies.common.progress import StatusCallback
-from planner.studies.frameworks.support import unsupported_layout_parts
-from planner.studies.search.bounds.columns import Array
-from planner.studies.search.candidates import (
-    AXES,
-    MEMORY,
-    PIPELINE_AXES,
-    SHARD_AXES,
-    TIME,
-    UPDATE,
-    Candidates,
-    Indices,
-    Limits,
-    columns_within,
-    needs,
-    time_then_memory,
-    within,
-)
-from planner.studies.search.surrogate import Surrogate
+from planner.studies.search.frontier import Frontier, Place, Priority, Query
+from planner.studies.search.limits import MEMORY, TIME, Limits, needs, time_then_memory, within
+from planner.studies.search.space import Branch, Family
+from planner.studies.search.tree import FamilyNode, LayoutNode, Level, SearchTree, Siblings, WidthsNode
 from planner.workload.legality import legal_job
 
-# The full surrogate scores only a shortlist: the best overall, and the best for each pp, sharding and schedule.
-SHORTLIST_OVERALL = 3000
-SHORTLIST_PER_KIND = 60
-MIN_PICKS_PER_SHORTLIST = 8
+# By level: a good layout's step time over its bound. A dive takes bounds for looser, and so goes down sooner.
+USUAL_EXCESS = (1, 1.1, 1.05, 1.015, 1.01)
+DIVE_EXCESS = (math.inf, 1.35, 1.2, 1.015, 1.01)
 
-# The acquisition score is a logarithm, so a penalty of 0.05 counts as about 5% more time or memory.
-OVER_LIMIT_PENALTY = 0.05  # if the layout is predicted to exceed a limit
-OVER_LIMIT_WEIGHT = 20  # on the logarithm of how far
-DEPTH_PENALTY = 0.01  # for each doubling of a pipeline's chunks, which make it dearer to simulate
-KNOWN_FAMILY_PENALTY = 0.05  # if its family has an incumbent, and it is not predicted to be a new winner
-MIN_IMPROVEMENT = 0.003  # of the winner's step time, for a layout to count as a new winner
-
-
-class _Goal(NamedTuple):
-    """What one round of simulations looks for."""
-
-    limits: Limits
-    objective: int
-    """The metric to minimise."""
-    still_open: Callable[[Indices], Indices]
-    """Those of some candidates that are still worth simulating."""
-    extra_budget: float = 0
-    """Spent beyond the budget while some layout is predicted to be within the limits. It favours shallow pipelines."""
+MAX_BUDGET = 3000  # where the user gives none
+NODES_BETWEEN_REPORTS = 200
+NODES_PER_DIVE = 80
+NODES_PER_RUNNER_UP = 60
+NODES_FOR_THE_SMALLEST = 400
+NODES_TO_SIFT = 400  # for those that are better measured
+BUDGET_FOR_WIDTHS = 8  # to try other shard widths for the winner, once it is proven
+WORTH_A_DIVE = 0.03  # the share of a step that a dive has to hope to save
+BEYOND_DOUBT = 0.2  # a layout that takes this much longer than the winner would not be recommended in its place
+ROUNDING = 1e-9
 
 
-def _acquisition_scores(bounds: Array, excess: Array, goal: _Goal) -> Array:
-    """The log of each layout's predicted objective, plus penalties for exceeding a limit. Lower is better."""
-    log_predicted = np.log(bounds) + excess
-    memory_overshoot = np.maximum(log_predicted[MEMORY] - math.log(goal.limits.memory_gib), 0)
-    update_overshoot = np.maximum(log_predicted[UPDATE] - math.log(goal.limits.update_s), 0)
-    overshoot = memory_overshoot + update_overshoot
-    scores: Array = log_predicted[goal.objective] + OVER_LIMIT_WEIGHT * overshoot
-    scores[overshoot > 0] += OVER_LIMIT_PENALTY
-    return scores
+def _family_of(scenario: Scenario) -> Hashable:
+    """What the layouts have in common that differ only in their shard widths."""
+    layout, training = dict(scenario.layout), scenario.training
+    for key in ("dense_shard", "expert_shard", "expert_split"):
+        del layout[key]
+    return *layout.values(), training.micro_batch, training.recompute, training.recompute_layers
+
+
+def _family_at(siblings: Siblings, index: int) -> Family:
+    node = siblings.nodes[index]
+    assert isinstance(node, FamilyNode | WidthsNode | LayoutNode), "a branch or a shape has many families"
+    return node.family
+
+
+def _by_excess(excess: tuple[float, ...]) -> Priority:
+    return lambda level, bound: bound * excess[level]
+
+
+def _deepest_first(level: Level, bound: float) -> float:
+    return math.atan(bound) - 2 * level
 
 
 class BranchAndBound:
-    """The simulations of one set of candidates, which several queries may share.
+    """The simulations of one tree, which several queries share. An answer has at most one layout of each family.
 
-    A *family* is the layouts that differ only in their shard widths. An answer has at most one layout of each.
-    Budgets are in simulations, as `simulation_cost` counts them.
+    The `budget` is in simulations, as `simulation_cost` counts them. It does not bind before some layout will do.
     """
 
-    def __init__(self, scenario: Scenario, candidates: Candidates, progress: StatusCallback) -> None:
+    def __init__(self, scenario: Scenario, tree: SearchTree, progress: StatusCallback) -> None:
         self.scenario = scenario
-        self.candidates = candidates
-        self.results: dict[int, Result] = {}
+        self.tree = tree
+        self.frontier = Frontier(tree)
+        self.budget = scenario.search.budget or MAX_BUDGET
+        self.target_gap = scenario.search.target_gap
         self.spent = 0
+        self._results: dict[tuple[Hashable, Hashable], Result] = {}  # by family and shard widths
         self._progress = progress
-        self._surrogate = Surrogate(candidates.values)
-        self._closed = np.zeros(len(candidates), bool)  # simulated, or found to be beyond the framework
-        self._log2_chunks = candidates.log2_of("pp") + candidates.log2_of("vpp")
-        self._families = candidates.group_ids(tuple(axis for axis in AXES if axis not in SHARD_AXES))
-        self._kinds = candidates.group_ids(("pp", "sharding", "schedule"))
-
-    # Queries
-
-    def find_fastest(self, limits: Limits, budget: float, top: int = 1) -> list[Result]:
-        """Search for the `top` fastest layouts within the limits, and return the best that are known."""
-        still_open = partial(self.open_candidates, limits, top)
-        self._spend(budget, _Goal(limits, TIME, still_open))
-        return self.incumbents(limits, top)
-
-    def find_feasible(self, limits: Limits, budget: float, extra_budget: float = 0) -> bool:
-        """Search until some layout is within the limits, and say whether one is."""
-
-        def still_open(among: Indices) -> Indices:
-            if self.incumbents(limits):
-                return among[:0]
-            return self._not_ruled_out(among, limits)
-
-        if math.isfinite(limits.time_s):
-            objective = TIME
-        elif math.isfinite(limits.update_s):
-            objective = UPDATE
-        else:
-            objective = MEMORY
-        self._spend(budget, _Goal(limits, objective, still_open, extra_budget))
-        return bool(self.incumbents(limits))
-
-    def find_smallest(self, budget: float) -> Result | None:
-        """Search for the layout that needs least memory, whether or not it fits."""
-
-        def still_open(among: Indices) -> Indices:
-            needed_gib = [result.memory.needed_gib for result in self.results.values()]
-            return self._not_ruled_out(among, Limits(min(needed_gib, default=math.inf)))
-
-        self._spend(budget, _Goal(Limits(math.inf), MEMORY, still_open))
-        return min(self.results.values(), key=needs, default=None)
+        self._ranked: dict[Limits, list[Result]] = {}
 
     # What is known so far
 
+    @property
+    def results(self) -> list[Result]:
+        return list(self._results.values())
+
     def incumbents(self, limits: Limits, top: int = 1) -> list[Result]:
         """The `top` fastest layouts within the limits that have been simulated."""
-        return [self.results[index] for index in self._incumbent_indices(limits)[:top]]
+        if limits not in self._ranked:
+            best_of_family: dict[Hashable, Result] = {}
+            for result in sorted(self._results.values(), key=time_then_memory):
+                if within(result, limits):
+                    best_of_family.setdefault(_family_of(result.scenario), result)
+            self._ranked[limits] = list(best_of_family.values())
+        return self._ranked[limits][:top]
 
-    def _incumbent_indices(self, limits: Limits) -> list[int]:
-        """The fastest of each family that is within the limits, best first."""
-        feasible = [index for index, result in self.results.items() if within(result, limits)]
-        feasible.sort(key=lambda index: time_then_memory(self.results[index]))
-        best_of_family: dict[int, int] = {}
-        for index in feasible:
-            best_of_family.setdefault(self._families[index], index)
-        return list(best_of_family.values())
+    def gap(self, limits: Limits, to_beat_s: float = math.inf) -> float:
+        """The most by which a layout within the limits could be quicker, as a share of the best step or `to_beat_s`."""
+        best_s = min(to_beat_s, self.time_of(limits, place=1))
+        if math.isinf(best_s):
+            return 0.0
+        return max(0.0, 1 - self.frontier.least_time_s(limits) / best_s)
 
-    def open_candidates(self, limits: Limits, top: int = 1, among: Indices | None = None) -> Indices:
-        """The candidates whose lower bounds leave room for them to be among the `top` fastest."""
-        incumbents = self.incumbents(limits, top)
-        if len(incumbents) == top:
-            limits = limits._replace(time_s=incumbents[-1].step.time_s)
-        if among is None:
-            among = np.arange(len(self.candidates))
-        return self._not_ruled_out(among, limits)
+    def unexplored(self, limits: Limits) -> int:
+        """The layouts that were not simulated, and whose bounds leave room for them to win."""
+        return self.frontier.layouts_within(limits._replace(time_s=min(limits.time_s, self.time_of(limits, place=1))))
 
-    def _not_ruled_out(self, among: Indices, limits: Limits) -> Indices:
-        among = among[columns_within(self.candidates.bounds[:, among], limits)]
-        return among[~self._closed[among]]
+    def time_of(self, limits: Limits, place: int) -> float:
+        """The step time of the incumbent in a place, from 1 on. It is infinite while there is none."""
+        incumbents = self.incumbents(limits, place)
+        return incumbents[-1].step.time_s if len(incumbents) == place else math.inf
 
-    # Choosing what to simulate
+    # Queries
 
-    def _spend(self, budget: float, goal: _Goal) -> None:
-        stop_at = self.spent + budget + goal.extra_budget
-        remaining = np.arange(len(self.candidates))
-        while self.spent < stop_at:
-            remaining = goal.still_open(remaining)
-            if not len(remaining):
-                return
-            keep_going = self._simulate_from(self._shortlist(remaining, goal), goal, stop_at)
-            if not keep_going:
-                return
+    def start_from(self, branches: Iterable[Branch], limits: Limits) -> None:
+        """Find a first incumbent among some branches."""
+        wanted = set(branches)
+        for siblings in [one for one in self.frontier.groups if one.level == Level.BRANCH]:
+            for index, branch in enumerate(siblings.nodes):
+                if siblings.is_open[index] and branch in wanted:
+                    self.frontier.expand(siblings, index)
+        self.dive(limits, from_level=Level.SHAPE)
 
-    def _shortlist(self, among: Indices, goal: _Goal) -> Indices:
-        """The candidates that score best by the surrogate's cheap prediction, overall and within their kind."""
-        excess = self._surrogate.additive_excess(self.candidates.codes[:, among])
-        ranking = np.argsort(_acquisition_scores(self.candidates.bounds[:, among], excess, goal))
+    def dive(self, limits: Limits, from_level: Level = Level.FAMILY) -> None:
+        """Look briefly for a good layout within the limits, among the open nodes of a level and those below it."""
+        feasible_before = self.incumbents(limits)
 
-        kinds = self._kinds[among[ranking]]
-        by_kind = np.argsort(kinds, kind="stable")
-        sorted_kinds = kinds[by_kind]
-        rank_in_kind = np.arange(len(ranking)) - np.searchsorted(sorted_kinds, sorted_kinds)
-        best_of_kinds = ranking[by_kind[rank_in_kind < SHORTLIST_PER_KIND]]
-        return among[np.union1d(ranking[:SHORTLIST_OVERALL], best_of_kinds)]
+        def cutoff(siblings: Siblings) -> float:
+            if siblings.level < from_level or self.incumbents(limits) != feasible_before:
+                return 0
+            return self.time_of(limits, place=1) / max(DIVE_EXCESS[siblings.level], 1 + WORTH_A_DIVE)
 
-    def _simulate_from(self, shortlist: Indices, goal: _Goal, stop_at: float) -> bool:
-        """Simulate the best few of a shortlist, rescoring after each. False if the extra budget is not worth using."""
-        codes = self.candidates.codes[:, shortlist]
-        bounds = self.candidates.bounds[:, shortlist]
-        covariances: list[Array] = []
-        picks = max(MIN_PICKS_PER_SHORTLIST, len(self.results) // 8)
-        for _ in range(picks):
-            eligible = np.isin(shortlist, goal.still_open(shortlist))
-            if self.spent >= stop_at or not eligible.any():
-                break
-            for observed in self._surrogate.observed[len(covariances) :]:
-                covariances.append(self._surrogate.covariance(observed, codes))
-            excess = self._surrogate.optimistic_excess(covariances)
+        self._take(Query(limits, TIME, _by_excess(DIVE_EXCESS), cutoff), NODES_PER_DIVE)
 
-            on_extra_budget = self.spent >= stop_at - goal.extra_budget
-            if on_extra_budget:
-                eligible &= columns_within(bounds * np.exp(excess), goal.limits)
-                if not eligible.any():
-                    return False
+    def dive_for_evidence(self, limits: Limits) -> None:
+        """Look briefly for the best layout that has less about it than the winner that no run has measured."""
+        (winner,) = self.incumbents(limits)
+        doubts = len(winner.evidence.unmeasured)
 
-            scores = _acquisition_scores(bounds, excess, goal)
-            if goal.extra_budget:
-                scores += DEPTH_PENALTY * self._log2_chunks[shortlist]
-            if goal.objective == TIME:
-                self._penalise_known_families(scores, shortlist, goal.limits)
-            best = np.where(eligible, scores, np.inf).argmin()
-            self._simulate_if_supported(int(shortlist[best]))
-        return True
+        @cache
+        def is_better_measured(family: Family) -> bool:
+            return len(unmeasured(self.tree.space.job_of(family))) < doubts
 
-    def _penalise_known_families(self, scores: Array, shortlist: Indices, limits: Limits) -> None:
-        """Another layout of an incumbent's family adds nothing to the answer, unless it is a new winner."""
-        incumbents = self._incumbent_indices(limits)
-        if not incumbents:
-            return
-        score_to_win = math.log(self.results[incumbents[0]].step.time_s) - MIN_IMPROVEMENT
-        known_family = np.isin(self._families[shortlist], self._families[incumbents])
-        scores[known_family & (scores > score_to_win)] += KNOWN_FAMILY_PENALTY
+        def cutoff(siblings: Siblings) -> float:
+            ranked = self.incumbents(limits, top=len(self._results))
+            found_s = [result.step.time_s for result in ranked if len(result.evidence.unmeasured) < doubts]
+            to_beat_s = min([(1 + BEYOND_DOUBT) * winner.step.time_s, *found_s])
+            return to_beat_s / max(USUAL_EXCESS[siblings.level], 1 + WORTH_A_DIVE) * (siblings.level >= Level.FAMILY)
 
-    # Simulating
+        if doubts:
+            nodes = islice(self.frontier.in_order(Query(limits, TIME, _by_excess(DIVE_EXCESS), cutoff)), NODES_TO_SIFT)
+            wanted = (at for at in nodes if is_better_measured(_family_at(*at)))
+            self._work_through(islice(wanted, NODES_PER_DIVE), limits)
 
-    def scenario_of(self, index: int) -> Scenario:
-        settings = self.candidates.settings(index)
-        return changed(self.scenario, {KEYS[axis]: value for axis, value in settings.items()})
+    def find_fastest(self, limits: Limits, to_beat_s: float = math.inf) -> None:
+        """All the work for a single winner, or to show that there is none that takes less than `to_beat_s`."""
+        self.prove(limits, to_beat_s)
+        self.improve(limits, top=1, to_beat_s=to_beat_s)
+        self.spend_the_rest(limits, to_beat_s)
 
-    def simulate(self, index: int) -> Result:
-        """Simulate one candidate, charge the budget for it, and teach the surrogate."""
-        result = simulate(self.scenario_of(index))
-        self.results[index] = result
-        self._closed[index] = True
-        self.spent += simulation_cost(result)
-        ratios = np.array(needs(result)) / self.candidates.bounds[:, index]
-        self._surrogate.observe(self.candidates.codes[:, index], ratios)
-        self._progress(f"{self.scenario.cluster.gpus:,} GPUs: {len(self.results):,} layouts simulated")
-        return result
+    def prove(self, limits: Limits, to_beat_s: float = math.inf) -> None:
+        """Search until no layout can be quicker than the best so far, or than `to_beat_s`, by more than the gap."""
+        self._close_gap(limits, max(PROVEN_GAP, self.target_gap), to_beat_s)
 
-    def _simulate_if_supported(self, index: int) -> None:
-        """If the framework cannot run the layout, close it and all the others that have the same obstacle."""
-        found = []
-        if self.scenario.stack.supports.limits_of:
-            found = unsupported_layout_parts(legal_job(self.scenario_of(index)))
-        if not found:
-            self.simulate(index)
-            return
-        if found[0].key.endswith("_shard"):
-            irrelevant_axes: tuple[str, ...] = (*PIPELINE_AXES, "micro_batch", "recompute")
+    def spend_the_rest(self, limits: Limits, to_beat_s: float = math.inf) -> None:
+        """Go on to a smaller gap, if the user wants one."""
+        if self.target_gap < PROVEN_GAP:
+            self._close_gap(limits, self.target_gap, to_beat_s)
+
+    def _close_gap(self, limits: Limits, gap: float, to_beat_s: float) -> None:
+        def cutoff(_: Siblings) -> float:
+            return (1 - gap) * (1 + ROUNDING) * min(to_beat_s, self.time_of(limits, place=1))
+
+        self._take(Query(limits, TIME, _by_excess(USUAL_EXCESS), cutoff), needs_incumbent=math.isinf(to_beat_s))
+
+    def improve(self, limits: Limits, top: int, to_beat_s: float = math.inf) -> None:
+        """Look briefly at the nodes that are expected to be among the `top` fastest.
+
+        Other shard widths of a layout that is listed already are tried only if they may well make it the winner.
+        """
+        stop_widths_at = self.spent + BUDGET_FOR_WIDTHS
+
+        def cutoff(siblings: Siblings) -> float:
+            to_enter_s = self.time_of(limits, place=top)
+            if siblings.level >= Level.WIDTHS and self._is_listed(_family_at(siblings, 0), limits):
+                to_enter_s = self.time_of(limits, place=1) * (top == 1 and self.spent < stop_widths_at)
+            return min(to_enter_s, to_beat_s) / excess[siblings.level]
+
+        for excess in (DIVE_EXCESS, USUAL_EXCESS):
+            self._take(Query(limits, TIME, _by_excess(excess), cutoff), NODES_PER_RUNNER_UP * top)
+
+    def find_feasible(self, limits: Limits) -> bool:
+        """Search until some layout is within the limits, and say whether one is."""
+
+        def cutoff(_: Siblings) -> float:
+            return 0 if self.incumbents(limits) else math.inf
+
+        if math.isfinite(limits.time_s):
+            query = Query(limits, TIME, _by_excess((1, *DIVE_EXCESS[1:])), cutoff)
         else:
-            irrelevant_axes = (*SHARD_AXES, "recompute")
-        self._closed |= self.candidates.same_as(index, except_on=irrelevant_axes)
+            query = Query(limits, MEMORY, _deepest_first, cutoff)
+        self._take(query, needs_incumbent=True)
+        return bool(self.incumbents(limits))
+
+    def find_smallest(self) -> Result | None:
+        """Search for the layout that needs least memory, whether or not it fits."""
+        anything = Limits(math.inf)
+
+        def cutoff(_: Siblings) -> float:
+            return min((result.memory.needed_gib for result in self._results.values()), default=math.inf)
+
+        self.find_feasible(anything)
+        self._take(Query(anything, MEMORY, _by_excess((1.3, 1.2, 1.05, 1, 1)), cutoff), NODES_FOR_THE_SMALLEST)
+        return min(self.results, key=needs, default=None)
+
+    def _is_listed(self, family: Family, limits: Limits) -> bool:
+        key = _family_of(self.tree.space.job_of(family).scenario)
+        return any(ours == key and within(result, limits) for (ours, _), result in self._results.items())
+
+    # The work
+
+    def _take(self, query: Query, most_nodes: int | None = None, needs_incumbent: bool = False) -> None:
+        self._work_through(islice(self.frontier.in_order(query), most_nodes), query.limits, needs_incumbent)
+
+    def _work_through(self, nodes: Iterable[Place], limits: Limits, needs_incumbent: bool = False) -> None:
+        """With `needs_incumbent`, the user's budget does not end the work while no layout is within the limits."""
+        for taken, (siblings, index) in enumerate(nodes, start=1):
+            may_overspend = needs_incumbent and not self.incumbents(limits)
+            if self.spent >= (max(self.budget, MAX_BUDGET) if may_overspend else self.budget):
+                return
+            node = siblings.nodes[index]
+            if isinstance(node, LayoutNode):
+                self.offer(self.job_of(node))
+                siblings.is_open[index] = False
+            else:
+                self.frontier.expand(siblings, index)
+            if isinstance(node, LayoutNode) or taken % NODES_BETWEEN_REPORTS == 0:
+                self._report()
+
+    def job_of(self, node: LayoutNode) -> Job:
+        """With the layout written into its scenario, so that it can be saved."""
+        scenario = changed(self.scenario, node.family.overrides(node.widths))
+        return self.tree.space.as_launched(legal_job(scenario))
+
+    def offer(self, job: Job, is_free: bool = False) -> Result:
+        """Simulate a layout, from the tree or not, unless that has been done. It then competes."""
+        layout = job.scenario.layout
+        key = _family_of(job.scenario), (layout.dense_shard, layout.expert_shard, layout.expert_split)
+        if key not in self._results:
+            self._results[key] = simulate(job.scenario)
+            self._ranked.clear()
+            self.spent += 0 if is_free else simulation_cost(self._results[key])
+        return self._results[key]
+
+    def adopt(self, other: "BranchAndBound") -> None:
+        """Count what another tree of the same space has screened and simulated."""
+        self._results |= other._results
+        self._ranked.clear()
+        self.tree.screened = max(self.tree.screened, other.tree.screened)
+
+    def _report(self) -> None:
+        limits = self.tree.limits
+        status = f"{self.scenario.cluster.gpus:,} GPUs: {len(self._results):,} simulated"
+        if self.incumbents(limits):
+            status += f", best so far {self.time_of(limits, place=1):.3g} s, gap {self.gap(limits):.1%}"
+        self._progress(status)

@@ -10,7 +10,6 @@ from planner.spec.scenario import MAX_GPUS
 from planner.spec.search import VARIANTS
 from planner.spec.values import divisors
 from planner.studies.frameworks import support
-from planner.studies.search.candidates import Limits
 from planner.studies.search.problem import SearchProblem
 from planner.studies.search.space import (
     DEFAULT_MAX_MICROBATCH_TOKENS,
@@ -24,7 +23,6 @@ from planner.workload.legality import legal_job
 
 NEARBY_NODES = 32  # on each side of an illegal GPU count, in search of a legal one
 MAX_DOUBLINGS = 8  # of the GPU count, in search of one that fits
-BUDGET_SHARE_PER_DOUBLING = 0.25
 
 
 def answer_notes(problem: SearchProblem, winner: Result | None) -> list[str]:
@@ -33,8 +31,8 @@ def answer_notes(problem: SearchProblem, winner: Result | None) -> list[str]:
     notes: list[str] = []
     if winner:
         notes += _winner_notes(problem, winner)
-    if problem.replaced_keys:
-        names = ", ".join(key.partition(".")[2] for key in problem.replaced_keys)
+    if problem.own_keys:
+        names = ", ".join(key.partition(".")[2] for key in problem.own_keys)
         notes.append(f"The scenario's own {names} did not bind the search. To pin one, set it under [search].")
     if scenario.search.expert_shard and not scenario.model.experts:
         notes.append("search.expert_shard: no effect with a dense model.")
@@ -47,7 +45,7 @@ def _winner_notes(problem: SearchProblem, winner: Result) -> Iterator[str]:
     for axis, value in _unmet_choices(problem.space(gpus)):
         yield f"No legal layout on {gpus:,} GPUs has search.{axis} = {value}."
     keys = [unsupported.key for unsupported in support.unsupported_parts(legal_job(winner.scenario))]
-    if keys:
+    if keys and not problem.to:
         framework = problem.scenario.stack.supports.limits_of
         yield f"{framework} cannot express {either(keys)} as set here; `planner export` gives the cost."
 
@@ -106,6 +104,8 @@ def _left_out(problem: SearchProblem) -> Iterator[str]:
     yield f"other values of {either([*not_varied, 'stage_layers', 'recompute_layers'])}"
     if scenario.stack.like != "custom":
         yield f"what the stack {scenario.stack.like or 'of this profile'} cannot run"
+    if problem.to and problem.to != scenario.stack.like:
+        yield f"what {problem.to} cannot run"
     if problem.pins:
         yield f"what {either(problem.pins)} rules out"
 
@@ -167,10 +167,10 @@ def fixes(problem: SearchProblem, closest: Result) -> Iterator[str]:
         headroom = int(100 * spare_share) / 100
         yield f"Accept less headroom: search.headroom = {headroom:g}."
 
-    changes = advice.to_fit(closest, problem.memory_gib, change_layout=False)
+    changes = advice.to_fit(closest, problem.limits.memory_gib, change_layout=False)
     if changes:
         needed_gib = changes[0].result.memory.needed_gib
-        if needed_gib <= problem.memory_gib:
+        if needed_gib <= problem.limits.memory_gib:
             yield f"Set {changes[0].text}: it then needs {needed_gib:,.1f} GiB."
 
     gpus = _first_doubling_that_fits(problem)
@@ -184,13 +184,12 @@ def fixes(problem: SearchProblem, closest: Result) -> Iterator[str]:
 
 
 def _first_doubling_that_fits(problem: SearchProblem) -> int | None:
-    limits = Limits(problem.memory_gib)
-    budget = problem.scenario.search.budget * BUDGET_SHARE_PER_DOUBLING
+    limits = problem.limits
     gpus = problem.scenario.cluster.gpus
     for _ in range(MAX_DOUBLINGS):
         gpus *= 2
         if gpus > MAX_GPUS:
             break
-        if problem.solver(gpus, limits).find_feasible(limits, budget):
+        if problem.solver(gpus, limits).find_feasible(limits):
             return gpus
     return None

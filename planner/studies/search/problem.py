@@ -1,32 +1,33 @@
 """A search problem: one scenario with its layout taken out, to be searched at any GPU count."""
 
+import copy
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
-from planner.files.errors import ScenarioError, refuse
+from planner.files.errors import ScenarioError, refuse, shown
 from planner.files.read import plain
-from planner.files.tree import flattened
+from planner.files.tree import Tree, flattened
+from planner.mesh.job import Job
+from planner.sim.result import Result
+from planner.sim.simulate import simulate
 from planner.spec.loading.aliases import resolve_override_aliases
 from planner.spec.loading.scenario import Source, changed, read_scenario
 from planner.spec.scenario import Layout, Scenario
-from planner.spec.search import AXES, KEYS
+from planner.spec.search import AXES, KEYS, is_chosen_by_search
 from planner.studies.common.progress import StatusCallback
+from planner.studies.frameworks import support
+from planner.studies.frameworks.launchable import Base, bases_for
+from planner.studies.frameworks.unsupported import Change
+from planner.studies.search import seeds
 from planner.studies.search.bounds.cache import LoadCache
 from planner.studies.search.branch_and_bound import BranchAndBound
-from planner.studies.search.candidates import Limits
-from planner.studies.search.screen import screen
+from planner.studies.search.limits import Limits
 from planner.studies.search.space import Space
+from planner.studies.search.tree import SearchTree
 from planner.workload.legality import legal_job
 
-# The keys that a search chooses or leaves at their defaults, whatever the scenario says.
-SEARCHED_KEYS = (
-    *(f"layout.{key}" for key in Layout.model_fields),
-    "training.micro_batch",
-    "training.recompute",
-    "training.recompute_layers",
-)
 PIN_OF_KEY = {key: f"search.{axis}" for axis, key in KEYS.items()}
 
 
@@ -38,7 +39,7 @@ def _overrides_as_pins(overrides: Mapping[str, Any]) -> dict[str, Any]:
         if name in ("layout", "training") and isinstance(given, Mapping):
             settings = flattened({name: dict(given)})
         for key, value in settings.items():
-            if key in SEARCHED_KEYS and key not in PIN_OF_KEY and value != "auto":
+            if is_chosen_by_search(key) and key not in PIN_OF_KEY and value != "auto":
                 raise refuse(key, value, "the search leaves it at its default. Set it on the winner", ['"auto"'])
             pinned[PIN_OF_KEY.get(key, key)] = value
     return pinned
@@ -62,16 +63,18 @@ def _read(source: Source | Scenario, overrides: Mapping[str, Any] | None, choose
 class SearchProblem:
     """What `search` and `size` start from. With `chooses_gpus`, the scenario's GPU count is taken out too."""
 
+    given: Scenario
+    """As the user gave it."""
     scenario: Scenario
     """With every searched key back at its default."""
-    replaced_keys: list[str]
-    """The searched keys that the user's scenario had set."""
-    own_layout: Layout | None
-    """The user's `[layout]`, if there was one."""
-    own_scenario: Scenario | None
-    """The user's scenario, if it had a layout and that was legal."""
-    memory_gib: float
+    own_keys: Tree
+    """The searched keys that the user's scenario had set, with their values."""
+    limits: Limits
     """A GPU's capacity less the headroom."""
+    to: str | None = None
+    """The export target whose layouts alone are searched."""
+    changes: tuple[str, ...] = ()
+    """What had to change in the scenario for that target to run it."""
 
     def __init__(
         self,
@@ -80,42 +83,97 @@ class SearchProblem:
         progress: StatusCallback | None,
         chooses_gpus: bool = False,
     ) -> None:
-        given = _read(source, overrides, chooses_gpus)
-        self.replaced_keys = [key for key in flattened(given.written) if key in SEARCHED_KEYS]
-        self.scenario = changed(given, dict.fromkeys(self.replaced_keys, "auto"))
-        self.own_layout = None
-        self.own_scenario = None
-        if given.written["layout"]:
-            self.own_layout = given.layout
-            with suppress(ScenarioError):
-                self.own_scenario = legal_job(given).scenario
-        self.memory_gib = self.scenario.system.memory_gib * (1 - self.scenario.search.headroom)
+        self.given = _read(source, overrides, chooses_gpus)
+        self.own_keys = {key: value for key, value in flattened(self.given.written).items() if is_chosen_by_search(key)}
+        without_layout = changed(self.given, dict.fromkeys(self.own_keys, "auto"))
+        self.scenario = changed(without_layout, support.required_layout(without_layout))
+        self.limits = Limits(self.scenario.system.memory_gib * (1 - self.scenario.search.headroom))
         self.loads = LoadCache(self.space(self.scenario.cluster.gpus))
-        self._progress: StatusCallback = progress or (lambda _: None)
+        self.progress: StatusCallback = progress or (lambda _: None)
 
     @property
     def pins(self) -> list[str]:
         """The keys of `[search]` that pin or limit an axis."""
         return [f"search.{axis}" for axis in AXES if getattr(self.scenario.search, axis)]
 
+    @property
+    def own_layout(self) -> Layout | None:
+        """The user's `[layout]`, if there was one."""
+        return self.given.layout if self.given.written["layout"] else None
+
+    @cached_property
+    def own_result(self) -> Result | None:
+        """The user's scenario, if it had a layout and that was legal."""
+        if self.own_layout is None:
+            return None
+        try:
+            return simulate(self.given)
+        except ScenarioError:
+            return None
+
+    # Export targets
+
+    def for_target(self, to: str) -> list["SearchProblem"]:
+        """The problem on each stack that stands for an export target. Raises if the target cannot run the model."""
+        problems = []
+        for base in bases_for(self.scenario, to):
+            problem = copy.copy(self)
+            problem.scenario, problem.to = base.scenario, to
+            problem.changes = tuple(_in_words(change, base) for change in base.changes)
+            problem.progress = lambda status: self.progress(f"for {to}, {status}")
+            if base.changes or self.scenario.stack.supports.limits_of not in ("", to):
+                problem.loads = LoadCache(problem.space(base.scenario.cluster.gpus))
+            problems.append(problem)
+        return problems
+
+    def is_a_search_for(self, to: str) -> bool:
+        """Whether this problem's layouts are those that an export target runs as they are."""
+        if self.to or self.scenario.stack.supports.limits_of != to:
+            return self.to == to
+        try:
+            return not any(base.changes for base in bases_for(self.scenario, to))
+        except ScenarioError:
+            return False
+
+    # GPU counts
+
     def space(self, gpus: int) -> Space:
         cluster = self.scenario.cluster.model_copy(update={"gpus": gpus})
-        return Space(replace(self.scenario, cluster=cluster))
+        return Space(replace(self.scenario, cluster=cluster), self.to)
 
     def has_layouts(self, gpus: int) -> bool:
         return self.space(gpus).has_layouts()
 
-    def solver(
-        self,
-        gpus: int,
-        limits: Limits,
-        keep_near_misses: bool = False,
-        parallel: bool = False,
-    ) -> BranchAndBound:
-        """Screen the layouts on a GPU count, and return the branch and bound over them, with nothing simulated yet."""
+    def solver(self, gpus: int, limits: Limits) -> BranchAndBound:
+        """The branch and bound over the layouts on a GPU count that may be within the limits, before any work."""
         space = self.space(gpus)
         space.check_size()
-        self._progress(f"{gpus:,} GPUs: screening")
+        self.progress(f"{gpus:,} GPUs: bounding")
         scenario = changed(self.scenario, {"cluster.gpus": gpus})
-        candidates = screen(space, self.loads, limits, keep_near_misses, parallel)
-        return BranchAndBound(scenario, candidates, self._progress)
+        return BranchAndBound(scenario, SearchTree(space, self.loads, limits), self.progress)
+
+    def seed(self, solver: BranchAndBound) -> None:
+        """Give a solver its first incumbents. With any pin, they come only from its own tree."""
+        if not self.pins:
+            if self.own_layout and (job := _job_that_runs(solver, self.own_keys)):
+                solver.offer(job, is_free=True)
+            for layout in seeds.published_layouts(solver.scenario):
+                if solver.spent < solver.budget / 2 and (job := _job_that_runs(solver, layout)):
+                    solver.offer(job)
+        if not solver.incumbents(self.limits):
+            solver.start_from(seeds.first_branches(solver.tree), self.limits)
+
+
+def _job_that_runs(solver: BranchAndBound, layout: Tree) -> Job | None:
+    """The solver's scenario with a layout, if that is legal, and the stack and the framework run it."""
+    space = solver.tree.space
+    try:
+        job = space.as_launched(legal_job(changed(solver.scenario, layout)))
+    except ScenarioError:
+        return None
+    return job if support.is_supported(job) and not space.obstacles(job) else None
+
+
+def _in_words(change: Change, base: Base) -> str:
+    numerics = ", which changes the numerics" if change in base.changed_numerics else ""
+    return f"{change.key} = {shown(change.value)}{numerics}"

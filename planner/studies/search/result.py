@@ -1,20 +1,49 @@
 """The answers of `planner.search` and `planner.size`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from planner.sim.result import Result
 from planner.spec.scenario import FORMAT, Scenario
-
-# The planner cannot order layouts whose step times differ by less. It is about the mean regret on measured sweeps.
-TIE_MARGIN = 0.03
-PROVEN_GAP = 0.03
+from planner.spec.search import PROVEN_GAP
+from planner.studies.step.lead import lead
 
 
 def _dict_or_none(result: Result | None) -> dict[str, Any] | None:
     if result is None:
         return None
     return result.to_dict()
+
+
+@dataclass(frozen=True)
+class Launchable:
+    """The best layout that an export target runs as it is, on the stack that stands for that target."""
+
+    result: Result | None
+    gap: float | None = None
+    """As a search's, among the layouts that the target runs. None if they were not searched."""
+    changes: tuple[str, ...] = ()
+    """What had to change in the scenario, beside the layout."""
+    why_none: str | None = None
+
+    @property
+    def proven(self) -> bool:
+        return self.gap is not None and self.gap <= PROVEN_GAP
+
+    def to_dict(self) -> dict[str, Any]:
+        """Without the result, which the answer has under `launchable`."""
+        return {"gap": self.gap, "proven": self.proven, "changes": list(self.changes), "why_none": self.why_none}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A layout that is worth a short real run, and a phrase for what that run would settle."""
+
+    result: Result
+    settles: str
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"settles": self.settles, "result": self.result.to_dict()}
 
 
 @dataclass(frozen=True)
@@ -41,10 +70,30 @@ class SearchResult:
     notes: list[str]
     gap: float = 0.0
     """The most, as a share of the winner's step, by which any layout of the space could be quicker."""
+    targets: dict[str, Launchable] = field(default_factory=dict)
+    """By export target."""
+    runs_on: list[list[str]] = field(default_factory=list)
+    """Beside `best`: the export targets that run each as it is."""
+    chance_fastest: list[float] = field(default_factory=list)
+    """Beside `best`: the chance that each is really the fastest of them."""
+    recommended: Result | None = None
+    """The winner, unless a layout that is too close to call is better measured."""
+    why_recommended: str = ""
+    trials: list[Trial] = field(default_factory=list)
+    to: str | None = None
+    """The export target whose layouts alone were searched."""
+    changes: tuple[str, ...] = ()
+    """What had to change in the scenario for that target."""
+    interrupted: bool = False
 
     @property
     def proven(self) -> bool:
         return self.gap <= PROVEN_GAP
+
+    @property
+    def launchable(self) -> dict[str, Result | None]:
+        """By export target, the best layout that it runs as it is."""
+        return {to: target.result for to, target in self.targets.items()}
 
     @property
     def simulated(self) -> int:
@@ -56,8 +105,7 @@ class SearchResult:
         if not self.best:
             return 0
         winner, *others = self.best
-        tie_s = winner.step.time_s * (1 + TIE_MARGIN)
-        return sum(result.step.time_s <= tie_s for result in others)
+        return sum(lead(winner, result).too_close for result in others)
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -75,7 +123,25 @@ class SearchResult:
             "tradeoff": [result.to_dict() for result in self.tradeoff],
             "own": _dict_or_none(self.own),
             "closest": _dict_or_none(self.closest),
+            "chance_fastest": self.chance_fastest,
+            "runs_on": self.runs_on,
+            "launchable": {to: _dict_or_none(result) for to, result in self.launchable.items()},
+            "targets": {to: target.to_dict() for to, target in self.targets.items()},
+            "recommended": _dict_or_none(self.recommended),
+            "why_recommended": self.why_recommended,
+            "trials": [trial.to_dict() for trial in self.trials],
+            "to": self.to,
+            "changes": list(self.changes),
+            "interrupted": self.interrupted,
         }
+
+
+class SearchInterrupted(KeyboardInterrupt):
+    """Ctrl-C, once a search had some layout that fits."""
+
+    def __init__(self, found: SearchResult) -> None:
+        super().__init__()
+        self.found = found
 
 
 @dataclass(frozen=True)
@@ -97,6 +163,14 @@ class Sizing:
     cheapest: Result | None
     """The layout that meets the targets in the fewest GPU-hours."""
     notes: list[str]
+    gap: float = 0.0
+    """The largest of the gaps of the searches that gave those layouts."""
+    unsettled: list[int] = field(default_factory=list)
+    """The GPU counts under the answer on which no layout was found, though the bounds leave room for one."""
+
+    @property
+    def proven(self) -> bool:
+        return self.gap <= PROVEN_GAP and not self.unsettled
 
     @property
     def gpus(self) -> int | None:
@@ -108,6 +182,9 @@ class Sizing:
         return {
             "format": FORMAT,
             "gpus": self.gpus,
+            "gap": self.gap,
+            "unsettled": self.unsettled,
+            "proven": self.proven,
             "days": self.days,
             "optimizer_time_s": self.optimizer_time_s,
             "smallest_mesh": self.smallest_mesh,

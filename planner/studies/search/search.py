@@ -1,28 +1,31 @@
 """The best layouts for a fixed model, cluster, precision and global batch."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from planner.sim.result import Result
-from planner.sim.simulate import simulate
 from planner.spec.loading.scenario import Source
 from planner.spec.scenario import Scenario
 from planner.spec.values import check, whole
 from planner.studies.common.progress import StatusCallback
-from planner.studies.frameworks.support import is_supported
-from planner.studies.search import notes
-from planner.studies.search.branch_and_bound import BranchAndBound
-from planner.studies.search.candidates import TIME, Limits, needs, time_then_memory, within
+from planner.studies.common.workers import cores, submit_all
+from planner.studies.frameworks.launchable import targets_that_run
+from planner.studies.frameworks.limits import FRAMEWORKS
+from planner.studies.search import launchable, notes
+from planner.studies.search.launchable import Attempt
+from planner.studies.search.limits import Limits, needs, time_then_memory, within
 from planner.studies.search.problem import SearchProblem
-from planner.studies.search.result import SearchResult
+from planner.studies.search.result import Launchable, SearchInterrupted, SearchResult, Trial
+from planner.studies.step.lead import chances_fastest, recommend
 from planner.workload.legality import legal_job
 
 MAX_TOP = 100
-# To trade speed for memory, the search also runs under each of these shares of the winner's memory.
+# To trade speed for memory, the search also looks under each of these shares of the winner's memory.
 TRADEOFF_MEMORY_SHARES = (0.8, 0.6, 0.45)
-TRADEOFF_BUDGET_SHARE = 0.07  # for each of them
 TRADEOFF_STEP = 0.9  # a row of the trade-off needs at most this share of the memory of the row before
-CLOSEST_BUDGET_SHARE = 0.25  # spent beyond the budget if nothing fits, to find the layout that needs least memory
 
 
 def search(
@@ -33,102 +36,153 @@ def search(
     budget: int | None = None,
     progress: StatusCallback | None = None,
     parallel: bool = False,
+    to: str | None = None,
 ) -> SearchResult:
     """Choose `[layout]`, `micro_batch` and `recompute`, within the pins and limits of `[search]`.
 
-    An override of one of those keys pins it. `budget` overrides `search.budget`. `progress` is given lines of text.
-    `parallel` screens in worker processes, for the same answer.
+    An override of one of those keys pins it. `budget` overrides `search.budget`. With `to`, only the layouts that this
+    export target runs are searched. `progress` is given lines of text. `parallel` searches for the export targets in
+    worker processes, for the same answer. Ctrl-C raises a `KeyboardInterrupt` whose `found` is the answer so far.
     """
     top = check("top", top, whole(1, MAX_TOP))
     overrides = {**(overrides or {})}
     if budget is not None:
         overrides["search.budget"] = budget
     problem = SearchProblem(source, overrides, progress)
-    scenario = problem.scenario
-    limits = Limits(problem.memory_gib)
+    run = _Search(problem.for_target(to) if to else [problem], top)
+    targets = [] if to else [target for target in FRAMEWORKS if not problem.is_a_search_for(target)]
+    try:
+        with _searches_for(problem, targets, parallel) as launchable_for:
+            run.find_winner()
+            run.find_alternatives()
+            for target in targets:
+                run.launchable[target] = launchable_for(target)
+        return run.answer()
+    except KeyboardInterrupt:
+        if not run.best():
+            raise
+        raise SearchInterrupted(run.answer(interrupted=True)) from None
 
-    solver = problem.solver(scenario.cluster.gpus, limits, keep_near_misses=True, parallel=parallel)
-    if not solver.candidates.screened:
-        raise notes.no_legal_layout(problem)
-    best = _find_best(solver, limits, scenario.search.budget, top)
-    closest = None
-    if not best:
-        closest = solver.find_smallest(max(1, scenario.search.budget * CLOSEST_BUDGET_SHARE))
-        if closest is None:
+
+def best_layout(scenario: Scenario) -> SearchResult:
+    """The winner alone, for a study that searches many scenarios."""
+    run = _Search([SearchProblem(scenario, None, None)], top=1)
+    run.find_winner()
+    return run.answer(with_fixes=False)
+
+
+@contextmanager
+def _searches_for(problem: SearchProblem, targets: list[str], parallel: bool) -> Iterator[Callable[[str], Launchable]]:
+    """Gives a function that returns a target's answer. With `parallel`, the searches start at once."""
+    if not parallel or not targets or cores() == 1:
+        yield partial(launchable.best_for, problem)
+        return
+    with submit_all(partial(_in_worker, problem.given), targets, min(cores(), len(targets))) as futures:
+
+        def wait_for(target: str) -> Launchable:
+            problem.progress(f"finding the best layout for {target}")
+            return futures[targets.index(target)].result()
+
+        yield wait_for
+
+
+def _in_worker(given: Scenario, target: str) -> Launchable:
+    return launchable.best_for(SearchProblem(given, None, None), target)
+
+
+class _Search:
+    """One search, which can give its answer at any moment. It has a problem for each stack of its target."""
+
+    def __init__(self, problems: list[SearchProblem], top: int) -> None:
+        self.top = top
+        self.attempts = [Attempt(one, one.solver(one.scenario.cluster.gpus, one.limits)) for one in problems]
+        self.launchable: dict[str, Launchable] = {}
+        self.closest: Result | None = None
+
+    @property
+    def leading(self) -> Attempt:
+        return min(self.attempts, key=lambda attempt: attempt.best_s)
+
+    def best(self) -> list[Result]:
+        problem, solver = self.leading
+        return solver.incumbents(problem.limits, self.top)
+
+    def find_winner(self) -> None:
+        """Or, if nothing fits, the layout that comes closest."""
+        for problem, solver in self.attempts:
+            problem.seed(solver)
+            solver.prove(problem.limits, to_beat_s=self.leading.best_s)
+            solver.improve(problem.limits, top=1)
+        if self.best():
+            return
+        problem, solver = self.leading
+        unlimited = problem.solver(problem.scenario.cluster.gpus, Limits(math.inf))
+        smallest = unlimited.find_smallest()
+        self.closest = min([*solver.results, *filter(None, [smallest])], key=needs, default=None)
+        if self.closest is None:
             raise notes.no_legal_layout(problem)
-    results = list(solver.results.values())
+        solver.adopt(unlimited)
 
-    # The scenario's own layout competes too, since it may use keys that were not searched.
-    own = None
-    if problem.own_scenario:
-        own = simulate(problem.own_scenario)
-    if own and not problem.pins and is_supported(legal_job(own.scenario)):
-        if closest:
-            closest = min(closest, own, key=needs)
-        elif within(own, limits) and own.step.time_s < best[0].step.time_s:
-            best = [own, *best][:top]
-            results.append(own)
-    if closest and within(closest, limits):
-        best = [closest]
-        closest = None
-
-    fixes = []
-    if closest:
-        fixes = list(notes.fixes(problem, closest))
-    return SearchResult(
-        scenario=scenario,
-        limit_gib=limits.memory_gib,
-        screened=solver.candidates.screened,
-        results=results,
-        best=best,
-        tradeoff=_tradeoff(results, limits),
-        unexplored=_count_unexplored(solver, limits, best),
-        own=own,
-        closest=closest,
-        fixes=fixes,
-        notes=notes.answer_notes(problem, closest or best[0]),
-        gap=_gap(solver, limits, best),
-    )
-
-
-def _gap(solver: BranchAndBound, limits: Limits, best: list[Result]) -> float:
-    if not best:
-        return 0.0
-    open_s = solver.candidates.bounds[TIME, solver.open_candidates(limits)]
-    least_s = open_s.min(initial=solver.candidates.best_dropped_s)
-    return max(0.0, 1 - float(least_s) / best[0].step.time_s)
-
-
-def _find_best(solver: BranchAndBound, limits: Limits, budget: int, top: int) -> list[Result]:
-    """Spend most of the budget on the fastest layouts, some on smaller ones, and what is left on the fastest again."""
-    main_budget = budget * (1 - TRADEOFF_BUDGET_SHARE * len(TRADEOFF_MEMORY_SHARES))
-    if not solver.find_fastest(limits, main_budget, top):
-        solver.find_feasible(limits, budget - solver.spent)
-
-    incumbents = solver.incumbents(limits)
-    if incumbents:
-        winner_gib = incumbents[0].memory.needed_gib
+    def find_alternatives(self) -> None:
+        """The runners-up, a layout that is better measured, and some that need less memory."""
+        if self.closest:
+            return
+        problem, solver = self.leading
+        solver.improve(problem.limits, self.top)
+        solver.dive_for_evidence(problem.limits)
+        winner_gib = self.best()[0].memory.needed_gib
         for share in TRADEOFF_MEMORY_SHARES:
-            tradeoff_budget = min(budget * TRADEOFF_BUDGET_SHARE, budget - solver.spent)
-            solver.find_fastest(Limits(share * winner_gib), tradeoff_budget)
+            solver.dive(Limits(share * winner_gib))
 
-    return solver.find_fastest(limits, budget - solver.spent, top)
+    def answer(self, interrupted: bool = False, with_fixes: bool = True) -> SearchResult:
+        for problem, solver in [] if interrupted else self.attempts:
+            solver.spend_the_rest(problem.limits, to_beat_s=self.leading.best_s)
+        problem, solver = self.leading
+        best = self.best()
+        closest = None if best else self.closest
+        shown = best[0] if best else closest
+        gap = launchable.joint_gap(self.attempts)
+        fitting = solver.incumbents(problem.limits, top=len(solver.results))
+        advice = recommend(fitting) if fitting else None
+        return SearchResult(
+            scenario=problem.scenario,
+            limit_gib=problem.limits.memory_gib,
+            screened=solver.tree.screened,
+            results=solver.results,
+            best=best,
+            tradeoff=_tradeoff(solver.results, problem.limits),
+            unexplored=solver.unexplored(problem.limits),
+            own=problem.own_result,
+            closest=closest,
+            fixes=list(notes.fixes(problem, closest)) if closest and with_fixes else [],
+            notes=notes.answer_notes(problem, shown),
+            gap=gap,
+            targets={to: self.launchable.get(to) or _unsearched(problem, fitting, to, gap) for to in FRAMEWORKS},
+            runs_on=[targets_that_run(legal_job(result.scenario)) for result in best],
+            chance_fastest=chances_fastest(best),
+            recommended=fitting[advice.index] if advice else None,
+            why_recommended=advice.why if advice else "",
+            trials=[Trial(fitting[trial.index], trial.settles) for trial in advice.trials] if advice else [],
+            to=problem.to,
+            changes=problem.changes,
+            interrupted=interrupted,
+        )
 
 
-def _count_unexplored(solver: BranchAndBound, limits: Limits, best: list[Result]) -> int:
-    """The layouts that might still win. Those that the screen had no room to keep count as one."""
-    count = len(solver.open_candidates(limits))
-    if best and solver.candidates.best_dropped_s < best[0].step.time_s:
-        count += 1
-    return count
+def _unsearched(problem: SearchProblem, fitting: list[Result], to: str, gap: float) -> Launchable:
+    """For a target without a search of its own, which is most often because this one was for it."""
+    if not problem.is_a_search_for(to):
+        return launchable.best_among(fitting, to)
+    if not fitting:
+        return Launchable(None, why_none=launchable.NOTHING_FITS)
+    return Launchable(fitting[0], gap, problem.changes)
 
 
 def _tradeoff(results: list[Result], limits: Limits) -> list[Result]:
     """The Pareto front of step time and memory, fastest first, without the points that save little."""
     front = []
-    max_gib = limits.memory_gib
     for result in sorted(results, key=time_then_memory):
-        if result.memory.needed_gib <= max_gib:
+        if within(result, limits):
             front.append(result)
-            max_gib = TRADEOFF_STEP * result.memory.needed_gib
+            limits = Limits(TRADEOFF_STEP * result.memory.needed_gib)
     return front

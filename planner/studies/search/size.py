@@ -14,14 +14,12 @@ from planner.spec.scenario import MAX_GPUS, MESH_DEGREES, Scenario, split_by
 from planner.spec.values import check, divisors, real
 from planner.studies.common.progress import StatusCallback
 from planner.studies.search.branch_and_bound import BranchAndBound
-from planner.studies.search.candidates import Limits
+from planner.studies.search.limits import Limits
 from planner.studies.search.notes import answer_notes
 from planner.studies.search.problem import SearchProblem
 from planner.studies.search.result import Sizing
 from planner.studies.search.space import DEFAULT_MAX_PP
 
-FEASIBILITY_BUDGET_SHARE = 0.15  # to find out whether a GPU count will do
-LAYOUT_BUDGET_SHARE = 0.4  # to find a good layout on a count that does
 CHEAPER_DOUBLINGS = 3  # beyond the answer, in which a cheaper count is looked for
 
 
@@ -40,9 +38,9 @@ def size(
     sizer = _Sizer(problem)
     sizer.check_some_count_is_legal()
 
-    memory_only = Limits(problem.memory_gib)
+    memory_only = problem.limits
     targets = Limits(
-        memory_gib=problem.memory_gib,
+        memory_gib=problem.limits.memory_gib,
         time_s=_step_limit_s(problem.scenario, days),
         update_s=optimizer_time_s or math.inf,
     )
@@ -50,7 +48,8 @@ def size(
     result = smallest_fit
     if smallest_fit and targets != memory_only:
         result = sizer.fewest(targets, at_least=_gpus(smallest_fit))
-    notes = _count_notes(sizer, result, smallest_fit) + answer_notes(problem, result)
+    unsettled = sorted(count for count in sizer.unsettled if result is None or count < _gpus(result))
+    notes = _count_notes(problem, unsettled, result, smallest_fit) + answer_notes(problem, result)
 
     cheapest = None
     if result:
@@ -75,6 +74,8 @@ def size(
         smallest_fit=smallest_fit,
         cheapest=cheapest,
         notes=notes,
+        gap=sizer.gap,
+        unsettled=unsettled,
     )
 
 
@@ -127,11 +128,12 @@ class _Sizer:
 
     def __init__(self, problem: SearchProblem) -> None:
         self.problem = problem
-        self.budget = problem.scenario.search.budget
         self.counts = _gpu_counts(problem.scenario)
-        self.totals = problem.loads.totals()
+        self.totals = problem.loads.totals
         # The counts on which `fewest` last found no layout, though their lower bounds leave room for one.
         self.unsettled: set[int] = set()
+        self.gap = 0.0
+        """The largest so far, of the searches for a count's best layout."""
 
     def check_some_count_is_legal(self) -> None:
         problem = self.problem
@@ -158,7 +160,9 @@ class _Sizer:
             return None
         smaller_counts = [count for count in counts if count < solver.scenario.cluster.gpus]
         solver = self._first_feasible(smaller_counts, limits) or solver
-        return solver.find_fastest(limits, self.budget * LAYOUT_BUDGET_SHARE)[0]
+        solver.find_fastest(limits)
+        self.gap = max(self.gap, solver.gap(limits))
+        return solver.incumbents(limits)[0]
 
     def cheapest(self, fewest: Result, limits: Limits) -> Result:
         """The layout with the fewest GPU-hours, on `fewest`'s count or in the next doublings while they save any."""
@@ -169,8 +173,9 @@ class _Sizer:
             break_even_s = best.step.time_s * _gpus(best) / count
             cheaper = limits._replace(time_s=min(limits.time_s, break_even_s))
             solver = self.problem.solver(count, cheaper)
-            found = solver.find_fastest(cheaper, self.budget * LAYOUT_BUDGET_SHARE)
-            if found:
+            solver.find_fastest(cheaper, to_beat_s=break_even_s)
+            self.gap = max(self.gap, solver.gap(cheaper, to_beat_s=break_even_s))
+            if found := solver.incumbents(cheaper):
                 best = found[0]
             elif count >= 2 * _gpus(best):
                 break
@@ -188,22 +193,21 @@ class _Sizer:
         """The solver of the first count on which some layout is found to be within the limits."""
         for count in counts:
             solver = self.problem.solver(count, limits)
-            if solver.find_feasible(limits, self.budget * FEASIBILITY_BUDGET_SHARE, extra_budget=self.budget):
+            if solver.find_feasible(limits):
                 return solver
-            if len(solver.open_candidates(limits)):
+            if solver.unexplored(limits):
                 self.unsettled.add(count)
         return None
 
 
-def _count_notes(sizer: _Sizer, result: Result | None, smallest_fit: Result | None) -> list[str]:
+def _count_notes(
+    problem: SearchProblem, unsettled: list[int], result: Result | None, smallest_fit: Result | None
+) -> list[str]:
     """Notes on the GPU counts: that none will do, and which of those under the answer are unsettled."""
     notes = []
-    unsettled = sorted(sizer.unsettled)
-    if result:
-        unsettled = [count for count in unsettled if count < _gpus(result)]
-    else:
+    if result is None:
         outcome = "meets the targets" if smallest_fit else "fits"
-        batch = sizer.problem.scenario.training.global_batch
+        batch = problem.scenario.training.global_batch
         notes.append(f"No GPU count {outcome}, in any doubling over which a batch of {batch:,} sequences can spread.")
     if unsettled:
         counts = either(f"{count:,}" for count in unsettled)

@@ -1,11 +1,11 @@
 """The search space: every legal layout that a search may offer.
 
 It is split into branches. Within a branch, layouts form a grid of batch shapes, pipelines, activation checkpointing
-policies and shard widths, which the screen bounds all at once.
+policies and shard widths. A family is the layouts that differ only in their shard widths.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import product
 from typing import Any, NamedTuple
@@ -16,9 +16,12 @@ from planner.mesh.mesh import DENSE, EXPERT, min_gpus, widths
 from planner.mesh.schedules import SCHEDULES, schedule_named
 from planner.mesh.stages import check_pipeline
 from planner.spec.scenario import Layout, Scenario
-from planner.spec.search import VARIANTS
+from planner.spec.search import KEYS, VARIANTS
 from planner.spec.values import divisors
 from planner.studies.frameworks import support
+from planner.studies.frameworks.launchable import obstacles, with_derived_layout
+from planner.studies.frameworks.limits import framework_named
+from planner.studies.frameworks.unsupported import Unsupported
 from planner.workload.legality import MAX_MICROBATCHES, broken_split, check_hardware, largest_degree, legal_job
 from planner.workload.recompute import RecomputePolicy
 
@@ -32,11 +35,18 @@ DEFAULT_MIN_CP_TOKENS = 1024  # of one sequence, on one rank
 DEFAULT_MAX_MICROBATCH_TOKENS = 2**18  # on one rank, where a microbatch has several sequences
 
 # A framework's limit on one of these keys holds for every pipeline and shard width.
-DEGREE_KEYS = [f"layout.{key}" for key in ("tp", "etp", "pp", "cp", "mesh", "cp_mode", "sequence_parallel")]
+DEGREE_KEYS = [f"layout.{key}" for key in ("tp", "etp", "pp", "cp", "mesh", "cp_mode", "sequence_parallel", "sharding")]
+# A limit on one of these may not hold for other shard widths.
+WIDTH_KEYS = [f"layout.{key}" for key in ("dense_shard", "expert_shard", "expert_split")]
 
 KeyValues = tuple[tuple[str, Any], ...]
-Widths = list[tuple[int, int | None]]
-"""Pairs of dense and expert shard widths. A dense model has no expert width."""
+
+
+class Widths(NamedTuple):
+    """The shard widths of the two meshes. A dense model has no expert width."""
+
+    dense_shard: int
+    expert_shard: int | None
 
 
 class Shape(NamedTuple):
@@ -64,7 +74,7 @@ class Branch:
     ep: int
     pp: int
     sharding: str
-    shapes: tuple[Shape, ...]
+    shapes: tuple[Shape, ...] = field(hash=False)
 
     @property
     def shared(self) -> bool:
@@ -75,12 +85,31 @@ class Branch:
         return dict(self.variant, tp=self.tp, etp=self.etp, ep=self.ep, pp=self.pp, sharding=self.sharding)
 
 
-class Space:
-    """The layouts of one scenario on its GPU count, within the limits of `[search]` and of the stack."""
+class Family(NamedTuple):
+    """Layouts that differ only in their shard widths."""
 
-    def __init__(self, scenario: Scenario) -> None:
+    branch: Branch
+    shape: Shape
+    pipeline: PipelineChoice
+    policy: RecomputePolicy
+
+    def overrides(self, widths: Widths) -> dict[str, Any]:
+        """The keys of the scenario that make one of them."""
+        settings = self.branch.layout | self.pipeline._asdict() | widths._asdict()
+        settings |= {"cp": self.shape.cp, "micro_batch": self.shape.micro_batch, "recompute": self.policy}
+        return {KEYS[axis]: value for axis, value in settings.items() if value is not None}
+
+
+class Space:
+    """The layouts of one scenario on its GPU count, within the limits of `[search]`, of the stack and of a framework.
+
+    The framework is the export target `to`, or else the one that the stack names, if any.
+    """
+
+    def __init__(self, scenario: Scenario, to: str | None = None) -> None:
         check_hardware(scenario)
         self.scenario = scenario
+        self.framework = to or scenario.stack.supports.limits_of
         self.search = scenario.search
         self.gpus = scenario.cluster.gpus
         self.policies: list[RecomputePolicy] = list(self.search.recompute or support.recompute_policies(scenario))
@@ -96,7 +125,9 @@ class Space:
 
         self.shapes = cache(self._shapes)
         self.pipelines = cache(self._pipelines)
+        self.shard_widths = cache(self._shard_widths)
         self.pipeline_runs = cache(self._pipeline_runs)
+        self.pipelines_that_run = cache(self._pipelines_that_run)
         self._framework_verdicts: dict[tuple[object, ...], bool] = {}
 
     def _supported_values(self, axis: str) -> tuple[str, ...]:
@@ -157,7 +188,7 @@ class Space:
             if schedule_named(name, pp, vpp).worth_searching(user_chose_vpp=bool(self.search.vpp))
         ]
 
-    def shard_widths(self, branch: Branch) -> Widths:
+    def _shard_widths(self, branch: Branch) -> list[Widths]:
         """The legal pairs of shard widths, narrowest first. There are none if the branch is illegal."""
         try:
             mesh = self.job(branch, branch.shapes[0]).mesh
@@ -172,12 +203,12 @@ class Space:
         if not self.scenario.model.experts:
             if branch.shared and not is_ddp:
                 dense_widths = [width for width in dense_widths if width * expert_pool.size % dense_pool.size == 0]
-            return [(width, None) for width in dense_widths]
+            return [Widths(width, None) for width in dense_widths]
 
         expert_widths = self.search.among("expert_shard", [1] if is_ddp else widths(expert_pool))
         replicas_may_differ = is_ddp or (self.scenario.stack.supports.two_replica_counts and not branch.shared)
         return [
-            (dense, expert)
+            Widths(dense, expert)
             for dense, expert in product(dense_widths, expert_widths)
             if replicas_may_differ or dense_pool.size // dense == expert_pool.size // expert
         ]
@@ -225,11 +256,28 @@ class Space:
 
     # What is legal, and what the stack runs
 
-    def job(self, branch: Branch, shape: Shape, **layout_keys: Any) -> Job:
+    def job(self, branch: Branch, shape: Shape, policy: RecomputePolicy = "none", **layout_keys: Any) -> Job:
         """The job for a branch and a shape, with any further keys of `[layout]`. Raises if it is illegal."""
         layout = self.scenario.layout.model_copy(update=branch.layout | {"cp": shape.cp} | layout_keys)
-        training = self.scenario.training.model_copy(update={"micro_batch": shape.micro_batch})
+        training = self.scenario.training.model_copy(update={"micro_batch": shape.micro_batch, "recompute": policy})
         return legal_job(replace(self.scenario, layout=layout, training=training))
+
+    def job_of(self, family: Family, widths: Widths | None = None) -> Job:
+        """The job for one layout, as the framework would run it. Without `widths`, the shards are the widest."""
+        branch, shape, pipeline, policy = family
+        layout_keys = pipeline._asdict() | (widths._asdict() if widths else {})
+        return self.as_launched(self.job(branch, shape, policy, **layout_keys))
+
+    def as_launched(self, job: Job) -> Job:
+        return with_derived_layout(job, framework_named(self.framework)) if self.framework else job
+
+    def obstacles(self, job: Job) -> list[Unsupported]:
+        """Why the framework cannot run a layout."""
+        return obstacles(job, self.framework) if self.framework else []
+
+    def runs_family(self, job: Job) -> bool:
+        """Whether the framework may run some layout of a family, given its job with the default shard widths."""
+        return all(obstacle.key in WIDTH_KEYS for obstacle in self.obstacles(job))
 
     def _pipeline_runs(self, pp: int, pipeline: PipelineChoice, microbatches: int) -> bool:
         """Whether the pipeline is legal with this many microbatches, and real frameworks run it."""
@@ -240,12 +288,15 @@ class Space:
             return False
         return schedule_named(pipeline.schedule, pp, pipeline.vpp).frameworks_run(microbatches)
 
+    def _pipelines_that_run(self, pp: int, pipelines: tuple[PipelineChoice, ...], microbatches: int) -> list[bool]:
+        return [self.pipeline_runs(pp, pipeline, microbatches) for pipeline in pipelines]
+
     def framework_runs(self, branch: Branch, shape: Shape) -> bool:
         """Whether the stack's framework has these degrees.
 
-        Its limits on shard widths and schedules are checked later, for each layout that is about to be simulated.
+        Its limits on shard widths and schedules are checked later, for each layout that might win.
         """
-        if not self.scenario.stack.supports.limits_of:
+        if not self.framework:
             return True
         key = (*branch.layout.values(), shape.cp)
         if key not in self._framework_verdicts:
@@ -253,9 +304,9 @@ class Space:
         return self._framework_verdicts[key]
 
     def _framework_has_degrees(self, job: Job) -> bool:
-        for obstacle in support.unsupported_layout_parts(job):
+        for obstacle in self.obstacles(job):
             if obstacle.key in DEGREE_KEYS:
-                rule = f"{self.scenario.stack.like} does not run it: {obstacle.reason}"
+                rule = f"{self.framework} does not run it: {obstacle.reason}"
                 self.framework_error = refuse(obstacle.key, obstacle.value, rule)
                 return False
         return True

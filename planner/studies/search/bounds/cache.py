@@ -1,22 +1,27 @@
-"""Loads, worked out once for all the layouts that share them, at every GPU count of one scenario."""
+"""All that the bounds work out once for a scenario, and use at each of its GPU counts."""
 
-import math
 from collections.abc import Hashable
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 
 import numpy as np
 
 from planner.mesh.job import Job
 from planner.mesh.mesh import weight_axes
 from planner.mesh.schedules import schedule_named
-from planner.spec.scenario import Cluster
-from planner.studies.search.bounds import columns
-from planner.studies.search.bounds.columns import Array
-from planner.studies.search.bounds.pipeline import PipelineBounds
-from planner.studies.search.bounds.resource_loads import OpLoads, sharding_loads, update_loads
-from planner.studies.search.space import Branch, PipelineChoice, Shape, Space, Widths
-from planner.workload.blocks import chunk_kinds
+from planner.sim.pricing import Costs
+from planner.sim.result import GIB
+from planner.spec.scenario import Cluster, Layout
+from planner.studies.search.bounds import closed_form, columns
+from planner.studies.search.bounds.block_cache import BlockCache
+from planner.studies.search.bounds.columns import BACKWARD, FORWARD, SERIAL, Array
+from planner.studies.search.bounds.op_cache import OpCache
+from planner.studies.search.bounds.op_loads import priced_layer
+from planner.studies.search.bounds.sharding_loads import traffic_loads, update_loads
+from planner.studies.search.bounds.stages import PipelineCut, StageTable
+from planner.studies.search.limits import Limits
+from planner.studies.search.space import Branch, PipelineChoice, Space, Widths
+from planner.workload.blocks import Block, bare_block, chunk_kinds
 from planner.workload.legality import legal_job
 from planner.workload.overlap import pairs_microbatches
 
@@ -29,112 +34,119 @@ class LoadCache:
 
     def __init__(self, space: Space) -> None:
         self.scenario = space.scenario
-        self.domain = space.scenario.system.gpus_per_domain
         model, mtp_layers = self.scenario.model, self.scenario.training.mtp_layers
         (every_block,) = chunk_kinds(model, mtp_layers, [model.layers], ends_share_a_stage=False)
         self.kinds = list(dict.fromkeys(every_block))
-        self.stages = cache(self._pipeline_bounds)
-        self.whole_model = self.stages(1, NO_PIPELINE)
-        self._op_loads = OpLoads(self.kinds, space.policies)
-        self._pairs = cache(self._pairs_microbatches)
-        self._ops: dict[Hashable, Array] = {}
+        self._counts = np.array([every_block.count(kind) for kind in self.kinds], float)
+        self.ops = OpCache(self.kinds, space.policies)
+        self.blocks = BlockCache(self.ops)
+        self.cut = cache(self._cut)
+        self.binding_stages = cache(self._binding_stages)
+        self.every_stage = cache(self._every_stage)
+        self.pairs = cache(self._pairs_microbatches)
+        self._unsharded = cache(self._on_one_gpu)
         self._meshes: dict[Hashable, Array] = {}
         self._updates: dict[Hashable, Array] = {}
-        self._latest_widths: Widths | None = None
-        self._latest_sharding: Array = np.empty(0)
 
-    def _pipeline_bounds(self, pp: int, pipeline: PipelineChoice) -> PipelineBounds:
-        return PipelineBounds(self.scenario, self.kinds, schedule_named(pipeline.schedule, pp, pipeline.vpp))
+    # Pipelines
+
+    def _cut(self, pp: int, pipeline: PipelineChoice) -> PipelineCut:
+        return PipelineCut(self.scenario, self.kinds, schedule_named(pipeline.schedule, pp, pipeline.vpp))
+
+    def _binding_stages(self, pp: int, pipelines: tuple[PipelineChoice, ...]) -> StageTable:
+        return StageTable([self.cut(pp, pipeline) for pipeline in pipelines])
+
+    def _every_stage(self, pp: int, pipeline: PipelineChoice) -> StageTable:
+        return StageTable([self.cut(pp, pipeline)], every_stage=True)
 
     def _pairs_microbatches(self, ep: int, schedule: str) -> bool:
         layout = self.scenario.layout.model_copy(update={"ep": ep, "schedule": schedule})
         return pairs_microbatches(replace(self.scenario, layout=layout))
 
-    def paired(self, branch: Branch, pipeline: PipelineChoice) -> bool:
-        return self._pairs(branch.ep, pipeline.schedule)
+    # Weights
 
-    def ops(self, space: Space, branch: Branch, shape: Shape, pipeline: PipelineChoice) -> Array:
-        """By kind of block, column and recompute policy."""
-        degrees = branch.tp, branch.etp, branch.ep, shape.cp, shape.micro_batch
-        gpus = None if self._tiles_domains(branch, shape.cp) else space.gpus
-        key = branch.variant, degrees, branch.sharding == "fsdp", self.paired(branch, pipeline), gpus
-        if key not in self._ops:
-            self._ops[key] = self._op_loads.of(space.job(branch, shape, **pipeline._asdict()), branch.variant)
-        return self._ops[key]
+    def sharding(self, space: Space, branch: Branch, widths: list[Widths]) -> Array:
+        """By kind of block, column and pair of shard widths."""
+        by_mesh = []
+        for routed in (False, True) if self.scenario.model.experts else (False,):
+            one_pair_each = {pair[routed]: pair for pair in widths}
+            loads = np.stack([self._mesh(space, branch, pair, routed) for pair in one_pair_each.values()], axis=-1)
+            place = {width: index for index, width in enumerate(one_pair_each)}
+            by_mesh.append(loads.take([place[pair[routed]] for pair in widths], axis=-1))
+        return np.asarray(sum(by_mesh))
 
-    def _tiles_domains(self, branch: Branch, cp: int) -> bool:
-        """Groups that cut across NVLink domains lie differently at each GPU count."""
-        spans = [branch.tp, branch.tp * cp, branch.etp, branch.etp * branch.ep]
-        if branch.shared:
-            spans.append(branch.tp * cp * branch.ep)
-        return all(math.lcm(span, self.domain) == max(span, self.domain) for span in spans)
-
-    def least_passes_s(self, ops: Array) -> Array:
-        """For each shape's `ops`: one microbatch through the whole model, with the policy that is quickest."""
-        forward_s = ops[:, :, columns.FORWARD][:, :, columns.SERIAL]
-        backward_s = ops[:, :, columns.BACKWARD][:, :, columns.SERIAL]
-        least_s: Array = (self.whole_model.counts[0] @ (forward_s + backward_s)).min(axis=1)
-        return least_s
-
-    def sharding(self, space: Space, branch: Branch, widths: Widths) -> Array:
-        """By kind of block, column and pair of shard widths. A branch asks again for each of its pipelines."""
-        if self._latest_widths is not widths:
-            by_pair = []
-            for dense, expert in widths:
-                loads = self._mesh(space, branch, dense, expert, routed=False)
-                if expert:
-                    loads = loads + self._mesh(space, branch, dense, expert, routed=True)
-                by_pair.append(loads)
-            self._latest_widths = widths
-            self._latest_sharding = np.stack(by_pair, axis=-1)
-        return self._latest_sharding
-
-    def _mesh(self, space: Space, branch: Branch, dense: int, expert: int | None, routed: bool) -> Array:
+    def _mesh(self, space: Space, branch: Branch, widths: Widths, routed: bool) -> Array:
         """The loads of one mesh's weights."""
-        degrees: Hashable = branch.tp, dense
+        degrees: Hashable = branch.tp, widths.dense_shard
         if routed:
             ep_stride = branch.tp * branch.shapes[0].cp if branch.shared else None
-            degrees = branch.etp, branch.ep, ep_stride, expert
+            degrees = branch.etp, branch.ep, ep_stride, widths.expert_shard
         weights = branch.variant, branch.sharding, degrees
         key = weights, space.gpus, branch.pp
         if key not in self._meshes:
-            job = space.job(branch, branch.shapes[0], dense_shard=dense, expert_shard=expert)
-            self._meshes[key] = sharding_loads(job, self.kinds, routed) + self._update(job, routed, weights)
+            job = space.as_launched(space.job(branch, branch.shapes[0], **widths._asdict()))
+            blocks = [bare_block(kind, job, (routed,)) for kind in self.kinds]
+            traffic = traffic_loads(job, blocks, self._counts, routed)
+            self._meshes[key] = traffic + self._update(job, blocks, routed, weights)
         return self._meshes[key]
 
-    def _update(self, job: Job, routed: bool, weights: Hashable) -> Array:
+    def _update(self, job: Job, blocks: list[Block], routed: bool, weights: Hashable) -> Array:
         """The replicas matter only where they split Muon's work, or where groups cut across NVLink domains."""
         layout, axes = job.scenario.layout, weight_axes(routed)
         replicas_matter = (
             layout.sharding == "ddp"
             or self.scenario.optimizer.share_across_replicas
-            or not job.mesh.group((axes.tensor, axes.shard)).aligns(self.domain)
+            or not job.mesh.group((axes.tensor, axes.shard)).aligns(self.scenario.system.gpus_per_domain)
         )
         may_tie_embeddings = layout.pp == 1 and not routed
         key = weights, may_tie_embeddings, (job.mesh.gpus, layout.pp) if replicas_matter else None
         if key not in self._updates:
-            self._updates[key] = update_loads(job, self.kinds, routed)
+            self._updates[key] = update_loads(job, blocks)
         return self._updates[key]
 
-    def least_state_gib(self, space: Space, branch: Branch, widest: tuple[int, int | None]) -> float:
-        """Some stage stores at least the mean."""
-        return float(self.whole_model.state_gib(self.sharding(space, branch, [widest]))[0] / branch.pp)
+    def least_state(self, branch: Branch, gpus: int) -> Array:
+        """As `sharding`, but only the stored state, and as if every weight were cut as finely as it might be."""
+        loads = np.zeros((len(self.kinds), columns.COUNT, 1))
+        for routed, cuts in ((False, branch.tp), (True, branch.ep * branch.etp)):
+            whole = self._unsharded(branch.sharding, routed)
+            stage_gpus = gpus // branch.pp
+            loads[:, columns.HELD, 0] += whole[:, columns.HELD] / (stage_gpus if branch.sharding == "fsdp" else cuts)
+            loads[:, columns.OWNED, 0] += whole[:, columns.OWNED] / (cuts if branch.sharding == "ddp" else stage_gpus)
+        return loads
 
-    def totals(self) -> tuple[float, float, float]:
-        """GiB, step seconds and update seconds that no layout can bring its GPUs' sum under.
+    # The whole job
 
-        They are those of one GPU that holds everything, with its kernels as efficient as a large batch makes them.
-        """
+    def _one_gpu(self, sharding: str) -> Job:
         one_batch = {"global_batch": LARGE_BATCH, "micro_batch": LARGE_BATCH, "routing": "balanced"}
-        job = legal_job(
+        return legal_job(
             replace(
                 self.scenario,
                 cluster=Cluster.model_construct(system=self.scenario.cluster.system, gpus=1),
                 training=self.scenario.training.model_copy(update=one_batch),
+                layout=Layout().model_copy(update={"sharding": sharding}),
             )
         )
-        both_meshes = update_loads(job, self.kinds, routed=False) + update_loads(job, self.kinds, routed=True)
-        stored = both_meshes[..., None]
-        ops = self._op_loads.of(job, variant="one GPU")[None]
-        step_s = self.least_passes_s(ops)[0] * self.scenario.training.global_batch / LARGE_BATCH
-        return self.whole_model.state_gib(stored)[0], step_s, self.whole_model.update_s(stored)[0]
+
+    def _on_one_gpu(self, sharding: str, routed: bool) -> Array:
+        job = self._one_gpu(sharding)
+        return update_loads(job, [bare_block(kind, job, (routed,)) for kind in self.kinds])
+
+    @cached_property
+    def totals(self) -> Limits:
+        """GiB, step seconds and update seconds that no layout can bring its GPUs' sum under.
+
+        They are those of one GPU that holds everything, with its kernels as efficient as a large batch makes them.
+        """
+        whole_model = self.every_stage(1, NO_PIPELINE)
+        stored = (self._unsharded("fsdp", False) + self._unsharded("fsdp", True))[..., None]
+        costs = Costs(self._one_gpu("fsdp"))
+        batch_s = 0.0
+        for kind, count in zip(self.kinds, whole_model.work[0], strict=True):
+            for layer in kind.layers:
+                loads = priced_layer(costs, layer).loads
+                batch_s += count * (loads[FORWARD][SERIAL] + loads[BACKWARD][SERIAL])
+        return Limits(
+            memory_gib=closed_form.state_bytes(whole_model, stored).item() / GIB,
+            time_s=batch_s * self.scenario.training.global_batch / LARGE_BATCH,
+            update_s=closed_form.update_s(whole_model, stored).item(),
+        )

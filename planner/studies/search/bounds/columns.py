@@ -2,7 +2,7 @@
 
 A pass takes at least as long as its load on any one of these resources:
 
-    serial   its kernels and the waits for its own collectives, if no two transfers ever shared a link
+    serial   its kernels, and its waits for the host and its own collectives, if no two transfers ever shared a link
     work     its kernels, and the SM time that transfers take from them
     each kind of link, and each of data parallelism's streams
 
@@ -20,24 +20,38 @@ Array = NDArray[np.float64]
 
 RESOURCES = ("serial", "work", *(link.name for link in LINKS), "gather", "reduce-scatter", "all-reduce", "host")
 SERIAL, WORK, HOST = (RESOURCES.index(name) for name in ("serial", "work", "host"))
+RESOURCE_INDEX: dict[object, int] = {name: index for index, name in enumerate(RESOURCES)}
 
-# Four kinds of pass, each with a column for every resource
-FORWARD, BACKWARD, FIRST_FORWARD, LAST_BACKWARD = (
-    slice(i * len(RESOURCES), (i + 1) * len(RESOURCES)) for i in range(4)
-)
+# Each of these has a column for every resource.
+(
+    FORWARD,
+    BACKWARD,
+    FIRST_FORWARD,  # of a step, which also gathers weights that then stay
+    LAST_BACKWARD,  # of a step, which also reduces the gradients
+    FLAT_REDUCTION,  # the block's share of reducing many blocks' gradients as one buffer
+) = (slice(i * len(RESOURCES), (i + 1) * len(RESOURCES)) for i in range(5))
 
 (
+    FLAT_GATHER,  # the seconds of the block's share of gathering many blocks' weights as one buffer
+    KERNELS,  # the seconds of all its kernels, for one microbatch
     WEIGHT_PASS,  # the seconds that a split backward pass leaves for later
     SAVED,  # activations, from the forward pass to the backward pass
     TRANSIENT,  # the most that the block adds to them for a moment
-    RECEIVE_BUFFER,  # a stage's buffer for one send, where it keeps one for every microbatch
     HELD,  # weights, and gradients that stay
     OWNED,  # optimizer state
     GATHERED,  # weights that stay gathered after the forward pass
     GATHER_PEAK,  # the most that is gathered while the block runs
+    FRESH_GRADIENTS,  # held while its backward pass computes them
+    SCATTER_BUFFER,  # held during the next block's backward pass
     GRADIENTS,  # after the first backward pass
     GRADIENT_SHARDS,  # after the last
     UPDATE_COMPUTE,  # seconds of the optimizer step
     UPDATE_LINKS,
+    COMMUNICATORS,  # the process groups of data parallelism. Every block has the same number
     COUNT,  # of the columns
-) = range(LAST_BACKWARD.stop, LAST_BACKWARD.stop + 13)
+) = range(FLAT_REDUCTION.stop, FLAT_REDUCTION.stop + 17)
+
+
+def summed(counts: Array, loads: Array) -> Array:
+    """The loads of so many blocks of each kind. The kinds are the last axis of `counts`, and the first of `loads`."""
+    return (counts @ loads.reshape(len(loads), -1)).reshape(counts.shape[:-1] + loads.shape[1:])

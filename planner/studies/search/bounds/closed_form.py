@@ -1,0 +1,127 @@
+"""Lower bounds on step time and memory in closed form, for a whole grid of layouts at once.
+
+An array of `ops` is by kind of block, column and row, where a row is a microbatch's shape or a recompute policy.
+An array of `sharding` is by kind of block, column and pair of shard widths.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.sim.result import GIB
+from planner.spec.scenario import Scenario
+from planner.studies.search.bounds import columns
+from planner.studies.search.bounds.columns import BACKWARD, FORWARD, HOST, SERIAL, Array, summed
+from planner.studies.search.bounds.stages import StageTable
+
+
+class Overheads(NamedTuple):
+    """What a step costs beside its passes and its update. Each is a number, or has one for each row."""
+
+    step_s: float | Array
+    slowest_replica_excess: float | Array
+
+
+def busiest_s(ops: Array, sharding: Array) -> Array:
+    """A pass takes as long as its busiest resource but the host, which may start early.
+
+    The arguments end in the axes (resource, row) and (resource, widths). The answer ends in (row, widths).
+    """
+    busiest: Array = (ops[..., :HOST, :, None] + sharding[..., :HOST, None, :]).max(axis=-3)
+    return busiest
+
+
+def passes_s(table: StageTable, ops: Array, sharding: Array, microbatches: Array, paired: bool) -> Array:
+    """The first microbatch reaches a stage, the stage does all its passes, and the last goes back to the start.
+
+    By stage, row and widths. Every pass counts as one of the steady state.
+    """
+    ops_f, ops_b, sharding_f, sharding_b = (
+        summed(table.work, loads[:, one_pass]) for loads in (ops, sharding) for one_pass in (FORWARD, BACKWARD)
+    )
+    if paired:
+        each_s = busiest_s(ops_f + ops_b, sharding_f + sharding_b)
+    else:
+        each_s = busiest_s(ops_f, sharding_f) + busiest_s(ops_b, sharding_b)
+    chain_s: Array = microbatches[:, None] * each_s
+
+    # Weight passes that are put off run after the last input gradient has left.
+    late = np.minimum(table.late_weight_passes[:, None], microbatches)
+    weight_pass_s = ops[:, columns.WEIGHT_PASS]
+    chain_s -= (late * (table.largest_chunk @ weight_pass_s))[..., None]
+    chain_s -= late[..., None] * (table.largest_chunk @ sharding[:, columns.WEIGHT_PASS])[:, None]
+    there_and_back_s = table.earlier @ (ops[:, FORWARD][:, SERIAL] + ops[:, BACKWARD][:, SERIAL])
+    there_and_back_s -= (late > 0) * (table.earlier @ weight_pass_s)
+    chain_s += there_and_back_s[..., None]
+    return chain_s
+
+
+def step_s(table: StageTable, chain_s: Array, ops: Array, microbatches: Array, overheads: Overheads) -> Array:
+    """Until every gradient is reduced, given `chain_s` by pipeline, row and widths. The host launches every pass."""
+    launches_s = table.by_pipeline(table.work @ (ops[:, FORWARD][:, HOST] + ops[:, BACKWARD][:, HOST]))
+    total_s: Array = np.maximum(chain_s, (microbatches * launches_s)[..., None])
+    return total_s + overhead_s(table, ops, microbatches, overheads)[..., None]
+
+
+def overhead_s(table: StageTable, ops: Array, microbatches: Array, overheads: Overheads) -> Array:
+    """By pipeline and row. The slowest replica is behind by a share of the busiest stage's kernels."""
+    kernels_s = microbatches * table.by_pipeline(table.work @ ops[:, columns.KERNELS])
+    return overheads.step_s + overheads.slowest_replica_excess * kernels_s
+
+
+def ends_s(table: StageTable, ops: Array, sharding: Array) -> Array:
+    """What the first chunk's gathers add to the step's start, and its reductions to its end.
+
+    By pipeline, row and widths. No reduction is quicker than in a flat buffer, nor hides behind more than one pass.
+    """
+    first_chunks = np.array([cut.counts[0] for cut in table.cuts])
+    ops, sharding = summed(first_chunks, ops), summed(first_chunks, sharding)
+    forward_s = busiest_s(ops[:, FORWARD], sharding[:, FORWARD])
+    backward_s = busiest_s(ops[:, BACKWARD], sharding[:, BACKWARD])
+    head_s = busiest_s(ops[:, FORWARD], sharding[:, columns.FIRST_FORWARD]) - forward_s
+    tail_s = busiest_s(ops[:, BACKWARD], sharding[:, columns.LAST_BACKWARD]) - backward_s
+    flat_tail_s = sharding[:, columns.FLAT_REDUCTION].max(axis=1)[:, None] - backward_s
+    total_s: Array = np.maximum(head_s, 0) + np.maximum(np.maximum(tail_s, flat_tail_s), 0)
+    return total_s
+
+
+def update_s(table: StageTable, sharding: Array) -> Array:
+    """The optimizer step takes at least as long as its computing, and as its traffic. By pipeline and widths."""
+    both = sharding[:, columns.UPDATE_COMPUTE : columns.UPDATE_LINKS + 1]
+    return table.by_pipeline(summed(table.owned, both).max(axis=1))
+
+
+def activation_bytes(table: StageTable, ops: Array, microbatches: int, paired: bool) -> Array:
+    """What is saved when the first backward pass begins, and the most that its first blocks add. By stage and row."""
+    saved, transient = ops[:, columns.SAVED], ops[:, columns.TRANSIENT]
+    first, second = table.first_backward
+    rise = np.maximum(first @ transient, second @ transient - first @ saved)
+    total: Array = table.in_flight(microbatches, paired) @ saved + rise
+    return total
+
+
+def state_bytes(table: StageTable, sharding: Array) -> Array:
+    """What stays allocated between steps. By stage and widths."""
+    return table.held @ sharding[:, columns.HELD] + table.owned @ sharding[:, columns.OWNED]
+
+
+def pool_bytes(table: StageTable, sharding: Array, microbatches: int) -> Array:
+    """The peaks of FSDP's gathered weights and of its gradients, added up. By stage and widths."""
+    largest_gather = ((table.held > 0)[..., None] * sharding[:, columns.GATHER_PEAK]).max(axis=1)
+    gathers = np.maximum(table.held @ sharding[:, columns.GATHERED], largest_gather)
+    holds_all = microbatches >= table.microbatches_to_hold_all_gradients
+    at_once = np.where(holds_all[:, None], table.held, table.last_chunk)
+    gradients = np.maximum(at_once @ sharding[:, columns.GRADIENTS], table.held @ sharding[:, columns.GRADIENT_SHARDS])
+    total: Array = gathers + gradients
+    return total
+
+
+def memory_gib(scenario: Scenario, resident: Array, activations: Array, pools: Array) -> Array:
+    """By stage, row and widths, of which `activations` lacks the last axis, and the others lack the middle one.
+
+    Each of the allocator's pools reaches its own peak, and loses the share `slack` on top.
+    """
+    with_slack = 1 + scenario.stack.tuning.slack
+    by_widths = (resident + with_slack * pools) / GIB
+    total: Array = by_widths[:, None, :] + (with_slack / GIB * activations)[:, :, None]
+    return total

@@ -1,0 +1,157 @@
+"""The loads of layers' ops (see `columns.py`), from the simulator's own ops and prices."""
+
+from collections import defaultdict, deque
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.engine.rank import Task
+from planner.sim.pricing import Costs
+from planner.studies.search.bounds import columns
+from planner.studies.search.bounds.columns import HOST, RESOURCE_INDEX, RESOURCES, SERIAL, WORK, Array
+from planner.workload.blocks import BlockKind, checked_ops
+from planner.workload.builder import OpBuilder
+from planner.workload.layers.base import Layer
+from planner.workload.ops import Alloc, Collective, Gemm, Instructions, Op, Start, Sync, Wait
+from planner.workload.overlap import OpPass, in_token_chunks, is_ep_collective, pairs_microbatches, token_chunks
+from planner.workload.recompute import BlockPasses, RecomputeDecision, RecomputePolicy, passes_of, recompute_decisions
+
+
+class PassLoads(NamedTuple):
+    resources: list[float]
+    kernels_s: float
+    weight_grad_s: float
+
+
+class Allocated(NamedTuple):
+    """The bytes that some instructions leave allocated, and their peak."""
+
+    net: float
+    peak: float
+
+
+class PricedLayer(NamedTuple):
+    """A layer's ops in some layout, with that layout's prices, and their loads if nothing is recomputed."""
+
+    costs: Costs
+    build: OpBuilder
+    ops: list[Op]
+    loads: Array
+
+
+def add_transfer(loads: list[float], task: Task) -> None:
+    loads[WORK] += task.sms * task.seconds
+    for link, share in task.load:
+        loads[RESOURCE_INDEX[link]] += share * task.seconds
+
+
+def _pass_loads(costs: Costs, instructions: Instructions, paired: bool) -> PassLoads:
+    """Walk through a pass with nothing to slow it, and with the host far ahead until it first waits for the GPU.
+
+    If the pass is `paired`, its EP collectives and its waits for the host may hide behind another.
+    """
+    loads = [0.0] * len(RESOURCES)
+    now_s = kernels_s = weight_grad_s = launches_s = 0.0
+    host_start_s = -np.inf  # the host has launched all so far at `host_start_s + launches_s`
+    ends_s: dict[str, deque[float]] = defaultdict(deque)  # of the collectives on each side stream
+    for instruction in instructions:
+        if type(instruction) is Alloc:
+            continue
+        if type(instruction) is Sync:
+            if not paired and costs.stack.cuda_graphs != "full":
+                host_start_s = max(host_start_s, now_s - launches_s)
+        elif type(instruction) is Wait:
+            if ends_s[instruction.stream]:
+                now_s = max(now_s, ends_s[instruction.stream].popleft())
+        elif type(instruction) is Start:
+            if task := costs.collective(instruction.collective):
+                add_transfer(loads, task)
+                launches_s += task.launch_s
+                stream = ends_s[instruction.stream]
+                stream.append(max([now_s, *stream]) + task.seconds)
+        elif type(instruction) is Collective:
+            if task := costs.collective(instruction):
+                add_transfer(loads, task)
+                if not (paired and is_ep_collective(instruction)):
+                    now_s = max(now_s + task.seconds, host_start_s + launches_s + task.launch_to_end_s)
+                    now_s += costs.straggler_s(instruction)
+                launches_s += task.launch_s
+        else:
+            seconds, launch_s, _, _ = costs.kernel(instruction)  # type: ignore[arg-type]
+            launches_s += launch_s
+            start_s = max(now_s, host_start_s + launches_s)
+            kernels_s += seconds
+            now_s = start_s + seconds
+            if type(instruction) is Gemm and instruction.weight_grad:
+                weight_grad_s += seconds
+    loads[SERIAL] = now_s
+    loads[WORK] += kernels_s
+    loads[HOST] = launches_s
+    return PassLoads(loads, kernels_s, weight_grad_s)
+
+
+def allocated(instructions: Instructions) -> Allocated:
+    net = peak = 0.0
+    for instruction in instructions:
+        if type(instruction) is Alloc:
+            net += instruction.bytes
+            if net > peak:
+                peak = net
+    return Allocated(net, peak)
+
+
+def priced_layer(costs: Costs, layer: Layer) -> PricedLayer:
+    """The ops are those without a pipeline. With one, a stage's fewer layers even out less, and so save more."""
+    scenario = costs.job.scenario
+    build = OpBuilder(replace(scenario, layout=scenario.layout.model_copy(update={"pp": 1})))
+    ops = checked_ops(layer, build)
+    chunks, paired = token_chunks(scenario), pairs_microbatches(scenario) and "ep" in layer.axes
+    forward = _pass_loads(costs, in_token_chunks([OpPass(op.role, op.forward) for op in ops], chunks), paired)
+    backward = _pass_loads(costs, in_token_chunks([OpPass(op.role, op.backward) for op in ops[::-1]], chunks), paired)
+    loads = np.zeros(columns.COUNT)
+    loads[columns.FORWARD] = forward.resources
+    loads[columns.BACKWARD] = backward.resources
+    loads[columns.KERNELS] = forward.kernels_s + backward.kernels_s
+    loads[columns.WEIGHT_PASS] = backward.weight_grad_s
+    return PricedLayer(costs, build, ops, loads)
+
+
+def loads_by_policy(
+    kind: BlockKind, layers: Sequence[PricedLayer], index: int, policies: Sequence[RecomputePolicy]
+) -> Array:
+    """The loads of one of a block's `layers`, by column and recompute policy."""
+    costs, build, ops, without_recompute = layers[index]
+    scenario = costs.job.scenario
+    block_ops = [op for layer in layers for op in layer.ops]
+    start = sum(len(layer.ops) for layer in layers[:index])
+    input_bytes = kind.input_bytes(build) if index == 0 else build.residual_bytes
+
+    by_decisions: dict[tuple[RecomputeDecision, ...], Array] = {}
+    by_policy = {}
+    for policy in dict.fromkeys(map(kind.policy, policies)):
+        decisions = tuple(recompute_decisions(block_ops, policy, scenario.stack)[start : start + len(ops)])
+        if decisions not in by_decisions:
+            passes = passes_of(ops, decisions, token_chunks(scenario), input_bytes)
+            recompute = _pass_loads(costs, passes.recompute, paired=False)
+            row = by_decisions[decisions] = without_recompute.copy()
+            row[columns.BACKWARD] += recompute.resources
+            row[columns.KERNELS] += recompute.kernels_s
+            _set_memory(row, passes, is_first=index == 0, is_last=index == len(layers) - 1)
+            if index == 0:
+                row[columns.SAVED] += input_bytes
+        by_policy[policy] = by_decisions[decisions]
+    return np.array([by_policy[kind.policy(policy)] for policy in policies]).T
+
+
+def _set_memory(row: Array, passes: BlockPasses, is_first: bool, is_last: bool) -> None:
+    """A block's backward pass starts in its last layer, with all that was recomputed still allocated."""
+    forward = allocated(passes.forward)
+    transient = allocated(passes.recompute).net
+    if is_last:
+        transient += allocated(passes.backward).peak
+    if is_first and is_last:
+        transient = max(transient, forward.peak - forward.net)
+    row[columns.SAVED] = forward.net
+    row[columns.TRANSIENT] = transient

@@ -1,0 +1,121 @@
+"""Which blocks each stage of a pipeline has, as matrices that turn the loads of blocks into those of stages."""
+
+from collections.abc import Sequence
+from functools import cache
+
+import numpy as np
+
+from planner.mesh.schedules.base import Schedule
+from planner.mesh.stages import balanced
+from planner.sim.pass_runner import BackwardPart
+from planner.spec.scenario import Scenario
+from planner.studies.search.bounds.columns import Array
+from planner.studies.search.bounds.schedule_graph import ActionKind
+from planner.workload.blocks import BlockKind, chunk_kinds
+
+Blocks = tuple[int, ...]
+"""Each is the index of its kind."""
+
+
+class PipelineCut:
+    """The model, cut into the chunks of one schedule."""
+
+    def __init__(self, scenario: Scenario, kinds: list[BlockKind], schedule: Schedule) -> None:
+        model, mtp_layers = scenario.model, scenario.training.mtp_layers
+        self.schedule = schedule
+        layers = balanced(model, schedule.chunks, mtp_layers)
+        chunks = chunk_kinds(model, mtp_layers, layers, schedule.ends_share_a_stage)
+        self.blocks = [tuple(kinds.index(kind) for kind in chunk) for chunk in chunks]
+        self.counts = np.array([[chunk.count(kind) for kind in range(len(kinds))] for chunk in self.blocks], float)
+        """By chunk, the blocks of each kind."""
+        stages = np.array([schedule.stage_of(chunk, 0) for chunk in range(schedule.chunks)])
+        self.same_stage = (stages[:, None] == stages).astype(float)
+        """For two chunks, 1 if one stage owns both."""
+
+    def blocks_in(self, chunks: Sequence[int]) -> Array:
+        counts: Array = self.counts[list(chunks)].sum(axis=0)
+        return counts
+
+    def blocks_of(self, kind: ActionKind) -> tuple[Blocks, Blocks, BackwardPart]:
+        """The blocks that an action runs forward, and those that it runs backward, each in their order."""
+        forward = () if kind.forward is None else self.blocks[kind.forward]
+        if kind.backward is not None:
+            return forward, self.blocks[kind.backward][::-1], "inputs" if kind.weights is None else "whole"
+        if kind.weights is not None:
+            return forward, self.blocks[kind.weights][::-1], "weights"
+        return forward, (), "whole"
+
+    def binding_stages(self) -> list[int]:
+        """Of stages that hold the same blocks, the first has most activations, and the last the longest bubble."""
+        alike: dict[bytes, list[int]] = {}
+        for stage in self.schedule.distinct_stages():
+            alike.setdefault(self.blocks_in(self.schedule.held_chunks(stage)).tobytes(), []).append(stage)
+        return sorted({stage for stages in alike.values() for stage in (stages[0], stages[-1])})
+
+
+class StageTable:
+    """Some stages of some pipelines. Each matrix has a row for each stage, and a column for each kind of block."""
+
+    def __init__(self, cuts: Sequence[PipelineCut], every_stage: bool = False) -> None:
+        self.cuts = cuts
+        by_cut = [range(cut.schedule.pp) if every_stage else cut.binding_stages() for cut in cuts]
+        self._rows = [(cut, stage) for cut, stages in zip(cuts, by_cut, strict=True) for stage in stages]
+        self._first_rows = np.cumsum([0, *map(len, by_cut[:-1])])
+        held_chunks = [(cut, cut.schedule.held_chunks(stage)) for cut, stage in self._rows]
+        schedules = [(cut.schedule, stage) for cut, stage in self._rows]
+
+        self.held = np.array([cut.blocks_in(chunks) for cut, chunks in held_chunks])
+        """The blocks whose weights it holds."""
+        self.owned = np.array([cut.blocks_in(cut.schedule.owned_chunks(stage)) for cut, stage in self._rows])
+        """The blocks whose optimizer state it has."""
+        self.work = self.held / np.array([[schedule.copies] for schedule, _ in schedules])
+        """The blocks that it runs for the mean microbatch."""
+        self.earlier = np.array([cut.blocks_in(range(min(chunks))) for cut, chunks in held_chunks])
+        """The blocks that the first microbatch goes through before it arrives."""
+        self.largest_chunk = np.array([cut.counts[chunks].max(axis=0) for cut, chunks in held_chunks])
+        self.last_chunk = np.array([cut.counts[chunks[-1]] for cut, chunks in held_chunks])
+        self.first_backward = [self._nth_last_blocks(place) for place in (1, 2)]
+        """The first and the second block of its first backward pass."""
+
+        self.late_weight_passes = np.array([schedule.late_weight_passes(stage) for schedule, stage in schedules])
+        self.receives = np.array([schedule.receives(stage) for schedule, stage in schedules])
+        self.microbatches_to_hold_all_gradients = np.array(
+            [schedule.microbatches_to_hold_all_gradients() for schedule, _ in schedules]
+        )
+        self.in_flight = cache(self._in_flight)
+
+    def _nth_last_blocks(self, place: int) -> Array:
+        blocks = np.zeros_like(self.held)
+        for row, (cut, stage) in zip(blocks, self._rows, strict=True):
+            chunk = cut.blocks[cut.schedule.held_chunks(stage)[-1]]
+            if len(chunk) >= place:
+                row[chunk[-place]] = 1
+        return blocks
+
+    def _in_flight(self, microbatches: int, paired: bool) -> Array:
+        """The blocks whose activations a stage has when its first backward pass begins. None if it cannot run."""
+        blocks = np.zeros_like(self.held)
+        for row, (cut, stage) in zip(blocks, self._rows, strict=True):
+            schedule = cut.schedule
+            if schedule.frameworks_run(microbatches) and not schedule.shortfall(microbatches):
+                row += (
+                    _passes_in_flight(schedule, stage, microbatches, paired) @ cut.counts[schedule.held_chunks(stage)]
+                )
+        return blocks
+
+    def by_pipeline(self, by_stage: Array) -> Array:
+        """For each pipeline, the largest value among its stages, which lie along the first axis."""
+        return np.maximum.reduceat(by_stage, self._first_rows, axis=0)
+
+
+def _passes_in_flight(schedule: Schedule, stage: int, microbatches: int, paired: bool) -> Array:
+    """Once a pipeline has reached its steady state, more microbatches add none, unless it keeps them all."""
+    least, period = schedule.steady_state(paired)
+    if microbatches > least and not schedule.keeps_every_microbatch:
+        microbatches = least + (microbatches - least) % period
+    return _counted_in_flight(schedule, stage, microbatches, paired)
+
+
+@cache
+def _counted_in_flight(schedule: Schedule, stage: int, microbatches: int, paired: bool) -> Array:
+    return np.array(schedule.in_flight(stage, microbatches, paired), float)

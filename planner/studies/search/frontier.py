@@ -1,0 +1,85 @@
+"""The open nodes of a search tree, and the order in which one query takes them."""
+
+import heapq
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from planner.studies.search.limits import TIME, Limits
+from planner.studies.search.tree import Level, SearchTree, Siblings, are_within
+
+Place = tuple[Siblings, int]
+"""A node, by its index among its siblings."""
+Priority = Callable[[Level, float], float]
+"""From a node's level and its bound on the objective. The lowest is taken first."""
+
+
+class Query(NamedTuple):
+    """Which open nodes are worth taking, and in what order."""
+
+    limits: Limits
+    objective: int
+    """The metric to minimise."""
+    priority: Priority
+    cutoff: Callable[[Siblings], float]
+    """A node is left open if its bound on the objective is not under this. It may only fall as the query goes on."""
+
+
+class Frontier:
+    """Every layout of the space lies under one open node, unless it was simulated or its bounds break the limits."""
+
+    def __init__(self, tree: SearchTree) -> None:
+        self.tree = tree
+        self.groups = tree.root()
+
+    def expand(self, siblings: Siblings, index: int) -> None:
+        """Replace a node by its children. If that is interrupted, the node stays open."""
+        self.groups += self.tree.children(siblings, index)
+        siblings.is_open[index] = False
+
+    def in_order(self, query: Query) -> Iterator[Place]:
+        """The open nodes that are worth taking, with any that are added meanwhile."""
+        self.groups = [siblings for siblings in self.groups if siblings.is_open.any()]
+        heap: list[tuple[float, int, Siblings, list[tuple[float, int]]]] = []
+        arrivals = count()
+
+        def push(siblings: Siblings, waiting: list[tuple[float, int]]) -> None:
+            if waiting:
+                heapq.heappush(
+                    heap, (query.priority(siblings.level, waiting[-1][0]), next(arrivals), siblings, waiting)
+                )
+
+        seen = 0
+        while True:
+            for siblings in self.groups[seen:]:
+                indices = np.flatnonzero(siblings.is_open & are_within(siblings.bounds, query.limits))
+                bounds: Sequence[float] = siblings.bounds[query.objective, indices].tolist()
+                push(siblings, sorted(zip(bounds, indices.tolist(), strict=True), reverse=True))
+            seen = len(self.groups)
+            if not heap:
+                return
+            _, _, siblings, waiting = heapq.heappop(heap)
+            bound, index = waiting.pop()
+            if bound < query.cutoff(siblings):
+                yield siblings, index
+                push(siblings, waiting)
+
+    def least_time_s(self, limits: Limits) -> float:
+        """No layout within the limits that has yet to be simulated has a shorter step."""
+        bounds, _ = self._open(limits)
+        return float(bounds.min(initial=math.inf))
+
+    def layouts_within(self, limits: Limits) -> int:
+        """How many layouts lie under the open nodes whose bounds are within the limits."""
+        _, layouts = self._open(limits)
+        return int(layouts.sum())
+
+    def _open(self, limits: Limits) -> tuple[np.ndarray, np.ndarray]:
+        if not self.groups:
+            return np.empty(0), np.empty(0)
+        bounds = np.concatenate([siblings.bounds for siblings in self.groups], axis=1)
+        is_open = np.concatenate([siblings.is_open for siblings in self.groups]) & are_within(bounds, limits)
+        return bounds[TIME, is_open], np.concatenate([siblings.layouts for siblings in self.groups])[is_open]

@@ -1,0 +1,62 @@
+"""The best layout that an export target runs as it is."""
+
+import math
+from typing import NamedTuple
+
+from planner.files.errors import ScenarioError
+from planner.sim.result import Result
+from planner.studies.frameworks.launchable import targets_that_run
+from planner.studies.search import notes
+from planner.studies.search.branch_and_bound import BranchAndBound
+from planner.studies.search.problem import SearchProblem
+from planner.studies.search.result import Launchable
+from planner.workload.legality import legal_job
+
+NOTHING_FITS = "No layout that it runs fits."
+
+
+class Attempt(NamedTuple):
+    """The search on one of the stacks that stand for a target."""
+
+    problem: SearchProblem
+    solver: BranchAndBound
+
+    @property
+    def best_s(self) -> float:
+        return self.solver.time_of(self.problem.limits, place=1)
+
+
+def joint_gap(attempts: list[Attempt]) -> float:
+    """The gap of the best layout of them all."""
+    best_s = min(attempt.best_s for attempt in attempts)
+    least_s = min(solver.frontier.least_time_s(problem.limits) for problem, solver in attempts)
+    return max(0.0, 1 - least_s / best_s) if math.isfinite(best_s) else 0.0
+
+
+def best_for(problem: SearchProblem, to: str) -> Launchable:
+    """Search only the layouts that the target runs, on the stack that stands for it."""
+    attempts: list[Attempt] = []
+    try:
+        for on_its_stack in problem.for_target(to):
+            to_beat_s = min((attempt.best_s for attempt in attempts), default=math.inf)
+            solver = on_its_stack.solver(on_its_stack.scenario.cluster.gpus, on_its_stack.limits)
+            on_its_stack.seed(solver)
+            solver.find_fastest(on_its_stack.limits, to_beat_s)
+            attempts.append(Attempt(on_its_stack, solver))
+    except ScenarioError as error:
+        return Launchable(None, why_none=str(error))
+
+    problem, solver = min(attempts, key=lambda attempt: attempt.best_s)
+    for winner in solver.incumbents(problem.limits):
+        return Launchable(winner, joint_gap(attempts), problem.changes)
+    if problem.has_layouts(problem.scenario.cluster.gpus):
+        return Launchable(None, why_none=NOTHING_FITS)
+    return Launchable(None, why_none=str(notes.no_legal_layout(problem)))
+
+
+def best_among(results: list[Result], to: str) -> Launchable:
+    """Without a search for the target: the first of some results that it runs."""
+    for result in results:
+        if to in targets_that_run(legal_job(result.scenario)):
+            return Launchable(result)
+    return Launchable(None, why_none="It was not searched for.")

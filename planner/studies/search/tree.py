@@ -1,0 +1,202 @@
+"""The search space as a tree, whose nodes get tighter bounds as they get narrower. It grows only where it is asked to.
+
+level     what it fixes                     its bounds come from
+branch    tp, etp, ep, pp and sharding      the job's totals, and the stored state
+shape     cp and micro_batch                its layers' prices, if nothing were recomputed
+family    schedule, vpp and recompute       closed forms, at the best of its shard widths
+widths    dense_shard and expert_shard      its family's longest path
+layout    nothing more                      its own longest path. All that is left is to simulate it
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+from functools import lru_cache
+from itertools import compress
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from planner.studies.search.bounds.cache import LoadCache
+from planner.studies.search.bounds.columns import Array
+from planner.studies.search.bounds.nodes import NodeBounds
+from planner.studies.search.bounds.op_cache import Priced
+from planner.studies.search.limits import TIME, Limits
+from planner.studies.search.space import Branch, Family, PipelineChoice, Shape, Space, Widths
+
+Mask = NDArray[np.bool_]
+BRANCHES_WITH_LOADS_KEPT = 64
+
+
+class Level(IntEnum):
+    BRANCH = 0
+    SHAPE = 1
+    FAMILY = 2
+    WIDTHS = 3
+    LAYOUT = 4
+
+
+class ShapeNode(NamedTuple):
+    """A shape in a branch, with those of the pipelines that give it the same ops."""
+
+    branch: Branch
+    shape: Shape
+    pipelines: tuple[PipelineChoice, ...]
+    priced: Priced
+
+
+class FamilyNode(NamedTuple):
+    family: Family
+    priced: Priced
+
+
+class WidthsNode(NamedTuple):
+    family: Family
+    priced: Priced
+    widths: Widths
+
+
+class LayoutNode(NamedTuple):
+    family: Family
+    widths: Widths
+
+
+Node = Branch | ShapeNode | FamilyNode | WidthsNode | LayoutNode
+
+
+@dataclass(eq=False)
+class Siblings:
+    """Nodes that have one parent. A node is open until it is replaced by its children, or simulated."""
+
+    level: Level
+    nodes: Sequence[Node]
+    bounds: Array
+    """A row for each metric, and a column for each node."""
+    layouts: NDArray[np.int64]
+    """How many lie under each node. A branch counts as one."""
+    is_open: Mask = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.is_open = np.ones(len(self.nodes), bool)
+
+
+def are_within(bounds: Array, limits: Limits) -> Mask:
+    """Whether all the metrics, which lie along the first axis, are within the limits."""
+    memory_gib, time_s, update_s = bounds
+    return np.asarray((memory_gib <= limits.memory_gib) & (time_s <= limits.time_s) & (update_s <= limits.update_s))
+
+
+class SearchTree:
+    """Nodes whose bounds are beyond `limits` are left out."""
+
+    def __init__(self, space: Space, loads: LoadCache, limits: Limits) -> None:
+        self.space = space
+        self.loads = loads
+        self.limits = limits
+        self.bounds = NodeBounds(space, loads)
+        self.screened = 0
+        """The layouts of the branches that have been expanded."""
+        self._sharding = lru_cache(BRANCHES_WITH_LOADS_KEPT)(self._sharding_afresh)
+
+    def root(self) -> list[Siblings]:
+        branches = list(self.space.branches())
+        if not branches:
+            return []
+        bounds = np.array([self.bounds.of_branch(branch) for branch in branches]).T
+        return self._kept(Level.BRANCH, branches, bounds, 1)
+
+    def children(self, siblings: Siblings, index: int) -> list[Siblings]:
+        node, inherited = siblings.nodes[index], siblings.bounds[:, index, None]
+        match node:
+            case Branch():
+                return self._shapes(node, inherited)
+            case ShapeNode():
+                return self._families(node, inherited)
+            case FamilyNode():
+                return self._widths(node, inherited)
+            case WidthsNode():
+                return self._layout(node, inherited)
+        raise TypeError("a layout has no children")
+
+    def _kept(
+        self, level: Level, nodes: Sequence[Node], bounds: Array, layouts: NDArray[np.int64] | int
+    ) -> list[Siblings]:
+        keep = are_within(bounds, self.limits)
+        if not keep.any():
+            return []
+        counts = np.broadcast_to(layouts, keep.shape)[keep]
+        return [Siblings(level, list(compress(nodes, keep.tolist())), bounds[:, keep], counts)]
+
+    def _shapes(self, branch: Branch, inherited: Array) -> list[Siblings]:
+        space = self.space
+        layouts_each = len(space.policies) * len(space.shard_widths(branch))
+        if not layouts_each:
+            return []
+        supported = [shape for shape in branch.shapes if space.framework_runs(branch, shape)]
+        children = []
+        for paired in (False, True):
+            pipelines = tuple(
+                pipeline
+                for pipeline in space.pipelines(branch.pp)
+                if self.loads.pairs(branch.ep, pipeline.schedule) == paired
+            )
+            legal = {shape: space.pipelines_that_run(branch.pp, pipelines, shape.microbatches) for shape in supported}
+            shapes = [shape for shape in supported if any(legal[shape])]
+            if not shapes:
+                continue
+            priced = [
+                self.loads.ops.priced(space, branch, shape, pipelines[legal[shape].index(True)], paired)
+                for shape in shapes
+            ]
+            is_legal = np.array([legal[shape] for shape in shapes]).T
+            bounds = np.where(is_legal, self.bounds.of_shapes(branch, pipelines, shapes, priced), np.inf).min(axis=1)
+            nodes = [ShapeNode(branch, shape, pipelines, one) for shape, one in zip(shapes, priced, strict=True)]
+            layouts = layouts_each * is_legal.sum(axis=0)
+            self.screened += int(layouts.sum())
+            children += self._kept(Level.SHAPE, nodes, np.maximum(bounds, inherited), layouts)
+        return children
+
+    def _families(self, node: ShapeNode, inherited: Array) -> list[Siblings]:
+        branch, shape, pipelines, priced = node
+        bounds = self.bounds.of_families(branch, shape, pipelines, priced, self._sharding(branch))
+        is_legal = np.array(self.space.pipelines_that_run(branch.pp, pipelines, shape.microbatches))
+        possible = are_within(bounds, self.limits) & is_legal[:, None, None]
+        layouts = possible.sum(axis=-1)
+        rows, policies = np.nonzero(layouts)
+        least = np.where(possible[rows, policies], bounds[:, rows, policies], np.inf).min(axis=-1)
+        nodes = [
+            FamilyNode(Family(branch, shape, pipelines[row], self.space.policies[policy]), priced)
+            for row, policy in zip(rows.tolist(), policies.tolist(), strict=True)
+        ]
+        return self._kept(Level.FAMILY, nodes, np.maximum(least, inherited), layouts[rows, policies])
+
+    def _widths(self, node: FamilyNode, inherited: Array) -> list[Siblings]:
+        family, priced = node
+        job = self.space.job_of(family)
+        if not self.space.runs_family(job):
+            return []
+        sharding = self._sharding(family.branch)
+        bounds = np.maximum(self.bounds.of_widths(family, job, priced, sharding), inherited)
+        possible = are_within(bounds, self.limits)
+        if not possible.any():
+            return []
+        bounds = bounds[:, possible]
+        bounds[TIME] = np.maximum(
+            bounds[TIME], self.bounds.longest_path_s(family, job, priced, sharding[..., possible])
+        )
+        widths = compress(self.space.shard_widths(family.branch), possible.tolist())
+        return self._kept(Level.WIDTHS, [WidthsNode(family, priced, pair) for pair in widths], bounds, 1)
+
+    def _layout(self, node: WidthsNode, inherited: Array) -> list[Siblings]:
+        family, priced, widths = node
+        job = self.space.job_of(family, widths)
+        if self.space.obstacles(job):
+            return []
+        sharding = self.loads.sharding(self.space, family.branch, [widths])
+        bounds = inherited.copy()
+        bounds[TIME] = np.maximum(bounds[TIME], self.bounds.longest_path_s(family, job, priced, sharding))
+        return self._kept(Level.LAYOUT, [LayoutNode(family, widths)], bounds, 1)
+
+    def _sharding_afresh(self, branch: Branch) -> Array:
+        return self.loads.sharding(self.space, branch, self.space.shard_widths(branch))
