@@ -11,7 +11,7 @@ import planner
 from planner.files.tree import merged
 from planner.spec.loading.profiles import shipped_table
 from planner.studies.assumptions.doubt import cost_lead
-from planner.studies.step.lead import Lead, lead
+from planner.studies.step.lead import lead
 from planner.studies.step.no_effect import why_no_effect
 from planner.views.dashboard.deferred import PARTS, download
 from planner.views.dashboard.pages import Pages
@@ -145,18 +145,19 @@ def test_the_intervals_are_those_of_the_lead_at_the_two_prices(against):
     assert cost_lead(simulated(), at_high_end).chance_faster == pytest.approx(0.1)
 
 
-def test_a_job_that_only_has_slower_links_is_never_thought_the_faster(monkeypatch):
-    def wide_lead(first, second):
-        return Lead.around(second.step.time_s / first.step.time_s, half_width=0.1)
+def test_a_job_that_only_has_slower_links_is_never_thought_the_faster():
+    def across_units(*overrides):
+        return simulated({"cluster.domains_per_unit": 1}, *overrides)
 
-    monkeypatch.setattr("planner.studies.assumptions.doubt.lead_per_token", wide_lead)
-    slower = {"cluster.nic_gbps": 390, "cluster.oversubscription": 2}
-    down, up = cost_lead(simulated(), simulated(slower)), cost_lead(simulated(slower), simulated())
+    # No run has measured an oversubscribed spine, so the doubt is far larger than this change.
+    slower = {"cluster.oversubscription": 1.05}
+    fast, slow = across_units(), across_units(slower)
+    down, up = cost_lead(fast, slow), cost_lead(slow, fast)
     assert down.low == up.high == 1 and (down.chance_faster, up.chance_faster) == (0, 1)
-    assert down.high == pytest.approx(1 / up.low) and down.high > down.ratio > 1
-    discounted = cost_lead(simulated(), simulated(slower, {PRICE: 2.15 * 0.98}))
+    assert (down.high, up.low) == pytest.approx((lead(fast, slow).high, lead(slow, fast).low))
+    discounted = cost_lead(fast, across_units(slower, {PRICE: 2.15 * 0.98}))
     assert discounted.low == pytest.approx(0.98) and 0 < discounted.chance_faster < 1
-    mixed = cost_lead(simulated(), simulated(slower, {"cluster.nic_gbps": 410}))
+    mixed = cost_lead(fast, across_units(slower, {"cluster.nic_gbps": 410}))
     assert mixed.low < 1 < mixed.high
 
 

@@ -168,7 +168,7 @@ def doubt_text(found: Sensitivity, versus: Versus) -> str:
     )
     both_fit = found.result.fits and versus.result.fits
     text = f"80% interval {low} to {high}, at these prices{'' if both_fit else ' and if both fitted'}."
-    if not both_fit or versus.chance_cheaper in (0, 1):  # a certainty: one of the two only has slower links
+    if not both_fit or versus.chance_cheaper in (0, 1):  # a certainty: one of the two cannot be the slower
         return text
     text += f" The chance that {names(found)['second']} is cheaper is {chance(versus.chance_cheaper)}"
     return text + (": too close to call." if versus.cost_ratio_low < 1 < versus.cost_ratio_high else ".")
