@@ -203,6 +203,8 @@ def test_every_figure_of_a_profile_moves_some_result():
         {"layout.dense_shard": 4, "training.global_batch": 128, "training.routing": "untrained"},
         DEEPEP | FP8 | {"stack.cuda_graphs": "full", "stack.paged_stash": True},
         DEEPEP | {"stack.cuda_graphs": "full", "stack.ep_overlap": True},
+        MEGATRON | FP8 | {"layout.sharding": "ddp"},
+        MEGATRON | DEEPEP | {"cluster.system": "gb300", "layout.ep": 8},
     ]
     scenario = small(MLA, **BASE)
     bases = [changed(scenario, setting) for setting in settings]

@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from random_plans import NO_LAYOUT, random_base, random_jobs
 
 import planner
 from planner.files.errors import ScenarioError
@@ -12,49 +13,9 @@ from planner.studies.frameworks.launchable import as_launched, base_for, bases_f
 from planner.studies.frameworks.limits import FRAMEWORKS
 from planner.workload.legality import legal_job
 
-SETTINGS = {
-    "model": ["moonlight-16b-a3b", "qwen3-30b-a3b", "gpt-oss-20b", "llama-3.1-8b"],
-    "cluster.system": ["h100", "b300"],
-    "training.precision": ["bf16", "fp8"],
-    "optimizer.name": ["adamw", "adamw", "muon"],
-    "stack.name": ["custom", "megatron", "torchtitan"],
-    "stack.dispatcher": ["all-to-all", "deepep", "hybridep"],
-    "stack.loss": ["fused", "chunked"],
-    "stack.cuda_graphs": ["none", "none", "partial", "full"],
-    "stack.ep_overlap": [False, True],
-    "stack.grad_dtype": ["fp32", "bf16"],
-}
-LAYOUTS = {
-    "layout.tp": [1, 1, 2],
-    "layout.cp": [1, 1, 2],
-    "layout.pp": [1, 1, 2],
-    "layout.ep": [1, 1, 4],
-    "layout.sharding": ["fsdp", "fsdp", "zero1", "ddp"],
-    "layout.schedule": ["auto", "auto", "zero-bubble"],
-    "layout.dense_shard": ["auto", "auto", "auto", 8],
-    "training.recompute": ["none", "full", "per-op"],
-}
-NO_LAYOUT = {
-    "model": "qwen3-30b-a3b",
-    "cluster": {"system": "h100", "gpus": 64},
-    "training": {"seq_len": 1024, "global_batch": 128},
-}
-
 
 class ExportSimulatesAgainError(Exception):
     """The export is looking for another plan."""
-
-
-def pick(choices, generator):
-    return {key: generator.choice(values) for key, values in choices.items()}
-
-
-def random_jobs(scenario, generator, tries):
-    for _ in range(tries):
-        try:
-            yield legal_job(changed(scenario, pick(LAYOUTS, generator)))
-        except ScenarioError:
-            continue
 
 
 def export_leaves_alone(job, to):
@@ -81,8 +42,7 @@ def test_on_a_base_only_the_layout_decides_and_the_export_agrees(to):
     generator = random.Random(0)
     verdicts = []
     for _ in range(12):
-        base = base_for(read_scenario(NO_LAYOUT, pick(SETTINGS, generator)), to)
-        for job in random_jobs(base.scenario, generator, tries=8):
+        for job in random_jobs(random_base(to, generator), generator):
             launched = as_launched(job, to)
             verdicts.append(launched is not None)
             assert (launched is None) == bool(obstacles(job, to))

@@ -15,6 +15,7 @@ from planner.workload.blocks import Block, WeightGroup, flat_groups
 from planner.workload.builder import cast_bytes
 from planner.workload.muon import MuonTask
 from planner.workload.ops import Collective
+from planner.workload.params import cached_weight_bytes
 
 LARGE_BATCH = 2**20  # matrices for each rank: so many that no latency counts
 
@@ -70,8 +71,9 @@ class OptimizerUpdate:
         if self.fsdp:
             return {"weights": sum(group.stored for group in groups) * self.master_bytes, "optimizer": moments}
         whole = sum(group.buffer for group in groups)
+        quantisable = sum(group.quantisable * group.padded / group.stored for group in groups)
         return {
-            "weights": whole * BF16,
+            "weights": whole * BF16 + quantisable * cached_weight_bytes(self.job.scenario),
             "gradients": whole * self.grad_bytes,
             "optimizer": self.stored * self.master_copy_bytes + moments,
         }

@@ -76,6 +76,9 @@ class FrameworkBehaviour(Table):
         description="The tokens in each of DeepEP v1's queues. 0 is DeepEP v2, which has room for every token of the "
         "EP group.",
     )
+    falls_back_on_deepep_v2: Flag = Field(
+        False, description="Where DeepEP v1 has no kernels for the EP group, v2 is used."
+    )
     graph_capacity_factor: Annotated[float, real(1, 4096)] = Field(
         1.5,
         description="The room that graphed experts have, over a rank's mean load, unless the busiest rank needs more "
@@ -102,6 +105,11 @@ class FrameworkBehaviour(Table):
     )
     gathers_mxfp8_in_bf16: Flag = Field(
         False, description="Under ZeRO-1, MXFP8 weights are all-gathered in BF16 and quantised afterwards."
+    )
+    caches_quantised_weights: Flag = Field(
+        False,
+        description="Quantised weights are kept beside the BF16 ones where `--fp8-param-gather` cannot replace those: "
+        "under DDP, in NVFP4, and with Muon unless in MXFP8.",
     )
     pads_muon_owners: Flag = Field(
         False, description="Under ZeRO-1 with Muon, buckets are padded so that no matrix spans two ranks' shards."

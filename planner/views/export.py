@@ -4,20 +4,22 @@ import json
 import re
 import shlex
 import textwrap
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 from planner.files.errors import shown
 from planner.files.read import plain
-from planner.sim.diagnostics import unused_keys, warnings
 from planner.sim.result import Result
 from planner.spec.scenario import FORMAT
 from planner.studies.frameworks.launch import NUMERICS_KEYS, Launch
+from planner.studies.frameworks.script import profile_notes
 from planner.studies.frameworks.targets import TARGETS
 from planner.views.format.phrases import interval
 from planner.views.format.text import seconds
 
 COMMENT_WIDTH = 78
+NOTICEABLY_SLOWER = 0.005  # the least that the table shows as +1%
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,11 @@ class Export:
     text: str
     """The whole file."""
     summary: str
-    """What the framework cannot express, and how the file compares with the user's plan."""
+    """What the framework cannot express, how the file compares with the user's plan, and the warnings."""
     notes: tuple[str, ...]
     """What the file leaves to the user."""
+    warnings: tuple[str, ...]
+    """Those of the file's result, and then any that only the user's plan has."""
     launch: Launch = field(repr=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -50,6 +54,8 @@ class Export:
             "text": self.text,
             "gaps": unsupported,
             "notes": list(self.notes),
+            "warnings": list(self.warnings),
+            "fits": launch.nearest.fits,
             "result": launch.original.to_dict(),
             "nearest": nearest,
         }
@@ -60,19 +66,22 @@ def render_export(launch: Launch) -> Export:
     target = TARGETS[launch.to]
     scenario = launch.original.scenario
     cluster = f"{scenario.cluster.gpus:,} x {scenario.cluster.system_name}"
+    warnings = _warnings(launch)
     summary = _unsupported_lines(launch, target.title) + _comparison_lines(launch)
-    notes = (*target.notes(launch.job), *_unused_key_notes(launch))
+    if verdicts := [line for verdict in _verdicts(launch) for line in _wrapped(verdict)]:
+        summary += ["", *verdicts]
+    summary += _listed("Warnings:", warnings)
+    notes = (*target.notes(launch.job), *profile_notes(launch.job))
 
     header = _wrapped(f"moe-planner: {scenario.model.name} on {cluster}, for {target.title}.")
-    header += ["", *summary, "", "Not set here:"]
-    for note in notes:
-        header += _wrapped(note, bullet="- ")
+    header += ["", *summary, *_listed("Not set here:", notes)]
     comments = "".join(f"# {line}".rstrip() + "\n" for line in header)
     return Export(
         filename=target.filename,
         text=target.text(launch.job, comments),
         summary="\n".join(summary),
         notes=notes,
+        warnings=warnings,
         launch=launch,
     )
 
@@ -89,6 +98,12 @@ def _wrapped(text: str, bullet: str = "") -> list[str]:
         subsequent_indent=" " * len(bullet),
         break_on_hyphens=False,
     )
+
+
+def _listed(heading: str, items: tuple[str, ...]) -> list[str]:
+    if not items:
+        return []
+    return ["", heading, *(line for item in items for line in _wrapped(item, bullet="- "))]
 
 
 def _unsupported_lines(launch: Launch, framework_title: str) -> list[str]:
@@ -114,12 +129,11 @@ def _comparison_lines(launch: Launch) -> list[str]:
     for key, value in launch.settings.items():
         lines.append(_setting_line(key, value))
 
-    slowdown = launch.nearest.step.time_s / launch.original.step.time_s - 1
     lines += [
         "",
         heading,
         _result_row("your plan", launch.original),
-        _result_row("this file", launch.nearest, change=f"{slowdown:+.0%}"),
+        _result_row("this file", launch.nearest, change=f"{launch.slowdown:+z.0%}"),
     ]
     if launch.same_attention:
         kernel = launch.same_attention.scenario.stack.attention
@@ -135,6 +149,8 @@ def _setting_line(key: str, value: object) -> str:
     line = "  --set " + shlex.quote(f"{key}={value}")
     if key in NUMERICS_KEYS:
         line += "  (changes the numerics)"
+    elif key.startswith("model."):
+        line += "  (changes the model)"
     return line
 
 
@@ -153,9 +169,25 @@ def _table_row(label: str, step: str, bounds: str, change: str, memory: str) -> 
     return f"{label:9}  {step:>8}  {bounds:17}  {change:>5}  {memory}"
 
 
-def _unused_key_notes(launch: Launch) -> list[str]:
-    """Keys that do nothing in this plan, or that no launch could set."""
-    notes = [*unused_keys.warnings(launch.job), *warnings.for_other_commands(launch.original.scenario)]
-    if launch.job.scenario.simulation.unfolded:
-        notes.append("The [simulation] table describes your cluster's faults.")
-    return notes
+def _verdicts(launch: Launch) -> Iterator[str]:
+    """What would go wrong if the file were launched as it is, and where to find a better one."""
+    if any(not part.ways_out for part in launch.unsupported):
+        yield "THIS FILE DOES NOT RUN until you name a model of your own in it. The figures assume that you do."
+    elif any(key.startswith("model.") for key in launch.settings):
+        yield "THIS FILE BUILDS ANOTHER MODEL than yours. Its figures are those of the model that it builds."
+
+    search = f"planner search --for {launch.to}"
+    can_search = not any(part.key.partition(".")[0] == "model" for part in launch.unsupported)
+    if not launch.nearest.fits:
+        memory = launch.nearest.memory
+        yield f"THIS FILE WOULD RUN OUT OF MEMORY, by {memory.needed_gib - memory.capacity_gib:,.1f} GiB a GPU."
+        if can_search:
+            yield f"`{search}` looks for a layout that fits."
+    elif launch.slowdown >= NOTICEABLY_SLOWER and can_search:
+        yield f"`{search}` may find a faster layout than this one."
+
+
+def _warnings(launch: Launch) -> tuple[str, ...]:
+    of_file = launch.nearest.warnings
+    only_of_plan = [warning for warning in launch.original.warnings if warning not in of_file]
+    return (*of_file, *(f"Of your plan only: {warning}" for warning in only_of_plan))

@@ -5,6 +5,21 @@ from planner.spec.dtypes import BF16
 from planner.spec.scenario import Scenario
 
 SMS_PER_CHANNEL = 2  # in DeepEP, one sends and one receives
+DEEPEP_V1_RANKS = (2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 144, 160)  # the groups that it has a configuration for
+DEEPEP_V1_PEERS = 8  # it takes each run of this many ranks to share a node
+
+
+def deepep_v1_takes(scenario: Scenario) -> bool:
+    """Whether DeepEP v1 has kernels for the EP group. Its NVLink peers share memory, which they can only in a node."""
+    ranks = scenario.layout.ep * scenario.layout.etp
+    return ranks in DEEPEP_V1_RANKS and scenario.system.gpus_per_node % min(ranks, DEEPEP_V1_PEERS) == 0
+
+
+def uses_deepep_v2(scenario: Scenario) -> bool:
+    habits = scenario.stack.habits
+    if scenario.stack.dispatcher != "deepep":
+        return False
+    return not habits.deepep_queue_tokens or (habits.falls_back_on_deepep_v2 and not deepep_v1_takes(scenario))
 
 
 def dispatch_buffer_bytes(scenario: Scenario) -> float:
@@ -18,7 +33,7 @@ def dispatch_buffer_bytes(scenario: Scenario) -> float:
         return 0.0
     ranks = layout.ep * layout.etp
     row_bytes = scenario.model.hidden * BF16
-    if stack.dispatcher == "hybridep" or not stack.habits.deepep_queue_tokens:
+    if stack.dispatcher == "hybridep" or uses_deepep_v2(scenario):
         tokens = training.micro_batch * training.seq_len / (layout.cp * layout.tp)
         return ranks * tokens * row_bytes
     domain = scenario.system.gpus_per_domain

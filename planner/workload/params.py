@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from planner.mesh.job import Job
 from planner.mesh.mesh import weight_axes
 from planner.mesh.shards import shard_elements, shard_shape
+from planner.spec.dtypes import BF16, ELEMENT_BYTES
 from planner.spec.scenario import Scenario
 
 COLUMN, ROW = 0, 1  # the dimension of (out, in) that column and row parallelism cut
@@ -72,6 +73,21 @@ def gather_dtype(scenario: Scenario) -> str:
     if stack.gather_dtype == "fp8" and resident_mxfp8 and stack.habits.gathers_mxfp8_in_bf16:
         return "bf16"
     return stack.gather_dtype
+
+
+def allows_fp8_param_gather(scenario: Scenario) -> bool:
+    """Whether Megatron's `--fp8-param-gather` can put quantised weights in the place of the BF16 ones."""
+    precision = scenario.training.precision
+    if scenario.layout.sharding == "ddp":
+        return False
+    return precision == "mxfp8" or (precision in ("fp8", "fp8-block") and scenario.optimizer.name != "muon")
+
+
+def cached_weight_bytes(scenario: Scenario) -> float:
+    """For one element of a hidden matrix that stays on every rank, the copies beside it: by rows and by columns."""
+    element_bytes = ELEMENT_BYTES[scenario.training.precision]
+    caches = scenario.stack.habits.caches_quantised_weights and not allows_fp8_param_gather(scenario)
+    return 2 * element_bytes if caches and element_bytes < BF16 else 0.0
 
 
 def shard_dim(param: Param, job: Job) -> int:

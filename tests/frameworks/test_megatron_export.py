@@ -18,10 +18,12 @@ from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.training import argument_utils, arguments
 from oracle_sharding import fake_world
+from random_plans import launchable_job
 
 from planner.studies.frameworks.limits import unsupported_parts
 from planner.studies.frameworks.megatron.script import TARGET
 from planner.workload.legality import legal_job
+from planner.workload.params import cached_weight_bytes
 
 MEGATRON = "stack.name=megatron "
 ZERO1 = MEGATRON + "layout.sharding=zero1 "
@@ -60,6 +62,8 @@ PLANS = [
         "stack.dispatcher=hybridep stack.cuda_graphs=full stack.paged_stash=true training.capacity_factor=1.25",
     ),
     ("qwen3-30b-a3b", ZERO1 + "layout.ep=8 training.capacity_factor=1.25 training.routing=untrained"),
+    ("qwen3-30b-a3b", ZERO1 + "layout.ep=8 training.capacity_factor=1.25 stack.cuda_graphs=partial"),
+    ("moonlight-16b-a3b", ZERO1 + MUON + "cluster.system=b300 layout.ep=8 training.precision=mxfp8"),
 ]
 
 
@@ -192,7 +196,11 @@ def test_a_shared_mesh_has_other_ep_groups_and_the_export_says_so():
     [
         ("layout.dense_shard", ZERO1 + "layout.dense_shard=8", "can only differ"),
         ("layout.tp", MEGATRON + "layout.tp=2 layout.dense_shard=8", "tensor_model_parallel_size=2"),
-        ("training.precision", MEGATRON + "layout.dense_shard=8 training.precision=fp8", "MXFP8"),
+        (
+            "training.precision",
+            MEGATRON + "layout.dense_shard=8 training.precision=fp8 stack.gather_dtype=fp8",
+            "MXFP8",
+        ),
         ("optimizer.per_head", MEGATRON + MUON + "optimizer.distribution=owner", "per_head"),
         ("stack.ep_overlap", ZERO1 + "layout.pp=2 stack.ep_overlap=true", "virtual_pipeline"),
         ("stack.cuda_graphs", ZERO1 + "stack.cuda_graphs=partial training.recompute=full", "full recompute"),
@@ -203,3 +211,35 @@ def test_megatron_refuses_what_we_say_it_cannot_express(key, settings, refusal, 
     assert [part.key for part in unsupported_parts(job, "megatron")] == [key]
     with pytest.raises((AssertionError, ValueError), match=refusal):
         parsed(TARGET.text(job, ""), monkeypatch)
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_megatron_takes_a_random_plan_that_has_no_obstacle(seed, monkeypatch):
+    job = launchable_job("megatron", seed)
+    args, config = parsed(TARGET.text(job, ""), monkeypatch)
+    assert args.global_batch_size // (args.micro_batch_size * args.data_parallel_size) == job.microbatches
+    keeps_both_copies = bool(args.fp8 or args.fp4) and not config.model.transformer.fp8_param
+    assert keeps_both_copies == (cached_weight_bytes(job.scenario) > 0)
+
+
+@pytest.mark.parametrize("master", ["fp32", "bf16"])
+@pytest.mark.parametrize("sent", ["fp32", "bf16"])
+def test_megatron_fsdp_stores_and_sends_gradients_in_the_plans_dtypes(master, sent, monkeypatch):
+    job = legal_job(plan("qwen3-0.6b", f"{MEGATRON} optimizer.master_dtype={master} stack.grad_dtype={sent}"))
+    ddp = parsed(TARGET.text(job, ""), monkeypatch)[1].ddp
+    dtypes = {"fp32": torch.float32, "bf16": torch.bfloat16}
+    assert (ddp.megatron_fsdp_main_grads_dtype, ddp.megatron_fsdp_grad_comm_dtype) == (dtypes[master], dtypes[sent])
+
+
+@pytest.mark.parametrize(("system", "backend"), [("b300", "deepep"), ("gb300", "deepepv2")])
+def test_it_takes_either_version_of_deepep(system, backend, monkeypatch):
+    script, _ = exported(
+        plan("qwen3-30b-a3b", f"{ZERO1} cluster.system={system} layout.ep=16 stack.dispatcher=deepep"), "megatron"
+    )
+    assert parsed(script, monkeypatch)[1].model.transformer.moe_flex_dispatcher_backend == backend
+
+
+def test_it_refuses_to_store_quantised_weights_under_ddp(monkeypatch):
+    script, _ = exported(plan("qwen3-0.6b", MEGATRON + "layout.sharding=ddp training.precision=fp8"), "megatron")
+    with pytest.raises(AssertionError, match="only supported with distributed optimizer"):
+        parsed(script.replace("--bf16", "--bf16 --fp8-param-gather"), monkeypatch)

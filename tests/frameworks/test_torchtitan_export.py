@@ -1,9 +1,11 @@
 """The torchtitan recipe, through its own parser, mesh class, model definitions and sharding."""
 
+import ast
 import runpy
 import sys
 from contextlib import contextmanager
 from importlib.metadata import version
+from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -11,6 +13,7 @@ import pytest
 import torch
 from framework_plans import exported, plan
 from oracle_sharding import fake_world
+from random_plans import launchable_job
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torchtitan import train
 from torchtitan.components import metrics, quantization
@@ -25,6 +28,7 @@ from planner.studies.frameworks.script import chunk_layers
 from planner.studies.frameworks.torchtitan.flavors import shipped_flavors
 from planner.studies.frameworks.torchtitan.script import TARGET
 from planner.workload.blocks import Blocks
+from planner.workload.graph_capacity import allocated_load
 from planner.workload.legality import legal_job
 
 TITAN = "stack.name=torchtitan stack.attention=flex "
@@ -94,6 +98,15 @@ def sharded(config, gpus, rank=0):
             yield spec.pipelining_fn(meta_model(config), loss_fn=None, **given)[1], dims
         else:
             yield [spec.parallelize_fn(meta_model(config), **given)], dims
+
+
+def hybridep_function(name):
+    """One function of torchtitan's HybridEP module, which as a whole needs PyTorch 2.14."""
+    module = ast.parse((Path(distributed.__file__).parent / "deepep/hybridep.py").read_text())
+    [function] = [node for node in module.body if getattr(node, "name", None) == name]
+    names = {}
+    exec(ast.unparse(function), names)
+    return names[name]
 
 
 def test_the_version_is_the_one_named():
@@ -194,3 +207,26 @@ def test_its_muon_takes_the_sharded_model(parse):
     with sharded(config, job.mesh.gpus) as (parts, _):
         muon = config.optimizer.build(model_parts=parts).optimizers[0]
     assert (type(muon).__name__, muon.param_groups[0]["ns_steps"]) == ("DistMuon", 7)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_torchtitan_shards_a_random_plan_that_has_no_obstacle(seed, parse):
+    job = launchable_job("torchtitan", seed)
+    config = parse(TARGET.text(job, ""))
+    with sharded(config, job.mesh.gpus) as (parts, _):
+        if job.scenario.model.tied_embeddings:  # as torchtitan does when it fills the weights
+            parts[0].tok_embeddings.weight = parts[0].lm_head.weight
+        theirs = sum(weight.to_local().numel() for part in parts for weight in part.parameters())
+        config.optimizer.build(model_parts=parts)
+    chunks = [Blocks(job).chunks[chunk] for chunk in job.schedule.owned_chunks(0)]
+    assert theirs == sum(unit.stored for chunk in chunks for block in chunk for unit in block.weight_groups)
+
+
+@pytest.mark.parametrize("settings", ["layout.ep=4", "layout.ep=32", "layout.ep=16 training.capacity_factor=1.25"])
+def test_its_graphed_experts_have_the_rows_that_we_count(settings, parse):
+    job = legal_job(plan("qwen3-30b-a3b", f"{TITAN} stack.dispatcher=hybridep stack.cuda_graphs=full {settings}"))
+    dispatcher = parse(TARGET.text(job, "")).model_spec.model.layers[0].moe.routed_experts.token_dispatcher
+    tokens, ep, top_k = 4096, job.scenario.layout.ep, 8
+    rows_of = hybridep_function("_num_permuted_tokens_for_non_blocking")
+    rows = rows_of(tokens, ep, 128 // ep, top_k, dispatcher.non_blocking_capacity_factor)
+    assert rows == allocated_load(job.scenario) * tokens * top_k

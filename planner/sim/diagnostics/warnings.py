@@ -9,7 +9,7 @@ from planner.spec.dtypes import BF16, ELEMENT_BYTES
 from planner.spec.loading import catalog, profiles
 from planner.spec.scenario import Scenario
 from planner.workload.imbalance import drops_tokens
-from planner.workload.params import pads_expert_rows
+from planner.workload.params import cached_weight_bytes, pads_expert_rows
 from planner.workload.recompute_cost import per_op_keeps_more
 
 TIGHT = 0.95  # of capacity: closer than this, the memory estimate's own error decides
@@ -35,7 +35,7 @@ def _about_memory(scenario: Scenario, memory: Memory) -> Iterator[str]:
         yield "per-op recompute keeps more than none here, since it saves what EP's collectives deliver in BF16."
     precision = scenario.training.precision
     quantises_resident_weights = scenario.layout.sharding != "fsdp" and ELEMENT_BYTES[precision] < BF16
-    if quantises_resident_weights and scenario.stack.gather_dtype != "fp8":
+    if quantises_resident_weights and scenario.stack.gather_dtype != "fp8" and not cached_weight_bytes(scenario):
         copies_gib = memory.breakdown_gib["weights"] * ELEMENT_BYTES[precision]
         if 0 <= spare_gib < copies_gib:
             yield (
@@ -94,12 +94,13 @@ def _beyond_the_framework(job: Job) -> Iterator[str]:
     layout, supports = scenario.layout, scenario.stack.supports
     name = scenario.stack.like or "this stack"
     fsdp = layout.sharding == "fsdp"
+    but = ", except in its experimental FSDP 2" if supports.limits_of == "megatron" else ""
     if fsdp and scenario.model.experts and job.mesh.replicas_differ and not supports.two_replica_counts:
-        yield f"{name} cannot give dense and expert weights different replica counts; plain PyTorch can."
+        yield f"{name} cannot give dense and expert weights different replica counts{but}; plain PyTorch can."
     if layout.pp > 1 and layout.schedule not in supports.schedule:
         yield f"{name} has no {layout.schedule} schedule."
     if fsdp and scenario.optimizer.name == "muon" and not supports.muon_with_fsdp:
-        yield f"{name.capitalize()} rejects Muon with FSDP."
+        yield f"{name.capitalize()} rejects Muon with FSDP{but}."
 
 
 def _figures_of_another_system(scenario: Scenario) -> Iterator[str]:

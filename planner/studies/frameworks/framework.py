@@ -23,6 +23,8 @@ class Framework(NamedTuple):
     """The shipped stack profile to simulate it with, where the scenario's own cannot."""
     model_limits: Callable[[Scenario], UnsupportedParts] = lambda _: iter(())
     """The parts of the model that its script cannot write."""
+    takes_users_model: bool = False
+    """Whether its file, for a model that it lacks, has a place for the user's own."""
     derived_layout: Callable[[Job], Tree] = lambda _: {}
     """The keys of `[layout]` that it works out for itself, by their names in that table."""
 

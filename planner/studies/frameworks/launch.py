@@ -36,3 +36,8 @@ class Launch:
     """The result of `job`."""
     same_attention: Result | None = None
     """`nearest` with the user's attention kernel, if that had to change: its cost can hide that of all the rest."""
+
+    @property
+    def slowdown(self) -> float:
+        """How much longer the file's step is than the plan's, as a share of the plan's."""
+        return self.nearest.step.time_s / self.original.step.time_s - 1

@@ -18,27 +18,36 @@ from planner.studies.frameworks.keys import value_of
 from planner.studies.frameworks.launch import NUMERICS_KEYS, Launch
 from planner.studies.frameworks.limits import framework_named
 from planner.studies.frameworks.unsupported import Unsupported
+from planner.workload.graph_capacity import graphs_experts
 from planner.workload.legality import legal_job
 
 MAX_VISITED = 400
 MAX_SIMULATED = 12
 PLAN_SECTIONS = ("training", "layout", "optimizer", "stack")
+MODEL_LABELS = {"name", "description", "source"}
 
 SMALLEST_MICRO_BATCH: Tree = {"training.micro_batch": 1}
 FULL_RECOMPUTE: Tree = {"training.recompute": "full", "training.recompute_layers": "auto"}
+PAGED_STASH: Tree = {"stack.paged_stash": True}
+NO_GRAPHS: Tree = {"stack.cuda_graphs": "none", "stack.paged_stash": False}
 MEMORY_SAVERS = (SMALLEST_MICRO_BATCH, FULL_RECOMPUTE, FULL_RECOMPUTE | SMALLEST_MICRO_BATCH)
+GRAPH_MEMORY_SAVERS = (PAGED_STASH, NO_GRAPHS)
 
 
 def plan_launch(scenario: Scenario, to: str) -> Launch:
-    """What the framework named `to` will run for a scenario. Raises a `ScenarioError` if no nearby plan is legal."""
+    """What the framework named `to` will run for a scenario.
+
+    Raises a `ScenarioError` if no nearby plan is legal, or if the file could only build another kind of model.
+    """
     job = legal_job(scenario)
     framework = framework_named(to)
     parts = tuple(framework.unsupported_parts(job))
+    _require_writable_model(job, framework, to)
     original = simulate(job.scenario)
     avoidable = _first_avoidable(job, framework)
 
     if not framework.is_described_by(scenario.stack):
-        start = _changed(job, {"stack.name": framework.stack_name})
+        start = _on_stack(job, framework.stack_name)
     elif avoidable:
         start = job
     else:
@@ -58,6 +67,20 @@ def plan_launch(scenario: Scenario, to: str) -> Launch:
         nearest=nearest,
         same_attention=_with_attention_kernel(nearest_job, scenario.stack.attention),
     )
+
+
+def _require_writable_model(job: Job, framework: Framework, to: str) -> None:
+    if framework.takes_users_model:
+        return
+    for part in framework.model_limits(job.scenario):
+        if not part.ways_out:
+            raise refuse(part.key, part.value, f"nothing is written for {to}, since {part.reason}", ["--to pytorch"])
+
+
+def _on_stack(job: Job, name: str) -> Job:
+    """The job with its switches on another profile. One whose kernels are all fused has nothing to compile."""
+    moved = _changed(job, {"stack.name": name})
+    return _changed(moved, {"stack.compile": False}) if moved.scenario.stack.habits.fused_kernels else moved
 
 
 def _first_avoidable(job: Job, framework: Framework) -> Unsupported | None:
@@ -80,7 +103,8 @@ def _best(candidates: list[Result], original: Result, framework: Framework) -> R
     best = min(candidates, key=distance)
     if best.fits or not original.fits:
         return best
-    lighter_jobs = _legal_changes(legal_job(best.scenario), MEMORY_SAVERS)
+    savers = MEMORY_SAVERS + GRAPH_MEMORY_SAVERS if graphs_experts(best.scenario) else MEMORY_SAVERS
+    lighter_jobs = _legal_changes(legal_job(best.scenario), savers)
     fitting = [result for result in _simulate_expressible(lighter_jobs, framework) if result.fits]
     return min([best, *fitting], key=distance)
 
@@ -139,7 +163,8 @@ def _legal_changes(job: Job, ways: tuple[Tree, ...]) -> list[Job]:
 def _plan_values(scenario: Scenario) -> Tree:
     """The values that a nearby plan may change, by dotted key."""
     tree = scenario.to_dict()
-    return flattened({section: tree[section] for section in PLAN_SECTIONS})
+    sections = {section: tree[section] for section in PLAN_SECTIONS}
+    return flattened({"model": scenario.model.model_dump(exclude=MODEL_LABELS)} | sections)
 
 
 def _settings_between(original: Scenario, nearest: Scenario) -> Tree:
@@ -152,8 +177,7 @@ def _settings_between(original: Scenario, nearest: Scenario) -> Tree:
     try:
         reached = legal_job(read_scenario(original.written, settings))
     except ScenarioError:
-        all_but_stack = {key: value for key, value in wanted.items() if not key.startswith("stack.")}
-        return settings | all_but_stack
+        return settings | {key: value for key, value in wanted.items() if not key.startswith(("model.", "stack."))}
     return settings | _differences(reached.scenario, wanted)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from planner.mesh.job import Job
+from planner.spec.loading import profiles
 from planner.studies.frameworks.keys import with_values
 
 
@@ -77,3 +78,16 @@ def common_notes(job: Job, how_to_force_balance: str) -> Iterator[str]:
         yield 'training.routing = "untrained" describes the first steps from scratch, and needs no setting.'
     if isinstance(routing, float):
         yield f"{with_values(job, 'training.routing')} describes your data."
+
+
+def profile_notes(job: Job) -> Iterator[str]:
+    """What the estimate assumes of the framework and the cluster, and no launch can set."""
+    scenario = job.scenario
+    stack = scenario.stack
+    if stack.like:
+        shipped = profiles.profile("stack", stack.like, "stack.name", {})["habits"]
+        keys = [f"stack.habits.{name}" for name, value in stack.habits if value != shipped[name]]
+        if keys:
+            yield f"{with_values(job, *keys)}: the estimate takes your framework to differ so from the shipped profile."
+    if scenario.simulation.unfolded:
+        yield "The [simulation] table describes your cluster's faults."

@@ -7,12 +7,15 @@ from planner.studies.frameworks.megatron.flags import MODULE_NAMES, Flags, direc
 from planner.studies.frameworks.megatron.limits import (
     needs_fsdp_v2,
     recomputed_modules,
+    recomputes_some_layers,
     recomputes_whole_layers,
 )
 from planner.studies.frameworks.megatron.settings import has_every_bias
 from planner.studies.frameworks.mesh_limits import has_two_replica_counts
 from planner.studies.frameworks.script import chunk_layers
+from planner.workload.dispatch_buffers import uses_deepep_v2
 from planner.workload.graph_capacity import graphs_experts, rank_capacity
+from planner.workload.params import allows_fp8_param_gather
 
 MAX_PATTERN_RUNS = 4  # a pattern of layers with more runs than this is written out in full
 
@@ -148,7 +151,7 @@ def _sharding(job: Job) -> Flags:
     flags["num-distributed-optimizer-instances"] = job.mesh.size("dense_replicas")
     if has_two_replica_counts(job):
         flags["expert-num-distributed-optimizer-instances"] = job.mesh.size("expert_replicas")
-    flags["fp8-param-gather"] = job.scenario.stack.gather_dtype == "fp8"
+    flags["fp8-param-gather"] = allows_fp8_param_gather(job.scenario)
     if sharding == "zero1":
         return flags
 
@@ -168,8 +171,8 @@ def _training(job: Job) -> Flags:
     packs_documents = training.document_len is not None and training.document_len < training.seq_len
     grad_dtype = job.scenario.stack.grad_dtype
     if job.scenario.layout.sharding == "fsdp":
-        # Megatron-FSDP has its own flag for the dtype on the wire, and reads the two below as the stored dtype.
-        grad_dtype = job.scenario.optimizer.master_dtype
+        # Megatron-FSDP has its own flags for the stored and the sent dtype, and allows FP32 below only if both are.
+        grad_dtype = "fp32" if grad_dtype == job.scenario.optimizer.master_dtype == "fp32" else "bf16"
     return {
         **direct(job, "seq-length", "micro-batch-size", "global-batch-size"),
         "train-iters": training.steps,
@@ -184,9 +187,9 @@ def _training(job: Job) -> Flags:
 def _recompute(job: Job) -> Flags:
     """Activation checkpointing: of every layer, of the first few, or of some modules."""
     if recomputes_whole_layers(job):
-        layers = job.scenario.training.recompute_layers
-        if layers is None:
+        if not recomputes_some_layers(job):
             return {"recompute-granularity": "full", "recompute-method": "uniform", "recompute-num-layers": 1}
+        layers = job.scenario.training.recompute_layers
         return {"recompute-granularity": "full", "recompute-method": "block", "recompute-num-layers": layers}
     modules = [MODULE_NAMES[module] for module in recomputed_modules(job)]
     if modules:
@@ -227,6 +230,8 @@ def _moe_kernels(job: Job) -> Flags:
     if uses_ep and stack.dispatcher != "all-to-all":
         flags["moe-token-dispatcher-type"] = "flex"
         flags |= direct(job, "moe-flex-dispatcher-backend", "moe-flex-dispatcher-num-sms")
+        if uses_deepep_v2(job.scenario):
+            flags["moe-flex-dispatcher-backend"] = "deepepv2"
     flags |= {"moe-router-dtype": "fp32", "moe-router-fusion": True, "moe-permute-fusion": True}
     flags |= direct(job, "use-transformer-engine-op-fuser")
     if stack.fused_moe:
@@ -241,7 +246,9 @@ def _cuda_graphs(job: Job) -> Flags:
     has_experts = job.scenario.model.experts > 0
     flags = direct(job, "cuda-graph-impl")
     if graphs == "partial" and has_experts:
-        flags["cuda-graph-modules"] = ["attn", "moe_router", "moe_preprocess"]
+        # With a capacity, the dispatcher's first step waits for the host, which no graph can hold.
+        preprocess = [] if job.scenario.training.capacity_factor else ["moe_preprocess"]
+        flags["cuda-graph-modules"] = ["attn", "moe_router", *preprocess]
     elif graphs == "partial":
         flags["cuda-graph-modules"] = ["attn", "mlp"]
     elif graphs == "full":

@@ -4,7 +4,9 @@ import math
 
 from planner.files.tree import Tree
 from planner.mesh.job import Job
+from planner.mesh.stages import most_layers
 from planner.studies.frameworks import mesh_limits
+from planner.studies.frameworks.dispatchers import dispatcher_limits
 from planner.studies.frameworks.framework import Framework
 from planner.studies.frameworks.megatron.settings import (
     has_every_bias,
@@ -15,6 +17,8 @@ from planner.studies.frameworks.megatron.settings import (
 )
 from planner.studies.frameworks.unsupported import UnsupportedParts, require, unsupported
 from planner.studies.frameworks.ways_out import PLAIN_1F1B, with_degrees, with_one_replica_count
+from planner.workload.graph_capacity import graphs_experts
+from planner.workload.imbalance import drops_tokens
 
 SCHEDULES = ("1f1b", "interleaved")
 TWO_CHUNKS: Tree = {"layout.schedule": "interleaved", "layout.vpp": 2, "layout.stage_layers": "auto"}
@@ -47,14 +51,21 @@ def recomputes_whole_layers(job: Job) -> bool:
     return training.recompute == "full" and training.recompute_layers != 0
 
 
+def recomputes_some_layers(job: Job) -> bool:
+    """Whether full activation checkpointing leaves out a layer of some stage."""
+    layers = job.scenario.training.recompute_layers
+    return layers is not None and 0 < layers < most_layers(job.scenario)
+
+
 def overlaps_ep(job: Job) -> bool:
     return job.scenario.stack.ep_overlap and job.scenario.layout.ep > 1
 
 
 def layout_limits(job: Job) -> UnsupportedParts:
     yield from mesh_limits.require_adjacent_ep_ranks(job)
-    yield from mesh_limits.require_rdma_for_deepep(job)
+    yield from dispatcher_limits(job)
     yield from _degrees(job)
+    yield from mesh_limits.require_quantisable_cuts(job)
     if job.scenario.layout.cp > 1:
         yield from _context_parallelism(job)
     yield from _sharding(job)
@@ -63,8 +74,7 @@ def layout_limits(job: Job) -> UnsupportedParts:
     if job.scenario.optimizer.name == "muon":
         yield from _muon(job)
     yield from _dtypes(job)
-    if job.scenario.layout.pp > 1:
-        yield from _pipeline(job)
+    yield from _pipeline(job)
     yield from _recompute(job)
     yield from _cuda_graphs(job)
 
@@ -80,6 +90,10 @@ def _degrees(job: Job) -> UnsupportedParts:
         yield unsupported(job, "layout.etp", "it cannot cut experts that have biases", with_degrees(job, etp=1))
     if model.experts and layout.tp > 1:
         yield from require(job, "layout.sequence_parallel", True, reason="its MoE layers need it under TP")
+    tokens = job.scenario.training.seq_len // layout.cp
+    if layout.sequence_parallel and tokens % layout.tp:
+        reason = f"with sequence parallelism it must divide a rank's {tokens:,} tokens of a sequence"
+        yield unsupported(job, "layout.tp", reason, with_degrees(job, tp=math.gcd(layout.tp, tokens)))
     if model.gated and layout.etp > 1:
         yield from require(job, "stack.fused_moe", False, reason="it cannot fuse experts that are cut by etp")
 
@@ -89,6 +103,8 @@ def _context_parallelism(job: Job) -> UnsupportedParts:
     model = job.scenario.model
     layout = job.scenario.layout
     kv_heads_per_rank = max(1, model.key_heads // layout.tp)
+    if job.scenario.stack.attention == "unfused":
+        yield unsupported(job, "stack.attention", "its unfused attention has no CP", "cudnn")
     required = required_cp_mode(model)
     if required and layout.cp_mode != required.mode:
         yield unsupported(job, "layout.cp_mode", required.reason, required.mode)
@@ -155,18 +171,33 @@ def _dtypes(job: Job) -> UnsupportedParts:
         yield from require(job, "optimizer.master_dtype", "fp32", reason=reason)
     if job.scenario.optimizer.name != "muon" and (sharding == "ddp" or needs_fsdp_v2(job)):
         yield from require(job, "optimizer.state_dtype", "fp32", reason="only its distributed Adam has BF16 moments")
+    if sharding == "fsdp":
+        yield from _quantised_fsdp(job)
+
+
+def _quantised_fsdp(job: Job) -> UnsupportedParts:
+    """Transformer Engine caches what it quantises, whole. `settings.py` has the same limit for the other recipes."""
+    precision = job.scenario.training.precision
+    reason = "every rank would keep a whole quantised copy of the weights that Megatron-FSDP gathers in 16 bits"
+    if precision == "mxfp8":
+        yield from require(job, "stack.gather_dtype", "fp8", reason=reason)
+    elif precision == "nvfp4":
+        yield unsupported(job, "layout.sharding", reason, ZERO1)
 
 
 def _pipeline(job: Job) -> UnsupportedParts:
     layout = job.scenario.layout
+    if job.flush != job.microbatches:
+        yield unsupported(job, "layout.microbatches_per_flush", "it flushes once a step", "auto")
+    if layout.pp == 1:
+        yield from mesh_limits.require_no_schedule(job)
+        return
     if layout.schedule not in SCHEDULES:
         reason = "it has 1F1B and interleaved 1F1B"
         if layout.vpp > 1:
             yield unsupported(job, "layout.schedule", reason, "interleaved")
         else:
             yield unsupported(job, "layout.schedule", reason, "1f1b", TWO_CHUNKS)
-    if job.flush != job.microbatches:
-        yield unsupported(job, "layout.microbatches_per_flush", "it flushes once a step", "auto")
     if layout.vpp > 1 and job.microbatches < layout.pp:
         reason = f"interleaving needs {layout.pp} microbatches, not {job.microbatches}"
         yield unsupported(job, "layout.vpp", reason, PLAIN_1F1B, {"training.micro_batch": 1})
@@ -179,6 +210,11 @@ def _recompute(job: Job) -> UnsupportedParts:
     if training.recompute == "per-op":
         cheap_modules = ["mla_up_proj", "layernorm", "moe_act", "mlp"]
         yield unsupported(job, "training.recompute", "it recomputes modules, not operators", cheap_modules, "full")
+    if recomputes_some_layers(job) and job.scenario.layout.vpp > 1:
+        reason = "it counts them in each chunk, not in each stage"
+        yield unsupported(job, "training.recompute_layers", reason, "auto", PLAIN_1F1B)
+    elif recomputes_some_layers(job) and training.mtp_layers:
+        yield unsupported(job, "training.recompute_layers", "it recomputes MTP layers only with all the rest", "auto")
     if not overlaps_ep(job):
         return
     if "moe" in recomputed_modules(job):
@@ -197,6 +233,9 @@ def _cuda_graphs(job: Job) -> UnsupportedParts:
         yield unsupported(job, "stack.cuda_graphs", "it cannot capture the router of a recomputed MoE module", "none")
     elif graphs == "full" and job.scenario.model.experts and job.scenario.layout.ep == 1:
         yield unsupported(job, "stack.cuda_graphs", "it captures experts only with EP, through HybridEP", "partial")
+    elif graphs_experts(job.scenario) and drops_tokens(job.scenario):
+        reason = "when a graph's experts overflow, it runs the step again rather than drop tokens"
+        yield unsupported(job, "training.capacity_factor", reason, "auto", {"stack.cuda_graphs": "none"})
 
 
 FRAMEWORK = Framework(

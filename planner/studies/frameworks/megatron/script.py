@@ -9,6 +9,7 @@ from planner.studies.frameworks.megatron.arguments import argument_groups
 from planner.studies.frameworks.megatron.flags import Flags
 from planner.studies.frameworks.megatron.limits import overlaps_ep
 from planner.studies.frameworks.script import ExportTarget, common_notes, torchrun_lines
+from planner.workload.dispatch_buffers import uses_deepep_v2
 from planner.workload.graph_capacity import graphs_experts, rank_capacity
 
 SCRIPT = """\
@@ -16,7 +17,7 @@ SCRIPT = """\
 {comments}#
 # Run this with bash on every node, in a checkout of Megatron-LM.
 
-export CUDA_DEVICE_MAX_CONNECTIONS={connections}
+{variables}
 
 {arrays}
 
@@ -27,13 +28,21 @@ ARRAYS_PER_LINE = 4
 
 def _text(job: Job, comments: str) -> str:
     groups = argument_groups(job)
-    needs_several_streams = job.scenario.layout.sharding == "fsdp" or overlaps_ep(job)
     return SCRIPT.format(
         comments=comments,
-        connections=32 if needs_several_streams else 1,
+        variables="\n".join(f"export {name}={value}" for name, value in _variables(job).items()),
         arrays="\n".join(_bash_array(name, flags) for name, flags in groups.items()),
         command=_command(job, list(groups)),
     )
+
+
+def _variables(job: Job) -> dict[str, int]:
+    scenario = job.scenario
+    needs_several_streams = scenario.layout.sharding == "fsdp" or overlaps_ep(job)
+    variables = {"CUDA_DEVICE_MAX_CONNECTIONS": 32 if needs_several_streams else 1}
+    if scenario.stack.fused_moe and scenario.model.experts:
+        variables["NVTE_CUTEDSL_FUSED_GROUPED_MLP"] = 1
+    return variables
 
 
 def _bash_array(name: str, flags: Flags) -> str:
@@ -73,11 +82,11 @@ def _notes(job: Job) -> Iterator[str]:
         yield f"{with_values(job, 'optimizer.in_flight', 'optimizer.layers_per_task')}: its Muon schedules itself."
     if graphs_experts(scenario) and not scenario.training.capacity_factor:
         capacity = rank_capacity(scenario)
-        yield f"The rank capacity factor of {capacity:.3g} is assumed. It must cover the busiest EP rank."
-    if scenario.stack.fused_moe and has_experts:
-        yield "stack.fused_moe: check that your Transformer Engine has its fused grouped MLP turned on."
-    if scenario.training.recompute_layers and scenario.layout.vpp > 1:
-        yield f"{with_values(job, 'training.recompute_layers')}: Megatron counts them in each chunk, not in each stage."
+        yield f"The rank capacity factor of {capacity:.3g} is assumed. A step that overflows it runs twice."
+    if scenario.layout.ep > 1 and uses_deepep_v2(scenario):
+        yield "Install DeepEP v2. The estimate counts its buffers, and takes it to be as fast as v1."
+    if scenario.stack.fused_moe and has_experts and scenario.training.precision not in ("mxfp8", "nvfp4"):
+        yield "stack.fused_moe: Transformer Engine fuses experts fully only in MXFP8 and NVFP4, so expect less gain."
 
 
 TARGET = ExportTarget(name="Megatron-Core", version="0.21.0", filename="launch_megatron.sh", text=_text, notes=_notes)

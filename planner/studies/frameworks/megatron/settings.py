@@ -1,11 +1,13 @@
 """Models and settings that Megatron-Core 0.21.0 lacks, whatever the layout. In each reason, "it" is Megatron."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from planner.spec.model import Model
 from planner.spec.scenario import Scenario
+from planner.studies.frameworks.dispatchers import dispatcher_settings
 from planner.studies.frameworks.unsupported import Change, UnsupportedParts, require, unsupported
+from planner.workload.params import allows_fp8_param_gather
 
 LAYER_TYPES = ("gqa", "mla", "sparse", "mlp", "moe")
 """The kinds of layer that the script writes, with or without a window."""
@@ -43,24 +45,25 @@ def has_every_bias(model: Model) -> bool:
 
 
 def model_limits(scenario: Scenario) -> UnsupportedParts:
+    """A kind of layer has no way out. For a small part, the way out is the model without it."""
     model = scenario.model
     for name in model.layer_kinds:
         if name not in LAYER_TYPES:
-            yield unsupported(
-                scenario, "model", f"the script cannot write {name} layers, so the model below is another one"
-            )
-    keys = []
+            yield unsupported(scenario, "model", f"the script cannot write {name} layers")
+    without: dict[str, Any] = {}
     if model.norms_per_layer > 2:
-        keys.append("norms_per_layer")
+        without["norms_per_layer"] = 2
     if model.qk_norm == "layer":
-        keys.append("qk_norm")
+        without["qk_norm"] = "none"
     if model.window_kind == "chunked":
-        keys.append("window_kind")
+        without["window_kind"] = {"model.window": 0, "model.window_kind": "sliding", "model.window_pattern": "W"}
+    if not model.is_mla and model.v_dim != model.nope_dim:
+        without["v_head_dim"] = 0
     if not has_every_bias(model):
         biases = ("out_bias", "mlp_bias", "expert_bias", "router_bias")
-        keys += [bias for bias in biases if getattr(model, bias)]
-    for key in keys:
-        yield unsupported(scenario, f"model.{key}", "no argument builds this, so the model below lacks it")
+        without |= {bias: False for bias in biases if getattr(model, bias)}
+    for key, way_out in without.items():
+        yield unsupported(scenario, f"model.{key}", "no argument builds this", way_out)
 
 
 def setting_limits(scenario: Scenario) -> UnsupportedParts:
@@ -92,12 +95,20 @@ def _dtypes(scenario: Scenario) -> UnsupportedParts:
             scenario, "stack.grad_dtype", weight_dtype, reason="16-bit gradients have the weights' dtype"
         )
     if scenario.layout.sharding != "ddp":
-        # The two 16-bit dtypes cost the same, and the default is BF16 even for an FP16 run.
-        gather_dtypes = [weight_dtype, "bf16"]
-        if precision != "nvfp4" and (scenario.optimizer.name != "muon" or precision == "mxfp8"):
-            gather_dtypes.append("fp8")
-        reason = "it gathers weights in the dtype that it computes in"
-        yield from require(scenario, "stack.gather_dtype", *gather_dtypes, reason=reason)
+        yield from _gather_dtype(scenario, weight_dtype)
+
+
+def _gather_dtype(scenario: Scenario, weight_dtype: str) -> UnsupportedParts:
+    """The script has `--fp8-param-gather` wherever it is allowed, since the estimate of memory rests on it."""
+    allows_fp8 = allows_fp8_param_gather(scenario)
+    if allows_fp8 and scenario.training.precision != "mxfp8":
+        reason = "the estimate has FP8 weights replace the BF16 ones, and --fp8-param-gather then gathers them in FP8"
+        yield from require(scenario, "stack.gather_dtype", "fp8", reason=reason)
+        return
+    # The two 16-bit dtypes cost the same, and the default is BF16 even for an FP16 run.
+    gather_dtypes = [weight_dtype, "bf16", "fp8"] if allows_fp8 else [weight_dtype, "bf16"]
+    reason = "it gathers weights in the dtype that it stores them in"
+    yield from require(scenario, "stack.gather_dtype", *gather_dtypes, reason=reason)
 
 
 def _kernels(scenario: Scenario) -> UnsupportedParts:
@@ -107,11 +118,14 @@ def _kernels(scenario: Scenario) -> UnsupportedParts:
     yield from require(scenario, "stack.fp8_attention", False, reason="no argument turns it on")
     if stack.attention == "flex":
         yield unsupported(scenario, "stack.attention", "it has no FlexAttention", "cudnn")
+    elif stack.attention in ("flash2", "flash3") and model.attention_sinks:
+        yield unsupported(scenario, "stack.attention", "its FlashAttention has no attention sinks", "cudnn")
     if not model.experts:
         return
     yield from require(scenario, "stack.fp8_swiglu_input", False, reason="no argument turns it on")
     if not model.gated:
         yield from require(scenario, "stack.fused_moe", False, reason="it fuses only gated experts")
+    yield from dispatcher_settings(scenario)
     free_of_host_syncs = stack.dispatcher == "hybridep" and stack.fused_moe
     if stack.cuda_graphs == "full" and scenario.layout.ep > 1 and not free_of_host_syncs:
         reason = "to capture experts it needs HybridEP and stack.fused_moe"

@@ -7,6 +7,7 @@ from planner.mesh.job import Job
 from planner.spec.scenario import Scenario
 from planner.spec.stack import Stack
 from planner.studies.frameworks.framework import Framework
+from planner.studies.frameworks.mesh_limits import require_no_schedule
 from planner.studies.frameworks.unsupported import Unsupported, UnsupportedParts, require, unsupported
 from planner.studies.frameworks.ways_out import PLAIN_1F1B
 from planner.workload.overlap import pairs_microbatches
@@ -73,6 +74,7 @@ def pipeline_limits(job: Job) -> UnsupportedParts:
     """
     schedule = job.schedule
     if schedule.pp == 1:
+        yield from require_no_schedule(job)
         return
     if schedule.name not in TORCH_SCHEDULES:
         yield _missing_schedule(job)

@@ -8,6 +8,7 @@ from planner.mesh.mesh import EXPERT
 from planner.mesh.stages import most_layers
 from planner.spec.values import divisors
 from planner.studies.frameworks import mesh_limits
+from planner.studies.frameworks.dispatchers import dispatcher_limits
 from planner.studies.frameworks.framework import Framework
 from planner.studies.frameworks.pytorch.limits import TORCH_SCHEDULES, fsdp_limits, pipeline_limits
 from planner.studies.frameworks.torchtitan.flavors import DEEPSEEK_PACKAGE, KIMI_PACKAGE, package_of
@@ -23,8 +24,9 @@ ADAMW: Tree = {"optimizer.name": "adamw"}
 def layout_limits(job: Job) -> UnsupportedParts:
     package = package_of(job.scenario.model)
     yield from mesh_limits.require_adjacent_ep_ranks(job)
-    yield from mesh_limits.require_rdma_for_deepep(job)
+    yield from dispatcher_limits(job)
     yield from _degrees(job)
+    yield from mesh_limits.require_quantisable_cuts(job)
     yield from _sequence_splits(job)
     if job.scenario.optimizer.name == "muon" and package == KIMI_PACKAGE:
         yield from _muon(job)
@@ -181,5 +183,6 @@ FRAMEWORK = Framework(
     is_described_by=lambda stack: stack.like == "torchtitan",
     stack_name="torchtitan",
     model_limits=model_limits,
+    takes_users_model=True,
     derived_layout=derived_layout,
 )

@@ -1,6 +1,7 @@
 """The models and the settings that torchtitan 0.3.0 lacks, whatever the layout. In each reason, "it" is torchtitan."""
 
 from planner.spec.scenario import Scenario
+from planner.studies.frameworks.dispatchers import dispatcher_settings
 from planner.studies.frameworks.torchtitan.flavors import DEEPSEEK_PACKAGE, KIMI_PACKAGE, flavor_of, package_of
 from planner.studies.frameworks.unsupported import UnsupportedParts, require, unsupported
 from planner.workload.graph_capacity import graphs_experts
@@ -40,6 +41,7 @@ def setting_limits(scenario: Scenario) -> UnsupportedParts:
     yield from _training(scenario)
     yield from _attention(scenario)
     yield from _switches(scenario)
+    yield from dispatcher_settings(scenario)
     yield from _cuda_graphs(scenario)
 
 
