@@ -25,8 +25,9 @@ from planner.studies.search.tree import FamilyNode, LayoutNode, Level, SearchTre
 from planner.workload.legality import legal_job
 
 # By level: a good layout's step time over its bound. A dive takes bounds for looser, and so goes down sooner.
-USUAL_EXCESS = (1, 1.1, 1.05, 1.015, 1.01)
-DIVE_EXCESS = (math.inf, 1.35, 1.2, 1.015, 1.01)
+USUAL_EXCESS = (1, 1.05, 1.04, 1.012, 1.01)
+DIVE_EXCESS = (math.inf, 1.25, 1.15, 1.012, 1.01)
+EXCESS_PER_DOUBLING = 0.004  # of the pipeline's stages, which also make a layout dearer to simulate
 
 MAX_BUDGET = 3000  # where the user gives none
 NODES_BETWEEN_REPORTS = 200
@@ -55,11 +56,16 @@ def _family_at(siblings: Siblings, index: int) -> Family:
 
 
 def _by_excess(excess: tuple[float, ...]) -> Priority:
-    return lambda level, bound: bound * excess[level]
+    return lambda siblings, bound: bound * excess[siblings.level] * _depth_excess(siblings)
 
 
-def _deepest_first(level: Level, bound: float) -> float:
-    return math.atan(bound) - 2 * level
+def _depth_excess(siblings: Siblings) -> float:
+    return 1 + EXCESS_PER_DOUBLING * math.log2(siblings.pp)
+
+
+def _deepest_first(siblings: Siblings, bound: float) -> float:
+    """By level, and within a level by bound."""
+    return math.atan(bound) - 2 * siblings.level
 
 
 class BranchAndBound:
@@ -185,7 +191,7 @@ class BranchAndBound:
             to_enter_s = self.time_of(limits, place=top)
             if siblings.level >= Level.WIDTHS and self._is_listed(_family_at(siblings, 0), limits):
                 to_enter_s = self.time_of(limits, place=1) * (top == 1 and self.spent < stop_widths_at)
-            return min(to_enter_s, to_beat_s) / excess[siblings.level]
+            return min(to_enter_s, to_beat_s) / (excess[siblings.level] * _depth_excess(siblings))
 
         for excess in (DIVE_EXCESS, USUAL_EXCESS):
             self._take(Query(limits, TIME, _by_excess(excess), cutoff), NODES_PER_RUNNER_UP * top)

@@ -9,12 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.studies.search.limits import TIME, Limits
-from planner.studies.search.tree import Level, SearchTree, Siblings, are_within
+from planner.studies.search.tree import SearchTree, Siblings, are_within
 
 Place = tuple[Siblings, int]
 """A node, by its index among its siblings."""
-Priority = Callable[[Level, float], float]
-"""From a node's level and its bound on the objective. The lowest is taken first."""
+Priority = Callable[[Siblings, float], float]
+"""From a node's siblings and its bound on the objective. The lowest is taken first."""
 
 
 class Query(NamedTuple):
@@ -48,9 +48,7 @@ class Frontier:
 
         def push(siblings: Siblings, waiting: list[tuple[float, int]]) -> None:
             if waiting:
-                heapq.heappush(
-                    heap, (query.priority(siblings.level, waiting[-1][0]), next(arrivals), siblings, waiting)
-                )
+                heapq.heappush(heap, (query.priority(siblings, waiting[-1][0]), next(arrivals), siblings, waiting))
 
         seen = 0
         while True:

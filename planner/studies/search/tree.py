@@ -2,7 +2,7 @@
 
 level     what it fixes                     its bounds come from
 branch    tp, etp, ep, pp and sharding      the job's totals, and the stored state
-shape     cp and micro_batch                its layers' prices, if nothing were recomputed
+shape     cp and micro_batch                closed forms, as if no weights moved
 family    schedule, vpp and recompute       closed forms, at the best of its shard widths
 widths    dense_shard and expert_shard      its family's longest path
 layout    nothing more                      its own longest path. All that is left is to simulate it
@@ -76,9 +76,16 @@ class Siblings:
     layouts: NDArray[np.int64]
     """How many lie under each node. A branch counts as one."""
     is_open: Mask = field(init=False)
+    pp: int = field(init=False)
+    """Of all the nodes, below the level of branches."""
 
     def __post_init__(self) -> None:
         self.is_open = np.ones(len(self.nodes), bool)
+        node = self.nodes[0]
+        if isinstance(node, Branch):
+            self.pp = 1
+        else:
+            self.pp = (node if isinstance(node, ShapeNode) else node.family).branch.pp
 
 
 def are_within(bounds: Array, limits: Limits) -> Mask:
@@ -122,7 +129,7 @@ class SearchTree:
     def _kept(
         self, level: Level, nodes: Sequence[Node], bounds: Array, layouts: NDArray[np.int64] | int
     ) -> list[Siblings]:
-        keep = are_within(bounds, self.limits)
+        keep = are_within(bounds, self.limits) & (layouts > 0)
         if not keep.any():
             return []
         counts = np.broadcast_to(layouts, keep.shape)[keep]
@@ -130,7 +137,7 @@ class SearchTree:
 
     def _shapes(self, branch: Branch, inherited: Array) -> list[Siblings]:
         space = self.space
-        layouts_each = len(space.policies) * len(space.shard_widths(branch))
+        layouts_each = len(space.shard_widths(branch))
         if not layouts_each:
             return []
         supported = [shape for shape in branch.shapes if space.framework_runs(branch, shape)]
@@ -150,11 +157,13 @@ class SearchTree:
                 for shape in shapes
             ]
             is_legal = np.array([legal[shape] for shape in shapes]).T
-            bounds = np.where(is_legal, self.bounds.of_shapes(branch, pipelines, shapes, priced), np.inf).min(axis=1)
+            self.screened += layouts_each * len(space.policies) * int(is_legal.sum())
+            bounds = self.bounds.of_shapes(branch, pipelines, shapes, priced)
+            possible = are_within(bounds, self.limits) & is_legal[..., None]
+            least = np.where(possible, bounds, np.inf).min(axis=(1, 3))
             nodes = [ShapeNode(branch, shape, pipelines, one) for shape, one in zip(shapes, priced, strict=True)]
-            layouts = layouts_each * is_legal.sum(axis=0)
-            self.screened += int(layouts.sum())
-            children += self._kept(Level.SHAPE, nodes, np.maximum(bounds, inherited), layouts)
+            layouts = layouts_each * possible.sum(axis=(0, 2))
+            children += self._kept(Level.SHAPE, nodes, np.maximum(least, inherited), layouts)
         return children
 
     def _families(self, node: ShapeNode, inherited: Array) -> list[Siblings]:

@@ -11,12 +11,14 @@ from planner.mesh.mesh import weight_axes
 from planner.mesh.schedules import schedule_named
 from planner.sim.pricing import Costs
 from planner.sim.result import GIB
+from planner.spec.dtypes import DTYPE_BYTES
 from planner.spec.scenario import Cluster, Layout
 from planner.studies.search.bounds import closed_form, columns
 from planner.studies.search.bounds.block_cache import BlockCache
 from planner.studies.search.bounds.columns import BACKWARD, FORWARD, SERIAL, Array
 from planner.studies.search.bounds.op_cache import OpCache
 from planner.studies.search.bounds.op_loads import priced_layer
+from planner.studies.search.bounds.owner_padding import OwnerPadding
 from planner.studies.search.bounds.sharding_loads import traffic_loads, update_loads
 from planner.studies.search.bounds.stages import PipelineCut, StageTable
 from planner.studies.search.limits import Limits
@@ -40,6 +42,7 @@ class LoadCache:
         self._counts = np.array([every_block.count(kind) for kind in self.kinds], float)
         self.ops = OpCache(self.kinds, space.policies)
         self.blocks = BlockCache(self.ops)
+        self.owner_padding = OwnerPadding(self.kinds)
         self.cut = cache(self._cut)
         self.binding_stages = cache(self._binding_stages)
         self.every_stage = cache(self._every_stage)
@@ -105,14 +108,21 @@ class LoadCache:
         return self._updates[key]
 
     def least_state(self, branch: Branch, gpus: int) -> Array:
-        """As `sharding`, but only the stored state, and as if every weight were cut as finely as it might be."""
+        """As `sharding`, but only what is stored, and as if every weight were cut as finely as it might be."""
         loads = np.zeros((len(self.kinds), columns.COUNT, 1))
         for routed, cuts in ((False, branch.tp), (True, branch.ep * branch.etp)):
             whole = self._unsharded(branch.sharding, routed)
             stage_gpus = gpus // branch.pp
             loads[:, columns.HELD, 0] += whole[:, columns.HELD] / (stage_gpus if branch.sharding == "fsdp" else cuts)
             loads[:, columns.OWNED, 0] += whole[:, columns.OWNED] / (cuts if branch.sharding == "ddp" else stage_gpus)
+            if branch.sharding == "fsdp" and branch.pp > 1:
+                loads[:, columns.GRADIENTS, 0] += whole[:, columns.HELD] / cuts * self._gradient_over_master
         return loads
+
+    @cached_property
+    def _gradient_over_master(self) -> float:
+        """Under a pipeline, FSDP keeps whole gradients: these many bytes for each byte of master weights."""
+        return DTYPE_BYTES[self.scenario.stack.grad_dtype] / DTYPE_BYTES[self.scenario.optimizer.master_dtype]
 
     # The whole job
 

@@ -1,9 +1,10 @@
 """Lower bounds on step time and memory in closed form, for a whole grid of layouts at once.
 
-An array of `ops` is by kind of block, column and row, where a row is a microbatch's shape or a recompute policy.
+An array of `ops` is by kind of block, column and row, where a row is a microbatch's shape with a recompute policy.
 An array of `sharding` is by kind of block, column and pair of shard widths.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from planner.sim.result import GIB
 from planner.spec.scenario import Scenario
 from planner.studies.search.bounds import columns
 from planner.studies.search.bounds.columns import BACKWARD, FORWARD, HOST, SERIAL, Array, summed
-from planner.studies.search.bounds.stages import StageTable
+from planner.studies.search.bounds.stages import CountedBlocks, StageTable
 
 
 class Overheads(NamedTuple):
@@ -20,6 +21,27 @@ class Overheads(NamedTuple):
 
     step_s: float | Array
     slowest_replica_excess: float | Array
+
+
+class Batches(NamedTuple):
+    """How the rows' shapes cut the batch. There are as many rows for each shape, one after the other."""
+
+    microbatches: Array
+    """By row."""
+    counted: CountedBlocks
+    """Each by stage, kind of block and row."""
+    paired: bool
+
+    @classmethod
+    def of(cls, table: StageTable, microbatches: Sequence[int], rows_each: int, paired: bool) -> "Batches":
+        counted = np.stack([table.counted(count, paired) for count in microbatches], axis=-1).repeat(rows_each, axis=-1)
+        return cls(np.repeat(np.array(microbatches, float), rows_each), CountedBlocks(*counted), paired)
+
+
+def _total(blocks: Array, loads: Array) -> Array:
+    """By stage and row, from blocks by stage, kind and row, and one column of loads by kind and row."""
+    total: Array = (blocks * loads).sum(axis=1)
+    return total
 
 
 def busiest_s(ops: Array, sharding: Array) -> Array:
@@ -31,16 +53,21 @@ def busiest_s(ops: Array, sharding: Array) -> Array:
     return busiest
 
 
-def passes_s(table: StageTable, ops: Array, sharding: Array, microbatches: Array, paired: bool) -> Array:
+def passes_s(table: StageTable, ops: Array, sharding: Array, batches: Batches) -> Array:
     """The first microbatch reaches a stage, the stage does all its passes, and the last goes back to the start.
 
-    By stage, row and widths. Every pass counts as one of the steady state.
+    By stage, row and widths. For data parallelism, every pass counts as one of the steady state.
     """
+    microbatches, counted, paired = batches
     ops_f, ops_b, sharding_f, sharding_b = (
         summed(table.work, loads[:, one_pass]) for loads in (ops, sharding) for one_pass in (FORWARD, BACKWARD)
     )
+    alone_f, alone_b = ops[:, columns.UNPAIRED_FORWARD], ops[:, columns.UNPAIRED_BACKWARD]
     if paired:
-        each_s = busiest_s(ops_f + ops_b, sharding_f + sharding_b)
+        both = ops_f + ops_b
+        exposed_s = _total(counted.unpaired_forward, alone_f) + _total(counted.unpaired_backward, alone_b)
+        both[:, SERIAL] += exposed_s / microbatches
+        each_s = busiest_s(both, sharding_f + sharding_b)
     else:
         each_s = busiest_s(ops_f, sharding_f) + busiest_s(ops_b, sharding_b)
     chain_s: Array = microbatches[:, None] * each_s
@@ -50,7 +77,7 @@ def passes_s(table: StageTable, ops: Array, sharding: Array, microbatches: Array
     weight_pass_s = ops[:, columns.WEIGHT_PASS]
     chain_s -= (late * (table.largest_chunk @ weight_pass_s))[..., None]
     chain_s -= late[..., None] * (table.largest_chunk @ sharding[:, columns.WEIGHT_PASS])[:, None]
-    there_and_back_s = table.earlier @ (ops[:, FORWARD][:, SERIAL] + ops[:, BACKWARD][:, SERIAL])
+    there_and_back_s = table.earlier @ (ops[:, FORWARD][:, SERIAL] + ops[:, BACKWARD][:, SERIAL] + alone_f + alone_b)
     there_and_back_s -= (late > 0) * (table.earlier @ weight_pass_s)
     chain_s += there_and_back_s[..., None]
     return chain_s
@@ -91,12 +118,12 @@ def update_s(table: StageTable, sharding: Array) -> Array:
     return table.by_pipeline(summed(table.owned, both).max(axis=1))
 
 
-def activation_bytes(table: StageTable, ops: Array, microbatches: int, paired: bool) -> Array:
+def activation_bytes(table: StageTable, ops: Array, batches: Batches) -> Array:
     """What is saved when the first backward pass begins, and the most that its first blocks add. By stage and row."""
     saved, transient = ops[:, columns.SAVED], ops[:, columns.TRANSIENT]
     first, second = table.first_backward
     rise = np.maximum(first @ transient, second @ transient - first @ saved)
-    total: Array = table.in_flight(microbatches, paired) @ saved + rise
+    total: Array = _total(batches.counted.in_flight, saved) + rise
     return total
 
 
@@ -105,23 +132,27 @@ def state_bytes(table: StageTable, sharding: Array) -> Array:
     return table.held @ sharding[:, columns.HELD] + table.owned @ sharding[:, columns.OWNED]
 
 
-def pool_bytes(table: StageTable, sharding: Array, microbatches: int) -> Array:
-    """The peaks of FSDP's gathered weights and of its gradients, added up. By stage and widths."""
+def pool_bytes(table: StageTable, sharding: Array, microbatches: Array) -> Array:
+    """The peaks of FSDP's gathered weights and of its gradients, added up. By stage, row and widths."""
     largest_gather = ((table.held > 0)[..., None] * sharding[:, columns.GATHER_PEAK]).max(axis=1)
     gathers = np.maximum(table.held @ sharding[:, columns.GATHERED], largest_gather)
-    holds_all = microbatches >= table.microbatches_to_hold_all_gradients
-    at_once = np.where(holds_all[:, None], table.held, table.last_chunk)
-    gradients = np.maximum(at_once @ sharding[:, columns.GRADIENTS], table.held @ sharding[:, columns.GRADIENT_SHARDS])
-    total: Array = gathers + gradients
+    shards = table.held @ sharding[:, columns.GRADIENT_SHARDS]
+    every_chunk, one_chunk = (
+        gathers + np.maximum(blocks @ sharding[:, columns.GRADIENTS], shards)
+        for blocks in (table.held, table.last_chunk)
+    )
+    holds_all = microbatches >= table.microbatches_to_hold_all_gradients[:, None]
+    total: Array = np.where(holds_all[..., None], every_chunk[:, None], one_chunk[:, None])
     return total
 
 
-def memory_gib(scenario: Scenario, resident: Array, activations: Array, pools: Array) -> Array:
-    """By stage, row and widths, of which `activations` lacks the last axis, and the others lack the middle one.
+def memory_gib(
+    scenario: Scenario, table: StageTable, sharding: Array, microbatches: Array, activations: Array
+) -> Array:
+    """Less the runtime and any buffers that stay. By stage, row and widths, of which `activations` lacks the last.
 
     Each of the allocator's pools reaches its own peak, and loses the share `slack` on top.
     """
-    with_slack = 1 + scenario.stack.tuning.slack
-    by_widths = (resident + with_slack * pools) / GIB
-    total: Array = by_widths[:, None, :] + (with_slack / GIB * activations)[:, :, None]
+    pools = pool_bytes(table, sharding, microbatches) + activations[..., None]
+    total: Array = (state_bytes(table, sharding)[:, None] + (1 + scenario.stack.tuning.slack) * pools) / GIB
     return total

@@ -34,6 +34,8 @@ RESOURCE_INDEX: dict[object, int] = {name: index for index, name in enumerate(RE
 (
     FLAT_GATHER,  # the seconds of the block's share of gathering many blocks' weights as one buffer
     KERNELS,  # the seconds of all its kernels, for one microbatch
+    UNPAIRED_FORWARD,  # what a pass adds to its serial load if it has no partner to hide its EP collectives
+    UNPAIRED_BACKWARD,
     WEIGHT_PASS,  # the seconds that a split backward pass leaves for later
     SAVED,  # activations, from the forward pass to the backward pass
     TRANSIENT,  # the most that the block adds to them for a moment
@@ -49,7 +51,7 @@ RESOURCE_INDEX: dict[object, int] = {name: index for index, name in enumerate(RE
     UPDATE_LINKS,
     COMMUNICATORS,  # the process groups of data parallelism. Every block has the same number
     COUNT,  # of the columns
-) = range(FLAT_REDUCTION.stop, FLAT_REDUCTION.stop + 17)
+) = range(FLAT_REDUCTION.stop, FLAT_REDUCTION.stop + 19)
 
 
 def summed(counts: Array, loads: Array) -> Array:

@@ -14,7 +14,7 @@ from planner.studies.search.bounds import closed_form, columns
 from planner.studies.search.bounds.activations import activation_bytes
 from planner.studies.search.bounds.block_cache import FamilyBlocks
 from planner.studies.search.bounds.cache import NO_PIPELINE, LoadCache
-from planner.studies.search.bounds.closed_form import Overheads
+from planner.studies.search.bounds.closed_form import Batches, Overheads
 from planner.studies.search.bounds.columns import Array
 from planner.studies.search.bounds.longest_path import LongestPath
 from planner.studies.search.bounds.op_cache import Priced
@@ -22,6 +22,7 @@ from planner.studies.search.bounds.stages import StageTable
 from planner.studies.search.space import Branch, Family, PipelineChoice, Shape, Space
 from planner.workload.builder import OpBuilder
 from planner.workload.ops import Collective
+from planner.workload.owner_buckets import pads_for_owners
 
 DATA_PARALLEL_AXES: tuple[Axis, ...] = ("dense_shard", "dense_replicas", "expert_shard", "expert_replicas")
 
@@ -52,40 +53,49 @@ class NodeBounds:
         shapes: Sequence[Shape],
         priced: list[Priced],
     ) -> Array:
-        """By metric, pipeline and shape, as if only inputs were saved, nothing recomputed, and no weights moved."""
+        """By metric, pipeline, shape and recompute policy, as if no weights moved and all were cut finely."""
         table = self.loads.binding_stages(branch.pp, pipelines)
-        ops = self.loads.ops.without_recompute(priced)
+        policies = len(self.space.policies)
+        ops = np.concatenate([self.loads.ops.by_policy(one) for one in priced], axis=-1)
         state = self.loads.least_state(branch, self.space.gpus)
-        microbatches = np.array([float(shape.microbatches) for shape in shapes])
-        overheads = Overheads(*np.array([self._overheads(branch, shape) for shape in shapes]).T)
         paired = self.loads.pairs(branch.ep, pipelines[0].schedule)
-        chain_s = table.by_pipeline(closed_form.passes_s(table, ops, state, microbatches, paired))
+        batches = Batches.of(table, [shape.microbatches for shape in shapes], policies, paired)
+        overheads = Overheads(*np.repeat([self._overheads(branch, shape) for shape in shapes], policies, axis=0).T)
 
+        chain_s = table.by_pipeline(closed_form.passes_s(table, ops, state, batches))
         update_s = self.loads.totals.update_s / self.space.gpus
-        time_s = closed_form.step_s(table, chain_s, ops, microbatches, overheads)[..., 0] + update_s
-        in_flight = np.array([table.in_flight(shape.microbatches, paired) for shape in shapes])
-        inputs = np.einsum("srk,ks->rs", in_flight, ops[:, columns.SAVED])
-        memory_gib = table.by_pipeline(closed_form.state_bytes(table, state) + inputs) / GIB + self._fixed_gib
-        return np.array(np.broadcast_arrays(memory_gib, time_s, update_s))
+        time_s = closed_form.step_s(table, chain_s, ops, batches.microbatches, overheads) + update_s
+        activations = closed_form.activation_bytes(table, ops, batches)
+        by_stage = closed_form.memory_gib(self.scenario, table, state, batches.microbatches, activations)
+        bounds = np.broadcast_arrays(table.by_pipeline(by_stage) + self._fixed_gib, time_s, update_s)
+        return np.reshape(bounds, (len(bounds), len(pipelines), len(shapes), policies))
 
     def of_families(
         self, branch: Branch, shape: Shape, pipelines: tuple[PipelineChoice, ...], priced: Priced, sharding: Array
     ) -> Array:
         """By metric, pipeline, recompute policy and widths."""
         table = self.loads.binding_stages(branch.pp, pipelines)
-        paired = self.loads.pairs(branch.ep, pipelines[0].schedule)
+        ops = self.loads.ops.by_policy(priced)
+        batches = Batches.of(table, [shape.microbatches], 1, self.loads.pairs(branch.ep, pipelines[0].schedule))
         job = self.space.job(branch, shape)
-        return self._closed_forms(job, table, self.loads.ops.by_policy(priced), sharding, paired)
+        time_s, update_s = self._times_s(job, table, ops, sharding, batches)
+        by_stage = self._memory_gib(job, table, sharding, closed_form.activation_bytes(table, ops, batches))
+        return np.array(np.broadcast_arrays(table.by_pipeline(by_stage), time_s, update_s))
 
     def of_widths(self, family: Family, job: Job, priced: Priced, sharding: Array) -> Array:
-        """By metric and widths: the closed forms, but with the activations of replayed passes."""
-        branch, _, pipeline, _ = family
+        """By metric and widths: the closed forms for time, and for memory a walk through every stage's actions."""
+        branch, shape, pipeline, _ = family
+        table = self.loads.binding_stages(branch.pp, (pipeline,))
+        batches = Batches.of(table, [shape.microbatches], 1, self.loads.pairs(branch.ep, pipeline.schedule))
+        time_s, update_s = self._times_s(job, table, self._ops(family, priced), sharding, batches)
+
         table = self.loads.every_stage(branch.pp, pipeline)
-        blocks = FamilyBlocks(self.loads.blocks, job, priced)
-        activations = activation_bytes(job, table.cuts[0], sharding, cache(blocks.memory))
-        paired = self.loads.pairs(branch.ep, pipeline.schedule)
-        bounds = self._closed_forms(job, table, self._ops(family, priced), sharding, paired, activations[:, None])
-        return bounds[:, 0, 0]
+        (cut,) = table.cuts
+        activations = activation_bytes(job, cut, sharding, cache(FamilyBlocks(self.loads.blocks, job, priced).memory))
+        by_stage = self._memory_gib(job, table, sharding, activations[:, None])[:, 0]
+        if pads_for_owners(job.scenario):
+            by_stage += self.loads.owner_padding.by_stage(self.space, branch, cut) / GIB
+        return np.array([by_stage.max(axis=0), time_s[0, 0], update_s[0, 0]])
 
     def longest_path_s(self, family: Family, job: Job, priced: Priced, sharding: Array) -> Array:
         """A bound on step time, by widths."""
@@ -100,25 +110,25 @@ class NodeBounds:
         total_s: Array = passes_s + overhead_s + closed_form.update_s(table, sharding)[0]
         return total_s
 
-    def _closed_forms(
-        self, job: Job, table: StageTable, ops: Array, sharding: Array, paired: bool, activations: Array | None = None
-    ) -> Array:
-        """By metric, pipeline, recompute policy and widths. Under a pipeline, steady passes hardly differ by widths."""
-        microbatches = np.array([float(job.microbatches)])
+    def _times_s(
+        self, job: Job, table: StageTable, ops: Array, sharding: Array, batches: Batches
+    ) -> tuple[Array, Array]:
+        """Of the step and the update, by pipeline, row and widths. Under a pipeline, the widths hardly move a pass."""
         steady = sharding if job.scenario.layout.pp == 1 else sharding.min(axis=-1, keepdims=True)
-        chain_s = table.by_pipeline(closed_form.passes_s(table, ops, steady, microbatches, paired))
+        chain_s = table.by_pipeline(closed_form.passes_s(table, ops, steady, batches))
         chain_s = chain_s + closed_form.ends_s(table, ops, sharding)
         update_s = closed_form.update_s(table, sharding)[:, None]
-        time_s = closed_form.step_s(table, chain_s, ops, microbatches, self._overheads_of(job)) + update_s
+        passes_s = closed_form.step_s(table, chain_s, ops, batches.microbatches, self._overheads_of(job))
+        return passes_s + update_s, update_s
 
-        if activations is None:
-            activations = closed_form.activation_bytes(table, ops, job.microbatches, paired)
-        resident = closed_form.state_bytes(table, sharding)
+    def _memory_gib(self, job: Job, table: StageTable, sharding: Array, activations: Array) -> Array:
+        """By stage, row and widths."""
+        microbatches = np.array([float(job.microbatches)])
+        by_stage = closed_form.memory_gib(self.scenario, table, sharding, microbatches, activations)
         if self.scenario.stack.habits.keeps_receives:
-            resident = resident + table.receives[:, None] * job.microbatches * OpBuilder(job.scenario).boundary_bytes
-        pools = closed_form.pool_bytes(table, sharding, job.microbatches)
-        memory_gib = table.by_pipeline(closed_form.memory_gib(self.scenario, resident, activations, pools))
-        return np.array(np.broadcast_arrays(memory_gib + self._runtime_gib(job, sharding), time_s, update_s))
+            by_stage += table.receives[:, None, None] * job.microbatches * OpBuilder(job.scenario).boundary_bytes / GIB
+        total: Array = by_stage + self._runtime_gib(job, sharding)
+        return total
 
     def _runtime_gib(self, job: Job, sharding: Array) -> Array:
         """With the workspace. By widths, each of which has its own process groups in place of the job's."""

@@ -32,7 +32,6 @@ class OpCache:
         self.policies = policies
         self._layers = list(dict.fromkeys(layer for kind in kinds for layer in kind.layers))
         self._layers_of = [[self._layers.index(layer) for layer in kind.layers] for kind in kinds]
-        self._layer_counts = np.array([np.bincount(row, minlength=len(self._layers)) for row in self._layers_of], float)
 
         self._kernel_costs: dict[Kernel, KernelCost] = {}
         self._groups: dict[Hashable, list[int]] = {}
@@ -69,27 +68,17 @@ class OpCache:
             self._groups[key] = [self._group_numbers.setdefault(use, len(self._group_numbers)) for use in uses]
         return self._groups[key]
 
-    def without_recompute(self, microbatches: list[Priced]) -> Array:
-        """By kind of block, column and microbatch. Of the activations there is only what every policy saves."""
-        by_layer = np.array([[self._priced[number].loads for number in numbers] for numbers in microbatches])
-        loads = np.ascontiguousarray((self._layer_counts @ by_layer).transpose(1, 2, 0))
-        builds = [self._priced[numbers[0]].build for numbers in microbatches]
-        loads[:, columns.SAVED] = [[kind.input_bytes(build) for build in builds] for kind in self.kinds]
-        return loads
-
     def by_policy(self, priced: Priced) -> Array:
         """By kind of block, column and recompute policy."""
-        rows = []
+        loads = np.zeros((len(self.kinds), columns.COUNT, len(self.policies)))
         for number, (kind, layers) in enumerate(zip(self.kinds, self._layers_of, strict=True)):
-            by_layer = []
             for index, layer in enumerate(layers):
                 key = number, index, priced[layer]
                 if key not in self._by_policy:
                     block = [self._priced[priced[one]] for one in layers]
                     self._by_policy[key] = loads_by_policy(kind, block, index, self.policies)
-                by_layer.append(self._by_policy[key])
-            rows.append(sum(by_layer))
-        return np.array(rows)
+                loads[number] += self._by_policy[key]
+        return loads
 
     def block(self, priced: Priced, kind: int) -> Priced:
         """The part of a microbatch that one kind of block depends on."""

@@ -23,6 +23,7 @@ class PassLoads(NamedTuple):
     resources: list[float]
     kernels_s: float
     weight_grad_s: float
+    hidden_s: float  # the EP collectives that are left to a partner
 
 
 class Allocated(NamedTuple):
@@ -53,7 +54,7 @@ def _pass_loads(costs: Costs, instructions: Instructions, paired: bool) -> PassL
     If the pass is `paired`, its EP collectives and its waits for the host may hide behind another.
     """
     loads = [0.0] * len(RESOURCES)
-    now_s = kernels_s = weight_grad_s = launches_s = 0.0
+    now_s = kernels_s = weight_grad_s = launches_s = hidden_s = 0.0
     host_start_s = -np.inf  # the host has launched all so far at `host_start_s + launches_s`
     ends_s: dict[str, deque[float]] = defaultdict(deque)  # of the collectives on each side stream
     for instruction in instructions:
@@ -74,7 +75,9 @@ def _pass_loads(costs: Costs, instructions: Instructions, paired: bool) -> PassL
         elif type(instruction) is Collective:
             if task := costs.collective(instruction):
                 add_transfer(loads, task)
-                if not (paired and is_ep_collective(instruction)):
+                if paired and is_ep_collective(instruction):
+                    hidden_s += task.seconds + costs.straggler_s(instruction)
+                else:
                     now_s = max(now_s + task.seconds, host_start_s + launches_s + task.launch_to_end_s)
                     now_s += costs.straggler_s(instruction)
                 launches_s += task.launch_s
@@ -89,7 +92,7 @@ def _pass_loads(costs: Costs, instructions: Instructions, paired: bool) -> PassL
     loads[SERIAL] = now_s
     loads[WORK] += kernels_s
     loads[HOST] = launches_s
-    return PassLoads(loads, kernels_s, weight_grad_s)
+    return PassLoads(loads, kernels_s, weight_grad_s, hidden_s)
 
 
 def allocated(instructions: Instructions) -> Allocated:
@@ -114,6 +117,8 @@ def priced_layer(costs: Costs, layer: Layer) -> PricedLayer:
     loads[columns.FORWARD] = forward.resources
     loads[columns.BACKWARD] = backward.resources
     loads[columns.KERNELS] = forward.kernels_s + backward.kernels_s
+    loads[columns.UNPAIRED_FORWARD] = forward.hidden_s
+    loads[columns.UNPAIRED_BACKWARD] = backward.hidden_s
     loads[columns.WEIGHT_PASS] = backward.weight_grad_s
     return PricedLayer(costs, build, ops, loads)
 

@@ -18,6 +18,8 @@ from planner.studies.search.bounds.op_loads import add_transfer
 from planner.workload.blocks import Block, flat_groups
 
 GATHER, SCATTER, ALL_REDUCE = (RESOURCE_INDEX[stream] for stream in ("gather", "reduce-scatter", "all-reduce"))
+# Owners get Muon's matrices by FLOPs, which run at different rates, so the busiest may take less time than the mean.
+MUON_MARGIN = 0.05
 _NO_TIME = simpy.Environment()
 
 
@@ -130,4 +132,6 @@ def update_loads(job: Job, blocks: list[Block]) -> Array:
         row[columns.OWNED] = resident.pop("optimizer")
         row[columns.HELD] = sum(resident.values())
         row[columns.UPDATE_COMPUTE], row[columns.UPDATE_LINKS] = update.lower_bounds_s()
+        if update.tasks:
+            row[columns.UPDATE_COMPUTE] *= 1 - MUON_MARGIN
     return loads

@@ -1,7 +1,9 @@
 """Which blocks each stage of a pipeline has, as matrices that turn the loads of blocks into those of stages."""
 
+from collections import Counter
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -53,6 +55,16 @@ class PipelineCut:
         return sorted({stage for stages in alike.values() for stage in (stages[0], stages[-1])})
 
 
+class CountedBlocks(NamedTuple):
+    """What depends on the number of microbatches. Each has a row for each stage, and a column for each kind."""
+
+    in_flight: Array
+    """The blocks whose activations a stage has when its first backward pass begins."""
+    unpaired_forward: Array
+    """Where passes are paired, the blocks that run with no partner, as the pipeline fills and drains."""
+    unpaired_backward: Array
+
+
 class StageTable:
     """Some stages of some pipelines. Each matrix has a row for each stage, and a column for each kind of block."""
 
@@ -82,7 +94,7 @@ class StageTable:
         self.microbatches_to_hold_all_gradients = np.array(
             [schedule.microbatches_to_hold_all_gradients() for schedule, _ in schedules]
         )
-        self.in_flight = cache(self._in_flight)
+        self.counted = cache(self._counted)
 
     def _nth_last_blocks(self, place: int) -> Array:
         blocks = np.zeros_like(self.held)
@@ -92,30 +104,38 @@ class StageTable:
                 row[chunk[-place]] = 1
         return blocks
 
-    def _in_flight(self, microbatches: int, paired: bool) -> Array:
-        """The blocks whose activations a stage has when its first backward pass begins. None if it cannot run."""
-        blocks = np.zeros_like(self.held)
-        for row, (cut, stage) in zip(blocks, self._rows, strict=True):
+    def _counted(self, microbatches: int, paired: bool) -> CountedBlocks:
+        """They are zero for a pipeline that cannot run so many microbatches."""
+        blocks = np.zeros((len(CountedBlocks._fields), *self.held.shape))
+        for row, (cut, stage) in enumerate(self._rows):
             schedule = cut.schedule
             if schedule.frameworks_run(microbatches) and not schedule.shortfall(microbatches):
-                row += (
-                    _passes_in_flight(schedule, stage, microbatches, paired) @ cut.counts[schedule.held_chunks(stage)]
-                )
-        return blocks
+                passes = _counted_passes(schedule, stage, _as_good_as(schedule, microbatches, paired), paired)
+                blocks[:, row] = passes @ cut.counts[schedule.held_chunks(stage)]
+        return CountedBlocks(*blocks)
 
     def by_pipeline(self, by_stage: Array) -> Array:
         """For each pipeline, the largest value among its stages, which lie along the first axis."""
         return np.maximum.reduceat(by_stage, self._first_rows, axis=0)
 
 
-def _passes_in_flight(schedule: Schedule, stage: int, microbatches: int, paired: bool) -> Array:
-    """Once a pipeline has reached its steady state, more microbatches add none, unless it keeps them all."""
+def _as_good_as(schedule: Schedule, microbatches: int, paired: bool) -> int:
+    """Once a pipeline is in its steady state, more microbatches change no count, unless it keeps them all."""
     least, period = schedule.steady_state(paired)
-    if microbatches > least and not schedule.keeps_every_microbatch:
-        microbatches = least + (microbatches - least) % period
-    return _counted_in_flight(schedule, stage, microbatches, paired)
+    if microbatches <= least or schedule.keeps_every_microbatch:
+        return microbatches
+    return least + (microbatches - least) % period
 
 
-@cache
-def _counted_in_flight(schedule: Schedule, stage: int, microbatches: int, paired: bool) -> Array:
-    return np.array(schedule.in_flight(stage, microbatches, paired), float)
+@lru_cache(maxsize=2**16)
+def _counted_passes(schedule: Schedule, stage: int, microbatches: int, paired: bool) -> Array:
+    """By field of `CountedBlocks`, and by the chunks that the stage holds."""
+    forwards: Counter[int] = Counter()
+    backwards: Counter[int] = Counter()
+    for forward, backward, _, _ in schedule.actions(stage, microbatches, paired) if paired else ():
+        if forward and not backward:
+            forwards[forward.chunk] += 1
+        elif backward and not forward:
+            backwards[backward.chunk] += 1
+    alone = [[passes[chunk] for chunk in schedule.held_chunks(stage)] for passes in (forwards, backwards)]
+    return np.array([schedule.in_flight(stage, microbatches, paired), *alone], float)
