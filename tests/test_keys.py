@@ -281,7 +281,7 @@ def test_every_key_of_search_binds_the_answer():
     pins = dict.fromkeys(("tp", "pp", "vpp", "cp", "ep", "etp", "expert_shard", "micro_batch"), 2)
     pins |= {"dense_shard": 4, "sharding": "fsdp", "schedule": "gpipe", "recompute": "full", "mesh": "shared"}
     pins |= {"cp_mode": "ring", "sequence_parallel": False, "expert_split": "rows", "reshard_after_forward": True}
-    assert {*pins, "headroom", "budget"} == Search.model_fields.keys()
+    assert {*pins, "headroom", "budget", "gap"} == Search.model_fields.keys()
     found = planner.search(small(cluster__gpus=32, search=pins | {"headroom": 0.5}))
     assert found.limit_gib == found.scenario.system.memory_gib / 2
     assert {axis: figure(found.best[0], f"scenario.{KEYS[axis]}") for axis in pins} == pins

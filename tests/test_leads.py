@@ -223,8 +223,8 @@ def test_a_verdict_follows_the_doubt_and_not_the_size_of_the_lead():
 
 @pytest.mark.parametrize(("gap", "proven"), [(0.0, True), (0.9, False)])
 def test_a_search_that_is_not_proven_says_so_wherever_it_is_compared(cli, job_file, monkeypatch, gap, proven):
-    real_search = search_module.search
-    monkeypatch.setattr(search_module, "search", lambda *args, **kw: replace(real_search(*args, **kw), gap=gap))
+    real_search = search_module.best_layout
+    monkeypatch.setattr(search_module, "best_layout", lambda *args, **kw: replace(real_search(*args, **kw), gap=gap))
     monkeypatch.setattr("planner.studies.common.workers.cores", lambda: 1)
     pins = [word for pin in ("tp=1", "pp=1", "cp=1", "micro_batch=4") for word in ("--set", f"search.{pin}")]
     words = ["compare", job_file, "--over", "cluster.system=h100,b200", "--search", *pins]

@@ -278,19 +278,21 @@ def test_unbuffered_output_is_not_cut_short_in_silence(tmp_path):
     assert (done.returncode, done.stderr) == (1, "error: the output: cannot be written: File too large.\n")
 
 
-ENDLESS_SCREENING = """
+# The workers never finish, so the search waits for them once it has its own winner.
+ENDLESS_TARGETS = """
 import os, time
-from planner.studies.common import workers
-from planner.studies.search import screen
+from planner.studies.search import launchable, search
 def endless(*_):
-    os.write(1, b"\\n")
     time.sleep(600)
-workers.cores, screen._screen_in_worker = lambda: 2, endless
+def announced(self, find=search._Search.find_alternatives):
+    find(self)
+    os.write(1, b"\\n")
+search.cores, launchable.best_for, search._Search.find_alternatives = lambda: 2, endless, announced
 """
 
 
 def test_ctrl_c_ends_a_searchs_workers():
-    with started("search", "one-node", before=ENDLESS_SCREENING) as process:
+    with started("search", "one-node", *NARROW.split(), before=ENDLESS_TARGETS) as process:
         assert process.stdout.readline() == "\n"
         assert interrupted(process) == (130, "")
 

@@ -51,7 +51,7 @@ class Page(HTMLParser):
         tag, attributes = self.tags[-1] if self.tags and data.strip() else ("", {})
         if "data-for" in attributes:
             self.figures[attributes["data-for"].removeprefix("plot-")] = json.loads(data)
-        elif tag == "pre":
+        elif tag == "pre" and not data.startswith("planner "):
             self.scenarios.append(tomllib.loads(data))
         elif tag not in ("script", "style"):
             self.text += data

@@ -1,6 +1,7 @@
 """Shorthand flags such as `--model` and `--gpus`, which override a scenario's keys or stand in for the scenario."""
 
 import inspect
+import shlex
 from collections.abc import Callable, Collection
 from functools import wraps
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
@@ -41,6 +42,8 @@ class ScenarioArguments(NamedTuple):
 
     source: "Source"
     overrides: dict[str, Any]
+    typed: list[str]
+    """The same as it was typed, quoted for a shell. An option and its value are one item."""
 
 
 def takes_scenario(without: Collection[str] = ()) -> Callable[[Command], Command]:
@@ -79,14 +82,16 @@ def _combine(scenario: str | None, settings: list[str] | None, flags: dict[str, 
             raise ScenarioError(f"{_spelling(name)} and --set both give {key}. Keep one.")
         from_flags[key] = value
     overrides = from_flags | from_settings
+    typed = [f"{_spelling(name)} {shlex.quote(value)}" for name, value in flags.items() if value is not None]
+    typed += [f"--set {shlex.quote(setting)}" for setting in settings or ()]
     if scenario is not None:
-        return ScenarioArguments(scenario, overrides)
+        return ScenarioArguments(scenario, overrides, [shlex.quote(scenario), *typed])
 
     required = [name for name in REQUIRED_WITHOUT_SCENARIO if name in flags]
     missing = [_spelling(name) for name in required if FLAG_KEYS[name] not in overrides]
     if missing:
         raise ScenarioError(f"Give a scenario, such as composer-2.5, or these flags: {', '.join(missing)}.")
-    return ScenarioArguments({}, overrides)
+    return ScenarioArguments({}, overrides, typed)
 
 
 def _parameters(command: Command, flag_names: list[str]) -> list[inspect.Parameter]:

@@ -24,3 +24,18 @@ def load(name: str, settings: list[str] | None) -> "planner.Scenario":
     from planner.spec.loading.scenario import parse_settings
 
     return planner.load(name, parse_settings(settings or ()))
+
+
+def target_names() -> list[str]:
+    from planner.studies.frameworks.limits import FRAMEWORKS
+
+    return list(FRAMEWORKS)
+
+
+def checked_target(flag: str, name: str) -> str:
+    """An export target's name, in any case."""
+    from planner.files.errors import either, refuse
+
+    if name.lower() not in target_names():
+        raise refuse(flag, name, f"must be {either(target_names())}")
+    return name.lower()

@@ -43,11 +43,13 @@ def say(words: str) -> None:
         print(visible(words), file=sys.stderr, flush=True)
 
 
-def next_step(scenario: Path) -> str:
-    """The message for a scenario file that has just been written, with the command that runs it."""
+def next_step(scenario: Path, export_to: str | None = None) -> str:
+    """The message for a scenario file that has just been written, with the command that runs or exports it."""
     from planner.views.format.text import visible
 
-    return visible(f"Wrote {scenario}. Next: planner run {shlex.quote(str(scenario))}")
+    name = shlex.quote(str(scenario))
+    command = f"export {name} --to {export_to}" if export_to else f"run {name}"
+    return visible(f"Wrote {scenario}. Next: planner {command}")
 
 
 @contextmanager

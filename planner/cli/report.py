@@ -24,7 +24,8 @@ def check_report(path: Path | None, force: bool) -> None:
 def write_report(path: Path | None, command: str, *answer: object) -> None:
     """Write a command's report, if `--report` was given.
 
-    `answer` is the command's result. For "run" the advice follows it, and for "plan" the what-ifs and the start date.
+    `answer` is the command's result. For "run" the advice follows it, for "search" the command's words, and for
+    "plan" the what-ifs and the start date.
     """
     if path is None:
         return
@@ -45,10 +46,10 @@ def _report_html(command: str, answer: tuple[Any, ...]) -> str:
     match command, answer:
         case "run", (result, advice):
             report = pages.run_report(result, advice, step_details(result.scenario))
-        case "search", (found,):
+        case "search", (found, words):
             featured = pages.featured_in_search(found)
             details = step_details(featured.scenario) if featured else None
-            report = pages.search_report(found, details)
+            report = pages.search_report(found, details, words)
         case "size", (sizing,):
             featured = pages.featured_in_size(sizing)
             details = step_details(featured.scenario) if featured else None

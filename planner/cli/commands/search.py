@@ -1,19 +1,37 @@
 """The commands that choose a parallel layout: `search` and `size`."""
 
+import shlex
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 import planner
+from planner.cli import EXIT_INTERRUPTED
 from planner.cli.flags import ScenarioArguments, takes_scenario
-from planner.cli.options import AsJson, Force
+from planner.cli.options import AsJson, Force, checked_target, target_names
 from planner.cli.output import answer, next_step, progress, say
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.files.errors import ScenarioError
 from planner.files.write import check_writable, write_text
 
+if TYPE_CHECKING:
+    from planner.studies.search.result import SearchResult, Sizing
+
 BudgetOption = Annotated[str | None, typer.Option(metavar="N", help="Sets search.budget: how much to simulate.")]
+GapOption = Annotated[
+    str | None, typer.Option(metavar="SHARE", help="Sets search.gap: stop once no layout can be this much quicker.")
+]
+TargetOption = Annotated[
+    str | None,
+    typer.Option(
+        "--for",
+        metavar="TARGET",
+        help="Search only what torchtitan, megatron or pytorch runs as it is.",
+        autocompletion=target_names,
+    ),
+]
 WinnerFile = Annotated[
     Path | None, typer.Option("--output", "--save", "-o", metavar="FILE", help="Save the winner as a .toml scenario.")
 ]
@@ -22,7 +40,9 @@ WinnerFile = Annotated[
 @takes_scenario()
 def search(
     arguments: ScenarioArguments,
+    to: TargetOption = None,
     top: Annotated[int, typer.Option(metavar="N", help="How many layouts to show.")] = 5,
+    gap: GapOption = None,
     budget: BudgetOption = None,
     output: WinnerFile = None,
     report: ReportFile = None,
@@ -31,25 +51,37 @@ def search(
 ) -> None:
     """Find the best layouts. Pin an axis with --set search.ep=8, or limit it with --set search.pp.max=4.
 
+    Ctrl-C prints the best so far.
+
     \b
     Example: planner search --model kimi-k2.5 --system b300 --gpus 512 \\
                  --seq-len 32k --global-batch 1024
     """
+    from planner.studies.search.result import SearchInterrupted
+    from planner.views.format.text import console
     from planner.views.terminal.search import search_screen
 
+    to = None if to is None else checked_target("--for", to)
     if output:
         check_writable(output, ".toml", force)
     check_report(report, force)
-    overrides = _with_budget(arguments.overrides, budget)
-    with progress() as set_status:
-        found = planner.search(arguments.source, overrides, top=top, progress=set_status, parallel=True)
+    effort = _given(gap=gap, budget=budget)
+    overrides = _with_effort(arguments.overrides, effort)
+    command = ["planner search", *arguments.typed, *(f"--{name} {shlex.quote(text)}" for name, text in effort.items())]
+    try:
+        with progress() as set_status:
+            found = planner.search(arguments.source, overrides, top=top, progress=set_status, parallel=True, to=to)
+    except SearchInterrupted as stop:
+        found = stop.found
     # The screen comes first, in case the disk is full. The files are written even if the screen's pipe is closed.
     try:
-        answer(as_json, found.to_dict(), lambda: search_screen(found))
+        answer(as_json, found.to_dict(), lambda: search_screen(found, command, console().width))
     finally:
         if output:
-            _save_winner(output, next(iter(found.best), None))
-        write_report(report, "search", found)
+            _save_search(output, found)
+        write_report(report, "search", found, command)
+    if found.interrupted:
+        raise typer.Exit(EXIT_INTERRUPTED)
 
 
 @takes_scenario(without=["gpus"])
@@ -59,6 +91,7 @@ def size(
     optimizer_time: Annotated[
         float | None, typer.Option(metavar="S", help="Bring the optimizer step under this many seconds.")
     ] = None,
+    gap: GapOption = None,
     budget: BudgetOption = None,
     output: WinnerFile = None,
     report: ReportFile = None,
@@ -69,12 +102,12 @@ def size(
 
     Example: planner size composer-2.5 --tokens 1T --days 30
     """
-    from planner.views.terminal.search import size_screen
+    from planner.views.terminal.size import size_screen
 
     if output:
         check_writable(output, ".toml", force)
     check_report(report, force)
-    overrides = _with_budget(arguments.overrides, budget)
+    overrides = _with_effort(arguments.overrides, _given(gap=gap, budget=budget))
     with progress() as set_status:
         sizing = planner.size(
             arguments.source, overrides, days=days, optimizer_time_s=optimizer_time, progress=set_status
@@ -83,28 +116,45 @@ def size(
         answer(as_json, sizing.to_dict(), lambda: size_screen(sizing))
     finally:
         if output:
-            _save_winner(output, sizing.result)
+            _save_sizing(output, sizing)
         write_report(report, "size", sizing)
 
 
-def _with_budget(overrides: dict[str, Any], budget: str | None) -> dict[str, Any]:
-    if budget is None:
-        return overrides
-    return overrides | {"search.budget": budget}
+def _given(**options: str | None) -> dict[str, str]:
+    return {name: text for name, text in options.items() if text is not None}
 
 
-def _save_winner(path: Path, winner: "planner.Result | None") -> None:
-    """Write the winner's scenario as TOML, or say that there is no winner."""
-    import tomli_w
+def _with_effort(overrides: dict[str, Any], effort: dict[str, str]) -> dict[str, Any]:
+    return overrides | {f"search.{name}": text for name, text in effort.items()}
 
-    if winner is None:
+
+def _save_search(path: Path, found: "SearchResult") -> None:
+    from planner.views.saved_winner import search_cautions, search_file
+
+    if not found.best:
         say(f"There is no winner to write to {path}.")
         return
+    _save(path, search_file(found), found.best[0], search_cautions(found))
+    say(next_step(path, export_to=found.to))
+
+
+def _save_sizing(path: Path, sizing: "Sizing") -> None:
+    from planner.views.saved_winner import size_cautions, size_file
+
+    if sizing.result is None:
+        say(f"There is no winner to write to {path}.")
+        return
+    _save(path, size_file(sizing), sizing.result, size_cautions(sizing))
+    say(next_step(path))
+
+
+def _save(path: Path, text: str, winner: "planner.Result", cautions: Iterable[str]) -> None:
+    write_text(path, text)
+    for caution in cautions:
+        say(f"{path}: {caution}")
     tree = winner.scenario.to_file()
-    write_text(path, tomli_w.dumps(tree))
     if "phase" in tree:
         _warn_of_illegal_phases(path, tree)
-    say(next_step(path))
 
 
 def _warn_of_illegal_phases(path: Path, tree: dict[str, Any]) -> None:

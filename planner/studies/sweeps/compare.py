@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 from planner.files.errors import ScenarioError, shown
 from planner.files.read import plain
@@ -19,7 +19,7 @@ from planner.studies.step.lead import lead, lead_per_token
 from planner.studies.sweeps import executors, grid
 from planner.studies.sweeps.compare_result import Alternative, Case, Comparison, Verdict
 from planner.studies.sweeps.study_file import MAX_ALTERNATIVES, Study, read_study
-from planner.studies.sweeps.tasks import Answer, Query, Question, perform
+from planner.studies.sweeps.tasks import Query, Question, Reply
 from planner.workload import kv_cache
 
 
@@ -31,17 +31,7 @@ class _Cell:
     name: str
     scenario: grid.ScenarioOrError
     brief: bool = False
-    answers: dict[Question, Answer] = field(default_factory=dict)
-    gap: float | None = None
-    proven: bool | None = None
-
-
-class _Reply(NamedTuple):
-    """`gap` and `proven` are those of a search for the best layout."""
-
-    answer: Answer
-    gap: float | None = None
-    proven: bool | None = None
+    replies: dict[Question, Reply] = field(default_factory=dict)
 
 
 def compare(
@@ -160,7 +150,7 @@ def _main_question(search: bool) -> Question:
 
 
 def _answer_questions(cells: list[_Cell], questions: list[Question], report_progress: CountCallback) -> None:
-    """Fill in the `answers` of every cell that has a scenario."""
+    """Fill in the `replies` of every cell that has a scenario."""
     queries = []
     askers = []
     for question in questions:
@@ -171,27 +161,10 @@ def _answer_questions(cells: list[_Cell], questions: list[Question], report_prog
                 askers.append(cell)
 
     report_progress(0, len(queries))
-    with closing(executors.map_on_cores(_reply, dict(enumerate(queries)))) as replies:
+    with closing(executors.on_cores(dict(enumerate(queries)))) as replies:
         for finished, (number, reply) in enumerate(replies, 1):
-            cell = askers[number]
-            cell.answers[queries[number].question] = reply.answer
-            if reply.gap is not None:
-                cell.gap, cell.proven = reply.gap, reply.proven
+            askers[number].replies[queries[number].question] = reply
             report_progress(finished, len(queries))
-
-
-def _reply(query: Query) -> _Reply:
-    if query.question != "search":
-        return _Reply(perform(query))
-    from planner.studies.search.search import search
-
-    try:
-        found = search(query.scenario, top=1)
-    except ScenarioError as error:
-        return _Reply(str(error))
-    if found.best:
-        return _Reply(found.best[0], found.gap, found.proven)
-    return _Reply(found.closest or "No layout is legal.")
 
 
 def _cases(cells: list[_Cell], search: bool) -> list[Case]:
@@ -209,16 +182,19 @@ def _alternative(cell: _Cell, search: bool) -> Alternative:
         return Alternative(cell.name, result=None, error=scenario, settings={}, figures={}, ratios={})
 
     metrics: dict[str, float] = {}
-    smallest = cell.answers.get("size")
-    if isinstance(smallest, Result):
-        metrics["fewest_gpus"] = smallest.scenario.cluster.gpus
+    smallest = cell.replies.get("size")
+    size_proven = smallest.proven if smallest else None
+    if smallest and isinstance(smallest.answer, Result):
+        metrics["fewest_gpus"] = smallest.answer.scenario.cluster.gpus
 
-    answer = cell.answers[_main_question(search)]
+    answer, gap, proven = cell.replies[_main_question(search)]
     if isinstance(answer, str):
         settings = _settings(scenario)
         if search:
             settings = {key: value for key, value in settings.items() if not is_searched(key)}
-        return Alternative(cell.name, result=None, error=answer, settings=settings, figures=metrics, ratios={})
+        return Alternative(
+            cell.name, result=None, error=answer, settings=settings, figures=metrics, ratios={}, size_proven=size_proven
+        )
 
     metrics |= headline_metrics(answer.to_dict())
     metrics |= _kv_cache_metrics(scenario)
@@ -230,8 +206,9 @@ def _alternative(cell: _Cell, search: bool) -> Alternative:
         settings=settings,
         figures=metrics,
         ratios={},
-        gap=cell.gap,
-        proven=cell.proven,
+        gap=gap,
+        proven=proven,
+        size_proven=size_proven,
     )
 
 

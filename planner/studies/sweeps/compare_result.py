@@ -16,7 +16,8 @@ class Alternative:
 
     `settings` holds its values of the keys that differ within the case. `figures` holds its headline metrics, and
     `ratios` each of them divided by the baseline's. `lead` has the doubt about the ratio of their step times. `gap`
-    and `proven` are those of the search for its layout, if there was one.
+    and `proven` are those of the search for its layout, if there was one, and `size_proven` says that every count
+    under its fewest GPUs was ruled out.
     """
 
     name: str
@@ -28,6 +29,7 @@ class Alternative:
     lead: Lead | None = None
     gap: float | None = None
     proven: bool | None = None
+    size_proven: bool | None = None
 
     @property
     def time_ratio_low(self) -> float | None:
@@ -55,6 +57,7 @@ class Alternative:
             "chance_faster": self.chance_faster,
             "gap": self.gap,
             "proven": self.proven,
+            "size_proven": self.size_proven,
         }
 
 
@@ -94,6 +97,11 @@ class Case:
         return [alternative for alternative in self.alternatives if alternative.proven is False]
 
     @property
+    def unproven_sizes(self) -> list[Alternative]:
+        """Those that might fit on fewer GPUs than were found."""
+        return [alternative for alternative in self.alternatives if alternative.size_proven is False]
+
+    @property
     def winner(self) -> str | None:
         """The alternative that is clearly the fastest, or the only one that runs."""
         if self.verdict:
@@ -124,8 +132,10 @@ class Comparison:
 
     @property
     def proven(self) -> bool | None:
-        """Whether every search proved its layout. None if there were no searches."""
-        return not any(case.unproven for case in self.cases) if self.search else None
+        """Whether every search proved its layout or its count of GPUs. None if there were no searches."""
+        if not (self.search or self.size):
+            return None
+        return not any(case.unproven or case.unproven_sizes for case in self.cases)
 
     @property
     def results(self) -> list[Result | None]:

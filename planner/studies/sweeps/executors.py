@@ -4,41 +4,32 @@ import asyncio
 import pickle
 from collections.abc import Callable, Generator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 from planner.files.errors import ScenarioError, refuse
 from planner.studies.common import workers
 from planner.studies.sweeps.fingerprint import build_id
-from planner.studies.sweeps.tasks import Answer, Query, perform
+from planner.studies.sweeps.tasks import Query, Reply, perform
 
-Answers = Generator[tuple[int, Answer], None, None]
-"""Each query's number and its answer, in the order in which they finish."""
-
-Reply = TypeVar("Reply")
+Answers = Generator[tuple[int, Reply], None, None]
+"""Each query's number and its reply, in the order in which they finish."""
 
 CONNECT_TIMEOUT_S = 10
 
 
 def on_cores(queries: Mapping[int, Query]) -> Answers:
     """Answer the queries on this machine. Closing the generator drops those that are still running."""
-    return map_on_cores(perform, queries)
-
-
-def map_on_cores(
-    function: Callable[[Query], Reply], queries: Mapping[int, Query]
-) -> Generator[tuple[int, Reply], None, None]:
-    """`on_cores`, with another function to answer each query."""
     worker_count = min(workers.cores(), len(queries))
     # A search takes seconds, so even two of them are worth starting workers for.
     only_simulations = all(query.question == "run" for query in queries.values())
     is_quick = only_simulations and len(queries) <= workers.MAX_SERIAL_INPUTS
     if worker_count <= 1 or is_quick:
         for number, query in queries.items():
-            yield number, function(query)
+            yield number, perform(query)
         return
 
-    with workers.submit_all(function, queries.values(), worker_count) as futures:
+    with workers.submit_all(perform, queries.values(), worker_count) as futures:
         numbers = dict(zip(futures, queries, strict=True))
         futures.clear()  # so that an answer is freed once the caller is done with it
         for future in as_completed(numbers):

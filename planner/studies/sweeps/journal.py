@@ -89,7 +89,7 @@ def _numbered_rows(entries: list[Tree]) -> dict[int, SweepRow]:
 
 
 def _row(entry: Tree) -> SweepRow:
-    return SweepRow(entry["point"], entry["result"], entry["error"])
+    return SweepRow(entry["point"], entry["result"], entry["error"], entry.get("gap"), entry.get("proven"))
 
 
 def read_sweep(path: Path) -> Sweep | None:
@@ -156,6 +156,8 @@ def _is_valid_row(row: SweepRow, over: dict[str, list[Any]]) -> bool:
         return False
     if any(value not in over[key] for key, value in row.point.items()):
         return False
+    if not _has_valid_gap(row):
+        return False
     if row.result is None:
         return isinstance(row.error, str)
     return (
@@ -164,6 +166,12 @@ def _is_valid_row(row: SweepRow, over: dict[str, list[Any]]) -> bool:
         and _are_valid_metrics(row.figures)
         and _has_reported_settings(row.result["scenario"])
     )
+
+
+def _has_valid_gap(row: SweepRow) -> bool:
+    if row.gap is None:
+        return row.proven is None
+    return 0 <= row.gap <= 1 and isinstance(row.proven, bool)
 
 
 def _has_valid_summary(result: Tree) -> bool:

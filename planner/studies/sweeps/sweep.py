@@ -18,7 +18,7 @@ from planner.studies.sweeps import executors, grid
 from planner.studies.sweeps.fingerprint import build_id, version
 from planner.studies.sweeps.journal import Journal
 from planner.studies.sweeps.sweep_result import Sweep, SweepRow
-from planner.studies.sweeps.tasks import Answer, Query, Question
+from planner.studies.sweeps.tasks import Query, Question, Reply
 
 MAX_POINTS = 10_000
 MAX_SEARCHED_POINTS = 1_000
@@ -86,8 +86,8 @@ class SweepPlan:
         rows = journal.rows() if journal else {}
         errors, queries = self._unfinished(rows)
 
-        def record(number: int, answer: Answer) -> None:
-            rows[number] = _row(points[number], answer)
+        def record(number: int, reply: Reply) -> None:
+            rows[number] = _row(points[number], reply)
             if journal:
                 journal.add(number, rows[number])
 
@@ -95,10 +95,10 @@ class SweepPlan:
             if journal:
                 journal.start(self._result(rows=[]))
             for number, error in errors.items():
-                record(number, error)
+                record(number, Reply(error))
             report_progress(len(rows), len(points))
-            for number, answer in answers:
-                record(number, answer)
+            for number, reply in answers:
+                record(number, reply)
                 report_progress(len(rows), len(points))
         return self._result([rows[number] for number in range(len(points))])
 
@@ -131,10 +131,11 @@ def _answers(queries: Mapping[int, Query], scheduler: str | None) -> Iterator[ex
             yield answers
 
 
-def _row(point: Tree, answer: Answer) -> SweepRow:
+def _row(point: Tree, reply: Reply) -> SweepRow:
+    answer, gap, proven = reply
     if isinstance(answer, str):
         return SweepRow(point, result=None, error=answer)
-    return SweepRow(point, result=answer.to_dict(), error=None)
+    return SweepRow(point, result=answer.to_dict(), error=None, gap=gap, proven=proven)
 
 
 def _check_size(over: grid.Over, search: bool) -> None:

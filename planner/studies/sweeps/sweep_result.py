@@ -13,12 +13,15 @@ class SweepRow:
     """One point of a sweep.
 
     `point` has the value of each swept key. A legal point has a `result`, as `Result.to_dict()` gives it, and an
-    illegal one has an `error` that says why.
+    illegal one has an `error` that says why. `gap` and `proven` are those of the search for its layout. They are None
+    without a search, if no layout fits, or if the sweep was stored by a release that did not record them.
     """
 
     point: Tree
     result: Tree | None
     error: str | None
+    gap: float | None = None
+    proven: bool | None = None
 
     @property
     def fits(self) -> bool:
@@ -33,7 +36,8 @@ class SweepRow:
         return headline_metrics(self.result)
 
     def to_dict(self) -> dict[str, Any]:
-        return {"point": self.point, "error": self.error, "result": self.result}
+        proof = {} if self.gap is None else {"gap": self.gap, "proven": self.proven}
+        return {"point": self.point, "error": self.error, **proof, "result": self.result}
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,11 @@ class Sweep:
     over: dict[str, list[Any]]
     search: bool
     rows: list[SweepRow]
+
+    @property
+    def unproven(self) -> list[SweepRow]:
+        """The rows whose searches ended before they had proven a layout."""
+        return [row for row in self.rows if row.proven is False]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, as `planner sweep --json` prints them."""

@@ -2,7 +2,7 @@
 
 import threading
 from dataclasses import dataclass
-from typing import Literal, assert_never
+from typing import Literal, NamedTuple, assert_never
 
 from planner.files.errors import ScenarioError
 from planner.sim.result import Result
@@ -27,12 +27,22 @@ class Query:
     scenario: Scenario
 
 
-def perform(query: Query) -> Answer:
+class Reply(NamedTuple):
+    """An answer, and how sure the search for it is. Without a search, or if no layout fits, both are None."""
+
+    answer: Answer
+    gap: float | None = None
+    """Of the search for the best layout."""
+    proven: bool | None = None
+    """That the layout is the best, or that the GPUs are the fewest."""
+
+
+def perform(query: Query) -> Reply:
     """Answer the query. An illegal scenario gives its error message, and does not raise."""
     try:
         match query.question:
             case "run":
-                return simulate(query.scenario)
+                return Reply(simulate(query.scenario))
             case "search":
                 return _best_layout(query.scenario)
             case "size":
@@ -40,20 +50,22 @@ def perform(query: Query) -> Answer:
             case _:
                 assert_never(query.question)
     except ScenarioError as error:
-        return str(error)
+        return Reply(str(error))
 
 
-def _best_layout(scenario: Scenario) -> Answer:
+def _best_layout(scenario: Scenario) -> Reply:
     """The best layout, or the one that comes closest if none fits."""
-    from planner.studies.search.search import search
+    from planner.studies.search.search import best_layout
 
-    found = search(scenario, top=1)
+    found = best_layout(scenario)
     if found.best:
-        return found.best[0]
-    return found.closest or "No layout is legal."
+        return Reply(found.best[0], found.gap, found.proven)
+    return Reply(found.closest or "No layout is legal.")
 
 
-def _smallest_cluster(scenario: Scenario) -> Answer:
+def _smallest_cluster(scenario: Scenario) -> Reply:
+    """Only the count is asked for, so the gaps of its layouts do not matter."""
     from planner.studies.search.size import size
 
-    return size(scenario).result or "It fits on no number of GPUs."
+    sizing = size(scenario)
+    return Reply(sizing.result or "It fits on no number of GPUs.", proven=not sizing.unsettled)

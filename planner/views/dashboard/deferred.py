@@ -123,7 +123,8 @@ def search_part(pages: Pages, searches: Searches, state: State, command: str) ->
         return PartReply(_search_box(task.status, running=False))
     address_of = partial(_address_of_layout, state, scenario)
     panels = search.panels(task.found, address_of, current=pages.legal_result(state))
-    return PartReply(fragment("panels", panels))
+    again = _search_box("The search was stopped.", running=False) if task.found.interrupted else ""
+    return PartReply(again + fragment("panels", panels))
 
 
 def _search_box(status: str, running: bool) -> str:

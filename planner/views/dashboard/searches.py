@@ -8,14 +8,14 @@ from planner.files.errors import ScenarioError
 from planner.files.tree import flattened
 from planner.spec.scenario import Scenario
 from planner.studies.common.metrics import is_searched
-from planner.studies.search.result import SearchResult
+from planner.studies.search.result import SearchInterrupted, SearchResult
 from planner.studies.search.search import search
 
 EARLIER_SEARCHES_KEPT = 8
 
 
-class SearchStopped(Exception):
-    """Raised from a search's progress callback, to end the search."""
+class SearchStopped(KeyboardInterrupt):
+    """Raised from a search's progress callback, to end the search as Ctrl-C would."""
 
 
 @dataclass
@@ -30,6 +30,8 @@ class SearchTask:
     def run(self, scenario: Scenario) -> None:
         try:
             self.found = search(scenario.written, progress=self._on_progress)
+        except SearchInterrupted as stop:
+            self.found = stop.found
         except (ScenarioError, SearchStopped) as error:
             self.status = str(error)
         except BaseException:

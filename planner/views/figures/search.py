@@ -1,18 +1,16 @@
-"""A layout search: speed against memory, and the best layouts."""
+"""A layout search: its tables, and speed against memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from planner.sim.result import Result
 from planner.studies.search.result import SearchResult
 from planner.views.figures import colours, plots
 from planner.views.figures.panel import DataTable, Panel, labelled_notes
 from planner.views.figures.plots import Spec
-from planner.views.format.phrases import interval
+from planner.views.figures.search_tables import AddressOf, SearchTables
+from planner.views.format.search import effort_text
 from planner.views.format.settings import layout_words
 from planner.views.format.text import figure, plural, seconds
-
-AddressOf = Callable[[Result], str]
-"""Gives the dashboard address that loads a layout. A report has no addresses."""
 
 TOO_LARGE_MARKER = {"color": colours.MUTED, "symbol": "x-thin-open", "size": 8}
 FITTING_MARKER = {"color": colours.tint(colours.ACCENT, 0.4), "size": 8}
@@ -21,15 +19,20 @@ BEST_MARKER = {"color": colours.ACCENT, "symbol": "star", "size": 17}
 CURRENT_MARKER = {"color": colours.INK, "symbol": "circle-open", "size": 20, "line": {"width": 2}}
 
 
-def panels(search: SearchResult, address_of: AddressOf | None = None, current: Result | None = None) -> list[Panel]:
-    """`current` is a layout to mark among those that were simulated."""
-    shown = []
-    if search.fixes:
-        shown.append(Panel("fixes", "What would make it fit", notes=labelled_notes("Fix", search.fixes)))
-    if search.results:
-        shown.append(_speed_against_memory_panel(search, address_of, current))
-    shown.append(_best_layouts_panel(search, address_of))
-    return shown
+def panels(
+    search: SearchResult,
+    address_of: AddressOf | None = None,
+    current: Result | None = None,
+    command: Sequence[str] = (),
+) -> list[Panel]:
+    """`current` is a layout to mark among those that were simulated, and `command` the words that gave the answer."""
+    chart = [_speed_against_memory_panel(search, address_of, current)] if search.results else []
+    if search.best:
+        tables = SearchTables(search, address_of)
+        layouts = [tables.best(), *tables.targets(command), *chart, *tables.smaller()]
+        return [tables.conclusion(), *layouts, tables.trials()]
+    fixes = [Panel("fixes", "What would make it fit", notes=labelled_notes("Fix", search.fixes))]
+    return [*(fixes if search.fixes else []), *chart, _closest_panel(search, address_of)]
 
 
 def _speed_against_memory_panel(search: SearchResult, address_of: AddressOf | None, current: Result | None) -> Panel:
@@ -96,48 +99,11 @@ def _tooltip(result: Result) -> str:
     )
 
 
-def _best_layouts_panel(search: SearchResult, address_of: AddressOf | None) -> Panel:
-    if search.best:
-        title = "The best layouts"
-        results = search.best
-    elif search.closest:
-        title = "Nothing fits; the closest layout"
-        results = [search.closest]
-    else:
-        title = "Nothing fits"
-        results = []
-    links = []
-    if address_of:
-        links = [address_of(result) for result in results]
-    headers = ["Layout", ">Step", ">80% interval", ">Tokens/s/GPU", ">MFU", ">Needs"]
-    table = DataTable(headers, [_table_row(result) for result in results], links)
-    return Panel("best", title, _ranking_caveats(search), table=table, notes=labelled_notes("Note", search.notes))
-
-
-def _table_row(result: Result) -> list[str]:
-    step = result.step
-    return [
-        layout_words(result),
-        seconds(step.time_s),
-        interval(step),
-        figure(step.tokens_per_s_per_gpu),
-        f"{step.mfu:.1%}",
-        f"{result.memory.needed_gib:,.1f} GiB",
-    ]
-
-
-def _ranking_caveats(search: SearchResult) -> str:
-    """The memory limit, and how far the order of the layouts can be trusted."""
-    headroom = search.scenario.search.headroom
-    sentences = [f"A layout may need {search.limit_gib:,.1f} GiB, which leaves {headroom:.0%} headroom."]
-    if search.too_close:
-        sentences.append(f"The first {search.too_close + 1} are too close to call: time them on the cluster.")
-    if search.best and search.own:
-        if search.own.fits:
-            sentences.append(f"The scenario's own layout takes {seconds(search.own.step.time_s)}.")
-        else:
-            sentences.append("The scenario's own layout does not fit.")
-    if search.unexplored:
-        others = plural(search.unexplored, "other")
-        sentences.append(f"Bounds do not rule out {others}; a larger search.budget simulates more.")
-    return " ".join(sentences)
+def _closest_panel(search: SearchResult, address_of: AddressOf | None) -> Panel:
+    notes = labelled_notes("Note", search.notes)
+    closest = search.closest
+    if closest is None:
+        return Panel("best", "Nothing fits", effort_text(search), notes=notes)
+    row = [layout_words(closest), seconds(closest.step.time_s), f"{closest.memory.needed_gib:,.1f} GiB"]
+    table = DataTable(["Layout", ">Step", ">Needs"], [row], [address_of(closest)] if address_of else [])
+    return Panel("best", "Nothing fits; the closest layout", effort_text(search), table=table, notes=notes)

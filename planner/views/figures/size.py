@@ -6,7 +6,7 @@ from planner.views.figures import headline, side_by_side
 from planner.views.figures.panel import MISSING, DataTable, Panel, labelled_notes
 from planner.views.format.settings import layout_words
 from planner.views.format.text import plural
-from planner.views.terminal.search import results_by_title, targets_text
+from planner.views.terminal.size import gap_rows, results_by_title, targets_text
 
 
 def verdict(sizing: Sizing) -> str:
@@ -24,7 +24,7 @@ def panels(sizing: Sizing) -> list[Panel]:
         caption += "The cheapest takes the fewest GPU-hours."
     if sizing.smallest_mesh:
         caption += f" The smallest mesh is {plural(sizing.smallest_mesh, 'GPU')}, which says nothing about memory."
-    notes = labelled_notes("Note", sizing.notes)
+    notes = gap_rows(sizing) + labelled_notes("Note", sizing.notes)
     summary = Panel("counts", "How many GPUs", caption, table=_table(results), notes=notes)
     by_label = {f"{result.scenario.cluster.gpus:,} GPUs: {name.lower()}": result for name, result in results.items()}
     return [summary, *side_by_side.panels(by_label, id_prefix="counts")]

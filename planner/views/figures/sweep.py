@@ -4,6 +4,7 @@ from planner.studies.sweeps.sweep_result import Sweep, SweepRow
 from planner.views.figures import colours, sweep_charts
 from planner.views.figures.panel import DataTable, Panel
 from planner.views.figures.sweep_charts import METRIC_TITLES, SweepGrid
+from planner.views.format.gaps import row_gap
 from planner.views.format.settings import layout_text, value_text
 from planner.views.format.text import plural
 from planner.views.terminal.sweep import COLUMNS
@@ -108,5 +109,5 @@ def _remark_cell(sweep: Sweep, row: SweepRow) -> str:
     if row.error:
         return row.error
     if sweep.search and row.result:
-        return layout_text(row.result)
+        return layout_text(row.result) + row_gap(row)
     return ""

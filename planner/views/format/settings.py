@@ -1,6 +1,7 @@
 """A scenario's keys, values and layout, in few characters."""
 
 import json
+import shlex
 from collections import Counter
 from collections.abc import Collection
 
@@ -37,6 +38,12 @@ def value_text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False, separators=(",", ":"))
 
 
+def set_option(key: str, value: object) -> str:
+    """An override as a command takes it."""
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, separators=(",", ":"))
+    return f"--set {shlex.quote(f'{key}={text}')}"
+
+
 def _parallelism(layout: Tree, dp: int) -> list[str]:
     """The degrees that are over 1, with dp, as one phrase. Then the schedule, if there is a pipeline."""
     degrees = split_by(layout) | {"dp": dp}
@@ -49,6 +56,11 @@ def _parallelism(layout: Tree, dp: int) -> list[str]:
 def parallelism_text(result: Result) -> str:
     """Such as "pp=4 ep=8 dp=16 1f1b"."""
     return " ".join(_parallelism(dict(result.scenario.layout), result.mesh.dp))
+
+
+def degrees_text(result: Result) -> str:
+    """The same without the schedule."""
+    return _parallelism(dict(result.scenario.layout), result.mesh.dp)[0]
 
 
 def layout_text(result: Tree) -> str:

@@ -96,6 +96,17 @@ def plural(number: int, noun: str) -> str:
     return f"{number:,} {noun}s"
 
 
+def shell_lines(words: Sequence[str], width: int) -> str:
+    """A command that can be pasted into a shell, on lines of at most `width`. Its words are already quoted."""
+    lines = [words[0]]
+    for word in words[1:]:
+        if len(f"{lines[-1]} {word} \\") <= width:
+            lines[-1] += f" {word}"
+        else:
+            lines.append(f"    {word}")
+    return " \\\n".join(lines)
+
+
 # Styled text and tables
 
 

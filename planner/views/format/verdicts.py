@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from planner.studies.sweeps.compare_result import Case, Comparison, Verdict
+from planner.studies.sweeps.compare_result import Alternative, Case, Comparison, Verdict
+from planner.views.format.gaps import SWEEP_REMEDY, gap_percent
 from planner.views.format.leads import chance, speed_interval
 
 MAX_NAMED = 4  # of the searches that are not proven
@@ -41,18 +42,30 @@ def _doubts(verdict: Verdict) -> Iterator[str]:
 
 
 def unproven_text(comparison: Comparison) -> str:
-    """The caveat for a headline, or nothing if every search proved its layout."""
-    unproven = [
-        f"{alternative.name}{f' ({case.name})' if case.name else ''} by up to {alternative.gap:.1%}"
+    """The caveat for a headline, or nothing if every search proved its answer."""
+    layouts = [
+        f"{_name(one, case)} by up to {gap_percent(one.gap or 0.0)}"
         for case in comparison.cases
-        for alternative in case.unproven
+        for one in case.unproven
     ]
-    if not unproven:
-        return ""
-    named = ", ".join(unproven[:MAX_NAMED])
-    if len(unproven) > MAX_NAMED:
-        named += f", and {len(unproven) - MAX_NAMED} more"
-    return f"The best layouts are not proven. Others could be quicker: {named}. Raise search.budget."
+    sizes = [_name(one, case) for case in comparison.cases for one in case.unproven_sizes]
+    sentences = []
+    if layouts:
+        sentences.append(f"The best layouts are not proven. Others could be quicker: {_first_few(layouts)}.")
+    if sizes:
+        sentences.append(f"The fewest GPUs are not proven. Fewer might do for {_first_few(sizes)}.")
+    return " ".join([*sentences, SWEEP_REMEDY]) if sentences else ""
+
+
+def _name(alternative: Alternative, case: Case) -> str:
+    return f"{alternative.name} ({case.name})" if case.name else alternative.name
+
+
+def _first_few(phrases: list[str]) -> str:
+    named = ", ".join(phrases[:MAX_NAMED])
+    if len(phrases) > MAX_NAMED:
+        named += f", and {len(phrases) - MAX_NAMED} more"
+    return named
 
 
 def tally(comparison: Comparison) -> str:

@@ -26,6 +26,7 @@ from planner.views.figures import accuracy, compare, headline, inference, plan, 
 from planner.views.figures.panel import Panel, labelled_notes
 from planner.views.figures.sweep_charts import point_text
 from planner.views.format import assumptions
+from planner.views.format.gaps import sizing_caveat, sweep_caveat
 from planner.views.format.settings import key_names
 from planner.views.format.text import figure, plural, seconds
 from planner.views.format.verdicts import unproven_text
@@ -86,9 +87,9 @@ def featured_in_search(found: SearchResult) -> Result | None:
     return found.closest
 
 
-def search_report(found: SearchResult, details: StepDetails | None) -> Report:
-    """`details` are those of the layout `featured_in_search`, if there is one."""
-    sections = {"Search": search.panels(found, current=found.own)}
+def search_report(found: SearchResult, details: StepDetails | None, command: Sequence[str] = ()) -> Report:
+    """`details` are those of the layout `featured_in_search`, if there is one. `command` gave the answer."""
+    sections = {"Search": search.panels(found, current=found.own, command=command)}
     result = featured_in_search(found)
     if result is None:
         sections["Scenario"] = [_unresolved_scenario_panel(found.scenario)]
@@ -97,6 +98,10 @@ def search_report(found: SearchResult, details: StepDetails | None) -> Report:
     sections |= _step_sections(result, details)
     adjective = "best" if found.best else "closest"
     title = f"The {adjective} layout for {headline.title(result)}"
+    if found.to:
+        title += f" with {found.to}"
+    if not found.proven:
+        title += ": not proven"
     return Report("search", replace(step_headline(result), title=title), sections)
 
 
@@ -107,10 +112,11 @@ def featured_in_size(sizing: Sizing) -> Result | None:
 
 def size_report(sizing: Sizing, details: StepDetails | None) -> Report:
     """`details` are those of the job `featured_in_size`, if there is one."""
-    title = size.verdict(sizing)
+    title = size.verdict(sizing) + ("" if sizing.proven else ": not proven")
+    caveat = sizing_caveat(sizing)
     result = featured_in_size(sizing)
     if result is None:
-        top = Headline(title, sizing.scenario.model.name, notes=labelled_notes("Note", sizing.notes))
+        top = Headline(title, sizing.scenario.model.name, lead=caveat, notes=labelled_notes("Note", sizing.notes))
         return Report("size", top, {"Scenario": [_unresolved_scenario_panel(sizing.scenario)]})
     assert details
     top = step_headline(result)
@@ -118,7 +124,7 @@ def size_report(sizing: Sizing, details: StepDetails | None) -> Report:
     if not sizing.result:
         subtitle = f"The smallest that fits is {subtitle}"
     sections = {"Size": size.panels(sizing), **_step_sections(result, details)}
-    return Report("size", replace(top, title=title, subtitle=subtitle), sections)
+    return Report("size", replace(top, title=title, subtitle=subtitle, lead=caveat or top.lead), sections)
 
 
 def sweep_report(found: Sweep) -> Report:
@@ -130,7 +136,7 @@ def sweep_report(found: Sweep) -> Report:
     top = Headline(
         title=f"A sweep over {', '.join(found.over)}",
         subtitle=_sweep_subtitle(found),
-        lead=_sweep_lead(fastest),
+        lead=f"{sweep_caveat(found)} {_sweep_lead(fastest)}".strip(),
         notes=labelled_notes("Warning", _sweep_warnings(found)),
     )
     return Report("sweep", top, sections)
@@ -209,8 +215,10 @@ def _comparison_subtitle(comparison: Comparison) -> str:
     parts = []
     if comparison.description:
         parts.append(comparison.description)
-    if comparison.search:
-        parts.append(unproven_text(comparison) or "Each has the best layout that the search found")
+    if caveat := unproven_text(comparison):
+        parts.append(caveat)
+    elif comparison.search:
+        parts.append("Each has the best layout that the search found")
     return " · ".join(parts)
 
 

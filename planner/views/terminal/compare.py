@@ -13,6 +13,7 @@ from planner.sim.result import Result
 from planner.studies.common.metrics import is_searched
 from planner.studies.step.lead import Lead
 from planner.studies.sweeps.compare_result import Alternative, Case, Comparison
+from planner.views.format.gaps import gap_percent
 from planner.views.format.leads import chance, change, change_interval
 from planner.views.format.settings import key_names, layout_phrases, value_text
 from planner.views.format.text import LabelledRow, bold, columns, data, figure, labelled, seconds, warning_row
@@ -138,7 +139,7 @@ def lead_cell_or_blank(case: Case, alternative: Alternative, cell: Callable[[Lea
 def search_cell(alternative: Alternative) -> str:
     if alternative.gap is None:
         return ""
-    return f"{'proven' if alternative.proven else 'not proven'}, {alternative.gap:.1%}"
+    return f"{'proven' if alternative.proven else 'not proven'}, {gap_percent(alternative.gap)}"
 
 
 def _is_worth_showing(case: Case, key: str) -> bool:

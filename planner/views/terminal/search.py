@@ -1,196 +1,181 @@
-"""The screens of `planner search` and `planner size`."""
+"""The screen of `planner search`: the layouts, the small print, and last of all what to launch."""
 
-from collections.abc import Iterable, Iterator
+import textwrap
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from rich.console import Group, RenderableType
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from planner.sim.result import Result, Step
+from planner.sim.result import Result
 from planner.spec.scenario import Scenario
-from planner.studies.search.result import SearchResult, Sizing
-from planner.views.format.phrases import gpus_and_system, price
-from planner.views.format.settings import layout_phrases, parallelism_text
-from planner.views.format.text import (
-    LabelledRow,
-    Rows,
-    bold,
-    columns,
-    count,
-    figure,
-    labelled,
-    plural,
-    seconds,
-    warning_row,
-)
+from planner.studies.search.result import SearchResult
+from planner.views.format import search as words
+from planner.views.format.leads import chance
+from planner.views.format.phrases import gpus_and_system
+from planner.views.format.search import Labels
+from planner.views.format.settings import degrees_text, layout_phrases, value_text
+from planner.views.format.text import PlainRows, bold, figure, labelled, shell_lines, small_print
+
+HEADERS = ("Step s", "Against 1", "Chance", "GiB")
+NO_TARGET_MARK = "*"
+COMMAND_INDENT = " " * len("Recommended  ")
 
 
-def _heading(scenario: Scenario, cluster: str) -> Text:
+def heading(scenario: Scenario, cluster: str) -> Text:
     training = scenario.training
     batch = f"{training.global_batch:,} × {training.seq_len:,} tokens, {training.precision}"
     return bold(f"{scenario.model.name} on {cluster}: {batch}")
 
 
-def _short_interval(step: Step) -> str:
-    return f"{figure(step.time_low_s)}-{figure(step.time_high_s)}"
+def note_rows(notes: Iterable[str], winner: Result | None) -> PlainRows:
+    warnings = winner.warnings if winner else ()
+    return [("Note", note) for note in notes] + [("Warning", warning) for warning in warnings]
 
 
-def _note_rows(notes: Iterable[str], winner: Result | None) -> Rows:
-    rows: Rows = [("Note", note) for note in notes]
-    if winner:
-        rows += map(warning_row, winner.warnings)
-    return rows
+def search_screen(found: SearchResult, command: Sequence[str], width: int) -> RenderableType:
+    """`command` has the words of the command that gave this answer, without its files."""
+    top = heading(found.scenario, gpus_and_system(found.scenario))
+    searched = ("Searched", words.effort_text(found))
+    if not found.best:
+        fixes = [("Fix", fix) for fix in found.fixes]
+        notes = small_print([*fixes, searched, *note_rows(found.notes, winner=None)])
+        return Group(top, Text("Nothing fits.", style="bold red"), *_closest_table(found.closest), "", notes)
+
+    labels = Labels(found)
+    header = _Row("", "Layout", HEADERS)
+    layouts = [header, *_best_rows(found, labels), *_target_rows(found, labels), *_smaller_rows(found, labels)]
+    trials = list(_trial_rows(found, labels))
+    columns = _Columns([*layouts, *trials])
+    commands = [_command_text(launch, width) for launch in words.launch_commands(found, command)]
+    return Group(
+        top,
+        Text(words.headline(found), style="bold green" if found.proven else "bold yellow"),
+        "",
+        *columns.lines(layouts),
+        "",
+        small_print([("Key", _key(found)), searched, *note_rows(found.notes, found.best[0])]),
+        "",
+        labelled(words.conclusion_rows(found, labels)),
+        *commands,
+        *columns.lines(trials),
+    )
 
 
-# planner search
+def _command_text(command: Sequence[str], width: int) -> Text:
+    """It is not a table's cell, whose padding would follow a line's backslash."""
+    return Text(textwrap.indent(shell_lines(command, width - len(COMMAND_INDENT)), COMMAND_INDENT), style="cyan")
 
 
-def search_screen(found: SearchResult) -> RenderableType:
-    heading = _heading(found.scenario, gpus_and_system(found.scenario))
-    if found.closest:
-        rows: Rows = [("Fix", fix) for fix in found.fixes]
-        rows += [_effort_row(found), *_note_rows(found.notes, winner=None)]
-        table = _layouts_table([("closest", found.closest)])
-        return Group(heading, Text("Nothing fits.", style="bold red"), table, "", labelled(rows))
+class _Row(NamedTuple):
+    """A line with a cell under each header, and then lines that run across the columns."""
 
-    winner = found.best[0]
-    ranked = [(str(place), result) for place, result in enumerate(found.best, start=1)]
-    parts: list[RenderableType] = [heading, _layouts_table(ranked)]
-    smaller = [(f"{_slowdown(result, winner):+.0%}", result) for result in found.tradeoff[1:]]
-    if smaller:
-        parts.append(bold("\nLess memory, for a longer step"))
-        parts.append(_layouts_table(smaller))
-    rows = [*_winner_rows(found), _effort_row(found), *_note_rows(found.notes, winner)]
-    return Group(*parts, "", labelled(rows))
+    label: str
+    title: str
+    cells: Sequence[str]
+    details: Sequence[Text] = ()
 
 
-def _slowdown(result: Result, winner: Result) -> float:
-    return result.step.time_s / winner.step.time_s - 1
+def _section(title: str) -> Text:
+    return bold(f"\n{title}")
 
 
-def _layouts_table(rows: Iterable[tuple[str, Result]]) -> Table:
-    """A row for each label and result. Only the layout's column wraps."""
-    table = columns("", "Layout; dense/expert shard widths", ">Step s", ">80% interval", ">MFU", ">GiB")
-    for column in (table.columns[0], *table.columns[2:]):
-        column.no_wrap = True
-    for label, result in rows:
-        parallelism, *details = layout_phrases(result)
-        table.add_row(
-            label,
-            Text.assemble(parallelism, "\n", ("; ".join(details), "dim")),
-            figure(result.step.time_s),
-            _short_interval(result.step),
-            f"{result.step.mfu:.1%}",
-            figure(result.memory.needed_gib),
-        )
-    return table
+def _best_rows(found: SearchResult, labels: Labels) -> Iterator[_Row]:
+    for result, share in zip(found.best, found.chance_fastest, strict=True):
+        yield _layout_row(found, result, labels, chance(share))
 
 
-def _winner_rows(found: SearchResult) -> Iterator[LabelledRow]:
-    winner = found.best[0]
-    summary = f"{seconds(winner.step.time_s)} a step, {figure(winner.step.tokens_per_s_per_gpu)} tokens/s/GPU"
-    if winner.run:
-        summary += f"; {figure(winner.run.days)} days and ${figure(winner.run.cost_usd)} with no failures"
-    yield "Winner", summary
-
-    if found.too_close:
-        yield "Ties", f"The first {found.too_close + 1} are too close to call: time them on the cluster."
-
-    own = found.own
-    if own:
-        outcome = "does not fit"
-        if own.fits:
-            outcome = f"takes {seconds(own.step.time_s)}, {_slowdown(own, winner):+.1%}"
-        yield "Own layout", f"{parallelism_text(own)} {outcome}"
+def _target_rows(found: SearchResult, labels: Labels) -> Iterator[_Row | Text]:
+    """One of the best layouts is not described again."""
+    if targets := words.targets_by_speed(found):
+        yield _section(words.LAUNCH_TITLE)
+    for to, target in targets.items():
+        remarks = [Text(remark) for remark in words.target_remarks(found, target)]
+        if target.result is None:
+            yield _Row("", f"{to}: none", [""] * len(HEADERS), remarks)
+            continue
+        row = _layout_row(found, target.result, labels)
+        if labels.is_ranked(target.result):
+            yield row._replace(title=f"{to}: as above", details=remarks)
+        else:
+            yield row._replace(title=f"{to}: {row.title}", details=[*row.details, *remarks])
 
 
-def _effort_row(found: SearchResult) -> LabelledRow:
-    """How much was searched, and whether the lower bounds prove the winner to be the best."""
-    capacity_gib = found.scenario.system.memory_gib
-    headroom = found.scenario.search.headroom
-    limit = f"{found.limit_gib:,.1f} of {capacity_gib:,.1f} GiB ({headroom:.0%} headroom)"
-    text = f"{found.screened:,} layouts screened and {found.simulated:,} simulated, for at most {limit}. "
-    if found.unexplored:
-        text += f"Bounds do not rule out {plural(found.unexplored, 'other')}; --budget simulates more."
-    else:
-        text += "Bounds rule out the rest."
-    return "Searched", text
+def _smaller_rows(found: SearchResult, labels: Labels) -> Iterator[_Row | Text]:
+    if smaller := words.smaller(found):
+        yield _section(words.SMALLER_TITLE)
+    for result in smaller:
+        yield _layout_row(found, result, labels)
 
 
-# planner size
+def _trial_rows(found: SearchResult, labels: Labels) -> Iterator[_Row | Text]:
+    yield _section(words.TRIALS_TITLE)
+    for trial in found.trials:
+        row = _layout_row(found, trial.result, labels)
+        yield row._replace(details=[*row.details, Text(f"settles {trial.settles}")])
 
 
-def targets_text(sizing: Sizing) -> str:
-    """What the GPUs were asked to do, such as "fit with 10% headroom and train on 1.00T tokens in 30 days"."""
-    phrases = [f"fit with {sizing.scenario.search.headroom:.0%} headroom"]
-    if sizing.days:
-        tokens = count(sizing.scenario.training.tokens or 0)
-        phrases.append(f"train on {tokens} tokens in {sizing.days:g} days")
-    if sizing.optimizer_time_s:
-        phrases.append(f"bring the optimizer step under {sizing.optimizer_time_s:g} s")
-    return " and ".join(phrases)
+def _key(found: SearchResult) -> str:
+    phrases = ["Brackets: the 80% interval.", "Chance: of really being the fastest of the numbered rows."]
+    if found.scenario.model.experts:
+        phrases.append("Shard widths: dense/expert.")
+    phrases.append("mb: micro_batch.")
+    shown = [*found.best, *words.smaller(found), *(trial.result for trial in found.trials)]
+    if not all(map(words.runs_on, shown)):
+        phrases.insert(0, f"{NO_TARGET_MARK} {words.NO_TARGET}")
+    return " ".join(phrases)
 
 
-def results_by_title(sizing: Sizing) -> dict[str, Result]:
-    """The results on the GPU counts that were found, by their titles."""
-    results = {}
-    if sizing.smallest_fit:
-        results["Smallest that fits"] = sizing.smallest_fit
-    if sizing.result and (sizing.days or sizing.optimizer_time_s):
-        results["Meets the target"] = sizing.result
-    if sizing.cheapest:
-        results["Cheapest"] = sizing.cheapest
-    return results
+def _layout_row(found: SearchResult, result: Result, labels: Labels, fastest: str = "") -> _Row:
+    label = labels.of(result) + ("" if words.runs_on(result) else NO_TARGET_MARK)
+    cells = [figure(result.step.time_s), words.against_winner(found, result), fastest, figure(result.memory.needed_gib)]
+    return _row(result, label, cells)
 
 
-def size_screen(sizing: Sizing) -> RenderableType:
-    scenario = sizing.scenario
-    if sizing.gpus:
-        answer = Text.assemble((f"{sizing.gpus:,} GPUs", "bold green"), f" are the fewest that {targets_text(sizing)}.")
-    else:
-        answer = Text.assemble(("No GPU count", "bold red"), f" will {targets_text(sizing)}.")
-    parts: list[RenderableType] = [_heading(scenario, scenario.cluster.system_name), answer]
-    if results_by_title(sizing):
-        parts += ["", _counts_table(sizing)]
-
-    notes = list(sizing.notes)
-    if scenario.training.tokens:
-        notes.insert(0, f"No failures, and {price(scenario)}.")
-    return Group(*parts, "", labelled(_note_rows(notes, sizing.result)))
+def _row(result: Result, label: str, cells: Sequence[str]) -> _Row:
+    """The degrees go beside the figures, and the rest of the layout under them."""
+    parallelism, sharding, *_ = layout_phrases(result)
+    training = result.scenario.training
+    degrees = degrees_text(result)
+    details = [
+        parallelism.removeprefix(degrees).strip(),
+        sharding,
+        f"mb={training.micro_batch}",
+        f"recompute {value_text(training.recompute)}",
+    ]
+    return _Row(label, degrees, cells, [Text("; ".join(filter(None, details)), style="dim")])
 
 
-def _counts_table(sizing: Sizing) -> Table:
-    """A column for the smallest mesh, and one for each of the `counts`."""
-    results = results_by_title(sizing)
-    mesh_cells = _mesh_cells(sizing)
-    result_columns = [_result_cells(result) for result in results.values()]
-    table = columns("", "Smallest mesh", *results)
-    for label in result_columns[0]:
-        cells = [column[label] for column in result_columns]
-        table.add_row(bold(label), mesh_cells.get(label, ""), *cells)
-    return table
+def _closest_table(closest: Result | None) -> list[RenderableType]:
+    if closest is None:
+        return []
+    cells = [figure(closest.step.time_s), figure(closest.memory.needed_gib)]
+    rows = [_Row("", "The closest layout", ("Step s", "GiB")), _row(closest, "", cells)]
+    return list(_Columns(rows).lines(rows))
 
 
-def _mesh_cells(sizing: Sizing) -> dict[str, str]:
-    cells = {
-        "Memory": "not counted",
-        "Layout": " ".join(f"{axis}={degree}" for axis, degree in sizing.mesh_degrees.items()),
-    }
-    if sizing.smallest_mesh:
-        cells["GPUs"] = f"{sizing.smallest_mesh:,}"
-    return cells
+class _Columns:
+    """Rows in common columns, with the first as their header. Rich's tables have no cells that span columns."""
 
+    def __init__(self, parts: Sequence[_Row | Text]) -> None:
+        rows = [part for part in parts if isinstance(part, _Row)]
+        self.header = rows[0]
+        self.indent = max(len(row.label) for row in rows) + 1
+        self.widths = [max(map(len, column)) for column in zip(*(row.cells for row in rows), strict=True)]
 
-def _result_cells(result: Result) -> dict[str, str]:
-    cells = {
-        "GPUs": f"{result.scenario.cluster.gpus:,} in {plural(result.cluster.nodes, 'node')}",
-        "Memory": f"{figure(result.memory.needed_gib)} of {figure(result.memory.capacity_gib)} GiB",
-        "Step": f"{seconds(result.step.time_s)} ({_short_interval(result.step)})",
-        "Optimizer": seconds(result.optimizer.time_s),
-        "Tokens/s/GPU": figure(result.step.tokens_per_s_per_gpu),
-    }
-    if result.run and result.scenario.training.tokens:
-        cells["Days"] = figure(result.run.days)
-        cells["Cost"] = f"${figure(result.run.cost_usd)}"
-    cells["Layout"] = "\n".join(layout_phrases(result))
-    return cells
+    def lines(self, parts: Sequence[_Row | Text]) -> Iterator[RenderableType]:
+        for part in parts:
+            if isinstance(part, Text):
+                yield part
+                continue
+            line = Table.grid(expand=True)
+            line.add_column(width=self.indent, style="bold")
+            line.add_column(ratio=1, overflow="fold")
+            line.add_column(no_wrap=True)
+            cells = "".join(cell.rjust(width + 2) for cell, width in zip(part.cells, self.widths, strict=True))
+            line.add_row(part.label, part.title, cells, style="bold" if part is self.header else "")
+            yield line
+            for detail in part.details:
+                yield Padding(detail, (0, 0, 0, self.indent), expand=False)

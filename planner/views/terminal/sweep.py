@@ -16,6 +16,7 @@ from planner.files.tree import Tree, flattened
 from planner.spec.scenario import FORMAT
 from planner.studies.common import metrics
 from planner.studies.sweeps.sweep_result import Sweep, SweepRow
+from planner.views.format.gaps import row_gap, sweep_caveat
 from planner.views.format.settings import key_names, layout_text, value_text
 from planner.views.format.text import CONTROLS, LabelledRow, Rows, bold, figure, labelled, plural, warning_row
 
@@ -38,7 +39,17 @@ TextColumn = list[str]
 
 
 def sweep_screen(sweep: Sweep, width: int) -> RenderableType:
-    return Group(*_table(sweep, width), "", sweep_summary(sweep))
+    return Group(*_caveat(sweep), *_table(sweep, width), "", _summary(sweep))
+
+
+def sweep_summary(sweep: Sweep) -> RenderableType:
+    """The screen without its table."""
+    return Group(*_caveat(sweep), _summary(sweep))
+
+
+def _caveat(sweep: Sweep) -> list[RenderableType]:
+    caveat = sweep_caveat(sweep)
+    return [Text(caveat, style="bold yellow"), ""] if caveat else []
 
 
 # The table
@@ -64,7 +75,7 @@ def _table(sweep: Sweep, width: int) -> Iterator[RenderableType]:
         yield Text(line, style=_verdict(row).style)
         remark = row.error
         if not remark and sweep.search and row.result:
-            remark = layout_text(row.result)
+            remark = layout_text(row.result) + row_gap(row)
         if remark:
             yield Padding(Text(remark, style="dim"), (0, 0, 0, 4), expand=False)
 
@@ -142,7 +153,7 @@ def _whole_point_text(row: SweepRow) -> str:
 # The summary
 
 
-def sweep_summary(sweep: Sweep) -> RenderableType:
+def _summary(sweep: Sweep) -> RenderableType:
     """How many points fit, which are the fastest and cheapest, and what to bear in mind."""
     results = [row.result for row in sweep.rows if row.result]
     fitting = [row for row in sweep.rows if row.fits]
@@ -211,11 +222,13 @@ def _warning_rows(results: list[Tree]) -> Iterator[LabelledRow]:
 
 
 def sweep_csv(sweep: Sweep) -> str:
-    """The sweep as CSV. Every sweep has the same columns after its own keys; a search adds the keys that it chose."""
+    """The sweep as CSV. Every sweep has the same columns after its own keys; a search adds its choices and gap."""
     names = [*sweep.over, "fits", "error", *metrics.NAMES]
     if sweep.search:
         names += metrics.REPORTED
     names += ["bottleneck", "warnings", "version", "format"]
+    if sweep.search:
+        names += ["gap", "proven"]
 
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
@@ -227,7 +240,7 @@ def sweep_csv(sweep: Sweep) -> str:
 
 
 def _csv_values(sweep: Sweep, row: SweepRow) -> Tree:
-    values: Tree = {"error": row.error, "version": sweep.version}
+    values: Tree = {"error": row.error, "version": sweep.version, "gap": row.gap, "proven": row.proven}
     if row.result:
         values |= flattened(row.result["scenario"])
         values |= row.figures
