@@ -160,6 +160,14 @@ def test_a_saved_winner_that_no_target_runs_says_so(cli):
     assert all("No export target runs this layout as it is" in text for text in (remarks, page("best.toml")))
 
 
+def test_a_target_for_which_nothing_fits_is_named(cli):
+    words = ["search", "job.json", "--for", "megatron", "--set", "cluster.memory_gib=1"]
+    status, screen, remarks = cli(*words, "-o", "best.toml", "--report", "search.html")
+    assert status == 0 and "no winner" in remarks and not Path("best.toml").exists()
+    for text in (screen, page("search.html")):
+        assert "Nothing fits that megatron runs" in text and 'stack.name = "megatron"' in text
+
+
 @pytest.mark.parametrize(
     ("words", "error"),
     [

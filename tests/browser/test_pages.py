@@ -343,3 +343,22 @@ def test_the_tornado_follows_a_change_and_then_a_pinned_baseline(page, site, cli
     assert [[label.split()[0], *ends] for label, *ends in tornado(page)[:5]] == expected
     expect(page.locator("#card-sensitivity-break-even")).to_contain_text("a GPU-hour for b200")
     assert page.evaluate(LAYOUT_FAULTS) == []
+
+
+@thorough
+def test_stop_shows_the_best_so_far_and_a_finished_search_loads_a_targets_layout(page, site):
+    visit(page, site + "?scenario=composer-2.5&view=search")
+    page.get_by_role("button", name="Run a search").click()
+    expect(page.locator("#progress")).to_contain_text("best so far", timeout=90_000)
+    page.get_by_role("button", name="Stop").click()
+    expect(page.locator("#verdict h3")).to_contain_text("Interrupted. The best so far")
+    expect(page.get_by_role("button", name="Run a search")).to_be_visible()
+
+    visit(page, site + "?scenario=one-node&view=search&search.pp=1&search.tp=1&search.cp=1")
+    page.get_by_role("button", name="Run a search").click()
+    row = page.locator("#launchable tr", has_text="megatron")
+    step = row.locator("td").nth(2).inner_text(timeout=90_000)
+    assert page.evaluate(LAYOUT_FAULTS) == []
+    with redrawn(page):
+        row.get_by_role("link", name="Load").click()
+    expect(page.locator("#card-step .value")).to_have_text(step)

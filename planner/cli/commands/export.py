@@ -5,20 +5,14 @@ from typing import Annotated
 
 import typer
 
-from planner.cli.options import AsJson, Force, ScenarioName, SetOption, load
+from planner.cli.options import AsJson, Force, ScenarioName, SetOption, checked_target, load, target_names
 from planner.cli.output import answer, say
-
-
-def _target_names() -> list[str]:
-    from planner.studies.frameworks.targets import TARGETS
-
-    return list(TARGETS)
 
 
 def export(
     scenario: ScenarioName,
     to: Annotated[
-        str, typer.Option(metavar="TARGET", help="torchtitan, megatron or pytorch.", autocompletion=_target_names)
+        str, typer.Option(metavar="TARGET", help="torchtitan, megatron or pytorch.", autocompletion=target_names)
     ],
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write a .py file, or .sh for megatron.")
@@ -33,16 +27,13 @@ def export(
 
     Example: planner export composer-2.5 --to megatron -o launch.sh
     """
-    from planner.files.errors import either, refuse
     from planner.files.write import check_writable, write_text
     from planner.studies.frameworks.nearest_plan import plan_launch
     from planner.studies.frameworks.targets import TARGETS
     from planner.views.export import render_export
     from planner.views.format.text import visible
 
-    target = to.lower()
-    if target not in TARGETS:
-        raise refuse("--to", to, f"must be {either(TARGETS)}")
+    target = checked_target("--to", to)
     if output:
         check_writable(output, PurePath(TARGETS[target].filename).suffix, force)
 

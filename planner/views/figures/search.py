@@ -8,7 +8,7 @@ from planner.views.figures import colours, plots
 from planner.views.figures.panel import DataTable, Panel, labelled_notes
 from planner.views.figures.plots import Spec
 from planner.views.figures.search_tables import AddressOf, SearchTables
-from planner.views.format.search import effort_text
+from planner.views.format.search import change_rows, effort_text, nothing_fits
 from planner.views.format.settings import layout_words
 from planner.views.format.text import figure, plural, seconds
 
@@ -30,7 +30,7 @@ def panels(
     if search.best:
         tables = SearchTables(search, address_of)
         layouts = [tables.best(), *tables.targets(command), *chart, *tables.smaller()]
-        return [tables.conclusion(), *layouts, tables.trials()]
+        return [tables.conclusion(), *layouts, *tables.trials()]
     fixes = [Panel("fixes", "What would make it fit", notes=labelled_notes("Fix", search.fixes))]
     return [*(fixes if search.fixes else []), *chart, _closest_panel(search, address_of)]
 
@@ -100,10 +100,11 @@ def _tooltip(result: Result) -> str:
 
 
 def _closest_panel(search: SearchResult, address_of: AddressOf | None) -> Panel:
-    notes = labelled_notes("Note", search.notes)
+    notes = change_rows(search) + labelled_notes("Note", search.notes)
     closest = search.closest
     if closest is None:
-        return Panel("best", "Nothing fits", effort_text(search), notes=notes)
+        return Panel("best", nothing_fits(search), effort_text(search), notes=notes)
     row = [layout_words(closest), seconds(closest.step.time_s), f"{closest.memory.needed_gib:,.1f} GiB"]
     table = DataTable(["Layout", ">Step", ">Needs"], [row], [address_of(closest)] if address_of else [])
-    return Panel("best", "Nothing fits; the closest layout", effort_text(search), table=table, notes=notes)
+    title = f"{nothing_fits(search)}; the closest layout"
+    return Panel("best", title, effort_text(search), table=table, notes=notes)

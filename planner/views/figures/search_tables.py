@@ -54,11 +54,13 @@ class SearchTables:
         table = self._table(results, {"Runs as it is on": _targets_of(results)})
         return [Panel("smaller", words.SMALLER_TITLE, table=table)]
 
-    def trials(self) -> Panel:
+    def trials(self) -> list[Panel]:
+        if not words.has_a_choice(self.found):
+            return []
         trials = self.found.trials
         results = [trial.result for trial in trials]
         columns = {"Runs as it is on": _targets_of(results), "It would settle": [trial.settles for trial in trials]}
-        return Panel("trials", words.TRIALS_TITLE, table=self._table(results, columns))
+        return [Panel("trials", words.TRIALS_TITLE, table=self._table(results, columns))]
 
     def conclusion(self) -> Panel:
         return Panel("verdict", words.headline(self.found), notes=list(words.conclusion_rows(self.found, self.labels)))

@@ -32,6 +32,10 @@ def headline(found: SearchResult) -> str:
     return f"{winner} takes {seconds(found.best[0].step.time_s)} a step, {proof(found.gap, found.proven)}."
 
 
+def nothing_fits(found: SearchResult) -> str:
+    return f"Nothing fits that {found.to} runs" if found.to else "Nothing fits"
+
+
 class Labels:
     """A short name for each layout of an answer: its place among the best, or else a letter."""
 
@@ -130,17 +134,26 @@ def launch_commands(found: SearchResult, command: Sequence[str]) -> list[list[st
 def conclusion_rows(found: SearchResult, labels: Labels) -> Iterator[tuple[str, str]]:
     """The winner, the scenario's own layout against it, and which layout to launch."""
     yield "Winner", _winner_text(found, labels)
-    if found.changes:
-        yield "Changed", f"For {found.to}: {'; '.join(found.changes)}."
+    yield from change_rows(found)
     if found.own:
         yield "Own layout", _own_text(found, found.own, labels)
-    if found.recommended:
+    if found.recommended and has_a_choice(found):
         instead = "" if found.recommended is found.best[0] else ", and not the winner"
         yield "Recommended", f"Layout {labels.of(found.recommended)}{instead}. {found.why_recommended}"
     if fastest := _fastest_target(found):
         to, result = fastest
         step = seconds(result.step.time_s)
-        yield "To export", f"Layout {labels.of(result)}, on {to} at {step}, is the fastest that runs as it is."
+        yield "To export", f"Layout {labels.of(result)}, on {to} at {step}: the best found to run as it is."
+
+
+def has_a_choice(found: SearchResult) -> bool:
+    """Whether several layouts were found to fit, so that there is something to recommend and to try."""
+    return len(found.trials) > 1
+
+
+def change_rows(found: SearchResult) -> list[tuple[str, str]]:
+    """What a search for one target changed beside the layout."""
+    return [("Changed", f"For {found.to}: {'; '.join(found.changes)}.")] if found.changes else []
 
 
 def _winner_text(found: SearchResult, labels: Labels) -> str:

@@ -41,13 +41,15 @@ def search_screen(found: SearchResult, command: Sequence[str], width: int) -> Re
     searched = ("Searched", words.effort_text(found))
     if not found.best:
         fixes = [("Fix", fix) for fix in found.fixes]
-        notes = small_print([*fixes, searched, *note_rows(found.notes, winner=None)])
-        return Group(top, Text("Nothing fits.", style="bold red"), *_closest_table(found.closest), "", notes)
+        notes = small_print([*fixes, *words.change_rows(found), searched, *note_rows(found.notes, winner=None)])
+        return Group(
+            top, Text(f"{words.nothing_fits(found)}.", style="bold red"), *_closest_table(found.closest), "", notes
+        )
 
     labels = Labels(found)
     header = _Row("", "Layout", HEADERS)
     layouts = [header, *_best_rows(found, labels), *_target_rows(found, labels), *_smaller_rows(found, labels)]
-    trials = list(_trial_rows(found, labels))
+    trials = list(_trial_rows(found, labels)) if words.has_a_choice(found) else []
     columns = _Columns([*layouts, *trials])
     commands = [_command_text(launch, width) for launch in words.launch_commands(found, command)]
     return Group(
