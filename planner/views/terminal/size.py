@@ -87,7 +87,7 @@ def _result_cells(result: Result) -> dict[str, str]:
     cells = {
         "GPUs": f"{result.scenario.cluster.gpus:,} in {plural(result.cluster.nodes, 'node')}",
         "Memory": f"{figure(result.memory.needed_gib)} of {figure(result.memory.capacity_gib)} GiB",
-        "Step": f"{seconds(result.step.time_s)} ({figure(result.step.time_low_s)}-{figure(result.step.time_high_s)})",
+        "Step": f"{figure(result.step.time_s)} s ({figure(result.step.time_low_s)}-{figure(result.step.time_high_s)})",
         "Optimizer": seconds(result.optimizer.time_s),
         "Tokens/s/GPU": figure(result.step.tokens_per_s_per_gpu),
     }
