@@ -1,23 +1,24 @@
 """The search's space against brute force, and its bounds against the simulation."""
 
 import itertools
+import random
 from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
 from jobs import DENSE, MLA, MOE, keys
-from planner.studies.search.candidates import Limits, needs
+from search_trees import NO_LIMITS, every_layout, random_layouts, shares_of_simulated, solver_for
 
 import planner
-from planner.mesh.schedules import SCHEDULES
-from planner.studies.frameworks.support import is_supported, unsupported_layout_parts
+from planner.mesh.schedules import SCHEDULES, schedule_named
+from planner.spec.search import KEYS
+from planner.studies.accuracy.data.training_runs import read_runs
+from planner.studies.frameworks.support import is_supported
+from planner.studies.search.bounds.schedule_graph import ScheduleGraph, Timing
+from planner.studies.search.limits import MEMORY, TIME, Limits, within
 from planner.studies.search.problem import SearchProblem
 from planner.workload.legality import legal_job
-
-EVERYTHING = Limits(1e9)
 
 
 def search_problem(model, gpus=8, batch=16, **changes):
@@ -25,19 +26,18 @@ def search_problem(model, gpus=8, batch=16, **changes):
     return SearchProblem(job | {"training": {"seq_len": 2048, "global_batch": batch}}, keys(**changes), None)
 
 
-@settings(max_examples=12)
-@given(st.data())
-@pytest.mark.thorough
-def test_no_bound_exceeds_the_simulation(data):
+def random_solver(seed):
+    rng = random.Random(seed)
+
     def pick(*options):
-        return data.draw(st.sampled_from(options))
+        return rng.choice(options)
 
     sparse = MLA | {"index_heads": 8, "index_dim": 64, "index_top_k": 512}
     gpus = pick(8, 12, 16)
-    solver = search_problem(
+    return search_problem(
         pick(DENSE, MOE, MLA, sparse, MOE | {"tied_embeddings": True, "layers": 7}),
         gpus,
-        gpus * pick(1, 3, 4),
+        gpus * pick(1, 3, 4, 32),
         cluster__system=pick("h100", "gb200"),
         training__precision=pick("bf16", "fp8"),
         training__mtp_layers=pick(0, 1),
@@ -46,22 +46,78 @@ def test_no_bound_exceeds_the_simulation(data):
         stack__dispatcher=pick("all-to-all", "deepep"),
         stack__ep_overlap=pick(False, True),
         stack__dp_overlap=pick(True, False),
+        stack__cuda_graphs=pick("none", "partial", "full"),
+        training__routing=pick("natural", "balanced", "untrained"),
         search={"cp_mode": pick("all-gather", "ring", "all-to-all"), "mesh": pick("independent", "shared")},
         search__tp=[1, 2],
         search__ep=[1, 4],
-    ).solver(gpus, EVERYTHING)
-    assume(solver.candidates.screened)
-    for index in np.random.default_rng(0).integers(solver.candidates.bounds.shape[1], size=20):
-        simulated = np.array(needs(solver.simulate(int(index))))
-        assert (solver.candidates.bounds[:, index] <= simulated * (1 + 1e-9)).all(), solver.candidates.settings(index)
+        search__reshard_after_forward=pick("auto", [True, False]),
+    ).solver(gpus, NO_LIMITS)
+
+
+@pytest.mark.thorough
+def test_no_bound_exceeds_the_simulation():
+    solvers = [random_solver(seed) for seed in range(40)]
+    assert sum(len(shares_of_simulated(solver, random_layouts(solver, 8))) for solver in solvers) > 250
+
+
+def _large_jobs():
+    """One measured job of 64 GPUs or more for each model and stack."""
+    runs = [run.scenario for run in read_runs() if run.scenario.cluster.gpus >= 64]
+    return list({(job.model, job.stack.like): job for job in runs}.values())
+
+
+@pytest.mark.thorough
+def test_the_bounds_hold_at_real_sizes_and_are_tight():
+    shares = []
+    for seed, job in enumerate(["composer-2.5", *_large_jobs()]):
+        solver = solver_for(job)
+        shares += list(shares_of_simulated(solver, random_layouts(solver, 3, seed, most_stages=8)))
+    median = np.median(shares, axis=0)
+    assert len(shares) > 100 and median[TIME] > 0.97 and median[MEMORY] > 0.99
+
+
+def test_a_bound_does_not_depend_on_what_was_bounded_before():
+    """Routing's imbalance evens out over a stage's layers, so what an MoE layer saves depends on pp."""
+    pins = {"tp": 1, "cp": 1, "ep": 4, "micro_batch": 1, "recompute": "none", "schedule": "1f1b", "sharding": "zero1"}
+    solver = search_problem(MOE, 16, 32, search=pins | {"dense_shard": 4}).solver(16, NO_LIMITS)
+    solver.frontier.groups[0].nodes.reverse()
+    solver.frontier.groups[0].bounds = solver.frontier.groups[0].bounds[:, ::-1]
+    shares = shares_of_simulated(solver, every_layout(solver))
+    assert shares[:, MEMORY] == pytest.approx(1, abs=0.002)
+
+
+def test_the_padding_of_muons_owners_is_in_the_bound_on_memory():
+    pins = {"tp": 1, "cp": 1, "ep": 4, "pp": 2, "vpp": 4, "micro_batch": 1, "recompute": "none", "sharding": "zero1"}
+    problem = search_problem(MOE, 64, 64, search=pins, stack__name="megatron", optimizer__name="muon")
+    solver = problem.solver(64, NO_LIMITS)
+    assert shares_of_simulated(solver, every_layout(solver))[:, MEMORY].min() > 0.97
+
+
+@pytest.mark.parametrize(("pp", "vpp", "microbatches"), [(4, 1, 8), (4, 3, 8), (8, 2, 16)])
+def test_the_longest_path_of_even_stages_is_the_closed_form(pp, vpp, microbatches):
+    """Narayanan et al. 2021: the bubble of interleaved 1F1B is (pp - 1) / (vpp · microbatches) of the work."""
+    graph = ScheduleGraph(schedule_named("interleaved", pp, vpp), microbatches, paired=False)
+    timings = [Timing(1.0 if kind.forward is not None else 2.0, 0, 0, None) for kind in graph.kinds]
+    assert graph.ends_s(timings, [0.0] * len(graph.channels)).max() == 3 * (vpp * microbatches + pp - 1)
+
+
+def test_a_tree_with_limits_loses_no_layout_that_is_within_them():
+    problem = search_problem(MOE, 8, 16, search={"tp": 1, "cp": 1, "pp": [1, 2], "ep": 4, "vpp": 1, "micro_batch": 2})
+    everything = dict(every_layout(problem.solver(8, NO_LIMITS)))
+    limits = Limits(*np.quantile(list(everything.values()), 0.7, axis=0))
+    kept = dict(every_layout(problem.solver(8, limits)))
+    solver = problem.solver(8, NO_LIMITS)
+    assert 0 < len(kept) < len(everything) / 2
+    for node in [node for node in everything if node not in kept][:: len(everything) // 20]:
+        result = planner.simulate(solver.job_of(node).scenario)
+        assert not within(result, limits)
 
 
 @pytest.mark.parametrize("stack", ["custom", "megatron", "torchtitan"])
 def test_the_space_is_every_layout_that_is_legal_and_that_the_stack_runs(stack):
     model = MOE | {"layers": 3, "heads": 2, "kv_heads": 2, "experts": 6, "top_k": 2}
     problem = search_problem(model, 4, 4, stack__name=stack, search__recompute="full")
-    solver = problem.solver(4, EVERYTHING)
-    candidates = solver.candidates
     axes = dict.fromkeys(("tp", "pp", "cp", "ep", "dense_shard", "expert_shard", "micro_batch"), (1, 2, 4))
     axes |= {"vpp": (1, 2), "sharding": ("fsdp", "zero1", "ddp")}
     axes |= {"schedule": tuple(SCHEDULES)}
@@ -77,8 +133,9 @@ def test_the_space_is_every_layout_that_is_legal_and_that_the_stack_runs(stack):
         with suppress(planner.ScenarioError):
             parts = {name: getattr(scenario, name).model_copy(update=new) for name, new in tables.items()}
             legal |= {values} if is_supported(legal_job(replace(scenario, **parts))) else set()
-    offered = [i for i in range(candidates.screened) if not unsupported_layout_parts(legal_job(solver.scenario_of(i)))]
-    listed = [tuple(candidates.settings(i)[axis] for axis in axes) for i in offered]
+    solver = problem.solver(4, NO_LIMITS)
+    offered = [node.family.overrides(node.widths) for node, _ in every_layout(solver)]
+    listed = [tuple(layout[KEYS[axis]] for axis in axes) for layout in offered]
     assert len(listed) == len(set(listed)) > 20
     assert set(listed) == legal
 
@@ -89,7 +146,5 @@ def test_the_bounds_hold_for_every_schedule(schedule, ep_overlap):
     pins = {"schedule": schedule, "pp": [2, 4], "tp": 1, "cp": 1, "ep": [1, 2]}
     stack = {"ep_overlap": ep_overlap, "supports": {"schedule": [schedule]}}
     problem = search_problem(MOE | {"layers": 11}, 8, 32, search=pins, stack=stack, training__mtp_layers=1)
-    solver = problem.solver(8, EVERYTHING)
-    for index in np.random.default_rng(0).integers(solver.candidates.screened, size=10):
-        simulated = np.array(needs(solver.simulate(int(index))))
-        assert (solver.candidates.bounds[:, index] <= simulated * (1 + 1e-9)).all(), solver.candidates.settings(index)
+    solver = problem.solver(8, NO_LIMITS)
+    assert len(shares_of_simulated(solver, random_layouts(solver, 10))) == 10

@@ -2,10 +2,9 @@
 
 from typing import get_args
 
-import numpy as np
 import pytest
 from jobs import DENSE, MLA, MOE, run, small
-from planner.studies.search.candidates import Limits, needs
+from search_trees import random_layouts, shares_of_simulated, solver_for
 
 import planner
 from planner.machine.collectives import Placement, link_bytes, timed
@@ -13,7 +12,6 @@ from planner.sim.pricing import Costs
 from planner.spec.model import Model
 from planner.spec.scenario import RECOMPUTE_MODULES
 from planner.studies.frameworks.limits import unsupported_parts
-from planner.studies.search.problem import SearchProblem
 from planner.workload.builder import OpBuilder
 from planner.workload.layers import LAYER_TYPES, distinct_layers
 from planner.workload.layers.base import EvenSplit, Mixer
@@ -133,12 +131,10 @@ def test_a_new_layer_is_served_with_its_own_cache(hybrid):
 
 def test_a_new_layer_is_searched_within_its_rules_and_bounds(hybrid):
     job = {"model": HYBRID, "cluster": {"system": "h100", "gpus": 4}, "training": {"seq_len": 4096, "global_batch": 8}}
-    solver = SearchProblem(job, {}, None).solver(4, Limits(1e9))
-    candidates = solver.candidates
-    settings = [candidates.settings(index) for index in range(candidates.screened)]
-    assert {(one["tp"], one["cp"]) for one in settings} == {(1, 1), (2, 1), (1, 2)}
-    for index in np.random.default_rng(0).integers(candidates.screened, size=20):
-        assert (candidates.bounds[:, index] <= np.array(needs(solver.simulate(int(index)))) * (1 + 1e-9)).all()
+    solver = solver_for(job)
+    layouts = list(random_layouts(solver, 30))
+    assert {(node.family.branch.tp, node.family.shape.cp) for node, _ in layouts} == {(1, 1), (2, 1), (1, 2)}
+    assert len(shares_of_simulated(solver, layouts[:15])) == 15
 
 
 def test_a_new_layer_is_neither_exported_as_another_nor_passed_off_as_measured(hybrid):

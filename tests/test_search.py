@@ -5,11 +5,14 @@ import math
 
 import pytest
 from jobs import DENSE, MLA, MOE, changed, keys, small
-from planner.studies.search.candidates import Limits
+from search_trees import every_result
 
 import planner
+from planner.spec.loading.scenario import read_scenario
+from planner.studies.accuracy.data.training_runs import read_runs
 from planner.studies.frameworks import limits
-from planner.studies.search.problem import SearchProblem
+from planner.studies.frameworks.nearest_plan import plan_launch
+from planner.studies.search.search import best_layout
 from planner.studies.step import advice_candidates
 from planner.studies.step.advice import _repaired
 from planner.workload.legality import legal_job
@@ -35,22 +38,96 @@ def job(model=DENSE, gpus=16, batch=64):
     return {"model": model, "cluster": cluster, "training": training}
 
 
-def every_result(source, overrides):
-    """Every layout that is legal, with no regard to its bounds."""
-    problem = SearchProblem(source, overrides, None)
-    solver = problem.solver(problem.scenario.cluster.gpus, Limits(1e9))
-    return [solver.simulate(index) for index in range(solver.candidates.screened)]
-
-
 @pytest.mark.parametrize("space", SPACES)
 @pytest.mark.thorough
-def test_the_winner_is_within_one_percent_of_simulating_everything(space):
+def test_the_gap_holds_against_simulating_everything(space):
     model, pins, changes = SPACES[space]
     overrides = keys(search=pins, **changes)
-    found, results = planner.search(job(model), overrides, top=1, budget=20), every_result(job(model), overrides)
-    best = min(result.step.time_s for result in results if result.memory.needed_gib <= found.limit_gib)
-    assert found.simulated < len(results) / 3
-    assert best <= found.best[0].step.time_s <= 1.01 * best
+    results = every_result(job(model), overrides)
+    by_default, exact, hurried = (
+        best_layout(read_scenario(job(model), overrides | more))
+        for more in ({}, {"search.gap": 0}, {"search.budget": 1})
+    )
+    best_s = min(result.step.time_s for result in results if result.memory.needed_gib <= exact.limit_gib)
+    assert by_default.proven and by_default.simulated < len(results) / 3
+    assert best_s <= by_default.best[0].step.time_s <= 1.01 * best_s
+    assert (exact.gap, exact.unexplored, exact.best[0].step.time_s) == (0, 0, best_s)
+    for found in (by_default, hurried):
+        assert (1 - found.gap) * found.best[0].step.time_s <= best_s
+
+
+DEEPSEEK = {
+    "model": "deepseek-v3",
+    "cluster": {"system": "h100", "gpus": 1024},
+    "training": {"seq_len": 4096, "global_batch": 8192, "precision": "fp8-block"},
+    "stack": {"name": "megatron"},
+}
+
+
+@pytest.mark.thorough
+def test_a_large_job_beats_a_first_guess_and_even_the_least_budget_gives_a_sane_layout():
+    guess = planner.load(DEEPSEEK, keys(layout__ep=8, training__micro_batch=4, training__recompute="full"))
+    guess_s = planner.simulate(guess).step.time_s
+    found = best_layout(read_scenario(DEEPSEEK))
+    assert found.proven and found.best[0].step.time_s <= guess_s
+    hurried = best_layout(read_scenario(DEEPSEEK, {"search.budget": 1}))
+    assert not hurried.proven and hurried.simulated <= 2 and hurried.best[0].step.time_s < 1.5 * guess_s
+
+
+def test_the_layout_of_a_measured_run_of_the_same_job_competes():
+    """Its uneven stages are outside the space."""
+    run = next(run for run in read_runs() if run.id == "bridge-26.08-01")
+    published = legal_job(run.scenario).scenario
+    without_layout = {table: keys for table, keys in run.scenario.written.items() if table != "layout"}
+    found = best_layout(read_scenario(without_layout, {"search.budget": 8}))
+    assert published.layout in [result.scenario.layout for result in found.results]
+    assert found.best[0].step.time_s <= planner.simulate(published).step.time_s
+
+
+NARROW = {"search": {"tp": 1, "cp": 1, "pp": [1, 2], "ep": [4, 8], "vpp": {"max": 2}, "micro_batch": [1, 2]}}
+
+
+def test_each_target_gets_a_layout_that_it_exports_unchanged_and_a_search_for_it_finds_the_same():
+    source = job("qwen3-30b-a3b", gpus=32) | NARROW
+    found = planner.search(source, top=2)
+    assert list(found.launchable) == ["torchtitan", "megatron", "pytorch"]
+    for to, result in found.launchable.items():
+        launch = plan_launch(result.scenario, to)
+        assert not launch.unsupported and launch.nearest.step.time_s == result.step.time_s
+        only = planner.search(source, top=2, to=to)
+        assert only.proven and all(to in targets for targets in only.runs_on)
+        assert only.best[0].step.time_s == pytest.approx(result.step.time_s, rel=0.03)
+        assert only.launchable[to] is only.best[0]
+
+
+def test_a_row_that_no_target_runs_is_marked_and_a_target_without_a_layout_says_why():
+    found = planner.search(job(MOE), keys(search={"schedule": "dualpipe", "pp": 2, "tp": 1, "cp": 1, "ep": 4}), top=2)
+    assert found.runs_on == [[], []]
+    assert found.launchable == dict.fromkeys(found.targets) and len(found.targets) == 3
+    assert all("dualpipe" in target.why_none for target in found.targets.values())
+    with pytest.raises(planner.ScenarioError, match="must be torchtitan, megatron or pytorch"):
+        planner.search(job(), to="jax")
+
+
+def test_a_leader_with_an_unmeasured_schedule_is_set_beside_a_layout_that_is_measured():
+    pins = {"schedule": ["dualpipe", "interleaved"], "pp": 4, "tp": 1, "cp": 1, "ep": 4, "sharding": "zero1"}
+    found = planner.search(job(MOE | {"layers": 16}), keys(search=pins), top=1)
+    schedules = {result.scenario.layout.schedule for result in found.results}
+    assert found.best[0].scenario.layout.schedule == "dualpipe" and "interleaved" in schedules
+    assert found.recommended.scenario.layout.schedule == "interleaved"
+    assert [trial.result for trial in found.trials[:2]] == [found.recommended, found.best[0]]
+
+
+def test_an_interrupted_search_gives_the_best_so_far_with_a_gap_that_holds():
+    def interrupt(status):
+        if "best so far" in status:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as stop:
+        planner.search(job(MOE) | NARROW, progress=interrupt)
+    so_far, whole = stop.value.found, best_layout(read_scenario(job(MOE) | NARROW))
+    assert so_far.interrupted and so_far.simulated == 1
+    assert (1 - so_far.gap) * so_far.best[0].step.time_s <= whole.best[0].step.time_s
 
 
 def test_every_layout_returned_runs_to_the_same_numbers_and_changes_only_the_layout():
@@ -67,7 +144,7 @@ def test_every_layout_returned_runs_to_the_same_numbers_and_changes_only_the_lay
         assert leaner.step.time_s >= faster.step.time_s and leaner.memory.needed_gib < faster.memory.needed_gib
 
 
-def test_screening_in_worker_processes_gives_the_same_answer():
+def test_searching_for_the_targets_in_worker_processes_gives_the_same_answer():
     here, there = (planner.search(job(), keys(search=FSDP), budget=6, parallel=on) for on in (False, True))
     assert here.to_dict() == there.to_dict()
 

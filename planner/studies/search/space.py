@@ -5,6 +5,7 @@ policies and shard widths. A family is the layouts that differ only in their sha
 """
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from itertools import product
@@ -182,11 +183,14 @@ class Space:
         names = [name for name in SCHEDULES if name in self.schedules]
         max_chunks = self.scenario.model.layers + 2  # the embedding and the head can each be a chunk
         vpps = self.search.among("vpp", range(1, max_chunks // pp + 1), DEFAULT_MAX_VPP)
-        return [
-            PipelineChoice(name, vpp)
-            for vpp, name in product(vpps, names)
-            if schedule_named(name, pp, vpp).worth_searching(user_chose_vpp=bool(self.search.vpp))
-        ]
+        pipelines = []
+        for vpp, name in product(vpps, names):
+            schedule = schedule_named(name, pp, vpp)
+            if schedule.worth_searching(user_chose_vpp=bool(self.search.vpp)):
+                with suppress(ScenarioError):
+                    schedule.check_stages()
+                    pipelines.append(PipelineChoice(name, vpp))
+        return pipelines
 
     def _shard_widths(self, branch: Branch) -> list[Widths]:
         """The legal pairs of shard widths, narrowest first. There are none if the branch is illegal."""

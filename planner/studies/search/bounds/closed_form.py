@@ -138,11 +138,12 @@ def pool_bytes(table: StageTable, sharding: Array, microbatches: Array) -> Array
     gathers = np.maximum(table.held @ sharding[:, columns.GATHERED], largest_gather)
     shards = table.held @ sharding[:, columns.GRADIENT_SHARDS]
     every_chunk, one_chunk = (
-        gathers + np.maximum(blocks @ sharding[:, columns.GRADIENTS], shards)
+        np.maximum(blocks @ sharding[:, columns.GRADIENTS], shards)[:, None]
         for blocks in (table.held, table.last_chunk)
     )
     holds_all = microbatches >= table.microbatches_to_hold_all_gradients[:, None]
-    total: Array = np.where(holds_all[..., None], every_chunk[:, None], one_chunk[:, None])
+    gradients = np.where(holds_all[..., None], every_chunk, one_chunk)
+    total: Array = gathers[:, None] + np.where(microbatches[:, None] > 1, gradients, shards[:, None])
     return total
 
 
