@@ -148,3 +148,12 @@ def test_the_bounds_hold_for_every_schedule(schedule, ep_overlap):
     problem = search_problem(MOE | {"layers": 11}, 8, 32, search=pins, stack=stack, training__mtp_layers=1)
     solver = problem.solver(8, NO_LIMITS)
     assert len(shares_of_simulated(solver, random_layouts(solver, 10))) == 10
+
+
+def test_a_pass_with_no_partner_hides_its_gathers_behind_its_waits_for_ep():
+    """The closed form adds what the first gathers cost to a chain that already has those waits."""
+    pins = {"tp": 8, "cp": 4, "ep": 64, "pp": 1, "micro_batch": 32, "recompute": "none", "sharding": "zero1"}
+    stack = {"name": "megatron", "dispatcher": "deepep", "ep_overlap": True}
+    job = {"model": "deepseek-v3", "cluster": {"system": "h100", "gpus": 256}, "stack": stack, "search": pins}
+    solver = solver_for(job | {"training": {"seq_len": 4096, "global_batch": 256}})
+    assert len(shares_of_simulated(solver, every_layout(solver))) > 1

@@ -103,6 +103,8 @@ def ends_s(table: StageTable, ops: Array, sharding: Array) -> Array:
     """
     first_chunks = np.array([cut.counts[0] for cut in table.cuts])
     ops, sharding = summed(first_chunks, ops), summed(first_chunks, sharding)
+    ops[:, FORWARD][:, SERIAL] += ops[:, columns.UNPAIRED_FORWARD]  # the first pass and the last have no partner
+    ops[:, BACKWARD][:, SERIAL] += ops[:, columns.UNPAIRED_BACKWARD]
     forward_s = busiest_s(ops[:, FORWARD], sharding[:, FORWARD])
     backward_s = busiest_s(ops[:, BACKWARD], sharding[:, BACKWARD])
     head_s = busiest_s(ops[:, FORWARD], sharding[:, columns.FIRST_FORWARD]) - forward_s
