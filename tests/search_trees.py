@@ -1,15 +1,11 @@
 """Walks through a search's tree that pay no regard to its bounds."""
 
-import math
-
 import numpy as np
 
 import planner
-from planner.studies.search.limits import Limits, needs
+from planner.studies.search.limits import NO_LIMITS, needs
 from planner.studies.search.problem import SearchProblem
 from planner.studies.search.tree import Level
-
-NO_LIMITS = Limits(math.inf)
 
 
 def solver_for(source, overrides=None, limits=NO_LIMITS):

@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from jobs import DENSE, MLA, MOE, keys
-from search_trees import NO_LIMITS, every_layout, random_layouts, shares_of_simulated, solver_for
+from search_trees import every_layout, random_layouts, shares_of_simulated, solver_for
 
 import planner
 from planner.mesh.schedules import SCHEDULES, schedule_named
@@ -16,7 +16,7 @@ from planner.spec.search import KEYS
 from planner.studies.accuracy.data.training_runs import read_runs
 from planner.studies.frameworks.support import is_supported
 from planner.studies.search.bounds.schedule_graph import ScheduleGraph, Timing
-from planner.studies.search.limits import MEMORY, TIME, Limits, within
+from planner.studies.search.limits import MEMORY, NO_LIMITS, TIME, Limits, within
 from planner.studies.search.problem import SearchProblem
 from planner.workload.legality import legal_job
 

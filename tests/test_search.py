@@ -74,6 +74,7 @@ def test_a_large_job_beats_a_first_guess_and_even_the_least_budget_gives_a_sane_
     assert not hurried.proven and hurried.simulated <= 2 and hurried.best[0].step.time_s < 1.5 * guess_s
 
 
+@pytest.mark.thorough
 def test_the_layout_of_a_measured_run_of_the_same_job_competes():
     """Its uneven stages are outside the space."""
     run = next(run for run in read_runs() if run.id == "bridge-26.08-01")
@@ -111,7 +112,7 @@ def test_a_row_that_no_target_runs_is_marked_and_a_target_without_a_layout_says_
 
 def test_a_leader_with_an_unmeasured_schedule_is_set_beside_a_layout_that_is_measured():
     pins = {"schedule": ["dualpipe", "interleaved"], "pp": 4, "tp": 1, "cp": 1, "ep": 4, "sharding": "zero1"}
-    found = planner.search(job(MOE | {"layers": 16}), keys(search=pins), top=1)
+    found = planner.search(job(MOE | {"layers": 16}, batch=32), keys(search=pins, stack__ep_overlap=True), top=1)
     schedules = {result.scenario.layout.schedule for result in found.results}
     assert found.best[0].scenario.layout.schedule == "dualpipe" and "interleaved" in schedules
     assert found.recommended.scenario.layout.schedule == "interleaved"

@@ -103,9 +103,8 @@ def passes_of(
         peak_bytes = input_bytes + max(op.output_bytes, saved_bytes) + op.workspace_bytes
         forward.append(_with_allocations(op, op.forward, peak_bytes, saved_bytes))
         if share:
-            again = op.forward if share == 1 else tuple(token_slice(one, 1 / share) for one in op.forward)
             peak_bytes = input_bytes + max(op.output_bytes, remade_bytes)
-            recompute.append(_with_allocations(op, again, peak_bytes, remade_bytes))
+            recompute.append(_with_allocations(op, run_again(op, share), peak_bytes, remade_bytes))
         peak_bytes = input_bytes + op.output_bytes + op.workspace_bytes
         backward.append(_with_allocations(op, op.backward, peak_bytes, -saved_bytes - remade_bytes))
         input_bytes = op.output_bytes
@@ -114,6 +113,11 @@ def passes_of(
         recompute=in_token_chunks(recompute, token_chunks),
         backward=in_token_chunks(backward[::-1], token_chunks),
     )
+
+
+def run_again(op: Op, share: float) -> Instructions:
+    """The instructions that recompute a share of an op."""
+    return op.forward if share == 1 else tuple(token_slice(one, 1 / share) for one in op.forward)
 
 
 def _with_allocations(op: Op, instructions: Instructions, peak_bytes: float, net_bytes: float) -> OpPass:

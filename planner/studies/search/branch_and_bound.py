@@ -19,7 +19,7 @@ from planner.spec.search import PROVEN_GAP
 from planner.studies.common.budget import simulation_cost
 from planner.studies.common.progress import StatusCallback
 from planner.studies.search.frontier import Frontier, Place, Priority, Query
-from planner.studies.search.limits import MEMORY, TIME, Limits, needs, time_then_memory, within
+from planner.studies.search.limits import MEMORY, NO_LIMITS, TIME, Limits, needs, time_then_memory, within
 from planner.studies.search.space import Branch, Family
 from planner.studies.search.tree import FamilyNode, LayoutNode, Level, SearchTree, Siblings, WidthsNode
 from planner.workload.legality import legal_job
@@ -63,6 +63,10 @@ def _depth_excess(siblings: Siblings) -> float:
     return 1 + EXCESS_PER_DOUBLING * math.log2(siblings.pp)
 
 
+def _shallow_first(siblings: Siblings, bound: float) -> float:
+    return bound * DIVE_EXCESS[siblings.level] * _depth_excess(siblings) ** 3
+
+
 def _deepest_first(siblings: Siblings, bound: float) -> float:
     """By level, and within a level by bound."""
     return math.atan(bound) - 2 * siblings.level
@@ -83,6 +87,7 @@ class BranchAndBound:
         self.spent = 0
         self._results: dict[tuple[Hashable, Hashable], Result] = {}  # by family and shard widths
         self._progress = progress
+        self._excesses: dict[bool, list[float]] = {False: [], True: []}  # over their bounds: without PP, and with it
         self._ranked: dict[Limits, list[Result]] = {}
 
     # What is known so far
@@ -137,7 +142,7 @@ class BranchAndBound:
                 return 0
             return self.time_of(limits, place=1) / max(DIVE_EXCESS[siblings.level], 1 + WORTH_A_DIVE)
 
-        self._take(Query(limits, TIME, _by_excess(DIVE_EXCESS), cutoff), NODES_PER_DIVE)
+        self._take(Query(limits, TIME, _shallow_first, cutoff), NODES_PER_DIVE)
 
     def dive_for_evidence(self, limits: Limits) -> None:
         """Look briefly for the best layout that has less about it than the winner that no run has measured."""
@@ -155,7 +160,7 @@ class BranchAndBound:
             return to_beat_s / max(USUAL_EXCESS[siblings.level], 1 + WORTH_A_DIVE) * (siblings.level >= Level.FAMILY)
 
         if doubts:
-            nodes = islice(self.frontier.in_order(Query(limits, TIME, _by_excess(DIVE_EXCESS), cutoff)), NODES_TO_SIFT)
+            nodes = islice(self.frontier.in_order(Query(limits, TIME, _shallow_first, cutoff)), NODES_TO_SIFT)
             wanted = (at for at in nodes if is_better_measured(_family_at(*at)))
             self._work_through(islice(wanted, NODES_PER_DIVE), limits)
 
@@ -191,7 +196,8 @@ class BranchAndBound:
             to_enter_s = self.time_of(limits, place=top)
             if siblings.level >= Level.WIDTHS and self._is_listed(_family_at(siblings, 0), limits):
                 to_enter_s = self.time_of(limits, place=1) * (top == 1 and self.spent < stop_widths_at)
-            return min(to_enter_s, to_beat_s) / (excess[siblings.level] * _depth_excess(siblings))
+            least_seen = min(self._excesses[siblings.pp > 1], default=1)
+            return min(to_enter_s, to_beat_s) / max(least_seen, excess[siblings.level] * _depth_excess(siblings))
 
         for excess in (DIVE_EXCESS, USUAL_EXCESS):
             self._take(Query(limits, TIME, _by_excess(excess), cutoff), NODES_PER_RUNNER_UP * top)
@@ -211,13 +217,12 @@ class BranchAndBound:
 
     def find_smallest(self) -> Result | None:
         """Search for the layout that needs least memory, whether or not it fits."""
-        anything = Limits(math.inf)
 
         def cutoff(_: Siblings) -> float:
             return min((result.memory.needed_gib for result in self._results.values()), default=math.inf)
 
-        self.find_feasible(anything)
-        self._take(Query(anything, MEMORY, _by_excess((1.3, 1.2, 1.05, 1, 1)), cutoff), NODES_FOR_THE_SMALLEST)
+        self.find_feasible(NO_LIMITS)
+        self._take(Query(NO_LIMITS, MEMORY, _by_excess((1.3, 1.2, 1.05, 1, 1)), cutoff), NODES_FOR_THE_SMALLEST)
         return min(self.results, key=needs, default=None)
 
     def _is_listed(self, family: Family, limits: Limits) -> bool:
@@ -237,7 +242,8 @@ class BranchAndBound:
                 return
             node = siblings.nodes[index]
             if isinstance(node, LayoutNode):
-                self.offer(self.job_of(node))
+                result = self.offer(self.job_of(node))
+                self._excesses[siblings.pp > 1].append(result.step.time_s / siblings.bounds[TIME, index])
                 siblings.is_open[index] = False
             else:
                 self.frontier.expand(siblings, index)

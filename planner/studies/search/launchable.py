@@ -8,6 +8,7 @@ from planner.sim.result import Result
 from planner.studies.frameworks.launchable import targets_that_run
 from planner.studies.search import notes
 from planner.studies.search.branch_and_bound import BranchAndBound
+from planner.studies.search.limits import NO_LIMITS
 from planner.studies.search.problem import SearchProblem
 from planner.studies.search.result import Launchable
 from planner.workload.legality import legal_job
@@ -49,9 +50,10 @@ def best_for(problem: SearchProblem, to: str) -> Launchable:
     problem, solver = min(attempts, key=lambda attempt: attempt.best_s)
     for winner in solver.incumbents(problem.limits):
         return Launchable(winner, joint_gap(attempts), problem.changes)
-    if problem.has_layouts(problem.scenario.cluster.gpus):
-        return Launchable(None, why_none=NOTHING_FITS)
-    return Launchable(None, why_none=str(notes.no_legal_layout(problem)))
+    unlimited = problem.solver(problem.scenario.cluster.gpus, NO_LIMITS)
+    if unlimited.find_feasible(NO_LIMITS):
+        return Launchable(None, changes=problem.changes, why_none=NOTHING_FITS)
+    return Launchable(None, why_none=str(notes.no_legal_layout(problem, unlimited.tree.space)))
 
 
 def best_among(results: list[Result], to: str) -> Launchable:

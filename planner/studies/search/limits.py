@@ -14,6 +14,8 @@ class Limits(NamedTuple):
     update_s: float = math.inf
 
 
+NO_LIMITS = Limits(math.inf)
+
 # The rows of an array that has a value for each metric.
 MEMORY, TIME, UPDATE = range(len(Limits._fields))
 

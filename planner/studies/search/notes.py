@@ -110,11 +110,11 @@ def _left_out(problem: SearchProblem) -> Iterator[str]:
         yield f"what {either(problem.pins)} rules out"
 
 
-def no_legal_layout(problem: SearchProblem) -> ScenarioError:
-    """The error for a search whose space is empty, with the most specific reason that is known."""
+def no_legal_layout(problem: SearchProblem, space: Space) -> ScenarioError:
+    """The error for a search whose whole space was walked and is empty, with the most specific reason that is known."""
     scenario = problem.scenario
     gpus = scenario.cluster.gpus
-    reason = _reason_for_every_branch(problem.space(gpus))
+    reason = _reason_for_every_branch(space)
     if reason:
         return reason
 
@@ -147,7 +147,7 @@ def _reason_for_every_branch(space: Space) -> ScenarioError | None:
         return space.illegal_error
     for branch in space.branches():
         if any(space.framework_runs(branch, shape) for shape in branch.shapes):
-            return None
+            return space.layout_error
     return space.framework_error
 
 

@@ -1,6 +1,5 @@
 """The best layouts for a fixed model, cluster, precision and global batch."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -16,7 +15,7 @@ from planner.studies.frameworks.launchable import targets_that_run
 from planner.studies.frameworks.limits import FRAMEWORKS
 from planner.studies.search import launchable, notes
 from planner.studies.search.launchable import Attempt
-from planner.studies.search.limits import Limits, needs, time_then_memory, within
+from planner.studies.search.limits import NO_LIMITS, Limits, needs, time_then_memory, within
 from planner.studies.search.problem import SearchProblem
 from planner.studies.search.result import Launchable, SearchInterrupted, SearchResult, Trial
 from planner.studies.step.lead import chances_fastest, recommend
@@ -116,11 +115,11 @@ class _Search:
         if self.best():
             return
         problem, solver = self.leading
-        unlimited = problem.solver(problem.scenario.cluster.gpus, Limits(math.inf))
+        unlimited = problem.solver(problem.scenario.cluster.gpus, NO_LIMITS)
         smallest = unlimited.find_smallest()
         self.closest = min([*solver.results, *filter(None, [smallest])], key=needs, default=None)
         if self.closest is None:
-            raise notes.no_legal_layout(problem)
+            raise notes.no_legal_layout(problem, unlimited.tree.space)
         solver.adopt(unlimited)
 
     def find_alternatives(self) -> None:

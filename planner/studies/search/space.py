@@ -123,6 +123,7 @@ class Space:
         # The latest reasons for dropping a branch, to explain a space that turns out to be empty.
         self.illegal_error: ScenarioError | None = None
         self.framework_error: ScenarioError | None = None
+        self.layout_error: ScenarioError | None = None  # the framework's, beyond the degrees
 
         self.shapes = cache(self._shapes)
         self.pipelines = cache(self._pipelines)
@@ -275,13 +276,26 @@ class Space:
     def as_launched(self, job: Job) -> Job:
         return with_derived_layout(job, framework_named(self.framework)) if self.framework else job
 
+    def runs_family(self, job: Job) -> bool:
+        """Whether the framework may run some layout of a family, given its job with the default shard widths."""
+        for obstacle in self.obstacles(job):
+            if obstacle.key not in WIDTH_KEYS:
+                self.layout_error = self._error_for(obstacle)
+                return False
+        return True
+
+    def runs_layout(self, job: Job) -> bool:
+        for obstacle in self.obstacles(job):
+            self.layout_error = self._error_for(obstacle)
+            return False
+        return True
+
     def obstacles(self, job: Job) -> list[Unsupported]:
         """Why the framework cannot run a layout."""
         return obstacles(job, self.framework) if self.framework else []
 
-    def runs_family(self, job: Job) -> bool:
-        """Whether the framework may run some layout of a family, given its job with the default shard widths."""
-        return all(obstacle.key in WIDTH_KEYS for obstacle in self.obstacles(job))
+    def _error_for(self, obstacle: Unsupported) -> ScenarioError:
+        return refuse(obstacle.key, obstacle.value, f"{self.framework} does not run it: {obstacle.reason}")
 
     def _pipeline_runs(self, pp: int, pipeline: PipelineChoice, microbatches: int) -> bool:
         """Whether the pipeline is legal with this many microbatches, and real frameworks run it."""
@@ -310,8 +324,7 @@ class Space:
     def _framework_has_degrees(self, job: Job) -> bool:
         for obstacle in self.obstacles(job):
             if obstacle.key in DEGREE_KEYS:
-                rule = f"{self.framework} does not run it: {obstacle.reason}"
-                self.framework_error = refuse(obstacle.key, obstacle.value, rule)
+                self.framework_error = self._error_for(obstacle)
                 return False
         return True
 

@@ -200,7 +200,7 @@ class SearchTree:
     def _layout(self, node: WidthsNode, inherited: Array) -> list[Siblings]:
         family, priced, widths = node
         job = self.space.job_of(family, widths)
-        if self.space.obstacles(job):
+        if not self.space.runs_layout(job):
             return []
         sharding = self.loads.sharding(self.space, family.branch, [widths])
         bounds = inherited.copy()

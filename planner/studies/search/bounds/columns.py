@@ -8,7 +8,7 @@ A pass takes at least as long as its load on any one of these resources:
 
 The last resource is the host. It may launch a pass while the one before runs, so it bounds only their sum.
 
-A block's row is the sum of its layers' rows and of a row for each of the two meshes.
+A block has a row of ops, which is the sum of its layers' rows, and a row of weights: the sum of the two meshes'.
 """
 
 import numpy as np
@@ -22,23 +22,29 @@ RESOURCES = ("serial", "work", *(link.name for link in LINKS), "gather", "reduce
 SERIAL, WORK, HOST = (RESOURCES.index(name) for name in ("serial", "work", "host"))
 RESOURCE_INDEX: dict[object, int] = {name: index for index, name in enumerate(RESOURCES)}
 
-# Each of these has a column for every resource.
-(
-    FORWARD,
-    BACKWARD,
-    FIRST_FORWARD,  # of a step, which also gathers weights that then stay
-    LAST_BACKWARD,  # of a step, which also reduces the gradients
-    FLAT_REDUCTION,  # the block's share of reducing many blocks' gradients as one buffer
-) = (slice(i * len(RESOURCES), (i + 1) * len(RESOURCES)) for i in range(5))
+_PASS = len(RESOURCES)
 
+# What both ops and weights add to. A pass has a column for every resource.
+FORWARD, BACKWARD = slice(0, _PASS), slice(_PASS, 2 * _PASS)
 (
-    FLAT_GATHER,  # the seconds of the block's share of gathering many blocks' weights as one buffer
+    WEIGHT_PASS,  # the seconds that a split backward pass leaves for later
+    # Of ops alone
     KERNELS,  # the seconds of all its kernels, for one microbatch
     UNPAIRED_FORWARD,  # what a pass adds to its serial load if it has no partner to hide its EP collectives
     UNPAIRED_BACKWARD,
-    WEIGHT_PASS,  # the seconds that a split backward pass leaves for later
     SAVED,  # activations, from the forward pass to the backward pass
     TRANSIENT,  # the most that the block adds to them for a moment
+    OP_COUNT,  # of the columns so far. A row of ops ends here
+) = range(BACKWARD.stop, BACKWARD.stop + 7)
+
+# Of weights alone
+(
+    FIRST_FORWARD,  # of a step, which also gathers weights that then stay
+    LAST_BACKWARD,  # of a step, which also reduces the gradients
+    FLAT_REDUCTION,  # the block's share of reducing many blocks' gradients as one buffer
+) = (slice(OP_COUNT + i * _PASS, OP_COUNT + (i + 1) * _PASS) for i in range(3))
+(
+    FLAT_GATHER,  # the seconds of the block's share of gathering many blocks' weights as one buffer
     HELD,  # weights, and gradients that stay
     OWNED,  # optimizer state
     GATHERED,  # weights that stay gathered after the forward pass
@@ -51,7 +57,7 @@ RESOURCE_INDEX: dict[object, int] = {name: index for index, name in enumerate(RE
     UPDATE_LINKS,
     COMMUNICATORS,  # the process groups of data parallelism. Every block has the same number
     COUNT,  # of the columns
-) = range(FLAT_REDUCTION.stop, FLAT_REDUCTION.stop + 19)
+) = range(FLAT_REDUCTION.stop, FLAT_REDUCTION.stop + 13)
 
 
 def summed(counts: Array, loads: Array) -> Array:

@@ -16,7 +16,7 @@ from planner.workload.builder import OpBuilder
 from planner.workload.layers.base import Layer
 from planner.workload.ops import Alloc, Collective, Gemm, Instructions, Op, Start, Sync, Wait
 from planner.workload.overlap import OpPass, in_token_chunks, is_ep_collective, pairs_microbatches, token_chunks
-from planner.workload.recompute import BlockPasses, RecomputeDecision, RecomputePolicy, passes_of, recompute_decisions
+from planner.workload.recompute import RecomputePolicy, passes_of, recompute_decisions, run_again
 
 
 class PassLoads(NamedTuple):
@@ -113,7 +113,7 @@ def priced_layer(costs: Costs, layer: Layer) -> PricedLayer:
     chunks, paired = token_chunks(scenario), pairs_microbatches(scenario) and "ep" in layer.axes
     forward = _pass_loads(costs, in_token_chunks([OpPass(op.role, op.forward) for op in ops], chunks), paired)
     backward = _pass_loads(costs, in_token_chunks([OpPass(op.role, op.backward) for op in ops[::-1]], chunks), paired)
-    loads = np.zeros(columns.COUNT)
+    loads = np.zeros(columns.OP_COUNT)
     loads[columns.FORWARD] = forward.resources
     loads[columns.BACKWARD] = backward.resources
     loads[columns.KERNELS] = forward.kernels_s + backward.kernels_s
@@ -127,36 +127,31 @@ def loads_by_policy(
     kind: BlockKind, layers: Sequence[PricedLayer], index: int, policies: Sequence[RecomputePolicy]
 ) -> Array:
     """The loads of one of a block's `layers`, by column and recompute policy."""
-    costs, build, ops, without_recompute = layers[index]
-    scenario = costs.job.scenario
-    block_ops = [op for layer in layers for op in layer.ops]
-    start = sum(len(layer.ops) for layer in layers[:index])
-    input_bytes = kind.input_bytes(build) if index == 0 else build.residual_bytes
+    layer = layers[index]
+    block_ops = [op for one in layers for op in one.ops]
+    start = sum(len(one.ops) for one in layers[:index])
+    input_bytes = kind.input_bytes(layer.build) if index == 0 else 0
 
-    by_decisions: dict[tuple[RecomputeDecision, ...], Array] = {}
     by_policy = {}
+    recomputations: dict[tuple[float, ...], PassLoads] = {}
     for policy in dict.fromkeys(map(kind.policy, policies)):
-        decisions = tuple(recompute_decisions(block_ops, policy, scenario.stack)[start : start + len(ops)])
-        if decisions not in by_decisions:
-            passes = passes_of(ops, decisions, token_chunks(scenario), input_bytes)
-            recompute = _pass_loads(costs, passes.recompute, paired=False)
-            row = by_decisions[decisions] = without_recompute.copy()
-            row[columns.BACKWARD] += recompute.resources
-            row[columns.KERNELS] += recompute.kernels_s
-            _set_memory(row, passes, is_first=index == 0, is_last=index == len(layers) - 1)
-            if index == 0:
-                row[columns.SAVED] += input_bytes
-        by_policy[policy] = by_decisions[decisions]
+        decisions = recompute_decisions(block_ops, policy, layer.build.stack)[start : start + len(layer.ops)]
+        shares, saved_bytes = zip(*decisions, strict=True)
+        if shares not in recomputations:
+            recomputations[shares] = _recomputation(layer, shares)
+        row = by_policy[policy] = layer.loads.copy()
+        row[columns.BACKWARD] += recomputations[shares].resources
+        row[columns.KERNELS] += recomputations[shares].kernels_s
+        row[columns.SAVED] = input_bytes + sum(saved_bytes)
+        # A block's backward pass starts with all that was recomputed still allocated.
+        row[columns.TRANSIENT] = sum(share * op.saved_bytes for share, op in zip(shares, layer.ops, strict=True))
+        if kind.role == "head":  # whose logits are often the peak
+            passes = passes_of(layer.ops, decisions, 1, input_bytes)
+            forward = allocated(passes.forward)
+            row[columns.TRANSIENT] = max(allocated(passes.backward).peak, forward.peak - forward.net)
     return np.array([by_policy[kind.policy(policy)] for policy in policies]).T
 
 
-def _set_memory(row: Array, passes: BlockPasses, is_first: bool, is_last: bool) -> None:
-    """A block's backward pass starts in its last layer, with all that was recomputed still allocated."""
-    forward = allocated(passes.forward)
-    transient = allocated(passes.recompute).net
-    if is_last:
-        transient += allocated(passes.backward).peak
-    if is_first and is_last:
-        transient = max(transient, forward.peak - forward.net)
-    row[columns.SAVED] = forward.net
-    row[columns.TRANSIENT] = transient
+def _recomputation(layer: PricedLayer, shares: Sequence[float]) -> PassLoads:
+    again = [OpPass(op.role, run_again(op, share)) for op, share in zip(layer.ops, shares, strict=True) if share]
+    return _pass_loads(layer.costs, in_token_chunks(again, token_chunks(layer.costs.job.scenario)), paired=False)
