@@ -105,17 +105,17 @@ def test_a_row_that_no_target_runs_is_marked_and_a_target_without_a_layout_says_
     found = planner.search(job(MOE), keys(search={"schedule": "dualpipe", "pp": 2, "tp": 1, "cp": 1, "ep": 4}), top=2)
     assert found.runs_on == [[], []]
     assert found.launchable == dict.fromkeys(found.targets) and len(found.targets) == 3
-    assert all("dualpipe" in target.why_none for target in found.targets.values())
+    assert "no model of this shape" in found.targets["torchtitan"].why_none
+    assert all("dualpipe" in found.targets[to].why_none for to in ("megatron", "pytorch"))
     with pytest.raises(planner.ScenarioError, match="must be torchtitan, megatron or pytorch"):
         planner.search(job(), to="jax")
 
 
-def test_a_leader_with_an_unmeasured_schedule_is_set_beside_a_layout_that_is_measured():
-    pins = {"schedule": ["dualpipe", "interleaved"], "pp": 4, "tp": 1, "cp": 1, "ep": 4, "sharding": "zero1"}
-    found = planner.search(job(MOE | {"layers": 16}, batch=32), keys(search=pins, stack__ep_overlap=True), top=1)
-    schedules = {result.scenario.layout.schedule for result in found.results}
-    assert found.best[0].scenario.layout.schedule == "dualpipe" and "interleaved" in schedules
-    assert found.recommended.scenario.layout.schedule == "interleaved"
+def test_an_unmeasured_leader_is_set_beside_a_layout_that_is_measured():
+    pins = {"pp": 4, "vpp": 1, "tp": 1, "cp": 1, "sharding": "zero1", "schedule": ["1f1b", "zero-bubble"]}
+    found = planner.search(job(batch=256), keys(search=pins), top=1)
+    assert found.best[0].evidence.unmeasured == ["the zero-bubble schedule"]
+    assert found.recommended.scenario.layout.schedule == "1f1b" and not found.recommended.evidence.unmeasured
     assert [trial.result for trial in found.trials[:2]] == [found.recommended, found.best[0]]
 
 

@@ -1,5 +1,5 @@
-"""The best layout, and the fewest GPUs.
+"""The best layout, and the fewest GPUs. `search` and `size` are the two entry points.
 
-`space` lists the legal layouts, `screen` gives each a lower bound from `bounds`, and `branch_and_bound` simulates
-those that might win, in the order that `surrogate` suggests. `search` and `size` are the two entry points.
+`space` says which layouts are legal. `tree` splits them into ever narrower nodes, each with lower bounds from `bounds`.
+`branch_and_bound` takes the most promising node of the `frontier` in turn, starting from the layouts of `seeds`.
 """

@@ -27,7 +27,8 @@ from planner.workload.legality import legal_job
 # By level: a good layout's step time over its bound. A dive takes bounds for looser, and so goes down sooner.
 USUAL_EXCESS = (1, 1.05, 1.04, 1.012, 1.01)
 DIVE_EXCESS = (math.inf, 1.25, 1.15, 1.012, 1.01)
-EXCESS_PER_DOUBLING = 0.004  # of the pipeline's stages, which also make a layout dearer to simulate
+EXCESS_PER_STAGE = 0.001  # of the pipeline, whose stages also make a layout dearer to simulate
+DEEP_PIPELINE = 40  # stages, beyond which the excess grows no more
 
 MAX_BUDGET = 3000  # where the user gives none
 NODES_BETWEEN_REPORTS = 200
@@ -49,6 +50,11 @@ def _family_of(scenario: Scenario) -> Hashable:
     return *layout.values(), training.micro_batch, training.recompute, training.recompute_layers
 
 
+def _key_of(scenario: Scenario) -> tuple[Hashable, Hashable]:
+    layout = scenario.layout
+    return _family_of(scenario), (layout.dense_shard, layout.expert_shard, layout.expert_split)
+
+
 def _family_at(siblings: Siblings, index: int) -> Family:
     node = siblings.nodes[index]
     assert isinstance(node, FamilyNode | WidthsNode | LayoutNode), "a branch or a shape has many families"
@@ -60,11 +66,11 @@ def _by_excess(excess: tuple[float, ...]) -> Priority:
 
 
 def _depth_excess(siblings: Siblings) -> float:
-    return 1 + EXCESS_PER_DOUBLING * math.log2(siblings.pp)
+    return 1 + EXCESS_PER_STAGE * min(siblings.pp, DEEP_PIPELINE)
 
 
 def _shallow_first(siblings: Siblings, bound: float) -> float:
-    return bound * DIVE_EXCESS[siblings.level] * _depth_excess(siblings) ** 3
+    return bound * DIVE_EXCESS[siblings.level] * _depth_excess(siblings) ** 2
 
 
 def _deepest_first(siblings: Siblings, bound: float) -> float:
@@ -257,18 +263,21 @@ class BranchAndBound:
 
     def offer(self, job: Job, is_free: bool = False) -> Result:
         """Simulate a layout, from the tree or not, unless that has been done. It then competes."""
-        layout = job.scenario.layout
-        key = _family_of(job.scenario), (layout.dense_shard, layout.expert_shard, layout.expert_split)
+        key = _key_of(job.scenario)
         if key not in self._results:
-            self._results[key] = simulate(job.scenario)
-            self._ranked.clear()
+            self.add(simulate(job.scenario))
             self.spent += 0 if is_free else simulation_cost(self._results[key])
         return self._results[key]
 
+    def add(self, result: Result) -> None:
+        """A layout that was simulated elsewhere competes too."""
+        self._results.setdefault(_key_of(result.scenario), result)
+        self._ranked.clear()
+
     def adopt(self, other: "BranchAndBound") -> None:
         """Count what another tree of the same space has screened and simulated."""
-        self._results |= other._results
-        self._ranked.clear()
+        for result in other.results:
+            self.add(result)
         self.tree.screened = max(self.tree.screened, other.tree.screened)
 
     def _report(self) -> None:

@@ -56,9 +56,9 @@ def best_for(problem: SearchProblem, to: str) -> Launchable:
     return Launchable(None, why_none=str(notes.no_legal_layout(problem, unlimited.tree.space)))
 
 
-def best_among(results: list[Result], to: str) -> Launchable:
+def best_among(results: list[Result], to: str, why_none: str) -> Launchable:
     """Without a search for the target: the first of some results that it runs."""
     for result in results:
         if to in targets_that_run(legal_job(result.scenario)):
             return Launchable(result)
-    return Launchable(None, why_none="It was not searched for.")
+    return Launchable(None, why_none=why_none)

@@ -171,7 +171,7 @@ def _job_that_runs(solver: BranchAndBound, layout: Tree) -> Job | None:
         job = space.as_launched(legal_job(changed(solver.scenario, layout)))
     except ScenarioError:
         return None
-    return job if support.is_supported(job) and not space.obstacles(job) else None
+    return job if space.supports(job) else None
 
 
 def _in_words(change: Change, base: Base) -> str:

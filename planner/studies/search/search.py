@@ -55,7 +55,7 @@ def search(
             run.find_winner()
             run.find_alternatives()
             for target in targets:
-                run.launchable[target] = launchable_for(target)
+                run.add_target(target, launchable_for(target))
         return run.answer()
     except KeyboardInterrupt:
         if not run.best():
@@ -133,6 +133,13 @@ class _Search:
         for share in TRADEOFF_MEMORY_SHARES:
             solver.dive(Limits(share * winner_gib))
 
+    def add_target(self, to: str, found: Launchable) -> None:
+        """A target that needed no change has searched a part of the same space, so its layout competes."""
+        self.launchable[to] = found
+        solver = self.leading.solver
+        if found.result and not found.changes and solver.tree.space.supports(legal_job(found.result.scenario)):
+            solver.add(found.result)
+
     def answer(self, interrupted: bool = False, with_fixes: bool = True) -> SearchResult:
         for problem, solver in [] if interrupted else self.attempts:
             solver.spend_the_rest(problem.limits, to_beat_s=self.leading.best_s)
@@ -156,7 +163,9 @@ class _Search:
             fixes=list(notes.fixes(problem, closest)) if closest and with_fixes else [],
             notes=notes.answer_notes(problem, shown),
             gap=gap,
-            targets={to: self.launchable.get(to) or _unsearched(problem, fitting, to, gap) for to in FRAMEWORKS},
+            targets={
+                to: self.launchable.get(to) or _unsearched(problem, fitting, to, gap, interrupted) for to in FRAMEWORKS
+            },
             runs_on=[targets_that_run(legal_job(result.scenario)) for result in best],
             chance_fastest=chances_fastest(best),
             recommended=fitting[advice.index] if advice else None,
@@ -168,10 +177,11 @@ class _Search:
         )
 
 
-def _unsearched(problem: SearchProblem, fitting: list[Result], to: str, gap: float) -> Launchable:
+def _unsearched(problem: SearchProblem, fitting: list[Result], to: str, gap: float, interrupted: bool) -> Launchable:
     """For a target without a search of its own, which is most often because this one was for it."""
     if not problem.is_a_search_for(to):
-        return launchable.best_among(fitting, to)
+        why_none = "The search was stopped before its turn." if interrupted else "It was not searched for."
+        return launchable.best_among(fitting, to, why_none)
     if not fitting:
         return Launchable(None, why_none=launchable.NOTHING_FITS)
     return Launchable(fitting[0], gap, problem.changes)

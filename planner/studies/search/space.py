@@ -284,6 +284,10 @@ class Space:
                 return False
         return True
 
+    def supports(self, job: Job) -> bool:
+        """Whether the stack and the framework run a layout, which need not be one of the space."""
+        return support.is_supported(job) and not self.obstacles(job)
+
     def runs_layout(self, job: Job) -> bool:
         for obstacle in self.obstacles(job):
             self.layout_error = self._error_for(obstacle)

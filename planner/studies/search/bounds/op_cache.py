@@ -1,6 +1,7 @@
 """Layers' prices, worked out once for all the layouts that share them, at any GPU count."""
 
 from collections.abc import Hashable
+from functools import lru_cache
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from planner.studies.search.space import Branch, PipelineChoice, Shape, Space
 from planner.workload.blocks import BlockKind
 from planner.workload.ops import Kernel
 from planner.workload.recompute import RecomputePolicy
+
+MICROBATCHES_KEPT = 4096
 
 Priced = tuple[int, ...]
 """A microbatch on one rank, in some layouts: for each of the model's layers, the number of its price in the cache."""
@@ -34,7 +37,7 @@ class OpCache:
         self._priced: list[PricedLayer] = []
         self._microbatches: dict[Hashable, Priced] = {}
         self._by_layer: dict[Hashable, Array] = {}
-        self._by_microbatch: dict[Priced, Array] = {}
+        self.by_policy = lru_cache(MICROBATCHES_KEPT)(self._by_policy)
 
     def priced(self, space: Space, branch: Branch, shape: Shape, pipeline: PipelineChoice, paired: bool) -> Priced:
         """Price the layers of a microbatch. Of the pipeline, it matters only whether its passes are `paired`."""
@@ -67,15 +70,13 @@ class OpCache:
         ]
         return [self._group_numbers.setdefault(use, len(self._group_numbers)) for use in uses]
 
-    def by_policy(self, priced: Priced) -> Array:
+    def _by_policy(self, priced: Priced) -> Array:
         """By kind of block, column and recompute policy."""
-        if priced not in self._by_microbatch:
-            loads = np.zeros((len(self.kinds), columns.OP_COUNT, len(self.policies)))
-            for kind, layers in enumerate(self._layers_of):
-                for index in range(len(layers)):
-                    loads[kind] += self._layer_by_policy(priced, kind, index)
-            self._by_microbatch[priced] = loads
-        return self._by_microbatch[priced]
+        loads = np.zeros((len(self.kinds), columns.OP_COUNT, len(self.policies)))
+        for kind, layers in enumerate(self._layers_of):
+            for index in range(len(layers)):
+                loads[kind] += self._layer_by_policy(priced, kind, index)
+        return loads
 
     def _layer_by_policy(self, priced: Priced, kind: int, index: int) -> Array:
         key = kind, index, priced[self._layers_of[kind][index]]
