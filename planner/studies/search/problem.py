@@ -60,6 +60,11 @@ def _read(source: Source | Scenario, overrides: Mapping[str, Any] | None, choose
     return scenario
 
 
+def own_layout_keys(scenario: Scenario) -> Tree:
+    """The keys that the scenario sets and a search would choose, with their values."""
+    return {key: value for key, value in flattened(scenario.written).items() if is_chosen_by_search(key)}
+
+
 class SearchProblem:
     """What `search` and `size` start from. With `chooses_gpus`, the scenario's GPU count is taken out too."""
 
@@ -84,7 +89,7 @@ class SearchProblem:
         chooses_gpus: bool = False,
     ) -> None:
         self.given = _read(source, overrides, chooses_gpus)
-        self.own_keys = {key: value for key, value in flattened(self.given.written).items() if is_chosen_by_search(key)}
+        self.own_keys = own_layout_keys(self.given)
         without_layout = changed(self.given, dict.fromkeys(self.own_keys, "auto"))
         self.scenario = changed(without_layout, support.required_layout(without_layout))
         self.limits = Limits(self.scenario.system.memory_gib * (1 - self.scenario.search.headroom))
