@@ -71,8 +71,8 @@ def describe(job: SearchedJob) -> str:
     text = f"{job.run.id:<36}{job.cost.time_s:5.1f} s {job.cost.peak_mb:4.0f} MB  gap {job.gap:.1%}  "
     if not job.winner:
         return text + "nothing fits"
-    memory = job.published.memory
-    text += f"gain {job.gain:6.1%}, most on {job.main_saving}; published: {memory.needed_gib / memory.capacity_gib:.0%} full"
+    fullness = job.published.memory.needed_gib / job.published.memory.capacity_gib
+    text += f"gain {job.gain:6.1%}, most on {job.main_saving}; published: {fullness:.0%} full"
     if measured_s := job.run.measured.step_time_s:
         text += f", simulated {job.published.step.time_s / measured_s - 1:+.0%}"
     return text

@@ -90,6 +90,11 @@ def test_a_slower_network_alone_has_no_chance_of_being_faster(layouts):
     assert lead(layouts[0], run(DENSE, cluster__nic_gbps=200, training__micro_batch=2)).chance_faster > 0
 
 
+def test_a_thinner_spine_that_is_not_crossed_ties_but_cannot_be_faster(layouts):
+    found = lead(layouts[0], run(DENSE, cluster__oversubscription=2))
+    assert (found.ratio, found.low, found.chance_faster) == (1, 1, 0) and found.too_close
+
+
 def test_twice_the_batch_takes_longer_for_a_step_but_not_for_a_token(layouts):
     doubled = run(DENSE, training__global_batch=128)
     step, token = lead(layouts[0], doubled), lead_per_token(layouts[0], doubled)

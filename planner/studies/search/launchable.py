@@ -24,7 +24,7 @@ class Attempt(NamedTuple):
 
     @property
     def best_s(self) -> float:
-        return self.solver.time_of(self.problem.limits, place=1)
+        return self.solver.simulated.time_s(self.problem.limits)
 
 
 def joint_gap(attempts: list[Attempt]) -> float:
@@ -48,7 +48,7 @@ def best_for(problem: SearchProblem, to: str) -> Launchable:
         return Launchable(None, why_none=str(error))
 
     problem, solver = min(attempts, key=lambda attempt: attempt.best_s)
-    for winner in solver.incumbents(problem.limits):
+    for winner in solver.simulated.ranked(problem.limits):
         return Launchable(winner, joint_gap(attempts), problem.changes)
     unlimited = problem.solver(problem.scenario.cluster.gpus, NO_LIMITS)
     if unlimited.find_feasible(NO_LIMITS):

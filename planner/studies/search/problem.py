@@ -165,7 +165,7 @@ class SearchProblem:
             for layout in seeds.published_layouts(solver.scenario):
                 if solver.spent < solver.budget / 2 and (job := _job_that_runs(solver, layout)):
                     solver.offer(job)
-        if not solver.incumbents(self.limits):
+        if not solver.simulated.ranked(self.limits):
             solver.start_from(seeds.first_branches(solver.tree), self.limits)
 
 

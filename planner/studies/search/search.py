@@ -104,7 +104,7 @@ class _Search:
 
     def best(self) -> list[Result]:
         problem, solver = self.leading
-        return solver.incumbents(problem.limits, self.top)
+        return solver.simulated.ranked(problem.limits)[: self.top]
 
     def find_winner(self) -> None:
         """Or, if nothing fits, the layout that comes closest."""
@@ -117,7 +117,7 @@ class _Search:
         problem, solver = self.leading
         unlimited = problem.solver(problem.scenario.cluster.gpus, NO_LIMITS)
         smallest = unlimited.find_smallest()
-        self.closest = min([*solver.results, *filter(None, [smallest])], key=needs, default=None)
+        self.closest = min([*solver.simulated.results, *filter(None, [smallest])], key=needs, default=None)
         if self.closest is None:
             raise notes.no_legal_layout(problem, unlimited.tree.space)
         solver.adopt(unlimited)
@@ -138,7 +138,7 @@ class _Search:
         self.launchable[to] = found
         solver = self.leading.solver
         if found.result and not found.changes and solver.tree.space.supports(legal_job(found.result.scenario)):
-            solver.add(found.result)
+            solver.simulated.add(found.result)
 
     def answer(self, interrupted: bool = False, with_fixes: bool = True) -> SearchResult:
         for problem, solver in [] if interrupted else self.attempts:
@@ -148,15 +148,15 @@ class _Search:
         closest = None if best else self.closest
         shown = best[0] if best else closest
         gap = launchable.joint_gap(self.attempts)
-        fitting = solver.incumbents(problem.limits, top=len(solver.results))
+        fitting = solver.simulated.ranked(problem.limits)
         advice = recommend(fitting) if fitting else None
         return SearchResult(
             scenario=problem.scenario,
             limit_gib=problem.limits.memory_gib,
             screened=solver.tree.screened,
-            results=solver.results,
+            results=solver.simulated.results,
             best=best,
-            tradeoff=_tradeoff(solver.results, problem.limits),
+            tradeoff=_tradeoff(solver.simulated.results, problem.limits),
             unexplored=solver.unexplored(problem.limits),
             own=problem.own_result,
             closest=closest,

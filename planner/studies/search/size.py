@@ -162,7 +162,7 @@ class _Sizer:
         solver = self._first_feasible(smaller_counts, limits) or solver
         solver.find_fastest(limits)
         self.gap = max(self.gap, solver.gap(limits))
-        return solver.incumbents(limits)[0]
+        return solver.simulated.ranked(limits)[0]
 
     def cheapest(self, fewest: Result, limits: Limits) -> Result:
         """The layout with the fewest GPU-hours, on `fewest`'s count or in the next doublings while they save any."""
@@ -175,7 +175,7 @@ class _Sizer:
             solver = self.problem.solver(count, cheaper)
             solver.find_fastest(cheaper, to_beat_s=break_even_s)
             self.gap = max(self.gap, solver.gap(cheaper, to_beat_s=break_even_s))
-            if found := solver.incumbents(cheaper):
+            if found := solver.simulated.ranked(cheaper):
                 best = found[0]
             elif count >= 2 * _gpus(best):
                 break

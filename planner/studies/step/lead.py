@@ -49,7 +49,7 @@ class Lead:
     @property
     def too_close(self) -> bool:
         """Whether the interval leaves room for either to be the faster: neither has a chance of over 90%."""
-        return 1 - CLEAR_CHANCE <= self.chance_faster <= CLEAR_CHANCE
+        return abs(self.ratio - 1) < SAME_SPEED or 1 - CLEAR_CHANCE <= self.chance_faster <= CLEAR_CHANCE
 
     def to_dict(self) -> dict[str, Any]:
         return {"time_ratio_low": self.low, "time_ratio_high": self.high, "chance_faster": self.chance_faster}
@@ -86,10 +86,11 @@ def lead_per_token(baseline: Result, other: Result) -> Lead:
 def _lead(baseline: Result, other: Result, ratio: float) -> Lead:
     """Where one of the two cannot be the slower, only the size of its lead is in doubt."""
     found = Lead.around(ratio, shipped_error_model().half_width(leaning(baseline), leaning(other)))
-    if ratio < 1 - SAME_SPEED and cannot_be_slower(other.scenario, baseline.scenario):
-        return replace(found, high=min(found.high, 1.0), chance_faster=1.0)
-    if ratio > 1 + SAME_SPEED and cannot_be_slower(baseline.scenario, other.scenario):
-        return replace(found, low=max(found.low, 1.0), chance_faster=0.0)
+    if ratio < 1 + SAME_SPEED and cannot_be_slower(other.scenario, baseline.scenario):
+        chance_faster = 1.0 if ratio < 1 - SAME_SPEED else found.chance_faster
+        return replace(found, high=max(ratio, min(found.high, 1.0)), chance_faster=chance_faster)
+    if ratio > 1 - SAME_SPEED and cannot_be_slower(baseline.scenario, other.scenario):
+        return replace(found, low=min(ratio, max(found.low, 1.0)), chance_faster=0.0)
     return found
 
 
