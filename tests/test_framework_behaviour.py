@@ -205,5 +205,6 @@ def test_an_eager_per_op_policy_can_keep_more_than_none():
     """It saves 4 bytes for each element of a routed token, where narrow FP8 experts save little more than 1."""
     narrow = MOE | {"top_k": 16, "expert_ffn": 128}
     job = BALANCED | {"training__recompute": "per-op", "training__precision": "fp8", "stack__compile": False}
+    job |= {"stack__habits__unpermute_applies_weights": False}
     assert per_op_keeps_more(small(narrow, **job))
     assert not per_op_keeps_more(small(MOE, **job))

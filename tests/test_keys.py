@@ -205,6 +205,7 @@ def test_every_figure_of_a_profile_moves_some_result():
         DEEPEP | {"stack.cuda_graphs": "full", "stack.ep_overlap": True},
         MEGATRON | FP8 | {"layout.sharding": "ddp"},
         MEGATRON | DEEPEP | {"cluster.system": "gb300", "layout.ep": 8},
+        DEEPEP | {"training.routing": "balanced"},
     ]
     scenario = small(MLA, **BASE)
     bases = [changed(scenario, setting) for setting in settings]

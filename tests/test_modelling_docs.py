@@ -25,8 +25,8 @@ def test_the_sizes_of_exchanges():
 
 def test_the_bytes_that_go_to_the_experts():
     plain = run(MOE, layout__ep=8)
-    skew = 1 + plain.scenario.stack.tuning.routing_spread * math.sqrt(2 * math.log(8) * 8 / 32)
-    assert sent_each(plain, "ep dispatch") == pytest.approx(2 * T * H * 4 * skew * 7 / 8)
+    skew = 1 + plain.scenario.stack.tuning.routing_spread * 1.4236 * math.sqrt(8 / 32)  # z(8), from the tables
+    assert sent_each(plain, "ep dispatch") == pytest.approx(2 * T * H * 4 * skew * 7 / 8, rel=0.002)
     direct = run(MOE, layout__ep=8, training__routing="balanced", stack__dispatcher="deepep")
     reached = 1 - math.comb(32 - 4, 4) / math.comb(32, 4)
     assert sent_each(direct, "ep dispatch") == pytest.approx(2 * T * H * reached * 7)

@@ -63,14 +63,15 @@ def test_each_hop_of_a_ring_that_spans_units_pays_for_the_spine():
 
 
 @pytest.mark.parametrize("count", [1, 2, 16, 256])
-def test_the_expected_slowest_replica_is_what_sampling_gives(count):
+def test_the_expected_slowest_gpu_is_what_sampling_gives(count):
     rng = random.Random(0)
     sampled = statistics.fmean(max(rng.gauss(0, 1) for _ in range(count)) for _ in range(1500))
     assert expected_maximum(count) == pytest.approx(sampled, abs=0.06)
 
 
-def test_a_step_waits_for_its_slowest_replica():
-    even, uneven = (run(DENSE, cluster__speed_spread=spread).step for spread in (0, 0.1))
+@pytest.mark.parametrize("tp", [1, 4])
+def test_a_step_waits_for_its_slowest_gpu(tp):
+    even, uneven = (run(DENSE, layout__tp=tp, cluster__speed_spread=spread).step for spread in (0, 0.1))
     waited_s = 0.1 * expected_maximum(16) * sum(even.kernels_s.values())
     assert uneven.time_s - even.time_s == pytest.approx(waited_s)
 
@@ -143,7 +144,7 @@ def test_the_busiest_ranks_load_is_near_what_sampling_gives():
     scenario = small(MOE | {"experts": 128}, layout__ep=ep, stack__tuning={"routing_spread": spread})
     of_a_rank = spread / math.sqrt(128 / ep)
     sampled = statistics.fmean(max(rng.gauss(1, of_a_rank) for _ in range(ep)) for _ in range(2000))
-    assert sampled < busiest_rank_load(scenario) < 1.07 * sampled
+    assert busiest_rank_load(scenario) == pytest.approx(sampled, abs=0.005)
 
 
 def test_a_young_router_costs_time_and_memory_and_a_capacity_caps_both():

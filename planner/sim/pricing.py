@@ -3,9 +3,7 @@
 import math
 from collections.abc import Hashable
 from dataclasses import replace
-from functools import cache
 from operator import attrgetter
-from statistics import NormalDist
 from typing import NamedTuple
 
 from planner.engine.rank import Task
@@ -14,6 +12,7 @@ from planner.machine.fabric import fabric_of
 from planner.machine.kernels import TILE, US, Kernels
 from planner.mesh.job import Job
 from planner.mesh.mesh import Axis
+from planner.workload.imbalance import expected_maximum
 from planner.workload.ops import Collective, FusedAttention, Gemm, Kernel, MemoryBoundKernel, MemoryTraffic
 
 GRAPH_LAUNCH = 0.002  # of its usual time, for work inside a CUDA graph: the host only replays the graph
@@ -32,12 +31,6 @@ ACCOUNTS: dict[Axis, str] = {
     **dict.fromkeys(("dp", "dense_shard", "dense_replicas", "expert_shard", "expert_replicas", "world"), "dp"),
 }
 """The part of the step's breakdown to which a wait for a collective on each axis is charged."""
-
-
-@cache
-def expected_maximum(count: int) -> float:
-    """The expected largest of `count` standard normal values, by Blom's approximation. It is 0 for one."""
-    return NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
 
 
 class Destination(NamedTuple):
@@ -66,8 +59,8 @@ class Costs:
         self.fabric = fabric_of(self.system, job.mesh.gpus)
         self.pass_overhead_s = self._host_s(self.tuning.pass_overhead_us, routed=True)
         self.step_overhead_s = self._host_s(self.tuning.step_overhead_us, routed=True)
-        self.slowest_replica_excess = self.system.speed_spread * expected_maximum(job.mesh.size("dp"))
-        """How much longer than the mean replica's the slowest data-parallel replica's kernels take, as a share."""
+        self.slowest_replica_excess = self.system.speed_spread * expected_maximum(job.mesh.gpus)
+        """How much longer than the mean GPU's the slowest one's kernels take, as a share. It paces its replica."""
         self.collectives: dict[Collective, Task | None] = {}
         self._kernel_costs = {} if kernel_costs is None else kernel_costs
         self._sends: dict[tuple[Collective, Placement], Task] = {}
@@ -124,7 +117,8 @@ class Costs:
 
     def _gemm(self, gemm: Gemm) -> KernelCost:
         scale = self.tuning.gemm_efficiency
-        seconds = self.kernels.gemm_s(gemm.m, gemm.n, gemm.k, gemm.dtype, gemm.groups, gemm.out_bytes, scale)
+        rows = gemm.m + (self._idle_rows(gemm) if gemm.sliced else 0)
+        seconds = self.kernels.gemm_s(rows, gemm.n, gemm.k, gemm.dtype, gemm.groups, gemm.out_bytes, scale)
         kind = "attention" if gemm.name == "attention" else "gemm"
         return KernelCost(seconds, self._launch_s(routed=False), gemm.flops, kind)
 
@@ -133,14 +127,20 @@ class Costs:
         launch_s = self._launch_s(routed=True)
         looped = self.stack.habits.looped_experts and not self.stack.fused_moe
         rows = gemm.m
-        if looped:
-            rows += self.tuning.looped_idle_waves * self.system.sms * TILE**2 / gemm.n * (1 - 1 / gemm.groups)
+        if looped and gemm.groups == 1:  # a plain GEMM
+            scale = self.tuning.gemm_efficiency
+        elif looped:
+            rows += self._idle_rows(gemm) * (1 - 1 / gemm.groups)
             scale *= self.tuning.looped_efficiency
             launch_s += (gemm.groups - 1) * self._host_s(self.tuning.expert_launch_us, routed=True)
         seconds = self.kernels.grouped_gemm_s(
             rows, gemm.n, gemm.k, gemm.dtype, gemm.groups, gemm.out_bytes, looped, scale
         )
         return KernelCost(seconds, launch_s, gemm.flops, "experts")
+
+    def _idle_rows(self, gemm: Gemm) -> float:
+        """The SM time that one of a row of separate launches leaves idle, as rows that it could have computed."""
+        return self.tuning.looped_idle_waves * self.system.sms * TILE**2 / gemm.n
 
     def _attention(self, attention: FusedAttention) -> KernelCost:
         """The curves are for heads of 128 or wider. In narrower ones the softmax counts for more.
@@ -155,7 +155,7 @@ class Costs:
         if self.stack.attention != "unfused":
             kernel_rate = self.system.curves.attention_kernels[self.stack.attention]
         seconds = self.kernels.attention_s(
-            attention.flops,
+            self._padded(attention).flops,
             attention.keys,
             attention.dtype,
             mla=attention.qk_dim > attention.v_dim,
@@ -163,6 +163,17 @@ class Costs:
             scale=kernel_rate * narrow_head_rate * self.tuning.attention_efficiency,
         )
         return KernelCost(seconds, self._launch_s(routed=False) * ATTENTION_LAUNCHES, attention.flops, "attention")
+
+    def _padded(self, attention: FusedAttention) -> FusedAttention:
+        """FlexAttention rounds a head's widths up to powers of two. FlashAttention 2 needs values as wide as keys."""
+        qk_dim, v_dim = attention.qk_dim, attention.v_dim
+        if not v_dim:  # a sparse indexer, which has a kernel of its own
+            return attention
+        if self.stack.attention == "flex":
+            qk_dim, v_dim = (2 ** math.ceil(math.log2(width)) for width in (qk_dim, v_dim))
+        elif self.stack.attention == "flash2":
+            qk_dim = v_dim = max(qk_dim, v_dim)
+        return replace(attention, qk_dim=qk_dim, v_dim=v_dim)
 
     def _memory_bound(self, kernel: MemoryBoundKernel) -> KernelCost:
         size_bytes = kernel.bytes * self._memory_passes(kernel.traffic)
@@ -172,6 +183,9 @@ class Costs:
             launches *= self.tuning.eager_passes
         if kernel.traffic == "cast":
             launches *= self.tuning.cast_launches
+        if kernel.broadcasts and not self.stack.compile:
+            sm_bytes_per_s = self.tuning.broadcast_gb_per_s * 1e9 * self.system.sms
+            size_bytes *= max(1.0, self.kernels.bytes_per_s / sm_bytes_per_s)
         seconds = self.kernels.memory_bound_s(size_bytes, launches)
         return KernelCost(
             seconds, self._launch_s(kernel.routed) * launches * self.tuning.small_launch_share, 0, "memory_bound"

@@ -25,6 +25,11 @@ class FrameworkBehaviour(Table):
     keeps_expert_output: Flag = Field(
         description="Routing weights are applied after the experts, so their output is saved."
     )
+    unpermute_applies_weights: Flag = Field(
+        False,
+        description="With the `all-to-all` dispatcher, the last unpermute applies the routing weights, so the "
+        "experts' output is saved even without `keeps_expert_output`.",
+    )
     looped_experts: Flag = Field(description="Without `fused_moe`, each expert's GEMM is a separate kernel launch.")
     fsdp_copies: Flag = Field(
         description="FSDP copies weights out of the all-gather's buffer, and gradients into the reduce-scatter's."
@@ -54,6 +59,14 @@ class FrameworkBehaviour(Table):
     dispatch_sms: Annotated[int, whole(0, 32)] = Field(description="The SMs that DeepEP or HybridEP takes.")
     quantises_dispatch: Flag = Field(
         True, description="In a low-precision run, DeepEP and HybridEP send tokens to their experts in FP8, not BF16."
+    )
+    balances_round_robin: Flag = Field(
+        False,
+        description="`training.routing = balanced` deals experts to tokens in order, not at random. A token's experts "
+        "are then on few ranks, so DeepEP and HybridEP send less than in real training.",
+    )
+    hidden_dropout: Flag = Field(
+        False, description="Dropout comes before each residual connection, and saves its mask, as in GPT-3's recipe."
     )
     gathers_mla_latents: Flag = Field(
         True, description="All-gather CP gathers MLA's latents, not the keys and values that are expanded from them."
@@ -194,3 +207,9 @@ class Stack(Switches):
     def fused(self) -> bool:
         """Whether norms, rotary embeddings and activations each run as one kernel."""
         return self.compile or self.habits.fused_kernels
+
+    @property
+    def keeps_expert_output(self) -> bool:
+        """Whether the routing weights multiply the experts' output, so that the backward pass needs it."""
+        in_unpermute = self.habits.unpermute_applies_weights and self.dispatcher == "all-to-all"
+        return self.habits.keeps_expert_output or in_unpermute

@@ -164,7 +164,7 @@ class System(Table):
     )
     speed_spread: Annotated[float, real(0, 1)] = Field(
         0.0,
-        description="The relative standard deviation of data-parallel replicas' speeds. A step waits for the slowest.",
+        description="The relative standard deviation of the GPUs' speeds. A step waits for the slowest.",
     )
     memory_gib: Rate = Field(description="A GPU's memory, as PyTorch sees it.")
     hbm_tb_per_s: Rate = Field(description="A GPU's memory bandwidth.")

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from planner.spec.system import Amount, Factor
+from planner.spec.system import Amount, Factor, Rate
 from planner.spec.values import Table, real
 
 
@@ -65,6 +65,11 @@ class Tuning(Table):
     bias_passes: Factor = Field(
         description="Memory traffic of the experts' biases, as a multiple of the size of the GEMM's result."
     )
+    broadcast_gb_per_s: Rate = Field(
+        15.0,
+        description="What one SM moves in an eager kernel that broadcasts or mixes dtypes, as the experts' biases and "
+        "FP32 routing weights do. Faster memory does not help such a kernel.",
+    )
     gemm_efficiency: Factor = Field(description="The rate of GEMMs in a training run, relative to their curves.")
     attention_efficiency: Factor = Field(description="Attention's rate in a training run, relative to its curve.")
     softmax_width: Amount = Field(
@@ -77,7 +82,9 @@ class Tuning(Table):
         description="The share of that rate that remains when each expert is a separate kernel launch."
     )
     looped_idle_waves: Amount = Field(
-        0.25, description="When each expert is a separate launch: the SM time that each leaves idle, in waves of tiles."
+        0.25,
+        description="When each expert, or with `tp_overlap` each slice of a GEMM, is a separate launch: the SM time "
+        "that each leaves idle, in waves of tiles.",
     )
     routing_spread: Annotated[float, real(0, 10)] = Field(
         description="Load imbalance under natural routing: the standard deviation of an expert's load, divided by the "
@@ -88,6 +95,11 @@ class Tuning(Table):
     )
     full_loss_bytes: Amount = Field(description="Live bytes for each logit at the peak of a full loss.")
     fused_loss_bytes: Amount = Field(description="Live bytes for each logit at the peak of a fused loss.")
+    loss_cache_bytes: Amount = Field(
+        4.0,
+        description="Fragmentation from a loss that is not fused: bytes for each logit that stay in the allocator's "
+        "cache, in blocks too small for the FP32 copies.",
+    )
     score_bytes: Amount = Field(
         description="Saved bytes for each score of unfused attention: softmax, dropout and its mask."
     )

@@ -61,10 +61,13 @@ class OpBuilder:
         return (MemoryBoundKernel("quantise", cast_bytes(elements, dtype, self.cast_layouts), "cast", routed=routed),)
 
     def cast_weight(self, elements: float, dtype: str) -> Instructions:
-        """FSDP gathers a weight afresh for each pass. One that stays is quantised once, by the optimizer."""
-        if self.fsdp and self.stack.gather_dtype != "fp8":
-            return self.cast(elements, dtype)
-        return ()
+        """FSDP gathers a weight afresh for each pass, which reads it in one layout.
+
+        One that stays is quantised once, by the optimizer.
+        """
+        if not self.fsdp or self.stack.gather_dtype == "fp8" or ELEMENT_BYTES[dtype] == BF16:
+            return ()
+        return (MemoryBoundKernel("quantise", cast_bytes(elements, dtype, layouts=1), "cast"),)
 
     def linear(
         self,
@@ -135,6 +138,15 @@ class OpBuilder:
     def residual_norm(self, saved_element_bytes: float) -> Op:
         """A norm of the residual stream."""
         return self.norm("norm", self.residual_bytes / BF16, saved_element_bytes, ("layernorm",))
+
+    def dropout(self) -> list[Op]:
+        """Dropout of what is added to the residual stream, if there is any. It saves a byte for each element."""
+        if not self.stack.habits.hidden_dropout:
+            return []
+        mask_bytes = self.residual_bytes / BF16
+        kernel = MemoryBoundKernel("dropout", 2 * self.residual_bytes + mask_bytes)
+        forward = replace(kernel, bytes=mask_bytes, launches=0) if self.stack.fused else kernel  # fused into the add
+        return [Op((forward,), (kernel,), output_bytes=self.residual_bytes, saved_bytes=mask_bytes)]
 
     def residual_add(self, saves_output: bool) -> Op:
         """A residual connection, whose two gradients are added in the backward pass."""

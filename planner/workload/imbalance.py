@@ -1,6 +1,8 @@
 """Load imbalance: how many more tokens the router sends to the busiest EP rank than to the mean one."""
 
 import math
+from functools import cache
+from statistics import NormalDist
 from typing import NamedTuple
 
 from planner.spec.dtypes import BF16
@@ -13,6 +15,12 @@ class HotExpertLoads(NamedTuple):
 
     hot: float
     cold: float
+
+
+@cache
+def expected_maximum(count: int) -> float:
+    """The expected largest of `count` standard normal values, by Blom's approximation. It is 0 for one."""
+    return NormalDist().inv_cdf((count - 0.375) / (count + 0.25))
 
 
 def max_imbalance(scenario: Scenario) -> float:
@@ -36,11 +44,16 @@ def is_random(scenario: Scenario) -> bool:
     return scenario.training.routing in ("natural", "untrained") and scenario.layout.ep > 1
 
 
+def is_round_robin(scenario: Scenario) -> bool:
+    """Whether balance is forced by dealing experts out in order, so that a token's experts are neighbours."""
+    return scenario.training.routing == "balanced" and scenario.stack.habits.balances_round_robin
+
+
 def routing_imbalance(scenario: Scenario) -> float:
     """The busiest EP rank's load over the mean, from `training.routing`, before any token is dropped.
 
-    A router gives experts independent loads of some relative spread, and the largest of ep means of them lies about
-    sqrt(2 ln ep) standard errors above the rest.
+    A router gives experts independent loads of some relative spread, and the busiest rank has the largest of ep means
+    of them.
     """
     routing, ep, tuning = scenario.training.routing, scenario.layout.ep, scenario.stack.tuning
     if routing == "balanced" or ep == 1:
@@ -48,7 +61,7 @@ def routing_imbalance(scenario: Scenario) -> float:
     if not is_random(scenario):
         return float(routing)
     spread = tuning.untrained_routing_spread if routing == "untrained" else tuning.routing_spread
-    excess = spread * math.sqrt(2 * math.log(ep) * ep / scenario.model.experts)
+    excess = spread * expected_maximum(ep) * math.sqrt(ep / scenario.model.experts)
     return min(1 + excess, max_imbalance(scenario))
 
 

@@ -26,6 +26,7 @@ class Gemm:
     out_bytes: float = 2  # moved for each element of the result
     routed: bool = False  # whether the router decides its size
     weight_grad: bool = False
+    sliced: bool = False  # each group is a kernel of its own, which starts when its rows have arrived
 
     @property
     def flops(self) -> float:
@@ -62,6 +63,7 @@ class MemoryBoundKernel:
     traffic: MemoryTraffic = "elementwise"
     launches: float = 1
     routed: bool = False  # whether the router decides its size
+    broadcasts: bool = False  # or mixes dtypes: then PyTorch's eager kernels load one element at a time
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,11 +77,14 @@ class Routing:
     imbalance: float = 1.0  # the busiest rank's load over the mean
     token_bytes: float = math.inf  # of one token on its way
     exchanges_counts: bool = True  # before the tokens; decoding's kernels have room for the worst case instead
+    round_robin: bool = False  # each token takes the `top_k` experts that follow the last token's
 
     def reaches(self, share: float) -> float:
         """The chance that a token goes to at least one of a run of consecutive experts that is `share` of them all."""
         group_size = self.experts // self.groups
         run = max(1, round(share * self.experts))
+        if self.round_robin:  # a token's experts start at a multiple of gcd(top_k, experts)
+            return min(1.0, (run + self.top_k - math.gcd(run, self.top_k, self.experts)) / self.experts)
         if run <= group_size:
             return self.top_groups / self.groups * self._picks_any_of(run)
         # How many of the token's groups lie inside the run is hypergeometric.
@@ -167,14 +172,14 @@ class Op:
 def token_slice(instruction: Instruction, slices: float) -> Instruction:
     """One of `slices` equal parts of an instruction, cut along its tokens. Attention, waits and syncs stay whole."""
     match instruction:  # the common kinds are built directly, since `replace` is slow
-        case Gemm(name, m, n, k, dtype, groups, out_bytes, routed, weight_grad):
+        case Gemm(name, m, n, k, dtype, groups, out_bytes, routed, weight_grad, sliced):
             if weight_grad:
-                return Gemm(name, m, n, k / slices, dtype, groups, out_bytes, routed, weight_grad)
-            return Gemm(name, m / slices, n, k, dtype, groups, out_bytes, routed, weight_grad)
+                return Gemm(name, m, n, k / slices, dtype, groups, out_bytes, routed, weight_grad, sliced)
+            return Gemm(name, m / slices, n, k, dtype, groups, out_bytes, routed, weight_grad, sliced)
         case Alloc(size):
             return Alloc(size / slices)
-        case MemoryBoundKernel(name, size, traffic, launches, routed):
-            return MemoryBoundKernel(name, size / slices, traffic, launches, routed)
+        case MemoryBoundKernel(name, size, traffic, launches, routed, broadcasts):
+            return MemoryBoundKernel(name, size / slices, traffic, launches, routed, broadcasts)
         case Collective():
             return replace(instruction, bytes=instruction.bytes / slices)
         case Start(stream, collective):

@@ -29,24 +29,35 @@ class BlockPasses(NamedTuple):
 def recompute_decisions(ops: Sequence[Op], policy: RecomputePolicy, stack: Stack) -> list[RecomputeDecision]:
     """A decision for each of a block's ops."""
     if policy == "none":
-        return _by_module(ops, modules=())
+        return [RecomputeDecision(0, op.saved_bytes) for op in ops]
     if policy == "full":
         return _checkpointed(ops, [1.0] * len(ops), stack)
     if policy == "per-op":
         return _checkpointed(ops, list(_per_op_shares(ops)), stack)
     if isinstance(policy, str):
         raise ValueError(f"{policy!r} is not a recompute policy")
-    return _by_module(ops, modules=policy)
+    return _by_module(ops, policy, stack)
 
 
-def _by_module(ops: Sequence[Op], modules: tuple[str, ...]) -> list[RecomputeDecision]:
+def _by_module(ops: Sequence[Op], modules: tuple[str, ...], stack: Stack) -> list[RecomputeDecision]:
     """Megatron's selective recompute: the named modules run again, and all else is saved."""
-    return [
-        RecomputeDecision(0, op.saved_bytes)
-        if set(op.modules).isdisjoint(modules)
-        else RecomputeDecision(1, op.shared_saved_bytes)
-        for op in ops
-    ]
+    decisions = []
+    runs_combine = _recomputes_the_combine(ops, stack)
+    needed = False  # whether this op, or a later one of the same checkpoint, makes what the backward pass reads
+    for op in reversed(ops):
+        if set(op.modules).isdisjoint(modules):
+            needed = False
+            decisions.append(RecomputeDecision(0, op.saved_bytes))
+            continue
+        needed = needed or op.saved_bytes > 0 or (runs_combine and op.role == "ep collective")
+        decisions.append(RecomputeDecision(1 if needed or not _stops_early(stack) else 0, op.shared_saved_bytes))
+    return decisions[::-1]
+
+
+def _stops_early(stack: Stack) -> bool:
+    """Whether a checkpoint stops once it has all that the backward pass needs."""
+    compiler_in_use = stack.compile and not stack.habits.fused_kernels
+    return stack.habits.recompute_stops_early or compiler_in_use
 
 
 def _checkpointed(ops: Sequence[Op], shares: Sequence[float], stack: Stack) -> list[RecomputeDecision]:
@@ -59,13 +70,12 @@ def _checkpointed(ops: Sequence[Op], shares: Sequence[float], stack: Stack) -> l
     last_needed = last_saving
     if _recomputes_the_combine(ops, stack):
         last_needed = max(index for index, op in enumerate(ops) if op.saved_bytes or op.role == "ep collective")
-    compiler_in_use = stack.compile and not stack.habits.fused_kernels
-    if not stack.habits.recompute_stops_early and not compiler_in_use:
+    if not _stops_early(stack):
         return decisions
-    for index in range(last_needed + 1, len(ops)):  # it stops once it has all that the backward pass needs
+    for index in range(last_needed + 1, len(ops)):
         decisions[index] = decisions[index]._replace(share=0)
     if stack.compile:  # which drops what is not read: the combine's output too, unless routing weights multiply it
-        last_read = last_needed if stack.habits.keeps_expert_output else last_saving
+        last_read = last_needed if stack.keeps_expert_output else last_saving
         for index in range(last_read + 1, len(ops)):
             decisions[index] = decisions[index]._replace(saved_bytes=0)
     return decisions
@@ -76,7 +86,7 @@ def _recomputes_the_combine(ops: Sequence[Op], stack: Stack) -> bool:
 
     That is the routing weights' product, a shared expert, or with overlap the next chunk of tokens.
     """
-    return stack.habits.keeps_expert_output or stack.ep_overlap or any(op.role == "shared expert" for op in ops)
+    return stack.keeps_expert_output or stack.ep_overlap or any(op.role == "shared expert" for op in ops)
 
 
 def _per_op_shares(ops: Sequence[Op]) -> Iterator[float]:

@@ -33,8 +33,10 @@ class TensorParallel:
     def column(self, gemms: LinearGemms, input_bytes: float) -> tuple[Instructions, Instructions]:
         """Megatron reduces the input's gradient beside the weight's GEMM, with or without `tp_overlap`."""
         if not self.sequence_parallel:
-            reduce = Start("tp", tp_collective("all_reduce", input_bytes))
-            return (gemms.forward,), (gemms.input_grad, reduce, gemms.weight_grad, Wait("tp"))
+            reduce = tp_collective("all_reduce", input_bytes)
+            if not self.regathers:  # DTensor reduces it only once the layer's backward pass is over
+                return (gemms.forward,), (gemms.input_grad, gemms.weight_grad, reduce)
+            return (gemms.forward,), (gemms.input_grad, Start("tp", reduce), gemms.weight_grad, Wait("tp"))
         gather = _gather(input_bytes, gemms.forward.dtype)
         scatter = tp_collective("reduce_scatter", input_bytes)
         forward = self._gather_into(gather, gemms.forward)
@@ -61,7 +63,8 @@ class TensorParallel:
         if not self.overlap:
             return (gemm, scatter, *self._reorder(scatter))
         exposed, hidden = self._slices(gemm)
-        return (exposed, Start("tp", scatter), hidden, Wait("tp"), *self._reorder(scatter))
+        add_up = MemoryBoundKernel("tp sum", scatter.bytes * (1 + 1 / self.degree), "copy")  # the slices that arrived
+        return (exposed, Start("tp", scatter), hidden, Wait("tp"), add_up, *self._reorder(scatter))
 
     def _reorder(self, collective: Collective) -> Instructions:
         """DTensor cuts along the sequence, which is not the outermost dimension, so each collective needs a copy."""
@@ -72,7 +75,7 @@ class TensorParallel:
     def _slices(self, gemm: Gemm) -> tuple[Gemm, Gemm]:
         """Overlap cuts a GEMM into a slice for each rank: one runs alone, and the rest beside the collective."""
         one = replace(gemm, m=gemm.m / self.degree)
-        return one, replace(one, groups=self.degree - 1)
+        return one, replace(one, groups=self.degree - 1, sliced=True)
 
 
 def _gather(bf16_bytes: float, dtype: str) -> Collective:

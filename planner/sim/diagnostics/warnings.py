@@ -8,7 +8,7 @@ from planner.sim.result import Memory
 from planner.spec.dtypes import BF16, ELEMENT_BYTES
 from planner.spec.loading import catalog, profiles
 from planner.spec.scenario import Scenario
-from planner.workload.imbalance import drops_tokens
+from planner.workload.imbalance import drops_tokens, is_round_robin
 from planner.workload.params import cached_weight_bytes, pads_expert_rows
 from planner.workload.recompute_cost import per_op_keeps_more
 
@@ -79,6 +79,11 @@ def _about_assumptions(job: Job) -> Iterator[str]:
     layout, stack = job.scenario.layout, job.scenario.stack
     if stack.cuda_graphs == "full" and layout.ep > 1 and stack.dispatcher != "hybridep":
         yield "A full CUDA graph is taken to hold the dispatch. The frameworks can capture only HybridEP's."
+    if is_round_robin(job.scenario) and layout.ep > 1 and stack.dispatcher != "all-to-all":
+        yield (
+            f"This stack's forced balance gives a token neighbouring experts, so {stack.dispatcher} sends less than "
+            "in real training. For an even load on scattered experts, set training.routing = 1."
+        )
     if job.dispatches_without_rdma:
         yield f"{stack.dispatcher} needs RDMA between NVLink domains, and would not start over tcp."
     heads = job.scenario.model.heads // layout.tp

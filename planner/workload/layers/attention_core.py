@@ -66,10 +66,10 @@ def saved_qkv_element_bytes(build: OpBuilder) -> float:
     return ELEMENT_BYTES["fp8"] if in_fp8 else BF16
 
 
-def rotary(build: OpBuilder, elements: float, modules: tuple[str, ...] = ()) -> Op:
-    """Rotary embeddings, whose output the kernel saves."""
+def rotary(build: OpBuilder, elements: float, modules: tuple[str, ...] = (), moved_share: float = 1.0) -> Op:
+    """Rotary embeddings, whose output the kernel saves. In place, they move only the share that they rotate."""
     size = elements * BF16
-    kernel = (MemoryBoundKernel("rotary", 2 * size, launches=2),)
+    kernel = (MemoryBoundKernel("rotary", 2 * size * moved_share, launches=2),)
     return Op(kernel, kernel, output_bytes=size, saved_bytes=elements * saved_qkv_element_bytes(build), modules=modules)
 
 

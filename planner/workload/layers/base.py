@@ -109,7 +109,7 @@ class ResidualLayer(Layer):
         if self.has_post_norm:  # which needs the body's output in the backward pass
             body = [*body[:-1], replace(body[-1], saved_bytes=build.residual_bytes), build.residual_norm(0)]
         input_norm = build.residual_norm(self.saved_input_element_bytes(build))
-        return [input_norm, *body, build.residual_add(self.next_layer_saves_output)]
+        return [input_norm, *body, *build.dropout(), build.residual_add(self.next_layer_saves_output)]
 
 
 class Mixer(ResidualLayer):

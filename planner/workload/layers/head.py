@@ -52,8 +52,7 @@ class Head(Layer):
 
     def _in_chunks(self, build: OpBuilder, both_passes: Instructions, peak_bytes: float) -> Op:
         """A chunked loss runs forward and backward on a slice of the tokens at a time, and drops those logits."""
-        habits = build.stack.habits
-        chunks = min(habits.most_loss_chunks, math.ceil(build.tokens / habits.loss_chunk_tokens))
+        chunks = _loss_chunks(build)
         # Under FSDP there is no gradient buffer yet, so the head's gradient is added up over the chunks in FP32.
         gradient_bytes = FP32 * build.per_rank(self.model.vocab) * self.model.hidden if build.fsdp else 0
         accumulate = MemoryBoundKernel("head gradient", 2.5 * gradient_bytes, "copy")
@@ -63,3 +62,17 @@ class Head(Layer):
             saved_bytes=build.residual_bytes,
             workspace_bytes=peak_bytes / chunks + gradient_bytes,
         )
+
+
+def _loss_chunks(build: OpBuilder) -> int:
+    if build.stack.loss != "chunked":
+        return 1
+    habits = build.stack.habits
+    return min(habits.most_loss_chunks, math.ceil(build.tokens / habits.loss_chunk_tokens))
+
+
+def upcast_logits(build: OpBuilder) -> float:
+    """How many logits the loss copies to FP32 at a time. A fused loss copies none."""
+    if build.stack.loss == "fused":
+        return 0.0
+    return build.tokens * build.per_rank(build.model.vocab) / _loss_chunks(build)

@@ -139,10 +139,11 @@ class Mla(Attention):
             ops.append(build.norm("q norm", build.residual_tokens * model.q_rank, build.input_element_bytes))
         in_width = model.q_rank or model.hidden
         q_width = build.per_rank(model.heads) * model.qk_dim
+        in_place = build.stack.habits.fused_kernels
         return [
             *ops,
             build.linear("q up", build.tokens, in_width, q_width, "column", modules=UP_PROJECTION, saves_output=False),
-            rotary(build, build.tokens * q_width, UP_PROJECTION),
+            rotary(build, build.tokens * q_width, UP_PROJECTION, model.rope_dim / model.qk_dim if in_place else 1.0),
         ]
 
 

@@ -6,7 +6,7 @@ from planner.mesh.shards import ceil_div
 from planner.spec.dtypes import BF16, ELEMENT_BYTES, FP32
 from planner.workload.builder import OpBuilder
 from planner.workload.graph_capacity import allocated_load
-from planner.workload.imbalance import busiest_rank_load
+from planner.workload.imbalance import busiest_rank_load, is_round_robin
 from planner.workload.layers.base import EvenSplit, FeedForward
 from planner.workload.layers.mlp import input_projections, mlp_ops, mlp_params
 from planner.workload.ops import Collective, Gemm, Instructions, MemoryBoundKernel, Op, Routing, Sync
@@ -81,6 +81,7 @@ def training_flow(build: OpBuilder) -> TokenFlow:
     model, layout = build.model, build.layout
     imbalance = busiest_rank_load(build.scenario)
     routing = Routing(model.experts, model.top_k, model.expert_groups, model.top_groups, imbalance)
+    routing = replace(routing, round_robin=is_round_robin(build.scenario))
     deduplicated = build.stack.dispatcher != "all-to-all" and layout.ep > 1
     copies = layout.ep * routing.reaches(1 / layout.ep) if deduplicated else model.top_k
     tokens = build.tokens / build.tp
@@ -150,7 +151,8 @@ class MoeOps:
         model, tokens = self.model, self.flow.tokens
         scores = self.build.linear("router", tokens, model.hidden, model.experts, modules=MOE, dtype="bf16")
         score_bytes = FP32 * tokens * model.experts
-        top_k = MemoryBoundKernel("top-k", 4 * score_bytes, "routing", self.stack.tuning.router_launches)
+        launches = self.stack.tuning.router_launches  # half of them read and write every score
+        top_k = MemoryBoundKernel("top-k", launches * score_bytes, "copy", launches)
         return [scores, Op((top_k, Sync()), (top_k,), output_bytes=score_bytes, saved_bytes=score_bytes, modules=MOE)]
 
     def _dispatch(self) -> list[Op]:
@@ -162,14 +164,14 @@ class MoeOps:
             ops.append(self._moving(*self._ep_collectives(), across_ep=True))
         if self.etp > 1:
             ops.append(self._moving(*self._etp_collectives(), across_ep=False))
-        by_expert = self._permute("permute", self.arrived, flow.expert_rows)
+        by_expert = self._sort_by_expert("permute", self.arrived, flow.expert_rows)
         saved_bytes = flow.expert_rows * self.model.hidden * self.build.input_element_bytes
         return [*ops, replace(by_expert, saved_bytes=saved_bytes)]
 
     def _combine(self) -> list[Op]:
         """The dispatch in reverse: each of its collectives is the other's gradient."""
         flow = self.flow
-        ops = [self._permute("unpermute", flow.expert_rows, self.arrived)]
+        ops = [self._sort_by_expert("unpermute", flow.expert_rows, self.arrived)]
         if self.etp > 1:
             gather, scatter = self._etp_collectives()
             ops.append(self._moving(scatter, gather, across_ep=False))
@@ -185,7 +187,7 @@ class MoeOps:
         elements = self.flow.tokens * self.model.top_k * self.model.hidden
         cast, scale = elements * (BF16 + FP32), elements * 2 * FP32
         weights_gradient = elements * 4 * FP32  # a product of two tensors, and its sum
-        forward = MemoryBoundKernel("routing weights", 2 * cast + scale, "copy", launches=3)
+        forward = MemoryBoundKernel("routing weights", 2 * cast + scale, "copy", launches=3, broadcasts=True)
         backward = replace(forward, bytes=forward.bytes + weights_gradient, launches=5)
         return Op((forward,), (backward,), output_bytes=elements * BF16, saved_bytes=elements * FP32, modules=MOE)
 
@@ -220,6 +222,13 @@ class MoeOps:
             Collective("etp reduce-scatter", "reduce_scatter", ("etp",), size),
         )
 
+    def _sort_by_expert(self, name: str, rows_in: float, rows_out: float) -> Op:
+        """A rank with one expert has nothing to sort, if the senders have sorted its rows out."""
+        op = self._permute(name, rows_in, rows_out)
+        if self.sorts_before_sending and self.model.experts == self.ep:
+            return replace(op, forward=(), backward=())
+        return op
+
     def _permute(self, name: str, rows_in: float, rows_out: float, routed: bool = True) -> Op:
         """Gather rows into a new order. Its gradient scatters them back."""
         kernel = MemoryBoundKernel(name, (rows_in + rows_out) * self.row_bytes, "routing", launches=3, routed=routed)
@@ -228,14 +237,18 @@ class MoeOps:
         return Op((kernel,), (kernel,), output_bytes=rows_out * self.row_bytes, modules=MOE)
 
     def _experts(self) -> list[Op]:
-        model = self.model
+        build, model = self.build, self.model
         width = ceil_div(model.expert_ffn, self.etp)
-        activation = self.build.activation(self.flow.expert_rows * width, ("moe", "moe_act"), routed=True)
+        activation = build.activation(self.flow.expert_rows * width, ("moe", "moe_act"), routed=True)
         if self.stack.fused_moe:  # which does the activation and the quantising as its GEMMs write their results
             activation = replace(activation, forward=(), backward=())
         up = self._grouped_linear("expert up", model.hidden, width * len(input_projections(model)), saves_output=True)
-        keeps_output = self.stack.habits.keeps_expert_output and not self.combines_in_fp32
+        keeps_output = self.stack.keeps_expert_output and not self.combines_in_fp32
         down = self._grouped_linear("expert down", width, model.hidden, keeps_output)
+        if self.stack.fused_moe and not self.stack.habits.quantises_dispatch:  # no GEMM wrote what arrives in BF16
+            arrived = self.flow.expert_rows * model.hidden
+            up = replace(up, forward=(*build.cast(arrived, build.expert_dtype, routed=True), *up.forward))
+            down = replace(down, backward=(*build.cast(arrived, build.dtype, routed=True), *down.backward))
         return [self._before_activation(up), activation, down]
 
     def _before_activation(self, up: Op) -> Op:
@@ -264,7 +277,8 @@ class MoeOps:
         output_bytes = self.flow.expert_rows * out_width * BF16
         bias: Instructions = ()
         if self.model.expert_bias:  # a grouped GEMM has no epilogue, so the bias and its gradient are kernels too
-            bias = (MemoryBoundKernel("expert bias", output_bytes, "bias", routed=True),)
+            eager = not self.stack.fused_moe
+            bias = (MemoryBoundKernel("expert bias", output_bytes, "bias", routed=True, broadcasts=eager),)
         return Op(
             forward=(*self._casts(in_width, weights, build.expert_dtype), forward, *bias),
             backward=(*bias, *self._casts(out_width, weights, build.dtype), input_grad, weight_grad),
