@@ -65,7 +65,9 @@ def test_a_lead_is_the_same_from_either_side(layouts):
 def test_the_interval_widens_with_what_differs(layouts):
     baseline = layouts[0]
     near, far = half_width(lead(baseline, layouts[1])), half_width(lead(baseline, layouts[3]))
-    assert near < far and near < math.log(baseline.step.time_high_s / baseline.step.time_s)
+    assert near < far
+    few, many = (run(DENSE, training__seq_len=16384, training__micro_batch=size) for size in (1, 2))
+    assert half_width(lead(few, many)) < math.log(few.step.time_high_s / few.step.time_s)
     assert near < half_width(lead(baseline, unmeasured(layouts[1])))
     assert near < half_width(lead(baseline, run(DENSE, training__micro_batch=2, cluster__system="b200")))
 
