@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from planner.spec.loading.scenario import Source
     from planner.spec.scenario import Scenario
     from planner.studies.assumptions.sensitivity import sensitivity
+    from planner.studies.importing.import_run import import_run
     from planner.studies.programme.plan import plan
     from planner.studies.search.search import search
     from planner.studies.search.size import size
@@ -34,6 +35,7 @@ __all__ = [
     "__version__",
     "advise",
     "compare",
+    "import_run",
     "inference",
     "load",
     "plan",
@@ -54,6 +56,7 @@ _LAZY = {
     "plan": "studies.programme.plan",
     "simulate": "sim.simulate",
     "compare": "studies.sweeps.compare",
+    "import_run": "studies.importing.import_run",
     "inference": "studies.serving.inference",
     "search": "studies.search.search",
     "sensitivity": "studies.assumptions.sensitivity",

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 import typer
+from launch_files import SMALL_GPT
 from processes import interrupted, started
 
 import planner
@@ -43,6 +44,7 @@ QUICK = {
     "mesh": "job.json",
     "sensitivity": "job.json --versus layout.tp=2",
     "export": "job.json --to pytorch",
+    "import": "train.sh --set cluster.system=h100",
     "plan": "job.json --tokens 1B",
     "init": "",
     "validate": "runs.jsonl",
@@ -55,6 +57,7 @@ FILES = {
     "size": "-o out.toml",
     "sweep": "-o out.csv",
     "export": "-o out.py",
+    "import": "-o out.toml",
     "calibrate": "-o out.toml",
 }
 PRINT_FILES = {"show", "export", "schema"}  # their output is a file's text, and not a screen
@@ -80,6 +83,7 @@ def quick(cli, monkeypatch, tmp_path):
     run = {"id": HOSTILE_NAME, "family": HOSTILE_NAME, "scenario": JOB, "measured": {"step_time_s": 0.1}}
     Path("job.json").write_text(json.dumps(JOB))
     Path("runs.jsonl").write_text(json.dumps(run))
+    Path("train.sh").write_text(f"torchrun --nproc-per-node 2 pretrain_gpt.py {SMALL_GPT}")
     Path("gemm.csv").write_text("m,n,k,dtype,time_us\n4096,4096,4096,bf16,220\n8192,8192,8192,bf16,1700\n")
 
     def command_line(name):
@@ -172,7 +176,7 @@ def offered(cli, monkeypatch):
 def test_the_shell_completes_a_command_its_options_and_its_scenario(offered, command):
     assert command in offered(command[:2])
     assert set(offered(f"{command} --")) >= {flag for flag in flags(command) if flag.startswith("--")}
-    if "--set" in flags(command):
+    if "--set" in flags(command) and COMMANDS[command].params[0].name != "files":
         Path("ours.toml").touch()
         assert {"one-node", "ours.toml"} <= set(offered(f"{command} o"))
         assert offered(f"{command} ou") == []  # the shell's own list of files takes over
@@ -249,7 +253,7 @@ def test_files_are_written_in_one_place():
     writes = re.compile(r"\.write_(text|bytes|html|image)\(|open\([^)]*\"[wax]b?\"")
     package = Path(planner.__file__).parent
     writers = {path.name for path in package.rglob("*.py") if writes.search(path.read_text(encoding="utf-8"))}
-    assert writers == {"write.py", "journal.py", "uploads.py", "streams.py"}
+    assert writers == {"write.py", "journal.py", "uploads.py", "launch_uploads.py", "streams.py"}
 
 
 def test_a_replaced_file_keeps_its_mode_and_its_links(tmp_path):

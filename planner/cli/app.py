@@ -4,7 +4,19 @@ from typing import Annotated
 
 import typer
 
-from planner.cli.commands import accuracy, catalog, dashboard, export, inference, plan, run, search, sensitivity, sweep
+from planner.cli.commands import (
+    accuracy,
+    catalog,
+    dashboard,
+    export,
+    importing,
+    inference,
+    plan,
+    run,
+    search,
+    sensitivity,
+    sweep,
+)
 from planner.cli.output import print_version
 
 # Typer imports Pydantic to validate any value that is not a plain bool, and its built-in flags default to None.
@@ -52,6 +64,7 @@ app.command()(sensitivity.sensitivity)
 app.command()(plan.plan)
 app.command()(inference.inference)
 app.command()(export.export)
+app.command("import")(importing.import_files)
 app.command()(dashboard.dashboard)
 app.command()(accuracy.validate)
 app.command()(accuracy.calibrate)

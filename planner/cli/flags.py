@@ -1,15 +1,20 @@
 """Shorthand flags such as `--model` and `--gpus`, which override a scenario's keys or stand in for the scenario."""
 
 import inspect
+import os
 import shlex
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from functools import wraps
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
+import planner
 from planner.cli import completion
-from planner.cli.options import SetOption, scenario_argument
+from planner.cli.options import EnvOption, SetOption, parse_env, scenario_argument
+from planner.cli.output import say
 from planner.files.errors import ScenarioError
 
 if TYPE_CHECKING:
@@ -46,11 +51,11 @@ class ScenarioArguments(NamedTuple):
     """The same as it was typed, quoted for a shell. An option and its value are one item."""
 
 
-def takes_scenario(without: Collection[str] = ()) -> Callable[[Command], Command]:
+def takes_scenario(without: Collection[str] = (), imports: bool = False) -> Callable[[Command], Command]:
     """A decorator that gives a command SCENARIO, `--set` and the shorthand flags, except those named in `without`.
 
     They replace the command's first parameter in the signature that Typer reads. The command receives them in that
-    parameter, as one `ScenarioArguments`.
+    parameter, as one `ScenarioArguments`. With `imports`, a real run's launch files may stand for SCENARIO.
     """
     names = [name for name in FLAG_KEYS if name not in without]
 
@@ -58,9 +63,16 @@ def takes_scenario(without: Collection[str] = ()) -> Callable[[Command], Command
         @wraps(command)
         def wrapper(scenario: str | None, settings: list[str] | None, **options: Any) -> None:
             flags = {name: options.pop(name) for name in names}
-            command(_combine(scenario, settings, flags), **options)
+            arguments = _combine(scenario, settings, flags)
+            if imports:
+                arguments = _imported(arguments, options.pop("files") or [], options.pop("env") or [])
+            command(arguments, **options)
 
         parameters = _parameters(command, names)
+        if imports:
+            files = typer.Argument(metavar="[FILE]...", help="If SCENARIO is a launch script or a log, the others.")
+            parameters.append(_optional_parameter("files", Annotated[list[str] | None, files]))
+            parameters.append(_optional_parameter("env", EnvOption))
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
         wrapper.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
         return wrapper
@@ -92,6 +104,39 @@ def _combine(scenario: str | None, settings: list[str] | None, flags: dict[str, 
     if missing:
         raise ScenarioError(f"Give a scenario, such as composer-2.5, or these flags: {', '.join(missing)}.")
     return ScenarioArguments({}, overrides, typed)
+
+
+def _imported(arguments: ScenarioArguments, more_files: list[str], env: list[str]) -> ScenarioArguments:
+    """The scenario that launch files describe, if that is what SCENARIO is. Otherwise the arguments as they are."""
+    first = arguments.source
+    if not isinstance(first, str) or not (more_files or _is_launch_file(first, arguments.overrides)):
+        if env:
+            raise ScenarioError("--env gives a launch script's variables, and no launch script is given.")
+        return arguments
+
+    from planner.views.terminal.imported import remarks
+
+    run = planner.import_run([first, *more_files], arguments.overrides, env=parse_env(env))
+    for remark in remarks(run):
+        say(f"note: {remark}")
+    typed = [arguments.typed[0], *map(shlex.quote, more_files), *arguments.typed[1:]]
+    return ScenarioArguments(run.written, {}, typed + [f"--env {shlex.quote(assignment)}" for assignment in env])
+
+
+def _is_launch_file(name: str, overrides: dict[str, Any]) -> bool:
+    """A file that loads as a scenario is one, and does not wait for the importer."""
+    from planner.spec.loading import catalog
+    from planner.spec.loading.scenario import read_scenario
+
+    if name in catalog.shipped("scenario") or not os.path.isfile(name):  # noqa: PTH113 - the name may be impossible
+        return False
+    with suppress(ScenarioError):
+        read_scenario(name, overrides)
+        return False
+
+    from planner.studies.importing.files import is_launch_file
+
+    return is_launch_file(Path(name))
 
 
 def _parameters(command: Command, flag_names: list[str]) -> list[inspect.Parameter]:

@@ -15,6 +15,9 @@ def scenario_argument(help_: str = "A shipped name, or a TOML, JSON or YAML file
 
 ScenarioName = Annotated[str, scenario_argument()]
 SetOption = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a key. Repeatable.")]
+EnvOption = Annotated[
+    list[str] | None, typer.Option("--env", metavar="NAME=VALUE", help="A launch script's variable. Repeatable.")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 Force = Annotated[bool, typer.Option("--force", help="Replace the file if it exists.")]
 
@@ -24,6 +27,16 @@ def load(name: str, settings: list[str] | None) -> "planner.Scenario":
     from planner.spec.loading.scenario import parse_settings
 
     return planner.load(name, parse_settings(settings or ()))
+
+
+def parse_env(assignments: list[str] | None) -> dict[str, str]:
+    """The variables that the `--env` options give."""
+    from planner.files.errors import ScenarioError
+
+    for assignment in assignments or ():
+        if "=" not in assignment:
+            raise ScenarioError(f"--env {assignment}: must be NAME=VALUE, such as NNODES=4.")
+    return dict(assignment.split("=", 1) for assignment in assignments or ())
 
 
 def target_names() -> list[str]:

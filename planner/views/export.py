@@ -12,6 +12,7 @@ from planner.files.errors import shown
 from planner.files.read import plain
 from planner.sim.result import Result
 from planner.spec.scenario import FORMAT
+from planner.studies.frameworks.footer import footer
 from planner.studies.frameworks.launch import NUMERICS_KEYS, Launch
 from planner.studies.frameworks.script import profile_notes
 from planner.studies.frameworks.targets import TARGETS
@@ -78,7 +79,7 @@ def render_export(launch: Launch) -> Export:
     comments = "".join(f"# {line}".rstrip() + "\n" for line in header)
     return Export(
         filename=target.filename,
-        text=target.text(launch.job, comments),
+        text=target.text(launch.job, comments) + footer(launch.job, launch.to),
         summary="\n".join(summary),
         notes=notes,
         warnings=warnings,

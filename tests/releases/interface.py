@@ -52,11 +52,14 @@ JSON_COMMANDS = {
     "plan, RL": "plan rl.json",
     "inference": "inference --model qwen3-0.6b --system h100",
     "export": "export job.json --to megatron",
+    "import": "import train.sh --set cluster.system=h100",
     "validate": "validate runs.jsonl",
     "calibrate": "calibrate gemms.csv --system h100 -o fitted.toml --force",
 }
 # What lies under these keys is named by the input or chosen by a prediction, so it is no part of the interface.
 FREE_FORM = {
+    "files",
+    "why_assumed",
     "changes",
     "set",
     "point",
@@ -91,6 +94,10 @@ def write_inputs():
     Path("job.json").write_text(json.dumps(JOB))
     Path("rl.json").write_text(json.dumps(rl_job()))
     Path("runs.jsonl").write_text(json.dumps({"scenario": JOB, "measured": MEASURED}))
+    Path("train.sh").write_text(
+        "torchrun --nproc-per-node 2 pretrain_gpt.py --num-layers 2 --hidden-size 512 --num-attention-heads 4 "
+        "--vocab-size 4096 --seq-length 512 --micro-batch-size 1 --bf16"
+    )
     Path("gemms.csv").write_text("m,n,k,time_us\n4096,4096,4096,220\n8192,8192,8192,1700\n")
 
 

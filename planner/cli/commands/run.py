@@ -18,7 +18,7 @@ from planner.files.write import write_text
 MUON_JSON_KEYS = ("scenario", "optimizer", "fits", "warnings")
 
 
-@takes_scenario()
+@takes_scenario(imports=True)
 def run(
     arguments: ScenarioArguments,
     as_json: AsJson = False,

@@ -37,7 +37,7 @@ WinnerFile = Annotated[
 ]
 
 
-@takes_scenario()
+@takes_scenario(imports=True)
 def search(
     arguments: ScenarioArguments,
     to: TargetOption = None,

@@ -27,7 +27,7 @@ def page_layout() -> html.Div:
 
 
 def _sidebar() -> html.Aside:
-    upload = dcc.Upload("Upload a scenario, config.json or profile", id="upload", multiple=True)
+    upload = dcc.Upload("Upload a scenario, script, log, config or profile", id="upload", multiple=True)
     children = [
         html.P("moe-planner", className="brand"),
         _menu(controls.SCENARIO, "Scenario"),

@@ -1,4 +1,4 @@
-"""Files from the browser: a scenario, a config.json or model file, or a calibrated profile."""
+"""Files from the browser: a scenario, a config.json or model file, a calibrated profile, or launch files."""
 
 import base64
 import tempfile
@@ -11,6 +11,7 @@ from planner.files.read import read_table
 from planner.files.tree import Tree, flattened
 from planner.spec.loading import huggingface, profiles
 from planner.spec.loading.catalog import CatalogKind
+from planner.views.dashboard.launch_uploads import imported_scenario
 from planner.views.dashboard.state import (
     PROFILE_KEYS,
     REFERENCE_KEYS,
@@ -26,13 +27,28 @@ MAX_QUERY_CHARACTERS = 20_000  # low enough that an address can hold a baseline 
 
 def with_uploads(state: State, files: Iterable[tuple[str, str]], offered: LocalScenarios) -> State:
     """The state after an upload of `files`, each a name and a data URL. An error names the file that caused it."""
+    files = list(files)
+    try:
+        return _with_tables(state, files, offered)
+    except ScenarioError:
+        imported = imported_scenario(files, lambda: state.read(offered).system.like)
+        if imported is None:
+            raise
+    name = ", ".join(name for name, _ in files)
+    return _checked(state, {"scenario": Upload(name, imported)}, offered)
+
+
+def _with_tables(state: State, files: list[tuple[str, str]], offered: LocalScenarios) -> State:
     new: dict[CatalogKind, Upload] = {}
     for name, data_url in files:
         with profiles.inside(Path(name)):
             for kind, table in _tables_by_kind(name, _read_upload(name, data_url)).items():
                 new[kind] = Upload(name, table)
-    state = _merge_uploads(state, new)
+    return _checked(state, new, offered)
 
+
+def _checked(state: State, new: dict[CatalogKind, Upload], offered: LocalScenarios) -> State:
+    state = _merge_uploads(state, new)
     names = dict.fromkeys(upload.name for upload in new.values())
     with profiles.inside(Path(", ".join(names))):
         if len(state.job.query) > MAX_QUERY_CHARACTERS:

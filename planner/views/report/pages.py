@@ -15,6 +15,7 @@ from planner.sim.result import Result
 from planner.spec.scenario import Scenario
 from planner.studies.accuracy.result import Validation
 from planner.studies.assumptions.result import Sensitivity
+from planner.studies.importing.result import IMPORTED
 from planner.studies.programme.result import Plan
 from planner.studies.search.result import SearchResult, Sizing
 from planner.studies.serving.result import Serving
@@ -42,6 +43,8 @@ MAX_NAMES_IN_TITLE = 4
 def step_headline(result: Result, baseline: Result | None = None) -> Headline:
     notes = labelled_notes("Warning", result.warnings)
     notes.append(("Evidence", nearest_runs_text(result)))
+    if result.scenario.about.description.startswith(IMPORTED):
+        notes.append(("Imported", result.scenario.about.description.removeprefix(IMPORTED)))
     assumed = result.scenario.about.assumed
     if assumed:
         notes.append(("Assumed", ", ".join(key_names(assumed))))

@@ -1,0 +1,1 @@
+"""From a real run's launch files and logs to a scenario and what was measured. Start at `import_run.py`."""

@@ -1,0 +1,178 @@
+"""The one command of the user's scripts that starts training, and the GPUs that it starts on."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import pairwise
+from pathlib import Path
+
+from planner.files.errors import ScenarioError
+from planner.files.tree import TOO_DEEP
+from planner.spec.loading import catalog, profiles
+from planner.studies.importing.draft import Draft
+from planner.studies.importing.megatron.flags import is_mapped
+from planner.studies.importing.shell.script import Command, Shell
+from planner.studies.importing.shell.slurm import GPU_TYPE
+from planner.studies.importing.shell.variables import items_of
+from planner.studies.importing.unresolved import NAMELESS, names_in, option_for, readable
+
+_PROGRAM = re.compile(r"(.*/)?(\w[\w.-]*\.py|torchtitan\.train|run_train\.sh)")
+_TITAN_WORD = re.compile(r"torchtitan[./]train|--job\.config.file|(.*/)?run_train\.sh$")
+_LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
+_NODES = ("nnodes", "num-nodes", "actor-num-nodes")
+_GPUS_PER_NODE = ("nproc-per-node", "num-gpus", "actor-num-gpus-per-node")
+
+
+@dataclass
+class Launch:
+    """A command, cut at the program's name: the launcher's words, and the program's own."""
+
+    launcher: list[str] = field(default_factory=list)
+    arguments: list[str] = field(default_factory=list)
+    variables: dict[str, str] = field(default_factory=dict)
+    documents: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    questions: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def is_torchtitan(self) -> bool:
+        return any(map(_TITAN_WORD.match, self.launcher + self.arguments))
+
+    @property
+    def is_swift(self) -> bool:
+        return self.launcher[-2:-1] == ["megatron"]
+
+    def option(self, *names: str) -> str | None:
+        """The value of the first of these options that the command has."""
+        words = [part for word in self.launcher + self.arguments for part in word.split("=", 1)]
+        for word, value in pairwise(words):
+            if word.startswith("--") and word[2:].replace("_", "-") in names:
+                return value
+        return None
+
+
+def starts_training(words: list[str]) -> bool:
+    flags = [word.partition("=")[0] for word in words if word.startswith("--")]
+    is_named = any(_TITAN_WORD.match(word) or re.search(r"pretrain_\w+\.py$", word) for word in words)
+    is_other_tool = words[0] in ("cp", "mv", "ls", "cd", "sed", "grep", "pkill", "pgrep", "chmod", "git", "rm")
+    is_conversion = any(re.search(r"(convert|preprocess)[\w-]*\.(py|sh)$", word) for word in words)
+    return not is_other_tool and not is_conversion and (is_named or sum(map(is_mapped, flags)) >= 2)
+
+
+def cut(words: list[str]) -> Launch:
+    for index, word in enumerate(words):
+        if word == "megatron" and words[index + 1 : index + 2] in (["sft"], ["pt"], ["rlhf"]):
+            return Launch(words[: index + 2], words[index + 2 :])
+        if _PROGRAM.fullmatch(word):
+            return Launch(words[: index + 1], words[index + 1 :])
+        if word.startswith("--") and is_mapped(word.partition("=")[0]):
+            return Launch(words[:index], words[index:])
+    return Launch(words, [])
+
+
+def read_scripts(scripts: Mapping[Path, str], env: Mapping[str, str], used: set[str]) -> Launch:
+    """The launch in scripts that may source or call each other. The names of `env` that count are added to `used`."""
+    files = {path.name: text for path, text in scripts.items()}
+    shells, errors = {}, {}
+    for path, text in scripts.items():
+        shell = shells[path] = Shell(env, files, starts_training)
+        if re.match(r"(\s*#.*\n)*+\s*--\w", text):  # flags alone, perhaps one to a line
+            text = f"flags=(\n{text}\n)\ntrain.py ${{flags[@]}}"
+        try:
+            with profiles.inside(path):
+                try:
+                    shell.read(re.sub(r"\A\s*\$ ", "", text))
+                except RecursionError:
+                    raise ScenarioError(f"{TOO_DEEP}.") from None
+        except ScenarioError as error:
+            errors[path] = error
+    included = {name for path, shell in shells.items() for name in shell.included if name != path.name}
+    outermost = [path for path in scripts if path.name not in included] or list(scripts)
+    for path in outermost:
+        if path in errors:
+            raise errors[path]
+        if not shells[path].commands and (len(outermost) > 1 or not _variables_with_flags(shells[path])):
+            rule = "no command in it starts Megatron, ms-swift or torchtitan, and no other file given sources it."
+            raise ScenarioError(rule).at(path)
+    if len(outermost) > 1:
+        raise ScenarioError(f"{outermost[0]} and {outermost[1]} each start a job. Import one run at a time.")
+    shell = shells[outermost[0]]
+    used |= shell.variables.used
+    return _launch(shell, outermost[0])
+
+
+def _variables_with_flags(shell: Shell) -> dict[str, list[str]]:
+    words = {name: " ".join(items_of(value)).split() for name, value in shell.variables.values.items()}
+    return {name: flags for name, flags in words.items() if any(w.startswith("--") and is_mapped(w) for w in flags)}
+
+
+def _launch(shell: Shell, path: Path) -> Launch:
+    holders = {} if shell.commands else _variables_with_flags(shell)
+    flags = [word for words in holders.values() for word in words]
+    command = shell.commands[0] if shell.commands else Command(flags, shell.variables.values, [])
+    launch = Launch([], flags) if holders else cut(command.words)
+    if holders:
+        launch.notes.append(f"{path.name} starts no job. Its flags are taken from {', '.join(holders)}.")
+    launch.variables = {name: value for name, value in command.variables.items() if isinstance(value, str)}
+    launch.documents = shell.documents
+    _ask_which_command(launch, shell.commands, path)
+    if launch.launcher[-1:] and launch.launcher[-1].endswith(".sh") and not launch.is_torchtitan:
+        launch.questions[readable(launch.launcher[-1])] = f"{path.name} calls it, and it may add flags"
+    if shell.missing:
+        launch.notes.append(f"{path.name} sources {', '.join(shell.missing)}: not given, so taken to set nothing.")
+    unset = shell.variables.taken_as_unset
+    defaults = [f"{name}={readable(value)}" for name, value in unset.items() if not _is_plumbing(name, value)]
+    if defaults:
+        launch.notes.append(f"Taken as unset, with the script's defaults (change with --env): {' '.join(defaults)}")
+    return launch
+
+
+def _is_plumbing(name: str, default: str) -> bool:
+    return "/" in default or bool(re.search("ADDR|PORT|RANK$|PATH|DIR|WANDB|KEY|TOKEN$", name))
+
+
+def _ask_which_command(launch: Launch, commands: list[Command], path: Path) -> None:
+    others = [command for command in commands if cut(command.words).arguments != launch.arguments]
+    if not others:
+        return
+    names = [name for command in commands for name in command.undecided if name != NAMELESS]
+    if not names:
+        raise ScenarioError("it starts several different jobs. Keep one, or import that job's log.").at(path)
+    launch.questions |= {option_for(name): "it decides which job the script starts" for name in names}
+
+
+def read_cluster(launch: Launch, draft: Draft) -> None:
+    """The GPUs, where no log has stated them."""
+    system = catalog.shipped_name("system", launch.variables.get(GPU_TYPE, ""))
+    if system:
+        draft.assume("cluster.system", system, "the type of GPU that the job asks Slurm for")
+    if draft.value("cluster.gpus") is not None:
+        return
+    factors = _gpu_factors(launch)
+    for name in names_in(factors):
+        if name != NAMELESS:
+            draft.questions[option_for(name)] = "it gives the GPUs; or use --set cluster.gpus"
+    if factors and all(re.fullmatch("[0-9]{1,8}", factor) for factor in factors):
+        draft.state("cluster.gpus", math.prod(map(int, factors)))
+    elif not set(names_in(factors)) - {NAMELESS}:
+        draft.ask("cluster.gpus", "the files do not say how many GPUs the job has")
+
+
+def _gpu_factors(launch: Launch) -> list[str]:
+    variables = launch.variables
+    nodes, each = launch.option(*_NODES), launch.option(*_GPUS_PER_NODE)
+    slurm_nodes = variables.get("SLURM_NNODES")
+    if launch.is_swift:
+        return [variables.get("NNODES", slurm_nodes or "1"), variables.get("NPROC_PER_NODE", "")]
+    if each and (nodes or any(word.endswith(_LAUNCHERS) for word in launch.launcher)):
+        return [nodes or "1", variables.get("SLURM_GPUS_PER_NODE", "") if each in ("gpu", "auto") else each]
+    if launch.is_torchtitan and "NGPU" in variables and not slurm_nodes:
+        return [variables["NGPU"]]
+    if any(word in ("-N", "-n") or word.startswith(("--nodes", "--ntasks")) for word in launch.launcher):
+        return []  # the step may take only a part of the allocation
+    if "SLURM_GPUS" in variables:
+        return [variables["SLURM_GPUS"]]
+    if slurm_nodes and "SLURM_GPUS_PER_NODE" in variables:
+        return [slurm_nodes, variables["SLURM_GPUS_PER_NODE"]]
+    return [variables["SLURM_NTASKS"]] if variables.get("SLURM_NTASKS", slurm_nodes) != slurm_nodes else []

@@ -1,0 +1,1 @@
+"""Megatron-LM, ms-swift and Megatron-DeepSpeed: their flags and their logs."""

@@ -1,0 +1,1 @@
+"""Reading a bash script without running it. Start at `script.py`."""

@@ -1,0 +1,1 @@
+"""torchtitan: its TOML configs, its command line and its logs."""
