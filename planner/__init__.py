@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from planner.spec.loading.scenario import Source
     from planner.spec.scenario import Scenario
     from planner.studies.assumptions.sensitivity import sensitivity
+    from planner.studies.diagnosis.diagnose import diagnose
     from planner.studies.importing.import_run import import_run
     from planner.studies.programme.plan import plan
     from planner.studies.search.search import search
@@ -35,6 +36,7 @@ __all__ = [
     "__version__",
     "advise",
     "compare",
+    "diagnose",
     "import_run",
     "inference",
     "load",
@@ -56,6 +58,7 @@ _LAZY = {
     "plan": "studies.programme.plan",
     "simulate": "sim.simulate",
     "compare": "studies.sweeps.compare",
+    "diagnose": "studies.diagnosis.diagnose",
     "import_run": "studies.importing.import_run",
     "inference": "studies.serving.inference",
     "search": "studies.search.search",

@@ -47,6 +47,7 @@ QUICK = {
     "import": "train.sh --set cluster.system=h100",
     "plan": "job.json --tokens 1B",
     "init": "",
+    "diagnose": "runs.jsonl",
     "validate": "runs.jsonl",
     "calibrate": "gemm.csv --system h100 -o ours.toml --force",
 }

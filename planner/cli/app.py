@@ -8,6 +8,7 @@ from planner.cli.commands import (
     accuracy,
     catalog,
     dashboard,
+    diagnose,
     export,
     importing,
     inference,
@@ -66,5 +67,6 @@ app.command()(inference.inference)
 app.command()(export.export)
 app.command("import")(importing.import_files)
 app.command()(dashboard.dashboard)
+app.command()(diagnose.diagnose)
 app.command()(accuracy.validate)
 app.command()(accuracy.calibrate)

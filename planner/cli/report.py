@@ -63,6 +63,8 @@ def _report_html(command: str, answer: tuple[Any, ...]) -> str:
             report = pages.compare_report(comparison)
         case "sensitivity", (found,):
             report = pages.sensitivity_report(found)
+        case "diagnose", (diagnosis,):
+            report = pages.diagnosis_report(diagnosis)
         case "inference", (serving,):
             report = pages.inference_report(serving)
         case "validate", (validation,):

@@ -1,3 +1,4 @@
+import gzip
 import json
 import tomllib
 from contextlib import contextmanager
@@ -10,7 +11,19 @@ import planner
 expect = pytest.importorskip("playwright.sync_api", reason="no browser driver: install playwright").expect
 thorough = pytest.mark.thorough
 
-TABS = ("Overview", "Timeline", "Optimizer", "Mesh", "Network", "Sensitivity", "Plan", "Serving", "Search", "Launch")
+TABS = (
+    "Overview",
+    "Timeline",
+    "Optimizer",
+    "Mesh",
+    "Network",
+    "Sensitivity",
+    "Plan",
+    "Serving",
+    "Search",
+    "Launch",
+    "Diagnosis",
+)
 CONFIG = {
     "model_type": "llama",
     "num_hidden_layers": 4,
@@ -177,6 +190,34 @@ def test_a_bad_upload_gives_a_message_and_no_upload_names_a_file(page, site, tmp
     assert bars(page, "time") == before
     visit(page, f"{site}?scenario=one-node&layout.ep=1&model={tmp_path}/config.json")
     expect(page.locator("#problem")).to_contain_text("this page reads no paths")
+
+
+@thorough
+def test_uploaded_measurements_are_diagnosed_as_on_the_command_line(page, site, cli):
+    slow = planner.simulate(planner.load("one-node", {"cluster.host_speed": 0.1})).step
+    Path("runs.jsonl").write_text(json.dumps({"scenario": "one-node", "measured": {"step_time_s": slow.time_s}}))
+    spans = [("kernel", kind, slow.kernels_s[kind]) for kind in ("gemm", "attention")]
+    spans += [("kernel", "grouped_gemm", slow.kernels_s["experts"]), ("kernel", "norm", slow.kernels_s["memory_bound"])]
+    events, now_us = [{"ph": "X", "name": "ProfilerStep#1", "ts": 0, "dur": slow.time_s * 1e6}], 0
+    for category, name, time_s in spans:
+        events.append({"ph": "X", "cat": category, "name": name, "ts": now_us, "dur": time_s * 1e6})
+        now_us += time_s * 1e6
+    Path("rank0.json.gz").write_bytes(gzip.compress(json.dumps({"traceEvents": events}).encode()))
+
+    visit(page, site + "?view=diagnosis")
+    expect(page.locator("#refused")).to_contain_text("Upload a run's script and log")
+    with redrawn(page):
+        page.set_input_files("#upload input", ["runs.jsonl", "rank0.json.gz"])
+    expect(page.locator("#plot-trace-0 .barlayer")).to_be_visible(timeout=90_000)
+    expect(page.locator("#card-diagnosis-cause .value")).to_have_text("host")
+    answer = json.loads(cli("diagnose", "runs.jsonl", "rank0.json.gz", "--json")[1])
+    assert bars(page, "trace-0") == pytest.approx(list(answer["traces"][0]["measured_s"].values()))
+    assert page.evaluate(LAYOUT_FAULTS) == []
+
+    upload(page, "runs.jsonl", json.dumps({"scenario": str(Path("job.toml").absolute()), "measured": {}}))
+    expect(page.locator("#problem")).to_contain_text("this page reads no paths")
+    visit(page, site + "?view=diagnosis&measured=0123")
+    expect(page.locator("#refused")).to_contain_text("Upload the files again")
 
 
 @thorough

@@ -52,6 +52,7 @@ JSON_COMMANDS = {
     "plan, RL": "plan rl.json",
     "inference": "inference --model qwen3-0.6b --system h100",
     "export": "export job.json --to megatron",
+    "diagnose": "diagnose runs.jsonl",
     "import": "import train.sh --set cluster.system=h100",
     "validate": "validate runs.jsonl",
     "calibrate": "calibrate gemms.csv --system h100 -o fitted.toml --force",

@@ -87,7 +87,7 @@ def _add_page_callback(app: Dash, pages: Pages, first: State) -> None:
         files = []
         if file_contents and "upload.contents" in ctx.triggered_prop_ids:
             files = list(zip(file_names, file_contents, strict=True))
-        state, problem = _next_state(query or first.query, values, shown, files, pages.offered)
+        state, problem = _next_state(query or first.query, values, shown, files, pages)
         outputs = _redraw(pages, state, problem, values, shown)
 
         # An address that was followed is left as it is, or the Back button would only ever return to it.
@@ -100,20 +100,20 @@ def _add_page_callback(app: Dash, pages: Pages, first: State) -> None:
 
 
 def _next_state(
-    query: str, values: dict[str, Any], shown: ShownInBrowser, files: list[tuple[str, str]], offered: LocalScenarios
+    query: str, values: dict[str, Any], shown: ShownInBrowser, files: list[tuple[str, str]], pages: Pages
 ) -> tuple[State, str]:
     """The state after an event and no message, or else the state before it and why the event was refused."""
     state = State()
     try:
         state = State.parse(query)
         if files:
-            return with_uploads(state, files, offered), ""
+            return pages.diagnoses.with_uploads(state, files) or with_uploads(state, files, pages.offered), ""
         if "url.search" in ctx.triggered_prop_ids:
             return state, ""
         edits = _edited_controls(values, shown["values"])
         edited = controls.apply_edits(state, edits)
         if controls.OTHERS in edits:
-            edited.read(offered)  # refuse an unreadable value here, since no control could show or undo it
+            edited.read(pages.offered)  # refuse an unreadable value here, since no control could show or undo it
         return edited, ""
     except ScenarioError as error:
         return state, str(error)

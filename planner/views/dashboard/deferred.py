@@ -27,7 +27,7 @@ from planner.views.figures import headline, mesh_grid, search, tabs
 from planner.views.figures.panel import Panel
 from planner.views.figures.plan import largest_phase
 from planner.views.report.html import Report, document, fragment
-from planner.views.report.pages import inference_report, plan_report, run_report, sensitivity_report
+from planner.views.report.pages import diagnosis_report, inference_report, plan_report, run_report, sensitivity_report
 
 SEARCH_DESCRIPTION = "It chooses the mesh, the micro-batch and the recompute policy, and keeps everything else."
 MESH_WORK_S = 1.5  # between two drawings of the mesh grid, which fills as the browser keeps asking
@@ -87,8 +87,17 @@ def _serving_report(pages: Pages, state: State) -> Report:
     return inference_report(serve(pages.result(state).scenario))
 
 
+def _diagnosis_report(pages: Pages, state: State) -> Report:
+    return diagnosis_report(pages.diagnoses.of(state))
+
+
 # The tabs that show another command's report, and not a view of the training step.
-REPORT_TABS = {"sensitivity": _sensitivity_report, "plan": _plan_report, "serving": _serving_report}
+REPORT_TABS = {
+    "sensitivity": _sensitivity_report,
+    "plan": _plan_report,
+    "serving": _serving_report,
+    "diagnosis": _diagnosis_report,
+}
 
 
 def report_part(view: str, pages: Pages, state: State) -> PartReply:

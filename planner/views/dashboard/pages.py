@@ -15,6 +15,7 @@ from planner.studies.common.repair import repair
 from planner.studies.step.mesh_study import empty_grid, with_next_cell
 from planner.studies.step.mesh_study_result import MeshGrid
 from planner.studies.step.optimizer_study import study_optimizer
+from planner.views.dashboard.diagnoses import Diagnoses
 from planner.views.dashboard.state import LocalScenarios, State, setting_text
 from planner.views.figures import mesh_grid, tabs
 from planner.views.figures.panel import Panel
@@ -22,7 +23,19 @@ from planner.views.report.html import Headline, fragment
 from planner.views.report.pages import step_headline
 from planner.workload.legality import legal_job
 
-TABS = ("Overview", "Timeline", "Optimizer", "Mesh", "Network", "Sensitivity", "Plan", "Serving", "Search", "Launch")
+TABS = (
+    "Overview",
+    "Timeline",
+    "Optimizer",
+    "Mesh",
+    "Network",
+    "Sensitivity",
+    "Plan",
+    "Serving",
+    "Search",
+    "Launch",
+    "Diagnosis",
+)
 VIEWS = [tab.lower() for tab in TABS]  # as an address names them
 MESH_GRIDS_KEPT = 8
 SENSITIVITIES_KEPT = 8
@@ -35,6 +48,7 @@ PLACEHOLDERS = {
     "plan": Panel("waiting", "The programme", "Simulating the calendar…"),
     "serving": Panel("waiting", "Serving", "Simulating prefill and decode…"),
     "launch": Panel("waiting", "Launch settings", "Writing them…"),
+    "diagnosis": Panel("waiting", "Diagnosis", "Simulating each cause…"),
 }
 
 
@@ -68,6 +82,7 @@ class Pages:
         self.offered = offered
         self._cached_result = lru_cache(maxsize=64)(self._simulate)
         self._cached_sensitivity = lru_cache(maxsize=SENSITIVITIES_KEPT)(self._vary)
+        self.diagnoses = Diagnoses()
         self._mesh_grids: dict[str, MeshGrid] = {}
 
     def _simulate(self, query: str) -> Result:
@@ -147,7 +162,7 @@ class Pages:
 
     def _page(self, state: State, good: State, result: Result, baseline: Result | None, problem: str) -> Page:
         """`state` is what was asked for, and `good` is the job whose `result` is drawn."""
-        drawn = replace(good, view=state.view, baseline=state.baseline if baseline else "")
+        drawn = replace(good, view=state.view, baseline=state.baseline if baseline else "", measured=state.measured)
         remedy = {}
         actions = {}
         if good != state.job:
@@ -194,7 +209,7 @@ def _immediate_panels(view: str, result: Result, baseline: Result | None) -> lis
             return tabs.mesh_tab(result)
         case "network":
             return tabs.network_tab(result)
-        case "timeline" | "sensitivity" | "plan" | "serving" | "search" | "launch":
+        case "timeline" | "sensitivity" | "plan" | "serving" | "search" | "launch" | "diagnosis":
             return []
     raise ValueError(f"unknown view {view!r}")
 

@@ -88,6 +88,11 @@ def _shipped_only_at(key: str, value: object) -> Any:
     return node
 
 
+def shipped_overrides(settings: Tree) -> Tree:
+    """`shipped_only`, for overrides."""
+    return {key: _shipped_only_at(key, value) for key, value in settings.items()}
+
+
 def setting_text(value: object) -> str:
     """A value as `--set` takes it. A string is quoted only if it would otherwise be read as something else."""
     if value is None:
@@ -106,6 +111,7 @@ class State:
     changes: Mapping[str, str] = field(default_factory=dict)  # as `--set` takes them, with the latest last
     view: str = "overview"
     baseline: str = ""  # the query of another state
+    measured: str = ""  # the server's name for uploaded measurements
 
     @classmethod
     def parse(cls, query: str) -> Self:
@@ -121,7 +127,8 @@ class State:
         scenario = parameters.pop("scenario", cls.scenario)
         view = parameters.pop("view", cls.view)
         baseline = parameters.pop("baseline", cls.baseline)
-        return cls(scenario=scenario, uploads=uploads, changes=parameters, view=view, baseline=baseline)
+        measured = parameters.pop("measured", cls.measured)
+        return cls(scenario, uploads, changes=parameters, view=view, baseline=baseline, measured=measured)
 
     @property
     def query(self) -> str:
@@ -135,12 +142,14 @@ class State:
             parameters[f"upload.{kind}"] = json.dumps(upload, separators=(",", ":"), default=str)
         if self.baseline:
             parameters["baseline"] = self.baseline
+        if self.measured:
+            parameters["measured"] = self.measured
         return "?" + urlencode(parameters, quote_via=quote, errors="replace")
 
     @property
     def job(self) -> Self:
-        """The state without its tab and its baseline, which do not change the result."""
-        return replace(self, view=State.view, baseline="")
+        """The state without its tab, its baseline and its measurements, which do not change the result."""
+        return replace(self, view=State.view, baseline="", measured="")
 
     def changed(self, changes: Mapping[str, Any], without: Iterable[str] = ()) -> Self:
         """The state with new changes, and without its changes to some keys. The new ones come last, so they win."""
@@ -155,7 +164,7 @@ class State:
         This is the only way from the browser to the loader.
         """
         settings = parse_settings(f"{key}={text}" for key, text in self.changes.items())
-        overrides = {key: _shipped_only_at(key, value) for key, value in settings.items()}
+        overrides = shipped_overrides(settings)
         scenario = read_scenario(self._source(offered), overrides)
 
         # An uploaded profile's figures go under the scenario's own, unless a change names another profile.

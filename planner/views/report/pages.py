@@ -15,6 +15,7 @@ from planner.sim.result import Result
 from planner.spec.scenario import Scenario
 from planner.studies.accuracy.result import Validation
 from planner.studies.assumptions.result import Sensitivity
+from planner.studies.diagnosis.result import Diagnosis
 from planner.studies.importing.result import IMPORTED
 from planner.studies.programme.result import Plan
 from planner.studies.search.result import SearchResult, Sizing
@@ -23,10 +24,23 @@ from planner.studies.step.advice_result import Advice
 from planner.studies.step.details_result import StepDetails
 from planner.studies.sweeps.compare_result import Comparison
 from planner.studies.sweeps.sweep_result import Sweep, SweepRow
-from planner.views.figures import accuracy, compare, headline, inference, plan, search, sensitivity, size, sweep, tabs
+from planner.views.figures import (
+    accuracy,
+    compare,
+    diagnosis,
+    headline,
+    inference,
+    plan,
+    search,
+    sensitivity,
+    size,
+    sweep,
+    tabs,
+)
 from planner.views.figures.panel import Panel, labelled_notes
 from planner.views.figures.sweep_charts import point_text
 from planner.views.format import assumptions
+from planner.views.format import diagnosis as diagnosis_text
 from planner.views.format.gaps import sizing_caveat, sweep_caveat
 from planner.views.format.settings import key_names
 from planner.views.format.text import figure, plural, seconds
@@ -258,6 +272,20 @@ def sensitivity_report(found: Sensitivity) -> Report:
         notes=[*notes, *assumptions.caveat_rows(found)],
     )
     return Report("sensitivity", top, {"Sensitivity": sensitivity.panels(found), "Scenario": scenarios})
+
+
+def diagnosis_report(found: Diagnosis) -> Report:
+    warnings = [warning for warning in [diagnosis_text.separation(found)] if warning]
+    top = Headline(
+        title=f"Diagnosis of {plural(len(found.runs), 'run')}" if found.runs else "Diagnosis",
+        cards=diagnosis.cards(found),
+        lead=diagnosis_text.verdict(found),
+        notes=[*labelled_notes("Warning", warnings), *labelled_notes("Note", found.notes)],
+    )
+    sections = {"Diagnosis": diagnosis.panels(found)}
+    for number, run in enumerate(found.runs):
+        sections.setdefault("Scenario", []).append(_scenario_panel(run.result.scenario.to_dict(), run.id, number))
+    return Report("diagnose", top, sections)
 
 
 def inference_report(serving: Serving) -> Report:

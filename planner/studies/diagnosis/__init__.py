@@ -1,0 +1,1 @@
+"""Why a measured run differs from its prediction."""

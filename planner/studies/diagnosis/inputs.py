@@ -1,0 +1,127 @@
+"""The files that a user gives to `planner diagnose`, told apart by their contents."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from planner.files.errors import ScenarioError
+from planner.files.read import MAX_TABLE_BYTES, read_table, read_text
+from planner.spec.loading.scenario import changed, read_scenario
+from planner.spec.scenario import Scenario
+from planner.studies.accuracy.data import nccl_log
+from planner.studies.accuracy.data.training_runs import read_runs
+from planner.studies.diagnosis import kineto
+from planner.studies.diagnosis.result import Trace
+from planner.studies.diagnosis.trace import read_trace
+from planner.workload.legality import legal_job
+
+MAX_FILES = 256
+MAX_RUNS = 24  # each takes about 50 simulations
+
+FileKind = Literal["trace", "nccl-tests", "runs", "scenario", "launch"]
+
+
+class TimedRun(NamedTuple):
+    id: str
+    scenario: Scenario
+    measured_s: float
+
+
+@dataclass
+class Inputs:
+    """What the files hold. `meant` is the job as the user intended it, if a file says."""
+
+    runs: list[TimedRun] = field(default_factory=list)
+    meant: Scenario | None = None
+    arguments_are_logged: bool = False
+    collectives: list[nccl_log.CollectiveRow] = field(default_factory=list)
+    traces: list[Trace] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def has_measurements(self) -> bool:
+        return bool(self.runs or self.collectives or self.traces)
+
+
+def file_kind(path: Path) -> FileKind:
+    """Whatever is none of the other kinds is taken for a launch script, a framework's config or a training log."""
+    start = kineto.head(path)
+    if not start.strip():
+        raise ScenarioError("the file is empty.").at(path)
+    if kineto.is_trace(start):
+        return "trace"
+    if nccl_log.is_log(start):
+        return "nccl-tests"
+    if path.suffix.lower() == ".jsonl" or (start.lstrip().startswith("{") and '"measured"' in start):
+        return "runs"
+    return "scenario" if _is_scenario(path) else "launch"
+
+
+def is_of_a_real_run(path: Path) -> bool:
+    """Whether the file is more than a scenario, a model or a profile."""
+    return file_kind(path) in ("trace", "nccl-tests", "runs")
+
+
+def _is_scenario(path: Path) -> bool:
+    if path.suffix.lower() not in MAX_TABLE_BYTES:
+        return False
+    try:
+        return not {"cluster", "extends"}.isdisjoint(read_table(path))
+    except ScenarioError:
+        return False
+
+
+def read_inputs(paths: Sequence[Path], overrides: Mapping[str, Any]) -> Inputs:
+    """`overrides` apply to every scenario that the files give."""
+    if len(paths) > MAX_FILES:
+        raise ScenarioError(f"A diagnosis is limited to {MAX_FILES} files. A few ranks' traces are enough.")
+    of_kind: dict[FileKind, list[Path]] = defaultdict(list)
+    for path in dict.fromkeys(paths):
+        of_kind[file_kind(path)].append(path)
+
+    inputs = Inputs()
+    for path in of_kind["runs"]:
+        _add_runs(inputs, path, overrides)
+    for path in of_kind["launch"]:
+        raise ScenarioError("not a file of runs, a scenario, an nccl-tests log or a profiler trace.").at(path)
+    if len(inputs.runs) > MAX_RUNS:
+        raise ScenarioError(f"A diagnosis is limited to {MAX_RUNS} runs, and there are {len(inputs.runs)}.")
+    if len(of_kind["scenario"]) > 1:
+        raise ScenarioError("give one scenario, the job as you meant it.").at(of_kind["scenario"][1])
+    for path in of_kind["scenario"]:
+        inputs.meant = legal_job(read_scenario(path, overrides)).scenario
+    for path in of_kind["nccl-tests"]:
+        rows, notes = nccl_log.read_log(path, read_text(path))
+        inputs.collectives += rows
+        inputs.notes += notes
+    inputs.traces = [read_trace(path, inputs.notes) for path in of_kind["trace"]]
+    if not inputs.runs:
+        _time_by_traces(inputs)
+    return inputs
+
+
+def _add_runs(inputs: Inputs, path: Path, overrides: Mapping[str, Any]) -> None:
+    taken = {run.id for run in inputs.runs}
+    untimed = 0
+    for run in read_runs(path):
+        if run.measured.step_time_s is None or "time" not in run.score:
+            untimed += 1
+            continue
+        name = f"{path.name}:{run.id}" if run.id in taken else run.id  # an id is unique only within its file
+        scenario = legal_job(changed(run.scenario, overrides)).scenario
+        inputs.runs.append(TimedRun(name, scenario, run.measured.step_time_s))
+    if untimed:
+        inputs.notes.append(f"{path.name}: left out the runs without a scored step time, {untimed} in all.")
+
+
+def _time_by_traces(inputs: Inputs) -> None:
+    """With a job and no other step time, the first trace of a job of its size gives one."""
+    if inputs.meant is None:
+        return
+    for trace in inputs.traces:
+        if trace.steps and trace.gpus in (None, inputs.meant.cluster.gpus):
+            inputs.runs.append(TimedRun(trace.file, inputs.meant, trace.step_s))
+            inputs.notes.append(f"The step time is that of {trace.file}, and a profiler slows the host.")
+            return
