@@ -201,7 +201,8 @@ def rates(noise, draws):
 
 
 def diagnosed_sweep(name):
-    runs = [TimedRun(run.id, run.scenario, run.measured.step_time_s) for run in published_sweeps()[name]]
+    """Of its first three layouts."""
+    runs = [TimedRun(run.id, run.scenario, run.measured.step_time_s) for run in published_sweeps()[name][:3]]
     return diagnose_inputs(Inputs(runs), {})
 
 

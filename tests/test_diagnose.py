@@ -4,12 +4,13 @@ import json
 import shlex
 from pathlib import Path
 
+import planted_faults
 import pytest
 from planted_faults import JOBS, simulated
 
 import planner
 from planner.spec.loading.scenario import parse_settings
-from planner.views.format.diagnosis import set_options
+from planner.views.format.diagnosis import separation, set_options
 
 DENSE = "dense, Megatron"
 BASE, LAYOUTS = JOBS[DENSE]
@@ -62,10 +63,10 @@ def test_three_layouts_find_a_slow_network_and_its_size(cli):
     assert first["gain"] == pytest.approx(worst["measured_s"] / worst["predicted_s"] - 1, rel=0.06)
 
 
-def test_one_step_time_separates_nothing_and_each_cause_reproduces_it(cli):
+def test_one_step_time_separates_nothing_and_each_cause_reproduces_it():
     runs = write_runs({}, layouts=[0], times=1.8)
-    assert "One step time cannot separate the causes" in cli("diagnose", runs)[1]
     found = planner.diagnose(runs)
+    assert "One step time cannot separate the causes" in separation(found)
     assert {"network", "host", "clock", "straggler"} <= set(chances(found)) and found.causes[0].chance < 0.5
     assert len({cause.check for cause in found.causes}) == len(found.causes)
     for cause in found.causes:
@@ -81,6 +82,7 @@ def test_a_run_that_is_not_slow_gets_no_cause(times, verdict):
     assert (found.verdict, found.causes) == (verdict, [])
 
 
+@pytest.mark.thorough
 def test_nccl_tests_convict_or_clear_the_network():
     runs = write_runs({"cluster.nic_gbps": 120}, layouts=[0])
     slow = planner.diagnose([runs, write_nccl_log(4 * 120 / 8)])  # four NICs, at their line rate
@@ -122,3 +124,19 @@ def test_bad_input_is_named(cli, name, text, message):
         Path(name).write_text(text)
     status, _, errors = cli("diagnose", name)
     assert status == 2 and message in " ".join(errors.split())
+
+
+@pytest.mark.thorough
+def test_planted_faults_come_first_and_healthy_runs_get_none():
+    """A slow GPU and low clocks look alike, so with our real errors on pairs the first place falls short of 80%."""
+    timed = planted_faults.rates(planted_faults.timing_noise, draws=3)
+    assert timed["first"] >= 0.8 and timed["healthy"] == 1
+    real = planted_faults.rates(planted_faults.pair_errors, draws=4)
+    assert real["first"] >= 0.65 and real["first two"] >= 0.8 and real["healthy"] >= 0.85
+
+
+@pytest.mark.thorough
+def test_published_sweeps_mostly_get_no_cause():
+    names = [name for name in planted_faults.published_sweeps() if name.startswith(("modalities-leonardo", "notes"))]
+    without_cause = [name for name in names if not planted_faults.diagnosed_sweep(name).causes]
+    assert len(without_cause) >= len(names) - 1 >= 3

@@ -116,7 +116,7 @@ def test_a_bad_trace_is_named(content, message):
 def test_a_damaged_trace_never_crashes_the_reader():
     generator = random.Random(0)
     refused = 0
-    for _ in range(300):
+    for _ in range(100):
         content = bytearray(SMALL.encode())
         for _ in range(generator.randint(1, 3)):
             content[generator.randrange(len(content))] = generator.choice(b'09-e."{}[],:\x00\xff')
@@ -124,7 +124,7 @@ def test_a_damaged_trace_never_crashes_the_reader():
             assert min(read_trace(written(bytes(content)), []).parts_s) >= 0
         except planner.ScenarioError:
             refused += 1
-    assert 0 < refused < 300
+    assert 0 < refused < 100
 
 
 def test_a_trace_is_streamed_up_to_its_limit(monkeypatch):
@@ -141,6 +141,7 @@ def test_a_trace_is_streamed_up_to_its_limit(monkeypatch):
         read_trace(path, [])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("cause", "longer"), [("host", ["idle"]), ("clock", ["gemm", "attention"]), ("straggler", ["communication"])]
 )

@@ -1,22 +1,23 @@
 """Uploaded measurements, which are too large for an address and so stay in the server, and their diagnoses."""
 
-import base64
 import hashlib
 import json
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from planner.files.errors import ScenarioError
 from planner.files.read import parse_json, plain, read_table, read_text
 from planner.files.tree import Tree
+from planner.files.write import write_text
 from planner.spec.loading.scenario import parse_settings
 from planner.studies.diagnosis.diagnose import diagnose_inputs
 from planner.studies.diagnosis.inputs import Inputs, file_kind, is_of_a_real_run, read_inputs
 from planner.studies.diagnosis.result import Diagnosis
 from planner.views.dashboard.state import State, Upload, shipped_only, shipped_overrides
+from planner.views.dashboard.uploads import saved
 
 UPLOADS_KEPT = 8
 NOTHING_UPLOADED = (
@@ -49,7 +50,7 @@ class Diagnoses:
         """The state that shows a real run's files, each a name and a data URL. None if they are of another kind."""
         with tempfile.TemporaryDirectory() as folder:
             try:
-                paths = [_saved(Path(folder), name, data_url) for name, data_url in files]
+                paths = [saved(Path(folder), name, data_url) for name, data_url in files]
                 if not any(map(is_of_a_real_run, paths)):
                     return None
                 found = _read(paths, state)
@@ -65,17 +66,6 @@ class Diagnoses:
         key = hashlib.sha256(json.dumps([files, found.overrides], default=str).encode()).hexdigest()[:16]
         self._kept = dict(list(self._kept.items())[-UPLOADS_KEPT:]) | {key: found}
         return replace(state, measured=key, view="diagnosis")
-
-
-def _saved(folder: Path, name: str, data_url: str) -> Path:
-    """A file keeps the last part of its name, by which a script sources it or a log names its collective."""
-    path = folder / PurePosixPath(name).name
-    try:
-        with path.open("xb") as file:
-            file.write(base64.b64decode(data_url.partition(",")[2]))
-    except (OSError, ValueError) as error:
-        raise ScenarioError(f"{name}: cannot be taken: {getattr(error, 'strerror', error)}.") from None
-    return path
 
 
 def _read(paths: Sequence[Path], state: State) -> _Measurements:
@@ -107,7 +97,7 @@ def _without_references(path: Path) -> Path:
             text = "\n".join(map(_line_without_references, read_text(path).split("\n")))
     except ScenarioError as error:
         raise (error if error.place else error.at(path)) from None
-    path.write_text(text, encoding="utf-8")
+    write_text(path, text)
     return path
 
 
