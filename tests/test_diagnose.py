@@ -1,15 +1,19 @@
 """`planner diagnose`, on faults that are planted by overrides, and on published runs."""
 
+import base64
 import json
 import shlex
 from pathlib import Path
 
 import planted_faults
 import pytest
+from launch_files import SMALL_GPT, megatron_log
 from planted_faults import JOBS, simulated
 
 import planner
 from planner.spec.loading.scenario import parse_settings
+from planner.views.dashboard.diagnoses import Diagnoses
+from planner.views.dashboard.state import State
 from planner.views.format.diagnosis import separation, set_options
 
 DENSE = "dense, Megatron"
@@ -100,6 +104,35 @@ def test_a_setting_that_is_not_the_intended_one_is_stated():
     (cause,) = planner.diagnose(["meant.json", "runs.jsonl"]).causes
     assert (cause.cause, cause.changes, cause.is_stated) == ("settings", {"training.recompute": "full"}, True)
     assert cause.gain == pytest.approx(ran.step.time_s / simulated(DENSE)[2].step.time_s - 1)
+
+
+def test_a_log_is_held_against_its_script(cli):
+    flags = f"{SMALL_GPT} --tensor-model-parallel-size 1"
+    Path("train.sh").write_text(f"torchrun --nproc_per_node $N pretrain_gpt.py {flags}")
+    Path("train.log").write_text(megatron_log())
+    status, out, _ = cli("diagnose", "train.log", "train.sh", "--env", "N=8", "--set", "cluster.system=h100", "--json")
+    answer = json.loads(out)
+    stated = answer["causes"][0]
+    assert (status, answer["runs"][0]["measured_s"], stated["is_stated"]) == (0, 0.5, True)
+    assert stated["changes"]["layout.tp"] == 2 and stated["gain"] > 0
+
+
+def test_an_uploaded_log_is_diagnosed_on_the_system_that_the_page_shows():
+    diagnoses = Diagnoses({})
+    files = [("train.log", "data:;base64," + base64.b64encode(megatron_log().encode()).decode())]
+    state = State.parse(diagnoses.with_uploads(State("one-node"), files).query).changed({"cluster.system": "h200"})
+    (run,) = diagnoses.of(state).runs
+    assert state.view == "diagnosis" and run.measured_s == 0.5
+    assert run.predicted_s == planner.simulate(state.read({})).step.time_s
+
+
+@pytest.mark.thorough
+def test_each_real_log_is_a_run_and_sockets_point_to_the_network(data):
+    logs = [data / "launches" / f"megatron-{name}.log" for name in ("llama3-8b-tp4", "mistral-7b-misnamed")]
+    cluster = {"cluster.system": "a100-80gb", "cluster.gpus_per_domain": 4}
+    found = planner.diagnose(logs, cluster)
+    assert [run.measured_s for run in found.runs] == pytest.approx([8.0694, 8.5687], rel=0.05)
+    assert found.causes[0].cause == "network" and any("TCP sockets" in note for note in found.notes)
 
 
 def test_real_nccl_logs_of_a_sound_cluster_are_as_expected(data):

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from planner.files.errors import ScenarioError
+from planner.files.errors import ScenarioError, refuse
 from planner.sim.simulate import simulate
 from planner.spec.loading.scenario import changed
 from planner.studies.common.progress import CountCallback, ignore_count
@@ -32,16 +32,21 @@ def diagnose(
     files: FilePath | Sequence[FilePath],
     overrides: Mapping[str, Any] | None = None,
     *,
+    env: Mapping[str, object] | None = None,
     progress: CountCallback | None = None,
     parallel: bool = False,
 ) -> Diagnosis:
     """Set measured runs beside their predictions, and rank what could explain the gap.
 
-    `files` are measured runs, nccl-tests logs, PyTorch profiler traces, and at most one scenario: the job as it was
-    meant. `overrides` apply to every run. With `parallel`, the simulations use every core.
+    `files` are what `import_run` takes, measured runs, nccl-tests logs, PyTorch profiler traces, and at most one
+    scenario: the job as it was meant. `overrides` apply to every run, and `env` gives the scripts' variables. With
+    `parallel`, the simulations use every core.
     """
     paths = [Path(files)] if isinstance(files, str | os.PathLike) else [Path(file) for file in files]
-    return diagnose_inputs(read_inputs(paths, overrides or {}), overrides or {}, progress or ignore_count, parallel)
+    if not isinstance(overrides, Mapping | None):
+        raise refuse("overrides", overrides, "must map dotted keys to values")
+    inputs = read_inputs(paths, overrides or {}, env)
+    return diagnose_inputs(inputs, overrides or {}, progress or ignore_count, parallel)
 
 
 def diagnose_inputs(

@@ -13,8 +13,10 @@ from planner.spec.scenario import Scenario
 from planner.studies.accuracy.data import nccl_log
 from planner.studies.accuracy.data.training_runs import read_runs
 from planner.studies.diagnosis import kineto
+from planner.studies.diagnosis.launches import Launched, is_training_log, read_launches
 from planner.studies.diagnosis.result import Trace
 from planner.studies.diagnosis.trace import read_trace
+from planner.studies.importing.files import is_launch_file
 from planner.workload.legality import legal_job
 
 MAX_FILES = 256
@@ -59,9 +61,12 @@ def file_kind(path: Path) -> FileKind:
     return "scenario" if _is_scenario(path) else "launch"
 
 
-def is_of_a_real_run(path: Path) -> bool:
-    """Whether the file is more than a scenario, a model or a profile."""
-    return file_kind(path) in ("trace", "nccl-tests", "runs")
+def is_measurement(path: Path) -> bool:
+    """Whether the file says what happened, and not only what to run."""
+    kind = file_kind(path)
+    if kind == "launch":
+        return is_launch_file(path) and is_training_log(path)
+    return kind != "scenario"
 
 
 def _is_scenario(path: Path) -> bool:
@@ -73,8 +78,8 @@ def _is_scenario(path: Path) -> bool:
         return False
 
 
-def read_inputs(paths: Sequence[Path], overrides: Mapping[str, Any]) -> Inputs:
-    """`overrides` apply to every scenario that the files give."""
+def read_inputs(paths: Sequence[Path], overrides: Mapping[str, Any], env: Mapping[str, object] | None = None) -> Inputs:
+    """`overrides` apply to every scenario that the files give, and `env` to every script."""
     if len(paths) > MAX_FILES:
         raise ScenarioError(f"A diagnosis is limited to {MAX_FILES} files. A few ranks' traces are enough.")
     of_kind: dict[FileKind, list[Path]] = defaultdict(list)
@@ -84,8 +89,10 @@ def read_inputs(paths: Sequence[Path], overrides: Mapping[str, Any]) -> Inputs:
     inputs = Inputs()
     for path in of_kind["runs"]:
         _add_runs(inputs, path, overrides)
-    for path in of_kind["launch"]:
-        raise ScenarioError("not a file of runs, a scenario, an nccl-tests log or a profiler trace.").at(path)
+    if of_kind["launch"]:
+        _add_launches(inputs, read_launches(of_kind["launch"], overrides, env or {}))
+    elif env:
+        raise ScenarioError("--env gives a launch script's variables, and no launch script is given.")
     if len(inputs.runs) > MAX_RUNS:
         raise ScenarioError(f"A diagnosis is limited to {MAX_RUNS} runs, and there are {len(inputs.runs)}.")
     if len(of_kind["scenario"]) > 1:
@@ -114,6 +121,19 @@ def _add_runs(inputs: Inputs, path: Path, overrides: Mapping[str, Any]) -> None:
         inputs.runs.append(TimedRun(name, scenario, run.measured.step_time_s))
     if untimed:
         inputs.notes.append(f"{path.name}: left out the runs without a scored step time, {untimed} in all.")
+
+
+def _add_launches(inputs: Inputs, launches: Sequence[Launched]) -> None:
+    for launch in launches:
+        inputs.notes += launch.notes
+        if step_s := launch.run.measured.get("step_time_s"):
+            inputs.runs.append(TimedRun(launch.name, launch.run.scenario, step_s))
+            inputs.arguments_are_logged = True
+            inputs.meant = inputs.meant or launch.meant
+        elif len(launches) == 1:
+            inputs.meant = launch.run.scenario
+        else:
+            inputs.notes.append(f"{launch.name}: left out, since it gives no step time.")
 
 
 def _time_by_traces(inputs: Inputs) -> None:

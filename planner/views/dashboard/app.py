@@ -17,7 +17,6 @@ from planner.views.dashboard.pages import Pages
 from planner.views.dashboard.searches import Searches
 from planner.views.dashboard.sidebar import component_id, page_layout
 from planner.views.dashboard.state import LocalScenarios, State
-from planner.views.dashboard.uploads import with_uploads
 from planner.views.figures.panel import Panel
 from planner.views.report.html import fragment
 
@@ -107,7 +106,7 @@ def _next_state(
     try:
         state = State.parse(query)
         if files:
-            return pages.diagnoses.with_uploads(state, files) or with_uploads(state, files, pages.offered), ""
+            return pages.diagnoses.with_uploads(state, files), ""
         if "url.search" in ctx.triggered_prop_ids:
             return state, ""
         edits = _edited_controls(values, shown["values"])

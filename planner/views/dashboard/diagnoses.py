@@ -4,84 +4,84 @@ import hashlib
 import json
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
+from functools import lru_cache
 from pathlib import Path
 
 from planner.files.errors import ScenarioError
 from planner.files.read import parse_json, plain, read_table, read_text
-from planner.files.tree import Tree
 from planner.files.write import write_text
-from planner.spec.loading.scenario import parse_settings
+from planner.spec.loading.scenario import changed, parse_settings
 from planner.studies.diagnosis.diagnose import diagnose_inputs
-from planner.studies.diagnosis.inputs import Inputs, file_kind, is_of_a_real_run, read_inputs
+from planner.studies.diagnosis.inputs import Inputs, file_kind, is_measurement, read_inputs
 from planner.studies.diagnosis.result import Diagnosis
-from planner.views.dashboard.state import State, Upload, shipped_only, shipped_overrides
-from planner.views.dashboard.uploads import saved
+from planner.studies.importing.draft import OpenQuestions
+from planner.views.dashboard.launch_uploads import SYSTEM_KEY
+from planner.views.dashboard.state import LocalScenarios, State, Upload, shipped_only, shipped_overrides
+from planner.views.dashboard.uploads import saved, with_uploads
+from planner.workload.legality import legal_job
 
-UPLOADS_KEPT = 8
+KEPT = 8  # uploads, and diagnoses
 NOTHING_UPLOADED = (
     "Upload a run's script and log, or a file of measured runs, together with any nccl-tests logs and profiler traces."
 )
 GONE = "The server no longer has these measurements. Upload the files again."
-HOW_TO_SET = "On this page, set a missing key in the sidebar, and upload the files again."
-
-
-@dataclass
-class _Measurements:
-    inputs: Inputs
-    overrides: Tree
-
-    @cached_property
-    def diagnosis(self) -> Diagnosis:
-        return diagnose_inputs(self.inputs, self.overrides)
+SYSTEM_ASSUMED = "The files do not name the GPU, so it is the one under System. Choose the one that ran them."
 
 
 class Diagnoses:
-    def __init__(self) -> None:
-        self._kept: dict[str, _Measurements] = {}
+    def __init__(self, offered: LocalScenarios) -> None:
+        self.offered = offered
+        self._inputs: dict[str, Inputs] = {}
+        self._cached = lru_cache(maxsize=KEPT)(self._diagnose)
 
     def of(self, state: State) -> Diagnosis:
-        if state.measured not in self._kept:
+        """Of the page's changes, only those to the hardware apply: any other would make a job that was not run."""
+        if state.measured not in self._inputs:
             raise ScenarioError(GONE if state.measured else NOTHING_UPLOADED)
-        return self._kept[state.measured].diagnosis
+        keys = [key for key in state.changes if key.startswith("cluster.") and key != "cluster.gpus"]
+        return self._cached(state.measured, tuple(f"{key}={state.changes[key]}" for key in keys))
 
-    def with_uploads(self, state: State, files: Sequence[tuple[str, str]]) -> State | None:
-        """The state that shows a real run's files, each a name and a data URL. None if they are of another kind."""
+    def _diagnose(self, measured: str, settings: tuple[str, ...]) -> Diagnosis:
+        inputs, overrides = self._inputs[measured], shipped_overrides(parse_settings(settings))
+        runs = [run._replace(scenario=legal_job(changed(run.scenario, overrides)).scenario) for run in inputs.runs]
+        meant = inputs.meant and legal_job(changed(inputs.meant, overrides)).scenario
+        return diagnose_inputs(replace(inputs, runs=runs, meant=meant), overrides)
+
+    def with_uploads(self, state: State, files: Sequence[tuple[str, str]]) -> State:
+        """The state after an upload of any `files`, each a name and a data URL. Measurements open their diagnosis."""
+        inputs = self._read(state, files)
+        if inputs is None or not inputs.has_measurements:
+            return with_uploads(state, files, self.offered)
+        if job := (inputs.runs[0].scenario if inputs.runs else inputs.meant):
+            tables = {section: keys for section, keys in job.written.items() if keys}
+            state = replace(state, uploads={"scenario": Upload(files[0][0], plain(tables))})
+        key = hashlib.sha256(json.dumps([files, state.job.query]).encode()).hexdigest()[:16]
+        self._inputs = dict(list(self._inputs.items())[-KEPT:]) | {key: inputs}
+        return replace(state, changes={}, measured=key, view="diagnosis")
+
+    def _read(self, state: State, files: Sequence[tuple[str, str]]) -> Inputs | None:
+        """None if no file is a measurement."""
         with tempfile.TemporaryDirectory() as folder:
             try:
                 paths = [saved(Path(folder), name, data_url) for name, data_url in files]
-                if not any(map(is_of_a_real_run, paths)):
+                if not any(map(is_measurement, paths)):
                     return None
-                found = _read(paths, state)
+                return self._on_some_system(state, [_without_references(path) for path in paths])
+            except OpenQuestions as error:
+                raise ScenarioError(f"{error}\nGive those to `planner import --runs`, and upload its file.") from None
             except ScenarioError as error:
                 raise ScenarioError(str(error).replace(f"{folder}/", "")) from None
 
-        inputs = found.inputs
-        if job := (inputs.runs[0].scenario if inputs.runs else inputs.meant):
-            tables = {section: keys for section, keys in job.written.items() if keys}
-            state = replace(state, uploads={"scenario": Upload(paths[0].name, plain(tables))}, changes={})
-        if job and not inputs.has_measurements:
-            return replace(state, measured="")
-        key = hashlib.sha256(json.dumps([files, found.overrides], default=str).encode()).hexdigest()[:16]
-        self._kept = dict(list(self._kept.items())[-UPLOADS_KEPT:]) | {key: found}
-        return replace(state, measured=key, view="diagnosis")
-
-
-def _read(paths: Sequence[Path], state: State) -> _Measurements:
-    """The page's changes apply only if the files are not enough without them, as when a log names no GPU."""
-    paths = [_without_references(path) for path in paths]
-    try:
-        return _Measurements(read_inputs(paths, {}), {})
-    except ScenarioError as error:
-        if not state.changes:
-            raise ScenarioError(f"{error} {HOW_TO_SET}" if "--set" in str(error) else str(error)) from None
-    overrides = shipped_overrides(parse_settings(f"{key}={text}" for key, text in state.changes.items()))
-    inputs = read_inputs(paths, overrides)
-    inputs.notes.append(
-        f"Taken from the sidebar: {', '.join(f'{key} = {text}' for key, text in state.changes.items())}."
-    )
-    return _Measurements(inputs, overrides)
+    def _on_some_system(self, state: State, paths: Sequence[Path]) -> Inputs:
+        try:
+            return read_inputs(paths, {})
+        except OpenQuestions as error:
+            if error.options != (f"--set {SYSTEM_KEY}=...",):
+                raise
+        inputs = read_inputs(paths, {SYSTEM_KEY: state.read(self.offered).system.like})
+        inputs.notes.insert(0, SYSTEM_ASSUMED)
+        return inputs
 
 
 def _without_references(path: Path) -> Path:

@@ -82,7 +82,7 @@ class Pages:
         self.offered = offered
         self._cached_result = lru_cache(maxsize=64)(self._simulate)
         self._cached_sensitivity = lru_cache(maxsize=SENSITIVITIES_KEPT)(self._vary)
-        self.diagnoses = Diagnoses()
+        self.diagnoses = Diagnoses(offered)
         self._mesh_grids: dict[str, MeshGrid] = {}
 
     def _simulate(self, query: str) -> Result:
