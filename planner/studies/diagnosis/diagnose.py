@@ -123,7 +123,7 @@ def _signs(run: RunGap, notes: list[str]) -> frozenset[str]:
         return frozenset()
     with_rdma = simulate(changed(scenario, {"cluster.network": "infiniband"}))
     gain = run.predicted_s / with_rdma.step.time_s - 1
-    notes.append(f"NCCL ran on TCP sockets, which the prediction allows for. With RDMA it would be {gain:.0%} faster.")
+    notes.append(f"The prediction allows for TCP sockets. RDMA at the same line rate would make it {gain:.0%} faster.")
     return frozenset({"network"})
 
 

@@ -13,7 +13,7 @@ from planner.spec.scenario import Scenario
 from planner.studies.accuracy.data import nccl_log
 from planner.studies.accuracy.data.training_runs import read_runs
 from planner.studies.diagnosis import kineto
-from planner.studies.diagnosis.launches import Launched, is_training_log, read_launches
+from planner.studies.diagnosis.launches import Launched, is_training_log, merged_notes, read_launches
 from planner.studies.diagnosis.result import Trace
 from planner.studies.diagnosis.trace import read_trace
 from planner.studies.importing.files import is_launch_file
@@ -124,8 +124,8 @@ def _add_runs(inputs: Inputs, path: Path, overrides: Mapping[str, Any]) -> None:
 
 
 def _add_launches(inputs: Inputs, launches: Sequence[Launched]) -> None:
+    inputs.notes += merged_notes(launches)
     for launch in launches:
-        inputs.notes += launch.notes
         if step_s := launch.run.measured.get("step_time_s"):
             inputs.runs.append(TimedRun(launch.name, launch.run.scenario, step_s))
             inputs.arguments_are_logged = True

@@ -1,5 +1,6 @@
 """The runs in launch scripts, configs and training logs, by way of the importer."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,6 +16,8 @@ from planner.studies.importing.import_run import import_run
 from planner.studies.importing.result import ImportedRun
 from planner.workload.legality import legal_job
 
+OF_MEMORY = "No peak memory"  # how the notes start that do not bear on a step's time
+
 
 class Launched(NamedTuple):
     """`meant` is the run as its script asks for it, if its log shows something else."""
@@ -25,12 +28,22 @@ class Launched(NamedTuple):
 
     @property
     def notes(self) -> list[str]:
-        notes = [*self.run.notes, *self.run.differences]
+        notes = [note for note in self.run.notes if not note.startswith(OF_MEMORY)]
+        notes += [f"{difference}." for difference in self.run.differences]
         if self.run.assumed:
             notes.append(f"Assumed, since the files do not say: {', '.join(self.run.assumed)}.")
         if self.run.unmodelled:
             notes.append(f"Not modelled, and so perhaps a part of the gap: {'; '.join(self.run.unmodelled)}.")
-        return [f"{self.name}: {note}" for note in notes]
+        return notes
+
+
+def merged_notes(launches: Sequence[Launched]) -> list[str]:
+    """Each note once, with the names of its runs unless it is of all."""
+    names = defaultdict(list)
+    for launch in launches:
+        for note in launch.notes:
+            names[note].append(launch.name)
+    return [note if len(runs) >= len(launches) else f"{', '.join(runs)}: {note}" for note, runs in names.items()]
 
 
 def is_training_log(path: Path) -> bool:
