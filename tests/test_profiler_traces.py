@@ -96,6 +96,14 @@ def test_a_trace_is_known_by_its_contents(encoding, pack):
     assert gap.trace.parts_s == pytest.approx((30e-6, 0, 0, 30e-6, 40e-6, 0))
 
 
+def test_the_job_is_found_after_the_events_or_before_a_long_list_of_groups():
+    info = {"rank": 3, "world_size": 8, "pg_config": [{"ranks": list(range(60_000))}]}
+    parts = [("distributedInfo", info), ("traceEvents", [event("gemm", 0, 1)])]
+    for ordered in (parts, reversed(parts)):
+        (gap,) = planner.diagnose(written(json.dumps(dict(ordered)))).traces
+        assert (gap.trace.rank, gap.trace.gpus) == (3, 8)
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [

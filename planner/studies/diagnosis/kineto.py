@@ -14,7 +14,9 @@ import ijson
 from planner.files.errors import ScenarioError
 
 GZIP_MAGIC = b"\x1f\x8b"
-HEAD_BYTES = 2**18  # the events start within this, after the descriptions of the devices and the process groups
+HEAD_BYTES = 2**18
+# In a large job, the descriptions of the process groups can fill the head before the events start.
+TRACE_KEYS = ('"traceEvents"', '"distributedInfo"', '"deviceProperties"')
 MAX_GIB = 4  # of JSON
 TOO_LARGE = f"a trace is limited to {MAX_GIB} GiB of JSON. Profile two or three steps, without stacks."
 
@@ -61,19 +63,20 @@ def head(path: Path) -> str:
 
 
 def is_trace(start: str) -> bool:
-    return start.lstrip().startswith("{") and '"traceEvents"' in start
+    return start.lstrip().startswith("{") and any(key in start for key in TRACE_KEYS)
 
 
 def rank_and_gpus(path: Path) -> tuple[int | None, int | None]:
     """The traced rank and the size of its job, where the trace gives them."""
-    found: dict[str, int] = {}
     with _opened(path) as stream:
-        for prefix, _, value in ijson.parse(stream, use_float=True):
-            if prefix == "traceEvents":
-                break
-            if prefix in ("distributedInfo.rank", "distributedInfo.world_size") and isinstance(value, int):
-                found[prefix] = value
-    return found.get("distributedInfo.rank"), found.get("distributedInfo.world_size")
+        info = next(ijson.items(stream, "distributedInfo", use_float=True), None)
+    if not isinstance(info, dict):
+        return None, None
+    return _whole(info.get("rank")), _whole(info.get("world_size"))
+
+
+def _whole(value: object) -> int | None:
+    return int(value) if isinstance(value, int | float) else None
 
 
 def events(path: Path) -> Iterator[dict[str, Any]]:

@@ -90,7 +90,7 @@ def _read_events(path: Path) -> tuple[_Gpu, list[tuple[float, float]]]:
     steps: dict[str, tuple[float, float]] = {}
     kept = 0
     for event in kineto.events(path):
-        category, name = str(event.get("cat")).lower(), str(event.get("name"))[:MAX_NAME_LENGTH]
+        category, name = str(event.get("cat")).strip().lower(), str(event.get("name"))[:MAX_NAME_LENGTH]
         if category in GPU_CATEGORIES:
             gpus[str(event.get("pid"))].add(name, *_span_us(path, event))
         elif name.startswith(STEP_MARK) and category != "gpu_user_annotation":

@@ -87,9 +87,10 @@ def set_options(changes: Changes) -> str:
 def cause_rows(found: Diagnosis, cause: Cause) -> PlainRows:
     gives = ", ".join(seconds(effect.predicted_s) for effect in cause.runs)
     on_run = f" for {cause.run}" if len(found.runs) > 1 else ""
+    is_for_all = all(effect.changes == cause.changes for effect in cause.runs)
     return [
         *(("Or", other) for other in cause.alternatives),
-        ("Reproduce", set_options(cause.changes)),
+        ("Reproduce", set_options(cause.changes) + ("" if is_for_all else f" ({on_run.strip()})")),
         ("Gives", gives),
         ("Check", cause.check),
         ("Fix", f"{cause.fix} Throughput{on_run}: {change(1 + cause.gain)}."),
