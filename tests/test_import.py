@@ -231,6 +231,7 @@ def test_run_and_search_take_launch_files(cli):
     narrow = "--budget 2 --set search.pp=1 --set search.tp=1 --set search.cp=1 --json"
     status, out, err = cli("search", "train.sh", "train.log", "--system", "h100", *narrow.split())
     assert status == 0 and json.loads(out)["best"] and "Measured" in err
+    assert cli("run", "train.log", "--system", "h100", "--trace", "train.log")[0] == 2
     assert cli("run", "one-node", "--env", "N=2")[0] == 2
 
 
@@ -252,6 +253,7 @@ SETTLED_STEP_S = {"megatron-moe64-ep4-excerpt.log": 0.42}  # the index has the m
 NOT_THE_PEAK = ("fter iteration 1", "Last stage only", "Host prefix")
 
 
+@pytest.mark.thorough
 def test_real_files_agree_with_their_index(data):
     with (data / "launches" / "index.csv").open() as index:
         rows = [row for row in csv.DictReader(index) if row["kind"] != "kineto-trace"]

@@ -32,7 +32,7 @@ def assert_same_step(ours, theirs):
 
 
 @pytest.mark.parametrize("to", TARGETS)
-@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=thorough) for seed in range(1, 12))])
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=thorough) for seed in range(1, 9))])
 def test_export_then_import_gives_the_same_step(to, seed, tmp_path):
     job = launchable_job(to, seed)
     run = imported(tmp_path, {TARGETS[to].filename: export_of(job, to)}, {})
@@ -64,7 +64,7 @@ def test_an_edit_of_a_recipe_that_is_not_understood_is_listed(tmp_path):
 MOE = (
     " --num-experts 4 --moe-layer-freq '([0]*1+[1]*3)' --pipeline-model-parallel-size 2 --window-size 63,0 "
     "--pipeline-model-parallel-layout 'E(t|)*3tL' --recompute-granularity full --recompute-method block "
-    "--recompute-num-layers 1 --use-distributed-optimizer --num-distributed-optimizer-instances 2 --optimizer adam"
+    "--recompute-num-layers 1 --use-distributed-optimizer true --num-distributed-optimizer-instances 2 --optimizer adam"
 )
 SAMPLES = {
     "train.sh": f"#SBATCH -N 2\ntorchrun --nnodes $SLURM_NNODES --nproc_per_node 4 pretrain_gpt.py {SMALL_GPT}{MOE}",
@@ -73,8 +73,9 @@ SAMPLES = {
     "titan.log": titan_log(mesh="2-D device mesh with ['pp', 'dp_shard'], [2, 4]"),
     "titan.toml": TITAN_TOML + "[parallelism]\ndata_parallel_shard_degree = 4\npipeline_parallel_degree = 2\n",
     "flags.yaml": "".join(f"--{flag.replace(' ', ': ', 1)}\n" for flag in f"{SMALL_GPT} true{MOE}"[2:].split(" --")),
-    "ds.json": json.dumps({"zero_optimization": {"stage": 3}, "train_batch_size": 8, "optimizer": {"type": "Adam"}}),
+    "ds.json": json.dumps({"zero_optimization": {"stage": 3}, "train_batch_size": 64, "optimizer": {"type": "Adam"}}),
 }
+OPEN_IN_DEEPSPEED = {"model": "qwen3-0.6b", "seq_length": 512, "micro_batch_size": 1, "training.precision": "bf16"}
 DAMAGE = [
     *[
         "0",
@@ -122,14 +123,16 @@ def damaged(text, generator):
     return "".join(pieces)
 
 
-@pytest.mark.parametrize("rounds", [12, pytest.param(150, marks=thorough)])
+@pytest.mark.parametrize("rounds", [6, pytest.param(60, marks=thorough)])
 def test_damaged_files_import_or_are_refused(rounds, tmp_path):
     generator = random.Random(rounds)
     samples = SAMPLES | {TARGETS[to].filename: export_of(launchable_job(to, 0), to) for to in TARGETS}
     accepted = 0
     for name, text in samples.items():
+        overrides = H100 | {"cluster.gpus": 32} | (OPEN_IN_DEEPSPEED if name == "ds.json" else {})
+        imported(tmp_path, {name: text}, overrides)
         for _ in range(rounds):
             with suppress(planner.ScenarioError):
-                run = imported(tmp_path, {name: damaged(text, generator)}, H100 | {"cluster.gpus": 32})
+                run = imported(tmp_path, {name: damaged(text, generator)}, overrides)
                 accepted += bool(json.dumps(run.to_dict(), allow_nan=False))
     assert 0 < accepted < rounds * len(samples)

@@ -24,6 +24,9 @@ SNIPPETS = [
     'f() { local a=$1; shift; show $a "$@"; }; f 1 "2 3" 4',
     'C="show --a \\"x y\\" --b"; eval $C',
     'declare -A T=([a]="1 2" [b]="3 4"); T[c]=5; K=b; R=(${T[$K]}); show ${R[1]} ${T[c]}',
+    "show --a \\\n  # --b \\\n  --c 1",
+    "show --a \\\n\n  --c 1",
+    "show --a\\\n  --b 1\\\n --c `# why` \\\n --d",
     "X=1; (X=2); show $X 2>&1 --after",
     'E=(); show "${E[@]}" a "$@" b',
     'if [ "a" != "b" ] && [ 2 -le 2 ]; then X=1; fi; if ! [ 1 -eq 1 ]; then X=2; fi; show $X',
@@ -150,6 +153,12 @@ deepspeed --num_nodes 2 --num_gpus 4 pretrain_gpt.py {SMALL_GPT} --deepspeed --d
 def test_flags_in_a_variable_that_nothing_starts(tmp_path):
     run = imported(tmp_path, f'export PARAMS="{SMALL_GPT} --data-path <your data>"', H100 | {"cluster.gpus": 8})
     assert run.scenario.model.layers == 4 and "taken from PARAMS" in run.notes[0]
+
+
+@pytest.mark.parametrize("broken", ["\\\n  # --swiglu \\\n", "\\ \n", "\n"])
+def test_flags_after_a_broken_continuation_get_a_note(broken, tmp_path):
+    run = imported(tmp_path, f"{LAUNCH} --lr 1 {broken}  --tensor-model-parallel-size 2")
+    assert run.scenario.layout.tp == 1 and "before --tensor-model-parallel-size" in run.notes[0]
 
 
 def test_a_wrapper_with_arguments_and_a_sourced_model(tmp_path):

@@ -49,6 +49,8 @@ class ScenarioArguments(NamedTuple):
     overrides: dict[str, Any]
     typed: list[str]
     """The same as it was typed, quoted for a shell. An option and its value are one item."""
+    launch_files: tuple[str, ...] = ()
+    """The files that `source` was imported from, if it was."""
 
 
 def takes_scenario(without: Collection[str] = (), imports: bool = False) -> Callable[[Command], Command]:
@@ -70,7 +72,7 @@ def takes_scenario(without: Collection[str] = (), imports: bool = False) -> Call
 
         parameters = _parameters(command, names)
         if imports:
-            files = typer.Argument(metavar="[FILE]...", help="If SCENARIO is a launch script or a log, the others.")
+            files = typer.Argument(metavar="FILE", help="If SCENARIO is a launch script or a log, the others.")
             parameters.append(_optional_parameter("files", Annotated[list[str] | None, files]))
             parameters.append(_optional_parameter("env", EnvOption))
         wrapper.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -120,7 +122,8 @@ def _imported(arguments: ScenarioArguments, more_files: list[str], env: list[str
     for remark in remarks(run):
         say(f"note: {remark}")
     typed = [arguments.typed[0], *map(shlex.quote, more_files), *arguments.typed[1:]]
-    return ScenarioArguments(run.written, {}, typed + [f"--env {shlex.quote(assignment)}" for assignment in env])
+    typed += [f"--env {shlex.quote(assignment)}" for assignment in env]
+    return ScenarioArguments(run.written, {}, typed, (first, *more_files))
 
 
 def _is_launch_file(name: str, overrides: dict[str, Any]) -> bool:

@@ -41,7 +41,8 @@ def run(
     check_report(report, force)
     scenario = planner.load(arguments.source, arguments.overrides)
     if trace:
-        _check_trace_name(trace, arguments.source)
+        for source in (arguments.source, *arguments.launch_files):
+            _check_trace_name(trace, source)
     result = planner.simulate(scenario)
     if scenario.written["search"]:
         say("note: [search] is for `planner search` and `planner size`. This step has the scenario's own layout.")

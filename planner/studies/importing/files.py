@@ -72,7 +72,7 @@ def log_lines(path: Path) -> Iterator[str]:
     """The lines without colours or their line ends."""
     with _opened(path) as file:
         while line := file.readline(MAX_LINE_CHARACTERS):
-            yield (_COLOUR.sub("", line) if "\x1b" in line else line).rstrip("\n")
+            yield (_COLOUR.sub("", line) if "\x1b" in line else line).rstrip("\n").replace("\xa0", " ")
 
 
 def identify(path: Path) -> LaunchFile:
@@ -81,12 +81,12 @@ def identify(path: Path) -> LaunchFile:
         head = file.read(SNIFFED_CHARACTERS)
     if not head.strip():
         raise ScenarioError("the file is empty.").at(path)
-    if "\0" in head[:KIB]:
-        raise ScenarioError("not a text file. If it is compressed, unpack it first.").at(path)
     uncommented = re.sub(r"(?m)^#.*", "", _COLOUR.sub("", head))  # a script's header may quote a log
     for kind, signs in _LOG_SIGNS.items():
         if any(re.search(sign, uncommented) for sign in signs):
             return LaunchFile(path, kind)
+    if "\0" in head[:KIB]:
+        raise ScenarioError("not a text file. If it is compressed, unpack it first.").at(path)
     if len(head) > MAX_SETTINGS_BYTES:
         reason = "its first 8 MiB hold no Megatron or torchtitan log, and any other file is limited to 256 KiB."
         raise ScenarioError(reason).at(path)

@@ -119,6 +119,11 @@ def _launch(shell: Shell, path: Path) -> Launch:
     _ask_which_command(launch, shell.commands, path)
     if launch.launcher[-1:] and launch.launcher[-1].endswith(".sh") and not launch.is_torchtitan:
         launch.questions[readable(launch.launcher[-1])] = f"{path.name} calls it, and it may add flags"
+    if shell.cut_off:
+        launch.notes.append(
+            f"Bash ends the command before {shell.cut_off[0]}, so the flags from there on are not used. "
+            "Look for a comment, or a space after a backslash, on the line before."
+        )
     if shell.missing:
         launch.notes.append(f"{path.name} sources {', '.join(shell.missing)}: not given, so taken to set nothing.")
     unset = shell.variables.taken_as_unset

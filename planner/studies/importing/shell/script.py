@@ -57,6 +57,8 @@ class Shell:
         self.included: set[str] = set()
         self.missing: list[str] = []
         """The files that it sources, and that were not given."""
+        self.cut_off: list[str] = []
+        """The flags that stand where a command's name would, after a broken continuation."""
         self._functions: dict[str, Node] = {}
         self._undecided: list[str] = []
         self._statements = self._nesting = self._parsed = 0
@@ -67,6 +69,7 @@ class Shell:
             raise ScenarioError(f"the script expands past the limit of {MAX_PARSED_CHARACTERS:,} characters.")
         for name, value in slurm_variables(text).items():
             self.variables.values.setdefault(name, value)
+        text = re.sub("`#[^`\n]*`", "", text)  # a comment inside a command
         text = _PLACEHOLDER.sub(holes([NAMELESS]), text)  # "<Specify path>" would be a redirection
         root = Parser(_BASH).parse(f"{text}\n".encode(errors="replace")).root_node
         for part in root.children if not root.is_error else [root]:
@@ -309,6 +312,8 @@ class Shell:
                     self.missing.append(readable(path))
             case [name, *arguments] if name in self._functions:
                 self._with_arguments(arguments, partial(self._nested, self._functions[name]))
+            case [flag, *_] if flag.startswith("--") and self.commands:
+                self.cut_off.append(readable(flag))
             case [name, *_] if name not in _PRINTERS:
                 self._program(words)
         return UNDECIDED
