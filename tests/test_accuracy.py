@@ -112,6 +112,31 @@ def test_the_docs_give_the_current_figures(validation):
             assert documented("README.md", label) == pytest.approx(measured[:1], abs=0.00051), label
 
 
+@pytest.mark.parametrize(
+    ("figure", "least", "most"),
+    [
+        pytest.param("median", 0, 0.07, marks=pytest.mark.xfail(strict=True, reason="docs/calibration.md: missed")),
+        ("mean", 0, 0.12),
+        ("interval_coverage", 0.75, 0.85),
+    ],
+)
+@pytest.mark.thorough
+def test_the_target_given_two_runs_of_a_family_is_met(validation, figure, least, most):
+    (score,) = (each for each in validation.anchored if (each.runs_given, each.predicting) == (2, "same family"))
+    assert least <= getattr(score, figure) <= most
+
+
+@pytest.mark.thorough
+def test_the_docs_give_the_current_figures_after_calibrating(validation):
+    assert len(validation.to_dict()["anchored"]) == 4
+    for each in validation.anchored:
+        label = f"{each.runs_given} | {each.predicting} | {each.families}"
+        errors = [each.median_before, each.median, each.mean_before, each.mean]
+        assert documented("docs/calibration.md", label) == pytest.approx(
+            [*errors, each.interval_coverage, each.width], abs=0.00051
+        )
+
+
 @pytest.mark.thorough
 def test_the_shipped_interval_and_evidence_are_those_of_the_cross_validated_errors(validated):
     validation, fit = validated

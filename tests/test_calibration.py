@@ -41,7 +41,7 @@ def log(name="all_gather", hosts=2, gb_per_s=100, named=True):
     return "\n".join(lines)
 
 
-def test_one_run_moves_the_prediction_most_of_the_way_and_no_link_constant(cli):
+def test_one_run_moves_the_prediction_part_of_the_way_and_no_link_constant(cli):
     shipped = simulate()
     write_runs(
         {
@@ -52,7 +52,7 @@ def test_one_run_moves_the_prediction_most_of_the_way_and_no_link_constant(cli):
     status, out, _ = cli("calibrate", "runs.jsonl", "-o", "ours.toml")
     assert status == 0 and "16.7%" in out
     ours = simulate(JOB, PROFILE)
-    assert 1.16 < ours.step.time_s / shipped.step.time_s <= 1.2
+    assert 1.07 < ours.step.time_s / shipped.step.time_s < 1.2 < ours.step.time_high_s / shipped.step.time_s
     assert 1.06 < ours.memory.reserved_gib / shipped.memory.reserved_gib <= 1.1
     assert ours.scenario.system.curves.network == shipped.scenario.system.curves.network
     assert ours.scenario.system.curves.nvlink == shipped.scenario.system.curves.nvlink
@@ -61,7 +61,7 @@ def test_one_run_moves_the_prediction_most_of_the_way_and_no_link_constant(cli):
 
 
 def test_a_calibration_carries_over_to_a_job_that_it_has_not_seen(cli):
-    truth = {"cluster.sustained_clock": 0.77}
+    truth = {"cluster.sustained_clock": 0.85 * planner.load(JOB).system.sustained_clock}
     jobs = [JOB | {"training": {"seq_len": seq_len, "global_batch": 64}} for seq_len in (8192, 32768)]
     write_runs(*({"scenario": job, "measured": {"step_time_s": simulate(job, truth).step.time_s}} for job in jobs))
     cli("calibrate", "runs.jsonl", "-o", "ours.toml")
@@ -237,8 +237,8 @@ def test_large_messages_leave_latencies_alone_and_the_prior_limits_what_one_run_
     write_runs({"scenario": JOB, "measured": {"step_time_s": simulate().step.time_s * 1.15}})
     Path("sr.log").write_text(log("sendrecv", hosts=1))
     moved = json.loads(cli("calibrate", "runs.jsonl", "sr.log", "-o", "ours.toml", "--json")[1])["moved"]
-    assert not [key for key in moved if "latency" in key]
-    assert max(new / old for key, (old, new) in moved.items() if key.startswith("stack")) < 1.6
+    assert not [key for key in moved if "latency_us" in key]
+    assert all(1 / 1.15 < new / old < 1.15 for key, (old, new) in moved.items() if "nvlink" not in key)
 
 
 def test_measurements_that_do_not_belong_together_are_refused(cli):

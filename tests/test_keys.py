@@ -223,7 +223,7 @@ def test_every_figure_of_a_profile_moves_some_result():
         else:
             idle.append(key.rpartition(".")[2])
     words = ["description", "like", "sources", "precisions", "network", "networks", "curves", "ep_overlap_by"]
-    assert set(idle) == {*words, "nvlink_gpus"}
+    assert set(idle) == {*words, "nvlink_gpus", "anchors"}
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ from planner.engine.rank import Tally
 from planner.machine.fabric import fabric_of
 from planner.machine.links import LINKS
 from planner.mesh.job import Job
-from planner.sim.diagnostics import interval, overlap
+from planner.sim.diagnostics import anchors, interval, overlap
 from planner.sim.diagnostics.bottleneck import bottleneck
 from planner.sim.diagnostics.evidence import evidence
 from planner.sim.diagnostics.warnings import warnings
@@ -53,7 +53,12 @@ def summarise(simulation: Simulation) -> Result:
         optimizer=optimizer,
         run=_whole_run(scenario, step),
         bottleneck=bottleneck(memory, step),
-        warnings=[*warnings(job, memory), *overlap.warnings(simulation, step), *interval.warnings(measured.unmeasured)],
+        warnings=[
+            *warnings(job, memory),
+            *overlap.warnings(simulation, step),
+            *interval.warnings(measured.unmeasured),
+            *anchors.warnings(job),
+        ],
         evidence=measured,
     )
 
@@ -142,7 +147,7 @@ def _step(simulation: Simulation, optimizer: OptimizerStep, is_unmeasured: bool)
     flops_per_s_per_gpu = tokens_per_s_per_gpu * model_flops_per_token(scenario)
     link_busy_s = {link.name: whole_step["link", link.name] for link in LINKS}
     reliance = interval.reliance(time_s, breakdown_s, link_busy_s)
-    interval_factor = interval.shipped_half_width().factor(reliance, is_unmeasured)
+    interval_factor = anchors.narrowed(interval.shipped_half_width().factor(reliance, is_unmeasured), simulation.job)
     return Step(
         time_s=time_s,
         time_low_s=time_s / interval_factor,

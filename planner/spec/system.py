@@ -145,6 +145,15 @@ class Networks(Table):
     tcp: NetworkTraits = Field(NetworkTraits(), description="Sockets, without RDMA.")
 
 
+class Anchor(Table):
+    """A measured run that a profile was calibrated to."""
+
+    id: str = Field(description="The run's name, for the reader.")
+    error: Annotated[float, real(-1, 1e12)] = Field(description="The profile's step time over the run's, less 1.")
+    labels: dict[str, str] = Field(description="The run's model, GPU, stack and switches.")
+    sizes: dict[str, Annotated[float, real(1e-3, 1e12)]] = Field(description="Its GPUs, batch and degrees.")
+
+
 class System(Table):
     """A kind of cluster. FLOP rates are one GPU's dense peaks, and bandwidths are one GPU's, in each direction."""
 
@@ -198,6 +207,9 @@ class System(Table):
         description="The price of a GPU-hour. A shipped system's is an assumption, and the output says so."
     )
     curves: Curves = Field(description="What kernels and collectives achieve.")
+    anchors: tuple[Anchor, ...] = Field(
+        (), description="The runs that `planner calibrate` learnt from, which it writes. Intervals narrow near them."
+    )
 
     @property
     def node_gpus(self) -> int:

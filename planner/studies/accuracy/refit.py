@@ -4,6 +4,7 @@ Run it as `make refit`. It rewrites hardware/fitted and scenarios/fitted, and do
 `python -m planner.studies.accuracy.refit PART` refits one part, on top of the others as they are: `curves`, `training`
 or `serving`. `evidence`, which `training` ends with, fits no constant: it predicts the held-out runs, and records their
 errors and the intervals. `leads` is the part of that which fits the interval of a lead, and takes a third as long.
+`sites`, which `training` also ends with, fits the prior of `planner calibrate` and the interval near a measured run.
 """
 
 import subprocess
@@ -14,6 +15,7 @@ import tomli_w
 
 from planner.files.tree import Tree
 from planner.files.write import write_text
+from planner.sim.diagnostics.anchors import SITES_FILE
 from planner.sim.diagnostics.evidence import EVIDENCE_FILE, TimedRun, evidence_json, features
 from planner.sim.diagnostics.interval import INTERVALS_FILE
 from planner.sim.result import NearRun
@@ -27,6 +29,9 @@ from planner.studies.accuracy.fit.shipped_curves import ShippedFit
 from planner.studies.accuracy.fit.training import Fitter, Solution, Support
 from planner.studies.accuracy.folds import FOLD_OF, FOLDS_FILE, HoldOut, folds_toml
 from planner.studies.accuracy.scoring import Prediction, main_figures, score
+from planner.studies.accuracy.site.refit import observe, sites_tree
+from planner.studies.accuracy.site.spread import fit_sites
+from planner.studies.accuracy.site.trials import RESPONSES_FILE, anchored_scores, families, responses_json
 from planner.studies.accuracy.validation import cross_validate
 from planner.studies.serving.pricing import FITTED_FILE
 from planner.studies.step.leaning import LEADS_FILE, ErrorModel
@@ -40,6 +45,7 @@ def refit() -> None:
     curves = ShippedFit()
     _finish_curves(curves, _fit_training(curves.tree))
     _in_new_process("evidence")
+    _in_new_process("sites")
     _in_new_process("serving")
 
 
@@ -50,6 +56,7 @@ def refit_curves() -> None:
 def refit_training() -> None:
     _fit_training(shipped_table(CURVES_FILE))
     _in_new_process("evidence")
+    _in_new_process("sites")
 
 
 def refit_evidence() -> None:
@@ -84,6 +91,20 @@ def _print_figures(predictions: Mapping[HoldOut, list[Prediction]]) -> None:
     print(f"{'left out':<32}" + "".join(f"{split:>8}" for split in figures))
     for name in figures["source"]:
         print(f"{name:<32}" + "".join(f"{column[name]:>8.1%}" for column in figures.values()))
+
+
+def refit_sites() -> None:
+    observations = observe(read_runs())
+    sites = families(observations)
+    fit, without = fit_sites(sites)
+    write_text(data_path(RESPONSES_FILE), responses_json(observations))
+    _write(
+        SITES_FILE,
+        "The spread between sites and the interval near a measured run, and the same without each source.",
+        sites_tree(fit, without),
+    )
+    for each in anchored_scores(sites, without):
+        print(f"{each.predicting}, given {each.runs_given}: median {each.median:.1%}, mean {each.mean:.1%}")
 
 
 def refit_serving() -> None:
@@ -176,7 +197,9 @@ if __name__ == "__main__":
             refit_evidence()
         case ["leads"]:
             refit_leads()
+        case ["sites"]:
+            refit_sites()
         case ["serving"]:
             refit_serving()
         case _:
-            sys.exit("usage: python -m planner.studies.accuracy.refit [curves | training | evidence | leads | serving]")
+            sys.exit("usage: python -m planner.studies.accuracy.refit [curves|training|evidence|leads|sites|serving]")

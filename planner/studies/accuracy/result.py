@@ -10,12 +10,33 @@ from planner.studies.accuracy.serving_scoring import ServingValidation
 
 
 @dataclass(frozen=True)
+class AnchoredScore:
+    """The step-time error on some runs, after calibrating to `runs_given` runs of one family, and before.
+
+    `predicting` is `same family`, for that family's other runs, or `other families`, for those of the same source,
+    system and stack. Each figure is taken within a family first, over every choice of the runs given. `width` is the
+    interval's, in log, over what it was before, in the median family.
+    """
+
+    runs_given: int
+    predicting: str
+    families: int
+    median: float
+    mean: float
+    median_before: float
+    mean_before: float
+    interval_coverage: float
+    width: float
+
+
+@dataclass(frozen=True)
 class Validation:
     """Predictions scored against measured runs.
 
     `constants` counts the constants that are fitted to whole runs. `predictions` are the cross-validated ones where
     there are any. For a user's own runs or profile nothing is cross-validated, and serving is not scored.
     `cross_validated` holds out families; `by_source` and `by_model` hold out each whole source and each whole model.
+    `anchored` scores what `planner calibrate` learns from one or two runs.
     """
 
     fitted: Scores
@@ -25,6 +46,7 @@ class Validation:
     serving: ServingValidation | None = None
     by_source: Scores | None = None
     by_model: Scores | None = None
+    anchored: list[AnchoredScore] = field(default_factory=list)
 
     @property
     def scores_by_split(self) -> dict[str, Scores]:
@@ -40,6 +62,8 @@ class Validation:
         if self.by_source and self.by_model:
             result["by_source"] = asdict(self.by_source)
             result["by_model"] = asdict(self.by_model)
+        if self.anchored:
+            result["anchored"] = [asdict(each) for each in self.anchored]
         result["fitted"] = asdict(self.fitted)
         result["constants"] = self.constants
         result["runs"] = [_run_to_dict(prediction) for prediction in self.predictions]
@@ -76,17 +100,37 @@ class ErrorChange:
     after: float
 
 
+@dataclass(frozen=True)
+class SiteFactor:
+    """What the runs say of one way in which sites differ, as a multiple of the starting profile's cost.
+
+    `low` to `high` is its 80% interval, and `prior_low` to `prior_high` that of the published sites. `learnt` is
+    `yes`, `partly` or `no`, by how much narrower the first is. `needs` is the kind of run that would tell more.
+    """
+
+    name: str
+    factor: float
+    low: float
+    high: float
+    prior_low: float
+    prior_high: float
+    learnt: str
+    needs: str
+
+
 @dataclass
 class Calibration:
     """A profile fitted to a user's measurements, and an account of the fit.
 
     `profile` is the contents of the file to write. `moved` has the old and the new value of each changed constant.
+    `site` is what the step times say of the site, if any were given.
     """
 
     profile: Tree = field(default_factory=lambda: {"format": FORMAT})
     errors: list[ErrorChange] = field(default_factory=list)
     moved: dict[str, tuple[float, float]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
+    site: list[SiteFactor] = field(default_factory=list)
 
     def set_constant(self, key: str, old: float, new: float) -> None:
         """Put a fitted value in the profile under its dotted key, and record the change."""

@@ -16,6 +16,7 @@ from planner.studies.accuracy.folds import FOLD_OF, HoldOut, shipped_folds
 from planner.studies.accuracy.prediction import predict_training_runs, validate_serving
 from planner.studies.accuracy.result import Validation
 from planner.studies.accuracy.scoring import Prediction, score, timed_steps
+from planner.studies.accuracy.site.trials import validate_anchoring
 from planner.studies.common.progress import StatusCallback
 
 
@@ -46,6 +47,7 @@ def validate(
         serving=validate_serving(),
         by_source=score(held_out["source"]),
         by_model=score(held_out["model"]),
+        anchored=validate_anchoring(held_out["source"], held_out["family"]),
     )
 
 

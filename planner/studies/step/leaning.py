@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from planner.sim.diagnostics.evidence import GPU_FIGURES
-from planner.sim.diagnostics.interval import WIDER
+from planner.sim.diagnostics.interval import WIDER, reliance, shipped_half_width
 from planner.sim.result import Result
 from planner.spec.loading.profiles import shipped_table
 from planner.studies.step.difference import PART_OF_COLLECTIVE
@@ -45,8 +45,11 @@ class Leaning(NamedTuple):
 def leaning(result: Result) -> Leaning:
     step = result.step
     kernels_s = step.kernels_s | {"recompute": step.breakdown_s["recompute"]}
+    # A profile's anchors narrow a step's interval by what all its layouts share, which a lead never had.
+    relies_on = reliance(step.time_s, step.breakdown_s, step.link_busy_s)
+    factor = shipped_half_width().factor(relies_on, bool(result.evidence.unmeasured))
     return Leaning(
-        half_width=math.log(step.time_high_s / step.time_s),
+        half_width=math.log(factor),
         kernels={kind: time_s / step.time_s for kind, time_s in kernels_s.items()},
         host=step.breakdown_s["host"] / step.time_s,
         choices=_choices(result),

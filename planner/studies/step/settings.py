@@ -4,7 +4,7 @@ from planner.files.read import plain
 from planner.files.tree import Tree, flattened, without
 from planner.spec.scenario import Scenario
 
-DESCRIPTIONS = ("description", "source", "sources", "like")
+DESCRIPTIONS = ("description", "source", "sources", "like", "anchors")
 
 
 def step_settings(scenario: Scenario) -> Tree:

@@ -5,12 +5,13 @@ from functools import cache
 from importlib import import_module, resources
 from pathlib import Path
 
+from planner.sim.diagnostics.anchors import SITES_FILE
 from planner.sim.diagnostics.evidence import EVIDENCE_FILE
 from planner.sim.diagnostics.interval import INTERVALS_FILE
 from planner.spec.loading import catalog, profiles
 
 PRESENTATION_PACKAGES = ("views", "cli")  # they show results, and cannot change one
-FITTED_DATA_FILES = (profiles.CURVES_FILE, profiles.CONSTANTS_FILE, INTERVALS_FILE, EVIDENCE_FILE)
+FITTED_DATA_FILES = (profiles.CURVES_FILE, profiles.CONSTANTS_FILE, INTERVALS_FILE, EVIDENCE_FILE, SITES_FILE)
 
 
 def version() -> str:

@@ -32,7 +32,10 @@ def validation_screen(validation: Validation) -> RenderableType:
             "Cross-validated: each run is predicted with constants fitted without its family. On your own cluster, "
             f"expect the figures without its source. Fitted: with the {validation.constants} constants that ship, "
             "which have seen every run. The sweeps and the worst runs are cross-validated, and the leads and their "
-            "chances are so by source. A lead's width is that of the median pair's interval, over its steps' own."
+            "chances are so by source. A lead's width is that of the median pair's interval, over its steps' own. "
+            "Calibrated: the step-time error after `planner calibrate` on one or two runs of a family, and in brackets "
+            "before it, with nothing else fitted to that family. Other families are those of the same source, system "
+            "and stack. The width is the interval's, over what it was."
         )
     else:
         main_scores = validation.fitted
@@ -43,6 +46,7 @@ def validation_screen(validation: Validation) -> RenderableType:
     parts: list[RenderableType] = [bold(f"{runs}. Errors are averaged within each family first."), ""]
     tables = [
         _splits_table(validation),
+        _anchored_table(validation),
         _errors_table("Step time", "time", scores_by_header),
         _errors_table("Peak memory", "memory", scores_by_header),
         _verdicts_table(scores_by_header),
@@ -76,6 +80,20 @@ def _splits_table(validation: Validation) -> Table:
     table = columns(*split_headers(validation))
     for row in split_rows(validation):
         table.add_row(*row)
+    return table
+
+
+def _anchored_table(validation: Validation) -> Table:
+    table = columns("Calibrated", "Error on", ">Median", ">Mean", ">Inside 80%", ">Width")
+    for each in validation.anchored:
+        table.add_row(
+            plural(each.runs_given, "run"),
+            each.predicting,
+            f"{each.median:.1%} ({each.median_before:.1%})",
+            f"{each.mean:.1%} ({each.mean_before:.1%})",
+            _percent(each.interval_coverage),
+            f"{each.width:.0%}",
+        )
     return table
 
 
@@ -175,8 +193,10 @@ def _serving_section(serving: ServingValidation) -> list[RenderableType]:
 
 
 def calibration_screen(calibration: Calibration, path: str) -> RenderableType:
-    """The errors before and after a fit, the constants that moved, and how to use the profile written to `path`."""
+    """The errors before and after a fit, what it learnt, and how to use the profile written to `path`."""
     parts: list[RenderableType] = [_error_changes_table(calibration), ""]
+    if calibration.site:
+        parts += [_site_table(calibration), *_site_notes(calibration), ""]
     constants = _constants_table(calibration)
     if constants.rows:
         parts += [constants, ""]
@@ -199,6 +219,21 @@ def _error_changes_table(calibration: Calibration) -> Table:
     for change in calibration.errors:
         table.add_row(change.what, str(change.rows), _percent(change.before), _percent(change.after))
     return table
+
+
+def _site_table(calibration: Calibration) -> Table:
+    table = columns("Your site", ">Cost", ">80% interval", ">Published sites", "Learnt")
+    for each in calibration.site:
+        intervals = (f"{each.low:.2f} to {each.high:.2f}", f"{each.prior_low:.2f} to {each.prior_high:.2f}")
+        table.add_row(each.name, f"×{each.factor:.2f}", *intervals, each.learnt)
+    return table
+
+
+def _site_notes(calibration: Calibration) -> list[str]:
+    notes = ["", "A cost above 1 is slower than the profile that this one starts from."]
+    return notes + [
+        f"To learn about the {each.name}, add {each.needs}." for each in calibration.site if each.learnt == "no"
+    ]
 
 
 def _constants_table(calibration: Calibration) -> Table:

@@ -97,7 +97,7 @@ class UserMeasurements:
 def read_measurements(paths: Sequence[Path]) -> UserMeasurements:
     """Read runs, nccl-tests logs and GEMM timings, telling the files apart by their contents."""
     measurements = UserMeasurements()
-    for path in paths:
+    for number, path in enumerate(paths, 1):
         text = read_text(path)
         if not text.strip():
             raise ScenarioError(f"{path}: the file is empty.")
@@ -106,8 +106,9 @@ def read_measurements(paths: Sequence[Path]) -> UserMeasurements:
             measurements.collectives += rows
             measurements.notes += notes
         elif text.lstrip().startswith("{") or path.suffix.lower() in (".jsonl", ".json"):
-            # An id is unique only within its file.
-            measurements.runs += [replace(run, id=f"{path}:{run.id}") for run in read_runs(path)]
+            taken = {run.id for run in measurements.runs}  # an id is unique only within its file
+            for run in read_runs(path):
+                measurements.runs.append(replace(run, id=f"{run.id} of file {number}") if run.id in taken else run)
         else:
             measurements.gemms += read_gemms(path, text)
     return measurements
