@@ -127,6 +127,11 @@ def test_a_constant_that_a_run_sets_is_left_alone(calibrate):
     assert "system.sustained_clock" not in calibrate([stated], slower=1.1)["moved"]
 
 
+def test_a_misspelt_key_of_an_anchor_is_named():
+    with pytest.raises(planner.ScenarioError, match=r"Did you mean cluster\.anchors\.error"):
+        planner.load(job(), {"cluster.anchors": [{"id": "a", "eror": 0, "labels": {}, "sizes": {}}]})
+
+
 def test_new_curves_drop_the_anchors_of_the_profile_that_they_start_from(cli, calibrate):
     calibrate([job()])
     Path("g.csv").write_text("m,n,k,time_us\n4096,4096,4096,250\n")

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, get_args
+from typing import Any, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
@@ -20,7 +20,10 @@ def explain(error: ValidationError, table: type[BaseModel], prefix: str, elsewhe
     match details["type"]:
         case "extra_forbidden":
             *parents, name = path
-            known = list(getattr(type_at(table, parents), "model_fields", ()))
+            parent = type_at(table, parents)
+            if get_origin(parent) is tuple:  # a list of tables
+                parent = get_args(parent)[0]
+            known = list(getattr(parent, "model_fields", ()))
             return unknown_key(".".join([prefix, *parents]), name, known, elsewhere)
         case "missing":
             return ScenarioError(f"{key} is required.")
