@@ -161,6 +161,11 @@ def test_flags_after_a_broken_continuation_get_a_note(broken, tmp_path):
     assert run.scenario.layout.tp == 1 and "before --tensor-model-parallel-size" in run.notes[0]
 
 
+def test_nodes_of_four_gpus(tmp_path):
+    run = imported(tmp_path, f"torchrun --nnodes 2 --nproc_per_node 4 pretrain_gpt.py {SMALL_GPT}")
+    assert (run.scenario.cluster.gpus, run.scenario.system.gpus_per_domain) == (8, 4)
+
+
 def test_a_wrapper_with_arguments_and_a_sourced_model(tmp_path):
     files = {
         "model.sh": f"MODEL_ARGS=({SMALL_GPT})",

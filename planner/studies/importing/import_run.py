@@ -120,6 +120,8 @@ def _read(sources: Sources, log: Log, env: dict[str, str], draft: Draft) -> str:
         framework = "deepspeed"
     else:
         raise ScenarioError("No file has the run's settings. Give its launch script, its config or its log.")
+    if not any(map(exports.model_named, texts)):  # an export's comments say what its nodes are
+        launcher.read_node_size(launch, draft)
     if unused := [name for name in env if name not in used]:
         draft.notes.append(f"{UNUSED_ENV} {', '.join(unused)}: no script takes it from outside.")
     return framework
@@ -169,6 +171,11 @@ def _job(draft: Draft) -> Job:
     if scenario.cluster.gpus > scenario.system.gpus_per_domain and "cluster.nic_gbps" not in draft.keys:
         rate = scenario.system.nic_gbps
         draft.assumed["cluster.nic_gbps"] = f"the system's usual network, of {rate:g} Gb/s for each GPU"
+    elif "cluster.network" in draft.keys and scenario.cluster.gpus <= scenario.system.gpus_per_domain:
+        draft.notes.append(
+            "The job is taken to fit in one NVLink domain. If it spanned nodes, set cluster.gpus_per_node and "
+            "cluster.gpus_per_domain."
+        )
     return _job_of(draft, draft.overrides)
 
 

@@ -164,6 +164,21 @@ def read_cluster(launch: Launch, draft: Draft) -> None:
         draft.ask("cluster.gpus", "the files do not say how many GPUs the job has")
 
 
+def read_node_size(launch: Launch, draft: Draft) -> None:
+    """Nodes with fewer GPUs than the system's put more of the traffic on the network."""
+    system, factors = draft.system(), _gpu_factors(launch)
+    if not system or len(factors) != 2 or not re.fullmatch("[1-9][0-9]?", factors[1]):
+        return
+    each = int(factors[1])
+    if factors[0] == "1" or each >= draft.count("cluster.gpus") or each == system.gpus_per_node:
+        return
+    if each < system.gpus_per_node == system.gpus_per_domain:
+        for key in ("cluster.gpus_per_node", "cluster.gpus_per_domain"):
+            draft.assume(key, each, "the ranks that the script starts on a node")
+    else:
+        draft.notes.append(f"The script starts {each} ranks on a node, but the system has {system.gpus_per_node}.")
+
+
 def _gpu_factors(launch: Launch) -> list[str]:
     variables = launch.variables
     nodes, each = launch.option(*_NODES), launch.option(*_GPUS_PER_NODE)
