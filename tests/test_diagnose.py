@@ -170,6 +170,7 @@ def test_planted_faults_come_first_and_healthy_runs_get_none():
 
 @pytest.mark.thorough
 def test_published_sweeps_mostly_get_no_cause():
+    """A few that are quick to simulate. `python tests/planted_faults.py` tries all."""
     names = [name for name in planted_faults.published_sweeps() if name.startswith(("modalities-leonardo", "notes"))]
     without_cause = [name for name in names if not planted_faults.diagnosed_sweep(name).causes]
     assert len(without_cause) >= len(names) - 1 >= 3
