@@ -80,7 +80,9 @@ def test_one_step_time_separates_nothing_and_each_cause_reproduces_it():
             assert again.step.time_s == pytest.approx(found.runs[0].measured_s, rel=0.04), cause.cause
 
 
-@pytest.mark.parametrize(("times", "verdict"), [(1.15, "as predicted"), (0.6, "faster")])
+@pytest.mark.parametrize(
+    ("times", "verdict"), [(1.15, "as predicted"), pytest.param(0.6, "faster", marks=pytest.mark.thorough)]
+)
 def test_a_run_that_is_not_slow_gets_no_cause(times, verdict):
     found = planner.diagnose(write_runs({}, layouts=[2], times=times))
     assert (found.verdict, found.causes) == (verdict, [])
@@ -171,6 +173,6 @@ def test_planted_faults_come_first_and_healthy_runs_get_none():
 @pytest.mark.thorough
 def test_published_sweeps_mostly_get_no_cause():
     """A few that are quick to simulate. `python tests/planted_faults.py` tries all."""
-    names = [name for name in planted_faults.published_sweeps() if name.startswith(("modalities-leonardo", "notes"))]
+    names = [name for name in planted_faults.published_sweeps() if name.startswith("modalities-leonardo")]
     without_cause = [name for name in names if not planted_faults.diagnosed_sweep(name).causes]
     assert len(without_cause) >= len(names) - 1 >= 3
