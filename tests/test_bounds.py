@@ -19,6 +19,7 @@ from planner.studies.search.bounds.schedule_graph import ScheduleGraph, Timing
 from planner.studies.search.limits import MEMORY, NO_LIMITS, TIME, Limits, within
 from planner.studies.search.problem import SearchProblem
 from planner.workload.legality import legal_job
+from planner.workload.muon import ns_flops
 
 
 def search_problem(model, gpus=8, batch=16, **changes):
@@ -157,3 +158,17 @@ def test_a_pass_with_no_partner_hides_its_gathers_behind_its_waits_for_ep():
     job = {"model": "deepseek-v3", "cluster": {"system": "h100", "gpus": 256}, "stack": stack, "search": pins}
     solver = solver_for(job | {"training": {"seq_len": 4096, "global_batch": 256}})
     assert len(shares_of_simulated(solver, every_layout(solver))) > 1
+
+
+def test_an_owner_of_two_matrices_of_one_shape_orthogonalises_both():
+    """Nine large matrices on eight ranks: whoever gets two takes at least twice one's time, and at least the mean."""
+    pins = {"tp": 1, "cp": 1, "pp": 1, "ep": 2, "sharding": "zero1", "dense_shard": 8, "recompute": "none"}
+    job = {"model": {"base": "deepseek-v3.2", "layers": 4}, "cluster": {"system": "b300", "gpus": 8}, "search": pins}
+    solver = solver_for(
+        job | {"training": {"seq_len": 4096, "global_batch": 8}}, keys(stack__name="megatron", optimizer__name="muon")
+    )
+    (layout,) = every_layout(solver)
+    shares_of_simulated(solver, [layout])
+    shapes = planner.simulate(solver.job_of(layout[0]).scenario).optimizer.matrices
+    large = [shape for shape in shapes if max(shape.rows, shape.columns) == 18432]
+    assert sum(shape.ns_flops_per_gpu for shape in large) == 2 * ns_flops(18432, 7168, 5, "standard")

@@ -119,6 +119,28 @@ def test_an_unmeasured_leader_is_set_beside_a_layout_that_is_measured():
     assert [trial.result for trial in found.trials[:2]] == [found.recommended, found.best[0]]
 
 
+def test_on_megatron_an_fp8_search_gathers_in_fp8_unless_told_otherwise_and_so_its_winner_can_be_exported():
+    source = job(gpus=8) | {"search": FSDP | TWO, "stack": {"name": "megatron"}}
+    found = planner.search(source, {"training.precision": "fp8"}, top=1)
+    assert found.changes == ('stack.gather_dtype = "fp8"',) and found.runs_on == [["megatron"]]
+    assert found.launchable["megatron"] is found.best[0]
+    told = planner.search(source, {"training.precision": "fp8", "stack.gather_dtype": "bf16"}, top=1)
+    assert not told.changes and told.best[0].scenario.stack.gather_dtype == "bf16"
+
+
+def test_one_trial_can_be_exported_even_if_none_of_the_best_can():
+    pins = {"schedule": ["dualpipe", "1f1b"], "pp": 4, "tp": 1, "cp": 1, "ep": 4, "sharding": "zero1"}
+    found = planner.search(job(MOE | {"layers": 4}, batch=32), keys(search=pins), top=2)
+    assert found.runs_on == [[], []] and found.export_to == "megatron"
+    assert found.trials[-1].result is found.launchable["megatron"]
+
+
+def test_size_spends_a_small_budget_on_a_good_layout_and_not_on_the_first_that_fits():
+    overrides = keys(search={"pp": 1, "cp": 1})
+    whole, hurried = (planner.size(job(), overrides | more).result for more in ({}, {"search.budget": 1}))
+    assert hurried.step.time_s < 1.1 * whole.step.time_s
+
+
 def test_an_interrupted_search_gives_the_best_so_far_with_a_gap_that_holds():
     def interrupt(status):
         if "best so far" in status:
@@ -172,6 +194,8 @@ def test_when_nothing_fits_the_closest_is_named_with_a_fix_that_works():
 @pytest.mark.parametrize(
     ("overrides", "message"),
     [
+        ({"search.gap": 3}, "not a percentage. Try 0.03"),
+        ({"search.gap": "0.5%"}, "Try 0.005"),
         ({"search.tpp": 2}, "search.tp"),
         ({"search.pp": {"min": 4, "max": 2}}, "min is above max"),
         ({"search.schedule": "dualpipe", "stack.name": "megatron"}, "does not run it"),

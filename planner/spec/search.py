@@ -130,6 +130,14 @@ class Search(Table):
         choices = [_checked_value(axis, choice) for choice in _choices(axis, value)]
         return tuple(dict.fromkeys(choices))
 
+    @field_validator("gap", mode="before")
+    @classmethod
+    def _refuse_percent(cls, value: object) -> object:
+        if match := re.fullmatch(r"([1-9]\d?(?:\.\d+)?)%?|(0?\.\d+)%", str(value).strip()):
+            share = float(match[1] or match[2]) / 100
+            raise refuse("search.gap", value, "is a share of the step, and not a percentage", [f"{share:g}"])
+        return value
+
     @property
     def target_gap(self) -> float:
         if self.gap is not None:

@@ -11,7 +11,7 @@ from planner.sim.result import Result
 from planner.studies.frameworks.limits import FRAMEWORKS
 from planner.studies.search.result import SearchResult, Sizing
 from planner.views.format.gaps import proof, remedy, sizing_caveat
-from planner.views.format.search import Labels, runs_on
+from planner.views.format.search import Labels, framework_of, runs_on
 from planner.views.format.settings import set_option
 from planner.views.format.text import visible
 
@@ -33,7 +33,7 @@ def _winner_cautions(found: SearchResult) -> Iterator[str]:
     if not found.proven:
         yield f"This layout is {proof(found.gap, proven=False)}. {remedy(found)}"
     if found.changes:
-        yield f"For {found.to}, it has {'; '.join(found.changes)}."
+        yield f"For {framework_of(found)}, it has {'; '.join(found.changes)}."
     if not runs_on(winner):
         launchable = [to for to in FRAMEWORKS if found.launchable.get(to) or found.interrupted]
         way_out = f" For one that does, search with --for {either(launchable)}." if launchable else ""

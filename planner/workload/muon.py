@@ -100,7 +100,10 @@ def plan(job: Job, blocks: Sequence[Block]) -> list[MuonTask]:
         for done in range(0, totals[matrix], batch):
             count = min(batch, totals[matrix] - done)
             left_to_own = max(0, most_owned[matrix] - done // ranks)
-            tasks.append(task_of(job, matrix, count, owned=min(ceil_div(count, ranks), left_to_own)))
+            owned = min(ceil_div(count, ranks), left_to_own)
+            if optimizer.distribution == "owner" and done + count == totals[matrix]:
+                owned = left_to_own  # dealt by cost, a rank can get more than its share of one shape
+            tasks.append(task_of(job, matrix, count, owned))
     return tasks
 
 

@@ -35,7 +35,8 @@ class Base(NamedTuple):
         if not changes:
             return self
         scenario = changed(self.scenario, {change.key: change.value for change in changes})
-        return Base(scenario, self.changes + changes)
+        latest = {change.key: change for change in self.changes + changes}
+        return Base(scenario, tuple(latest.values()))
 
 
 def base_for(scenario: Scenario, to: str) -> Base:

@@ -1,4 +1,4 @@
-"""The best layout that an export target runs as it is."""
+"""The best layout that an export target runs as it is, and which layouts to launch."""
 
 import math
 from typing import NamedTuple
@@ -10,7 +10,9 @@ from planner.studies.search import notes
 from planner.studies.search.branch_and_bound import BranchAndBound
 from planner.studies.search.limits import NO_LIMITS
 from planner.studies.search.problem import SearchProblem
-from planner.studies.search.result import Launchable
+from planner.studies.search.result import Launchable, Trial
+from planner.studies.step.lead import lead, recommend
+from planner.studies.step.trials import MAX_TRIALS
 from planner.workload.legality import legal_job
 
 NOTHING_FITS = "No layout that it runs fits."
@@ -62,3 +64,25 @@ def best_among(results: list[Result], to: str, why_none: str) -> Launchable:
         if to in targets_that_run(legal_job(result.scenario)):
             return Launchable(result)
     return Launchable(None, why_none=why_none)
+
+
+def target_to_use(recommended: Result, targets: dict[str, Launchable]) -> str | None:
+    """The scenario's own framework, or else the fastest. Another's lead has to be beyond the doubt to move a user."""
+    results = {to: target.result for to, target in targets.items() if target.result}
+    if not results:
+        return None
+    fastest = min(results, key=lambda to: results[to].step.time_s)
+    own = recommended.scenario.stack.supports.limits_of
+    return own if own in results and lead(results[own], results[fastest]).too_close else fastest
+
+
+def what_to_launch(fitting: list[Result], targets: dict[str, Launchable]) -> tuple[Result, str, list[Trial]]:
+    """The recommended layout, the reason, and the trials. If any layout can be exported as it is, a trial can."""
+    advice = recommend(fitting)
+    recommended = fitting[advice.index]
+    trials = [Trial(fitting[trial.index], trial.settles) for trial in advice.trials]
+    to = target_to_use(recommended, targets)
+    exportable = targets[to].result if to else None
+    if exportable and not any(to in targets_that_run(legal_job(trial.result.scenario)) for trial in trials):
+        trials[MAX_TRIALS - 1 :] = [Trial(exportable, f"what {to} does with no code of your own")]
+    return recommended, advice.why, trials

@@ -19,7 +19,6 @@ from planner.spec.search import AXES, KEYS, is_chosen_by_search
 from planner.studies.common.progress import StatusCallback
 from planner.studies.frameworks import support
 from planner.studies.frameworks.launchable import Base, bases_for
-from planner.studies.frameworks.unsupported import Change
 from planner.studies.search import seeds
 from planner.studies.search.bounds.cache import LoadCache
 from planner.studies.search.branch_and_bound import BranchAndBound
@@ -78,8 +77,8 @@ class SearchProblem:
     """A GPU's capacity less the headroom."""
     to: str | None = None
     """The export target whose layouts alone are searched."""
-    changes: tuple[str, ...] = ()
-    """What had to change in the scenario for that target to run it."""
+    changes: tuple[str, ...]
+    """What had to change in the scenario for that target, or else the stack's own framework, to run it."""
 
     def __init__(
         self,
@@ -91,7 +90,9 @@ class SearchProblem:
         self.given = _read(source, overrides, chooses_gpus)
         self.own_keys = own_layout_keys(self.given)
         without_layout = changed(self.given, dict.fromkeys(self.own_keys, "auto"))
-        self.scenario = changed(without_layout, support.required_layout(without_layout))
+        self._unchanged = changed(without_layout, support.required_layout(without_layout))
+        base = Base(self._unchanged).after(*support.implied_changes(self._unchanged))
+        self.scenario, self.changes = base.scenario, _in_words(base)
         self.limits = Limits(self.scenario.system.memory_gib * (1 - self.scenario.search.headroom))
         self.loads = LoadCache(self.space(self.scenario.cluster.gpus))
         self.progress: StatusCallback = progress or (lambda _: None)
@@ -121,12 +122,12 @@ class SearchProblem:
     def for_target(self, to: str) -> list["SearchProblem"]:
         """The problem on each stack that stands for an export target. Raises if the target cannot run the model."""
         problems = []
-        for base in bases_for(self.scenario, to):
+        for base in bases_for(self._unchanged, to):
             problem = copy.copy(self)
             problem.scenario, problem.to = base.scenario, to
-            problem.changes = tuple(_in_words(change, base) for change in base.changes)
+            problem.changes = _in_words(base)
             problem.progress = lambda status: self.progress(f"for {to}, {status}")
-            if base.changes or self.scenario.stack.supports.limits_of not in ("", to):
+            if base.changes or self.changes or self.scenario.stack.supports.limits_of not in ("", to):
                 problem.loads = LoadCache(problem.space(base.scenario.cluster.gpus))
             problems.append(problem)
         return problems
@@ -179,6 +180,8 @@ def _job_that_runs(solver: BranchAndBound, layout: Tree) -> Job | None:
     return job if space.supports(job) else None
 
 
-def _in_words(change: Change, base: Base) -> str:
-    numerics = ", which changes the numerics" if change in base.changed_numerics else ""
-    return f"{change.key} = {shown(change.value)}{numerics}"
+def _in_words(base: Base) -> tuple[str, ...]:
+    return tuple(
+        f"{change.key} = {shown(change.value)}" + (", which changes the numerics" * (change in base.changed_numerics))
+        for change in base.changes
+    )

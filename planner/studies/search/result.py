@@ -80,10 +80,12 @@ class SearchResult:
     """The winner, unless a layout that is too close to call is better measured."""
     why_recommended: str = ""
     trials: list[Trial] = field(default_factory=list)
+    export_to: str | None = None
+    """The export target whose layout to launch: the stack's own framework, unless another is clearly faster."""
     to: str | None = None
     """The export target whose layouts alone were searched."""
     changes: tuple[str, ...] = ()
-    """What had to change in the scenario for that target."""
+    """What had to change in the scenario for that target, or else for the stack's own framework."""
     interrupted: bool = False
 
     @property
@@ -130,6 +132,7 @@ class SearchResult:
             "recommended": _dict_or_none(self.recommended),
             "why_recommended": self.why_recommended,
             "trials": [trial.to_dict() for trial in self.trials],
+            "export_to": self.export_to,
             "to": self.to,
             "changes": list(self.changes),
             "interrupted": self.interrupted,

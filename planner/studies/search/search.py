@@ -14,11 +14,11 @@ from planner.studies.common.workers import cores, submit_all
 from planner.studies.frameworks.launchable import targets_that_run
 from planner.studies.frameworks.limits import FRAMEWORKS
 from planner.studies.search import launchable, notes
-from planner.studies.search.launchable import Attempt
+from planner.studies.search.launchable import Attempt, what_to_launch
 from planner.studies.search.limits import NO_LIMITS, Limits, needs, time_then_memory, within
 from planner.studies.search.problem import SearchProblem
-from planner.studies.search.result import Launchable, SearchInterrupted, SearchResult, Trial
-from planner.studies.step.lead import chances_fastest, recommend
+from planner.studies.search.result import Launchable, SearchInterrupted, SearchResult
+from planner.studies.step.lead import chances_fastest
 from planner.workload.legality import legal_job
 
 MAX_TOP = 100
@@ -134,10 +134,14 @@ class _Search:
             solver.dive(Limits(share * winner_gib))
 
     def add_target(self, to: str, found: Launchable) -> None:
-        """A target that needed no change has searched a part of the same space, so its layout competes."""
+        """A target that needed no other change has searched a part of the same space, so its layout competes."""
         self.launchable[to] = found
-        solver = self.leading.solver
-        if found.result and not found.changes and solver.tree.space.supports(legal_job(found.result.scenario)):
+        problem, solver = self.leading
+        if (
+            found.result
+            and found.changes == problem.changes
+            and solver.tree.space.supports(legal_job(found.result.scenario))
+        ):
             solver.simulated.add(found.result)
 
     def answer(self, interrupted: bool = False, with_fixes: bool = True) -> SearchResult:
@@ -149,7 +153,10 @@ class _Search:
         shown = best[0] if best else closest
         gap = launchable.joint_gap(self.attempts)
         fitting = solver.simulated.ranked(problem.limits)
-        advice = recommend(fitting) if fitting else None
+        targets = {
+            to: self.launchable.get(to) or _unsearched(problem, fitting, to, gap, interrupted) for to in FRAMEWORKS
+        }
+        recommended, why_recommended, trials = what_to_launch(fitting, targets) if fitting else (None, "", [])
         return SearchResult(
             scenario=problem.scenario,
             limit_gib=problem.limits.memory_gib,
@@ -163,14 +170,13 @@ class _Search:
             fixes=list(notes.fixes(problem, closest)) if closest and with_fixes else [],
             notes=notes.answer_notes(problem, shown),
             gap=gap,
-            targets={
-                to: self.launchable.get(to) or _unsearched(problem, fitting, to, gap, interrupted) for to in FRAMEWORKS
-            },
+            targets=targets,
             runs_on=[targets_that_run(legal_job(result.scenario)) for result in best],
             chance_fastest=chances_fastest(best),
-            recommended=fitting[advice.index] if advice else None,
-            why_recommended=advice.why if advice else "",
-            trials=[Trial(fitting[trial.index], trial.settles) for trial in advice.trials] if advice else [],
+            recommended=recommended,
+            why_recommended=why_recommended,
+            trials=trials,
+            export_to=launchable.target_to_use(recommended, targets) if recommended else None,
             to=problem.to,
             changes=problem.changes,
             interrupted=interrupted,

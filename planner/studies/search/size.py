@@ -160,6 +160,7 @@ class _Sizer:
             return None
         smaller_counts = [count for count in counts if count < solver.scenario.cluster.gpus]
         solver = self._first_feasible(smaller_counts, limits) or solver
+        solver.spent = 0  # any layout would do to show that the count works, so the budget is for finding a good one
         solver.find_fastest(limits)
         self.gap = max(self.gap, solver.gap(limits))
         return solver.simulated.ranked(limits)[0]

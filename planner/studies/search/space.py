@@ -4,10 +4,10 @@ It is split into branches. Within a branch, layouts form a grid of batch shapes,
 policies and shard widths. A family is the layouts that differ only in their shard widths.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -113,12 +113,13 @@ class Space:
         self.framework = to or scenario.stack.supports.limits_of
         self.search = scenario.search
         self.gpus = scenario.cluster.gpus
-        self.policies: list[RecomputePolicy] = list(self.search.recompute or support.recompute_policies(scenario))
-        self.shardings = self._supported_values("sharding")
-        self.schedules = self._supported_values("schedule")
-        for policy in self.policies:
-            if not support.supports_recompute(scenario, policy):
-                raise self._unsupported_choice("recompute", policy)
+        self._is_for_a_target = to is not None
+        supports = scenario.stack.supports
+        self.policies: list[RecomputePolicy] = self._supported_values(
+            "recompute", support.recompute_policies(scenario), partial(support.supports_recompute, scenario)
+        )
+        self.shardings = self._supported_values("sharding", supports.sharding, supports.sharding.__contains__)
+        self.schedules = self._supported_values("schedule", supports.schedule, supports.schedule.__contains__)
 
         # The latest reasons for dropping a branch, to explain a space that turns out to be empty.
         self.illegal_error: ScenarioError | None = None
@@ -132,14 +133,14 @@ class Space:
         self.pipelines_that_run = cache(self._pipelines_that_run)
         self._framework_verdicts: dict[tuple[object, ...], bool] = {}
 
-    def _supported_values(self, axis: str) -> tuple[str, ...]:
-        """The user's choices on an axis, or else all that the stack supports."""
-        supported: tuple[str, ...] = getattr(self.scenario.stack.supports, axis)
-        chosen: tuple[str, ...] = getattr(self.search, axis) or supported
+    def _supported_values(self, axis: str, default: Sequence[Any], is_supported: Callable[[Any], bool]) -> list[Any]:
+        """The user's choices on an axis. A search for an export target takes those of them that its stack has."""
+        chosen = getattr(self.search, axis) or default
+        supported = list(filter(is_supported, chosen))
         for value in chosen:
-            if value not in supported:
+            if value not in supported and not (self._is_for_a_target and supported):
                 raise self._unsupported_choice(axis, value)
-        return chosen
+        return supported
 
     def _unsupported_choice(self, axis: str, value: object) -> ScenarioError:
         stack = self.scenario.stack

@@ -6,7 +6,6 @@ from planner.sim.result import Result
 from planner.studies.search.result import SearchResult
 from planner.views.figures.panel import MISSING, DataTable, Panel, labelled_notes
 from planner.views.format import search as words
-from planner.views.format.leads import chance
 from planner.views.format.settings import layout_words
 from planner.views.format.text import seconds
 
@@ -25,7 +24,7 @@ class SearchTables:
     def best(self) -> Panel:
         found = self.found
         columns = {
-            ">Chance of being fastest": [chance(share) for share in found.chance_fastest],
+            ">Chance of being fastest": words.chances(found),
             ">MFU": [f"{result.step.mfu:.1%}" for result in found.best],
             "Runs as it is on": _targets_of(found.best),
         }

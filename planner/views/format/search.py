@@ -9,7 +9,7 @@ from planner.studies.search.result import Launchable, SearchResult
 from planner.studies.step.difference import SAME_SPEED
 from planner.studies.step.lead import lead
 from planner.views.format.gaps import gap_percent, proof, remedy
-from planner.views.format.leads import lead_cell, lead_phrase
+from planner.views.format.leads import chance, lead_cell, lead_phrase
 from planner.views.format.phrases import interval
 from planner.views.format.settings import parallelism_text
 from planner.views.format.text import figure, plural, seconds
@@ -72,6 +72,13 @@ def smaller(found: SearchResult) -> list[Result]:
     return [results[round(place * (len(results) - 1) / (MAX_SMALLER - 1))] for place in range(MAX_SMALLER)]
 
 
+def chances(found: SearchResult) -> list[str]:
+    """Beside `best`. They are left out where they would mislead: for one row, or if better layouts may be missing."""
+    if len(found.best) == 1 or not found.proven:
+        return [""] * len(found.best)
+    return list(map(chance, found.chance_fastest))
+
+
 def against_winner(found: SearchResult, result: Result) -> str:
     """The change in the step from the winner's, with its 80% interval."""
     winner = found.best[0]
@@ -106,7 +113,7 @@ def target_remarks(found: SearchResult, target: Launchable) -> list[str]:
     if target.changes:
         remarks.append(f"with {'; '.join(target.changes)}")
     if target.result.step.time_s < (1 - SAME_SPEED) * found.best[0].step.time_s:
-        why = "which was searched without those changes" if target.changes else "within that one's gap"
+        why = "which was searched without those changes" if target.changes != found.changes else "within that one's gap"
         remarks.append(f"quicker than the winner, {why}")
     if target.gap is None:
         remarks.append("not proven: its own search did not finish")
@@ -115,16 +122,19 @@ def target_remarks(found: SearchResult, target: Launchable) -> list[str]:
     return remarks
 
 
-def _fastest_target(found: SearchResult) -> tuple[str, Result] | None:
-    return next(((to, one.result) for to, one in targets_by_speed(found).items() if one.result), None)
+def _target_to_use(found: SearchResult) -> tuple[str, Result] | None:
+    if found.to or not found.export_to:
+        return None
+    result = found.launchable[found.export_to]
+    return (found.export_to, result) if result else None
 
 
 def launch_commands(found: SearchResult, command: Sequence[str]) -> list[list[str]]:
-    """The words of the commands that save and export the fastest target's layout. `command` gave this answer."""
-    fastest = _fastest_target(found)
-    if fastest is None:
+    """The words of the commands that save and export a target's layout. `command` gave this answer."""
+    chosen = _target_to_use(found)
+    if chosen is None:
         return []
-    to, _ = fastest
+    to, _ = chosen
     return [[*command, f"--for {to}", f"-o {to}.toml"], ["planner export", f"{to}.toml", f"--to {to}"]]
 
 
@@ -140,10 +150,10 @@ def conclusion_rows(found: SearchResult, labels: Labels) -> Iterator[tuple[str, 
     if found.recommended and has_a_choice(found):
         instead = "" if found.recommended is found.best[0] else ", and not the winner"
         yield "Recommended", f"Layout {labels.of(found.recommended)}{instead}. {found.why_recommended}"
-    if fastest := _fastest_target(found):
-        to, result = fastest
+    if chosen := _target_to_use(found):
+        to, result = chosen
         step = seconds(result.step.time_s)
-        yield "To export", f"Layout {labels.of(result)}, on {to} at {step}: the best found to run as it is."
+        yield "To export", f"Layout {labels.of(result)}, on {to} at {step}: the best found that it runs as it is."
 
 
 def has_a_choice(found: SearchResult) -> bool:
@@ -151,9 +161,14 @@ def has_a_choice(found: SearchResult) -> bool:
     return len(found.trials) > 1
 
 
+def framework_of(found: SearchResult) -> str:
+    """The one for which the search made its `changes`."""
+    return found.to or found.scenario.stack.supports.limits_of
+
+
 def change_rows(found: SearchResult) -> list[tuple[str, str]]:
-    """What a search for one target changed beside the layout."""
-    return [("Changed", f"For {found.to}: {'; '.join(found.changes)}.")] if found.changes else []
+    """What the search changed beside the layout."""
+    return [("Changed", f"For {framework_of(found)}: {'; '.join(found.changes)}.")] if found.changes else []
 
 
 def _winner_text(found: SearchResult, labels: Labels) -> str:
@@ -193,7 +208,7 @@ def effort_text(found: SearchResult) -> str:
     limit = f"{found.limit_gib:,.1f} of {capacity_gib:,.1f} GiB ({headroom:.0%} headroom)"
     text = f"{plural(found.screened, 'layout')} screened and {found.simulated:,} simulated, for at most {limit}."
     if not found.unexplored:
-        return f"{text} Bounds rule out the rest."
+        return f"{text} Bounds rule out that any other {'is quicker' if found.best else 'fits'}."
     if not found.best:
         return f"{text} Bounds do not rule out {plural(found.unexplored, 'other')}."
     text += f" No other would simulate over {gap_percent(found.gap)} quicker."

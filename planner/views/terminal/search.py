@@ -13,7 +13,6 @@ from planner.sim.result import Result
 from planner.spec.scenario import Scenario
 from planner.studies.search.result import SearchResult
 from planner.views.format import search as words
-from planner.views.format.leads import chance
 from planner.views.format.phrases import gpus_and_system
 from planner.views.format.search import Labels
 from planner.views.format.settings import degrees_text, layout_phrases, value_text
@@ -85,8 +84,8 @@ def _section(title: str) -> Text:
 
 
 def _best_rows(found: SearchResult, labels: Labels) -> Iterator[_Row]:
-    for result, share in zip(found.best, found.chance_fastest, strict=True):
-        yield _layout_row(found, result, labels, chance(share))
+    for result, chance in zip(found.best, words.chances(found), strict=True):
+        yield _layout_row(found, result, labels, chance)
 
 
 def _target_rows(found: SearchResult, labels: Labels) -> Iterator[_Row | Text]:
@@ -120,7 +119,9 @@ def _trial_rows(found: SearchResult, labels: Labels) -> Iterator[_Row | Text]:
 
 
 def _key(found: SearchResult) -> str:
-    phrases = ["Brackets: the 80% interval.", "Chance: of really being the fastest of the numbered rows."]
+    phrases = ["Brackets: the 80% interval."]
+    if any(words.chances(found)):
+        phrases.append("Chance: of really being the fastest of the numbered rows.")
     if found.scenario.model.experts:
         phrases.append("Shard widths: dense/expert.")
     phrases.append("mb: micro_batch.")

@@ -17,10 +17,10 @@ from planner.studies.search.bounds.stages import CountedBlocks, StageTable
 
 
 class Overheads(NamedTuple):
-    """What a step costs beside its passes and its update. Each is a number, or has one for each row."""
+    """What a step costs beside its passes and its update."""
 
-    step_s: float | Array
-    slowest_replica_excess: float | Array
+    step_s: float
+    slowest_replica_excess: float
 
 
 class Batches(NamedTuple):
@@ -146,6 +146,8 @@ def pool_bytes(table: StageTable, sharding: Array, microbatches: Array) -> Array
     holds_all = microbatches >= table.microbatches_to_hold_all_gradients[:, None]
     gradients = np.where(holds_all[..., None], every_chunk, one_chunk)
     total: Array = gathers[:, None] + np.where(microbatches[:, None] > 1, gradients, shards[:, None])
+    if table.cuts[0].schedule.pp > 1:  # the shards come from another stream's pool than the whole gradients
+        total += shards[:, None]
     return total
 
 

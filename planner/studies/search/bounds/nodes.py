@@ -35,7 +35,7 @@ class NodeBounds:
         self.scenario = space.scenario
         self.loads = loads
         self._fixed_gib = self.scenario.stack.tuning.workspace_gib + self.scenario.system.context_gib
-        self._overheads_by_dp: dict[int, Overheads] = {}
+        self._overheads: Overheads | None = None
         self._sends_s: dict[tuple[int, float, int, int], float] = {}
 
     def of_branch(self, branch: Branch) -> Array:
@@ -60,7 +60,7 @@ class NodeBounds:
         state = self.loads.least_state(branch, self.space.gpus)
         paired = self.loads.pairs(branch.ep, pipelines[0].schedule)
         batches = Batches.of(table, [shape.microbatches for shape in shapes], policies, paired)
-        overheads = Overheads(*np.repeat([self._overheads(branch, shape) for shape in shapes], policies, axis=0).T)
+        overheads = self._overheads or self._overheads_of(self.space.job(branch, shapes[0]))
 
         chain_s = table.by_pipeline(closed_form.passes_s(table, ops, state, batches))
         update_s = self.loads.totals.update_s / self.space.gpus
@@ -106,7 +106,7 @@ class NodeBounds:
         path = LongestPath(blocks.costs, table.cuts[0], ops[..., 0], sharding, cache(blocks.replay))
         passes_s = path.passes_s(partial(self._send_s, blocks.costs, OpBuilder(job.scenario).boundary_bytes))
         microbatches = np.array([float(shape.microbatches)])
-        overhead_s = closed_form.overhead_s(table, ops, microbatches, self._overheads(branch, shape)).item()
+        overhead_s = closed_form.overhead_s(table, ops, microbatches, self._overheads_of(job)).item()
         total_s: Array = passes_s + overhead_s + closed_form.update_s(table, sharding)[0]
         return total_s
 
@@ -141,16 +141,12 @@ class NodeBounds:
     def _ops(self, family: Family, priced: Priced) -> Array:
         return self.loads.ops.by_policy(priced)[..., [self.space.policies.index(family.policy)]]
 
-    def _overheads(self, branch: Branch, shape: Shape) -> Overheads:
-        dp = self.space.gpus // (branch.tp * branch.pp * shape.cp)
-        return self._overheads_by_dp.get(dp) or self._overheads_of(self.space.job(branch, shape))
-
     def _overheads_of(self, job: Job) -> Overheads:
-        dp = job.mesh.size("dp")
-        if dp not in self._overheads_by_dp:
+        """They are the same in every layout on so many GPUs."""
+        if self._overheads is None:
             costs = Costs(job)
-            self._overheads_by_dp[dp] = Overheads(costs.step_overhead_s, costs.slowest_replica_excess)
-        return self._overheads_by_dp[dp]
+            self._overheads = Overheads(costs.step_overhead_s, costs.slowest_replica_excess)
+        return self._overheads
 
     def _send_s(self, costs: Costs, size_bytes: float, source: int, target: int) -> float:
         key = costs.job.scenario.layout.pp, size_bytes, source, target

@@ -136,13 +136,13 @@ def loads_by_policy(
     recomputations: dict[tuple[float, ...], PassLoads] = {}
     for policy in dict.fromkeys(map(kind.policy, policies)):
         decisions = recompute_decisions(block_ops, policy, layer.build.stack)[start : start + len(layer.ops)]
-        shares, saved_bytes = zip(*decisions, strict=True)
+        shares = tuple(decision.share for decision in decisions)
         if shares not in recomputations:
             recomputations[shares] = _recomputation(layer, shares)
         row = by_policy[policy] = layer.loads.copy()
         row[columns.BACKWARD] += recomputations[shares].resources
         row[columns.KERNELS] += recomputations[shares].kernels_s
-        row[columns.SAVED] = input_bytes + sum(saved_bytes)
+        row[columns.SAVED] = input_bytes + sum(decision.saved_bytes for decision in decisions)
         # A block's backward pass starts with all that was recomputed still allocated.
         row[columns.TRANSIENT] = sum(share * op.saved_bytes for share, op in zip(shares, layer.ops, strict=True))
         if kind.role == "head":  # whose logits are often the peak
