@@ -118,14 +118,14 @@ class BranchAndBound:
             for index, branch in enumerate(siblings.nodes):
                 if siblings.is_open[index] and branch in wanted:
                     self.frontier.expand(siblings, index)
-        self.dive(limits, from_level=Level.SHAPE)
+        self.dive(limits)
 
-    def dive(self, limits: Limits, from_level: Level = Level.FAMILY) -> None:
-        """Look for one good layout within the limits, among the open nodes of a level and of those below it."""
+    def dive(self, limits: Limits) -> None:
+        """Look for one good layout within the limits, in the branches that have been expanded."""
         before_s = self.simulated.time_s(limits)
 
         def cutoff(siblings: Siblings) -> float:
-            if siblings.level < from_level or self.simulated.time_s(limits) < before_s:
+            if siblings.level == Level.BRANCH or self.simulated.time_s(limits) < before_s:
                 return NOTHING
             return before_s / max(order.cautious_s(siblings, 1), 1 + WORTH_A_DIVE)
 

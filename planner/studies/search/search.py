@@ -24,6 +24,7 @@ from planner.workload.legality import legal_job
 MAX_TOP = 100
 # To trade speed for memory, the search also looks under each of these shares of the winner's memory.
 TRADEOFF_MEMORY_SHARES = (0.8, 0.6, 0.45)
+TRADEOFF_SLOWDOWN = 2  # the most, as a factor, that is worth looking for
 TRADEOFF_STEP = 0.9  # a row of the trade-off needs at most this share of the memory of the row before
 
 
@@ -129,9 +130,9 @@ class _Search:
         problem, solver = self.leading
         solver.improve(problem.limits, self.top)
         solver.dive_for_evidence(problem.limits)
-        winner_gib = self.best()[0].memory.needed_gib
+        winner = needs(self.best()[0])
         for share in TRADEOFF_MEMORY_SHARES:
-            solver.dive(Limits(share * winner_gib))
+            solver.dive(Limits(share * winner.memory_gib, TRADEOFF_SLOWDOWN * winner.time_s))
 
     def add_target(self, to: str, found: Launchable) -> None:
         """A target that needed no other change has searched a part of the same space, so its layout competes."""
