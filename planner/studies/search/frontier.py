@@ -35,9 +35,9 @@ class Frontier:
         self.tree = tree
         self.groups = tree.root()
 
-    def expand(self, siblings: Siblings, index: int) -> None:
+    def expand(self, siblings: Siblings, index: int, horizon_s: float) -> None:
         """Replace a node by its children. If that is interrupted, the node stays open."""
-        self.groups += self.tree.children(siblings, index)
+        self.groups += self.tree.children(siblings, index, horizon_s)
         siblings.is_open[index] = False
 
     def in_order(self, query: Query) -> Iterator[Place]:

@@ -15,6 +15,7 @@ from planner.studies.step.lead import lead, recommend
 from planner.studies.step.trials import MAX_TRIALS
 from planner.workload.legality import legal_job
 
+TARGET_BUDGET = 80  # where the user gives none: a layout beside the winner is not worth a long wait
 NOTHING_FITS = "No layout that it runs fits."
 
 
@@ -43,6 +44,7 @@ def best_for(problem: SearchProblem, to: str) -> Launchable:
         for on_its_stack in problem.for_target(to):
             to_beat_s = min((attempt.best_s for attempt in attempts), default=math.inf)
             solver = on_its_stack.solver(on_its_stack.scenario.cluster.gpus, on_its_stack.limits)
+            solver.budget = on_its_stack.scenario.search.budget or TARGET_BUDGET
             on_its_stack.seed(solver)
             solver.find_fastest(on_its_stack.limits, to_beat_s)
             attempts.append(Attempt(on_its_stack, solver))

@@ -136,6 +136,13 @@ class SearchProblem:
         """Whether this problem's layouts are those that an export target runs as they are."""
         if self.to or self.scenario.stack.supports.limits_of != to:
             return self.to == to
+        return self._suits(to)
+
+    def includes_search_for(self, to: str) -> bool:
+        """Whether the layouts that an export target runs are among this problem's, on the same stack."""
+        return not self.to and not self.scenario.stack.supports.limits_of and self._suits(to)
+
+    def _suits(self, to: str) -> bool:
         try:
             return not any(base.changes for base in bases_for(self.scenario, to))
         except ScenarioError:

@@ -51,12 +51,13 @@ def search(
     problem = SearchProblem(source, overrides, progress)
     run = _Search(problem.for_target(to) if to else [problem], top)
     targets = [] if to else [target for target in FRAMEWORKS if not problem.is_a_search_for(target)]
+    apart = [target for target in targets if not problem.includes_search_for(target)]
     try:
-        with _searches_for(problem, targets, parallel) as launchable_for:
+        with _searches_for(problem, apart, parallel) as launchable_for:
             run.find_winner()
             run.find_alternatives()
-            for target in targets:
-                run.add_target(target, launchable_for(target))
+            for target in sorted(targets, key=apart.__contains__):
+                run.add_target(target, launchable_for(target) if target in apart else run.best_included(target))
         return run.answer()
     except KeyboardInterrupt:
         if not run.best():
@@ -133,6 +134,15 @@ class _Search:
         winner = needs(self.best()[0])
         for share in TRADEOFF_MEMORY_SHARES:
             solver.dive(Limits(share * winner.memory_gib, TRADEOFF_SLOWDOWN * winner.time_s))
+
+    def best_included(self, to: str) -> Launchable:
+        """For a target whose layouts are among this search's: the winner if it runs that, or else its own search."""
+        problem, solver = self.leading
+        solver.spend_the_rest(problem.limits)
+        for winner in self.best()[:1]:
+            if to in targets_that_run(legal_job(winner.scenario)):
+                return Launchable(winner, solver.gap(problem.limits))
+        return launchable.best_for(problem, to)
 
     def add_target(self, to: str, found: Launchable) -> None:
         """A target that needed no other change has searched a part of the same space, so its layout competes."""

@@ -8,6 +8,7 @@ widths    dense_shard and expert_shard      its family's longest path
 layout    nothing more                      its own longest path. All that is left is to simulate it
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
@@ -43,7 +44,8 @@ class ShapeNode(NamedTuple):
     branch: Branch
     shape: Shape
     pipelines: tuple[PipelineChoice, ...]
-    priced: Priced
+    is_legal: list[bool]
+    """For each of the pipelines."""
 
 
 class FamilyNode(NamedTuple):
@@ -113,11 +115,12 @@ class SearchTree:
         bounds = np.array([self.bounds.of_branch(branch) for branch in branches]).T
         return self._kept(Level.BRANCH, branches, bounds, 1)
 
-    def children(self, siblings: Siblings, index: int) -> list[Siblings]:
+    def children(self, siblings: Siblings, index: int, horizon_s: float = math.inf) -> list[Siblings]:
+        """Less work is spent on the bounds of those that are sure to take longer than `horizon_s`."""
         node, inherited = siblings.nodes[index], siblings.bounds[:, index, None]
         match node:
             case Branch():
-                return self._shapes(node, inherited)
+                return self._shapes(node, inherited, min(horizon_s, self.limits.time_s))
             case ShapeNode():
                 return self._families(node, inherited)
             case FamilyNode():
@@ -135,9 +138,9 @@ class SearchTree:
         counts = np.broadcast_to(layouts, keep.shape)[keep]
         return [Siblings(level, list(compress(nodes, keep.tolist())), bounds[:, keep], counts)]
 
-    def _shapes(self, branch: Branch, inherited: Array) -> list[Siblings]:
+    def _shapes(self, branch: Branch, inherited: Array, horizon_s: float) -> list[Siblings]:
         space = self.space
-        layouts_each = len(space.shard_widths(branch))
+        layouts_each = len(space.policies) * len(space.shard_widths(branch))  # for a shape with one pipeline
         if not layouts_each:
             return []
         supported = [shape for shape in branch.shapes if space.framework_runs(branch, shape)]
@@ -148,29 +151,66 @@ class SearchTree:
                 for pipeline in space.pipelines(branch.pp)
                 if self.loads.pairs(branch.ep, pipeline.schedule) == paired
             )
-            legal = {shape: space.pipelines_that_run(branch.pp, pipelines, shape.microbatches) for shape in supported}
-            shapes = [shape for shape in supported if any(legal[shape])]
-            if not shapes:
-                continue
-            priced = [
-                self.loads.ops.priced(space, branch, shape, pipelines[legal[shape].index(True)], paired)
-                for shape in shapes
+            nodes = [
+                ShapeNode(branch, shape, pipelines, is_legal)
+                for shape in supported
+                if any(is_legal := space.pipelines_that_run(branch.pp, pipelines, shape.microbatches))
             ]
-            is_legal = np.array([legal[shape] for shape in shapes]).T
-            self.screened += layouts_each * len(space.policies) * int(is_legal.sum())
-            bounds = self.bounds.of_shapes(branch, pipelines, shapes, priced)
-            possible = are_within(bounds, self.limits) & is_legal[..., None]
-            least = np.where(possible, bounds, np.inf).min(axis=(1, 3))
-            nodes = [ShapeNode(branch, shape, pipelines, one) for shape, one in zip(shapes, priced, strict=True)]
-            layouts = layouts_each * possible.sum(axis=(0, 2))
-            children += self._kept(Level.SHAPE, nodes, np.maximum(least, inherited), layouts)
+            self.screened += layouts_each * sum(sum(node.is_legal) for node in nodes)
+            priced, too_slow_s = self._price_largest_first(nodes, horizon_s)
+            if priced:
+                children += self._priced_shapes(priced, inherited)
+            if too_slow_s:
+                bounds = np.repeat(inherited, len(too_slow_s), axis=1)
+                bounds[TIME] = np.maximum(bounds[TIME], [time_s for _, time_s in too_slow_s])
+                slow = [node for node, _ in too_slow_s]
+                layouts = layouts_each * np.array([sum(node.is_legal) for node in slow])
+                children += self._kept(Level.SHAPE, slow, bounds, layouts)
         return children
 
+    def _price_largest_first(
+        self, nodes: list[ShapeNode], horizon_s: float
+    ) -> tuple[list[tuple[ShapeNode, Priced]], list[tuple[ShapeNode, float]]]:
+        """The shapes with their prices, and those that need none, with a bound on their time.
+
+        A microbatch takes no longer than its equal parts would. So if its work alone is too slow, theirs is too.
+        """
+        priced, too_slow_s = [], []
+        slow_shapes: list[tuple[Shape, float]] = []
+        for node in reversed(nodes):
+            cp, micro_batch, _ = node.shape
+            for whole, work_s in slow_shapes:
+                if whole.cp == cp and whole.micro_batch % micro_batch == 0:
+                    too_slow_s.append((node, work_s))
+                    break
+            else:
+                priced.append((node, self._priced(node)))
+                work_s = self.bounds.work_s(node.branch, node.shape, priced[-1][1])
+                if work_s > horizon_s:
+                    slow_shapes.append((node.shape, work_s))
+        return priced, too_slow_s
+
+    def _priced_shapes(self, priced: list[tuple[ShapeNode, Priced]], inherited: Array) -> list[Siblings]:
+        nodes = [node for node, _ in priced]
+        branch, _, pipelines, _ = nodes[0]
+        bounds = self.bounds.of_shapes(branch, pipelines, [node.shape for node in nodes], [one for _, one in priced])
+        possible = are_within(bounds, self.limits) & np.array([node.is_legal for node in nodes]).T[..., None]
+        least = np.where(possible, bounds, np.inf).min(axis=(1, 3))
+        layouts = len(self.space.shard_widths(branch)) * possible.sum(axis=(0, 2))
+        return self._kept(Level.SHAPE, nodes, np.maximum(least, inherited), layouts)
+
+    def _priced(self, node: ShapeNode) -> Priced:
+        branch, shape, pipelines, _ = node
+        pipeline = pipelines[node.is_legal.index(True)]
+        return self.loads.ops.priced(
+            self.space, branch, shape, pipeline, self.loads.pairs(branch.ep, pipeline.schedule)
+        )
+
     def _families(self, node: ShapeNode, inherited: Array) -> list[Siblings]:
-        branch, shape, pipelines, priced = node
+        branch, shape, pipelines, _ = node
+        priced = self._priced(node)
         bounds = self.bounds.of_families(branch, shape, pipelines, priced, self._sharding(branch))
-        is_legal = np.array(self.space.pipelines_that_run(branch.pp, pipelines, shape.microbatches))
-        possible = are_within(bounds, self.limits) & is_legal[:, None, None]
+        possible = are_within(bounds, self.limits) & np.array(node.is_legal)[:, None, None]
         layouts = possible.sum(axis=-1)
         rows, policies = np.nonzero(layouts)
         least = np.where(possible[rows, policies], bounds[:, rows, policies], np.inf).min(axis=-1)

@@ -16,7 +16,7 @@ from planner.spec.scenario import Cluster, Layout
 from planner.studies.search.bounds import closed_form, columns
 from planner.studies.search.bounds.block_cache import BlockCache
 from planner.studies.search.bounds.columns import BACKWARD, FORWARD, SERIAL, Array
-from planner.studies.search.bounds.op_cache import OpCache
+from planner.studies.search.bounds.op_cache import OpCache, Priced
 from planner.studies.search.bounds.op_loads import priced_layer
 from planner.studies.search.bounds.owner_padding import OwnerPadding
 from planner.studies.search.bounds.sharding_loads import traffic_loads, update_loads
@@ -47,6 +47,7 @@ class LoadCache:
         self.binding_stages = cache(self._binding_stages)
         self.every_stage = cache(self._every_stage)
         self.pairs = cache(self._pairs_microbatches)
+        self.whole_model_s = cache(self._whole_model_s)
         self._unsharded = cache(self._on_one_gpu)
         self._meshes: dict[Hashable, Array] = {}
         self._updates: dict[Hashable, Array] = {}
@@ -125,6 +126,11 @@ class LoadCache:
         return DTYPE_BYTES[self.scenario.stack.grad_dtype] / DTYPE_BYTES[self.scenario.optimizer.master_dtype]
 
     # The whole job
+
+    def _whole_model_s(self, priced: Priced) -> tuple[float, float]:
+        """One microbatch through every block, with nothing recomputed: its serial load, and its kernels."""
+        loads = self.every_stage(1, NO_PIPELINE).work[0] @ self.ops.without_recompute(priced)
+        return float(loads[FORWARD][SERIAL] + loads[BACKWARD][SERIAL]), float(loads[columns.KERNELS])
 
     def _one_gpu(self, sharding: str) -> Job:
         one_batch = {"global_batch": LARGE_BATCH, "micro_batch": LARGE_BATCH, "routing": "balanced"}

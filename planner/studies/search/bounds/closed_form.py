@@ -34,7 +34,8 @@ class Batches(NamedTuple):
 
     @classmethod
     def of(cls, table: StageTable, microbatches: Sequence[int], rows_each: int, paired: bool) -> "Batches":
-        counted = np.stack([table.counted(count, paired) for count in microbatches], axis=-1).repeat(rows_each, axis=-1)
+        by_shape = np.array([table.counted(count, paired) for count in microbatches])
+        counted = np.moveaxis(by_shape, 0, -1).repeat(rows_each, axis=-1)
         return cls(np.repeat(np.array(microbatches, float), rows_each), CountedBlocks(*counted), paired)
 
 

@@ -15,7 +15,16 @@ from planner.sim.pricing import Costs
 from planner.spec.scenario import Scenario
 from planner.studies.search.bounds import columns
 from planner.studies.search.bounds.block_replays import BlockReplay, timing_of
-from planner.studies.search.bounds.columns import BACKWARD, FIRST_FORWARD, FORWARD, HOST, SERIAL, Array, summed
+from planner.studies.search.bounds.columns import (
+    BACKWARD,
+    FIRST_FORWARD,
+    FORWARD,
+    HOST,
+    RESOURCE_INDEX,
+    SERIAL,
+    Array,
+    summed,
+)
 from planner.studies.search.bounds.schedule_graph import ActionKind, ScheduleGraph, Timing, weighted_graphs
 from planner.studies.search.bounds.stages import Blocks, PipelineCut
 from planner.workload.blocks import is_bucketed
@@ -40,7 +49,9 @@ class LongestPath:
         self.replayer = replayer
         self.least = sharding.min(axis=-1)
         by_chunk, ops_by_chunk = cut.counts @ self.least, cut.counts @ ops
-        self.gathers_s = by_chunk[:, columns.FLAT_GATHER].tolist()
+        self.gathers_s = by_chunk[:, columns.FLAT_GATHER]
+        if self.scenario.layout.sharding == "fsdp":  # which gathers block by block even then
+            self.gathers_s = by_chunk[:, FIRST_FORWARD][:, RESOURCE_INDEX["gather"]]
         self.forward_s, self.first_forward_s, self.backward_s = (
             (ops_by_chunk[:, own] + by_chunk[:, added])[:, :HOST].max(axis=1).tolist()
             for own, added in ((FORWARD, FORWARD), (FORWARD, FIRST_FORWARD), (BACKWARD, BACKWARD))
@@ -96,9 +107,10 @@ class LongestPath:
             if not gathers_whole(self.scenario, kind.forward):
                 seconds = max(seconds, self.first_forward_s[kind.forward])
             elif gathers_ahead(self.scenario):
-                not_before_s = self.gathers_s[kind.forward]
+                so_far = slice(kind.forward + 1)  # the stage gathers its chunks one after the other
+                not_before_s = float(self.cut.same_stage[kind.forward, so_far] @ self.gathers_s[so_far])
             else:
-                seconds += self.gathers_s[kind.forward]
+                seconds += float(self.gathers_s[kind.forward])
         if kind.weights is not None and kind.last_weights:
             then_s = self.reductions.blocking_s[kind.weights]
         host_lead_s = timing.host_lead_at_end_s

@@ -24,6 +24,7 @@ from planner.workload.builder import OpBuilder
 from planner.workload.ops import Collective
 from planner.workload.owner_buckets import pads_for_owners
 
+SPLIT_MARGIN = 0.01  # the curves of kernels and collectives do not quite rise with size everywhere
 DATA_PARALLEL_AXES: tuple[Axis, ...] = ("dense_shard", "dense_replicas", "expert_shard", "expert_replicas")
 
 
@@ -45,6 +46,13 @@ class NodeBounds:
         _, step_s, update_s = self.loads.totals
         gpus = self.space.gpus
         return np.array([state_bytes / branch.pp / GIB + self._fixed_gib, (step_s + update_s) / gpus, update_s / gpus])
+
+    def work_s(self, branch: Branch, shape: Shape, priced: Priced) -> float:
+        """A bound on step time from the mean stage's passes alone, which holds for smaller microbatches too."""
+        serial_s, kernels_s = self.loads.whole_model_s(priced)
+        overheads = self._overheads or self._overheads_of(self.space.job(branch, shape))
+        each_s = (1 - SPLIT_MARGIN) * (serial_s + overheads.slowest_replica_excess * kernels_s)
+        return overheads.step_s + shape.microbatches / branch.pp * each_s
 
     def of_shapes(
         self,

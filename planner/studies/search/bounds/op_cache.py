@@ -29,6 +29,7 @@ class OpCache:
         self.policies = policies
         self._layers = list(dict.fromkeys(layer for kind in kinds for layer in kind.layers))
         self._layers_of = [[self._layers.index(layer) for layer in kind.layers] for kind in kinds]
+        self._layer_counts = np.array([np.bincount(row, minlength=len(self._layers)) for row in self._layers_of], float)
 
         self._kernel_costs: dict[Kernel, KernelCost] = {}
         self._groups: dict[Hashable, list[int]] = {}
@@ -69,6 +70,11 @@ class OpCache:
             for index, layer in enumerate(self._layers)
         ]
         return [self._group_numbers.setdefault(use, len(self._group_numbers)) for use in uses]
+
+    def without_recompute(self, priced: Priced) -> Array:
+        """By kind of block and column."""
+        loads: Array = self._layer_counts @ np.array([self._priced[number].loads for number in priced])
+        return loads
 
     def _by_policy(self, priced: Priced) -> Array:
         """By kind of block, column and recompute policy."""

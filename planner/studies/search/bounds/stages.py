@@ -104,15 +104,15 @@ class StageTable:
                 row[chunk[-place]] = 1
         return blocks
 
-    def _counted(self, microbatches: int, paired: bool) -> CountedBlocks:
-        """They are zero for a pipeline that cannot run so many microbatches."""
+    def _counted(self, microbatches: int, paired: bool) -> Array:
+        """By field of `CountedBlocks`. They are zero for a pipeline that cannot run so many microbatches."""
         blocks = np.zeros((len(CountedBlocks._fields), *self.held.shape))
         for row, (cut, stage) in enumerate(self._rows):
             schedule = cut.schedule
             if schedule.frameworks_run(microbatches) and not schedule.shortfall(microbatches):
                 passes = _counted_passes(schedule, stage, _as_good_as(schedule, microbatches, paired), paired)
                 blocks[:, row] = passes @ cut.counts[schedule.held_chunks(stage)]
-        return CountedBlocks(*blocks)
+        return blocks
 
     def by_pipeline(self, by_stage: Array) -> Array:
         """For each pipeline, the largest value among its stages, which lie along the first axis."""
