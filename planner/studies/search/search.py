@@ -14,16 +14,17 @@ from planner.studies.common.workers import cores, submit_all
 from planner.studies.frameworks.launchable import targets_that_run
 from planner.studies.frameworks.limits import FRAMEWORKS
 from planner.studies.search import launchable, notes
-from planner.studies.search.launchable import Attempt
+from planner.studies.search.launchable import Attempt, what_to_launch
 from planner.studies.search.limits import NO_LIMITS, Limits, needs, time_then_memory, within
 from planner.studies.search.problem import SearchProblem
-from planner.studies.search.result import Launchable, SearchInterrupted, SearchResult, Trial
-from planner.studies.step.lead import chances_fastest, recommend
+from planner.studies.search.result import Launchable, SearchInterrupted, SearchResult
+from planner.studies.step.lead import chances_fastest
 from planner.workload.legality import legal_job
 
 MAX_TOP = 100
 # To trade speed for memory, the search also looks under each of these shares of the winner's memory.
 TRADEOFF_MEMORY_SHARES = (0.8, 0.6, 0.45)
+TRADEOFF_SLOWDOWN = 2  # the most, as a factor, that is worth looking for
 TRADEOFF_STEP = 0.9  # a row of the trade-off needs at most this share of the memory of the row before
 
 
@@ -50,12 +51,13 @@ def search(
     problem = SearchProblem(source, overrides, progress)
     run = _Search(problem.for_target(to) if to else [problem], top)
     targets = [] if to else [target for target in FRAMEWORKS if not problem.is_a_search_for(target)]
+    apart = [target for target in targets if not problem.includes_search_for(target)]
     try:
-        with _searches_for(problem, targets, parallel) as launchable_for:
+        with _searches_for(problem, apart, parallel) as launchable_for:
             run.find_winner()
             run.find_alternatives()
-            for target in targets:
-                run.add_target(target, launchable_for(target))
+            for target in sorted(targets, key=apart.__contains__):
+                run.add_target(target, launchable_for(target) if target in apart else run.best_included(target))
         return run.answer()
     except KeyboardInterrupt:
         if not run.best():
@@ -129,15 +131,28 @@ class _Search:
         problem, solver = self.leading
         solver.improve(problem.limits, self.top)
         solver.dive_for_evidence(problem.limits)
-        winner_gib = self.best()[0].memory.needed_gib
+        winner = needs(self.best()[0])
         for share in TRADEOFF_MEMORY_SHARES:
-            solver.dive(Limits(share * winner_gib))
+            solver.dive(Limits(share * winner.memory_gib, TRADEOFF_SLOWDOWN * winner.time_s))
+
+    def best_included(self, to: str) -> Launchable:
+        """For a target whose layouts are among this search's: the winner if it runs that, or else its own search."""
+        problem, solver = self.leading
+        solver.spend_the_rest(problem.limits)
+        for winner in self.best()[:1]:
+            if to in targets_that_run(legal_job(winner.scenario)):
+                return Launchable(winner, solver.gap(problem.limits))
+        return launchable.best_for(problem, to)
 
     def add_target(self, to: str, found: Launchable) -> None:
-        """A target that needed no change has searched a part of the same space, so its layout competes."""
+        """A target that needed no other change has searched a part of the same space, so its layout competes."""
         self.launchable[to] = found
-        solver = self.leading.solver
-        if found.result and not found.changes and solver.tree.space.supports(legal_job(found.result.scenario)):
+        problem, solver = self.leading
+        if (
+            found.result
+            and found.changes == problem.changes
+            and solver.tree.space.supports(legal_job(found.result.scenario))
+        ):
             solver.simulated.add(found.result)
 
     def answer(self, interrupted: bool = False, with_fixes: bool = True) -> SearchResult:
@@ -149,7 +164,10 @@ class _Search:
         shown = best[0] if best else closest
         gap = launchable.joint_gap(self.attempts)
         fitting = solver.simulated.ranked(problem.limits)
-        advice = recommend(fitting) if fitting else None
+        targets = {
+            to: self.launchable.get(to) or _unsearched(problem, fitting, to, gap, interrupted) for to in FRAMEWORKS
+        }
+        recommended, why_recommended, trials = what_to_launch(fitting, targets) if fitting else (None, "", [])
         return SearchResult(
             scenario=problem.scenario,
             limit_gib=problem.limits.memory_gib,
@@ -163,14 +181,13 @@ class _Search:
             fixes=list(notes.fixes(problem, closest)) if closest and with_fixes else [],
             notes=notes.answer_notes(problem, shown),
             gap=gap,
-            targets={
-                to: self.launchable.get(to) or _unsearched(problem, fitting, to, gap, interrupted) for to in FRAMEWORKS
-            },
+            targets=targets,
             runs_on=[targets_that_run(legal_job(result.scenario)) for result in best],
             chance_fastest=chances_fastest(best),
-            recommended=fitting[advice.index] if advice else None,
-            why_recommended=advice.why if advice else "",
-            trials=[Trial(fitting[trial.index], trial.settles) for trial in advice.trials] if advice else [],
+            recommended=recommended,
+            why_recommended=why_recommended,
+            trials=trials,
+            export_to=launchable.target_to_use(recommended, targets) if recommended else None,
             to=problem.to,
             changes=problem.changes,
             interrupted=interrupted,

@@ -17,10 +17,10 @@ from planner.studies.search.bounds.stages import CountedBlocks, StageTable
 
 
 class Overheads(NamedTuple):
-    """What a step costs beside its passes and its update. Each is a number, or has one for each row."""
+    """What a step costs beside its passes and its update."""
 
-    step_s: float | Array
-    slowest_replica_excess: float | Array
+    step_s: float
+    slowest_replica_excess: float
 
 
 class Batches(NamedTuple):
@@ -34,7 +34,8 @@ class Batches(NamedTuple):
 
     @classmethod
     def of(cls, table: StageTable, microbatches: Sequence[int], rows_each: int, paired: bool) -> "Batches":
-        counted = np.stack([table.counted(count, paired) for count in microbatches], axis=-1).repeat(rows_each, axis=-1)
+        by_shape = np.array([table.counted(count, paired) for count in microbatches])
+        counted = np.moveaxis(by_shape, 0, -1).repeat(rows_each, axis=-1)
         return cls(np.repeat(np.array(microbatches, float), rows_each), CountedBlocks(*counted), paired)
 
 
@@ -146,6 +147,8 @@ def pool_bytes(table: StageTable, sharding: Array, microbatches: Array) -> Array
     holds_all = microbatches >= table.microbatches_to_hold_all_gradients[:, None]
     gradients = np.where(holds_all[..., None], every_chunk, one_chunk)
     total: Array = gathers[:, None] + np.where(microbatches[:, None] > 1, gradients, shards[:, None])
+    if table.cuts[0].schedule.pp > 1:  # the shards come from another stream's pool than the whole gradients
+        total += shards[:, None]
     return total
 
 

@@ -24,6 +24,7 @@ from planner.workload.builder import OpBuilder
 from planner.workload.ops import Collective
 from planner.workload.owner_buckets import pads_for_owners
 
+SPLIT_MARGIN = 0.01  # the curves of kernels and collectives do not quite rise with size everywhere
 DATA_PARALLEL_AXES: tuple[Axis, ...] = ("dense_shard", "dense_replicas", "expert_shard", "expert_replicas")
 
 
@@ -35,7 +36,7 @@ class NodeBounds:
         self.scenario = space.scenario
         self.loads = loads
         self._fixed_gib = self.scenario.stack.tuning.workspace_gib + self.scenario.system.context_gib
-        self._overheads_by_dp: dict[int, Overheads] = {}
+        self._overheads: Overheads | None = None
         self._sends_s: dict[tuple[int, float, int, int], float] = {}
 
     def of_branch(self, branch: Branch) -> Array:
@@ -45,6 +46,13 @@ class NodeBounds:
         _, step_s, update_s = self.loads.totals
         gpus = self.space.gpus
         return np.array([state_bytes / branch.pp / GIB + self._fixed_gib, (step_s + update_s) / gpus, update_s / gpus])
+
+    def work_s(self, branch: Branch, shape: Shape, priced: Priced) -> float:
+        """A bound on step time from the mean stage's passes alone, which holds for smaller microbatches too."""
+        serial_s, kernels_s = self.loads.whole_model_s(priced)
+        overheads = self._overheads or self._overheads_of(self.space.job(branch, shape))
+        each_s = (1 - SPLIT_MARGIN) * (serial_s + overheads.slowest_replica_excess * kernels_s)
+        return overheads.step_s + shape.microbatches / branch.pp * each_s
 
     def of_shapes(
         self,
@@ -60,7 +68,7 @@ class NodeBounds:
         state = self.loads.least_state(branch, self.space.gpus)
         paired = self.loads.pairs(branch.ep, pipelines[0].schedule)
         batches = Batches.of(table, [shape.microbatches for shape in shapes], policies, paired)
-        overheads = Overheads(*np.repeat([self._overheads(branch, shape) for shape in shapes], policies, axis=0).T)
+        overheads = self._overheads or self._overheads_of(self.space.job(branch, shapes[0]))
 
         chain_s = table.by_pipeline(closed_form.passes_s(table, ops, state, batches))
         update_s = self.loads.totals.update_s / self.space.gpus
@@ -106,7 +114,7 @@ class NodeBounds:
         path = LongestPath(blocks.costs, table.cuts[0], ops[..., 0], sharding, cache(blocks.replay))
         passes_s = path.passes_s(partial(self._send_s, blocks.costs, OpBuilder(job.scenario).boundary_bytes))
         microbatches = np.array([float(shape.microbatches)])
-        overhead_s = closed_form.overhead_s(table, ops, microbatches, self._overheads(branch, shape)).item()
+        overhead_s = closed_form.overhead_s(table, ops, microbatches, self._overheads_of(job)).item()
         total_s: Array = passes_s + overhead_s + closed_form.update_s(table, sharding)[0]
         return total_s
 
@@ -141,16 +149,12 @@ class NodeBounds:
     def _ops(self, family: Family, priced: Priced) -> Array:
         return self.loads.ops.by_policy(priced)[..., [self.space.policies.index(family.policy)]]
 
-    def _overheads(self, branch: Branch, shape: Shape) -> Overheads:
-        dp = self.space.gpus // (branch.tp * branch.pp * shape.cp)
-        return self._overheads_by_dp.get(dp) or self._overheads_of(self.space.job(branch, shape))
-
     def _overheads_of(self, job: Job) -> Overheads:
-        dp = job.mesh.size("dp")
-        if dp not in self._overheads_by_dp:
+        """They are the same in every layout on so many GPUs."""
+        if self._overheads is None:
             costs = Costs(job)
-            self._overheads_by_dp[dp] = Overheads(costs.step_overhead_s, costs.slowest_replica_excess)
-        return self._overheads_by_dp[dp]
+            self._overheads = Overheads(costs.step_overhead_s, costs.slowest_replica_excess)
+        return self._overheads
 
     def _send_s(self, costs: Costs, size_bytes: float, source: int, target: int) -> float:
         key = costs.job.scenario.layout.pp, size_bytes, source, target
