@@ -117,3 +117,9 @@ def test_the_json_the_screen_and_the_page_show_the_nearest_runs(cli):
 def test_the_evidence_imports_no_numpy():
     program = "import sys, planner; planner.simulate(planner.load('one-node')); print('numpy' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", program], text=True, cwd=ROOT).strip() == "False"
+
+
+@pytest.mark.parametrize(("ep", "is_flagged"), [(2, True), (8, False)])
+def test_a_large_moe_that_gathers_nearly_all_its_experts_is_unmeasured(ep, is_flagged):
+    result = run("qwen3-235b-a22b", cluster__gpus=64, layout__ep=ep)
+    assert any("over 100B parameters" in trait for trait in result.evidence.unmeasured) == is_flagged

@@ -21,6 +21,7 @@ NEAREST_RUNS = 3
 # Any change in these makes another GPU. The size of its memory is not among them, since it has no effect on time.
 GPU_FIGURES = ("bf16_tflops", "fp8_tflops", "fp4_tflops", "hbm_tb_per_s", "sms")
 LINK_RATES = ("nvlink_gb_per_s", "nic_gbps")
+LARGE_MOE_PARAMS = 100e9
 FAR = 2  # a link's rate or a size counts as like a measured one up to this factor
 # Assumed: how unlike two jobs are if they differ in a label, where twice the GPUs or twice any other size is 1.
 LABEL_DISTANCES = {"kind": 12, "system": 4, "stack": 3, "sharding": 2, "network": 2, "optimizer": 2, "precision": 1}
@@ -107,6 +108,8 @@ def _moe_traits(job: Job) -> Iterator[str]:
     layout, training = job.scenario.layout, job.scenario.training
     if layout.ep == 1:
         yield f"an MoE with ep = 1 under {layout.sharding.upper()}"
+    if layout.ep <= 2 and layout.pp == 1 and count_params(job.scenario.model).total > LARGE_MOE_PARAMS:
+        yield "an MoE of over 100B parameters with no pipeline and an ep of 1 or 2"
     if layout.etp > 1:
         yield "ETP"
     yield f"{training.routing} routing" if isinstance(training.routing, str) else "routing with a stated imbalance"
