@@ -89,6 +89,22 @@ def _with_every_setting_in_use(scenario: Scenario) -> Scenario:
     return replace(scenario, layout=Layout(tp=2, ep=2 if scenario.model.experts else 1, sharding="zero1"))
 
 
+def with_implied_settings(scenario: Scenario) -> Base:
+    """With what the stack's own profile takes for granted, unless the user has said otherwise: Megatron's FP8 gather.
+
+    It reads no profile again, since a sweep's worker may not have the user's files.
+    """
+    name, stack_keys = scenario.stack.supports.limits_of, scenario.written["stack"]
+    if not name or "gather_dtype" in stack_keys:
+        return Base(scenario)
+    for part in framework_named(name).setting_limits(_with_every_setting_in_use(scenario)):
+        if {"stack.gather_dtype": "fp8"} in part.ways_out:
+            stack = scenario.stack.model_copy(update={"gather_dtype": "fp8"})
+            written = scenario.written | {"stack": stack_keys | {"gather_dtype": "fp8"}}
+            return Base(replace(scenario, stack=stack, written=written), (Change(part.key, "fp8", part.reason),))
+    return Base(scenario)
+
+
 def as_launched(job: Job, to: str) -> Job | None:
     """The job as the framework named `to` runs it, or None if it cannot run that layout with these settings.
 

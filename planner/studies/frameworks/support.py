@@ -1,12 +1,11 @@
 """Which legal jobs a stack can run. The search and the advice offer no others."""
 
-from planner.files.errors import ScenarioError
 from planner.files.tree import Tree
 from planner.mesh.job import Job
 from planner.spec.scenario import Scenario
 from planner.studies.frameworks import launchable, limits
 from planner.studies.frameworks.mesh_limits import has_two_replica_counts
-from planner.studies.frameworks.unsupported import Change, Unsupported
+from planner.studies.frameworks.unsupported import Unsupported
 from planner.workload.blocks import policies_to_try
 from planner.workload.recompute import RecomputePolicy
 
@@ -57,18 +56,6 @@ def required_layout(scenario: Scenario) -> Tree:
     if not framework:
         return {}
     return {change.key: change.value for change in limits.framework_named(framework).required_layout(scenario)}
-
-
-def implied_changes(scenario: Scenario) -> list[Change]:
-    """What the stack's own profile takes for granted, where the user has not said otherwise: Megatron's FP8 gather."""
-    framework = scenario.stack.supports.limits_of
-    if not framework or "gather_dtype" in scenario.written["stack"]:
-        return []
-    try:
-        changes = launchable.base_for(scenario, framework).changes
-    except ScenarioError:
-        return []
-    return [change for change in changes if (change.key, change.value) == ("stack.gather_dtype", "fp8")]
 
 
 def stays_supported(before: Job, after: Job) -> bool:

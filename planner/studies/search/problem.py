@@ -18,7 +18,7 @@ from planner.spec.scenario import Layout, Scenario
 from planner.spec.search import AXES, KEYS, is_chosen_by_search
 from planner.studies.common.progress import StatusCallback
 from planner.studies.frameworks import support
-from planner.studies.frameworks.launchable import Base, bases_for
+from planner.studies.frameworks.launchable import Base, bases_for, with_implied_settings
 from planner.studies.search import seeds
 from planner.studies.search.bounds.cache import LoadCache
 from planner.studies.search.branch_and_bound import BranchAndBound
@@ -91,7 +91,7 @@ class SearchProblem:
         self.own_keys = own_layout_keys(self.given)
         without_layout = changed(self.given, dict.fromkeys(self.own_keys, "auto"))
         self._unchanged = changed(without_layout, support.required_layout(without_layout))
-        base = Base(self._unchanged).after(*support.implied_changes(self._unchanged))
+        base = with_implied_settings(self._unchanged)
         self.scenario, self.changes = base.scenario, _in_words(base)
         self.limits = Limits(self.scenario.system.memory_gib * (1 - self.scenario.search.headroom))
         self.loads = LoadCache(self.space(self.scenario.cluster.gpus))

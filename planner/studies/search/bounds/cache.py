@@ -17,14 +17,15 @@ from planner.studies.search.bounds import closed_form, columns
 from planner.studies.search.bounds.block_cache import BlockCache
 from planner.studies.search.bounds.columns import BACKWARD, FORWARD, SERIAL, Array
 from planner.studies.search.bounds.op_cache import OpCache, Priced
-from planner.studies.search.bounds.op_loads import priced_layer
 from planner.studies.search.bounds.owner_padding import OwnerPadding
 from planner.studies.search.bounds.sharding_loads import traffic_loads, update_loads
 from planner.studies.search.bounds.stages import PipelineCut, StageTable
 from planner.studies.search.limits import Limits
 from planner.studies.search.space import Branch, PipelineChoice, Space, Widths
 from planner.workload.blocks import Block, bare_block, chunk_kinds
+from planner.workload.builder import OpBuilder
 from planner.workload.legality import legal_job
+from planner.workload.ops import FusedAttention, Gemm
 from planner.workload.overlap import pairs_microbatches
 
 LARGE_BATCH = 2**12  # sequences: so many that every kernel is as efficient as it can be
@@ -152,15 +153,19 @@ class LoadCache:
         """GiB, step seconds and update seconds that no layout can bring its GPUs' sum under.
 
         They are those of one GPU that holds everything, with its kernels as efficient as a large batch makes them.
+        Only GEMMs and attention count, since a layout with EP may need fewer of the other kernels.
         """
         whole_model = self.every_stage(1, NO_PIPELINE)
         stored = (self._unsharded("fsdp", False) + self._unsharded("fsdp", True))[..., None]
-        costs = Costs(self._one_gpu("fsdp"))
+        job = self._one_gpu("fsdp")
+        costs, build = Costs(job), OpBuilder(job.scenario)
         batch_s = 0.0
         for kind, count in zip(self.kinds, whole_model.work[0], strict=True):
-            for layer in kind.layers:
-                loads = priced_layer(costs, layer).loads
-                batch_s += count * (loads[FORWARD][SERIAL] + loads[BACKWARD][SERIAL])
+            ops = [op for layer in kind.layers for op in layer.ops(build)]
+            kernels = [
+                one for op in ops for one in (*op.forward, *op.backward) if isinstance(one, Gemm | FusedAttention)
+            ]
+            batch_s += count * sum(costs.kernel(kernel).seconds for kernel in kernels)
         return Limits(
             memory_gib=closed_form.state_bytes(whole_model, stored).item() / GIB,
             time_s=batch_s * self.scenario.training.global_batch / LARGE_BATCH,
