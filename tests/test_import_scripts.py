@@ -6,7 +6,7 @@ import subprocess
 import pytest
 from launch_files import H100, SMALL_GPT, imported
 
-from planner import ScenarioError
+from planner import ScenarioError, import_run
 from planner.studies.importing.shell import arithmetic
 from planner.studies.importing.shell.script import Shell
 
@@ -22,6 +22,7 @@ SNIPPETS = [
     'L=""; for i in 1 2 3; do L="$L $i"; let n=i*2; done; ((n++)); ((n += 2)); show $L $n',
     "P=/a/b.c.d; M=Qwen; show ${P##*/} ${P%.*} ${P%%.*} ${P#*/} ${P//./-} ${M,,} ${#M}",
     'f() { local a=$1; shift; show $a "$@"; }; f 1 "2 3" 4',
+    "A=2; f() { local A=8 B=3; g; C=$A; }; g() { local A; A=5; }; f; show $A ${B:-none} $C",
     'C="show --a \\"x y\\" --b"; eval $C',
     'declare -A T=([a]="1 2" [b]="3 4"); T[c]=5; K=b; R=(${T[$K]}); show ${R[1]} ${T[c]}',
     "show --a \\\n  # --b \\\n  --c 1",
@@ -197,3 +198,35 @@ def test_a_wrapper_with_arguments_and_a_sourced_model(tmp_path):
 def test_scripts_that_are_refused(script, message, tmp_path):
     with pytest.raises(ScenarioError, match=message):
         imported(tmp_path, script)
+
+
+def _import_script(tmp_path, text, **env):
+    (tmp_path / "job.sh").write_text(text)
+    return import_run(tmp_path / "job.sh", H100, env=env)
+
+
+def test_jobs_that_differ_only_in_their_gpus_are_different_jobs(tmp_path):
+    on_nodes = LAUNCH.replace("torchrun", "torchrun --nnodes $N")
+    with pytest.raises(ScenarioError, match="several different jobs"):
+        _import_script(tmp_path, f"for N in 1 2; do {on_nodes}; done")
+    with pytest.raises(ScenarioError, match="--env MODE"):
+        _import_script(tmp_path, f"N=2; if [ $MODE = debug ]; then {LAUNCH}; else {on_nodes}; fi")
+
+
+def test_nodes_are_not_taken_for_one_where_torchrun_may_be_told_otherwise(tmp_path):
+    text = LAUNCH.replace("torchrun", "torchrun $NODE_ARGS")
+    with pytest.raises(ScenarioError, match="--env NODE_ARGS"):
+        _import_script(tmp_path, text)
+    assert _import_script(tmp_path, text, NODE_ARGS="--nnodes 2").scenario.cluster.gpus == 16
+    assert _import_script(tmp_path, f"export PET_NNODES=2\n{LAUNCH}").scenario.cluster.gpus == 16
+
+
+def test_mpirun_may_take_a_part_of_the_allocation(tmp_path):
+    text = f"#SBATCH --nodes=2 --gpus-per-node=8\nmpirun -np 8 python pretrain_gpt.py {SMALL_GPT}"
+    with pytest.raises(ScenarioError, match=r"cluster\.gpus"):
+        _import_script(tmp_path, text)
+
+
+def test_a_script_that_prints_a_banner_is_not_a_log(tmp_path):
+    run = _import_script(tmp_path, f'echo "---- arguments ----"\n{LAUNCH}')
+    assert list(run.files.values()) == ["script"]

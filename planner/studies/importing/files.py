@@ -81,7 +81,8 @@ def identify(path: Path) -> LaunchFile:
         head = file.read(SNIFFED_CHARACTERS)
     if not head.strip():
         raise ScenarioError("the file is empty.").at(path)
-    uncommented = re.sub(r"(?m)^#.*", "", _COLOUR.sub("", head))  # a script's header may quote a log
+    # A script's header may quote a log, and a banner that it prints may look like one.
+    uncommented = re.sub(r"(?m)^(?:#|[ \t]*+(?:echo|printf) ).*", "", _COLOUR.sub("", head))
     for kind, signs in _LOG_SIGNS.items():
         if any(re.search(sign, uncommented) for sign in signs):
             return LaunchFile(path, kind)

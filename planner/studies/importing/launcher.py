@@ -4,7 +4,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import dropwhile, pairwise
 from pathlib import Path
 
 from planner.files.errors import ScenarioError
@@ -15,7 +15,7 @@ from planner.studies.importing.megatron.flags import is_mapped
 from planner.studies.importing.shell.script import Command, Shell
 from planner.studies.importing.shell.slurm import GPU_TYPE
 from planner.studies.importing.shell.variables import items_of
-from planner.studies.importing.unresolved import NAMELESS, names_in, option_for, readable
+from planner.studies.importing.unresolved import NAMELESS, names_in, option_for, readable, without_holes
 
 _PROGRAM = re.compile(r"(.*/)?(\w[\w.-]*\.py|torchtitan\.train|run_train\.sh)")
 _TITAN_WORD = re.compile(r"torchtitan[./]train|--job\.config.file|(.*/)?run_train\.sh$")
@@ -138,8 +138,8 @@ def _is_plumbing(name: str, default: str) -> bool:
 
 
 def _ask_which_command(launch: Launch, commands: list[Command], path: Path) -> None:
-    others = [command for command in commands if cut(command.words).arguments != launch.arguments]
-    if not others:
+    jobs = [cut(command.words) for command in commands]
+    if len({(*job.arguments, job.option(*_NODES) or "1", job.option(*_GPUS_PER_NODE)) for job in jobs}) < 2:
         return
     names = [name for command in commands for name in command.undecided if name != NAMELESS]
     if not names:
@@ -179,6 +179,13 @@ def read_node_size(launch: Launch, draft: Draft) -> None:
         draft.notes.append(f"The script starts {each} ranks on a node, but the system has {system.gpus_per_node}.")
 
 
+def _unknown_options(launch: Launch) -> str:
+    """The variables without a value that stand where torchrun's options do, and so may hold `--nnodes`."""
+    words = dropwhile(lambda word: not word.endswith(_LAUNCHERS), launch.launcher)
+    pairs = [(before, word) for before, word in pairwise(words) if not before.startswith("-") or "=" in before]
+    return "".join(word for _, word in pairs if not without_holes(word) and re.search("ARG|OPT|FLAG", word.upper()))
+
+
 def _gpu_factors(launch: Launch) -> list[str]:
     variables = launch.variables
     nodes, each = launch.option(*_NODES), launch.option(*_GPUS_PER_NODE)
@@ -186,10 +193,11 @@ def _gpu_factors(launch: Launch) -> list[str]:
     if launch.is_swift:
         return [variables.get("NNODES", slurm_nodes or "1"), variables.get("NPROC_PER_NODE", "")]
     if each and (nodes or any(word.endswith(_LAUNCHERS) for word in launch.launcher)):
-        return [nodes or "1", variables.get("SLURM_GPUS_PER_NODE", "") if each in ("gpu", "auto") else each]
+        nodes = nodes or variables.get("PET_NNODES") or _unknown_options(launch) or "1"
+        return [nodes, variables.get("SLURM_GPUS_PER_NODE", "") if each in ("gpu", "auto") else each]
     if launch.is_torchtitan and "NGPU" in variables and not slurm_nodes:
         return [variables["NGPU"]]
-    if any(word in ("-N", "-n") or word.startswith(("--nodes", "--ntasks")) for word in launch.launcher):
+    if any(word in ("-N", "-n", "-np") or word.startswith(("--nodes", "--ntasks")) for word in launch.launcher):
         return []  # the step may take only a part of the allocation
     if "SLURM_GPUS" in variables:
         return [variables["SLURM_GPUS"]]

@@ -60,6 +60,7 @@ class Shell:
         self.cut_off: list[str] = []
         """The flags that stand where a command's name would, after a broken continuation."""
         self._functions: dict[str, Node] = {}
+        self._hidden: list[dict[str, Value | None]] = []  # by `local`, for each function that has not returned
         self._undecided: list[str] = []
         self._statements = self._nesting = self._parsed = 0
 
@@ -123,6 +124,10 @@ class Shell:
                 self._assign(node)
                 return True
             case "declaration_command" | "variable_assignments":
+                if self._hidden and node.children[0].type == "local":
+                    for child in node.named_children:
+                        local = re.split(r"\W", source_of(child))[0]
+                        self._hidden[-1].setdefault(local, self.variables.values.get(local))
                 self._all([child for child in node.named_children if child.type == "variable_assignment"])
             case "unset_command":
                 for name in node.named_children:
@@ -311,12 +316,21 @@ class Shell:
                 if not self._include(path):
                     self.missing.append(readable(path))
             case [name, *arguments] if name in self._functions:
-                self._with_arguments(arguments, partial(self._nested, self._functions[name]))
+                self._with_arguments(arguments, partial(self._call, self._functions[name]))
             case [flag, *_] if flag.startswith("--") and self.commands:
                 self.cut_off.append(readable(flag))
             case [name, *_] if name not in _PRINTERS:
                 self._program(words)
         return UNDECIDED
+
+    def _call(self, function: Node) -> None:
+        self._hidden.append({})
+        self._nested(function)
+        for name, value in self._hidden.pop().items():
+            if value is None:
+                self.variables.values.pop(name, None)
+            else:
+                self.variables.values[name] = value
 
     def _program(self, words: list[str]) -> None:
         for index, word in enumerate(words):
