@@ -7,7 +7,7 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
-from launch_files import H100, SMALL_GPT, TITAN_TOML, imported, megatron_log, memory_line, step_line, titan_log
+from launch_files import DUMP, H100, SMALL_GPT, TITAN_TOML, imported, megatron_log, memory_line, step_line, titan_log
 
 import planner
 from planner import ScenarioError
@@ -289,3 +289,16 @@ def test_the_dashboard_takes_launch_files():
     assert uploaded(log=titan_log()).cluster.system == "h200"
     with pytest.raises(ScenarioError, match="--env N="):
         uploaded(script=f"torchrun --nproc_per_node $N pretrain_gpt.py {SMALL_GPT}")
+
+
+def test_a_log_of_another_gpu_or_model_than_the_overrides_is_noted(tmp_path):
+    lines = ["NVIDIA H100", "-- arguments --", *(f"  {name} ..... {value}" for name, value in DUMP.items())]
+    lines += ["-- end of arguments --", *(step_line(step, 100) for step in range(1, 9))]
+    (tmp_path / "run.log").write_text("\n".join(lines))
+
+    def notes(overrides):
+        return " ".join(planner.import_run(tmp_path / "run.log", overrides).notes)
+
+    assert "may not be of" not in notes({"cluster.system": "h100-hbm2e"})
+    assert "the log is of H100 GPUs" in notes({"cluster.system": "b200"})
+    assert "the log is of a model of 4 layers" in notes({"model.layers": 8})

@@ -23,6 +23,7 @@ from planner.studies.importing.megatron.run import read_megatron
 from planner.studies.importing.presets import state_model
 from planner.studies.importing.result import ImportedRun
 from planner.studies.importing.sources import Sources
+from planner.studies.importing.torchtitan.log import SHAPE_PREFIX
 from planner.studies.importing.torchtitan.run import read_torchtitan
 from planner.studies.importing.unresolved import readable
 from planner.workload.legality import legal_job
@@ -63,6 +64,8 @@ def import_run(
         log.reports = {step: report._replace(seconds=report.seconds * tokens) for step, report in log.reports.items()}
     has_log = sources.all("Megatron log", "torchtitan log") and _is_the_measured_job(draft, job)
     measured, timing = measure(log, job.scenario, draft.notes) if has_log else ({}, None)
+    if measured:
+        _note_other_job(draft, log, job)
     return ImportedRun(
         scenario=job.scenario,
         framework=framework,
@@ -215,3 +218,17 @@ def _is_the_measured_job(draft: Draft, job: Job) -> bool:
                 draft.notes.append(f"Nothing is measured: the log is of a run with {key} = {shown(draft.keys[key])}.")
                 return False
     return True
+
+
+def _note_other_job(draft: Draft, log: Log, job: Job) -> None:
+    """`--set` may correct the GPU or the model that we read, so a contradiction keeps the measurements, and says so."""
+    model, chip = job.scenario.model, job.scenario.system.like.partition("-")[0]
+    theirs = []
+    if log.gpu and chip and str(draft.keys.get("cluster.system", chip)).partition("-")[0] != chip:
+        theirs.append(f"{log.gpu} GPUs")
+    layers = log.settings.get("num-layers") or log.settings.get(f"{SHAPE_PREFIX}n_layers")
+    hidden = log.settings.get("hidden-size") or log.settings.get(f"{SHAPE_PREFIX}dim")
+    if layers and hidden and (layers, hidden) != (model.layers, model.hidden):
+        theirs.append(f"a model of {layers} layers and width {hidden}")
+    if theirs and draft.overrides:
+        draft.notes.append(f"The measurements may not be of this scenario: the log is of {' and '.join(theirs)}.")
