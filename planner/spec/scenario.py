@@ -1,6 +1,6 @@
 """A scenario (one model, on one cluster, in one layout) and the tables that describe its training job."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -32,6 +32,9 @@ MEGATRON_ATTENTION = "core_attn"
 # The values of `training.routing`: a word, or the busiest EP rank's load over the mean.
 ROUTINGS = ("natural", "balanced", "untrained")
 LOAD_IMBALANCE = real(1, 4096)
+
+LORA_TARGETS = ("attention", "mlp", "experts")
+OFFLOADS = ("optimizer", "weights", "activations")
 
 # The tables that a training step does not depend on. `to_dict` fills in none of their defaults.
 AS_WRITTEN = ("search", "failures", "checkpoints", "inference", "rl")
@@ -67,6 +70,21 @@ def _parse_recompute(value: object) -> str | tuple[str, ...]:
         if modules.issubset(RECOMPUTE_MODULES):
             return tuple(sorted(modules, key=RECOMPUTE_MODULES.index))
     raise ValueError(f"must be {', '.join(RECOMPUTE_POLICIES)}, or a list of {either(RECOMPUTE_MODULES)}")
+
+
+def _some_of(names: tuple[str, ...]) -> Callable[[object], tuple[str, ...]]:
+    """A parser of a list of those names, or of one, which puts them in their order. "none" is the empty list."""
+
+    def parse(value: object) -> tuple[str, ...]:
+        if isinstance(value, str):
+            value = [word for word in value.strip("[]").split(",") if word.strip()]
+        if isinstance(value, list | tuple):
+            chosen = {str(canonical(word)) for word in value}
+            if chosen == {"none"} or chosen.issubset(names):
+                return tuple(name for name in names if name in chosen)
+        raise ValueError(f"must be a list of {either(names)}")
+
+    return parse
 
 
 def _parse_routing(value: Any) -> str | float:
@@ -124,6 +142,9 @@ class Training(Table):
     document_len: Length | None = Field(
         None, description="The mean document length in packed sequences. Attention stays inside a document."
     )
+    document_sigma: Annotated[float, real(0, 4)] = Field(
+        0.0, description="The standard deviation of the logarithm of a document's length. `document_len` is the mean."
+    )
     precision: Precision = Field("bf16", description="The precision of the GEMMs.")
     expert_forward_precision: Annotated[Literal["nvfp4"], NAME] | None = Field(
         None, description="A precision for the experts' forward pass alone."
@@ -146,6 +167,21 @@ class Training(Table):
         description="The most tokens that an expert takes, over the mean. The rest are dropped. By default none is.",
     )
     mtp_layers: Annotated[int, whole(0, 16)] = Field(0, description="Multi-token prediction (MTP) layers.")
+    lora_rank: Annotated[int, whole(1, 4096)] | None = Field(
+        None, description="The rank of LoRA's adapters. With it, every other weight is frozen."
+    )
+    lora_targets: Annotated[Any, PlainValidator(_some_of(LORA_TARGETS))] = Field(
+        (), description="Which matrices get adapters: a list from `attention`, `mlp` and `experts`."
+    )
+    frozen_dtype: Annotated[Literal["bf16", "fp32", "fp8"], NAME] = Field(
+        "bf16", description="The dtype in which LoRA's frozen weights are stored."
+    )
+    offload: Annotated[Any, PlainValidator(_some_of(OFFLOADS))] = Field(
+        (), description="What is kept in the host's memory: a list from `optimizer`, `weights` and `activations`."
+    )
+    offload_fraction: Annotated[float, real(0.001, 1)] = Field(
+        1.0, description="The share of the state, or of the layers, that is offloaded."
+    )
 
     @property
     def step_tokens(self) -> int:
@@ -171,10 +207,10 @@ class Layout(Table):
     cp: Degree = Field(1, description="The context-parallel degree.")
     ep: Degree = Field(1, description="The expert-parallel degree.")
     etp: Degree = Field(1, description="The tensor-parallel degree of the routed experts. It never follows `tp`.")
-    sharding: Annotated[Literal["fsdp", "zero1", "ddp"], NAME] = Field(
+    sharding: Annotated[Literal["fsdp", "zero2", "zero1", "ddp"], NAME] = Field(
         "fsdp",
         description="What data-parallel ranks shard. `fsdp` (ZeRO-3) shards weights, gradients and optimizer state, "
-        "`zero1` only optimizer state, and `ddp` nothing.",
+        "`zero2` the last two, `zero1` only optimizer state, and `ddp` nothing.",
     )
     dense_shard: Gpus | None = Field(
         None,

@@ -137,7 +137,7 @@ class FrameworkBehaviour(Table):
 class Supports(Table):
     """`[stack.supports]`: the layouts that a framework can run. A search offers no others."""
 
-    sharding: tuple[Literal["fsdp", "zero1", "ddp"], ...] = Field(
+    sharding: tuple[Literal["fsdp", "zero2", "zero1", "ddp"], ...] = Field(
         description="The kinds of sharding that the framework has."
     )
     schedule: tuple[ScheduleName, ...] = Field(description="The pipeline schedules that the framework has.")

@@ -183,6 +183,11 @@ class System(Table):
     host_speed: Annotated[float, real(1e-3, 1e9)] = Field(
         description="The rate at which the host launches kernels, relative to an x86 host's."
     )
+    host_link_gb_per_s: Rate = Field(description="What a GPU copies to or from its host's memory, each way.")
+    host_memory_gib: Rate = Field(description="A GPU's share of its node's memory.")
+    cpu_adam_gparams_per_s: Rate = Field(
+        description="Billions of parameters that a GPU's share of its node's CPUs updates in a second."
+    )
 
     gpus_per_node: Count = Field(description="GPUs in a node.")
     nvlink_gpus: Count = Field(description="GPUs in an NVLink domain.")

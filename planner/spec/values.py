@@ -36,7 +36,7 @@ SYNONYMS = {
     "flash2": ("fa2", "flash-attention-2"),
     "flash3": ("fa3", "flash-attention-3"),
     "flex": ("flex-attention",),
-    **dict.fromkeys(("per-op", "zero1", "gpipe", "dualpipe", "deepep", "hybridep", "mxfp8", "nvfp4"), ()),
+    **dict.fromkeys(("per-op", "zero1", "zero2", "gpipe", "dualpipe", "deepep", "hybridep", "mxfp8", "nvfp4"), ()),
 }
 _SEPARATOR = re.compile("[-_ ]")
 _CHOICE_OF_WORD = {word.replace("-", ""): name for name, others in SYNONYMS.items() for word in (name, *others)}
