@@ -158,12 +158,14 @@ def timed(
 ) -> tuple[float, dict[str, float]]:
     """A collective's seconds, and its busy seconds on each link, from its bytes over each link's line rate.
 
-    Like NCCL, it takes whichever algorithm is quickest for the size and the group.
+    Like NCCL, it takes whichever algorithm is quickest for the size and the group. In a full mesh it has only the
+    links to its own group, or to the one peer of a send. Transfers that run at once are taken to want the same links.
     """
     name = link_curve(kind)
     nvlink: LinkCurve = getattr(curves.nvlink, name)
     network: LinkCurve = getattr(curves.network, name)
     efficiency: dict[Tier, float] = {"nvlink": nvlink.efficiency, "network": network.efficiency * _rate(fabric, kind)}
+    efficiency["nvlink"] *= fabric.scale_up_share(2 if kind == "send" else where.in_domain)
     slowest_s = dict.fromkeys(efficiency, 0.0)
     link_s = {}
     for link, seconds in wire_s.items():

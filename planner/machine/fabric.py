@@ -28,7 +28,8 @@ class Place(NamedTuple):
 class Fabric:
     """A rail-optimised network: GPUs on NVLink switches, each with a NIC on its rail's leaf, and a spine for each rail.
 
-    A fabric unit is the GPUs that share leaves. `domain`, `rack` and `unit` are sizes in GPUs.
+    A fabric unit is the GPUs that share leaves. `domain`, `rack` and `unit` are sizes in GPUs. In a full mesh,
+    the graph's switch stands for all of a GPU's `mesh_links`, and `scale_up_share` says what a group gets of them.
     """
 
     gpus: int
@@ -42,10 +43,17 @@ class Fabric:
     traits: NetworkTraits = NetworkTraits()  # noqa: RUF009  (frozen)
     ring_chunk_bytes: float = 0.0
     spine_hop_us: float = 0.0
+    mesh_links: int = 0  # of one GPU, one to each peer. With a switch there are none
     _routes: dict[int, list[str]] = field(default_factory=dict, compare=False)
 
     def place(self, rank: int) -> Place:
         return Place(rank // self.unit, rank // self.rack, rank // self.domain, rank // self.rails, rank % self.rails)
+
+    def scale_up_share(self, together: int) -> float:
+        """The share of a GPU's bandwidth inside its domain that it has to a group with this many members there."""
+        if not self.mesh_links:
+            return 1.0
+        return max(1, together - 1) / self.mesh_links
 
     def neighbour(self, other_unit: bool, other_rail: bool) -> int:
         """A rank that stands for all those that lie this way from rank 0, in another NVLink domain."""
@@ -114,4 +122,5 @@ def fabric_of(system: System, gpus: int) -> Fabric:
         traits=getattr(system.networks, system.network),
         ring_chunk_bytes=system.ring_chunk_kib * 1024,
         spine_hop_us=system.spine_hop_us,
+        mesh_links=system.nvlink_gpus - 1 if system.scale_up == "mesh" else 0,
     )

@@ -11,6 +11,8 @@ from planner.spec.values import NAME, Table, real, whole
 Precision = Annotated[Literal["bf16", "fp16", "fp8", "fp8-block", "mxfp8", "nvfp4"], NAME]
 AttentionKernel = Annotated[Literal["cudnn", "flash3", "flash2", "flex", "unfused"], NAME]
 Network = Annotated[Literal["infiniband", "roce", "efa", "tcp"], NAME]
+Vendor = Annotated[Literal["nvidia", "amd"], NAME]
+ScaleUp = Annotated[Literal["switch", "mesh"], NAME]
 
 Rate = Annotated[float, real(1e-3, 1e9)]
 Amount = Annotated[float, real(0, 1e9)]
@@ -37,6 +39,7 @@ PEAK_KEY_OF_PRECISION = {
     "mxfp8": "fp8_tflops",
     "nvfp4": "fp4_tflops",
 }
+SCALE_UP_NAMES = {"nvidia": "NVLink", "amd": "xGMI"}
 REQUIRED_ATTENTION_CURVES = ("bf16-gqa-forward", "bf16-gqa-backward")
 ATTENTION_CURVES = ["-".join(parts) for parts in product(("bf16", "fp8"), ("gqa", "mla"), ("forward", "backward"))]
 
@@ -161,6 +164,10 @@ class System(Table):
     like: str = Field("", description="The shipped profile that this one is, or is based on.")
     sources: dict[str, str] = Field({}, description="The source of each figure, or group of figures.")
 
+    vendor: Vendor = Field(
+        "nvidia",
+        description="The GPU's maker. On AMD, the keys that name NVLink are about xGMI, and SMs are compute units.",
+    )
     precisions: tuple[Precision, ...] = Field(description="The precisions that the GPU supports.")
     bf16_tflops: Rate = Field(description="The dense BF16 peak.")
     fp8_tflops: Amount = Field(0.0, description="The dense FP8 peak.")
@@ -177,7 +184,7 @@ class System(Table):
     )
     memory_gib: Rate = Field(description="A GPU's memory, as PyTorch sees it.")
     hbm_tb_per_s: Rate = Field(description="A GPU's memory bandwidth.")
-    sms: Annotated[int, whole(64, 2**16)] = Field(description="A GPU's streaming multiprocessors.")
+    sms: Annotated[int, whole(8, 2**16)] = Field(description="A GPU's streaming multiprocessors.")
     context_gib: Amount = Field(description="Memory for the CUDA context, loaded kernels and library handles.")
     communicator_gib: Amount = Field(description="Memory for NCCL's buffers, for each process group.")
     host_speed: Annotated[float, real(1e-3, 1e9)] = Field(
@@ -193,6 +200,11 @@ class System(Table):
     nvlink_gpus: Count = Field(description="GPUs in an NVLink domain.")
     gpus_per_domain: Count = Field(description="How many GPUs of an NVLink domain the job uses: 64 on NVL72.")
     nvlink_gb_per_s: Rate = Field(description="NVLink's gigabytes a second for each GPU, each way.")
+    scale_up: ScaleUp = Field(
+        "switch",
+        description="What joins a domain's GPUs. In a `mesh`, `nvlink_gb_per_s` is the sum of a link to each peer, and "
+        "a group has only the links between its members.",
+    )
     domains_per_rack: Count = Field(description="NVLink domains in a rack.")
     domains_per_unit: Count = Field(description="NVLink domains in a scalable unit, under one set of leaf switches.")
     nic_gbps: Rate = Field(description="The network's gigabits a second for each GPU, each way.")
@@ -215,6 +227,11 @@ class System(Table):
     anchors: tuple[Anchor, ...] = Field(
         (), description="The runs that `planner calibrate` learnt from, which it writes. Intervals narrow near them."
     )
+
+    @property
+    def scale_up_name(self) -> str:
+        """What people call the links inside a domain. Keys call them `nvlink` on every system."""
+        return SCALE_UP_NAMES[self.vendor]
 
     @property
     def node_gpus(self) -> int:
@@ -242,7 +259,7 @@ class System(Table):
         used_gpus = self.gpus_per_domain
         node_gpus = self.gpus_per_node
         if used_gpus > self.nvlink_gpus:
-            rule = f"an NVLink domain has {self.nvlink_gpus} GPUs (cluster.nvlink_gpus)"
+            rule = f"an {self.scale_up_name} domain has {self.nvlink_gpus} GPUs (cluster.nvlink_gpus)"
             raise refuse("cluster.gpus_per_domain", used_gpus, rule, [self.nvlink_gpus])
         if used_gpus > node_gpus and used_gpus % node_gpus:
             whole_nodes = range(node_gpus, self.nvlink_gpus + 1, node_gpus)

@@ -12,7 +12,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Literal
 
-from planner.files.errors import ScenarioError, did_you_mean, refuse, shown
+from planner.files.errors import ScenarioError, did_you_mean, either, refuse, shown
 from planner.files.read import read_table
 from planner.spec.values import canonical
 
@@ -25,13 +25,25 @@ FOLDERS: dict[CatalogKind, str] = {
     "stack": "scenarios/stacks",
 }
 
-# The parts of a longer name that can be dropped. Any other, such as PCIe or 40GB, names something that does not ship.
+# The parts of a longer name that can be dropped. Any other, such as PCIe or NVL, names something that does not ship.
 _IGNORED_PARTS: dict[CatalogKind, str] = {
     "model": r"^meta-|(-(instruct|base|chat|thinking|hf|v0\.1))+$",
-    "system": r"^(nvidia-)?([hd]gx-)?|-sxm\d?\b|(?<=gb[23]00)-nvl72$|(?<=h200)-141gb$",
+    "system": r"^(nvidia-|amd-)?([hd]gx-|instinct-)?|-sxm\d?\b|-oam$|(?<=gb[23]00)-nvl72$|(?<=h200)-141gb$",
     "stack": r"^nemo-(?=automodel)|(?<=megatron)-(lm|core)$",
 }
-_OTHER_NAMES = {"h100-80gb": "h100", "h100-80gb-hbm3": "h100", "h100-hbm3": "h100", "h800-80gb": "h800"}
+_OTHER_NAMES = {
+    "h100-80gb": "h100",
+    "h100-80gb-hbm3": "h100",
+    "h100-hbm3": "h100",
+    "h800-80gb": "h800",
+    "a800-80gb": "a800",
+    "h20-96gb": "h20",
+}
+ADDING_A_SYSTEM = (
+    'To add a GPU, write a TOML file with a shipped `base`, such as base = "h100", and the GPU\'s own bf16_tflops, '
+    "fp8_tflops, memory_gib, hbm_tb_per_s, sms and nvlink_gb_per_s, and give that file as the system. "
+    'See "Adding a system" in docs/hardware.md.'
+)
 _MAX_NAME_CHARACTERS = 200
 _NOT_IN_A_FILE_NAME = "[\0\ud800-\udc7f]"
 
@@ -125,5 +137,26 @@ def locate(kind: CatalogKind, reference: object, key: str) -> Path:
         return path / "config.json"
     else:
         return path
-    hint = did_you_mean(path.name, names(kind)) or f" `planner list` shows the shipped {kind}s."
+    hint = unknown_name_hint(kind, path.name) or f" `planner list` shows the shipped {kind}s."
     raise ScenarioError(f"{key} = {shown(reference)}: {problem}.{hint}")
+
+
+def unknown_name_hint(kind: CatalogKind, written: str) -> str:
+    """Sentences to append to the refusal of a name that does not ship, or none.
+
+    A GPU's name that is one character from a shipped one is another GPU, so a lookalike is never offered.
+    """
+    if kind != "system":
+        return did_you_mean(written, names(kind))
+    name = shipped_name(kind, written.removesuffix(".toml"))
+    if name:
+        return f" Did you mean {name}?"
+    sizes = [known for known in names(kind) if re.fullmatch(r"(.+)-\d+gb", known) and _same_chip(known, written)]
+    if sizes:
+        return f" Say which: {either(sizes)}."
+    return f" The shipped systems are {', '.join(names(kind))}. {ADDING_A_SYSTEM}"
+
+
+def _same_chip(known: str, written: str) -> bool:
+    """Whether a name lacks only the size of the memory, as `A100` does."""
+    return shipped_name("system", f"{written}-{known.rpartition('-')[2]}") == known

@@ -1,5 +1,6 @@
 """What `planner list` and `planner show` print: everything that ships, and one item with its sources."""
 
+import re
 from pathlib import Path
 from typing import Any, Literal
 
@@ -16,6 +17,7 @@ from planner.studies.sweeps import study_file
 from planner.views.format.text import count, labelled
 from planner.workload.totals import count_params
 
+GPU_NAME = r"(nvidia-|amd-)?[a-z]{1,3}-?\d{1,4}[a-z]?(-\w+)*"  # such as l40s or h100-pcie
 LIST_HINT = "`planner show NAME` prints one of these with its sources.\n`planner compare NAME` runs a study."
 
 
@@ -75,13 +77,15 @@ def _shipped_name(reference: str) -> str:
 def _kind_of(name: str, reference: str) -> CatalogKind | Literal["study"]:
     if name in study_file.shipped():
         return "study"
-    known: list[str] = []
+    known = list(study_file.shipped())
     for kind in catalog.FOLDERS:
         if name in catalog.names(kind):
             return kind
         known += catalog.names(kind)
-    known += study_file.shipped()
-    hint = did_you_mean(name, known) or " `planner list` shows what does."
+    others = [other for other in known if other not in catalog.names("system")]
+    hint = did_you_mean(name, others) or " `planner list` shows what does."
+    if re.fullmatch(GPU_NAME, name):
+        hint = catalog.unknown_name_hint("system", name)
     raise ScenarioError(f"{reference}: nothing ships under that name.{hint}")
 
 
