@@ -1,7 +1,7 @@
 """The cluster as a graph, and the place of each rank in it."""
 
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -9,6 +9,7 @@ import networkx as nx
 
 from planner.machine.links import NIC, NVLINK, SPINE
 from planner.mesh.shards import ceil_div
+from planner.spec.cached import cached_property
 from planner.spec.system import NetworkTraits, System
 
 Vertex = tuple[str, int]

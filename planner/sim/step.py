@@ -2,7 +2,6 @@
 
 import copy
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import NamedTuple
 
 import simpy
@@ -17,6 +16,7 @@ from planner.sim.pricing import Costs
 from planner.sim.replay import Replays
 from planner.sim.result import GIB
 from planner.sim.unfolded import every_rank
+from planner.spec.cached import cached_property
 from planner.spec.scenario import Scenario
 from planner.workload.blocks import Blocks
 

@@ -6,12 +6,12 @@ A block is what FSDP wraps, what activation checkpointing recomputes, and what a
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import islice
 from typing import Literal, NamedTuple
 
 from planner.mesh.job import Job
 from planner.mesh.mesh import weight_axes
+from planner.spec.cached import cached_property
 from planner.spec.model import Model
 from planner.spec.scenario import RECOMPUTE_MODULES, Scenario
 from planner.workload.builder import OpBuilder

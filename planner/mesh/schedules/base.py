@@ -10,8 +10,9 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from typing import ClassVar, NamedTuple
+
+from planner.spec.cached import cached_property
 
 
 class Pass(NamedTuple):

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 from planner.files.errors import ScenarioError, refuse, shown
@@ -12,6 +11,7 @@ from planner.files.tree import Tree, flattened
 from planner.mesh.job import Job
 from planner.sim.result import Result
 from planner.sim.simulate import simulate
+from planner.spec.cached import cached_property
 from planner.spec.loading.aliases import resolve_override_aliases
 from planner.spec.loading.scenario import Source, changed, read_scenario
 from planner.spec.scenario import Layout, Scenario

@@ -7,7 +7,7 @@ policies and shard widths. A family is the layouts that differ only in their sha
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cache, partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from planner.mesh.job import Job
 from planner.mesh.mesh import DENSE, EXPERT, min_gpus, widths
 from planner.mesh.schedules import SCHEDULES, schedule_named
 from planner.mesh.stages import check_pipeline
+from planner.spec.cached import cached_property
 from planner.spec.scenario import Layout, Scenario
 from planner.spec.search import KEYS, VARIANTS
 from planner.spec.values import divisors

@@ -1,7 +1,6 @@
 """From `[inference]` to a deployment: its precisions, its instances, and the sequences that they have room for."""
 
 import math
-from functools import cached_property
 
 from planner.files.errors import refuse
 from planner.machine.collectives import between, transfer
@@ -9,6 +8,7 @@ from planner.machine.fabric import fabric_of
 from planner.mesh.serving_instance import Instance
 from planner.mesh.shards import ceil_div
 from planner.sim.result import GIB
+from planner.spec.cached import cached_property
 from planner.spec.scenario import Scenario
 from planner.studies.serving.instances import instance_of, instances
 from planner.studies.serving.pricing import ServingConstants

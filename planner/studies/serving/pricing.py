@@ -2,12 +2,13 @@
 
 import copy
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 from planner.machine.kernels import ROOFLINE_POWER, US, blend
 from planner.mesh.job import Job
 from planner.sim.pricing import Costs, KernelCost
+from planner.spec.cached import cached_property
 from planner.spec.dtypes import BF16
 from planner.spec.loading import profiles
 from planner.spec.stack import Stack

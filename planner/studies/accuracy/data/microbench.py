@@ -6,11 +6,12 @@ hardware/microbench/README.md says what a row of each file is.
 import csv
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache
 
 from planner.machine.collectives import Placement, transfer
 from planner.machine.fabric import Fabric, fabric_of
 from planner.machine.kernels import US, Kernels
+from planner.spec.cached import cached_property
 from planner.spec.dtypes import ELEMENT_BYTES
 from planner.spec.loading.catalog import data_path
 from planner.spec.system import System

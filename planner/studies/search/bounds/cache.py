@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from planner.mesh.mesh import weight_axes
 from planner.mesh.schedules import schedule_named
 from planner.sim.pricing import Costs
 from planner.sim.result import GIB
+from planner.spec.cached import cached_property
 from planner.spec.dtypes import DTYPE_BYTES
 from planner.spec.scenario import Cluster, Layout
 from planner.studies.search.bounds import closed_form, columns
