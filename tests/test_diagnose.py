@@ -12,6 +12,7 @@ from planted_faults import JOBS, simulated
 
 import planner
 from planner.spec.loading.scenario import parse_settings
+from planner.studies.diagnosis.inputs import read_inputs
 from planner.views.dashboard.diagnoses import Diagnoses
 from planner.views.dashboard.state import State
 from planner.views.format.diagnosis import separation, set_options
@@ -117,6 +118,15 @@ def test_a_log_is_held_against_its_script(cli):
     stated = answer["causes"][0]
     assert (status, answer["runs"][0]["measured_s"], stated["is_stated"]) == (0, 0.5, True)
     assert stated["changes"]["layout.tp"] == 2 and stated["gain"] > 0
+
+
+def test_a_log_that_starts_with_nccl_tests_gives_both():
+    tests = Path(write_nccl_log(100)).read_text()
+    for head, timings in ((tests, 3), ("# nThread 1 nGpus 1", 0)):
+        Path("train.log").write_text(f"{head}\n{megatron_log()}")
+        inputs = read_inputs([Path("train.log")], {"cluster.system": "h100"})
+        assert ([run.measured_s for run in inputs.runs], len(inputs.collectives)) == ([0.5], timings)
+    assert "Left out the output of nccl-tests" in inputs.notes[-1]
 
 
 def test_an_uploaded_log_is_diagnosed_on_the_system_that_the_page_shows():

@@ -7,7 +7,7 @@ import tracemalloc
 from pathlib import Path
 
 import pytest
-from launch_files import DUMP, H100, SMALL_GPT, TITAN_TOML, imported, megatron_log, memory_line, step_line, titan_log
+from launch_files import H100, SMALL_GPT, TITAN_TOML, imported, megatron_log, memory_line, step_line, titan_log
 
 import planner
 from planner import ScenarioError
@@ -274,6 +274,7 @@ def test_real_files_agree_with_their_index(data):
         step_s = SETTLED_STEP_S.get(path.name, float(row["step_time_s"] or 0))
         assert run.measured.get("step_time_s", 0) == pytest.approx(step_s, rel=0.04), path.name
         is_peak = not any(words in row["notes"] for words in NOT_THE_PEAK)
+        is_peak &= "debug" not in path.name  # no preset is its model, so the answer contradicts the log
         for kind in ("allocated", "reserved"):
             assert run.measured.get(f"{kind}_gib", 0) == float(row[f"peak_{kind}_gib"] or 0) * is_peak, path.name
 
@@ -291,14 +292,60 @@ def test_the_dashboard_takes_launch_files():
         uploaded(script=f"torchrun --nproc_per_node $N pretrain_gpt.py {SMALL_GPT}")
 
 
-def test_a_log_of_another_gpu_or_model_than_the_overrides_is_noted(tmp_path):
-    lines = ["NVIDIA H100", "-- arguments --", *(f"  {name} ..... {value}" for name, value in DUMP.items())]
-    lines += ["-- end of arguments --", *(step_line(step, 100) for step in range(1, 9))]
-    (tmp_path / "run.log").write_text("\n".join(lines))
+@pytest.mark.parametrize(
+    ("overrides", "contradiction"),
+    [
+        ({"cluster.system": "h100-hbm2e", "model.vocab": 4096, "optimizer.name": "adamw"}, None),
+        ({"cluster.nic_gbps": 100, "stack.attention": "flash2"}, None),
+        ({"cluster.system": "b200"}, "H100 GPUs"),
+        ({"model.layers": 8}, "model.layers = 4"),
+        ({"model.ffn": 4096}, "parameters"),
+        ({"model.vocab": 65536}, "parameters"),
+        ({"model": "qwen3-0.6b"}, "model.layers = 4"),
+        ({"optimizer.name": "muon"}, 'optimizer.name = "adamw"'),
+    ],
+)
+def test_a_log_measures_no_job_that_contradicts_it(overrides, contradiction, tmp_path):
+    run = imported(tmp_path, {"log": "NVIDIA H100\n" + megatron_log()}, overrides)
+    assert bool(run.measured) == (contradiction is None)
+    assert contradiction is None or contradiction in run.notes[-1]
 
-    def notes(overrides):
-        return " ".join(planner.import_run(tmp_path / "run.log", overrides).notes)
 
-    assert "may not be of" not in notes({"cluster.system": "h100-hbm2e"})
-    assert "the log is of H100 GPUs" in notes({"cluster.system": "b200"})
-    assert "the log is of a model of 4 layers" in notes({"model.layers": 8})
+def test_an_override_may_say_what_torchtitans_log_does_not(tmp_path):
+    files = {"log": titan_log()}
+    assert imported(tmp_path, files, {"model": "llama-3.1-8b", "optimizer.name": "muon"}).measured
+    assert not imported(tmp_path, files, {"model": "qwen3-8b"}).measured
+    assert not imported(tmp_path, files | {"job.toml": TITAN_TOML}, {"optimizer.name": "muon"}).measured
+
+
+def test_a_run_keeps_its_notes(tmp_path):
+    assert "holds 2 runs" in imported(tmp_path, {"log": megatron_log() * 2}).run_line()["notes"]
+
+
+def test_torchtitans_log_says_whether_fp8_was_applied(tmp_path):
+    config = {"job.toml": TITAN_TOML.replace("[model]", '[model]\nconverters = ["float8"]')}
+    run = imported(tmp_path, config | {"log": titan_log()}, {})
+    assert run.scenario.training.precision == "bf16" and "fp8 in the config, but bf16" in run.differences[-1]
+    run = imported(tmp_path, config | {"log": "Swapped to Float8Linear layers\n" + titan_log()}, {})
+    assert run.scenario.training.precision == "fp8" and "fp8" not in str(run.differences)
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["CONFIG_FILE=a/{}.toml ./run_train.sh", "torchrun -m torchtitan.train --job.config_file $DIR/{}.toml", None],
+)
+def test_a_config_that_is_not_the_one_named_gets_a_note(command, tmp_path):
+    files = {"job.toml": TITAN_TOML}
+    if command is None:
+        command = f"python pretrain_gpt.py {SMALL_GPT} --deepspeed --deepspeed_config {{}}.json"
+        files = {"job.json": '{"zero_optimization": {"stage": 1}}'}
+    for name in ("job", "other"):
+        notes = imported(tmp_path, files | {"run.sh": command.format(name)}, EIGHT).notes
+        assert any("The command names other." in note for note in notes) == (name == "other")
+
+
+def test_commands_that_take_runs_say_how_to_make_one_of_a_log(cli):
+    Path("train.log").write_text(megatron_log())
+    for words in (["calibrate", "train.log", "-o", "ours.toml"], ["validate", "train.log"]):
+        status, _, errors = cli(*words)
+        assert status == 2 and "planner import LOG --runs" in " ".join(errors.split())

@@ -32,6 +32,22 @@ SNIPPETS = [
     'E=(); show "${E[@]}" a "$@" b',
     'if [ "a" != "b" ] && [ 2 -le 2 ]; then X=1; fi; if ! [ 1 -eq 1 ]; then X=2; fi; show $X',
     'cd . && [ 1 = 1 ] && X=5; export A=1 B="x y"; A=2 true; show $X $A $B',
+    'A=(a b c d e); unset "A[2]" \'A[-1]\'; A+=(f); i=0; unset A[i]; A[2]=g; show "${A[@]}" ${#A[@]} "${A[0]}" ${A[4]}',
+    'X=1; Y=2; unset -v X Y; Y+="a b"; f() { X=5; }; unset -f f; f; show ${X-none} "$Y"',
+    "X=0; f() { Y=$X; declare Z=2; declare -g W=3; }; Z=1; X=1 f; V=2 eval 'U=$V'; show $X $Y $Z $W $U",
+    "X=1; echo | X=2; { X=3; } | cat; echo 4 | read X; X=5 & bash -c 'X=6'; show $X",
+    'M=l-70b-x; P=7?; [[ $M == *"70b"* ]] && A=1; [[ $M == "l*" ]] || B=1; [[ $M != *$P"b"* ]] || C=1; show $A $B $C',
+    'M=l-70b; case $M in "l*"|*"8b"*) X=1;; z|*"70b"*) X=2;; esac; '
+    '[[ ($M == [^a]*"$M") || $M = l\\-* ]] && Y=1; show $X $Y',
+    'M=qwen3-30B; R="^q.*B$"; [[ $M =~ ^(qwen|llama)[[:digit:]]+- ]] && A=1; [[ $M =~ "3.3" ]] || B=1; '
+    "[[ $M =~ $R && ! $M =~ 3\\.3 ]] && C=1; show $A $B $C",
+    "X=1; (( U > 1 && 0 )) && X=2; (( 1 || $U + 0 )) && Y=3; show $X $Y $(( 1 ? 4 : U ))",
+    "[ 1 = 1 ] && export X=2 || export X=3; true && { echo -n; Y=1; } || Y=2; ([ 1 = 2 ]) || Z=1; show $X $Y $Z",
+    "f() { [ $1 = a ]; }; g() { return 1; }; X=0; f b && X=1; f a && ! g && Y=1; show $X $Y",
+    'f() { while getopts ":t:p:v" o; do case $o in t) T=$OPTARG;; p) P=$OPTARG;; v) V=1;; *) Q=1;; esac; done; '
+    'shift $((OPTIND - 1)); show $T $P $V $Q "$@"; }; f -vt4 -x -p 2 -- -t rest',
+    "T=1; while getopts t: o; do T=$OPTARG; done; while [[ $# -gt 0 ]]; do T=3; shift; done; show $T",
+    "f() { while (( $# )); do case $1 in --tp) T=$2; shift 2;; *) shift;; esac; done; }; f a --tp 4 b; show $T",
 ]
 
 
@@ -188,6 +204,10 @@ def test_a_wrapper_with_arguments_and_a_sourced_model(tmp_path):
         (f"if [ $A = 1 ]; then {LAUNCH}; else {LAUNCH} --swiglu; fi", "--env A="),
         (f"bash wrapper.sh {SMALL_GPT}", "wrapper.sh .*may add flags"),
         (f"{LAUNCH} --pipeline-model-parallel-size 4 --tensor-model-parallel-size 8", "--set cluster.gpus"),
+        (
+            f"{LAUNCH} --num-layers 16 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 3",
+            "divide the 8 layers",
+        ),
         ("A=1\nls --all", "no command in it starts"),
         (f'A=1\n{LAUNCH} "', "line 2 cannot be read as bash"),
         ("A=1; f() { f; }; f", "more than 16 deep"),
@@ -230,3 +250,69 @@ def test_mpirun_may_take_a_part_of_the_allocation(tmp_path):
 def test_a_script_that_prints_a_banner_is_not_a_log(tmp_path):
     run = _import_script(tmp_path, f'echo "---- arguments ----"\n{LAUNCH}')
     assert list(run.files.values()) == ["script"]
+
+
+@pytest.mark.parametrize("shell", ["bash -e -c", "/bin/bash -euo pipefail -c", "bash --login -cx", "env A=1 sh -c"])
+def test_a_job_given_to_a_shell(shell, tmp_path):
+    script = f"{shell} '{LAUNCH} --tensor-model-parallel-size $1' job 2"
+    assert imported(tmp_path, script).scenario.layout.tp == 2
+
+
+def test_a_scripts_options_are_its_arguments(tmp_path):
+    script = f"TP=1; while getopts t: o; do TP=$OPTARG; done\n{LAUNCH} --tensor-model-parallel-size $TP"
+    run = imported(tmp_path, script)
+    assert run.scenario.layout.tp == 1 and "--env 1=" in run.notes[0]
+    assert imported(tmp_path, script, **{"1": "-t", "2": "4"}).scenario.layout.tp == 4
+
+
+def test_a_pattern_on_an_unknown_value_asks_for_that_value(tmp_path):
+    for condition in ('$M == *"70b"*', "$M =~ 7[0-9]b", "70b == $M", f"$M =~ 70 || {'a' * 40} =~ (a+)+b"):
+        script = f"TP=1; if [[ {condition} ]]; then TP=2; fi\n{LAUNCH} --tensor-model-parallel-size $TP"
+        with pytest.raises(ScenarioError, match=r"Add:\n  --env M=[^\n]*$"):
+            imported(tmp_path, script)
+        assert imported(tmp_path, script, M="70b").scenario.layout.tp == 2
+
+
+@pytest.mark.parametrize("flag", ["--tensor-model-parallel-size $E", '--seq-length="$E"', "--attention-backend $E"])
+def test_an_empty_variable_is_named_as_the_cause(flag, tmp_path):
+    with pytest.raises(ScenarioError, match=r"^--[a-z-]+ has no value.*empty"):
+        imported(tmp_path, f"E=\n{LAUNCH} {flag} --swiglu")
+
+
+@pytest.mark.parametrize(
+    ("asks", "command", "gpus"),
+    [
+        ("--ntasks-per-node=8", "srun python", 16),
+        ("--ntasks-per-node=4", "srun python", 8),
+        ("--ntasks=4", "srun -l python -u", 4),
+        ("--ntasks-per-gpu=1", "srun python", 16),
+        ("--ntasks-per-node=8", "srun --ntasks-per-node 2 python", 4),
+        ("--ntasks-per-node=8", "srun -N1 python", 8),
+        ("--ntasks-per-node=8", "srun -n 8 bash -c 'python", 8),
+        ("--ntasks-per-node=1", "srun deepspeed", 16),
+        ("--ntasks-per-node=1", "srun python", None),
+        ("--ntasks-per-node=16", "srun python", None),
+        ("--exclusive", "srun python", None),
+        ("--ntasks-per-node=8", "python", None),
+    ],
+)
+def test_without_a_launcher_each_task_is_a_rank(asks, command, gpus, tmp_path):
+    closing = "'" * command.count("'")
+    script = f"#SBATCH --nodes=2 --gpus-per-node=8 {asks}\n{command} pretrain_gpt.py {SMALL_GPT}{closing}"
+    if gpus is None:
+        with pytest.raises(ScenarioError, match=r"--set cluster\.gpus"):
+            imported(tmp_path, script)
+        return
+    run = imported(tmp_path, script)
+    assert run.scenario.cluster.gpus == gpus
+    assert any("that it asks Slurm for" in note for note in run.notes) == (gpus < 16 and "-N1" not in command)
+
+
+def test_only_the_requests_that_slurm_reads_count(tmp_path):
+    launch = LAUNCH.replace("torchrun", "torchrun --nnodes $SLURM_NNODES")
+    job = f"#!/bin/bash\n\n#SBATCH -N 2\nset -e\n#SBATCH -N 4\n{launch}"
+    run = imported(tmp_path, job)
+    assert run.scenario.cluster.gpus == 16 and "-N 4 is not used" in run.notes[0]
+    assert imported(tmp_path, {"job.sh": job, "submit.sh": "sbatch --nodes=1 job.sh"}).scenario.cluster.gpus == 8
+    with pytest.raises(ScenarioError, match="--env SLURM_NNODES"):
+        imported(tmp_path, {"env.sh": "#SBATCH -N 2\nA=1", "job.sh": f"source env.sh\n{launch}"})

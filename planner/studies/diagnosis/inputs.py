@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -13,10 +14,10 @@ from planner.spec.scenario import Scenario
 from planner.studies.accuracy.data import nccl_log
 from planner.studies.accuracy.data.training_runs import read_runs
 from planner.studies.diagnosis import kineto
-from planner.studies.diagnosis.launches import Launched, is_training_log, merged_notes, read_launches
+from planner.studies.diagnosis.launches import Launched, merged_notes, read_launches
 from planner.studies.diagnosis.result import Trace
 from planner.studies.diagnosis.trace import read_trace
-from planner.studies.importing.files import is_launch_file
+from planner.studies.importing.files import is_training_log, log_lines
 from planner.workload.legality import legal_job
 
 MAX_FILES = 256
@@ -55,7 +56,7 @@ def file_kind(path: Path) -> FileKind:
     if kineto.is_trace(start):
         return "trace"
     if nccl_log.is_log(start):
-        return "nccl-tests"
+        return "launch" if is_training_log(path) else "nccl-tests"
     if path.suffix.lower() == ".jsonl" or (start.lstrip().startswith("{") and '"measured"' in start):
         return "runs"
     return "scenario" if _is_scenario(path) else "launch"
@@ -65,7 +66,7 @@ def is_measurement(path: Path) -> bool:
     """Whether the file says what happened, and not only what to run."""
     kind = file_kind(path)
     if kind == "launch":
-        return is_launch_file(path) and is_training_log(path)
+        return is_training_log(path)
     return kind != "scenario"
 
 
@@ -103,6 +104,8 @@ def read_inputs(paths: Sequence[Path], overrides: Mapping[str, Any], env: Mappin
         rows, notes = nccl_log.read_log(path, read_text(path))
         inputs.collectives += rows
         inputs.notes += notes
+    for path in of_kind["launch"]:
+        _add_tests_before_training(inputs, path)
     inputs.traces = [read_trace(path, inputs.notes) for path in of_kind["trace"]]
     if not inputs.runs:
         _time_by_traces(inputs)
@@ -134,6 +137,19 @@ def _add_launches(inputs: Inputs, launches: Sequence[Launched]) -> None:
             inputs.meant = launch.run.scenario
         else:
             inputs.notes.append(f"{launch.name}: left out, since it gives no step time.")
+
+
+def _add_tests_before_training(inputs: Inputs, path: Path) -> None:
+    """A job may check its links with nccl-tests before it trains, and both then write to one log."""
+    if not nccl_log.is_log(kineto.head(path)):
+        return
+    lines = (line[: nccl_log.MAX_LINE_LENGTH] for line in islice(log_lines(path), nccl_log.MAX_LINES))
+    try:
+        rows, notes = nccl_log.read_log(path, "\n".join(lines))
+    except ScenarioError as error:
+        rows, notes = [], [f"Left out the output of nccl-tests in {error}"]
+    inputs.collectives += rows
+    inputs.notes += notes
 
 
 def _time_by_traces(inputs: Inputs) -> None:

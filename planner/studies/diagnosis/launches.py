@@ -11,7 +11,7 @@ from planner.spec.loading.scenario import changed
 from planner.spec.scenario import Scenario
 from planner.studies.diagnosis.settings import CHOSEN
 from planner.studies.importing.draft import OpenQuestions
-from planner.studies.importing.files import identify
+from planner.studies.importing.files import is_training_log
 from planner.studies.importing.import_run import import_run
 from planner.studies.importing.result import ImportedRun
 from planner.workload.legality import legal_job
@@ -44,10 +44,6 @@ def merged_notes(launches: Sequence[Launched]) -> list[str]:
         for note in launch.notes:
             names[note].append(launch.name)
     return [note if len(runs) >= len(launches) else f"{', '.join(runs)}: {note}" for note, runs in names.items()]
-
-
-def is_training_log(path: Path) -> bool:
-    return identify(path).kind in ("Megatron log", "torchtitan log")
 
 
 def read_launches(paths: Sequence[Path], overrides: Mapping[str, Any], env: Mapping[str, object]) -> list[Launched]:

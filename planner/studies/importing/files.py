@@ -105,6 +105,13 @@ def is_launch_file(path: Path) -> bool:
         return False
 
 
+def is_training_log(path: Path) -> bool:
+    try:
+        return identify(path).kind in _LOG_SIGNS
+    except ScenarioError:
+        return False
+
+
 def _settings_file(path: Path, text: str) -> LaunchFile:
     if re.match(r"\s*# moe-planner: ", text) and re.search(r"(?m)^from torch", text):
         return LaunchFile(path, "Python export", text)

@@ -4,37 +4,33 @@ import json
 import os
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from planner.files.errors import ScenarioError, refuse, shown
+from planner.files.errors import ScenarioError, refuse
 from planner.files.read import plain
 from planner.files.tree import Tree, flattened, merged, nested
 from planner.mesh.job import Job
 from planner.spec.loading.aliases import resolve_override_aliases
+from planner.spec.loading.profiles import load_model
 from planner.spec.loading.scenario import read_scenario
-from planner.studies.frameworks.keys import value_of
+from planner.spec.model import Model
 from planner.studies.importing import deepspeed, exports, launcher
 from planner.studies.importing.draft import UNUSED_ENV, Draft
 from planner.studies.importing.log import Log, read_hardware
 from planner.studies.importing.measurements import measure
 from planner.studies.importing.megatron.flags import from_table
 from planner.studies.importing.megatron.run import read_megatron
+from planner.studies.importing.other_job import other_job
 from planner.studies.importing.presets import state_model
 from planner.studies.importing.result import ImportedRun
 from planner.studies.importing.sources import Sources
-from planner.studies.importing.torchtitan.log import SHAPE_PREFIX
 from planner.studies.importing.torchtitan.run import read_torchtitan
 from planner.studies.importing.unresolved import readable
 from planner.workload.legality import legal_job
 
 FilePath = str | os.PathLike[str]
-# An override of one of these, against what the files state, makes another job than the one that was measured.
-DEFINING_KEYS = (
-    "cluster.gpus",
-    *(f"layout.{name}" for name in ("tp", "pp", "vpp", "cp", "ep", "etp", "sharding")),
-    *(f"training.{name}" for name in ("seq_len", "global_batch", "micro_batch", "precision", "recompute")),
-)
 
 
 def import_run(
@@ -54,7 +50,8 @@ def import_run(
     sources = Sources.of(paths)
     draft = Draft(resolve_override_aliases(plain(overrides or {})))
     log = sources.log()
-    framework = _read(sources, log, _checked_env(env or {}), draft)
+    variables = _checked_env(env or {})
+    framework = _read(sources, log, variables, draft)
     job = _job(draft)
 
     if export := sources.one("Python export"):
@@ -62,10 +59,11 @@ def import_run(
     if framework == "torchtitan":
         tokens = job.scenario.training.step_tokens / job.scenario.cluster.gpus
         log.reports = {step: report._replace(seconds=report.seconds * tokens) for step, report in log.reports.items()}
-    has_log = sources.all("Megatron log", "torchtitan log") and _is_the_measured_job(draft, job)
+    has_log = bool(sources.all("Megatron log", "torchtitan log"))
+    if has_log and (other := other_job(draft, log, _model_of_files(sources, log, variables, draft, job), job)):
+        draft.notes.append(f"Nothing is measured: the log is of a run with {other}.")
+        has_log = False
     measured, timing = measure(log, job.scenario, draft.notes) if has_log else ({}, None)
-    if measured:
-        _note_other_job(draft, log, job)
     return ImportedRun(
         scenario=job.scenario,
         framework=framework,
@@ -109,12 +107,18 @@ def _read(sources: Sources, log: Log, env: dict[str, str], draft: Draft) -> str:
     elif titan or export:
         file = sources.one("torchtitan config", "Python export")
         config = exports.recipe_settings(export.text) if export else flattened(file.table) if file else None
+        if file and not export:
+            named = launch.titan_config or launcher.cut(log.echoed.split()).titan_config
+            launcher.note_other_config(named, file.path, draft)
         framework = read_torchtitan(config, launch, log, model, draft)
     elif megatron:
         flags: Tree = {}
         for file in sources.all("Megatron flags"):
             flags |= from_table(file.table, launch.variables | env, used)
         hint = "".join(map(exports.model_named, texts))
+        if zero := sources.one("DeepSpeed config"):
+            named = launch.option("deepspeed-config") or log.settings.get("deepspeed-config")
+            launcher.note_other_config(named and str(named), zero.path, draft)
         framework = read_megatron(flags, launch, log, model, _deepspeed_config(sources, launch), draft, hint)
     elif zero := sources.one("DeepSpeed config"):
         if model:
@@ -210,25 +214,13 @@ def _job_of(draft: Draft, overrides: Tree) -> Job:
     return legal_job(read_scenario(tree, overrides))
 
 
-def _is_the_measured_job(draft: Draft, job: Job) -> bool:
-    for key in DEFINING_KEYS:
-        if key in draft.overrides and key in draft.keys and key not in draft.assumed:
-            ours = value_of(job, key)
-            if (list(ours) if isinstance(ours, tuple) else ours) != draft.keys[key]:
-                draft.notes.append(f"Nothing is measured: the log is of a run with {key} = {shown(draft.keys[key])}.")
-                return False
-    return True
-
-
-def _note_other_job(draft: Draft, log: Log, job: Job) -> None:
-    """`--set` may correct the GPU or the model that we read, so a contradiction keeps the measurements, and says so."""
-    model, chip = job.scenario.model, job.scenario.system.like.partition("-")[0]
-    theirs = []
-    if log.gpu and chip and str(draft.keys.get("cluster.system", chip)).partition("-")[0] != chip:
-        theirs.append(f"{log.gpu} GPUs")
-    layers = log.settings.get("num-layers") or log.settings.get(f"{SHAPE_PREFIX}n_layers")
-    hidden = log.settings.get("hidden-size") or log.settings.get(f"{SHAPE_PREFIX}dim")
-    if layers and hidden and (layers, hidden) != (model.layers, model.hidden):
-        theirs.append(f"a model of {layers} layers and width {hidden}")
-    if theirs and draft.overrides:
-        draft.notes.append(f"The measurements may not be of this scenario: the log is of {' and '.join(theirs)}.")
+def _model_of_files(sources: Sources, log: Log, env: dict[str, str], draft: Draft, job: Job) -> Model | None:
+    """The model that the files state, if overrides change it. A vocabulary that they lack is taken to be the job's."""
+    others = {key: value for key, value in draft.overrides.items() if key.partition(".")[0] != "model"}
+    if others == draft.overrides:
+        return None
+    alone = Draft(others | {"model.vocab": job.scenario.model.vocab})
+    with suppress(ScenarioError):  # the overrides may be what makes them readable
+        _read(sources, log, env, alone)
+    is_stated = "model" in alone.keys and "model" not in alone.assumed and "--set model=..." not in alone.questions
+    return load_model(alone.keys["model"]) if is_stated else None

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import dropwhile, pairwise
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from planner.files.errors import ScenarioError
 from planner.files.tree import TOO_DEEP
@@ -13,13 +13,14 @@ from planner.spec.loading import catalog, profiles
 from planner.studies.importing.draft import Draft
 from planner.studies.importing.megatron.flags import is_mapped
 from planner.studies.importing.shell.script import Command, Shell
-from planner.studies.importing.shell.slurm import GPU_TYPE
+from planner.studies.importing.shell.slurm import GPU_TYPE, NODES, STEP, TASKS, TASKS_PER_NODE
 from planner.studies.importing.shell.variables import items_of
 from planner.studies.importing.unresolved import NAMELESS, names_in, option_for, readable, without_holes
 
 _PROGRAM = re.compile(r"(.*/)?(\w[\w.-]*\.py|torchtitan\.train|run_train\.sh)")
 _TITAN_WORD = re.compile(r"torchtitan[./]train|--job\.config.file|(.*/)?run_train\.sh$")
 _LAUNCHERS = ("torchrun", "torch.distributed.run", "torch.distributed.launch")
+_SPAWNS = re.compile(r"(.*/)?(deepspeed|accelerate|ray|run_train\.sh)")  # a rank for each GPU that it finds
 _NODES = ("nnodes", "num-nodes", "actor-num-nodes")
 _GPUS_PER_NODE = ("nproc-per-node", "num-gpus", "actor-num-gpus-per-node")
 
@@ -42,6 +43,11 @@ class Launch:
     @property
     def is_swift(self) -> bool:
         return self.launcher[-2:-1] == ["megatron"]
+
+    @property
+    def titan_config(self) -> str | None:
+        """The TOML config that torchtitan is given, or the name of its recipe."""
+        return self.option("job.config-file", "config") or self.variables.get("CONFIG_FILE")
 
     def option(self, *names: str) -> str | None:
         """The value of the first of these options that the command has."""
@@ -124,6 +130,11 @@ def _launch(shell: Shell, path: Path) -> Launch:
             f"Bash ends the command before {shell.cut_off[0]}, so the flags from there on are not used. "
             "Look for a comment, or a space after a backslash, on the line before."
         )
+    if shell.late_directives:
+        late = " ".join(dict.fromkeys(map(readable, shell.late_directives)))
+        launch.notes.append(f"Slurm reads no #SBATCH line after the first command, so {late} is not used.")
+    if shell.lacks_options:
+        launch.notes.append(f"{path.name} reads options, and is given none. Add them with --env 1=... --env 2=...")
     if shell.missing:
         launch.notes.append(f"{path.name} sources {', '.join(shell.missing)}: not given, so taken to set nothing.")
     unset = shell.variables.taken_as_unset
@@ -147,6 +158,13 @@ def _ask_which_command(launch: Launch, commands: list[Command], path: Path) -> N
     launch.questions |= {option_for(name): "it decides which job the script starts" for name in names}
 
 
+def note_other_config(named: str | None, given: Path | None, draft: Draft) -> None:
+    """`named` is the config's path as the command has it."""
+    name = PurePosixPath(named or "").name
+    if given and name and not names_in(name) and name != given.name:
+        draft.notes.append(f"The command names {name}, and {given.name} is read in its place. Check that it is a copy.")
+
+
 def read_cluster(launch: Launch, draft: Draft) -> None:
     """The GPUs, where no log has stated them."""
     system = catalog.shipped_name("system", launch.variables.get(GPU_TYPE, ""))
@@ -158,8 +176,11 @@ def read_cluster(launch: Launch, draft: Draft) -> None:
     for name in names_in(factors):
         if name != NAMELESS:
             draft.questions[option_for(name)] = "it gives the GPUs; or use --set cluster.gpus"
-    if factors and all(re.fullmatch("[0-9]{1,8}", factor) for factor in factors):
-        draft.state("cluster.gpus", math.prod(map(int, factors)))
+    if gpus := _product(factors):
+        draft.state("cluster.gpus", gpus)
+        allocated = _product(_allocated_gpus(launch))
+        if allocated > gpus:
+            draft.notes.append(f"The script starts {gpus:,} ranks on the {allocated:,} GPUs that it asks Slurm for.")
     elif not set(names_in(factors)) - {NAMELESS}:
         draft.ask("cluster.gpus", "the files do not say how many GPUs the job has")
 
@@ -189,7 +210,7 @@ def _unknown_options(launch: Launch) -> str:
 def _gpu_factors(launch: Launch) -> list[str]:
     variables = launch.variables
     nodes, each = launch.option(*_NODES), launch.option(*_GPUS_PER_NODE)
-    slurm_nodes = variables.get("SLURM_NNODES")
+    slurm_nodes = variables.get(NODES)
     if launch.is_swift:
         return [variables.get("NNODES", slurm_nodes or "1"), variables.get("NPROC_PER_NODE", "")]
     if each and (nodes or any(word.endswith(_LAUNCHERS) for word in launch.launcher)):
@@ -197,10 +218,41 @@ def _gpu_factors(launch: Launch) -> list[str]:
         return [nodes, variables.get("SLURM_GPUS_PER_NODE", "") if each in ("gpu", "auto") else each]
     if launch.is_torchtitan and "NGPU" in variables and not slurm_nodes:
         return [variables["NGPU"]]
-    if any(word in ("-N", "-n", "-np") or word.startswith(("--nodes", "--ntasks")) for word in launch.launcher):
-        return []  # the step may take only a part of the allocation
-    if "SLURM_GPUS" in variables:
+    if any(word in ("-N", "-n", "-np") for word in dropwhile(lambda word: "mpi" not in word, launch.launcher)):
+        return []  # mpirun may take only a part of the allocation
+    allocated = _allocated_gpus(launch)
+    if any(_SPAWNS.fullmatch(word) for word in launch.launcher) or variables.get("SLURM_NTASKS_PER_GPU") == "1":
+        return allocated or _tasks(launch)
+    if STEP not in variables and not any("mpi" in word for word in launch.launcher):
+        return []  # one process, unless the program starts others
+    tasks = _tasks(launch)
+    if _product(tasks) and _product(tasks) > (_product(allocated) or _product(tasks)):
+        return []
+    return allocated if _product(allocated) and _product(allocated) == _product(tasks) else tasks
+
+
+def _allocated_gpus(launch: Launch) -> list[str]:
+    variables = launch.variables
+    if variables.get("SLURM_GPUS"):
         return [variables["SLURM_GPUS"]]
-    if slurm_nodes and "SLURM_GPUS_PER_NODE" in variables:
-        return [slurm_nodes, variables["SLURM_GPUS_PER_NODE"]]
-    return [variables["SLURM_NTASKS"]] if variables.get("SLURM_NTASKS", slurm_nodes) != slurm_nodes else []
+    if NODES in variables and "SLURM_GPUS_PER_NODE" in variables:
+        return [variables[NODES], variables["SLURM_GPUS_PER_NODE"]]
+    return []
+
+
+def _tasks(launch: Launch) -> list[str]:
+    """Each is a rank. But one task on each node is also the way to start a program that spawns its own."""
+    variables = launch.variables
+    nodes, tasks = variables.get(NODES, ""), variables.get(TASKS, "")
+    if not tasks:
+        return [nodes, variables[TASKS_PER_NODE]] if nodes and TASKS_PER_NODE in variables else []
+    if tasks == nodes and _product(_allocated_gpus(launch)) != _product([tasks]):
+        return []
+    is_even = _product([nodes]) and _product([tasks]) and int(tasks) % int(nodes) == 0
+    return [nodes, str(int(tasks) // int(nodes))] if is_even else [tasks]
+
+
+def _product(factors: list[str]) -> int:
+    """It is 0 unless there are factors, and all are numbers."""
+    is_known = factors and all(re.fullmatch("[0-9]{1,8}", factor) for factor in factors)
+    return math.prod(map(int, factors)) if is_known else 0

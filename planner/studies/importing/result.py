@@ -59,7 +59,7 @@ class ImportedRun:
             "assumed": list(self.assumed),
             "software": self.framework,
             "source": ", ".join(self.files),
-            "notes": " ".join(f"Not modelled: {setting}." for setting in self.unmodelled),
+            "notes": " ".join([*(f"Not modelled: {setting}." for setting in self.unmodelled), *self.notes]),
         }
 
     def to_dict(self) -> dict[str, Any]:

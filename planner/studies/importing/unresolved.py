@@ -6,6 +6,8 @@ Holes are characters of Unicode's private area, so they survive whatever a scrip
 import re
 from collections.abc import Iterable
 
+from planner.files.errors import ScenarioError
+
 OPEN, CLOSE = "\ue000", "\ue001"
 NAMELESS = "?"
 """The name of a hole that no variable fills, such as a command's output, until it is assigned to one."""
@@ -32,3 +34,7 @@ def readable(text: str) -> str:
 
 def option_for(name: str) -> str:
     return f"--env {name}=..."
+
+
+def no_value(setting: str) -> ScenarioError:
+    return ScenarioError(f"{setting} has no value. If a variable follows it, that is empty: give it a value.")

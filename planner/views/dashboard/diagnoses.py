@@ -18,7 +18,8 @@ from planner.studies.diagnosis.result import Diagnosis
 from planner.studies.importing.draft import OpenQuestions
 from planner.views.dashboard.launch_uploads import SYSTEM_KEY
 from planner.views.dashboard.state import LocalScenarios, State, Upload, shipped_only, shipped_overrides
-from planner.views.dashboard.uploads import saved, with_uploads
+from planner.views.dashboard.uploaded_file import saved
+from planner.views.dashboard.uploads import with_uploads
 from planner.workload.legality import legal_job
 
 KEPT = 8  # uploads, and diagnoses

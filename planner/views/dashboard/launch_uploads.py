@@ -1,7 +1,5 @@
 """Launch scripts, configs and logs from the browser, as the scenario that they describe."""
 
-import base64
-import re
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -12,6 +10,7 @@ from planner.studies.importing.draft import OpenQuestions
 from planner.studies.importing.files import is_launch_file
 from planner.studies.importing.import_run import import_run
 from planner.studies.importing.result import IMPORTED
+from planner.views.dashboard.uploaded_file import saved
 from planner.views.terminal.imported import remarks
 
 MAX_DESCRIPTION_CHARACTERS = 2000  # it is kept in the page's address
@@ -21,16 +20,10 @@ SYSTEM_KEY = "cluster.system"
 def imported_scenario(files: list[tuple[str, str]], shown_system: Callable[[], str]) -> Tree | None:
     """None if no file is a launch file. Each is a name and a data URL."""
     with tempfile.TemporaryDirectory() as folder:
-        paths = []
-        for name, data_url in files:
-            path = Path(folder) / (re.sub(r"[^A-Za-z0-9_.-]", "_", name)[-100:].lstrip(".") or "upload")
-            if path in paths:
-                return None
-            try:
-                path.write_bytes(base64.b64decode(data_url.partition(",")[2]))
-            except ValueError:
-                return None
-            paths.append(path)
+        try:
+            paths = [saved(Path(folder), name, data_url) for name, data_url in files]
+        except ScenarioError:
+            return None
         if not any(map(is_launch_file, paths)):
             return None
         try:

@@ -79,17 +79,6 @@ def _is_superseded(key: str, new: dict[CatalogKind, Upload]) -> bool:
     return REFERENCE_KEYS.get(key) in new
 
 
-def saved(folder: Path, name: str, data_url: str) -> Path:
-    """A file keeps the last part of its name, by which a script sources it or a log names its collective."""
-    path = folder / PurePosixPath(name).name
-    try:
-        with path.open("xb") as file:
-            file.write(base64.b64decode(data_url.partition(",")[2]))
-    except (OSError, ValueError) as error:
-        raise ScenarioError(f"{name}: cannot be taken: {getattr(error, 'strerror', error)}.") from None
-    return path
-
-
 def _read_upload(name: str, data_url: str) -> Tree:
     """Parse an upload as a file on the command line would be. Of the browser's name, only a known suffix is used."""
     suffix = PurePosixPath(name).suffix.lower()

@@ -12,7 +12,16 @@ from planner.views.figures import colours, plots
 from planner.views.figures.panel import MISSING, Card, DataTable, Panel
 from planner.views.figures.plots import Spec
 from planner.views.format.text import figure, plural
-from planner.views.terminal.accuracy import SERVING_HEADERS, serving_note, serving_rows, split_headers, split_rows
+from planner.views.terminal.accuracy import (
+    ANCHORED_HEADERS,
+    ANCHORED_NOTE,
+    SERVING_HEADERS,
+    anchored_rows,
+    serving_note,
+    serving_rows,
+    split_headers,
+    split_rows,
+)
 
 MODEL_KIND_LABELS = {"dense": "dense", "moe": "MoE"}
 TOOLTIP_WIDTH = 64  # characters
@@ -79,6 +88,9 @@ def training_panels(validation: Validation) -> list[Panel]:
         table = DataTable(split_headers(validation), split_rows(validation))
         caption = "On your own cluster, expect the figures without the source."
         table_panels.append(Panel("splits", "Three ways to hold runs out", caption, table=table))
+    if validation.anchored:
+        table = DataTable(ANCHORED_HEADERS, anchored_rows(validation))
+        table_panels.append(Panel("anchored", "After calibrating", f"This is {ANCHORED_NOTE}", table=table))
     if scores.worst:
         table_panels.append(_worst_panel(scores))
     return plot_panels + table_panels

@@ -11,6 +11,12 @@ from planner.studies.accuracy.serving_scoring import ServingValidation, errors_b
 from planner.views.format.text import bold, columns, figure, plural
 
 MIN_LISTED_CHANGE = 0.02  # constants that moved by a smaller share are counted, not listed
+ANCHORED_HEADERS = ("Calibrated", "Error on", ">Median", ">Mean", ">Inside 80%", ">Width")
+ANCHORED_NOTE = (
+    "the step-time error after `planner calibrate` on one or two runs of a family, and in brackets before it, with "
+    "nothing else fitted to that family. Other families are those of the same source, system and stack. The width is "
+    "the interval's, over what it was."
+)
 SERVING_HEADERS = ("Runs of", ">Runs", ">Cross-validated", ">Fitted", ">Worst")
 PROFILE_KEYS = {"system": "cluster.system", "stack": "stack.name"}  # the key that selects each part of a profile
 
@@ -33,9 +39,7 @@ def validation_screen(validation: Validation) -> RenderableType:
             f"expect the figures without its source. Fitted: with the {validation.constants} constants that ship, "
             "which have seen every run. The sweeps and the worst runs are cross-validated, and the leads and their "
             "chances are so by source. A lead's width is that of the median pair's interval, over its steps' own. "
-            "Calibrated: the step-time error after `planner calibrate` on one or two runs of a family, and in brackets "
-            "before it, with nothing else fitted to that family. Other families are those of the same source, system "
-            "and stack. The width is the interval's, over what it was."
+            f"Calibrated: {ANCHORED_NOTE}"
         )
     else:
         main_scores = validation.fitted
@@ -83,17 +87,24 @@ def _splits_table(validation: Validation) -> Table:
     return table
 
 
-def _anchored_table(validation: Validation) -> Table:
-    table = columns("Calibrated", "Error on", ">Median", ">Mean", ">Inside 80%", ">Width")
-    for each in validation.anchored:
-        table.add_row(
+def anchored_rows(validation: Validation) -> list[list[str]]:
+    return [
+        [
             plural(each.runs_given, "run"),
             each.predicting,
             f"{each.median:.1%} ({each.median_before:.1%})",
             f"{each.mean:.1%} ({each.mean_before:.1%})",
             _percent(each.interval_coverage),
             f"{each.width:.0%}",
-        )
+        ]
+        for each in validation.anchored
+    ]
+
+
+def _anchored_table(validation: Validation) -> Table:
+    table = columns(*ANCHORED_HEADERS)
+    for row in anchored_rows(validation):
+        table.add_row(*row)
     return table
 
 

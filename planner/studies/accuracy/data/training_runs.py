@@ -17,10 +17,12 @@ from planner.spec.loading.catalog import CatalogKind, data_path
 from planner.spec.loading.scenario import read_scenario
 from planner.spec.scenario import Scenario
 from planner.spec.values import NAME, Flag, Table, real, validate
+from planner.studies.importing.files import is_training_log
 from planner.workload.legality import legal_job
 
 SHIPPED_RUNS = "scenarios/measured/runs.jsonl"
 FOLDS = 5  # of the cross-validation
+ADD_AS_A_RUN = "`planner import LOG --runs runs.jsonl` adds its steps to a file of runs: give that file."
 MAX_RUNS = 10_000
 # The scenario key that selects each kind of profile.
 PROFILE_KEYS: dict[CatalogKind, str] = {"system": "cluster.system", "stack": "stack.name"}
@@ -149,11 +151,17 @@ class _CalibratedProfile:
         raise ScenarioError(f"{self.path}: it starts from {bases}, which no run in {runs_path.name} uses.")
 
 
+def training_log_error(path: Path) -> ScenarioError:
+    return ScenarioError(f"{path}: this is a training log. {ADD_AS_A_RUN}")
+
+
 def read_runs(path: Path | None = None, fit: Tree | None = None, profile: Path | None = None) -> list[MeasuredRun]:
     """The runs in a file, or those that ship.
 
     `fit` replaces the shipped fitted constants. A `profile` replaces the system and the stack that it starts from.
     """
+    if path and path.suffix != ".jsonl" and is_training_log(path):
+        raise training_log_error(path)
     path = path or data_path(SHIPPED_RUNS)
     calibrated = _CalibratedProfile(profile) if profile else None
     lines = read_text(path).split("\n")

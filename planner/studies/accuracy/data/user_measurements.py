@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
 
 from planner.files.errors import ScenarioError, either
@@ -10,8 +11,9 @@ from planner.files.read import read_text
 from planner.files.tree import Tree
 from planner.spec.loading import catalog
 from planner.studies.accuracy.data.gemm_csv import GemmRow, read_gemms
-from planner.studies.accuracy.data.nccl_log import CollectiveRow, is_log, read_log
-from planner.studies.accuracy.data.training_runs import MeasuredRun, read_runs
+from planner.studies.accuracy.data.nccl_log import MAX_LINES, CollectiveRow, is_log, read_log
+from planner.studies.accuracy.data.training_runs import ADD_AS_A_RUN, MeasuredRun, read_runs, training_log_error
+from planner.studies.importing.files import is_training_log, log_lines
 
 # Cards with these words in their name share a shipped GPU's name, but not its clocks or its links.
 OTHER_FORM_FACTORS = {"pcie", "nvl"}
@@ -98,6 +100,10 @@ def read_measurements(paths: Sequence[Path]) -> UserMeasurements:
     """Read runs, nccl-tests logs and GEMM timings, telling the files apart by their contents."""
     measurements = UserMeasurements()
     for number, path in enumerate(paths, 1):
+        if is_training_log(path):
+            if not is_log("\n".join(islice(log_lines(path), MAX_LINES))):
+                raise training_log_error(path)
+            measurements.notes.append(f"{path.name}: only nccl-tests' output is read. {ADD_AS_A_RUN}")
         text = read_text(path)
         if not text.strip():
             raise ScenarioError(f"{path}: the file is empty.")

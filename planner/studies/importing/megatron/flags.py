@@ -11,7 +11,7 @@ from planner.files.errors import refuse
 from planner.files.tree import Tree
 from planner.spec.loading.profiles import shipped_table
 from planner.studies.frameworks.megatron.flags import DIRECT_FLAGS
-from planner.studies.importing.unresolved import holes, names_in, readable, without_holes
+from planner.studies.importing.unresolved import holes, names_in, no_value, readable, without_holes
 
 TABLE = "scenarios/frameworks/megatron-flags.toml"
 STRAY = "further flags"
@@ -147,6 +147,8 @@ class Flags:
 
     def whole(self, name: str, default: int = 0) -> int:
         value = self.get(name, default)
+        if value is True or value == "":
+            raise no_value(f"--{name}")
         if isinstance(value, str):  # Megatron-DeepSpeed prints some as lists
             value = parsed(value.strip("[]"))
         if isinstance(value, bool) or not isinstance(value, int | float) or value < 0 or value != int(value):
@@ -158,6 +160,8 @@ class Flags:
 
     def choice(self, name: str, choices: dict[Any, Any], default: Any) -> Any:
         value = self.get(name, default)
+        if value not in choices and (value is True or value == ""):
+            raise no_value(f"--{name}")
         if value not in choices:
             raise refuse(f"--{name}", value, "not a value that the planner knows", filter(None, choices))
         return choices[value]

@@ -82,7 +82,11 @@ def _even_chunks(flags: Flags, layers: int, pp: int) -> list[int]:
     each = (layers + embedding + loss - first - last) // max(1, middle_stages)
     vpp = flags.whole("virtual-pipeline-model-parallel-size") or flags.whole("num-virtual-stages-per-pipeline-rank")
     if not vpp:
-        vpp = max(1, each // flags.whole("num-layers-per-virtual-pipeline-stage", max(1, each)))
+        per_chunk = flags.whole("num-layers-per-virtual-pipeline-stage", max(1, each))
+        if each % per_chunk:
+            rule = f"Megatron needs it to divide the {each} layers of a stage"
+            raise refuse("--num-layers-per-virtual-pipeline-stage", per_chunk, rule)
+        vpp = max(1, each // per_chunk)
     if pp * vpp > MAX_CHUNKS:
         raise refuse("--pipeline-model-parallel-size", pp, f"with vpp = {vpp} it makes over {MAX_CHUNKS:,} chunks")
     stages = [first or each, *[each] * (pp - 2), last or each]

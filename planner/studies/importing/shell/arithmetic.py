@@ -4,12 +4,13 @@ import operator
 import re
 from collections.abc import Callable
 
-from planner.studies.importing.unresolved import NAMELESS, holes, names_in
+from planner.studies.importing.unresolved import CLOSE, NAMELESS, OPEN, holes, names_in
 
 MAX_TOKENS = 200
 LARGEST = 2**63
-_TOKEN = re.compile(r"\w+|\*\*|<<|>>|[<>=!]=|&&|\|\||\+\+|--|\S")
-_NAME = re.compile(r"\b[A-Za-z_]\w*")
+_HOLE = f"{OPEN}[^{OPEN}{CLOSE}]*{CLOSE}"
+_TOKEN = re.compile(rf"{_HOLE}|\w+|\*\*|<<|>>|[<>=!]=|&&|\|\||\+\+|--|\S")
+_NAME = re.compile(rf"{_HOLE}|\b[A-Za-z_]\w*")
 
 
 def _quotient(left: int, right: int) -> int:
@@ -36,21 +37,17 @@ _UNARY: dict[str, Callable[[int], int]] = {"-": operator.neg, "+": operator.pos,
 
 
 def evaluate(expression: str, variable: Callable[[str], str]) -> str:
-    """The value as text. It is a hole if a variable is one, or if the expression is not plain arithmetic."""
-    if names_in(expression):
-        bare = _NAME.findall(re.sub("\ue000.*?\ue001", " ", expression))
-        return holes(names_in([expression, *map(variable, bare)]))
-    text = _NAME.sub(lambda name: f"({variable(name[0]) or 0})", expression)
-    if names_in(text):
-        return holes(names_in(text))
+    """The value as text. It is a hole if it turns on a variable that is one, or if this is not plain arithmetic."""
+    text = _NAME.sub(lambda name: name[0] if names_in(name[0]) else f"({variable(name[0]) or 0})", expression)
+    unknown = holes(names_in(text) or [NAMELESS])
     tokens = _TOKEN.findall(text)[::-1]
     if len(tokens) > MAX_TOKENS:
-        return holes([NAMELESS])
+        return unknown
     try:
         value = _choice(tokens)
     except (ValueError, IndexError, ArithmeticError):
-        return holes([NAMELESS])
-    return holes([NAMELESS]) if tokens else str(value)
+        return unknown
+    return unknown if tokens or value is None else str(value)
 
 
 def _take(tokens: list[str], sign: str) -> None:
@@ -58,8 +55,8 @@ def _take(tokens: list[str], sign: str) -> None:
         raise ValueError(f"{sign} is missing")
 
 
-def _choice(tokens: list[str]) -> int:
-    """`tokens` is reversed, and is used up from its end."""
+def _choice(tokens: list[str]) -> int | None:
+    """`tokens` is reversed, and is used up from its end. None is a value that a hole decides."""
     value = _binary(tokens, 0)
     if tokens[-1:] != ["?"]:
         return value
@@ -67,26 +64,31 @@ def _choice(tokens: list[str]) -> int:
     if_true = _choice(tokens)
     _take(tokens, ":")
     if_false = _choice(tokens)
-    return if_true if value else if_false
+    return None if value is None else if_true if value else if_false
 
 
-def _binary(tokens: list[str], loosest: int) -> int:
+def _binary(tokens: list[str], loosest: int) -> int | None:
     value = _operand(tokens)
     while tokens and tokens[-1] in _BINARY and _BINARY[tokens[-1]][0] >= loosest:
         sign = tokens.pop()
         level, apply = _BINARY[sign]
-        value = int(apply(value, _binary(tokens, level if sign == "**" else level + 1)))
+        right = _binary(tokens, level if sign == "**" else level + 1)
+        if value is None or right is None:  # one side may settle `&&` or `||`
+            value = 0 if sign == "&&" and 0 in (value, right) else 1 if sign == "||" and (value or right) else None
+            continue
+        value = int(apply(value, right))
         if abs(value) >= LARGEST:
             raise OverflowError
     return value
 
 
-def _operand(tokens: list[str]) -> int:
+def _operand(tokens: list[str]) -> int | None:
     token = tokens.pop()
     if token in _UNARY:
-        return int(_UNARY[token](_operand(tokens)))
+        value = _operand(tokens)
+        return None if value is None else int(_UNARY[token](value))
     if token == "(":
         value = _choice(tokens)
         _take(tokens, ")")
         return value
-    return int(token, 8 if token.startswith("0") else 10)
+    return None if names_in(token) else int(token, 8 if token.startswith("0") else 10)

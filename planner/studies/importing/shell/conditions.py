@@ -2,12 +2,13 @@
 
 import operator
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
+from typing import NamedTuple
 
 from tree_sitter import Node
 
-from planner.studies.importing.shell.words import Expander, source_of
-from planner.studies.importing.unresolved import NAMELESS, holes, names_in, without_holes
+from planner.studies.importing.shell.patterns import glob_matches, regex_matches
+from planner.studies.importing.shell.words import Expander, source_of, whole_words
+from planner.studies.importing.unresolved import NAMELESS, names_in, without_holes
 
 Truth = bool | list[str]
 """True, false, or the names of the variables that would decide it."""
@@ -32,46 +33,55 @@ def any_of(first: Truth, second: Truth) -> Truth:
     return negated(both(negated(first), negated(second)))
 
 
+class Operand(NamedTuple):
+    """A word of a test. Inside `[[ ... ]]` it has its `source` too, since it may be a pattern."""
+
+    text: str
+    source: str | None = None
+
+
 def test_command(node: Node, expander: Expander) -> Truth:
-    bracket, *words = _leaves(node, expander)
+    bracket = node.children[0].type
     if bracket == "((":
         return is_not_zero(expander.number(expander.template(node)))
-    return test(words[:-1], expander, has_patterns=bracket == "[[")
+    operands = [
+        Operand("".join(map(expander.text, word)), "".join(map(source_of, word)) if bracket == "[[" else None)
+        for word in whole_words(list(_leaves(node))[1:-1])
+    ]
+    return test(operands, expander)
 
 
 def is_not_zero(number: str) -> Truth:
     return names_in(number) or number != "0"
 
 
-def _leaves(node: Node, expander: Expander) -> Iterator[str]:
+def _leaves(node: Node) -> Iterator[Node]:
     for child in node.children:
         if child.type in _GROUPS:
-            yield from _leaves(child, expander)
-        elif child.type in ("extglob_pattern", "regex") and any(sign in source_of(child) for sign in "$(\"'"):
-            yield holes([NAMELESS])
+            yield from _leaves(child)
         else:
-            yield expander.text(child)
+            yield child
 
 
-def test(words: list[str], expander: Expander, has_patterns: bool = False) -> Truth:
+def test(operands: list[Operand], expander: Expander) -> Truth:
+    words = [operand.text for operand in operands]
     for signs, combine in ((("||", "-o"), any_of), (("&&", "-a"), both)):
         depth = 0
         for index, word in enumerate(words):
             depth += (word == "(") - (word == ")")
             if word in signs and index and not depth:
-                sides = (words[:index], words[index + 1 :])
-                return combine(*(test(side, expander, has_patterns) for side in sides))
+                return combine(test(operands[:index], expander), test(operands[index + 1 :], expander))
     match words:
-        case ["!", *rest]:
-            return negated(test(rest, expander, has_patterns))
-        case ["(", *inner, ")"]:
-            return test(inner, expander, has_patterns)
+        case ["!", *_]:
+            return negated(test(operands[1:], expander))
+        case ["(", *_, ")"]:
+            return test(operands[1:-1], expander)
         case ["-n", text] | [text]:
             return _is_filled(text, expander)
         case ["-z", text]:
             return negated(_is_filled(text, expander))
-        case [left, sign, right]:
-            return names_in([left, right]) or _compared(left, sign, right, expander, has_patterns)
+        case [left, sign, _]:
+            return _compared(left, sign, operands[2], expander)
     return UNDECIDED  # it asks about a file
 
 
@@ -87,11 +97,16 @@ def _is_filled(text: str, expander: Expander) -> Truth:
     return False
 
 
-def _compared(left: str, sign: str, right: str, expander: Expander, has_patterns: bool) -> Truth:
-    if sign in ("=", "==", "!="):
-        is_same = left == right or (has_patterns and fnmatchcase(left, right))
-        return is_same != (sign == "!=")
+def _compared(left: str, sign: str, right: Operand, expander: Expander) -> Truth:
+    if sign == "!=":
+        return negated(_compared(left, "=", right, expander))
+    if right.source is not None and sign in ("=", "==", "=~"):
+        return (regex_matches if sign == "=~" else glob_matches)(left, right.source, expander)
+    if names := names_in([left, right.text]):
+        return names
+    if sign in ("=", "=="):
+        return left == right.text
     if sign in _NUMERIC:
-        numbers = [expander.number(left), expander.number(right)]
+        numbers = [expander.number(left), expander.number(right.text)]
         return names_in(numbers) or bool(_NUMERIC[sign](*map(int, numbers)))
     return UNDECIDED

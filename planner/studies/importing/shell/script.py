@@ -5,29 +5,27 @@ Where the script's values do not decide a condition, both branches are followed,
 
 import re
 from collections.abc import Callable, Mapping
-from fnmatch import fnmatchcase
-from functools import partial
+from functools import partial, reduce
+from itertools import takewhile
 from pathlib import PurePosixPath
 from typing import NamedTuple
 
-import tree_sitter_bash
-from tree_sitter import Language, Node, Parser
+from tree_sitter import Node
 
 from planner.files.errors import ScenarioError, shown
-from planner.studies.importing.shell import conditions
-from planner.studies.importing.shell.conditions import UNDECIDED, Truth
-from planner.studies.importing.shell.slurm import slurm_variables
-from planner.studies.importing.shell.variables import Value, Variables, array
-from planner.studies.importing.shell.words import Expander, source_of
+from planner.studies.importing.shell import assignments, conditions, options, slurm
+from planner.studies.importing.shell.conditions import UNDECIDED, Operand, Truth
+from planner.studies.importing.shell.patterns import glob_matches
+from planner.studies.importing.shell.variables import Value, Variables
+from planner.studies.importing.shell.words import Expander, parse, source_of, whole_words
 from planner.studies.importing.unresolved import NAMELESS, holes, names_in, readable
 
 MAX_STATEMENTS = 20_000
 MAX_NESTING = 16
 MAX_PARSED_CHARACTERS = 2**21  # in all, with every `eval` and `source`
-_BASH = Language(tree_sitter_bash.language())
 _PRINTERS = ("echo", "printf", "cat", ":")
-_SUCCEEDS = re.compile(r"(cd|pushd|mkdir|export|source|\.|echo|set|module|conda|ulimit)\s")
-_ASSIGNMENT = re.compile(r"\s*([A-Za-z_]\w*)\s*(?:([-+*/]?)=(?!=)(.*)|([-+])\4\s*)", re.DOTALL)
+_SUCCEEDS = ("cd", "pushd", "popd", "mkdir", "set", "module", "conda", "ulimit", "source", ".", "echo", "printf", ":")
+_READS_ARGUMENTS = re.compile(r"\$\{?[#1]")
 _PLACEHOLDER = re.compile(r"(?<=[= ])<([A-Za-z][\w /.-]{0,80}[\w/])>")
 
 
@@ -41,6 +39,9 @@ class Command(NamedTuple):
 
 class _Leave(Exception):
     """An `exit` or a `return`."""
+
+    def __init__(self, truth: Truth) -> None:
+        self.truth = truth
 
 
 class Shell:
@@ -59,43 +60,60 @@ class Shell:
         """The files that it sources, and that were not given."""
         self.cut_off: list[str] = []
         """The flags that stand where a command's name would, after a broken continuation."""
+        self.late_directives: list[str] = []
+        self.lacks_options = False
+        """Whether it reads its options in a loop, and is given none."""
+        self._submitted: dict[str, str] = {}  # by the options of `sbatch`
         self._functions: dict[str, Node] = {}
         self._hidden: list[dict[str, Value | None]] = []  # by `local`, for each function that has not returned
         self._undecided: list[str] = []
-        self._statements = self._nesting = self._parsed = 0
+        self._statements = self._nesting = self._parsed = self._doubtful_leaves = 0
 
-    def read(self, text: str) -> None:
+    def read(self, text: str, is_sourced: bool = False) -> Truth:
         self._parsed += len(text)
         if self._parsed > MAX_PARSED_CHARACTERS:
             raise ScenarioError(f"the script expands past the limit of {MAX_PARSED_CHARACTERS:,} characters.")
-        for name, value in slurm_variables(text).items():
-            self.variables.values.setdefault(name, value)
+        if not is_sourced:
+            self.late_directives += slurm.late_directives(text)
+            self.variables.values = slurm.job_variables(text, self._submitted) | self.variables.values
         text = re.sub("`#[^`\n]*`", "", text)  # a comment inside a command
         text = _PLACEHOLDER.sub(holes([NAMELESS]), text)  # "<Specify path>" would be a redirection
-        root = Parser(_BASH).parse(f"{text}\n".encode(errors="replace")).root_node
+        root = parse(text)
         for part in root.children if not root.is_error else [root]:
             if not part.has_error or _can_be_skipped(part):
                 continue
             line = min(_first_error(part).start_point.row, text.count("\n"))
             written = readable(text.split("\n")[line].strip())
             raise ScenarioError(f"line {line + 1} cannot be read as bash: {shown(written)}.")
-        self._nested(root)
+        return self._nested(root.named_children)
 
-    def _nested(self, body: Node) -> None:
+    def _nested(self, nodes: list[Node]) -> Truth:
         self._nesting += 1
         if self._nesting > MAX_NESTING:
             raise ScenarioError(f"scripts and functions call each other more than {MAX_NESTING} deep.")
+        doubtful_before = self._doubtful_leaves
         try:
-            self._all(body.named_children)
-        except _Leave:
-            pass
-        finally:
-            self._nesting -= 1
+            truth = self._all(nodes)
+        except _Leave as leave:
+            truth = leave.truth
+        self._nesting -= 1
+        return truth if self._doubtful_leaves == doubtful_before else UNDECIDED  # it may have left with another status
+
+    def _subshell(self, nodes: list[Node]) -> Truth:
+        """What it sets is lost when it ends."""
+        before = dict(self.variables.values)
+        truth = self._nested(nodes)
+        self.variables.values = before
+        return truth
 
     def _all(self, nodes: list[Node]) -> Truth:
         truth: Truth = True
         for node in nodes:
-            if node.type != "comment":
+            if node.next_sibling and node.next_sibling.type == "&":
+                before = dict(self.variables.values)
+                self._statement(node)
+                self.variables.values, truth = before, True
+            elif node.type != "comment":
                 truth = self._statement(node)
         return truth
 
@@ -117,21 +135,18 @@ class Shell:
             case "list":
                 return self._list(node)
             case "compound_statement" if source_of(node).startswith("(("):
-                return self._calculate(self.expander.template(node, 2, -2))
+                return assignments.calculate(self.expander.template(node, 2, -2), self.expander)
             case "redirected_statement":
                 return self._redirected(node)
             case "variable_assignment":
-                self._assign(node)
+                assignments.assign(node, self.expander)
                 return True
             case "declaration_command" | "variable_assignments":
-                if self._hidden and node.children[0].type == "local":
-                    for child in node.named_children:
-                        local = re.split(r"\W", source_of(child))[0]
-                        self._hidden[-1].setdefault(local, self.variables.values.get(local))
-                self._all([child for child in node.named_children if child.type == "variable_assignment"])
+                self._declare(node)
+                return True
             case "unset_command":
-                for name in node.named_children:
-                    self.variables.set(source_of(name), "")
+                self._unset(["".join(map(self.expander.text, word)) for word in whole_words(node.named_children)])
+                return True
             case "function_definition":
                 self._functions[source_of(node.named_children[0])] = node.named_children[-1]
             case "if_statement":
@@ -142,50 +157,30 @@ class Shell:
             case "for_statement" | "c_style_for_statement" | "while_statement":
                 self._loop(node)
             case "subshell":
-                before = dict(self.variables.values)
-                self._nested(node)
-                self.variables.values = before
-            case "compound_statement" | "pipeline" | "do_group":
-                self._all(node.named_children)
+                return self._subshell(node.named_children)
+            case "pipeline":
+                return [self._subshell([part]) for part in node.named_children][-1]
+            case "compound_statement" | "do_group":
+                return self._all(node.named_children)
         return UNDECIDED
 
-    # Assignments
-
-    def _assign(self, node: Node) -> None:
-        target, sign, *rest = node.children
-        name = source_of(target).partition("[")[0]
-        old = self.variables.values.get(name, "") if sign.type == "+=" or target.type == "subscript" else ""
-        if rest and rest[0].type == "array":
-            self.variables.set(name, self._array(rest[0], old))
-            return
-        text = self.expander.text(rest[0]) if rest else ""
-        if target.type == "subscript" or isinstance(old, dict):
-            key = self.expander.text(target.named_children[-1]) if target.type == "subscript" else "0"
-            table = old if isinstance(old, dict) else {}
-            self.variables.set(name, table | {key: (table.get(key, "") if sign.type == "+=" else "") + text})
-        else:
-            self.variables.set(name, old + text)
-
-    def _array(self, node: Node, old: Value) -> dict[str, str]:
-        table = dict(old) if isinstance(old, dict) else array([old] if old else [])
+    def _declare(self, node: Node) -> None:
+        is_local = node.children[0].type in ("local", "declare") and not re.search(r" -\w*g", source_of(node)[:16])
         for child in node.named_children:
-            if re.match(r"\[[^\]]+\]=", source_of(child)):
-                key, _, item = self.expander.text(child)[1:].partition("]=")
-                table[key] = item
-            elif child.type != "comment":
-                for word in self.expander.words(child):
-                    table[str(len(table))] = word
-        return table
+            name = assignments.name_in(child)
+            if self._hidden and is_local and name and name not in self._hidden[-1]:
+                self._hidden[-1][name] = self.variables.values.get(name)
+                if child.type != "variable_assignment":
+                    self.variables.values[name] = {}
+            if child.type == "variable_assignment":
+                self._statement(child)
 
-    def _calculate(self, expression: str) -> Truth:
-        """`(( ... ))` or `let`, which may assign."""
-        assignment = _ASSIGNMENT.fullmatch(expression)
-        if not assignment:
-            return conditions.is_not_zero(self.expander.number(expression))
-        name, sign, right, step = assignment.groups()
-        value = f"{name} {step} 1" if step else f"{name} {sign} ({right})" if sign else right
-        self.variables.set(name, self.expander.number(value))
-        return UNDECIDED
+    def _unset(self, words: list[str]) -> None:
+        for word in words:
+            if "-f" in words:
+                self._functions.pop(word, None)
+            elif not word.startswith("-"):
+                assignments.unset(word, self.expander)
 
     # Conditions and loops
 
@@ -202,7 +197,7 @@ class Shell:
                 branch()
                 outcomes.append(self.variables.values)
             except _Leave:
-                continue
+                self._doubtful_leaves += 1
         self._undecided = outer
         self.variables.values = outcomes[0] if outcomes else before
         if len(outcomes) == 2:
@@ -212,8 +207,6 @@ class Shell:
         first, *_, second = node.named_children
         is_and = any(child.type == "&&" for child in node.children)
         truth = self._statement(first)
-        if truth == UNDECIDED and _SUCCEEDS.match(source_of(first)) and first.type != "list":
-            truth = True
         results: list[Truth] = []
         self._branch(truth if is_and else conditions.negated(truth), lambda: results.append(self._statement(second)))
         if not results:
@@ -239,18 +232,28 @@ class Shell:
         if not items:
             return
         patterns = items[0].children_by_field_name("value")
-        texts = [self.expander.text(pattern) for pattern in patterns]
+        sources = [""]
+        for child in takewhile(lambda child: child.type != ")", items[0].children):
+            if child.type == "|":
+                sources.append("")
+            elif child in patterns:
+                sources[-1] += source_of(child)
         body = [child for child in items[0].named_children if child not in patterns]
-        truth = "*" in texts or names_in([subject, *texts]) or any(fnmatchcase(subject, text) for text in texts)
+        truth = reduce(conditions.any_of, (glob_matches(subject, source, self.expander) for source in sources))
         self._branch(truth, partial(self._all, body), partial(self._case, subject, items[1:]))
 
     def _loop(self, node: Node) -> None:
-        """A loop over known words is followed. After any other, all that its body sets has a hole."""
+        """A loop over known words or arguments is followed. After any other, all that its body sets has a hole."""
         body = node.named_children[-1]
+        leaves_early = bool(re.search(r"\b(break|continue)\b", source_of(body)))
+        arguments = self.variables.arguments
+        can_follow = node.children[0].type == "while" and not names_in(arguments) and not (arguments and leaves_early)
+        if can_follow and self._follows_arguments(node.named_children[0], body):
+            self.lacks_options |= not arguments and not self._hidden
+            return
         if node.type == "for_statement":
             name = source_of(node.named_children[0])
             words = [word for value in node.children_by_field_name("value") for word in self.expander.words(value)]
-            leaves_early = re.search(r"\b(break|continue)\b", source_of(body))
             if words and not names_in(words) and not leaves_early and not re.search("[*{]", "".join(words)):
                 for word in words:
                     self.variables.set(name, word)
@@ -258,6 +261,28 @@ class Shell:
                 return
             self.variables.set(name, holes([name]))
         self._branch(UNDECIDED, partial(self._statement, body))
+
+    def _follows_arguments(self, condition: Node, body: Node) -> bool:
+        """Whether this is `while getopts ...` or a loop that shifts the arguments, and was followed to its end."""
+        arguments = self.variables.arguments
+        match [self.expander.text(child) for child in condition.named_children if condition.type == "command"]:
+            case ["getopts", letters, name] if not names_in(letters):
+                self.variables.set("OPTIND", "1")
+                for option in options.getopts(letters, arguments):
+                    self.variables.set("OPTIND", str(option.words_read + 1))
+                    if option.letter:
+                        self.variables.set(name, option.letter)
+                        self.variables.set("OPTARG", option.value)
+                        self._statement(body)
+                return True
+        if not _READS_ARGUMENTS.search(source_of(condition)):
+            return False
+        for _ in range(len(arguments) + 1):
+            truth = self._statement(condition)
+            if truth is not True:
+                return truth is False
+            self._statement(body)
+        return False
 
     # Commands
 
@@ -275,7 +300,7 @@ class Shell:
             if text.lstrip().startswith("{"):
                 self.documents.append(text)
             elif re.match(r"(sbatch|bash|sh)\b", source_of(body)) or text.lstrip().startswith(("#!", "#SBATCH")):
-                self.read(text)
+                self._program([*(self.expander.text(word) for word in body.named_children), "bash", "-c", text])
         return truth
 
     def _command(self, node: Node, later: list[Node] | None = None) -> Truth:
@@ -284,25 +309,25 @@ class Shell:
         for child in node.named_children + (later or []):
             if child not in prefixes and child.type != "comment" and not child.type.endswith("redirect"):
                 words += self.expander.words(child)
-        if not prefixes:
-            return self._start(words)
-        before = dict(self.variables.values)
+        hidden = {name: self.variables.values.get(name) for name in map(assignments.name_in, prefixes)}
         self._all(prefixes)
-        truth = self._start(words)
-        self.variables.values = before
-        return truth
+        try:
+            return self._start(words)
+        finally:
+            self.variables.restore(hidden)
 
     def _start(self, words: list[str]) -> Truth:
         match words:
             case ["true" | "false" as word]:
                 return word == "true"
             case ["test", *rest]:
-                return conditions.test(rest, self.expander)
-            case ["exit" | "return", *_] if self._undecided or self.commands or words[0] == "return":
-                raise _Leave  # an earlier `exit` is a check of the arguments, which are asked for by name instead
+                return conditions.test([Operand(word) for word in rest], self.expander)
+            case ["exit" | "return", *status] if self._undecided or self.commands or words[0] == "return":
+                # An earlier `exit` is a check of the arguments, which are asked for by name instead.
+                raise _Leave(status == ["0"] if status and status[0].isdigit() else UNDECIDED)
             case ["let", *expressions]:
                 for expression in expressions:
-                    self._calculate(expression)
+                    assignments.calculate(expression, self.expander)
             case ["shift", *count]:
                 places = int(count[0]) if count and re.fullmatch("[0-9]{1,3}", count[0]) else 1
                 given = sum(name.isdigit() for name in self.variables.values)
@@ -311,57 +336,72 @@ class Shell:
                 for name in filter(str.isidentifier, names):
                     self.variables.set(name, holes([name]))
             case ["eval", *rest]:
-                self.read(" ".join(rest))
-            case ["source" | ".", path, *_]:
-                if not self._include(path):
-                    self.missing.append(readable(path))
+                return self.read(" ".join(rest), is_sourced=True)
+            case ["source" | ".", path, *_] if PurePosixPath(path).name not in self.files:
+                self.missing.append(readable(path))
+            case ["source" | ".", path]:
+                self._include(path, is_sourced=True)
+            case ["source" | ".", path, *arguments]:
+                self._with_arguments(arguments, partial(self._include, path, is_sourced=True))
             case [name, *arguments] if name in self._functions:
-                self._with_arguments(arguments, partial(self._call, self._functions[name]))
+                return self._with_arguments(arguments, partial(self._call, self._functions[name]))
             case [flag, *_] if flag.startswith("--") and self.commands:
                 self.cut_off.append(readable(flag))
             case [name, *_] if name not in _PRINTERS:
                 self._program(words)
-        return UNDECIDED
+        return True if words and words[0] in _SUCCEEDS else UNDECIDED
 
-    def _call(self, function: Node) -> None:
+    def _call(self, function: Node) -> Truth:
         self._hidden.append({})
-        self._nested(function)
-        for name, value in self._hidden.pop().items():
-            if value is None:
-                self.variables.values.pop(name, None)
-            else:
-                self.variables.values[name] = value
+        truth = self._nested([function])
+        self.variables.restore(self._hidden.pop())
+        return truth
 
     def _program(self, words: list[str]) -> None:
+        """Another process: it may be given variables by `env` or by Slurm, and none of its own come back."""
+        before, submitted = dict(self.variables.values), self._submitted
         for index, word in enumerate(words):
-            if PurePosixPath(word).name in self.files and (not index or not words[index - 1].startswith("--")):
-                before = dict(self.variables.values)
-                self._with_arguments(words[index + 1 :], partial(self._include, word))
-                self.variables.values = before
-                return
-            if index and re.fullmatch("-[a-z]*c", word) and words[index - 1].endswith("sh") and words[index + 1 :]:
-                self.read(words[index + 1])
-                return
-        if self.is_wanted(words):
-            self.commands.append(Command(words, dict(self.variables.values), self._undecided))
+            rest = words[index + 1 :]
+            if word == "srun":
+                self.variables.values |= slurm.step_variables(rest, before)
+            elif word == "sbatch":
+                self._submitted = slurm.options_of(rest)
+            elif word == "env":
+                for setting in takewhile(re.compile(r"[A-Za-z_]\w*=").match, rest):
+                    self.variables.set(*setting.split("=", 1))
+            elif PurePosixPath(word).name in self.files and not _is_a_value(words, index):
+                self._with_arguments(rest, partial(self._include, word))
+                break
+            elif word.endswith("sh") and (inline := options.inline_script(words[index:])):
+                self._with_arguments(inline[2:], partial(self.read, inline[0]))
+                break
+        else:
+            if self.is_wanted(words):
+                self.commands.append(Command(words, dict(self.variables.values), self._undecided))
+        self.variables.values, self._submitted = before, submitted
 
-    def _include(self, path: str) -> bool:
+    def _include(self, path: str, is_sourced: bool = False) -> Truth:
         name = PurePosixPath(path).name
-        if name in self.files:
-            self.included.add(name)
-            self.read(self.files[name])
-        return name in self.files
+        self.included.add(name)
+        return self.read(self.files[name], is_sourced)
 
     def _set_arguments(self, arguments: list[str]) -> None:
         named = {name: value for name, value in self.variables.values.items() if not name.isdigit()}
         self.variables.values = named | {str(place): word for place, word in enumerate(arguments, 1)}
 
-    def _with_arguments(self, arguments: list[str], call: Callable[[], object]) -> None:
+    def _with_arguments(self, arguments: list[str], call: Callable[[], Truth]) -> Truth:
         outer = {name: value for name, value in self.variables.values.items() if name.isdigit()}
         self._set_arguments(arguments)
-        call()
+        truth = call()
         self._set_arguments([])
         self.variables.values |= outer
+        return truth
+
+
+def _is_a_value(words: list[str], index: int) -> bool:
+    """Whether a word follows a flag that it may belong to. Many of Slurm's flags take no value."""
+    before = words[index - 1] if index else ""
+    return before.startswith("--") and "=" not in before and words[0] not in ("sbatch", "srun")
 
 
 def _can_be_skipped(statement: Node) -> bool:

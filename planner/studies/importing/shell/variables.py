@@ -7,7 +7,7 @@ from planner.files.errors import ScenarioError
 from planner.studies.importing.unresolved import NAMELESS, holes, names_in
 
 Value = str | dict[str, str]
-"""A string, or an array by index or key."""
+"""A string, or an array by index or key. An array without items is a variable that the script has unset."""
 MAX_VALUE_CHARACTERS = 2**18
 
 
@@ -15,8 +15,14 @@ def array(items: list[str]) -> dict[str, str]:
     return {str(index): item for index, item in enumerate(items)}
 
 
+def is_by_index(table: dict[str, str]) -> bool:
+    return bool(table) and all(key.isascii() and key.isdigit() and len(key) < 10 for key in table)
+
+
 def items_of(value: Value) -> list[str]:
-    return list(value.values()) if isinstance(value, dict) else [value]
+    if not isinstance(value, dict):
+        return [value]
+    return [value[key] for key in (sorted(value, key=int) if is_by_index(value) else value)]
 
 
 def either_of(first: list[str], second: list[str], names: list[str]) -> list[str]:
@@ -40,6 +46,22 @@ class Variables:
         self.replaced: set[str] = set()
         self.taken_as_unset: dict[str, str] = {}
         """The names that the environment might have set, with the default that stood in for each."""
+
+    @property
+    def arguments(self) -> list[str]:
+        """`$1` and those after it."""
+        arguments: list[str] = []
+        while str(len(arguments) + 1) in self.values:
+            arguments.append(self.text(str(len(arguments) + 1)))
+        return arguments
+
+    def restore(self, hidden: Mapping[str, Value | None]) -> None:
+        """Put back some variables' earlier values. None is no value."""
+        for name, value in hidden.items():
+            if value is None:
+                self.values.pop(name, None)
+            else:
+                self.values[name] = value
 
     def get(self, name: str) -> Value | None:
         if name in self.given and name not in self.replaced:
@@ -75,7 +97,9 @@ class Variables:
             ours, theirs = self.values.get(name, ""), other.get(name, "")
             if ours == theirs:
                 self.values[name] = ours
-            elif isinstance(ours, dict) or isinstance(theirs, dict):
-                self.set(name, array(either_of(items_of(ours), items_of(theirs), names)))
+                continue
+            ours, theirs = ours or "", theirs or ""
+            if isinstance(ours, dict) or isinstance(theirs, dict):
+                self.set(name, array(either_of(items_of(ours or {}), items_of(theirs or {}), names)))
             else:
                 self.set(name, " ".join(either_of(ours.split(), theirs.split(), names)))

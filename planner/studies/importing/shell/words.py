@@ -5,14 +5,17 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from typing import NamedTuple
 
-from tree_sitter import Node
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
 
 from planner.studies.importing.shell import arithmetic
-from planner.studies.importing.shell.variables import MAX_VALUE_CHARACTERS, Variables, items_of
+from planner.studies.importing.shell.variables import MAX_VALUE_CHARACTERS, Variables, is_by_index, items_of
 from planner.studies.importing.unresolved import NAMELESS, holes, names_in
 
 EXPANSIONS = ("simple_expansion", "expansion", "arithmetic_expansion", "command_substitution")
 MAX_TRIMMED_CHARACTERS = 1024
+_BASH = Language(tree_sitter_bash.language())
+_DELIMITERS = {"(", ")", "&&", "||"}
 _BRACED = re.compile(r"\$\{(#(?=[\w@*]))?(\w+|[@*#])(?:\[([^\]]*)\])?(:?[-=+?]|##?|%%?|//?|,,|\^\^|:|(?=\}$))")
 
 
@@ -24,8 +27,24 @@ class Piece(NamedTuple):
     starts_word: bool = False
 
 
+def parse(text: str) -> Node:
+    return Parser(_BASH).parse(f"{text}\n".encode(errors="replace")).root_node
+
+
 def source_of(node: Node) -> str:
     return (node.text or b"").decode(errors="replace")
+
+
+def whole_words(leaves: list[Node]) -> list[list[Node]]:
+    """The parser cuts some words, such as *"70b"* and A[2], in pieces, which stand with no space between them."""
+    words: list[list[Node]] = []
+    for leaf in leaves:
+        last = words[-1][-1] if words else None
+        if last and last.end_byte == leaf.start_byte and not {last.type, leaf.type} & _DELIMITERS:
+            words[-1].append(leaf)
+        else:
+            words.append([leaf])
+    return words
 
 
 def _unescaped(text: str, quoted: bool) -> str:
@@ -70,6 +89,14 @@ class Expander:
     def number(self, expression: str) -> str:
         return arithmetic.evaluate(expression.replace('"', ""), self.variables.text)
 
+    def key(self, table: dict[str, str], index: str) -> str:
+        """The key that a subscript stands for. In an array by index it is arithmetic, and may count from the end."""
+        key = re.sub(r"\$\{?(\w+)\}?", lambda match: self.variables.text(match[1]), index).strip("\"'")
+        if key in table or names_in(key) or not is_by_index(table):
+            return key
+        number = self.number(key)
+        return str(max(map(int, table)) + 1 + int(number)) if number.startswith("-") else number
+
     def _between(self, node: Node, start: int, end: int | None) -> list[Piece]:
         source = (node.text or b"")[:end]
         pieces = []
@@ -112,9 +139,7 @@ class Expander:
 
     def _variable(self, name: str, index: str | None) -> list[str]:
         if name in ("@", "*", "#"):
-            arguments: list[str] = []
-            while str(len(arguments) + 1) in self.variables.values:
-                arguments.append(self.variables.text(str(len(arguments) + 1)))
+            arguments = self.variables.arguments
             return [str(len(arguments))] if name == "#" else arguments
         value = self.variables.get(name)
         if index is None or value is None:
@@ -122,12 +147,10 @@ class Expander:
         if index in ("@", "*"):
             return items_of(value) if index == "@" else [" ".join(items_of(value))]
         table = value if isinstance(value, dict) else {"0": value}
-        key = re.sub(r"\$\{?(\w+)\}?", lambda match: self.variables.text(match[1]), index).strip("\"'")
-        if key not in table and not names_in(key):
-            key = self.number(key)
+        key = self.key(table, index)
         if names_in(list(table.values())) and key != "0":  # a hole may stand for any number of items
             return [holes(names_in(list(table.values())))]
-        return [table.get(key, holes(names_in(key) or [NAMELESS]))]
+        return [table.get(key, "" if key.isdigit() else holes(names_in(key) or [NAMELESS]))]
 
     def _braced(self, node: Node, source: str) -> list[str]:
         match = _BRACED.match(source)
@@ -150,7 +173,7 @@ class Expander:
 
     def _with_default(self, name: str, sign: str, items: list[str], operand: str) -> list[str]:
         is_unset = name not in self.variables.values and name not in "@*#"
-        is_missing = is_unset or (sign[0] == ":" and not any(items))
+        is_missing = is_unset or self.variables.values.get(name) == {} or (sign[0] == ":" and not any(items))
         if sign[-1] == "?":
             return items
         if is_unset:

@@ -38,7 +38,11 @@ _SIGNS: dict[str, Tree] = {
     "Compiling each TransformerBlock": {"compile.model": True},
     "Compiling the loss function": {"compile.loss": True},
     "Swapped to Float8Linear": {"quantize.precision": "fp8"},
+    "to use dynamic float8": {"quantize.precision": "fp8"},
     "Swapped to MXLinear": {"quantize.precision": "mxfp8"},
+    "layers to MXFP8Linear": {"quantize.precision": "mxfp8"},
+    "to use dynamic mxfp8": {"quantize.precision": "mxfp8"},
+    "layers to NVFP4Linear": {"quantize.precision": "nvfp4"},
     "Async Tensor Parallelism": {"parallelism.enable_async_tensor_parallel": True},
     "Applied CPU Offloading": {"training.enable_cpu_offload": True},
     "Applied DDP": {"parallelism.ddp": True},
@@ -48,7 +52,7 @@ _SIGNS: dict[str, Tree] = {
     "attn_type='flex'": {"model.attn_backend": "flex"},
 }
 # A whole start-up would have said so, if these had other values.
-SILENT_DEFAULTS: Tree = {"activation_checkpoint.mode": "none", "compile.model": False}
+SILENT_DEFAULTS: Tree = {"activation_checkpoint.mode": "none", "compile.model": False, "quantize.precision": "bf16"}
 
 
 def read_log(lines: Iterable[str]) -> Log:

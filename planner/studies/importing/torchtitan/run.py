@@ -1,5 +1,7 @@
 """A torchtitan run's settings from all its files, and from them the draft of its scenario."""
 
+from pathlib import PurePosixPath
+
 from planner.files.tree import Tree
 from planner.spec.loading.profiles import load_model
 from planner.studies.frameworks.torchtitan.flavors import shipped_flavors
@@ -11,7 +13,7 @@ from planner.studies.importing.presets import state_model
 from planner.studies.importing.torchtitan import layout
 from planner.studies.importing.torchtitan.log import GPUS, PARAMETERS, SHAPE_PREFIX, SILENT_DEFAULTS
 from planner.studies.importing.torchtitan.settings import Settings, from_words, renamed
-from planner.studies.importing.unresolved import NAMELESS, names_in, option_for
+from planner.studies.importing.unresolved import NAMELESS, names_in, option_for, readable
 from planner.workload.totals import count_params
 
 MAX_PARAMETER_ERROR = 0.01
@@ -35,7 +37,9 @@ def read_torchtitan(config: Tree | None, launch: launcher.Launch, log: Log, mode
         draft.questions |= launch.questions
         draft.notes += launch.notes
     if config is None and not log.is_complete:
-        draft.questions["its TOML config, or its whole log"] = "the command line has only the changes to a config"
+        named = readable(PurePosixPath(launch.titan_config or "").name)
+        wanted = named if named.endswith(".toml") else "its TOML config"
+        draft.questions[f"{wanted}, or its whole log"] = "the command line has only the changes to a config"
 
     draft.state("stack.name", "torchtitan")
     _read_model(settings, model, draft)
@@ -50,6 +54,8 @@ def read_torchtitan(config: Tree | None, launch: launcher.Launch, log: Log, mode
     _read_recompute(settings, draft, has_config=config is not None)
     _read_optimizer(settings, draft)
     _read_kernels(settings, draft)
+    if config is None and "optimizer.name" not in asked:
+        draft.assumed["optimizer.name"] = "torchtitan's default, since the log does not name it"
     for name in (*settings.read, "further settings"):
         for variable in names_in(settings.values.get(name)):
             option = "the run's log" if variable == NAMELESS else option_for(variable)
@@ -85,14 +91,17 @@ def _read_precision(settings: Settings, draft: Draft) -> None:
     """A table of FP8 settings does nothing unless a converter is named."""
     converters = settings.words("model.converters") + ["float8"] * settings.on("float8.enable_float8_linear")
     kinds = {"fp8" if "float8" in name else "mxfp8" if "mx" in name else name for name in converters}
-    precision = settings.get("quantize.precision") or min(kinds & {"fp8", "mxfp8"}, default="bf16")
+    asked = min(kinds & {"fp8", "mxfp8"}, default="bf16")
+    precision = settings.get("quantize.precision", asked)
+    if asked not in ("bf16", precision):
+        draft.differences.append(f"the precision is {asked} in the config, but {precision} in the log")
     draft.state("training.precision", precision)
     draft.unmodelled += [f"model.converters: {name}" for name in sorted(kinds - {"fp8", "mxfp8"})]
     gathers = [settings.on(f"{table}.enable_fsdp_float8_all_gather") for table in ("float8", "quantize.linear.float8")]
     if precision == "fp8" and any(gathers):
         draft.state("stack.gather_dtype", "fp8")
     has_experts = "model" in draft.keys and load_model(draft.keys["model"]).experts
-    if converters and has_experts and not any("grouped" in name for name in converters):
+    if converters and precision != "bf16" and has_experts and not any("grouped" in name for name in converters):
         draft.unmodelled.append("no converter for the experts' grouped GEMMs: they are costed as quantised too")
     settings.skip(*_QUANTISED_TABLES)
     draft.state("optimizer.master_dtype", settings.choice("training.dtype", _DTYPES, "float32"))

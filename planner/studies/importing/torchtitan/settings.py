@@ -6,7 +6,7 @@ from typing import Any
 from planner.files.errors import refuse, shown
 from planner.files.tree import Tree
 from planner.spec.loading.scenario import parse_value
-from planner.studies.importing.unresolved import holes, names_in, readable, without_holes
+from planner.studies.importing.unresolved import holes, names_in, no_value, readable, without_holes
 
 _DEGREES = "data_parallel_replicate data_parallel_shard tensor_parallel pipeline_parallel context_parallel"
 _RENAMED = {
@@ -49,6 +49,8 @@ class Settings:
     def whole(self, name: str, default: int) -> int:
         """-1 asks for the default."""
         value = self.get(name, default)
+        if value is True or value == "":
+            raise no_value(name)
         if isinstance(value, bool) or not isinstance(value, int) or value < -1:
             raise refuse(name, value, "must be a whole number")
         return default if value == -1 else value
@@ -64,6 +66,8 @@ class Settings:
 
     def choice(self, name: str, choices: dict[str, Any], default: str) -> Any:
         value = self.get(name, default)
+        if value == "" or (value is True and "True" not in choices):
+            raise no_value(name)
         for spelling, meaning in choices.items():
             if spelling.lower() == str(value).lower():
                 return meaning
