@@ -96,7 +96,7 @@ def test_numbers_and_names(word, value):
     "word",
     [
         *(f"cluster.gpus={text}" for text in ("0", "-8", "nan", "inf", "true", "8.5", '"1e999"', "9" * 5000, "8,00")),
-        *(f"cluster.system={name}" for name in ("A100", "A100-SXM4-40GB", "H100 PCIe", "H100 NVL", "B200 NVL72")),
+        *(f"cluster.system={name}" for name in ("A100", "A100-PCIE-40GB", "H100 PCIe", "H100 NVL", "B200 NVL72")),
         *(f"model={name}" for name in ("llama-27b", "models/kimi-k2.5", "Qwen/Kimi-K2.5", "kimi-k25")),
         "cluster.usd_per_gpu_hour=0,125",
         "training.seq_len=4.096",

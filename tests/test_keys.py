@@ -138,6 +138,7 @@ EFFECTS = [
     ("cluster.nic_gbps", 100, {}, [], [TIME]),
     ("cluster.oversubscription", 4, TWO_UNITS, [], [TIME]),
     ("cluster.gpus_per_domain", 4, {"layout.ep": 8}, [], ["step.breakdown_s.ep"]),
+    ("cluster.scale_up", "mesh", {}, [], ["step.breakdown_s.ep"]),
     ("cluster.usd_per_gpu_hour", 99, {"training.tokens": "1B"}, [], ["run.cost_usd"]),
 ]
 
@@ -223,16 +224,21 @@ def test_every_figure_of_a_profile_moves_some_result():
         else:
             idle.append(key.rpartition(".")[2])
     words = ["description", "like", "sources", "precisions", "network", "networks", "curves", "ep_overlap_by"]
+    words += ["vendor", "scale_up"]
     assert set(idle) == {*words, "nvlink_gpus", "anchors"}
 
 
 @pytest.mark.parametrize(
     ("key", "value", "changes"),
-    [("precisions", ["bf16"], {"training__precision": "fp8"}), ("nvlink_gpus", 4, {})],
+    [
+        ("precisions", ["bf16"], {"training__precision": "fp8"}),
+        ("nvlink_gpus", 4, {}),
+        ("vendor", "amd", {"stack__dispatcher": "hybridep"}),
+    ],
 )
 def test_a_figure_that_moves_no_result_decides_what_is_legal(key, value, changes):
     small(**changes)
-    with pytest.raises(planner.ScenarioError, match=f"does not have it|cluster.{key}"):
+    with pytest.raises(planner.ScenarioError, match=f"does not (have it|run on)|cluster.{key}"):
         small(**changes, cluster={"system": "h100", "gpus": 16, key: value})
 
 

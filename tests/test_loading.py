@@ -108,7 +108,7 @@ def test_a_changed_key_loses_its_mark():
         (keys(layout__sharding="ddp"), 'layout.dense_shard = 32: layout.sharding = "ddp" shards nothing.'),
         (keys(training__global_batch=1500), "multiple of dp·micro_batch = 256·4 = 1024. Try 1024 or 2048."),
         (keys(cluster__system="h100"), 'training.precision = "mxfp8": h100 does not have it. Try bf16, fp16, fp8 or'),
-        (keys(cluster__system="b3000"), 'cluster.system = "b3000": no such system. Did you mean b300'),
+        (keys(cluster__system="b3000"), 'cluster.system = "b3000": no such system. `planner list` shows'),
         (keys(model="kimi"), 'model = "kimi": no such model. Did you mean kimi-k2'),
         (keys(layout__expert_shards=8), "layout.expert_shards: unknown key. Did you mean layout.expert_shard?"),
         (keys(layout__expert_shards="auto"), "layout.expert_shards: unknown key."),
@@ -242,15 +242,21 @@ def test_any_value_gives_an_answer_or_a_scenario_error(overrides):
 
 def test_each_system_has_its_sources():
     assert catalog.names("system") == [
+        "a100-40gb",
         "a100-80gb",
+        "a800",
         "b200",
         "b300",
         "gb200",
         "gb300",
         "h100",
         "h100-hbm2e",
+        "h20",
         "h200",
         "h800",
+        "mi300x",
+        "mi325x",
+        "mi355x",
     ]
     for name in catalog.names("system"):
         assert {"rates", "memory_gib", "fabric"} <= planner.load(TABLE, {"cluster.system": name}).system.sources.keys()

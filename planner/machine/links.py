@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from planner.spec.system import System
+
 Tier = Literal["nvlink", "network"]
 
 
@@ -14,6 +16,10 @@ class LinkKind(NamedTuple):
     per_gpu: bool  # whether each GPU has its own. Otherwise the GPUs under one leaf switch share it
     contended_by_sends: bool  # whether sends between pipeline stages slow a replayed pass that uses it
     slowed_by: str | None  # the key of `[simulation]` that slows it for single ranks
+
+    def label_on(self, system: System) -> str:
+        """Its name for people on one system. AMD's GPUs have xGMI in NVLink's place."""
+        return system.scale_up_name if self.tier == "nvlink" else self.label
 
 
 NVLINK = LinkKind("nvlink", "NVLink", "nvlink", per_gpu=True, contended_by_sends=False, slowed_by="slow_nvlinks")

@@ -19,6 +19,7 @@ GRAPH_LAUNCH = 0.002  # of its usual time, for work inside a CUDA graph: the hos
 ATTENTION_LAUNCHES = 3
 SEND_SM_SHARE = 0.25  # assumed: a send to one peer uses fewer of NCCL's channels than a collective
 H100_FLOPS_PER_SM = 989e12 / 132  # the GPU for which `softmax_width` is stated
+SMALL_GPU_SMS = 64  # assumed: a GPU with fewer gives a collective the same share of them as one with this many
 FULL_NODE_NICS = 8  # that `collective_sms` is stated for
 CURVE_WIDTH = 256  # of a query head and a value head together, in the measurements behind the attention curves
 FUSABLE: tuple[MemoryTraffic, ...] = ("elementwise", "cast")  # compiling does not fuse what the router shapes
@@ -261,7 +262,7 @@ class Costs:
             ACCOUNTS[collective.axes[0]],
             seconds,
             load=tuple((link, busy_s / seconds) for link, busy_s in link_s.items()),
-            sms=self._sms(collective, where) / self.system.sms,
+            sms=self._sms(collective, where) / max(self.system.sms, SMALL_GPU_SMS),
             launch_s=launch_s + self._host_s(bucket.setup_s / US, routed=True),
             launch_to_end_s=launch_s + seconds,
             counts=tuple(counts.items()),

@@ -159,7 +159,7 @@ class Switches(Table):
     dispatcher: Annotated[Literal["all-to-all", "deepep", "hybridep"], NAME] = Field(
         description="The MoE token dispatcher, which sends tokens to their experts."
     )
-    attention: AttentionKernel = Field(description="The attention kernel.")
+    attention: AttentionKernel = Field(description="The attention kernel. On AMD, `cudnn` stands for AITER's.")
     loss: Annotated[Literal["fused", "chunked", "full"], NAME] = Field(
         description="How cross-entropy is computed: fused or compiled, in chunks, or on the full logits."
     )

@@ -156,6 +156,8 @@ def check_hardware(scenario: Scenario) -> None:
     kernels = [*system.curves.attention_kernels, "unfused"]
     if stack.attention not in kernels:
         raise refuse("stack.attention", stack.attention, f"it does not run on {name}", kernels)
+    if stack.dispatcher == "hybridep" and system.vendor != "nvidia":
+        raise refuse("stack.dispatcher", "hybridep", f"it is NVIDIA's, and does not run on {name}", ["deepep"])
     if stack.fp8_attention and "fp8-gqa-forward" not in system.curves.attention:
         raise refuse("stack.fp8_attention", True, f"{name} has no FP8 attention", ["false"])
     if stack.fp8_attention and stack.attention not in ("cudnn", "flash3"):

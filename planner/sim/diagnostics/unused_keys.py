@@ -177,9 +177,10 @@ def _network(job: Job) -> Iterator[NoEffect]:
         one_unit = f"a job inside one fabric unit of {system.unit_gpus:,} GPUs (cluster.domains_per_unit)"
         yield NoEffect(["cluster.oversubscription"], one_unit)
     if gpus <= system.gpus_per_domain:
-        yield NoEffect(_changed(job.scenario, "simulation", "slow_nics"), "one NVLink domain")
+        one_domain = f"one {system.scale_up_name} domain"
+        yield NoEffect(_changed(job.scenario, "simulation", "slow_nics"), one_domain)
         if system.network != _shipped_network(system):
-            yield NoEffect(["cluster.network"], "one NVLink domain")
+            yield NoEffect(["cluster.network"], one_domain)
 
 
 def _shipped_network(system: System) -> str:
@@ -191,7 +192,7 @@ def _curves(job: Job) -> Iterator[NoEffect]:
     """All link curves have one shape, and two of its constants do not apply to every one."""
     curves = job.scenario.system.curves
     few_peers = [f"cluster.curves.network.{name}.few_peers" for name, curve in curves.network if curve.few_peers]
-    yield NoEffect(few_peers, "a network curve, since it slows NVLink alone")
+    yield NoEffect(few_peers, f"a network curve, since it slows {job.scenario.system.scale_up_name} alone")
     sends = {"nvlink": curves.nvlink.send, "network": curves.network.send}
     hops = [f"cluster.curves.{tier}.send.hop_us" for tier, curve in sends.items() if curve.hop_us]
     yield NoEffect(hops, "a send, whose whole fixed time is latency_us")

@@ -62,16 +62,16 @@ def _about_the_workload(scenario: Scenario) -> Iterator[str]:
 
 def _about_nvlink_domains(job: Job) -> Iterator[str]:
     system, tp, gpus = job.scenario.system, job.scenario.layout.tp, job.mesh.gpus
-    domain = system.gpus_per_domain
+    domain, link = system.gpus_per_domain, system.scale_up_name
     if tp > domain:
-        yield f"layout.tp = {tp} is wider than an NVLink domain of {domain} GPUs."
+        yield f"layout.tp = {tp} is wider than an {link} domain of {domain} GPUs."
     if gpus > domain:
         groups = {axis: group for axis, group in job.mesh.groups.items() if axis not in ("dp", "world")}
         if uneven := [axis for axis, group in groups.items() if not group.aligns(domain)]:
-            yield f"The {', '.join(uneven)} groups lie unevenly across NVLink domains; each is costed as the worst."
+            yield f"The {', '.join(uneven)} groups lie unevenly across {link} domains; each is costed as the worst."
     whole = system.nvlink_gpus
     if domain < whole and gpus % whole == 0 and gpus % domain != 0:
-        yield f"The job uses {domain} GPUs of each NVLink domain. To use all, set cluster.gpus_per_domain = {whole}."
+        yield f"The job uses {domain} GPUs of each {link} domain. To use all, set cluster.gpus_per_domain = {whole}."
 
 
 def _about_assumptions(job: Job) -> Iterator[str]:
@@ -85,7 +85,8 @@ def _about_assumptions(job: Job) -> Iterator[str]:
             "in real training. For an even load on scattered experts, set training.routing = 1."
         )
     if job.dispatches_without_rdma:
-        yield f"{stack.dispatcher} needs RDMA between NVLink domains, and would not start over tcp."
+        link = job.scenario.system.scale_up_name
+        yield f"{stack.dispatcher} needs RDMA between {link} domains, and would not start over tcp."
     heads = job.scenario.model.heads // layout.tp
     if layout.cp_mode == "all-to-all" and heads % layout.cp:
         yield f"All-to-all CP pads a rank's {heads} heads to a multiple of cp = {layout.cp}."
@@ -120,7 +121,8 @@ def _figures_of_another_system(scenario: Scenario) -> Iterator[str]:
     if like and all_written and not has_them(like):
         other = next(filter(has_them, catalog.names("system")), None)
         if other:
-            yield f"[cluster] overrides {like} with the NVLink domain, NIC and price of {other}."
+            link = scenario.system.scale_up_name
+            yield f"[cluster] overrides {like} with the {link} domain, NIC and price of {other}."
 
 
 def for_other_commands(scenario: Scenario) -> Iterator[str]:

@@ -40,9 +40,8 @@ _OTHER_NAMES = {
     "h20-96gb": "h20",
 }
 ADDING_A_SYSTEM = (
-    'To add a GPU, write a TOML file with a shipped `base`, such as base = "h100", and the GPU\'s own bf16_tflops, '
-    "fp8_tflops, memory_gib, hbm_tb_per_s, sms and nvlink_gb_per_s, and give that file as the system. "
-    'See "Adding a system" in docs/hardware.md.'
+    'To add a GPU, give a TOML file with base = "h100" and its own bf16_tflops, memory_gib and so on: '
+    "see docs/hardware.md."
 )
 _MAX_NAME_CHARACTERS = 200
 _NOT_IN_A_FILE_NAME = "[\0\ud800-\udc7f]"
@@ -154,7 +153,7 @@ def unknown_name_hint(kind: CatalogKind, written: str) -> str:
     sizes = [known for known in names(kind) if re.fullmatch(r"(.+)-\d+gb", known) and _same_chip(known, written)]
     if sizes:
         return f" Say which: {either(sizes)}."
-    return f" The shipped systems are {', '.join(names(kind))}. {ADDING_A_SYSTEM}"
+    return f" `planner list` shows the shipped systems. {ADDING_A_SYSTEM}"
 
 
 def _same_chip(known: str, written: str) -> bool:

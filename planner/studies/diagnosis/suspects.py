@@ -72,8 +72,11 @@ class SlowNvlink(Suspect):
     cause = "network"
     prior = 0.04
     sizes = (1.5, 3, 6, 16)
-    check = "Run nvidia-smi topo -m, and nccl-tests' all_reduce_perf -b 32M -e 4G -f 2 on one node. Add its log here."
-    fix = "Turn peer-to-peer transfers back on (NCCL_P2P_DISABLE), or replace the node whose NVLinks are down."
+    check = (
+        "Run nvidia-smi topo -m (on AMD, amd-smi topology), and nccl-tests' all_reduce_perf -b 32M -e 4G -f 2 on one "
+        "node. Add its log here."
+    )
+    fix = "Turn peer-to-peer transfers back on (NCCL_P2P_DISABLE), or replace the node whose GPU links are down."
 
     def changes(self, healthy: Result, size: float) -> Changes:
         rate = rounded(healthy.scenario.system.nvlink_gb_per_s / size)
@@ -167,8 +170,8 @@ class LowClocks(Suspect):
     prior = 0.09
     sizes = (1.1, 1.6, 2.5)
     check = (
-        "During the run, read nvidia-smi -q -d CLOCK,PERFORMANCE on a few nodes. Every GPU would show a low SM clock, "
-        "and why."
+        "During the run, read nvidia-smi -q -d CLOCK,PERFORMANCE (on AMD, amd-smi metric) on a few nodes. Every GPU "
+        "would show a low SM clock, and why."
     )
     fix = "Lift the power cap or the locked clocks, or mend the cooling."
 

@@ -30,7 +30,7 @@ def dispatcher_limits(job: Job) -> UnsupportedParts:
         return
     reason = None
     if job.dispatches_without_rdma:
-        reason = "it needs RDMA between NVLink domains, and tcp has none"
+        reason = f"it needs RDMA between {scenario.system.scale_up_name} domains, and tcp has none"
     elif scenario.stack.dispatcher == "deepep":
         reason = _why_not_deepep(scenario)
     if reason:
@@ -63,6 +63,8 @@ def _is_before_hopper(scenario: Scenario) -> bool:
 
 def _v2_obstacle_of_any_group(scenario: Scenario) -> str | None:
     model = scenario.model
+    if scenario.system.vendor != "nvidia":
+        return "runs only on NVIDIA's GPUs"
     if _is_before_hopper(scenario):
         return NEEDS_HOPPER
     if model.hidden % V2_HIDDEN_MULTIPLE:

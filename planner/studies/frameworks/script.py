@@ -71,6 +71,9 @@ def common_notes(job: Job, how_to_force_balance: str) -> Iterator[str]:
     if job.scenario.system.network != "infiniband" and job.mesh.gpus > job.scenario.system.gpus_per_domain:
         yield f'cluster.network = "{job.scenario.system.network}": NCCL\'s plugin and settings for it are yours.'
 
+    if job.scenario.system.vendor == "amd":
+        yield "On AMD, install the ROCm builds of the framework and its libraries. This file is untried with them."
+
     routing = job.scenario.training.routing
     if routing == "balanced" and job.scenario.model.experts:
         yield f'training.routing = "balanced": forcing it spoils training. For a benchmark, {how_to_force_balance}.'

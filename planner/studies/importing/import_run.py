@@ -180,8 +180,8 @@ def _job(draft: Draft) -> Job:
         draft.assumed["cluster.nic_gbps"] = f"the system's usual network, of {rate:g} Gb/s for each GPU"
     elif "cluster.network" in draft.keys and scenario.cluster.gpus <= scenario.system.gpus_per_domain:
         draft.notes.append(
-            "The job is taken to fit in one NVLink domain. If it spanned nodes, set cluster.gpus_per_node and "
-            "cluster.gpus_per_domain."
+            f"The job is taken to fit in one {scenario.system.scale_up_name} domain. If it spanned nodes, set "
+            "cluster.gpus_per_node and cluster.gpus_per_domain."
         )
     return _job_of(draft, draft.overrides)
 

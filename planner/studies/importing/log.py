@@ -85,8 +85,7 @@ class Log:
 def read_hardware(log: Log, draft: Draft) -> None:
     if log.gpu:
         has_hbm2e = log.gpu == "H100" and 94.5 < log.gpu_gib < 96
-        is_small_a100 = log.gpu.startswith("A100") and 0 < log.gpu_gib < 60
-        system = "h100-hbm2e" if has_hbm2e else None if is_small_a100 else catalog.shipped_name("system", log.gpu)
+        system = "h100-hbm2e" if has_hbm2e else catalog.shipped_name("system", log.gpu)
         if system:
             draft.state("cluster.system", system)
         else:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from planner.machine.links import link_named
 from planner.sim.diagnostics.bottleneck import MEMORY_PARTS
-from planner.sim.result import Result, Transfers
+from planner.sim.result import Result
 
 PART_NAMES = {
     "compute": "compute",
@@ -109,9 +109,10 @@ def _collective_reason(winner: Result, loser: Result, part: str, scale: float, p
     if ours[name].ranks != theirs[name].ranks:
         reason += f", among {ours[name].ranks:,} GPUs against {theirs[name].ranks:,}"
     if ours[name].links != theirs[name].links:
-        reason += f", over {_links(ours[name])} against {_links(theirs[name])}"
+        reason += f", over {_links(winner, name)} against {_links(loser, name)}"
     return reason
 
 
-def _links(transfers: Transfers) -> str:
-    return "+".join(link_named(name).label for name in transfers.links)
+def _links(result: Result, collective: str) -> str:
+    links = result.step.communication[collective].links
+    return "+".join(link_named(name).label_on(result.scenario.system) for name in links)

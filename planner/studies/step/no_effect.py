@@ -21,6 +21,7 @@ LINK_OF_KEY = {
     "cluster.ring_chunk_kib": NIC,
     "cluster.curves.network.": NIC,
     "cluster.nvlink_gb_per_s": NVLINK,
+    "cluster.scale_up": NVLINK,
     "cluster.curves.nvlink.": NVLINK,
 }
 
@@ -56,7 +57,8 @@ def _link_reason(link: LinkKind, before: Result, after: Result) -> str:
         return _slower_transfers(before, after, crossing, link)
 
     busy_s = max(result.step.link_busy_s[link.name] for result in (before, after))
-    reason = f"The {link.label} is not the narrowest link of what crosses it ({_longest(before, crossing)})."
+    label = link.label_on(before.scenario.system)
+    reason = f"The {label} is not the narrowest link of what crosses it ({_longest(before, crossing)})."
     if link == SPINE:
         nic_s = before.step.link_busy_s[NIC.name]
         return (
@@ -75,8 +77,9 @@ def _no_traffic(link: LinkKind, result: Result) -> str:
             f"{system.unit_gpus:,} (cluster.domains_per_unit)."
         )
     if link == NIC and gpus <= system.gpus_per_domain:
-        return f"No traffic crosses a NIC: the job is inside one NVLink domain of {system.gpus_per_domain:,} GPUs."
-    return f"No transfer of the GPU that computes longest crosses the {link.label}."
+        domain = f"one {system.scale_up_name} domain of {system.gpus_per_domain:,} GPUs"
+        return f"No traffic crosses a NIC: the job is inside {domain}."
+    return f"No transfer of the GPU that computes longest crosses the {link.label_on(system)}."
 
 
 def _changed_transfers(before: Result, after: Result, names: Sequence[str]) -> list[str]:
@@ -102,7 +105,8 @@ def _slower_transfers(before: Result, after: Result, names: Sequence[str], link:
     )
     if link:
         idle_s = step_s - slow.step.link_busy_s[link.name]
-        reason += f" The {link.label} is still idle for {_time(idle_s)} of the step's {_time(step_s)}."
+        label = link.label_on(slow.scenario.system)
+        reason += f" The {label} is still idle for {_time(idle_s)} of the step's {_time(step_s)}."
     return reason
 
 

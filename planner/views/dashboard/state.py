@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Self
 from urllib.parse import parse_qsl, quote, urlencode
 
-from planner.files.errors import ScenarioError, did_you_mean, refuse, shown
+from planner.files.errors import ScenarioError, refuse, shown
 from planner.files.read import plain
 from planner.files.tree import Tree, merged, nested
 from planner.spec.loading import catalog, phases
@@ -63,7 +63,7 @@ def shipped_only(tree: Tree) -> Tree:
         if name:
             tree = merged(tree, nested(key, name))
         elif value != "auto" and not is_inline_model:
-            hint = did_you_mean(str(value)[:80], catalog.names(kind))
+            hint = catalog.unknown_name_hint(kind, str(value)[:80])
             rule = f"not a shipped {kind}, and this page reads no paths. Use a shipped name, or upload the file"
             raise ScenarioError(f"{key} = {shown(value)}: {rule}.{hint}")
     if "phase" in tree:

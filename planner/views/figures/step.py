@@ -126,6 +126,7 @@ def _limit_label(name: str, size_gib: float, colour: str) -> Spec:
 def links_panel(result: Result) -> Panel:
     """The utilisation of each kind of link, over a table of the collectives."""
     step = result.step
+    link_labels = {link.name: link.label_on(result.scenario.system) for link in LINKS}
     percents = []
     labels = []
     for link in LINKS:
@@ -138,15 +139,14 @@ def links_panel(result: Result) -> Panel:
         tickvals=[0, 25, 50, 75, 100],
         fixedrange=True,
     )
-    y_axis = plots.row_axis([link.label for link in LINKS])
+    y_axis = plots.row_axis(list(link_labels.values()))
     chart = plots.chart([plots.labelled_bars(percents, colours.MUTED, labels)], x_axis, y_axis, height_px=170)
     caption = "One GPU's share of each tier, and what it sends in a step. Transfers may overlap with compute."
-    return Panel("links", "Link use by tier", caption, chart, _collectives_table(step))
+    return Panel("links", "Link use by tier", caption, chart, _collectives_table(step, link_labels))
 
 
-def _collectives_table(step: Step) -> DataTable:
+def _collectives_table(step: Step, link_labels: dict[str, str]) -> DataTable:
     """A row for each collective, with the slowest first."""
-    link_labels = {link.name: link.label for link in LINKS}
     slowest_first = sorted(step.communication.items(), key=lambda item: -item[1].time_s)
     rows = [
         [

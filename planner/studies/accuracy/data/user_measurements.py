@@ -93,7 +93,7 @@ class UserMeasurements:
     def _logged_systems(self) -> set[str]:
         """The shipped systems whose GPU the logs name."""
         words = self._device_words()
-        return {name for name in catalog.names("system") if name.removesuffix("-80gb") in words}
+        return {name for name in catalog.names("system") if words.issuperset(name.split("-"))}
 
 
 def read_measurements(paths: Sequence[Path]) -> UserMeasurements:

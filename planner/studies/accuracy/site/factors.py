@@ -57,7 +57,7 @@ FACTORS = {
             Scaled("system", "networks.{network}.dispatch_latency", 1),
         ),
         probes=(-0.5, 0.5, 1.2),
-        needs="a run that waits for traffic between NVLink domains",
+        needs="a run that waits for traffic over the network",
     ),
     "routing": Factor(
         (

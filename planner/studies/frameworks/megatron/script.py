@@ -40,7 +40,7 @@ def _variables(job: Job) -> dict[str, int]:
     scenario = job.scenario
     needs_several_streams = scenario.layout.sharding == "fsdp" or overlaps_ep(job)
     variables = {"CUDA_DEVICE_MAX_CONNECTIONS": 32 if needs_several_streams else 1}
-    if scenario.stack.fused_moe and scenario.model.experts:
+    if scenario.stack.fused_moe and scenario.model.experts and scenario.system.vendor == "nvidia":
         variables["NVTE_CUTEDSL_FUSED_GROUPED_MLP"] = 1
     return variables
 
@@ -85,7 +85,9 @@ def _notes(job: Job) -> Iterator[str]:
         yield f"The rank capacity factor of {capacity:.3g} is assumed. A step that overflows it runs twice."
     if scenario.layout.ep > 1 and uses_deepep_v2(scenario):
         yield "Install DeepEP v2. The estimate counts its buffers, and takes it to be as fast as v1."
-    if scenario.stack.fused_moe and has_experts and scenario.training.precision not in ("mxfp8", "nvfp4"):
+    if scenario.stack.fused_moe and has_experts and scenario.system.vendor == "amd":
+        yield "stack.fused_moe: Transformer Engine's fused experts are NVIDIA's. On AMD, turn on Primus-Turbo's."
+    elif scenario.stack.fused_moe and has_experts and scenario.training.precision not in ("mxfp8", "nvfp4"):
         yield "stack.fused_moe: Transformer Engine fuses experts fully only in MXFP8 and NVFP4, so expect less gain."
 
 

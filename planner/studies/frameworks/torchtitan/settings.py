@@ -21,7 +21,7 @@ def attention_kernels(scenario: Scenario) -> list[str]:
         return ["flex"]
     if "flash3" in system.curves.attention_kernels:
         return ["flash3", "flex"]
-    is_blackwell = "mxfp8" in system.precisions
+    is_blackwell = system.vendor == "nvidia" and "mxfp8" in system.precisions
     if is_blackwell:
         return ["flex"]
     return ["flash2", "flex"]
