@@ -36,6 +36,8 @@ FULL, TWO_UNITS = {"training.recompute": "full"}, {"cluster.domains_per_unit": 1
 PARAMS, ACTIVE, ATTENTION = "model.total_params", "model.active_params", "step.kernels_s.attention"
 GQA, WINDOW = {"model": MOE}, {"model.window": 1024}
 SPARSE = {"model.index_heads": 8, "model.index_dim": 64, "model.index_top_k": 512}
+LORA = {"training.lora_rank": 16, "training.lora_targets": "attention"}
+CPU_ADAM = {"optimizer.name": "adamw", "training.offload": "optimizer"}
 DISPATCHED = "step.communication.ep dispatch.sent_bytes_per_gpu"
 WIDER = {"layers": 9, "hidden": 2560, "heads": 32, "head_dim": 192, "ffn": 9216, "vocab": 65536, "experts": 64}
 WIDER |= {"expert_ffn": 2048, "shared_ffn": 2048, "q_rank": 1024, "kv_rank": 1024, "rope_dim": 128, "v_head_dim": 256}
@@ -65,6 +67,16 @@ EFFECTS = [
     ("training.micro_batch", 1, {}, [ACTIVATIONS], [TIME]),
     ("training.tokens", "2B", {"training.tokens": "1B"}, [], ["run.days", "run.cost_usd"]),
     ("training.document_len", 512, {}, ["step.kernels_s.attention"], []),
+    ("training.lora_rank", 16, {"training.lora_targets": "attention"}, [PEAK, UPDATE, "step.kernels_s.experts"], []),
+    ("training.lora_rank", 64, LORA, [], ["model.trained_params", "memory.breakdown_gib.optimizer"]),
+    ("training.lora_targets", "attention,experts", LORA, [], [TIME, ACTIVATIONS, "model.trained_params"]),
+    ("training.frozen_dtype", "fp8", LORA, ["memory.breakdown_gib.weights"], []),
+    ("training.frozen_dtype", "fp32", LORA, [], ["memory.breakdown_gib.weights"]),
+    ("training.offload", "activations", {}, [ACTIVATIONS], [TIME, "memory.host_gib"]),
+    ("training.offload", "optimizer", {"optimizer.name": "adamw"}, [PEAK], [UPDATE, "memory.host_gib"]),
+    ("training.offload", "optimizer,weights", CPU_ADAM, ["memory.breakdown_gib.weights"], ["step.link_busy_s.to_host"]),
+    ("training.offload_fraction", 0.5, CPU_ADAM, [UPDATE, "memory.host_gib"], [PEAK]),
+    ("layout.sharding", "zero2", {"layout.sharding": "zero1"}, ["memory.breakdown_gib.gradients"], [TIME]),
     ("training.precision", "fp8", LARGE, ["step.kernels_s.gemm", ACTIVATIONS], ["step.kernels_s.memory_bound"]),
     ("training.precision", "nvfp4", FP8 | LARGE, [ACTIVATIONS], []),
     ("training.expert_forward_precision", "nvfp4", {"model.expert_ffn": 8192} | FP8, ["step.kernels_s.experts"], []),
@@ -207,6 +219,7 @@ def test_every_figure_of_a_profile_moves_some_result():
         MEGATRON | FP8 | {"layout.sharding": "ddp"},
         MEGATRON | DEEPEP | {"cluster.system": "gb300", "layout.ep": 8},
         DEEPEP | {"training.routing": "balanced"},
+        CPU_ADAM | {"layout.sharding": "zero1", "training.offload": "optimizer,activations"},
     ]
     scenario = small(MLA, **BASE)
     bases = [changed(scenario, setting) for setting in settings]

@@ -30,6 +30,22 @@ LINKS = (NVLINK, NIC, SPINE)
 _BY_NAME: dict[object, LinkKind] = {link.name: link for link in LINKS}
 
 
+class HostLink(NamedTuple):
+    """One way of a GPU's own link to its host's memory: PCIe, or Grace's C2C. It is no part of the fabric."""
+
+    name: str
+    label: str
+
+
+TO_HOST, FROM_HOST = HOST_LINKS = HostLink("to_host", "to host"), HostLink("from_host", "from host")
+EVERY_LINK: tuple[LinkKind | HostLink, ...] = (*LINKS, *HOST_LINKS)
+
+
+def link_labels(system: System) -> dict[str, str]:
+    """Every link's name for people on one system, by its name in results."""
+    return {link.name: link.label_on(system) for link in LINKS} | {link.name: link.label for link in HOST_LINKS}
+
+
 def link_named(name: object) -> LinkKind:
     """A link that is not listed is a mistake in the code, and must not be dropped from a cost in silence."""
     if name not in _BY_NAME:

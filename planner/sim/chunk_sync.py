@@ -37,7 +37,7 @@ def reduces_whole(scenario: Scenario, chunk: int) -> bool:
     so that all stages reduce at the same time (`align_grad_reduce`).
     """
     layout, stack = scenario.layout, scenario.stack
-    if layout.pp == 1:
+    if layout.pp == 1 or layout.sharding == "zero2":
         return False
     if layout.sharding == "fsdp":
         return stack.habits.reduces_after_last_backward

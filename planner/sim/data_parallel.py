@@ -8,12 +8,14 @@ import simpy
 
 from planner.engine.rank import Process, Rank, Task
 from planner.mesh.mesh import weight_axes
+from planner.sim.host import OFFLOAD_ACCOUNT, copy_task
 from planner.sim.lowering import kernel_task
 from planner.sim.pricing import Costs
 from planner.spec.dtypes import BF16, DTYPE_BYTES
 from planner.workload.blocks import Block, WeightGroup, flat_groups
-from planner.workload.ops import Collective, CollectiveKind, MemoryBoundKernel
-from planner.workload.params import gather_dtype
+from planner.workload.offload import FROM_HOST_STREAM, TO_HOST_STREAM, weights_host_share
+from planner.workload.ops import Collective, CollectiveKind, HostCopy, MemoryBoundKernel
+from planner.workload.params import frozen_bytes, gather_dtype
 
 Direction = Literal["forward", "backward"]
 COPY_LAUNCHES = 4
@@ -34,15 +36,34 @@ class DataParallelCosts:
         self.costs = costs
         self.layout = scenario.layout
         self.stack = scenario.stack
+        self.training = scenario.training
         # The bytes of one element of a master weight and of a reduced gradient.
         self.master_bytes = DTYPE_BYTES[scenario.optimizer.master_dtype]
         self.grad_bytes = DTYPE_BYTES[self.stack.grad_dtype]
         self.gather_dtype = gather_dtype(scenario)
         self._copies: dict[tuple[str, float], Task] = {}
+        self._host_copies: dict[HostCopy, Task] = {}
+
+    def stored_bytes(self, group: WeightGroup) -> float:
+        """One rank's shard as FSDP keeps it: the master weights, or frozen ones in their own dtype."""
+        if group.frozen:
+            return frozen_bytes(self.training, group.stored, group.quantisable)
+        return group.stored * self.master_bytes
+
+    def host_share(self, group: WeightGroup) -> float:
+        """Of a shard of weights and of its gradient, what the host keeps."""
+        return weights_host_share(self.training, group.frozen)
+
+    def host_copy(self, copy: HostCopy) -> Task:
+        if copy not in self._host_copies:
+            self._host_copies[copy] = copy_task(self.costs, copy)
+        return self._host_copies[copy]
 
     def shard_bytes(self, group: WeightGroup) -> float:
         """What one rank puts into a gather."""
         element_bytes = DTYPE_BYTES[self.gather_dtype]
+        if group.frozen and self.training.frozen_dtype == "fp8":
+            element_bytes = DTYPE_BYTES["fp8"]
         return group.quantisable * element_bytes + (group.stored - group.quantisable) * max(element_bytes, BF16)
 
     def gathered_bytes(self, group: WeightGroup) -> float:
@@ -149,11 +170,13 @@ class DataParallel(ABC):
         """The chunk has arrived."""
         yield from ()
 
-    def _start_gather(self, direction: Direction, block: Block) -> None:
-        self._gathers[direction] = None
-        for group in block.weight_groups:
+    def _start_gather(
+        self, direction: Direction, groups: Sequence[WeightGroup], after: simpy.Event | None = None
+    ) -> None:
+        self._gathers[direction] = after
+        for group in groups:
             if task := self.costs.gather(group):
-                self._gathers[direction] = self.rank.launch("gather", task)
+                self._gathers[direction] = self.rank.launch("gather", task, after)
 
     def _wait_for_gather(self, direction: Direction) -> Process:
         return self.rank.wait(self._gathers.pop(direction, None), "dp")
@@ -181,7 +204,7 @@ class Zero1(DataParallel):
 
     def prefetch(self, direction: Direction, block: Block | None, turn: Turn) -> None:
         if block and self.overlap and turn.first and direction == "forward":
-            self._start_gather(direction, block)
+            self._start_gather(direction, block.weight_groups)
 
     def before(self, direction: Direction, block: Block, following: Block | None, turn: Turn) -> Process:
         yield from self._wait_for_gather(direction)
@@ -216,11 +239,53 @@ class Zero1(DataParallel):
         yield from self._wait_for_reductions()
 
 
+class Zero2(Zero1):
+    """ZeRO-2: the weights stay as in ZeRO-1, but only a shard of the gradients does.
+
+    So every microbatch writes a block's gradients into a bucket, reduce-scatters that, and adds the result to the
+    shard. One reduce-scatter is in flight.
+    """
+
+    def __init__(self, rank: Rank, costs: DataParallelCosts) -> None:
+        super().__init__(rank, costs)
+        self._scattered: simpy.Event | None = None
+        self._scattering_bytes = 0.0
+
+    def before_gradients(self, block: Block) -> None:
+        self.rank.allocate((("buffers", self._bucket_bytes(block)),))
+
+    def after_gradients(self, block: Block, turn: Turn) -> Process:
+        yield from self._wait_for_scatter()
+        for group in block.weight_groups:
+            yield from self.rank.run(self.costs.copy("add to shard", 3 * group.stored * self.costs.grad_bytes))
+            self._scattered = self._start_reduction(group, across_replicas=turn.last) or self._scattered
+        self._scattering_bytes = self._bucket_bytes(block)
+        if not self.overlap:
+            yield from self._wait_for_scatter()
+            yield from self._wait_for_reductions()
+
+    def end_of_backward(self) -> Process:
+        yield from self._wait_for_scatter()
+
+    def _finish_reductions(self, blocks: list[Block]) -> Process:
+        yield from self._wait_for_reductions()
+
+    def _bucket_bytes(self, block: Block) -> float:
+        return sum(group.buffer for group in block.weight_groups) * self.costs.grad_bytes
+
+    def _wait_for_scatter(self) -> Process:
+        yield from self.rank.wait(self._scattered, "dp")
+        self.rank.allocate((("buffers", -self._scattering_bytes),))
+        self._scattered, self._scattering_bytes = None, 0.0
+
+
 class Fsdp(DataParallel):
     """FSDP2: one block is prefetched, and one reduce-scatter is in flight, so a slow one stalls the backward pass.
 
     Each microbatch reduce-scatters, and the last, or with some stacks each, all-reduces across replicas. Under a
     pipeline, gradients accumulate unsharded and all reduction waits for the last microbatch.
+
+    An offloaded shard comes from the host before each gather, and its gradient goes there after each reduction.
     """
 
     def __init__(self, rank: Rank, costs: DataParallelCosts) -> None:
@@ -230,6 +295,9 @@ class Fsdp(DataParallel):
         self.copies = costs.stack.habits.fsdp_copies
         self.always_all_reduces = costs.stack.habits.all_reduces_every_microbatch
         self._scattering: dict[bool, tuple[simpy.Event | None, float]] = {}  # by mesh: its end, and its input's bytes
+        self.offloads = "weights" in costs.training.offload
+        self._uploads: dict[Direction, simpy.Event] = {}
+        self._download: simpy.Event | None = None  # the latest
 
     # Weights
 
@@ -241,6 +309,8 @@ class Fsdp(DataParallel):
         if self._needs_gather(direction, block, turn):
             if not self.overlap:
                 self._fetch(direction, block)
+            if self.offloads:
+                yield from self.rank.wait(self._uploads.pop(direction, None), OFFLOAD_ACCOUNT)
             yield from self._wait_for_gather(direction)
             if self.copies:
                 yield from self._copy_out(block)
@@ -275,7 +345,16 @@ class Fsdp(DataParallel):
 
     def _fetch(self, direction: Direction, block: Block) -> None:
         self.rank.allocate((("gathered", self._gather_buffer_bytes(block)),))
-        self._start_gather(direction, block)
+        uploaded = self._upload(direction, block) if self.offloads else None
+        self._start_gather(direction, block.every_group, after=uploaded)
+
+    def _upload(self, direction: Direction, block: Block) -> simpy.Event | None:
+        size_bytes = sum(self.costs.host_share(group) * self.costs.stored_bytes(group) for group in block.every_group)
+        if not size_bytes:
+            return None
+        task = self.costs.host_copy(HostCopy("offload weights", size_bytes, to_host=False))
+        self._uploads[direction] = self.rank.launch(FROM_HOST_STREAM, task)
+        return self._uploads[direction]
 
     def _copy_out(self, block: Block) -> Process:
         """Cast the shard on its way in, and copy the gathered buffer into the block's own tensors."""
@@ -284,19 +363,26 @@ class Fsdp(DataParallel):
             return
         buffer_bytes = self._gather_buffer_bytes(block)
         costs = self.costs
-        cast_bytes = sum(group.stored * costs.master_bytes + costs.shard_bytes(group) for group in block.weight_groups)
+        cast_bytes = sum(costs.stored_bytes(group) + costs.shard_bytes(group) for group in block.every_group)
         self.rank.allocate((("gathered", unsharded_bytes),))
         yield from self.rank.run(self.costs.copy("fsdp copy-out", 2 * buffer_bytes + cast_bytes))
         self.rank.allocate((("gathered", -buffer_bytes),))
 
     def _unsharded_bytes(self, block: Block) -> float:
         """A shard that is already whole, and in the right dtype, is used as it is."""
-        needs_cast = self.costs.master_bytes != DTYPE_BYTES[self.costs.gather_dtype]
-        groups = [group for group in block.weight_groups if group.padded > group.stored or needs_cast]
+        groups = [group for group in block.every_group if group.padded > group.stored or self._needs_a_copy(group)]
         return sum(map(self.costs.gathered_bytes, groups))
 
+    def _needs_a_copy(self, group: WeightGroup) -> bool:
+        costs = self.costs
+        if costs.host_share(group):
+            return True
+        if group.frozen:
+            return costs.stored_bytes(group) != costs.shard_bytes(group)
+        return costs.master_bytes != DTYPE_BYTES[costs.gather_dtype]
+
     def _gather_buffer_bytes(self, block: Block) -> float:
-        groups = [group for group in block.weight_groups if group.padded > group.stored or not self.copies]
+        groups = [group for group in block.every_group if group.padded > group.stored or not self.copies]
         return sum(map(self.costs.gathered_bytes, groups))
 
     # Gradients
@@ -341,17 +427,27 @@ class Fsdp(DataParallel):
         """
         source_category, source_bytes = source
         buffer_bytes = group.padded * self.costs.grad_bytes
-        shard_bytes = group.stored * self.costs.master_bytes
+        host_share = self.costs.host_share(group) if self.offloads else 0
+        shard_bytes = (1 - host_share) * group.stored * self.costs.master_bytes
         yield from self._wait_for_scatter(group.routed)
         self.rank.allocate((("buffers", buffer_bytes), ("gradients", shard_bytes if makes_shard else 0)))
         if self.copies:
             add_bytes = 0 if makes_shard else 3 * shard_bytes
             yield from self.rank.run(self.costs.copy("fsdp copy-in", source_bytes + buffer_bytes + add_bytes))
         self.rank.allocate(((source_category, -source_bytes),))
-        self._scattering[group.routed] = self._start_reduction(group, across_replicas), buffer_bytes
+        scattered = self._start_reduction(group, across_replicas)
+        self._scattering[group.routed] = scattered, buffer_bytes
+        if host_share:  # one shard at a time waits on the GPU to leave
+            yield from self.rank.wait(self._download, OFFLOAD_ACCOUNT)
+            self._start_download(host_share * group.stored, adds=not makes_shard, after=scattered)
         if not self.overlap:
             yield from self._wait_for_scatter(group.routed)
             yield from self._wait_for_reductions()
+
+    def _start_download(self, elements: float, adds: bool, after: simpy.Event | None) -> None:
+        size_bytes = elements * self.costs.master_bytes
+        copy = HostCopy("offload gradients", size_bytes, to_host=True, added_elements=elements if adds else 0)
+        self._download = self.rank.launch(TO_HOST_STREAM, self.costs.host_copy(copy), after)
 
     def _wait_for_scatter(self, routed: bool) -> Process:
         """Wait for a mesh's last reduce-scatter, and free its input."""
@@ -362,6 +458,7 @@ class Fsdp(DataParallel):
     def _wait_for_scatters(self) -> Process:
         yield from self._wait_for_scatter(routed=True)
         yield from self._wait_for_scatter(routed=False)
+        yield from self.rank.wait(self._download, OFFLOAD_ACCOUNT)
 
     def end_of_backward(self) -> Process:
         if not self.pipelined:
@@ -374,5 +471,5 @@ class Fsdp(DataParallel):
         yield from self._wait_for_reductions()
 
 
-SHARDINGS: dict[str, type[DataParallel]] = {"fsdp": Fsdp, "zero1": Zero1, "ddp": Zero1}
+SHARDINGS: dict[str, type[DataParallel]] = {"fsdp": Fsdp, "zero2": Zero2, "zero1": Zero1, "ddp": Zero1}
 """The hooks for each value of `layout.sharding`."""

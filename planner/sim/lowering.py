@@ -9,8 +9,9 @@ import simpy
 
 from planner.engine.ledger import MemoryChange
 from planner.engine.rank import Process, Rank, Task
+from planner.sim.host import copy_task
 from planner.sim.pricing import Costs
-from planner.workload.ops import Alloc, Collective, FusedAttention, Instructions, Kernel, Start, Sync, Wait
+from planner.workload.ops import Alloc, Collective, FusedAttention, HostCopy, Instructions, Kernel, Start, Sync, Wait
 
 
 class SideTask(NamedTuple):
@@ -51,12 +52,16 @@ def _between_kernels(costs: Costs, instruction: Collective | Start | Wait | Sync
         case Collective():
             task = costs.collective(instruction)
             return task and replace(task, delay_s=costs.straggler_s(instruction))
-        case Start(stream, collective):
+        case Start(stream, HostCopy() as copy):
+            return SideTask(stream, copy_task(costs, copy))
+        case Start(stream, Collective() as collective):
             task = costs.collective(collective)
             return task and SideTask(stream, task)
         case Sync() if costs.stack.cuda_graphs == "full":
             return None
-    return instruction
+        case Wait() | Sync():
+            return instruction
+    raise TypeError(f"{instruction!r} is not an instruction")
 
 
 def kernel_task(costs: Costs, run: list[Kernel | Alloc], account: str) -> Task:

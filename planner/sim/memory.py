@@ -50,7 +50,24 @@ def peak_memory(simulation: Simulation) -> Memory:
         capacity_gib=capacity_gib,
         breakdown_gib=breakdown,
         stage=stage,
+        host_gib=_host_bytes(simulation) / GIB,
+        host_capacity_gib=job.scenario.system.host_memory_gib,
     )
+
+
+def _host_bytes(simulation: Simulation) -> float:
+    """The most that a rank offloads: its state, and the activations of the microbatches that it has in flight."""
+    job, pipeline = simulation.job, simulation.pipeline
+    if not job.scenario.training.offload:
+        return 0.0
+    by_chunk = [sum(block.passes.host_bytes for block in chunk) for chunk in pipeline.chunks]
+    by_stage = []
+    for stage, update in enumerate(simulation.updates):
+        in_flight = job.schedule.in_flight(stage, job.flush, pipeline.stages.paired)
+        chunks = zip(job.schedule.held_chunks(stage), in_flight, strict=True)
+        activation_bytes = sum(by_chunk[chunk] * microbatches for chunk, microbatches in chunks)
+        by_stage.append(update.host_bytes(pipeline.held_blocks(stage)) + activation_bytes)
+    return max(by_stage)
 
 
 def _by_category(tally: Tally, moment: str) -> dict[str, float]:

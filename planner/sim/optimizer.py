@@ -1,4 +1,4 @@
-"""The optimizer step: gradient clipping, AdamW, and Muon's tasks in flight."""
+"""The optimizer step: gradient clipping, AdamW on the GPU or the CPU, and Muon's tasks in flight."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,7 @@ import simpy
 from planner.engine.rank import Process, Rank, Task
 from planner.mesh.mesh import weight_axes
 from planner.sim.data_parallel import DataParallelCosts
+from planner.sim.host import cpu_adam_s
 from planner.sim.lanes import OPTIMIZER_ACCOUNT, OPTIMIZER_STREAM
 from planner.spec.dtypes import BF16, DTYPE_BYTES, ELEMENT_BYTES, FP32
 from planner.spec.scenario import Scenario
@@ -14,8 +15,9 @@ from planner.workload import muon
 from planner.workload.blocks import Block, WeightGroup, flat_groups
 from planner.workload.builder import cast_bytes
 from planner.workload.muon import MuonTask
-from planner.workload.ops import Collective
-from planner.workload.params import cached_weight_bytes
+from planner.workload.offload import host_share, weights_host_share
+from planner.workload.ops import Collective, HostCopy
+from planner.workload.params import cached_weight_bytes, frozen_bytes
 
 LARGE_BATCH = 2**20  # matrices for each rank: so many that no latency counts
 
@@ -52,6 +54,9 @@ class OptimizerUpdate:
         self.stored = sum(group.stored for group in self.weight_groups)
         self.muon_elements = sum(task.elements for task in self.tasks)
         self.adamw_elements = max(0.0, self.stored - self.muon_elements)
+        self.training = self.job.scenario.training
+        self.cpu_elements = host_share(self.training, "optimizer") * self.adamw_elements
+        self.host_weights = weights_host_share(self.training, frozen=False) * self.stored  # with their gradients
 
         # The bytes of one element
         self.master_bytes = dp_costs.master_bytes
@@ -66,21 +71,41 @@ class OptimizerUpdate:
 
     def resident_bytes(self, held: Sequence[Block]) -> dict[str, float]:
         """What stays allocated between steps on a rank that computes with `held`. Muon has one moment, AdamW two."""
-        moments = (self.stored + self.adamw_elements) * self.moment_bytes
+        scenario = self.job.scenario
+        moments = (self.stored + self.adamw_elements - 2 * self.cpu_elements) * self.moment_bytes
         groups = flat_groups(held)
+        frozen = [group for block in held for group in block.frozen_groups]
         if self.fsdp:
-            return {"weights": sum(group.stored for group in groups) * self.master_bytes, "optimizer": moments}
+            return {"weights": sum(self._shard_bytes(one)[0] for one in groups + frozen), "optimizer": moments}
         whole = sum(group.buffer for group in groups)
         quantisable = sum(group.quantisable * group.padded / group.stored for group in groups)
+        gradients = sum(group.stored for group in groups) if scenario.layout.sharding == "zero2" else whole
+        masters = self.stored if scenario.stack.habits.offload_keeps_master else self.stored - self.cpu_elements
         return {
-            "weights": whole * BF16 + quantisable * cached_weight_bytes(self.job.scenario),
-            "gradients": whole * self.grad_bytes,
-            "optimizer": self.stored * self.master_copy_bytes + moments,
+            "weights": whole * BF16 + quantisable * cached_weight_bytes(scenario) + sum(map(self._whole_bytes, frozen)),
+            "gradients": gradients * self.grad_bytes,
+            "optimizer": masters * self.master_copy_bytes + moments,
         }
+
+    def host_bytes(self, held: Sequence[Block]) -> float:
+        """What the rank keeps in its host's memory. The CPU needs a master weight, two moments and a gradient."""
+        state_bytes = self.cpu_elements * (self.master_bytes + 2 * self.moment_bytes + self.grad_bytes)
+        return state_bytes + sum(self._shard_bytes(group)[1] for block in held for group in block.frozen_groups)
+
+    def _shard_bytes(self, group: WeightGroup) -> tuple[float, float]:
+        """FSDP's shard of some weights: the part on the GPU, and that on the host."""
+        size_bytes, share = self.dp_costs.stored_bytes(group), self.dp_costs.host_share(group)
+        return (1 - share) * size_bytes, share * size_bytes
+
+    def _whole_bytes(self, frozen: WeightGroup) -> float:
+        """Frozen weights that stay on every rank. Those stored in FP8 need no quantised copy."""
+        quantisable = frozen.quantisable * frozen.used / frozen.stored
+        cached_bytes = 0 if self.training.frozen_dtype == "fp8" else cached_weight_bytes(self.job.scenario)
+        return frozen_bytes(self.training, frozen.used, quantisable) + quantisable * cached_bytes
 
     def uneven_bytes(self) -> float:
         """Under ZeRO-1 an owner stores whole matrices, so the busiest has this much state over an even share."""
-        if self.job.scenario.layout.sharding != "zero1" or self.settings.distribution != "owner":
+        if self.job.scenario.layout.sharding not in ("zero1", "zero2") or self.settings.distribution != "owner":
             return 0.0
         extra = 0.0
         for task in self.tasks:
@@ -93,11 +118,13 @@ class OptimizerUpdate:
 
         They leave out every latency, and take Muon's matrices to be dealt out evenly, in batches of any size.
         """
-        clipping_bytes = 3 * self.stored * self.grad_bytes
-        adamw_bytes = self.adamw_elements * self.adamw_traffic
+        clipping_bytes = 3 * (self.stored - self.host_weights) * self.grad_bytes
+        adamw_bytes = (self.adamw_elements - self.cpu_elements) * self.adamw_traffic
         muon_bytes = self.muon_elements * (self.momentum_traffic + self.update_traffic)
         refresh_bytes = 0 if self.fsdp else sum(self._refresh_bytes(self.weight_groups))
         compute_s = (clipping_bytes + adamw_bytes + muon_bytes + refresh_bytes) / self.costs.kernels.bytes_per_s
+        compute_s += cpu_adam_s(self.costs.system, self.cpu_elements)
+        compute_s += sum(copy.bytes for copy in self._host_copies()) / (self.costs.system.host_link_gb_per_s * 1e9)
         link_s = 0.0
         for task in self.tasks:
             share = task.count / (LARGE_BATCH * muon.owners(self.job, task.matrix))
@@ -111,11 +138,34 @@ class OptimizerUpdate:
         """Update the stage's own blocks. With DualPipe it also holds those of its `twin`, and the two swap weights."""
         yield from self._clip(rank)
         yield from self._muon(rank)
-        yield from rank.run(self._kernel("adamw", self.adamw_elements * self.adamw_traffic))
+        yield from rank.run(self._kernel("adamw", (self.adamw_elements - self.cpu_elements) * self.adamw_traffic))
+        if self.cpu_elements:
+            yield from self._cpu_adamw(rank)
         if twin is not None:
             yield from self._send_to_twin(rank, twin)
         if not self.fsdp:
             yield from self._refresh_weights(rank, flat_groups(held))
+
+    def _cpu_adamw(self, rank: Rank) -> Process:
+        """The GPU waits while gradients go to the host, the CPU updates, and the new weights come back."""
+        copies = self._host_copies()
+        for copy in copies[:1]:
+            yield from rank.wait(rank.launch(OPTIMIZER_STREAM, self.dp_costs.host_copy(copy)), "waiting")
+        yield from rank.run(
+            Task("adamw on the cpu", OPTIMIZER_ACCOUNT, cpu_adam_s(self.costs.system, self.cpu_elements))
+        )
+        for copy in copies[1:]:
+            yield from rank.wait(rank.launch(OPTIMIZER_STREAM, self.dp_costs.host_copy(copy)), "waiting")
+
+    def _host_copies(self) -> list[HostCopy]:
+        """The copy before the CPU's update and the one after it, unless the weights live on the host anyway."""
+        if self.host_weights or not self.cpu_elements:
+            return []
+        as_master = self.fsdp or self.job.scenario.stack.habits.offload_keeps_master
+        return [
+            HostCopy("offload gradients", self.cpu_elements * self.grad_bytes, to_host=True),
+            HostCopy("offload weights", self.cpu_elements * (self.master_bytes if as_master else BF16), to_host=False),
+        ]
 
     def _send_to_twin(self, rank: Rank, twin: int) -> Process:
         """Each rank sends its shard in the dtype in which the twin keeps it."""
@@ -125,7 +175,7 @@ class OptimizerUpdate:
 
     def _clip(self, rank: Rank) -> Process:
         """Read the gradients for their norm, agree on it with every rank, and scale them."""
-        gradient_bytes = self.stored * self.grad_bytes
+        gradient_bytes = (self.stored - self.host_weights) * self.grad_bytes
         yield from rank.run(self._kernel("gradient norm", gradient_bytes))
         norm = Collective("gradient norm", "all_reduce", ("world",), FP32)
         yield from rank.wait(self._launch(rank, [norm]), "waiting")
@@ -146,8 +196,10 @@ class OptimizerUpdate:
         """The traffic of rounding the weights and clearing their gradients, and that of quantising them."""
         whole = sum(group.padded for group in held)
         dtype = self.job.scenario.training.precision
-        rounding_bytes = self.stored * (self.master_bytes + BF16) + whole * self.grad_bytes
-        return rounding_bytes, cast_bytes(whole, dtype) if ELEMENT_BYTES[dtype] < BF16 else 0
+        gradients = self.stored if self.job.scenario.layout.sharding == "zero2" else whole
+        rounding_bytes = self.stored * (self.master_bytes + BF16) + gradients * self.grad_bytes
+        quantises = ELEMENT_BYTES[dtype] < BF16 and not self.training.lora_rank
+        return rounding_bytes, cast_bytes(whole, dtype) if quantises else 0
 
     def _muon(self, rank: Rank) -> Process:
         """A software pipeline of up to `in_flight` tasks: the newest on its way out, the oldest on its way back."""

@@ -24,6 +24,7 @@ class _LastPass(NamedTuple):
 
     end_s: float
     exposed_dp_s: float
+    exposed_offload_s: float
 
 
 class Pipeline:
@@ -81,7 +82,7 @@ class Pipeline:
             yield from rank.wait(env.timeout(self.costs.step_overhead_s), "host")
             rank.sync()
             yield from self.stages.run(rank, dp, flushes, microbatches, receives[rank.pipeline])
-            last_passes[rank] = _LastPass(env.now, rank.tally["time", "dp"])
+            last_passes[rank] = _LastPass(env.now, rank.tally["time", "dp"], rank.tally["time", "offload"])
             yield from dp.finish(self.held_blocks(rank.stage))
             if exchange := self._twin_gradient_exchange(rank.stage):
                 yield rank.launch("pp twin", exchange)
@@ -146,6 +147,7 @@ def _final_tally(rank: Rank, last_pass: _LastPass, passes_end_s: float) -> Tally
     """A stage that is done waits: in the bubble until every stage's passes end, and for gradients after that."""
     tally = rank.totals()
     tally["time", "bubble"] += passes_end_s - last_pass.end_s
+    tally["time", "offload"] = last_pass.exposed_offload_s
     tally["time", "dp"] += last_pass.exposed_dp_s - rank.tally["time", "dp"] + rank.env.now - passes_end_s
     ledger = rank.ledger
     for moment, sizes in (("peak", ledger.at_peak), ("end", ledger.now), ("high", ledger.category_peaks)):

@@ -13,6 +13,7 @@ class ModelSize:
     total_params: int
     routed_expert_params: int
     active_params: int
+    trained_params: int = 0
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,10 @@ class Footprint:
 
 @dataclass(frozen=True)
 class Memory:
-    """On the fullest GPU, which is in pipeline stage `stage`. `needed_gib` leaves out cache that would give way."""
+    """On the fullest GPU, which is in pipeline stage `stage`. `needed_gib` leaves out cache that would give way.
+
+    `host_gib` is the most that any GPU offloads, and `host_capacity_gib` a GPU's share of its host's memory.
+    """
 
     allocated_gib: float
     reserved_gib: float
@@ -44,6 +48,16 @@ class Memory:
     capacity_gib: float
     breakdown_gib: dict[str, float]
     stage: int
+    host_gib: float = 0.0
+    host_capacity_gib: float = 0.0
+
+    @property
+    def fits_gpu(self) -> bool:
+        return self.peak_gib <= self.capacity_gib
+
+    @property
+    def fits_host(self) -> bool:
+        return self.host_gib <= self.host_capacity_gib
 
 
 @dataclass(frozen=True)

@@ -112,9 +112,8 @@ class StageRunner:
             if last and reduces_whole(self.scenario, chunk):
                 then_reduces, last = chunk, False
             part: BackwardPart = "whole" if backward else "weights"
-            work = work._replace(
-                backward=self.chunks[chunk], part=part, gradient_turn=Turn(first and fsdp, last and overlaps)
-            )
+            reduces = last and (overlaps or self.scenario.layout.sharding == "zero2")
+            work = work._replace(backward=self.chunks[chunk], part=part, gradient_turn=Turn(first and fsdp, reduces))
         # The last gradients' reductions outlive their pass, so that pass is not replayed but runs beside what follows.
         replay = self.replays.task(work) if self.replays and not work.gradient_turn.last else None
         return ActionPlan(work, replay, first_forward_of, then_reduces)

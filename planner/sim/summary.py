@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from planner.engine.rank import Tally
 from planner.machine.fabric import fabric_of
-from planner.machine.links import LINKS
+from planner.machine.links import EVERY_LINK, LINKS
 from planner.mesh.job import Job
 from planner.sim.diagnostics import anchors, interval, overlap
 from planner.sim.diagnostics.bottleneck import bottleneck
@@ -25,11 +25,11 @@ from planner.sim.result import (
 from planner.sim.step import Simulation
 from planner.spec.scenario import Scenario
 from planner.workload.muon import Matrix, MuonTask, expert_ns_flops
-from planner.workload.totals import count_params, model_flops_per_token
+from planner.workload.totals import count_params, count_trained_params, model_flops_per_token
 
 HOUR_S = 3600
 DAY_S = 86_400
-TIME_ACCOUNTS = ("compute", "recompute", "host", "bubble", "optimizer", "tp", "cp", "ep", "pp", "dp")
+TIME_ACCOUNTS = ("compute", "recompute", "host", "bubble", "optimizer", "tp", "cp", "ep", "pp", "dp", "offload")
 KERNEL_KINDS = ("gemm", "experts", "attention", "memory_bound")
 ROUNDING = 1e-10  # of the step: a smaller part of the breakdown is shown as 0
 
@@ -44,10 +44,10 @@ def summarise(simulation: Simulation) -> Result:
     step = _step(simulation, optimizer, is_unmeasured=bool(measured.unmeasured))
     return Result(
         scenario=scenario,
-        model=ModelSize(scenario.model.name, params.total, params.routed_experts, params.active),
+        model=ModelSize(scenario.model.name, *params, count_trained_params(scenario)),
         mesh=_mesh_size(job),
         cluster=footprint(scenario),
-        fits=memory.peak_gib <= memory.capacity_gib,
+        fits=memory.fits_gpu and memory.fits_host,
         memory=memory,
         step=step,
         optimizer=optimizer,
@@ -145,7 +145,7 @@ def _step(simulation: Simulation, optimizer: OptimizerStep, is_unmeasured: bool)
 
     tokens_per_s_per_gpu = scenario.training.step_tokens / time_s / scenario.cluster.gpus
     flops_per_s_per_gpu = tokens_per_s_per_gpu * model_flops_per_token(scenario)
-    link_busy_s = {link.name: whole_step["link", link.name] for link in LINKS}
+    link_busy_s = {link.name: whole_step["link", link.name] for link in EVERY_LINK}
     reliance = interval.reliance(time_s, breakdown_s, link_busy_s)
     interval_factor = anchors.narrowed(interval.shipped_half_width().factor(reliance, is_unmeasured), simulation.job)
     return Step(
@@ -165,21 +165,21 @@ def _step(simulation: Simulation, optimizer: OptimizerStep, is_unmeasured: bool)
 
 
 def _communication(simulation: Simulation, tally: Tally) -> dict[str, Transfers]:
-    """The collectives that one rank ran, by name."""
+    """The collectives and the copies to and from the host that one rank ran, by name."""
+
+    def transfers(name: str, ranks: int, links: list[str]) -> Transfers:
+        calls = round(tally["calls", name])
+        return Transfers(ranks, links, calls, tally["sent", name], tally["busy", name], tally["alone", name])
+
     costs = simulation.costs
-    by_name = {}
+    host_copies = [key[1:] for key in tally if isinstance(key, tuple) and key[0] == "host copy"]
+    by_name = {name: transfers(name, 1, [link]) for name, link in host_copies}
     for collective, task in costs.collectives.items():
         name = collective.name
         if task and tally["calls", name]:
             used = costs.links(collective)
-            by_name[name] = Transfers(
-                ranks=costs.placement(collective.axes).size,
-                links=[link.name for link in LINKS if link.name in used],
-                calls=round(tally["calls", name]),
-                sent_bytes_per_gpu=tally["sent", name],
-                time_s=tally["busy", name],
-                alone_s=tally["alone", name],
-            )
+            links = [link.name for link in LINKS if link.name in used]
+            by_name[name] = transfers(name, costs.placement(collective.axes).size, links)
     return dict(sorted(by_name.items()))
 
 

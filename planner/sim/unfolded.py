@@ -12,7 +12,7 @@ from planner.machine.collectives import Placement, between, link_bytes, timed
 from planner.machine.links import link_named
 from planner.sim.pricing import Costs, Destination
 from planner.workload.imbalance import hot_expert_loads
-from planner.workload.ops import Collective
+from planner.workload.ops import Collective, HostCopy
 
 
 class GroupCost(NamedTuple):
@@ -134,6 +134,9 @@ class UnfoldedRank(Rank):
     def begin(self, task: Task, stream: str) -> simpy.Event:
         if isinstance(task.detail, Destination):
             return self.cluster.send(task, self.number)
+        if isinstance(task.detail, HostCopy):
+            load = tuple(((link, self.number), share) for link, share in task.load)
+            return self.cluster.contention.transfer(task.seconds, load, task.sms, [self.number])
         if task.load:
             self._joined[task, stream] += 1
             return self.cluster.join(task, self.number, occasion=(task, stream, self._joined[task, stream]))

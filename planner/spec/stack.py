@@ -132,6 +132,12 @@ class FrameworkBehaviour(Table):
         description="The precision-aware optimizer stores only the 16 bits of an FP32 master weight that the BF16 "
         "weight lacks.",
     )
+    overlaps_activation_offload: Flag = Field(
+        False, description="Activations are copied to the host and back on side streams. Otherwise compute waits."
+    )
+    offload_keeps_master: Flag = Field(
+        False, description="An offloaded optimizer keeps its master weights on the GPU too, and frees only the moments."
+    )
 
 
 class Supports(Table):

@@ -13,12 +13,14 @@ from planner.mesh.job import Job
 from planner.mesh.mesh import weight_axes
 from planner.spec.cached import cached_property
 from planner.spec.model import Model
-from planner.spec.scenario import RECOMPUTE_MODULES, Scenario
+from planner.spec.scenario import RECOMPUTE_MODULES, Scenario, Training
+from planner.workload import lora
 from planner.workload.builder import OpBuilder
 from planner.workload.layers import decoder_blocks, distinct_layers
 from planner.workload.layers.base import Layer
 from planner.workload.layers.embedding import Embedding, EmbeddingCopy, MtpProjection
 from planner.workload.layers.head import Head
+from planner.workload.offload import with_activations_offloaded
 from planner.workload.ops import Alloc, Collective, Op, Start
 from planner.workload.overlap import token_chunks
 from planner.workload.owner_buckets import padding_elements, pads_for_owners
@@ -37,9 +39,17 @@ class BlockKind(NamedTuple):
     def params(self) -> list[Param]:
         return [param for layer in self.layers for param in layer.params()]
 
+    def trained_params(self, training: Training) -> list[Param]:
+        """All of its weights or, with LoRA, its adapters."""
+        return [param for layer in self.layers for param in lora.trained_params(layer, training)]
+
+    @property
+    def is_decoder(self) -> bool:
+        """Whether its activations can be recomputed or offloaded. The embedding's and the head's never are."""
+        return self.role in ("decoder", "mtp")
+
     def policy(self, recompute: RecomputePolicy) -> RecomputePolicy:
-        """The embedding and the head are never recomputed."""
-        return recompute if self.role in ("decoder", "mtp") else "none"
+        return recompute if self.is_decoder else "none"
 
     def input_bytes(self, build: OpBuilder) -> float:
         """The activations that it takes, and saves under every policy."""
@@ -57,6 +67,7 @@ class WeightGroup:
     quantisable: int  # the part of `stored` that can be gathered in FP8
     uncut: int  # the part of `stored` of which each TP rank has its own copy
     owner_padding: int = 0  # what keeps Muon's matrices whole. A chunk's is all in its first block on this mesh
+    frozen: bool = False
 
     @property
     def buffer(self) -> int:
@@ -69,10 +80,15 @@ class Block:
     """A block in one job. Like blocks are one object, so identity says which cost the same."""
 
     role: BlockRole
-    params: tuple[Param, ...]
-    weight_groups: tuple[WeightGroup, ...]
+    params: tuple[Param, ...]  # that are trained
+    weight_groups: tuple[WeightGroup, ...]  # of those
+    frozen_groups: tuple[WeightGroup, ...]
     stays_gathered: bool  # from its forward pass to its backward pass, since it is needed again at once
     passes: BlockPasses = BlockPasses()  # noqa: RUF009  (a tuple)
+
+    @property
+    def every_group(self) -> tuple[WeightGroup, ...]:
+        return self.frozen_groups + self.weight_groups
 
 
 def model_blocks(model: Model, mtp_layers: int = 0) -> list[BlockKind]:
@@ -114,17 +130,24 @@ def bare_block(kind: BlockKind, job: Job, meshes: tuple[bool, ...] = (False, Tru
     """A block's weights, without its passes. `meshes` says which: the non-expert ones, the routed ones, or both."""
     no_pipeline = job.scenario.layout.pp == 1
     one_table = job.scenario.model.tied_embeddings and no_pipeline  # a pipeline gives each end a copy
-    params = [param for param in kind.params() if param.routed in meshes and not (param.tied and one_table)]
-    groups = []
-    for routed in meshes:
-        members = [param for param in params if param.routed == routed]
-        if members:
-            groups.append(_weight_group(members, job, routed))
+    training = job.scenario.training
+
+    def stored(params: list[Param]) -> tuple[Param, ...]:
+        return tuple(param for param in params if param.routed in meshes and not (param.tied and one_table))
+
+    trained = stored(kind.trained_params(training))
+    frozen = stored(kind.params()) if training.lora_rank else ()
     stays_gathered = (kind.role == "head" and no_pipeline) or (kind.role == "embedding" and one_table)
-    return Block(kind.role, tuple(params), tuple(groups), stays_gathered)
+    groups = _weight_groups(trained, job, frozen=False), _weight_groups(frozen, job, frozen=True)
+    return Block(kind.role, trained, *groups, stays_gathered)
 
 
-def _weight_group(params: list[Param], job: Job, routed: bool) -> WeightGroup:
+def _weight_groups(params: Sequence[Param], job: Job, frozen: bool) -> tuple[WeightGroup, ...]:
+    by_mesh = {routed: [param for param in params if param.routed == routed] for routed in (False, True)}
+    return tuple(_weight_group(members, job, routed, frozen) for routed, members in by_mesh.items() if members)
+
+
+def _weight_group(params: list[Param], job: Job, routed: bool, frozen: bool) -> WeightGroup:
     shards = [(param, stored_elements(param, job)) for param in params]
     stored = sum(elements for _, elements in shards)
     return WeightGroup(
@@ -134,11 +157,12 @@ def _weight_group(params: list[Param], job: Job, routed: bool) -> WeightGroup:
         used=sum(local(param, job).elements for param in params),
         quantisable=sum(elements for param, elements in shards if param.quantisable),
         uncut=sum(elements for param, elements in shards if param.tp_dim is None),
+        frozen=frozen,
     )
 
 
 def flat_groups(blocks: Iterable[Block]) -> list[WeightGroup]:
-    """The weights of several blocks as one flat buffer for each mesh."""
+    """The trained weights of several blocks as one flat buffer for each mesh."""
     by_mesh: dict[bool, list[WeightGroup]] = {}
     for block in blocks:
         for group in block.weight_groups:
@@ -164,7 +188,7 @@ def is_bucketed(scenario: Scenario, chunk: int) -> bool:
 
 def checked_ops(layer: Layer, build: OpBuilder) -> list[Op]:
     """A layer's training ops. The search would misprice a collective on an axis that the layer did not declare."""
-    ops = layer.ops(build)
+    ops = lora.training_ops(layer, build)
     declared = {"tp", *layer.axes}
     for op in ops:
         for instruction in (*op.forward, *op.backward):
@@ -178,11 +202,14 @@ def block_passes(kind: BlockKind, ops: Sequence[Op], policy: RecomputePolicy, bu
     """The passes of a block with these ops, which keeps its input from the first to the last."""
     input_bytes = kind.input_bytes(build)
     passes = passes_of(ops, recompute_decisions(ops, policy, build.stack), token_chunks(build.scenario), input_bytes)
-    return BlockPasses(
+    passes = BlockPasses(
         forward=(Alloc(input_bytes), *passes.forward),
         recompute=passes.recompute,
         backward=(*passes.backward, Alloc(-input_bytes)),
     )
+    if kind.is_decoder and "activations" in build.training.offload:
+        return with_activations_offloaded(passes, build.scenario)
+    return passes
 
 
 class Blocks:

@@ -1,5 +1,6 @@
 """The op builder: the linear layers, norms and activations that layers are made of, for one microbatch on one rank."""
 
+import copy
 from dataclasses import replace
 from typing import Literal
 
@@ -44,11 +45,19 @@ class OpBuilder:
         self.weight_dtype: str = self.dtype
         self.expert_weight_dtype: str = self.expert_dtype
         """What forward GEMMs read their weights in. Only weight-only quantisation, in serving, makes these differ."""
-        self.cast_layouts = TRAINING_LAYOUTS
-        self.input_element_bytes = ELEMENT_BYTES[self.dtype]
-        """A GEMM saves its input in its own precision."""
+        self.frozen = self.training.lora_rank is not None
+        """Whether only LoRA's adapters are trained. `lora.py` then rewrites the ops."""
+        self.cast_layouts = 1 if self.frozen else TRAINING_LAYOUTS
+        self.input_element_bytes = BF16 if self.frozen else ELEMENT_BYTES[self.dtype]
+        """A GEMM saves its input in its own precision, and an adapter in BF16."""
         self.grad_element_bytes = BF16 if self.fsdp else 2 * DTYPE_BYTES[self.stack.grad_dtype]
         """Without FSDP, a weight's gradient is added into a buffer that stays: a read and a write."""
+
+    def without_saved_inputs(self) -> "OpBuilder":
+        """The builder for matrices that are frozen and have no adapter, so that nothing needs their input again."""
+        build = copy.copy(self)
+        build.input_element_bytes = 0
+        return build
 
     def per_rank(self, width: int) -> int:
         """One TP rank's share of a width, with padding."""
@@ -65,7 +74,8 @@ class OpBuilder:
 
         One that stays is quantised once, by the optimizer.
         """
-        if not self.fsdp or self.stack.gather_dtype == "fp8" or ELEMENT_BYTES[dtype] == BF16:
+        arrives_in_fp8 = self.stack.gather_dtype == "fp8" or (self.frozen and self.training.frozen_dtype == "fp8")
+        if not self.fsdp or arrives_in_fp8 or ELEMENT_BYTES[dtype] == BF16:
             return ()
         return (MemoryBoundKernel("quantise", cast_bytes(elements, dtype, layouts=1), "cast"),)
 
@@ -101,9 +111,10 @@ class OpBuilder:
         forward: Instructions = (gemms.forward,)
         backward: Instructions = (gemms.input_grad, gemms.weight_grad)
         if parallel == "column":
-            forward, backward = self._tensor_parallel.column(gemms, inputs * BF16)
+            forward, backward = self._tensor_parallel.column(gemms, inputs * BF16, self.input_element_bytes > 0)
             if not self.stack.habits.tp_regathers:  # it saves the other ranks' tokens too
-                saved_bytes = inputs * ELEMENT_BYTES[dtype] * (1 - own_share)
+                element_bytes = self.input_element_bytes if self.frozen else ELEMENT_BYTES[dtype]
+                saved_bytes = inputs * element_bytes * (1 - own_share)
             inputs *= own_share
         elif parallel == "row":
             forward, backward = self._tensor_parallel.row(gemms, outputs * BF16)
@@ -136,7 +147,9 @@ class OpBuilder:
         )
 
     def residual_norm(self, saved_element_bytes: float) -> Op:
-        """A norm of the residual stream."""
+        """A norm of the residual stream, whose output only GEMMs read."""
+        if not self.input_element_bytes:
+            saved_element_bytes = 0
         return self.norm("norm", self.residual_bytes / BF16, saved_element_bytes, ("layernorm",))
 
     def dropout(self) -> list[Op]:

@@ -9,10 +9,13 @@ from planner.workload.muon import orthogonalised
 
 
 def checkpoint_bytes(job: Job) -> int:
-    """One copy of the master weights and their moments, without padding. Muon has one moment, and AdamW two."""
+    """One copy of the master weights and their moments, without padding. Muon has one moment, and AdamW two.
+
+    Frozen weights are left out: they stay in the files that they came from.
+    """
     scenario, optimizer = job.scenario, job.scenario.optimizer
     blocks = model_blocks(scenario.model, scenario.training.mtp_layers)
-    params = [param for block in blocks for param in block.params() if not param.tied]
+    params = [param for block in blocks for param in block.trained_params(scenario.training) if not param.tied]
     weights = sum(param.elements for param in params)
     muon_weights = sum(param.elements for param in orthogonalised(params, optimizer))
     moments = 2 * weights - muon_weights

@@ -14,6 +14,7 @@ from planner.spec.loading.origins import placed
 from planner.spec.model import Model
 from planner.spec.scenario import MAX_GPUS, Layout, Optimizer, Scenario
 from planner.spec.values import divisors
+from planner.workload.finetuning_rules import check_lora, check_offload, check_offloaded_layout
 from planner.workload.imbalance import max_imbalance
 from planner.workload.layers import distinct_layers
 from planner.workload.layers.base import EvenSplit
@@ -35,6 +36,9 @@ def _job(scenario: Scenario) -> Job:
     _check_layers(scenario.model, scenario.layout)
     check_hardware(scenario)
     _check_training(scenario)
+    check_lora(scenario)
+    check_offload(scenario)
+    check_offloaded_layout(scenario)
     check_gpus(scenario.layout, scenario.cluster.gpus, _workable_gpu_counts(scenario))
     mesh = Mesh.build(scenario.layout, scenario.cluster.gpus)
     microbatches = _microbatches(scenario, mesh.size("dp"))

@@ -117,11 +117,21 @@ class Collective:
 
 
 @dataclass(frozen=True, slots=True)
+class HostCopy:
+    """A copy between the GPU's memory and its host's."""
+
+    name: str
+    bytes: float
+    to_host: bool
+    added_elements: float = 0  # that the CPU then adds to those that it has
+
+
+@dataclass(frozen=True, slots=True)
 class Start:
-    """Put a collective on a side stream, and go on computing."""
+    """Put a collective or a copy on a side stream, and go on computing."""
 
     stream: str
-    collective: Collective
+    collective: Collective | HostCopy
 
 
 @dataclass(frozen=True, slots=True)

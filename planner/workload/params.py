@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from planner.mesh.job import Job
 from planner.mesh.mesh import weight_axes
 from planner.mesh.shards import shard_elements, shard_shape
-from planner.spec.dtypes import BF16, ELEMENT_BYTES
-from planner.spec.scenario import Scenario
+from planner.spec.dtypes import BF16, DTYPE_BYTES, ELEMENT_BYTES
+from planner.spec.scenario import Scenario, Training
 
 COLUMN, ROW = 0, 1  # the dimension of (out, in) that column and row parallelism cut
 
@@ -24,6 +24,7 @@ class Param:
     heads: int = 1  # the blocks of rows that per-head Muon takes one at a time
     routed: bool = False  # a stack of routed experts, which lives on the expert mesh
     tied: bool = False  # the embedding's own tensor, unless a pipeline gives each end a copy
+    adapter: bool = False  # one of LoRA's thin matrices
 
     @property
     def elements(self) -> int:
@@ -31,8 +32,8 @@ class Param:
 
     @property
     def quantisable(self) -> bool:
-        """Embeddings, the head, norms, biases and routers stay in BF16 whatever the run's precision."""
-        return self.matrix and self.name != "router"
+        """Embeddings, the head, norms, biases, routers and adapters stay in BF16 whatever the run's precision."""
+        return self.matrix and self.name != "router" and not self.adapter
 
 
 def linear_params(
@@ -73,6 +74,12 @@ def gather_dtype(scenario: Scenario) -> str:
     if stack.gather_dtype == "fp8" and resident_mxfp8 and stack.habits.gathers_mxfp8_in_bf16:
         return "bf16"
     return stack.gather_dtype
+
+
+def frozen_bytes(training: Training, elements: float, quantisable: float) -> float:
+    """What frozen weights take as they are stored. FP8 is only for those of them that are `quantisable`."""
+    element_bytes = DTYPE_BYTES[training.frozen_dtype]
+    return quantisable * element_bytes + (elements - quantisable) * max(element_bytes, BF16)
 
 
 def allows_fp8_param_gather(scenario: Scenario) -> bool:

@@ -24,6 +24,7 @@ class BlockPasses(NamedTuple):
     forward: Instructions = ()
     recompute: Instructions = ()
     backward: Instructions = ()
+    host_bytes: float = 0  # of its activations, that the host keeps from the first to the last
 
 
 def recompute_decisions(ops: Sequence[Op], policy: RecomputePolicy, stack: Stack) -> list[RecomputeDecision]:

@@ -1,7 +1,7 @@
 """When activation checkpointing keeps more than it frees."""
 
 from planner.spec.scenario import Scenario
-from planner.workload.blocks import model_blocks
+from planner.workload.blocks import checked_ops, model_blocks
 from planner.workload.builder import OpBuilder
 from planner.workload.recompute import RecomputePolicy, recompute_decisions
 
@@ -12,7 +12,7 @@ def kept_bytes(scenario: Scenario, policy: RecomputePolicy) -> float:
     decoders = [kind for kind in model_blocks(scenario.model) if kind.role == "decoder"]
     total = 0.0
     for kind in dict.fromkeys(decoders):
-        ops = [op for layer in kind.layers for op in layer.ops(build)]
+        ops = [op for layer in kind.layers for op in checked_ops(layer, build)]
         decisions = recompute_decisions(ops, policy, scenario.stack)
         total += decoders.count(kind) * sum(decision.saved_bytes for decision in decisions)
     return total

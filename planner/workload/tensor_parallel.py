@@ -30,8 +30,11 @@ class TensorParallel:
         self.overlap = stack.tp_overlap
         self.regathers = stack.habits.tp_regathers
 
-    def column(self, gemms: LinearGemms, input_bytes: float) -> tuple[Instructions, Instructions]:
-        """Megatron reduces the input's gradient beside the weight's GEMM, with or without `tp_overlap`."""
+    def column(self, gemms: LinearGemms, input_bytes: float, needs_input: bool) -> tuple[Instructions, Instructions]:
+        """Megatron reduces the input's gradient beside the weight's GEMM, with or without `tp_overlap`.
+
+        The backward pass `needs_input` unless the matrix is frozen and has no adapter.
+        """
         if not self.sequence_parallel:
             reduce = tp_collective("all_reduce", input_bytes)
             if not self.regathers:  # DTensor reduces it only once the layer's backward pass is over
@@ -40,7 +43,7 @@ class TensorParallel:
         gather = _gather(input_bytes, gemms.forward.dtype)
         scatter = tp_collective("reduce_scatter", input_bytes)
         forward = self._gather_into(gather, gemms.forward)
-        if not self.regathers:
+        if not self.regathers or not needs_input:
             return forward, (*self._scatter_from(gemms.input_grad, scatter), gemms.weight_grad)
         input_grad = (Start("tp", gather), gemms.input_grad, Wait("tp"))
         weight_grad = (Start("tp", scatter), gemms.weight_grad, Wait("tp"))

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from planner.spec.model import Model
 from planner.spec.scenario import Scenario
+from planner.workload import lora
 from planner.workload.blocks import model_blocks
 from planner.workload.layers.base import Layer
 
@@ -34,7 +35,15 @@ def count_params(model: Model) -> ParamCounts:
     return ParamCounts(total, routed, active)
 
 
+def count_trained_params(scenario: Scenario) -> int:
+    """All of the model's parameters or, with LoRA, those of its adapters. MTP is left out."""
+    if not scenario.training.lora_rank:
+        return count_params(scenario.model).total
+    layers = layer_counts(scenario.model).items()
+    return sum(count * param.elements for layer, count in layers for param in lora.adapters(layer, scenario.training))
+
+
 def model_flops_per_token(scenario: Scenario) -> float:
     """The work that the mathematics asks for: forward and backward, causal, without recompute or Newton-Schulz."""
     layers = layer_counts(scenario.model, scenario.training.mtp_layers)
-    return sum(count * layer.flops_per_token(scenario.training) for layer, count in layers.items())
+    return sum(count * lora.flops_per_token(layer, scenario.training) for layer, count in layers.items())

@@ -18,13 +18,17 @@ OVERHEADS = {
     "ep": "exposed expert dispatch and combine",
     "pp": "exposed sends between stages",
     "dp": "waiting for weight gathers and gradient reductions",
+    "offload": "waiting for copies to and from the host",
 }
 MEMORY_PARTS = {"optimizer": "optimizer state", "gathered": "gathered weights", "runtime": "the CUDA runtime"}
 
 
 def bottleneck(memory: Memory, step: Step) -> str:
-    if memory.peak_gib > memory.capacity_gib:
+    if not memory.fits_gpu:
         return _does_not_fit(memory)
+    if not memory.fits_host:
+        over_gib = memory.host_gib - memory.host_capacity_gib
+        return f"Memory: what is offloaded does not fit in the host, by {over_gib:,.1f} GiB a GPU."
     shares = {name: seconds / step.time_s for name, seconds in step.breakdown_s.items()}
     largest = max(OVERHEADS, key=lambda name: shares[name])
     overhead, share, compute = OVERHEADS[largest], shares[largest], shares["compute"]

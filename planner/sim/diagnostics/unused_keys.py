@@ -10,6 +10,7 @@ from planner.spec.loading import profiles
 from planner.spec.scenario import Scenario
 from planner.spec.stack import Stack
 from planner.spec.system import System
+from planner.workload.finetuning_rules import lora_targets_of
 from planner.workload.graph_capacity import graphs_experts
 from planner.workload.imbalance import offered_load
 from planner.workload.legality import usual_distribution, usual_expert_split
@@ -36,7 +37,18 @@ class NoEffect(NamedTuple):
 
 def warnings(job: Job) -> Iterator[str]:
     """They rest on values alone, never on what was written, so a resolved scenario gets the same ones."""
-    for check in (_optimizer, _experts, _capacity, _tp_and_cp, _kernels, _sharding, _pipeline, _network, _curves):
+    for check in (
+        _optimizer,
+        _experts,
+        _capacity,
+        _tp_and_cp,
+        _kernels,
+        _sharding,
+        _finetuning,
+        _pipeline,
+        _network,
+        _curves,
+    ):
         for keys, circumstance in check(job):
             if keys:
                 yield f"{', '.join(keys)}: no effect with {circumstance}."
@@ -144,12 +156,25 @@ def _sharding(job: Job) -> Iterator[NoEffect]:
         unsharded = job.mesh.size("dense_shard") == 1 and (whole_experts or not moe)
         if layout.sharding == "ddp":
             yield NoEffect(["stack.gather_dtype"], "ddp")
-        elif layout.sharding == "zero1" and unsharded:
-            yield NoEffect(["stack.gather_dtype"], "zero1 over one rank")
+        elif layout.sharding != "fsdp" and unsharded:
+            yield NoEffect(["stack.gather_dtype"], f"{layout.sharding} over one rank")
         elif gather_dtype(scenario) != scenario.stack.gather_dtype:
             yield NoEffect(
                 ["stack.gather_dtype"], "MXFP8 weights, which this stack keeps quantised but gathers in BF16"
             )
+
+
+def _finetuning(job: Job) -> Iterator[NoEffect]:
+    scenario, training = job.scenario, job.scenario.training
+    if training.lora_rank:
+        lacking = [target for target in training.lora_targets if target not in lora_targets_of(scenario)]
+        yield NoEffect([f"adapters on {target}" for target in lacking], "a model that has no such matrices")
+        if scenario.stack.gather_dtype == "fp8" and scenario.layout.sharding != "fsdp":
+            yield NoEffect(["stack.gather_dtype"], "LoRA, whose frozen weights stay. See training.frozen_dtype")
+    else:
+        yield NoEffect(_changed(scenario, "training", "lora_targets", "frozen_dtype"), "no training.lora_rank")
+    if not training.offload:
+        yield NoEffect(_changed(scenario, "training", "offload_fraction"), "no training.offload")
 
 
 def _pipeline(job: Job) -> Iterator[NoEffect]:

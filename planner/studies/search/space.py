@@ -24,6 +24,7 @@ from planner.studies.frameworks import support
 from planner.studies.frameworks.launchable import obstacles, with_derived_layout
 from planner.studies.frameworks.limits import framework_named
 from planner.studies.frameworks.unsupported import Unsupported
+from planner.workload.finetuning_rules import check_lora, check_offload, offload_allows
 from planner.workload.legality import MAX_MICROBATCHES, broken_split, check_hardware, largest_degree, legal_job
 from planner.workload.recompute import RecomputePolicy
 
@@ -110,6 +111,8 @@ class Space:
 
     def __init__(self, scenario: Scenario, to: str | None = None) -> None:
         check_hardware(scenario)
+        check_lora(scenario)
+        check_offload(scenario)
         self.scenario = scenario
         self.framework = to or scenario.stack.supports.limits_of
         self.search = scenario.search
@@ -119,7 +122,11 @@ class Space:
         self.policies: list[RecomputePolicy] = self._supported_values(
             "recompute", support.recompute_policies(scenario), partial(support.supports_recompute, scenario)
         )
-        self.shardings = self._supported_values("sharding", supports.sharding, supports.sharding.__contains__)
+        usual = [name for name in supports.sharding if name != "zero2"] or supports.sharding
+        self.shardings = self._supported_values("sharding", usual, supports.sharding.__contains__)
+        self.shardings = [name for name in self.shardings if offload_allows(scenario, name)]
+        if not self.shardings:
+            raise refuse("training.offload", list(scenario.training.offload), "weights need fsdp, which is ruled out")
         self.schedules = self._supported_values("schedule", supports.schedule, supports.schedule.__contains__)
 
         # The latest reasons for dropping a branch, to explain a space that turns out to be empty.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from planner.machine.links import link_named
+from planner.machine.links import link_labels
 from planner.sim.diagnostics.bottleneck import MEMORY_PARTS
 from planner.sim.result import Result
 
@@ -17,6 +17,7 @@ PART_NAMES = {
     "ep": "exposed dispatch and combine",
     "pp": "exposed pipeline sends",
     "dp": "exposed gathers and reductions",
+    "offload": "exposed copies to and from the host",
 }
 # The part of the step that waits for a collective, by the first word of the collective's name.
 PART_OF_COLLECTIVE = {
@@ -28,6 +29,7 @@ PART_OF_COLLECTIVE = {
     "dense": "dp",
     "expert": "dp",
     "muon": "optimizer",
+    "offload": "offload",
 }
 MIN_SHARE_OF_PART = 0.25  # a collective is named only if it differs by this share of its part's difference
 SAME_SPEED = 1e-6
@@ -115,4 +117,4 @@ def _collective_reason(winner: Result, loser: Result, part: str, scale: float, p
 
 def _links(result: Result, collective: str) -> str:
     links = result.step.communication[collective].links
-    return "+".join(link_named(name).label_on(result.scenario.system) for name in links)
+    return "+".join(link_labels(result.scenario.system)[name] for name in links)

@@ -24,6 +24,7 @@ TIME = {
     "ep": "#c44e00",
     "pp": "#b58cf0",
     "dp": "#e69f00",
+    "offload": "#117733",
 }
 # The parts of a GPU's memory, in the order in which they are stacked.
 MEMORY = {

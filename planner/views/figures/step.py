@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from planner.machine.links import LINKS
+from planner.machine.links import EVERY_LINK, LINKS, link_labels
 from planner.sim.result import Memory, Result, Step
 from planner.views.figures import colours, plots
 from planner.views.figures.panel import DataTable, Panel
@@ -126,10 +126,11 @@ def _limit_label(name: str, size_gib: float, colour: str) -> Spec:
 def links_panel(result: Result) -> Panel:
     """The utilisation of each kind of link, over a table of the collectives."""
     step = result.step
-    link_labels = {link.name: link.label_on(result.scenario.system) for link in LINKS}
+    links = EVERY_LINK if result.scenario.training.offload else LINKS
+    names = link_labels(result.scenario.system)
     percents = []
     labels = []
-    for link in LINKS:
+    for link in links:
         busy_s = step.link_busy_s[link.name]
         percents.append(100 * busy_s / step.time_s)
         labels.append(f"{busy_s / step.time_s:.1%} · {seconds(busy_s)}")
@@ -139,19 +140,19 @@ def links_panel(result: Result) -> Panel:
         tickvals=[0, 25, 50, 75, 100],
         fixedrange=True,
     )
-    y_axis = plots.row_axis(list(link_labels.values()))
+    y_axis = plots.row_axis([names[link.name] for link in links])
     chart = plots.chart([plots.labelled_bars(percents, colours.MUTED, labels)], x_axis, y_axis, height_px=170)
     caption = "One GPU's share of each tier, and what it sends in a step. Transfers may overlap with compute."
-    return Panel("links", "Link use by tier", caption, chart, _collectives_table(step, link_labels))
+    return Panel("links", "Link use by tier", caption, chart, _collectives_table(step, names))
 
 
-def _collectives_table(step: Step, link_labels: dict[str, str]) -> DataTable:
+def _collectives_table(step: Step, names: dict[str, str]) -> DataTable:
     """A row for each collective, with the slowest first."""
     slowest_first = sorted(step.communication.items(), key=lambda item: -item[1].time_s)
     rows = [
         [
             name,
-            " + ".join(link_labels[link] for link in transfers.links),
+            " + ".join(names[link] for link in transfers.links),
             f"{transfers.ranks:,}",
             f"{transfers.calls:,}",
             data(transfers.sent_bytes_per_gpu),

@@ -28,7 +28,7 @@ from planner.views.format.text import (
     warning_row,
 )
 
-TIME_LABELS = {axis: f"exposed {axis}" for axis in ("tp", "cp", "ep", "pp", "dp")}
+TIME_LABELS = {axis: f"exposed {axis}" for axis in ("tp", "cp", "ep", "pp", "dp", "offload")}
 KERNEL_LABELS = {
     "gemm": "dense GEMMs",
     "experts": "experts",
@@ -48,6 +48,7 @@ def run_screen(result: Result, advice: list[Advice] | None = None) -> Renderable
     rows = [
         _layout_row(result),
         _batch_row(result),
+        *_finetuning_rows(result),
         BLANK_ROW,
         _memory_row(result),
         _step_row(result),
@@ -134,16 +135,33 @@ def _batch_row(result: Result) -> LabelledRow:
     return "Batch", "; ".join(phrases)
 
 
+def _finetuning_rows(result: Result) -> Rows:
+    training = result.scenario.training
+    rows: Rows = []
+    if training.lora_rank:
+        adapters = f"rank {training.lora_rank} on {', '.join(training.lora_targets)}"
+        trained = f"{count(result.model.trained_params)} parameters are trained"
+        rows.append(("LoRA", f"{adapters}; {trained}, and the rest frozen in {training.frozen_dtype}"))
+    if training.offload:
+        share = f" ({training.offload_fraction:.0%})" if training.offload_fraction < 1 else ""
+        rows.append(("Offload", ", ".join(training.offload) + share))
+    return rows
+
+
 def _memory_row(result: Result) -> LabelledRow:
     memory = result.memory
     margin_gib = abs(memory.capacity_gib - memory.needed_gib)
     details = f": needs {memory.needed_gib:,.1f} of {memory.capacity_gib:,.1f} GiB a GPU"
-    if result.fits:
+    if memory.fits_gpu:
         details += f", {margin_gib:,.1f} GiB spare"
         if memory.peak_gib - memory.needed_gib >= MIN_CACHE_GIB:
             details += f"\nthe allocator's cache may take it to {memory.peak_gib:,.1f} GiB"
     else:
         details += f", {margin_gib:,.1f} GiB over"
+    if memory.host_gib:
+        details += f"\nin the host, {memory.host_gib:,.1f} of a GPU's share of {memory.host_capacity_gib:,.1f} GiB"
+        if not memory.fits_host:
+            details += f", {memory.host_gib - memory.host_capacity_gib:,.1f} GiB over"
     return "Memory", Text.assemble(fit_verdict(result.fits), details)
 
 

@@ -54,7 +54,8 @@ class Head(Layer):
         """A chunked loss runs forward and backward on a slice of the tokens at a time, and drops those logits."""
         chunks = _loss_chunks(build)
         # Under FSDP there is no gradient buffer yet, so the head's gradient is added up over the chunks in FP32.
-        gradient_bytes = FP32 * build.per_rank(self.model.vocab) * self.model.hidden if build.fsdp else 0
+        adds_up = build.fsdp and not build.frozen
+        gradient_bytes = FP32 * build.per_rank(self.model.vocab) * self.model.hidden if adds_up else 0
         accumulate = MemoryBoundKernel("head gradient", 2.5 * gradient_bytes, "copy")
         one_chunk = (*(token_slice(instruction, chunks) for instruction in both_passes), accumulate)
         return Op(

@@ -23,7 +23,7 @@ from planner.studies.search.bounds.sharding_loads import traffic_loads, update_l
 from planner.studies.search.bounds.stages import PipelineCut, StageTable
 from planner.studies.search.limits import Limits
 from planner.studies.search.space import Branch, PipelineChoice, Space, Widths
-from planner.workload.blocks import Block, bare_block, chunk_kinds
+from planner.workload.blocks import Block, bare_block, checked_ops, chunk_kinds
 from planner.workload.builder import OpBuilder
 from planner.workload.legality import legal_job
 from planner.workload.ops import FusedAttention, Gemm
@@ -44,7 +44,7 @@ class LoadCache:
         self._counts = np.array([every_block.count(kind) for kind in self.kinds], float)
         self.ops = OpCache(self.kinds, space.policies)
         self.blocks = BlockCache(self.ops)
-        self.owner_padding = OwnerPadding(self.kinds)
+        self.owner_padding = OwnerPadding(self.kinds, self.scenario.training)
         self.cut = cache(self._cut)
         self.binding_stages = cache(self._binding_stages)
         self.every_stage = cache(self._every_stage)
@@ -119,13 +119,8 @@ class LoadCache:
             loads[:, columns.HELD, 0] += whole[:, columns.HELD] / (stage_gpus if branch.sharding == "fsdp" else cuts)
             loads[:, columns.OWNED, 0] += whole[:, columns.OWNED] / (cuts if branch.sharding == "ddp" else stage_gpus)
             if branch.sharding == "fsdp" and branch.pp > 1:
-                loads[:, columns.GRADIENTS, 0] += whole[:, columns.HELD] / cuts * self._gradient_over_master
+                loads[:, columns.GRADIENTS, 0] += whole[:, columns.GRADIENTS] / cuts
         return loads
-
-    @cached_property
-    def _gradient_over_master(self) -> float:
-        """Under a pipeline, FSDP keeps whole gradients: these many bytes for each byte of master weights."""
-        return DTYPE_BYTES[self.scenario.stack.grad_dtype] / DTYPE_BYTES[self.scenario.optimizer.master_dtype]
 
     # The whole job
 
@@ -146,8 +141,13 @@ class LoadCache:
         )
 
     def _on_one_gpu(self, sharding: str, routed: bool) -> Array:
+        """What is stored, and in `GRADIENTS` the whole gradients that FSDP keeps under a pipeline."""
         job = self._one_gpu(sharding)
-        return update_loads(job, [bare_block(kind, job, (routed,)) for kind in self.kinds])
+        blocks = [bare_block(kind, job, (routed,)) for kind in self.kinds]
+        loads = update_loads(job, blocks)
+        trained = np.array([sum(group.stored for group in block.weight_groups) for block in blocks])
+        loads[:, columns.GRADIENTS] = trained * DTYPE_BYTES[self.scenario.stack.grad_dtype]
+        return loads
 
     @cached_property
     def totals(self) -> Limits:
@@ -162,7 +162,7 @@ class LoadCache:
         costs, build = Costs(job), OpBuilder(job.scenario)
         batch_s = 0.0
         for kind, count in zip(self.kinds, whole_model.work[0], strict=True):
-            ops = [op for layer in kind.layers for op in layer.ops(build)]
+            ops = [op for layer in kind.layers for op in checked_ops(layer, build)]
             kernels = [
                 one for op in ops for one in (*op.forward, *op.backward) if isinstance(one, Gemm | FusedAttention)
             ]

@@ -14,11 +14,11 @@ A block has a row of ops, which is the sum of its layers' rows, and a row of wei
 import numpy as np
 from numpy.typing import NDArray
 
-from planner.machine.links import LINKS
+from planner.machine.links import EVERY_LINK
 
 Array = NDArray[np.float64]
 
-RESOURCES = ("serial", "work", *(link.name for link in LINKS), "gather", "reduce-scatter", "all-reduce", "host")
+RESOURCES = ("serial", "work", *(link.name for link in EVERY_LINK), "gather", "reduce-scatter", "all-reduce", "host")
 SERIAL, WORK, HOST = (RESOURCES.index(name) for name in ("serial", "work", "host"))
 RESOURCE_INDEX: dict[object, int] = {name: index for index, name in enumerate(RESOURCES)}
 

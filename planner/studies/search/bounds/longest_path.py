@@ -125,9 +125,10 @@ class _Reductions:
     def __init__(self, scenario: Scenario, cut: PipelineCut, sharding: Array) -> None:
         chunks = range(len(cut.blocks))
         fsdp = scenario.layout.sharding == "fsdp"
-        at_the_end = not fsdp and not scenario.stack.dp_overlap
+        every_pass_reduces = fsdp or scenario.layout.sharding == "zero2"
+        at_the_end = not every_pass_reduces and not scenario.stack.dp_overlap
         whole = np.array([at_the_end or reduces_whole(scenario, chunk) for chunk in chunks])
-        by_block = np.array([fsdp or is_bucketed(scenario, chunk) for chunk in chunks])
+        by_block = np.array([every_pass_reduces or is_bucketed(scenario, chunk) for chunk in chunks])
         loads = np.where(
             by_block[:, None, None],
             summed(cut.counts, sharding[:, columns.LAST_BACKWARD] - sharding[:, BACKWARD]),

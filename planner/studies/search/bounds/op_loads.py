@@ -8,13 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.engine.rank import Task
+from planner.sim.host import copy_task
 from planner.sim.pricing import Costs
 from planner.studies.search.bounds import columns
 from planner.studies.search.bounds.columns import HOST, RESOURCE_INDEX, RESOURCES, SERIAL, WORK, Array
 from planner.workload.blocks import BlockKind, checked_ops
 from planner.workload.builder import OpBuilder
 from planner.workload.layers.base import Layer
-from planner.workload.ops import Alloc, Collective, Gemm, Instructions, Op, Start, Sync, Wait
+from planner.workload.offload import host_share
+from planner.workload.ops import Alloc, Collective, Gemm, HostCopy, Instructions, Op, Start, Sync, Wait
 from planner.workload.overlap import OpPass, in_token_chunks, is_ep_collective, pairs_microbatches, token_chunks
 from planner.workload.recompute import RecomputePolicy, passes_of, recompute_decisions, run_again
 
@@ -67,7 +69,7 @@ def _pass_loads(costs: Costs, instructions: Instructions, paired: bool) -> PassL
             if ends_s[instruction.stream]:
                 now_s = max(now_s, ends_s[instruction.stream].popleft())
         elif type(instruction) is Start:
-            if task := costs.collective(instruction.collective):
+            if task := costs.collective(instruction.collective):  # type: ignore[arg-type]  # an op has no HostCopy
                 add_transfer(loads, task)
                 launches_s += task.launch_s
                 stream = ends_s[instruction.stream]
@@ -145,11 +147,25 @@ def loads_by_policy(
         row[columns.SAVED] = input_bytes + sum(decision.saved_bytes for decision in decisions)
         # A block's backward pass starts with all that was recomputed still allocated.
         row[columns.TRANSIENT] = sum(share * op.saved_bytes for share, op in zip(shares, layer.ops, strict=True))
+        if kind.is_decoder and "activations" in layer.build.training.offload:
+            _offload(row, layer.costs)
         if kind.role == "head":  # whose logits are often the peak
             passes = passes_of(layer.ops, decisions, 1, input_bytes)
             forward = allocated(passes.forward)
             row[columns.TRANSIENT] = max(allocated(passes.backward).peak, forward.peak - forward.net)
     return np.array([by_policy[kind.policy(policy)] for policy in policies]).T
+
+
+def _offload(row: Array, costs: Costs) -> None:
+    """Change a layer's loads as `with_activations_offloaded` changes its block's passes."""
+    size = host_share(costs.job.scenario.training, "activations") * row[columns.SAVED]
+    overlaps = costs.stack.habits.overlaps_activation_offload
+    row[columns.SAVED] -= size
+    row[columns.TRANSIENT] += 2 * size if overlaps else size
+    for one_pass, to_host in ((columns.FORWARD, True), (columns.BACKWARD, False)):
+        task = copy_task(costs, HostCopy("activations", size, to_host))
+        ((link, share),) = task.load
+        row[one_pass][RESOURCE_INDEX[link] if overlaps else SERIAL] += share * task.seconds
 
 
 def _recomputation(layer: PricedLayer, shares: Sequence[float]) -> PassLoads:

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 import numpy as np
 
 from planner.spec.dtypes import BF16, DTYPE_BYTES
+from planner.spec.scenario import Training
 from planner.studies.search.bounds.columns import Array
 from planner.studies.search.bounds.stages import Blocks, PipelineCut
 from planner.studies.search.space import Branch, Space, Widths
@@ -13,8 +14,8 @@ from planner.workload.owner_buckets import padding_elements
 
 
 class OwnerPadding:
-    def __init__(self, kinds: list[BlockKind]) -> None:
-        self._params = [tuple(kind.params()) for kind in kinds]
+    def __init__(self, kinds: list[BlockKind], training: Training) -> None:
+        self._params = [tuple(kind.trained_params(training)) for kind in kinds]
         self._elements: dict[Hashable, int] = {}
 
     def by_stage(self, space: Space, branch: Branch, cut: PipelineCut) -> Array:

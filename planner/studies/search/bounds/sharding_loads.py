@@ -16,6 +16,7 @@ from planner.studies.search.bounds import columns
 from planner.studies.search.bounds.columns import RESOURCE_INDEX, RESOURCES, SERIAL, WORK, Array
 from planner.studies.search.bounds.op_loads import add_transfer
 from planner.workload.blocks import Block, flat_groups
+from planner.workload.ops import HostCopy
 
 GATHER, SCATTER, ALL_REDUCE = (RESOURCE_INDEX[stream] for stream in ("gather", "reduce-scatter", "all-reduce"))
 # Owners get Muon's matrices by FLOPs, which run at different rates, so the busiest may take less time than the mean.
@@ -42,7 +43,8 @@ class _MeteredRank(Rank):
 
     def launch(self, stream: str, task: Task, after: Any = None, done: Any = None) -> simpy.Event:
         add_transfer(self.loads, task)
-        self.loads[RESOURCE_INDEX[stream]] += task.seconds
+        if not isinstance(task.detail, HostCopy):  # which has its link to itself
+            self.loads[RESOURCE_INDEX[stream]] += task.seconds
         return self._never
 
     def wait(self, event: simpy.Event | None, account: str) -> Process:
@@ -81,16 +83,16 @@ def traffic_loads(job: Job, blocks: list[Block], counts: Array, routed: bool) ->
     axes = weight_axes(routed)
     loads[:, columns.COMMUNICATORS] = sum(job.mesh.size(axis) > 1 for axis in (axes.shard, axes.replicas))
     for row, block in zip(loads, blocks, strict=True):
-        if not block.weight_groups:
+        if not block.every_group:
             continue
         first_forward = _metered(runner, block, "forward", Turn(first=True))
         last_backward = _metered(runner, block, "backward", Turn(first=True, last=True))
         row[columns.FIRST_FORWARD] = first_forward.loads
         row[columns.LAST_BACKWARD] = last_backward.loads
-        if layout.sharding != "fsdp":  # nothing travels in the other passes, and no buffer comes or goes
+        if layout.sharding in ("zero1", "ddp"):  # nothing travels in the other passes, and no buffer comes or goes
             continue
         backward = _metered(runner, block, "backward", Turn(first=True))
-        if layout.pp == 1 or layout.reshard_after_forward:
+        if layout.sharding == "fsdp" and (layout.pp == 1 or layout.reshard_after_forward):
             row[columns.FORWARD] = first_forward.loads
         row[columns.BACKWARD] = backward.loads
         row[columns.WEIGHT_PASS] = backward.loads[SERIAL]
@@ -125,11 +127,13 @@ def update_loads(job: Job, blocks: list[Block]) -> Array:
     dp_costs = DataParallelCosts(Costs(job))
     loads = np.zeros((len(blocks), columns.COUNT))
     for row, block in zip(loads, blocks, strict=True):
-        if not block.weight_groups:
+        if not block.every_group:
             continue
         update = OptimizerUpdate(dp_costs, [block])
         resident = update.resident_bytes([block])
         row[columns.OWNED] = resident.pop("optimizer")
+        if job.scenario.layout.sharding == "zero2":  # whose gradients are cut as the optimizer's state is
+            row[columns.OWNED] += resident.pop("gradients")
         row[columns.HELD] = sum(resident.values())
         row[columns.UPDATE_COMPUTE], row[columns.UPDATE_LINKS] = update.lower_bounds_s()
         if update.tasks:
