@@ -85,7 +85,10 @@ class Kernels:
     ) -> float:
         """`keys` is how many a query sees on average."""
         curve_dtype, curve = self._attention_curve(dtype, mla, "backward" if backward else "forward")
-        peak_flops = self._peak_flops(curve_dtype, curve.efficiency, scale)
+        return self.attention_on_curve_s(curve, flops, keys, curve_dtype, scale)
+
+    def attention_on_curve_s(self, curve: AttentionCurve, flops: float, keys: float, dtype: str, scale: float) -> float:
+        peak_flops = self._peak_flops(dtype, curve.efficiency, scale)
         return self.curves.attention_latency_us * US + attention_math_s(curve, peak_flops, flops, keys)
 
     def _attention_curve(self, dtype: str, mla: bool, direction: str) -> tuple[str, AttentionCurve]:

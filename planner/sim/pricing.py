@@ -10,10 +10,11 @@ from planner.engine.rank import Task
 from planner.machine.collectives import Placement, between, placement, transfer
 from planner.machine.fabric import fabric_of
 from planner.machine.kernels import TILE, US, Kernels
+from planner.machine.mixers import scan_launches, scan_s, sparse_attention_s
 from planner.mesh.job import Job
 from planner.mesh.mesh import Axis
 from planner.workload.imbalance import expected_maximum
-from planner.workload.ops import Collective, FusedAttention, Gemm, Kernel, MemoryBoundKernel, MemoryTraffic
+from planner.workload.ops import Collective, FusedAttention, Gemm, Kernel, MemoryBoundKernel, MemoryTraffic, Scan
 
 GRAPH_LAUNCH = 0.002  # of its usual time, for work inside a CUDA graph: the host only replays the graph
 ATTENTION_LAUNCHES = 3
@@ -110,8 +111,12 @@ class Costs:
                 return self._expert_gemm(kernel)
             case Gemm():
                 return self._gemm(kernel)
+            case FusedAttention(kernel="banded" | "picked"):
+                return self._sparse_attention(kernel)
             case FusedAttention():
                 return self._attention(kernel)
+            case Scan():
+                return self._scan(kernel)
             case MemoryBoundKernel():
                 return self._memory_bound(kernel)
         raise TypeError(f"{kernel!r} is not a kind of kernel that has a price")
@@ -152,8 +157,10 @@ class Costs:
         flops_per_sm = self.system.peak_flops(attention.dtype) / self.system.sms
         softmax = self.tuning.softmax_width * flops_per_sm / H100_FLOPS_PER_SM
         narrow_head_rate = width / (width + softmax) * (CURVE_WIDTH + softmax) / CURVE_WIDTH
-        kernel_rate = 1.0  # of a sparse indexer, which is fused even where attention is not
-        if self.stack.attention != "unfused":
+        kernel_rate = 1.0  # of the dense kernel in an indexer's loss, which is fused even where attention is not
+        if attention.kernel == "indexer":
+            kernel_rate = self.tuning.sparse_attention_efficiency
+        elif self.stack.attention != "unfused":
             kernel_rate = self.system.curves.attention_kernels[self.stack.attention]
         seconds = self.kernels.attention_s(
             self._padded(attention).flops,
@@ -164,6 +171,15 @@ class Costs:
             scale=kernel_rate * narrow_head_rate * self.tuning.attention_efficiency,
         )
         return KernelCost(seconds, self._launch_s(routed=False) * ATTENTION_LAUNCHES, attention.flops, "attention")
+
+    def _sparse_attention(self, attention: FusedAttention) -> KernelCost:
+        scale = self.tuning.attention_efficiency * self.tuning.sparse_attention_efficiency
+        seconds = sparse_attention_s(self.kernels, attention, scale)
+        return KernelCost(seconds, self._launch_s(routed=False) * ATTENTION_LAUNCHES, attention.flops, "attention")
+
+    def _scan(self, scan: Scan) -> KernelCost:
+        seconds = scan_s(self.kernels, scan, self.tuning.scan_efficiency)
+        return KernelCost(seconds, self._launch_s(routed=False) * scan_launches(scan), scan.flops, "attention")
 
     def _padded(self, attention: FusedAttention) -> FusedAttention:
         """FlexAttention rounds a head's widths up to powers of two. FlashAttention 2 needs values as wide as keys."""

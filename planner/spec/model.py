@@ -36,25 +36,54 @@ _KEYS_OF_PART = {
         "expert_groups",
         "router_bias",
         "expert_bias",
+        "expert_latent",
     ),
+    "expert_latent": ("latent_norm",),
     "shared_ffn": ("shared_gate",),
     "kv_rank": ("q_rank", "rope_dim", "index_heads"),
     "window": ("window_kind", "window_pattern"),
-    "index_heads": ("index_dim", "index_top_k"),
+    "index_heads": ("index_dim", "index_top_k", "index_pattern"),
+    "linear_heads": (
+        "linear_kind",
+        "linear_key_heads",
+        "linear_key_dim",
+        "linear_value_dim",
+        "linear_conv",
+        "linear_gate_rank",
+    ),
+    "compress_pattern": ("sparse_compression", "heavy_compression", "out_groups", "out_rank"),
 }
+_KEYS_THAT_COMPRESSION_SHARES_WITH_MLA = ("q_rank", "index_heads")
+_KEYS_THAT_COMPRESSION_LACKS = (
+    "kv_rank",
+    "v_head_dim",
+    "window_kind",
+    "window_pattern",
+    "index_pattern",
+    "qk_norm",
+    "qkv_bias",
+    "out_bias",
+    "attention_gate",
+)
+_COMPRESSED_TYPES = {"W": "windowed compressed", "S": "sparse compressed", "H": "compressed"}
 
 
 class LayerPattern:
     """The validator of a string that has a letter for each layer, and repeats. The JSON Schema reads its `pattern`."""
 
-    def __init__(self, letters: str, meaning: str) -> None:
-        self.pattern = f"^[{letters}]+$"
+    def __init__(self, letters: str, meaning: str, optional: bool = False) -> None:
+        self.pattern = f"^[{letters}]{'*' if optional else '+'}$"
         self.meaning = meaning
 
     def __call__(self, text: str) -> str:
         if not re.fullmatch(self.pattern, text):
             raise ValueError(f"must be a string of {self.meaning}")
         return text
+
+
+MIXERS = LayerPattern("AL-", "A (attention), L (linear) and - (no mixer)")
+INDEXERS = LayerPattern("FS", "F (an indexer of its own) and S (shares an earlier layer's)")
+COMPRESSIONS = LayerPattern("WSH", "W (only the window), S (sparse) and H (heavily compressed)", optional=True)
 
 
 class Model(Table):
@@ -89,6 +118,10 @@ class Model(Table):
     )
     expert_groups: Width = Field(1, description="Expert groups, for group-limited routing.")
     top_groups: Width = Field(1, description="How many of those groups a token may be sent to.")
+    expert_latent: OptionalWidth = Field(
+        0, description="The width to which tokens are projected for the routed experts. 0 means no projection."
+    )
+    latent_norm: Flag = Field(False, description="Whether the latent experts' combined output is normalised.")
 
     q_rank: OptionalWidth = Field(0, description="The rank of MLA's query latent.")
     kv_rank: OptionalWidth = Field(0, description="The rank of MLA's key and value latent, which turns MLA on.")
@@ -106,6 +139,42 @@ class Model(Table):
     index_heads: OptionalWidth = Field(0, description="Heads of the indexer of sparse attention.")
     index_dim: OptionalWidth = Field(0, description="The width of the indexer's heads.")
     index_top_k: OptionalWidth = Field(0, description="Keys that the indexer picks for a query.")
+    index_pattern: Annotated[str, AfterValidator(INDEXERS)] = Field(
+        "F", description="A repeating string of `F` (has an indexer) and `S` (shares the picks of the last that had)."
+    )
+
+    compress_pattern: Annotated[str, AfterValidator(COMPRESSIONS)] = Field(
+        "",
+        description="Turns on DeepSeek V4's attention. A repeating string of what a layer reads beside its window: `W` "
+        "(nothing), `S` (an indexer's picks of a compressed cache) and `H` (all of a heavily compressed one).",
+    )
+    sparse_compression: Width = Field(4, description="Tokens for each entry of an `S` layer's cache.")
+    heavy_compression: Width = Field(128, description="Tokens for each entry of an `H` layer's cache.")
+    out_groups: Width = Field(1, description="Groups of heads in compressed attention's output projection.")
+    out_rank: OptionalWidth = Field(0, description="The width to which each of those groups is projected first.")
+
+    mixer_pattern: Annotated[str, AfterValidator(MIXERS)] = Field(
+        "A", description="A repeating string of `A` (attention), `L` (linear) and `-` (only an MLP or MoE)."
+    )
+    mixers_alone: Flag = Field(False, description="Whether a layer that has a mixer has no MLP, as in Nemotron.")
+    linear_heads: OptionalWidth = Field(0, description="Value heads of a linear layer.")
+    linear_kind: Annotated[Literal["deltanet", "kda", "mamba2"], NAME] = Field(
+        "deltanet", description="Whether linear layers are Gated DeltaNet, Kimi Delta Attention or Mamba-2."
+    )
+    linear_key_heads: OptionalWidth = Field(
+        0, description="Their query and key heads, or Mamba's groups. 0 means `linear_heads`."
+    )
+    linear_key_dim: OptionalWidth = Field(0, description="The width of their key heads, or Mamba's state size.")
+    linear_value_dim: OptionalWidth = Field(0, description="The width of their value heads.")
+    linear_conv: Annotated[int, whole(1, 256)] = Field(4, description="Tokens that their convolution spans.")
+    linear_gate_rank: OptionalWidth = Field(0, description="The rank of KDA's output gate. 0 means full rank.")
+
+    residual_streams: Annotated[int, whole(1, 64)] = Field(
+        1, description="Copies of the residual stream, which hyper-connections mix around each mixer and MLP."
+    )
+    residual_block: Annotated[int, whole(0, MAX_LAYERS)] = Field(
+        0, description="Turns on attention residuals: a layer attends to the sums of earlier runs of this many layers."
+    )
 
     qk_norm: Annotated[Literal["none", "head", "layer"], NAME] = Field(
         "none", description="Whether queries and keys are normalised: head by head, or over the whole layer."
@@ -119,6 +188,7 @@ class Model(Table):
     expert_bias: Flag = Field(False, description="Whether the routed experts have biases.")
     router_bias: Flag = Field(False, description="Whether the router has a bias.")
     attention_sinks: Flag = Field(False, description="Whether each head has a learned attention sink.")
+    attention_gate: Flag = Field(False, description="Whether a projection of its input gates attention's output.")
     shared_gate: Flag = Field(False, description="Whether a learned scalar gates the shared experts.")
 
     checkpoint_mtp_layers: Annotated[int, whole(0, MAX_LAYERS)] = Field(
@@ -137,6 +207,11 @@ class Model(Table):
     def is_mla(self) -> bool:
         """Whether attention is MLA."""
         return self.kv_rank > 0
+
+    @property
+    def has_sparse_kernel(self) -> bool:
+        """Whether attention is sparse or compressed, and so has a kernel of its own, which runs in BF16."""
+        return bool(self.index_heads or self.compress_pattern)
 
     @property
     def key_heads(self) -> int:
@@ -161,19 +236,74 @@ class Model(Table):
         return self.v_head_dim or self.nope_dim
 
     @property
+    def expert_hidden(self) -> int:
+        """The width of the tokens that travel to the routed experts."""
+        return self.expert_latent or self.hidden
+
+    @property
+    def linear_groups(self) -> int:
+        """The query and key heads of a linear layer, with the default filled in."""
+        return self.linear_key_heads or self.linear_heads
+
+    @property
+    def carried_streams(self) -> float:
+        """The tensors, each `hidden` wide, that pass from a layer to the next, in the mean layer.
+
+        With attention residuals they are the embedding, the sum of each finished run of layers, and the sum so far.
+        """
+        if not self.residual_block:
+            return self.residual_streams
+        return 2 + sum(layer // self.residual_block for layer in range(self.layers)) / self.layers
+
+    @property
     def layer_types(self) -> list[tuple[str, ...]]:
         """For each decoder block, the kinds of layer in it. `planner.workload.layers` has a class for each name."""
-        return [(self._mixer_type(block), "moe" if self.is_moe(block) else "mlp") for block in range(self.layers)]
+        return [(*self._mixer_types(block), *self._ffn_types(block)) for block in range(self.layers)]
+
+    @property
+    def mtp_layer_types(self) -> tuple[str, ...]:
+        """An MTP block has the model's last attention, without compression or shared picks, and its last MLP or MoE."""
+        blocks = range(self.layers)
+        with_attention = [block for block in blocks if self.mixer_letter(block) == "A"]
+        with_ffn = [block for block in blocks if self.has_ffn(block)]
+        mixer = self._mixer_types(max(with_attention, default=blocks[-1]))
+        if self.compress_pattern:
+            mixer = (_COMPRESSED_TYPES["W"],)
+        return (*(name.replace("shared-index ", "") for name in mixer), *self._ffn_types(with_ffn[-1]))
 
     @property
     def layer_kinds(self) -> list[str]:
-        """The distinct names in `layer_types`, with a windowed layer counted as its plain kind."""
-        names = (name.removeprefix("windowed ") for block in self.layer_types for name in block)
-        return list(dict.fromkeys(names))
+        """The distinct names in `layer_types`, with a windowed layer counted as its plain kind.
 
-    def _mixer_type(self, block: int) -> str:
+        Then come the traits that change a layer of any kind, since a framework or a measurement may lack those too.
+        """
+        names = [name.removeprefix("windowed ") for block in self.layer_types for name in block]
+        traits = {
+            "gated attention": self.attention_gate,
+            "hyper-connected": self.residual_streams > 1,
+            "attention-residual": self.residual_block > 0,
+            "mixer-only": self.mixers_alone,
+            "mlp-only": "-" in self.mixer_pattern[: self.layers],
+        }
+        kinds = dict.fromkeys("compressed" if name == "sparse compressed" else name for name in names)
+        return [*kinds, *(trait for trait, present in traits.items() if present)]
+
+    def _mixer_types(self, block: int) -> tuple[str, ...]:
+        letter = self.mixer_letter(block)
+        if letter == "-":
+            return ()
+        return (self.linear_kind if letter == "L" else self._attention_type(block),)
+
+    def _ffn_types(self, block: int) -> tuple[str, ...]:
+        if self.is_moe(block):
+            return ("latent moe" if self.expert_latent else "moe",)
+        return ("mlp",) if self.has_ffn(block) else ()
+
+    def _attention_type(self, block: int) -> str:
+        if self.compress_pattern:
+            return _COMPRESSED_TYPES[_letter_at(self.compress_pattern, block)]
         if self.index_heads:
-            name = "sparse"
+            name = "shared-index sparse" if self.shares_indexer(block) else "sparse"
         elif self.is_mla:
             name = "mla"
         else:
@@ -182,10 +312,21 @@ class Model(Table):
 
     @property
     def has_dense_layers(self) -> bool:
-        return not all(map(self.is_moe, range(self.layers)))
+        return any(self.has_ffn(layer) and not self.is_moe(layer) for layer in range(self.layers))
+
+    def mixer_letter(self, layer: int) -> str:
+        return _letter_at(self.mixer_pattern, layer)
+
+    def has_ffn(self, layer: int) -> bool:
+        """Whether a layer has an MLP or an MoE."""
+        return not self.mixers_alone or self.mixer_letter(layer) == "-"
 
     def is_moe(self, layer: int) -> bool:
-        return self.experts > 0 and layer >= self.dense_layers and _letter_at(self.moe_pattern, layer) == "M"
+        has_experts = self.experts > 0 and layer >= self.dense_layers and _letter_at(self.moe_pattern, layer) == "M"
+        return has_experts and self.has_ffn(layer)
+
+    def shares_indexer(self, layer: int) -> bool:
+        return _letter_at(self.index_pattern, layer) == "S" and self.mixer_letter(layer) == "A"
 
     def is_windowed(self, layer: int) -> bool:
         return self.window > 0 and _letter_at(self.window_pattern, layer) == "W"
@@ -205,6 +346,8 @@ class Model(Table):
         self._check_attention()
         self._check_experts()
         self._check_absent_parts()
+        self._check_mixers()
+        self._check_compression()
         if not self.ffn and self.has_dense_layers:
             raise ScenarioError("model.ffn is required: the model has dense layers.")
         return self
@@ -220,11 +363,51 @@ class Model(Table):
             if getattr(self, part):
                 continue
             for key in keys:
-                value = getattr(self, key)
-                default = type(self).model_fields[key].default
-                if value != default:
-                    working = [str(default).lower(), f"setting model.{part}"]
-                    raise refuse(f"model.{key}", value, f"has no meaning without model.{part}", working)
+                if not (self.compress_pattern and key in _KEYS_THAT_COMPRESSION_SHARES_WITH_MLA):
+                    self._forbid(key, f"has no meaning without model.{part}", f"setting model.{part}")
+
+    def _forbid(self, key: str, rule: str, *ways_out: str) -> None:
+        """The key must keep its default."""
+        value = getattr(self, key)
+        default = type(self).model_fields[key].default
+        if value != default:
+            written = str(default).lower() if isinstance(default, bool) else str(default)
+            raise refuse(f"model.{key}", value, rule, [written, *ways_out])
+
+    def _check_mixers(self) -> None:
+        if "L" in self.mixer_pattern:
+            self._require("linear_heads", "linear_key_dim", "linear_value_dim", because="the model has linear layers")
+            if self.linear_heads % self.linear_groups:
+                rule = f"must divide model.linear_heads = {self.linear_heads}"
+                working = nearest(self.linear_groups, divisors(self.linear_heads))
+                raise refuse("model.linear_key_heads", self.linear_key_heads, rule, working)
+        else:
+            self._forbid("linear_heads", "has no meaning without an L in model.mixer_pattern")
+        if self.linear_kind != "kda":
+            self._forbid("linear_gate_rank", "has no meaning unless model.linear_kind is kda")
+        if not any(map(self.has_ffn, range(self.layers))):
+            self._forbid("mixers_alone", "no layer has an MLP or an MoE", "a - in model.mixer_pattern")
+        with_attention = [layer for layer in range(self.layers) if self.mixer_letter(layer) == "A"]
+        if with_attention and self.shares_indexer(with_attention[0]):
+            raise refuse("model.index_pattern", self.index_pattern, "the first attention layer has no picks to share")
+        if self.residual_streams > 1:
+            self._forbid("residual_block", "attention residuals cannot go with model.residual_streams above 1")
+
+    def _check_compression(self) -> None:
+        if not self.compress_pattern:
+            return
+        self._require("q_rank", "out_rank", "window", because="the model has compressed attention")
+        for key in _KEYS_THAT_COMPRESSION_LACKS:
+            self._forbid(key, "compressed attention does not have it")
+        if self.key_heads != 1:
+            raise refuse("model.kv_heads", self.kv_heads, "in compressed attention all heads share one key", [1])
+        if self.heads % self.out_groups:
+            working = nearest(self.out_groups, divisors(self.heads))
+            raise refuse("model.out_groups", self.out_groups, f"must divide model.heads = {self.heads}", working)
+        if "S" in self.compress_pattern:
+            self._require("index_heads", because="model.compress_pattern has sparse layers")
+        else:
+            self._forbid("index_heads", "has no meaning without an S in model.compress_pattern")
 
     def _check_attention(self) -> None:
         if not self.head_dim and self.hidden % self.heads:

@@ -167,6 +167,10 @@ class Training(Table):
         description="The most tokens that an expert takes, over the mean. The rest are dropped. By default none is.",
     )
     mtp_layers: Annotated[int, whole(0, 16)] = Field(0, description="Multi-token prediction (MTP) layers.")
+    indexer_loss: Annotated[Literal["sparse", "dense", "none"], NAME] = Field(
+        "sparse",
+        description="Whether sparse attention's indexer learns from the keys that it picked, from all, or not.",
+    )
     lora_rank: Annotated[int, whole(1, 4096)] | None = Field(
         None, description="The rank of LoRA's adapters. With it, every other weight is frozen."
     )

@@ -71,6 +71,9 @@ class FrameworkBehaviour(Table):
     gathers_mla_latents: Flag = Field(
         True, description="All-gather CP gathers MLA's latents, not the keys and values that are expanded from them."
     )
+    scans_whole_sequences: Flag = Field(
+        False, description="With any `layout.cp_mode`, a linear layer trades sequence for heads, and passes no states."
+    )
     combines_in_fp32: Flag = Field(
         False,
         description="Without DeepEP, HybridEP or `compile`, routing weights multiply an FP32 copy of the experts' "

@@ -72,6 +72,13 @@ class Tuning(Table):
     )
     gemm_efficiency: Factor = Field(description="The rate of GEMMs in a training run, relative to their curves.")
     attention_efficiency: Factor = Field(description="Attention's rate in a training run, relative to its curve.")
+    sparse_attention_efficiency: Factor = Field(
+        1.0,
+        description="The rate of sparse and compressed attention and their indexers, relative to published kernels.",
+    )
+    scan_efficiency: Factor = Field(
+        1.0, description="The rate of linear layers' scans, relative to FLA's kernels. FlashQLA and FlashKDA reach 2.3."
+    )
     softmax_width: Amount = Field(
         description="The cost of the softmax, as extra head width. It makes narrow heads slow."
     )

@@ -16,7 +16,7 @@ from planner.spec.model import Model
 from planner.spec.scenario import RECOMPUTE_MODULES, Scenario, Training
 from planner.workload import lora
 from planner.workload.builder import OpBuilder
-from planner.workload.layers import decoder_blocks, distinct_layers
+from planner.workload.layers import decoder_blocks, distinct_layers, mtp_block
 from planner.workload.layers.base import Layer
 from planner.workload.layers.embedding import Embedding, EmbeddingCopy, MtpProjection
 from planner.workload.layers.head import Head
@@ -53,7 +53,7 @@ class BlockKind(NamedTuple):
 
     def input_bytes(self, build: OpBuilder) -> float:
         """The activations that it takes, and saves under every policy."""
-        return 0 if self.role in ("embedding", "mtp table") else build.residual_bytes
+        return 0 if self.role in ("embedding", "mtp table") else build.residual_bytes * build.model.residual_streams
 
 
 @dataclass(frozen=True, slots=True)
@@ -104,13 +104,12 @@ def chunk_kinds(
 
     MTP looks tokens up, so the last stage needs its own embedding table, unless tying or the schedule puts one there.
     """
-    decoders = decoder_blocks(model)
-    left = (BlockKind("decoder", layers) for layers in decoders)
+    left = (BlockKind("decoder", layers) for layers in decoder_blocks(model))
     chunks = [list(islice(left, count)) for count in counts]
     chunks[0].insert(0, BlockKind("embedding", (Embedding(model),)))
     if mtp_layers and not model.tied_embeddings and not ends_share_a_stage:
         chunks[-1].append(BlockKind("mtp table", (EmbeddingCopy(model),)))
-    chunks[-1] += [BlockKind("mtp", (MtpProjection(model), *decoders[-1]))] * mtp_layers
+    chunks[-1] += [BlockKind("mtp", (MtpProjection(model), *mtp_block(model)))] * mtp_layers
     chunks[-1].append(BlockKind("head", (Head(model),)))
     return chunks
 

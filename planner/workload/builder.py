@@ -36,7 +36,7 @@ class OpBuilder:
         self.residual_tokens = self.tokens / self.tp if self.layout.sequence_parallel else self.tokens
         """The tokens of the residual stream on one rank."""
         self.residual_bytes = self.residual_tokens * self.model.hidden * BF16
-        self.boundary_bytes = self.tokens / self.tp * self.model.hidden * BF16
+        self.boundary_bytes = self.tokens / self.tp * self.model.hidden * BF16 * self.model.carried_streams
         """What a rank sends to the next pipeline stage."""
 
         self.dtype: str = self.training.precision

@@ -32,7 +32,7 @@ def dispatch_buffer_bytes(scenario: Scenario) -> float:
     if layout.ep == 1 or stack.dispatcher == "all-to-all":
         return 0.0
     ranks = layout.ep * layout.etp
-    row_bytes = scenario.model.hidden * BF16
+    row_bytes = scenario.model.expert_hidden * BF16
     if stack.dispatcher == "hybridep" or uses_deepep_v2(scenario):
         tokens = training.micro_batch * training.seq_len / (layout.cp * layout.tp)
         return ranks * tokens * row_bytes

@@ -99,4 +99,4 @@ def ragged_bytes(scenario: Scenario) -> float:
     if not is_random(scenario) or scenario.stack.cuda_graphs == "full":  # a graph's shapes are fixed
         return 0.0
     tokens = training.micro_batch * training.seq_len / (layout.cp * layout.tp)
-    return tokens * model.top_k * layout.etp * model.hidden * BF16 / token_chunks(scenario)
+    return tokens * model.top_k * layout.etp * model.expert_hidden * BF16 / token_chunks(scenario)

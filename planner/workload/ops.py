@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import ClassVar, Literal
 
 from planner.mesh.mesh import Axis
 
@@ -11,6 +11,11 @@ MemoryTraffic = Literal["copy", "elementwise", "cast", "routing", "score", "loss
 
 CollectiveKind = Literal["all_gather", "reduce_scatter", "all_reduce", "all_to_all", "send", "dispatch"]
 """NCCL's collectives, and `dispatch` for DeepEP's and HybridEP's."""
+
+AttentionFamily = Literal["dense", "banded", "picked", "indexer"]
+"""The stack's own kernel; the sparse one, on runs of keys or on those that an indexer picked; or the indexer's."""
+
+ScanKind = Literal["deltanet", "kda", "mamba2"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,12 +51,33 @@ class FusedAttention:
     backward: bool = False
     cache_bytes: float = 0  # of the KV cache that it reads, when serving
     decoding: bool = False
+    kernel: AttentionFamily = "dense"
+    heads: int = 1  # of the sparse kernel: the rows that belong to one token, and so share its keys
 
     @property
     def flops(self) -> float:
         """The backward kernel also computes the scores again."""
         width = 3 * self.qk_dim + 2 * self.v_dim if self.backward else self.qk_dim + self.v_dim
         return 2 * self.queries * self.keys * width
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """The chunked kernels of a linear layer, over `rows` (tokens times heads). A head's state is key_dim×value_dim."""
+
+    name: ScanKind
+    rows: float
+    length: float  # the tokens that one state has to pass through in order
+    key_dim: int
+    value_dim: int
+    backward: bool = False
+    routed: ClassVar[bool] = False
+
+    @property
+    def flops(self) -> float:
+        """As Megatron counts them."""
+        forward = (7 if self.name == "mamba2" else 8) * self.rows * self.key_dim * self.value_dim
+        return 2 * forward if self.backward else forward
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,7 +179,7 @@ class Sync:
     """The host reads a value from the GPU, and so loses its lead in launching kernels."""
 
 
-Kernel = Gemm | FusedAttention | MemoryBoundKernel
+Kernel = Gemm | FusedAttention | Scan | MemoryBoundKernel
 Instruction = Kernel | Collective | Start | Wait | Alloc | Sync
 Instructions = tuple[Instruction, ...]
 
@@ -180,7 +206,7 @@ class Op:
 
 
 def token_slice(instruction: Instruction, slices: float) -> Instruction:
-    """One of `slices` equal parts of an instruction, cut along its tokens. Attention, waits and syncs stay whole."""
+    """One of `slices` equal parts of an instruction, cut along its tokens. Mixers, waits and syncs stay whole."""
     match instruction:  # the common kinds are built directly, since `replace` is slow
         case Gemm(name, m, n, k, dtype, groups, out_bytes, routed, weight_grad, sliced):
             if weight_grad:
@@ -194,6 +220,6 @@ def token_slice(instruction: Instruction, slices: float) -> Instruction:
             return replace(instruction, bytes=instruction.bytes / slices)
         case Start(stream, collective):
             return Start(stream, replace(collective, bytes=collective.bytes / slices))
-        case FusedAttention() | Wait() | Sync():
+        case FusedAttention() | Scan() | Wait() | Sync():
             return instruction
     raise TypeError(f"{instruction!r} is not an instruction")

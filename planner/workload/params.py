@@ -108,7 +108,7 @@ def pads_expert_rows(job: Job) -> bool:
     if not model.experts or layout.sharding != "fsdp" or layout.expert_split != "rows":
         return False
     width = job.mesh.size("expert_shard")
-    return model.hidden % width != 0 or model.expert_ffn % (width * layout.etp) != 0
+    return model.expert_hidden % width != 0 or model.expert_ffn % (width * layout.etp) != 0
 
 
 def stored_elements(param: Param, job: Job) -> int:

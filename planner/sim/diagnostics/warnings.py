@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from planner.mesh.job import Job
 from planner.sim.diagnostics import unused_keys
+from planner.sim.diagnostics.layers import about_layers
 from planner.sim.result import Memory
 from planner.spec.dtypes import BF16, ELEMENT_BYTES
 from planner.spec.loading import catalog, profiles
@@ -56,8 +57,6 @@ def _about_the_workload(scenario: Scenario) -> Iterator[str]:
         yield "training.capacity_factor drops tokens from the busiest experts. Tokens/s and MFU count them as trained."
     if model.heads % model.key_heads:
         yield f"model.kv_heads = {model.key_heads} does not divide model.heads = {model.heads}, as GQA kernels need."
-    if model.index_heads:
-        yield "No sparse-attention kernel has been measured: it is costed at the rate of dense attention."
 
 
 def _about_nvlink_domains(job: Job) -> Iterator[str]:

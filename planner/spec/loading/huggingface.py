@@ -11,12 +11,18 @@ from planner.files.tree import Tree
 from planner.spec.loading.huggingface_config import (
     Config,
     attention_bias_keys,
+    deepseek_expert_keys,
     expert_keys,
+    indexer_keys,
     left_out_keys,
+    mla_keys,
     moe_layer_keys,
+    qwen_expert_keys,
+    repeating,
     shape_keys,
     window_keys,
 )
+from planner.spec.loading.huggingface_hybrids import HYBRID_FAMILIES
 
 
 def _llama(config: Config) -> Tree:
@@ -95,20 +101,13 @@ def _qwen3(config: Config) -> Tree:
     return _qwen2(config, head_dim=128) | attention_bias_keys(config) | {"qk_norm": "head"}
 
 
-def _qwen_expert_keys(config: Config) -> Tree:
-    moe_step = config.count("decoder_sparse_step", default=1) or 1
-    dense_layers = config.listed("mlp_only_layers")
-    is_moe = [layer not in dense_layers and (layer + 1) % moe_step == 0 for layer in config.layers]
-    return expert_keys(config, "moe_intermediate_size") | moe_layer_keys(is_moe)
-
-
 def _qwen2_moe(config: Config) -> Tree:
     window_layers = config.count("max_window_layers", default=28)
     shared_ffn = config.count("shared_expert_intermediate_size")
     return {
         **shape_keys(config, kv_heads=16),
         **window_keys(config, _qwen_window_size(config), lambda layer: layer % 2 == 0 and layer < window_layers),
-        **_qwen_expert_keys(config),
+        **qwen_expert_keys(config),
         "qkv_bias": config.flag("qkv_bias", default=True),
         "shared_ffn": shared_ffn,
         "shared_gate": shared_ffn > 0,
@@ -121,7 +120,7 @@ def _qwen3_moe(config: Config) -> Tree:
         **shape_keys(config, kv_heads=4),
         **window_keys(config, _qwen_window_size(config)),
         **attention_bias_keys(config),
-        **_qwen_expert_keys(config),
+        **qwen_expert_keys(config),
         "qk_norm": "head",
     }
 
@@ -159,67 +158,38 @@ def _gpt_oss(config: Config) -> Tree:
     }
 
 
-def _deepseek_expert_keys(config: Config) -> Tree:
-    """DeepSeek's MoE: dense first layers, shared experts and group-limited routing."""
-    moe_frequency = config.keys.get("moe_layer_freq")
-    if moe_frequency not in (None, 1, "1"):
-        raise refuse("moe_layer_freq", moe_frequency, "only 1 is supported")
-    is_moe = [kind == "sparse" for kind in config.listed("mlp_layer_types")]
-    if not is_moe:
-        dense_layers = config.count("first_k_dense_replace")
-        is_moe = [layer >= dense_layers for layer in config.layers]
-
-    keys = expert_keys(config, "moe_intermediate_size") | moe_layer_keys(is_moe)
-    if config.keys.get("topk_method") != "greedy" and config.count("n_group", default=1) > 1:
-        keys["expert_groups"] = config.count("n_group")
-        keys["top_groups"] = config.count("topk_group")
-    keys["shared_ffn"] = config.count("n_shared_experts") * keys["expert_ffn"]
-    return keys
-
-
 def _deepseek_v3(config: Config) -> Tree:
-    mla = {
-        "kv_heads": 0,
-        "head_dim": config.count("qk_nope_head_dim"),
-        "rope_dim": config.count("qk_rope_head_dim"),
-        "v_head_dim": config.count("v_head_dim"),
-        "q_rank": config.count("q_lora_rank", default=1536),
-        "kv_rank": config.count("kv_lora_rank"),
-    }
-    return shape_keys(config) | attention_bias_keys(config) | _deepseek_expert_keys(config) | mla
+    return (
+        shape_keys(config) | attention_bias_keys(config) | deepseek_expert_keys(config) | mla_keys(config, q_rank=1536)
+    )
 
 
 def _deepseek_v2(config: Config) -> Tree:
     return _deepseek_v3(config) | {"mlp_bias": config.flag("mlp_bias")}
 
 
-def _key_that_shares_indexers(config: Config) -> str | None:
-    """The key, if any, by which some layers reuse an earlier layer's indexer. The first that is given decides."""
-    pattern = config.keys.get("index_topk_pattern")
-    if kinds := config.listed("indexer_types"):
-        return "indexer_types" if any(kind != "full" for kind in kinds) else None
-    if pattern:
-        kinds = list(pattern) if isinstance(pattern, str) else config.listed("index_topk_pattern")
-        return "index_topk_pattern" if any(kind not in ("F", "full") for kind in kinds) else None
-    return "index_topk_freq" if config.count("index_topk_freq", default=1) > 1 else None
+def _indexer_pattern(config: Config) -> str:
+    """Which layers reuse an earlier layer's picks. The first of the keys that is given decides."""
+    key = "indexer_types" if config.listed("indexer_types") else "index_topk_pattern"
+    given = config.keys.get(key)
+    if given:
+        letters = {"F": "F", "full": "F", "S": "S", "shared": "S"}
+        return config.pattern(key, list(given) if isinstance(given, str) else config.listed(key), letters)
+    period = config.count("index_topk_freq", default=1) or 1
+    offset = config.count("index_skip_topk_offset", default=2)
+    return repeating("".join("S" if max(layer - offset + 1, 0) % period else "F" for layer in config.layers))
 
 
 def _deepseek_v32(config: Config) -> Tree:
     """DeepSeek-V3 with sparse attention, whose indexer picks the keys for each query."""
-    if key := _key_that_shares_indexers(config):
-        raise ScenarioError(f"{key}: layers that share one sparse-attention indexer are not supported.")
-    return {
-        **_deepseek_v3(config),
-        "index_heads": config.count("index_n_heads"),
-        "index_dim": config.count("index_head_dim"),
-        "index_top_k": config.count("index_topk"),
-    }
+    pattern = _indexer_pattern(config)
+    return _deepseek_v3(config) | indexer_keys(config) | ({"index_pattern": pattern} if "S" in pattern else {})
 
 
 def _glm4_moe(config: Config) -> Tree:
     return {
         **shape_keys(config, kv_heads=8),
-        **_deepseek_expert_keys(config),
+        **deepseek_expert_keys(config),
         "qkv_bias": config.flag("attention_bias"),
         "qk_norm": "head" if config.flag("use_qk_norm") else "none",
     }
@@ -259,6 +229,7 @@ FAMILIES: dict[str, Callable[[Config], Tree]] = {
     "qwen3_moe": _qwen3_moe,
     "qwen3_vl_moe_text": lambda config: _qwen3_moe(config.with_defaults(num_key_value_heads=16)),
     "qwen3_vl_text": _qwen3,
+    **HYBRID_FAMILIES,
 }
 """For each supported `model_type`, the function that turns its config into a model table."""
 
@@ -270,8 +241,8 @@ SUPPORTED_LAYER_TYPES = (
     "indexed_attention",
 )
 
-# Keys that show that a model has a part for which there is no cost model, and that part.
-UNSUPPORTED = {
+# Keys that show that a model has a part which only the types in `HYBRID_FAMILIES` are read with, and that part.
+HYBRID_PARTS = {
     "linear_attn_config": "linear attention",
     "linear_num_key_heads": "linear attention (gated DeltaNet)",
     "hybrid_override_pattern": "Mamba layers",
@@ -279,6 +250,9 @@ UNSUPPORTED = {
     "compress_ratios": "compressed attention",
     "hc_mult": "hyper-connections",
     "routed_expert_hidden_size": "latent experts",
+}
+# Keys that show that a model has a part for which there is no cost model, and that part.
+UNSUPPORTED = {
     "type_vocab_size": "an encoder's bidirectional attention",
     "use_bidirectional_attention": "an encoder's bidirectional attention",
     "add_cross_attention": "cross-attention",
@@ -294,6 +268,9 @@ def is_config(table: Tree) -> bool:
 
 def _unsupported_parts(config: Config) -> list[str]:
     parts = {part for key, part in UNSUPPORTED.items() if config.keys.get(key)}
+    if config.keys.get("model_type") in tuple(HYBRID_FAMILIES):  # which check their own kinds of layer
+        return sorted(parts)
+    parts |= {part for key, part in HYBRID_PARTS.items() if config.keys.get(key)}
     if not parts:
         parts = {f"{kind} layers" for kind in config.listed("layer_types") if kind not in SUPPORTED_LAYER_TYPES}
     return sorted(parts)

@@ -68,6 +68,19 @@ class Config:
             if value is not None and value != only_value:
                 raise refuse(name, value, f"only {json.dumps(only_value)} is supported")
 
+    def pattern(self, name: str, kinds: list[Any], letters: dict[Any, str]) -> str:
+        """The kinds of layer that the key `name` lists, as a repeating string of their `letters`."""
+        for kind in kinds:
+            if not isinstance(kind, str | int) or kind not in letters:
+                raise refuse(name, kind, "is not a supported kind of layer", list(letters))
+        if len(kinds) < len(self.layers):
+            raise ScenarioError(f"{name} lists {len(kinds)} layers, but num_hidden_layers = {len(self.layers)}.")
+        return repeating("".join(letters[kind] for kind in kinds[: len(self.layers)]))
+
+    def renamed(self, **old_names: str) -> "Config":
+        """A copy in which each keyword has the value of its other name, where the file uses that."""
+        return Config({new: self.keys[old] for new, old in old_names.items() if old in self.keys} | self.keys)
+
     @property
     def layers(self) -> range:
         """The layers' indices."""
@@ -117,6 +130,52 @@ def expert_keys(config: Config, width_key: str) -> Tree:
     }
 
 
+def qwen_expert_keys(config: Config) -> Tree:
+    """Qwen's MoE: in every so many layers, but for those listed."""
+    moe_step = config.count("decoder_sparse_step", default=1) or 1
+    dense_layers = config.listed("mlp_only_layers")
+    is_moe = [layer not in dense_layers and (layer + 1) % moe_step == 0 for layer in config.layers]
+    return expert_keys(config, "moe_intermediate_size") | moe_layer_keys(is_moe)
+
+
+def deepseek_expert_keys(config: Config) -> Tree:
+    """DeepSeek's MoE: dense first layers, shared experts and group-limited routing."""
+    moe_frequency = config.keys.get("moe_layer_freq")
+    if moe_frequency not in (None, 1, "1"):
+        raise refuse("moe_layer_freq", moe_frequency, "only 1 is supported")
+    is_moe = [kind == "sparse" for kind in config.listed("mlp_layer_types")]
+    if not is_moe:
+        dense_layers = config.count("first_k_dense_replace")
+        is_moe = [layer >= dense_layers for layer in config.layers]
+
+    keys = expert_keys(config, "moe_intermediate_size") | moe_layer_keys(is_moe)
+    if config.keys.get("topk_method") != "greedy" and config.count("n_group", default=1) > 1:
+        keys["expert_groups"] = config.count("n_group")
+        keys["top_groups"] = config.count("topk_group")
+    keys["shared_ffn"] = config.count("n_shared_experts") * keys["expert_ffn"]
+    return keys
+
+
+def mla_keys(config: Config, q_rank: int) -> Tree:
+    """`q_rank` is the default of the config's class."""
+    return {
+        "kv_heads": 0,
+        "head_dim": config.count("qk_nope_head_dim"),
+        "rope_dim": config.count("qk_rope_head_dim"),
+        "v_head_dim": config.count("v_head_dim"),
+        "q_rank": config.count("q_lora_rank", default=q_rank),
+        "kv_rank": config.count("kv_lora_rank"),
+    }
+
+
+def indexer_keys(config: Config) -> Tree:
+    return {
+        "index_heads": config.count("index_n_heads"),
+        "index_dim": config.count("index_head_dim"),
+        "index_top_k": config.count("index_topk"),
+    }
+
+
 def moe_layer_keys(is_moe: list[bool]) -> Tree:
     """Which layers are MoE: `dense_layers` if every dense layer comes first, and otherwise `moe_pattern`."""
     dense_layers = is_moe.count(False)
@@ -128,7 +187,7 @@ def moe_layer_keys(is_moe: list[bool]) -> Tree:
 def left_out_keys(config: Config, whole_file: Tree) -> Tree:
     """What the checkpoint has beyond the model that is costed, so that an answer can say so."""
     keys: Tree = {}
-    mtp_layers = config.count("num_nextn_predict_layers", "num_mtp_modules", default=0)
+    mtp_layers = config.count("num_nextn_predict_layers", "num_mtp_modules", "mtp_num_hidden_layers", default=0)
     if mtp_layers and config.flag("use_mtp", default=True):
         keys["checkpoint_mtp_layers"] = mtp_layers
     left_out = [
@@ -143,7 +202,11 @@ def left_out_keys(config: Config, whole_file: Tree) -> Tree:
 
 def _repeating_pattern(flags: list[bool], *, yes: str, no: str) -> str:
     """The shortest string that, repeated, has the letter `yes` or `no` for each layer's flag."""
-    letters = "".join(yes if flag else no for flag in flags)
+    return repeating("".join(yes if flag else no for flag in flags))
+
+
+def repeating(letters: str) -> str:
+    """The shortest string that, repeated, starts with these letters."""
     for period in range(1, len(letters)):
         if letters[period:] == letters[:-period]:
             return letters[:period]

@@ -4,11 +4,16 @@ from functools import lru_cache
 
 from planner.spec.model import Model
 from planner.workload.layers.base import Layer
+from planner.workload.layers.compressed import Compressed, SparseCompressed, WindowOnly
+from planner.workload.layers.deltanet import GatedDeltaNet
 from planner.workload.layers.gqa import Gqa, WindowedGqa
+from planner.workload.layers.kda import Kda
+from planner.workload.layers.latent_moe import LatentMoe
+from planner.workload.layers.mamba import Mamba2
 from planner.workload.layers.mla import Mla, WindowedMla
 from planner.workload.layers.mlp import Mlp
 from planner.workload.layers.moe import Moe
-from planner.workload.layers.sparse import SparseMla, WindowedSparseMla
+from planner.workload.layers.sparse import SharedIndexMla, SparseMla, WindowedSharedIndexMla, WindowedSparseMla
 
 LAYER_TYPES: dict[str, type[Layer]] = {
     "gqa": Gqa,
@@ -17,8 +22,17 @@ LAYER_TYPES: dict[str, type[Layer]] = {
     "windowed mla": WindowedMla,
     "sparse": SparseMla,
     "windowed sparse": WindowedSparseMla,
+    "shared-index sparse": SharedIndexMla,
+    "windowed shared-index sparse": WindowedSharedIndexMla,
+    "windowed compressed": WindowOnly,
+    "compressed": Compressed,
+    "sparse compressed": SparseCompressed,
+    "deltanet": GatedDeltaNet,
+    "kda": Kda,
+    "mamba2": Mamba2,
     "mlp": Mlp,
     "moe": Moe,
+    "latent moe": LatentMoe,
 }
 """The class for each name in `Model.layer_types`."""
 
@@ -29,6 +43,11 @@ def decoder_blocks(model: Model) -> tuple[tuple[Layer, ...], ...]:
     types = model.layer_types
     made = {names: tuple(_layer(name, model) for name in names) for names in set(types)}
     return tuple(made[names] for names in types)
+
+
+def mtp_block(model: Model) -> tuple[Layer, ...]:
+    """The layers of an MTP block, after its projection."""
+    return tuple(_layer(name, model) for name in model.mtp_layer_types)
 
 
 @lru_cache(maxsize=256)

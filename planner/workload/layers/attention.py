@@ -1,14 +1,15 @@
 """What every kind of softmax attention shares: windows, the output projection, FLOPs and the KV cache."""
 
 from abc import abstractmethod
+from dataclasses import replace
 from typing import ClassVar
 
-from planner.spec.dtypes import DTYPE_BYTES
+from planner.spec.dtypes import BF16, DTYPE_BYTES
 from planner.spec.scenario import Training
 from planner.workload.builder import OpBuilder
 from planner.workload.layers.attention_core import KernelShape
 from planner.workload.layers.base import FLOPS_PER_WEIGHT, EvenSplit, Mixer
-from planner.workload.ops import FusedAttention, Op
+from planner.workload.ops import AttentionFamily, FusedAttention, MemoryBoundKernel, Op
 from planner.workload.params import COLUMN, ROW, Param, linear_params
 from planner.workload.serving_builder import Batch, CacheDtype, ServingOpBuilder
 
@@ -26,11 +27,12 @@ def document_span(training: Training) -> int:
 
 
 class Attention(Mixer):
-    """A subclass states its projections, and puts them before the kernel and `output_projection`."""
+    """A subclass states its projections, and puts them before the kernel and `output_ops`."""
 
     axes = ("cp",)
     recompute_modules: ClassVar[tuple[str, ...]] = ("layernorm", "attention")
     windowed: ClassVar[bool] = False
+    kernel: ClassVar[AttentionFamily] = "dense"
     curve: ClassVar[str]
     """Which of a system's attention curves it follows: `gqa` or `mla`."""
 
@@ -65,16 +67,36 @@ class Attention(Mixer):
         """Any caps on the keys that a query sees, beside the window."""
         return []
 
+    def selection_ops(self, build: OpBuilder, shape: KernelShape) -> list[Op]:
+        """What picks the keys that a query attends to. Dense attention has nothing to pick."""
+        return []
+
+    def selection_serve_ops(self, build: ServingOpBuilder) -> list[Op]:
+        return []
+
     def output_params(self) -> list[Param]:
         model = self.model
         params = linear_params("out", model.hidden, model.heads * model.v_dim, ROW, model.out_bias)
+        if model.attention_gate:
+            params += linear_params("z", model.heads * model.v_dim, model.hidden, COLUMN, model.qkv_bias, model.heads)
         if model.attention_sinks:
             params.append(Param("sinks", (model.heads,), COLUMN))
         return params
 
-    def output_projection(self, build: OpBuilder) -> Op:
+    def gate_width(self, build: OpBuilder) -> int:
+        """What one rank has to project from the layer's input to gate the output, if the model does."""
+        return build.per_rank(self.model.heads) * self.model.v_dim if self.model.attention_gate else 0
+
+    def output_ops(self, build: OpBuilder) -> list[Op]:
+        """The gate, if there is one, and the output projection."""
         width = build.per_rank(self.model.heads) * self.model.v_dim
-        return build.linear("attention out", build.tokens, width, self.model.hidden, "row", saves_output=False)
+        projection = build.linear("attention out", build.tokens, width, self.model.hidden, "row", saves_output=False)
+        if not self.model.attention_gate:
+            return [projection]
+        size = build.tokens * width * BF16
+        gate = MemoryBoundKernel("attention gate", 3 * size)
+        saved_bytes = size if build.input_element_bytes == BF16 else 0  # the kernel counts a quantised copy
+        return [Op((gate,), (replace(gate, bytes=5 * size),), size, saved_bytes), projection]
 
     # Serving
 
@@ -105,4 +127,6 @@ class Attention(Mixer):
             cache_bytes=self.tokens_read(batch) * self.cached_width(build.tp) * DTYPE_BYTES[build.cache_dtype],
             decoding=batch.decoding,
         )
+        if self.kernel != "dense":
+            kernel = replace(kernel, dtype="bf16", kernel=self.kernel, heads=shape.heads)
         return Op((kernel,))

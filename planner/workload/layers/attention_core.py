@@ -6,7 +6,17 @@ from typing import NamedTuple
 from planner.mesh.shards import ceil_div
 from planner.spec.dtypes import BF16, ELEMENT_BYTES, FP32
 from planner.workload.builder import OpBuilder
-from planner.workload.ops import Collective, FusedAttention, Gemm, Instructions, MemoryBoundKernel, Op, Start, Wait
+from planner.workload.ops import (
+    AttentionFamily,
+    Collective,
+    FusedAttention,
+    Gemm,
+    Instructions,
+    MemoryBoundKernel,
+    Op,
+    Start,
+    Wait,
+)
 
 
 class KernelShape(NamedTuple):
@@ -18,6 +28,7 @@ class KernelShape(NamedTuple):
     v_dim: int
     kv_width: int  # the elements of keys and values for one token
     absorbed: bool = False  # all heads share MLA's latent: its up-projection is folded into queries and output
+    kernel: AttentionFamily = "dense"
 
 
 def cp_mode(build: OpBuilder) -> str | None:
@@ -62,7 +73,7 @@ def gathered_kv(build: OpBuilder, shape: KernelShape) -> list[Op]:
 
 def saved_qkv_element_bytes(build: OpBuilder) -> float:
     """The kernel saves queries, keys and values in the precision that it runs in."""
-    in_fp8 = build.stack.fp8_attention and build.stack.attention != "unfused"
+    in_fp8 = build.stack.fp8_attention and build.stack.attention != "unfused" and not build.model.has_sparse_kernel
     return ELEMENT_BYTES["fp8"] if in_fp8 else BF16
 
 
@@ -99,9 +110,9 @@ class AttentionCore:
             kv_width = ceil_div(shape.key_heads, self.cp) * (shape.qk_dim + shape.v_dim)
         input_bytes = (queries * shape.qk_dim + tokens * self.cp * kv_width) * BF16
         return [
-            _all_to_all(input_bytes, saved_bytes=0),
+            cp_all_to_all(input_bytes, saved_bytes=0),
             self._kernel(queries),
-            _all_to_all(self.output_bytes, saved_bytes=self.output_bytes),
+            cp_all_to_all(self.output_bytes, saved_bytes=self.output_bytes),
         ]
 
     def _kernel(self, queries: float) -> Op:
@@ -149,8 +160,11 @@ class AttentionCore:
     def _fused(self, queries: float, key_blocks: int) -> tuple[Instructions, Instructions]:
         """The forward and backward instructions for one of `key_blocks` blocks of keys."""
         build, shape = self.build, self.shape
-        dtype = "fp8" if build.stack.fp8_attention else "bf16"
+        dtype = "fp8" if build.stack.fp8_attention and shape.kernel == "dense" else "bf16"
         kernel = FusedAttention("attention", queries, self.keys / key_blocks, shape.qk_dim, shape.v_dim, dtype)
+        if shape.kernel != "dense":
+            heads = ceil_div(shape.heads, self.cp) if self.mode == "all-to-all" else shape.heads
+            kernel = replace(kernel, kernel=shape.kernel, heads=heads)
         relayout = MemoryBoundKernel("attention layout", self.output_bytes / key_blocks, "layout")
         cast_inputs = build.cast(build.tokens * (shape.heads * shape.qk_dim + shape.kv_width) / key_blocks, dtype)
         cast_gradient = build.cast(self.output_bytes / BF16 / key_blocks, dtype)
@@ -173,7 +187,7 @@ class AttentionCore:
         return (send, *one_block, Wait("cp"), merge) * (self.cp - 1) + one_block
 
 
-def _all_to_all(size_bytes: float, saved_bytes: float) -> Op:
+def cp_all_to_all(size_bytes: float, saved_bytes: float) -> Op:
     """Trade a split by tokens for a split by heads, or back."""
     reorder = MemoryBoundKernel("cp reorder", 2 * size_bytes)
     instructions = (reorder, Collective("cp all-to-all", "all_to_all", ("cp",), size_bytes))

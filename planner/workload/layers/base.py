@@ -1,6 +1,6 @@
 """What a kind of layer has to state. Training, serving, the search's bounds and the parameter count all read this.
 
-A decoder block is a row of layers: as a rule a `Mixer`, such as attention, and then a `FeedForward`.
+A decoder block is a row of layers: as a rule a `Mixer`, such as attention, and then a `FeedForward`. Some have only one.
 """
 
 from abc import ABC, abstractmethod
@@ -11,6 +11,7 @@ from planner.mesh.mesh import Axis
 from planner.spec.model import Model
 from planner.spec.scenario import Training
 from planner.workload.builder import OpBuilder
+from planner.workload.layers.residual import residual_of
 from planner.workload.ops import Op
 from planner.workload.params import Param
 from planner.workload.serving_builder import CacheDtype, ServingOpBuilder
@@ -72,8 +73,10 @@ class Layer(ABC):
 class ResidualLayer(Layer):
     """A norm, a body, perhaps a second norm, and a residual connection. A subclass states the body."""
 
-    next_layer_saves_output: ClassVar[bool]
-    """Whether the next layer of the same block needs its output. A block's own input is saved by that block."""
+    @property
+    @abstractmethod
+    def next_layer_saves_output(self) -> bool:
+        """Whether the next layer of the same block needs its output. A block's own input is saved by that block."""
 
     @property
     @abstractmethod
@@ -97,7 +100,8 @@ class ResidualLayer(Layer):
 
     def params(self) -> list[Param]:
         norms = ["input norm", "output norm"] if self.has_post_norm else ["input norm"]
-        return [*self.body_params(), *(Param(name, (self.model.hidden,)) for name in norms)]
+        norm_params = [Param(name, (self.model.hidden,)) for name in norms]
+        return [*self.body_params(), *norm_params, *residual_of(self.model).params()]
 
     def ops(self, build: OpBuilder) -> list[Op]:
         return self._around(self.body_ops(build), build)
@@ -109,13 +113,17 @@ class ResidualLayer(Layer):
         if self.has_post_norm:  # which needs the body's output in the backward pass
             body = [*body[:-1], replace(body[-1], saved_bytes=build.residual_bytes), build.residual_norm(0)]
         input_norm = build.residual_norm(self.saved_input_element_bytes(build))
-        return [input_norm, *body, *build.dropout(), build.residual_add(self.next_layer_saves_output)]
+        residual = residual_of(self.model)
+        write = residual.write(build, self.next_layer_saves_output)
+        return [*residual.read(build), input_norm, *body, *build.dropout(), write]
 
 
 class Mixer(ResidualLayer):
     """A block's first layer, which mixes tokens."""
 
-    next_layer_saves_output = True
+    @property
+    def next_layer_saves_output(self) -> bool:
+        return not self.model.mixers_alone
 
     @property
     def has_post_norm(self) -> bool:
@@ -125,7 +133,9 @@ class Mixer(ResidualLayer):
 class FeedForward(ResidualLayer):
     """A block's last layer, which takes each token alone."""
 
-    next_layer_saves_output = False
+    @property
+    def next_layer_saves_output(self) -> bool:
+        return False
 
     @property
     def has_post_norm(self) -> bool:

@@ -43,11 +43,11 @@ class Gqa(Attention):
         shape = self._shape(build)
         ops = [*self._projections(build, shape), *gathered_kv(build, shape)]
         core = AttentionCore(build, shape, self.mean_keys(document_span(build.training)), regathers_kv(build))
-        return [*ops, *core.ops(), self.output_projection(build)]
+        return [*ops, *core.ops(), *self.output_ops(build)]
 
     def body_serve_ops(self, build: ServingOpBuilder) -> list[Op]:
         shape = self._shape(build)
-        return [*self._projections(build, shape), self.cached_attention(build, shape), self.output_projection(build)]
+        return [*self._projections(build, shape), self.cached_attention(build, shape), *self.output_ops(build)]
 
     def cached_width(self, tp: int) -> int:
         """A key head is never cut, so with more TP ranks than key heads some are kept twice."""
@@ -59,14 +59,15 @@ class Gqa(Attention):
         return KernelShape(heads, key_heads, model.qk_dim, model.v_dim, kv_width=self.cached_width(build.tp))
 
     def _projections(self, build: OpBuilder, shape: KernelShape) -> list[Op]:
-        """One GEMM for queries, keys and values, and then the norm and rotary embeddings of the first two."""
+        """One GEMM for queries, keys, values and any gate, and then the norm and rotary embeddings of the first two."""
         q_width = shape.heads * shape.qk_dim
         k_width = shape.key_heads * shape.qk_dim
         v_width = shape.key_heads * shape.v_dim
         qk_elements = build.tokens * (q_width + k_width)
-        qkv = build.linear("qkv", build.tokens, self.model.hidden, q_width + k_width + v_width, "column")
+        widths = (q_width + self.gate_width(build), k_width, v_width)
+        qkv = build.linear("qkv", build.tokens, self.model.hidden, sum(widths), "column")
         v_spared_bytes = build.tokens * v_width * (BF16 - saved_qkv_element_bytes(build))
-        qkv = replace(qkv, saved_bytes=qkv.saved_bytes - v_spared_bytes, matmul_widths=(q_width, k_width, v_width))
+        qkv = replace(qkv, saved_bytes=qkv.saved_bytes - v_spared_bytes, matmul_widths=widths)
         if self.model.qk_norm == "none":  # then only the rotated queries and keys are needed later
             return [replace(qkv, saved_bytes=qkv.saved_bytes - qk_elements * BF16), rotary(build, qk_elements)]
         return [qkv, build.norm("qk norm", qk_elements, 0), rotary(build, qk_elements)]

@@ -7,6 +7,7 @@ from planner.spec.dtypes import BF16, FP32
 from planner.spec.scenario import Training
 from planner.workload.builder import OpBuilder
 from planner.workload.layers.base import FLOPS_PER_WEIGHT, Layer
+from planner.workload.layers.residual import residual_of
 from planner.workload.ops import Instructions, MemoryBoundKernel, Op, token_slice
 from planner.workload.params import COLUMN, Param
 from planner.workload.serving_builder import ServingOpBuilder
@@ -19,18 +20,20 @@ class Head(Layer):
     def params(self) -> list[Param]:
         model = self.model
         matrix = Param("head", (model.vocab, model.hidden), COLUMN, tied=model.tied_embeddings)
-        return [Param("final norm", (model.hidden,)), matrix]
+        return [Param("final norm", (model.hidden,)), matrix, *residual_of(model).params(writes=False)]
 
     def ops(self, build: OpBuilder) -> list[Op]:
         norm = build.norm("norm", build.residual_bytes / BF16, BF16)
-        return [norm, self._loss(build)] * (1 + build.training.mtp_layers)
+        read = residual_of(self.model).read(build, writes=False)
+        return [*read, norm, self._loss(build)] * (1 + build.training.mtp_layers)
 
     def serve_ops(self, build: ServingOpBuilder) -> list[Op]:
         model, rows = self.model, build.batch.logits
         head = build.linear("head", rows, model.hidden, build.per_rank(model.vocab), dtype="bf16")
         logit_bytes = rows * model.vocab * BF16
         sample = MemoryBoundKernel("sample", logit_bytes, "loss", launches=4)
-        return [build.residual_norm(0), head, Op((tp_collective("all_gather", logit_bytes), sample))]
+        read = residual_of(model).read(build, writes=False)
+        return [*read, build.residual_norm(0), head, Op((tp_collective("all_gather", logit_bytes), sample))]
 
     def flops_per_token(self, training: Training) -> float:
         return FLOPS_PER_WEIGHT * (1 + training.mtp_layers) * self.model.vocab * self.model.hidden

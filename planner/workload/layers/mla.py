@@ -60,9 +60,9 @@ class Mla(Attention):
         return [
             *self._projections(build, shape),
             *([] if gathers_latents else gathered_kv(build, shape)),
-            *self.selection_ops(build),
+            *self.selection_ops(build, shape),
             *core.ops(),
-            self.output_projection(build),
+            *self.output_ops(build),
         ]
 
     def body_serve_ops(self, build: ServingOpBuilder) -> list[Op]:
@@ -76,14 +76,7 @@ class Mla(Attention):
             ops.append(
                 build.linear("kv up", earlier_tokens, self.model.kv_rank, shape.heads * self.expanded_head_width)
             )
-        return [*ops, self.cached_attention(build, shape), self.output_projection(build)]
-
-    def selection_ops(self, build: OpBuilder) -> list[Op]:
-        """What chooses the keys that a query attends to. Dense attention has nothing to choose."""
-        return []
-
-    def selection_serve_ops(self, build: ServingOpBuilder) -> list[Op]:
-        return []
+        return [*ops, self.cached_attention(build, shape), *self.output_ops(build)]
 
     def cached_width(self, tp: int) -> int:
         """Every head reads the latent, so every TP rank keeps all of it."""
@@ -101,7 +94,8 @@ class Mla(Attention):
         model = self.model
         heads = build.per_rank(model.heads)
         if absorbed:
-            return KernelShape(heads, heads, self.latent_width, model.kv_rank, self.latent_width, absorbed=True)
+            width = self.latent_width
+            return KernelShape(heads, heads, width, model.kv_rank, width, absorbed=True, kernel=self.kernel)
         return KernelShape(heads, heads, model.qk_dim, model.v_dim, kv_width=heads * (model.qk_dim + model.v_dim))
 
     def _projections(self, build: OpBuilder, shape: KernelShape) -> list[Op]:
@@ -134,6 +128,8 @@ class Mla(Attention):
     def _query_projections(self, build: OpBuilder) -> list[Op]:
         model = self.model
         ops = []
+        if model.attention_gate:
+            ops.append(build.linear("z", build.tokens, model.hidden, self.gate_width(build), "column"))
         if model.q_rank:
             ops.append(build.linear("q down", build.residual_tokens, model.hidden, model.q_rank))
             ops.append(build.norm("q norm", build.residual_tokens * model.q_rank, build.input_element_bytes))

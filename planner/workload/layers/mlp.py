@@ -24,11 +24,13 @@ def input_projections(model: Model) -> tuple[str, ...]:
     return ("gate", "up") if model.gated else ("up",)
 
 
-def mlp_params(model: Model, name: str, width: int, bias: bool) -> list[Param]:
+def mlp_params(model: Model, name: str, width: int, bias: bool, hidden: int = 0) -> list[Param]:
+    """`hidden` is the width of its input and output, where that is not the model's."""
+    hidden = hidden or model.hidden
     params = []
     for projection in input_projections(model):
-        params += linear_params(f"{name} {projection}", width, model.hidden, COLUMN, bias)
-    return params + linear_params(f"{name} down", model.hidden, width, ROW, bias)
+        params += linear_params(f"{name} {projection}", width, hidden, COLUMN, bias)
+    return params + linear_params(f"{name} down", hidden, width, ROW, bias)
 
 
 def mlp_ops(build: OpBuilder, name: str, width: int, modules: tuple[str, ...]) -> list[Op]:

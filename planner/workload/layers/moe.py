@@ -28,7 +28,7 @@ class Moe(FeedForward):
             params += mlp_params(model, "shared", model.shared_ffn, model.mlp_bias)
         if model.shared_gate:
             params.append(Param("shared scale", (1, model.hidden)))
-        for param in mlp_params(model, "expert", model.expert_ffn, model.expert_bias):
+        for param in mlp_params(model, "expert", model.expert_ffn, model.expert_bias, model.expert_hidden):
             tp_dim = None if param.tp_dim is None else param.tp_dim + 1
             params.append(replace(param, shape=(model.experts, *param.shape), tp_dim=tp_dim, routed=True))
         return params
@@ -48,10 +48,14 @@ class Moe(FeedForward):
         return build.input_element_bytes
 
     def body_ops(self, build: OpBuilder) -> list[Op]:
-        return MoeOps(build, training_flow(build)).ops()
+        return MoeOps(build, training_flow(build)).ops(self)
+
+    def around_experts(self, build: OpBuilder, tokens: float, routed: list[Op]) -> list[Op]:
+        """The ops from the dispatch to the combine, with anything that a rank does to its `tokens` before and after."""
+        return routed
 
     def body_serve_ops(self, build: ServingOpBuilder) -> list[Op]:
-        ops = MoeOps(build, serving_flow(build)).ops()
+        ops = MoeOps(build, serving_flow(build)).ops(self)
         if build.instance.dp > 1:
             return ops
         # In one attention group every rank has every token, so nothing travels but one sum at the end.
@@ -125,22 +129,25 @@ class MoeOps:
         self.stack = build.stack
         self.ep = build.layout.ep
         self.etp = build.layout.etp
-        self.row_bytes = self.model.hidden * BF16
+        self.row_bytes = self.model.expert_hidden * BF16
         self.sorts_before_sending = self.ep > 1 and not flow.deduplicated
         self.combines_in_fp32 = self.stack.habits.combines_in_fp32 and not (self.stack.fused or flow.deduplicated)
         self.arrived = flow.received * self.etp if self.ep > 1 else flow.tokens
 
-    def ops(self) -> list[Op]:
+    def ops(self, layer: Moe) -> list[Op]:
         build, model = self.build, self.model
         ops = self._router()
         if model.shared_ffn:
             up, activation, down = mlp_ops(build, "shared", model.shared_ffn, MOE)
             ops += [replace(op, role="shared expert") for op in (self._before_activation(up), activation, down)]
         share = self.flow.saved_share
-        for op in (*self._dispatch(), *self._experts(), *self._combine()):
-            ops.append(replace(op, saved_bytes=op.saved_bytes * share, kept_share=share))
+        routed = [
+            replace(op, saved_bytes=op.saved_bytes * share, kept_share=share)
+            for op in (*self._dispatch(), *self._experts(), *self._combine())
+        ]
         if self.combines_in_fp32:  # just before a token's top-k outputs are added up
-            ops.insert(-1, self._fp32_weighting())
+            routed.insert(-1, self._fp32_weighting())
+        ops += layer.around_experts(build, self.flow.tokens, routed)
         if build.tp > 1 and not build.layout.sequence_parallel:  # each TP rank routed its own slice of the tokens
             gather = (tp_collective("all_gather", build.residual_bytes),)
             ops.append(Op(gather, gather, output_bytes=build.residual_bytes, modules=MOE))
@@ -165,7 +172,7 @@ class MoeOps:
         if self.etp > 1:
             ops.append(self._moving(*self._etp_collectives(), across_ep=False))
         by_expert = self._sort_by_expert("permute", self.arrived, flow.expert_rows)
-        saved_bytes = flow.expert_rows * self.model.hidden * self.build.input_element_bytes
+        saved_bytes = flow.expert_rows * self.model.expert_hidden * self.build.input_element_bytes
         return [*ops, replace(by_expert, saved_bytes=saved_bytes)]
 
     def _combine(self) -> list[Op]:
@@ -184,7 +191,7 @@ class MoeOps:
 
     def _fp32_weighting(self) -> Op:
         """Widen the experts' outputs, multiply them by the routing weights, and narrow them: a kernel for each."""
-        elements = self.flow.tokens * self.model.top_k * self.model.hidden
+        elements = self.flow.tokens * self.model.top_k * self.model.expert_hidden
         cast, scale = elements * (BF16 + FP32), elements * 2 * FP32
         weights_gradient = elements * 4 * FP32  # a product of two tensors, and its sum
         forward = MemoryBoundKernel("routing weights", 2 * cast + scale, "copy", launches=3, broadcasts=True)
@@ -242,11 +249,12 @@ class MoeOps:
         activation = build.activation(self.flow.expert_rows * width, ("moe", "moe_act"), routed=True)
         if self.stack.fused_moe:  # which does the activation and the quantising as its GEMMs write their results
             activation = replace(activation, forward=(), backward=())
-        up = self._grouped_linear("expert up", model.hidden, width * len(input_projections(model)), saves_output=True)
+        hidden = model.expert_hidden
+        up = self._grouped_linear("expert up", hidden, width * len(input_projections(model)), saves_output=True)
         keeps_output = self.stack.keeps_expert_output and not self.combines_in_fp32
-        down = self._grouped_linear("expert down", width, model.hidden, keeps_output)
+        down = self._grouped_linear("expert down", width, hidden, keeps_output)
         if self.stack.fused_moe and not self.stack.habits.quantises_dispatch:  # no GEMM wrote what arrives in BF16
-            arrived = self.flow.expert_rows * model.hidden
+            arrived = self.flow.expert_rows * hidden
             up = replace(up, forward=(*build.cast(arrived, build.expert_dtype, routed=True), *up.forward))
             down = replace(down, backward=(*build.cast(arrived, build.dtype, routed=True), *down.backward))
         return [self._before_activation(up), activation, down]
