@@ -7,6 +7,7 @@ from itertools import product
 from typing import get_args
 
 import pytest
+from hybrids import COMPRESSED, DELTANET, KDA
 from jobs import DENSE, MLA, MOE, changed, run, small
 
 import planner
@@ -41,6 +42,8 @@ CPU_ADAM = {"optimizer.name": "adamw", "training.offload": "optimizer"}
 DISPATCHED = "step.communication.ep dispatch.sent_bytes_per_gpu"
 WIDER = {"layers": 9, "hidden": 2560, "heads": 32, "head_dim": 192, "ffn": 9216, "vocab": 65536, "experts": 64}
 WIDER |= {"expert_ffn": 2048, "shared_ffn": 2048, "q_rank": 1024, "kv_rank": 1024, "rope_dim": 128, "v_head_dim": 256}
+WIDER_LINEAR = {"linear_heads": 32, "linear_key_dim": 256, "linear_value_dim": 256, "linear_conv": 8}
+STAGE_TRAFFIC = "step.communication.pp send.sent_bytes_per_gpu"
 EXTRAS = ("qkv_bias", "out_bias", "mlp_bias", "expert_bias", "router_bias", "attention_sinks", "shared_gate")
 
 # key, value, the other keys that let it matter, the figures that must fall, and those that must rise
@@ -62,6 +65,25 @@ EFFECTS = [
     ("model.window_kind", "chunked", WINDOW, [ATTENTION], []),
     ("model.window_pattern", "WF", WINDOW, [], [ATTENTION]),
     *((key, 2 * value, SPARSE, [], [ATTENTION]) for key, value in SPARSE.items()),
+    ("model.index_pattern", "FS", SPARSE, [PARAMS, ATTENTION], []),
+    ("training.indexer_loss", "none", SPARSE, [ATTENTION], []),
+    ("training.indexer_loss", "dense", SPARSE | LARGE, [], [ATTENTION]),
+    *((f"model.{key}", value, {"model": KDA}, [], [PARAMS, PEAK]) for key, value in WIDER_LINEAR.items()),
+    ("model.mixer_pattern", "A-", {}, [PARAMS, ATTENTION], []),
+    ("model.mixers_alone", True, {"model.mixer_pattern": "A-"}, [PARAMS, DISPATCHED], []),
+    ("model.linear_kind", "kda", {"model": DELTANET}, [], [ATTENTION, ACTIVATIONS]),
+    ("model.linear_key_heads", 4, {"model": KDA}, [PARAMS], []),
+    ("model.linear_gate_rank", 128, {"model": KDA}, [PARAMS], []),
+    ("model.attention_gate", True, {}, [], [PARAMS, ACTIVATIONS]),
+    ("model.expert_latent", 512, {}, [PARAMS, DISPATCHED], []),
+    ("model.latent_norm", True, {"model.expert_latent": 512}, [], [PARAMS, ACTIVATIONS]),
+    ("model.residual_streams", 4, PP, [], [ACTIVATIONS, STAGE_TRAFFIC]),
+    ("model.residual_block", 2, PP, [], [ACTIVATIONS, STAGE_TRAFFIC]),
+    ("model.compress_pattern", "WWWS", {"model": COMPRESSED}, [PARAMS, ATTENTION], []),
+    ("model.sparse_compression", 16, {"model": COMPRESSED}, [ATTENTION], []),
+    ("model.heavy_compression", 16, {"model": COMPRESSED}, [], [ATTENTION]),
+    ("model.out_groups", 8, {"model": COMPRESSED}, [], [PARAMS]),
+    ("model.out_rank", 1024, {"model": COMPRESSED}, [], [PARAMS]),
     ("training.seq_len", 8192, {}, [], [TIME, PEAK]),
     ("training.global_batch", 128, {}, [], [TIME]),
     ("training.micro_batch", 1, {}, [ACTIVATIONS], [TIME]),
@@ -220,6 +242,7 @@ def test_every_figure_of_a_profile_moves_some_result():
         MEGATRON | DEEPEP | {"cluster.system": "gb300", "layout.ep": 8},
         DEEPEP | {"training.routing": "balanced"},
         CPU_ADAM | {"layout.sharding": "zero1", "training.offload": "optimizer,activations"},
+        CP | {"model": KDA} | SPARSE,
     ]
     scenario = small(MLA, **BASE)
     bases = [changed(scenario, setting) for setting in settings]

@@ -3,6 +3,7 @@
 from typing import get_args
 
 import pytest
+from hybrids import HYBRIDS, SHARED_INDEX
 from jobs import DENSE, MLA, MOE, run, small
 from search_trees import random_layouts, shares_of_simulated, solver_for
 
@@ -21,7 +22,7 @@ from planner.workload.params import COLUMN, ROW, linear_params
 
 WINDOWS = {"window": 512, "window_pattern": "WF"}
 SPARSE = MLA | {"index_heads": 8, "index_dim": 64, "index_top_k": 512}
-EXAMPLES = [MOE | WINDOWS, MLA | WINDOWS, SPARSE | WINDOWS]
+EXAMPLES = [MOE | WINDOWS, MLA | WINDOWS, SPARSE | WINDOWS, SHARED_INDEX | WINDOWS, *HYBRIDS.values()]
 """Between them, these models have every kind of layer. Each needs experts, so that EP is legal."""
 
 

@@ -12,7 +12,10 @@ from planner.workload.totals import count_params, model_flops_per_token
 
 PRESETS = """kimi-k2.5 kimi-k2 deepseek-v3 deepseek-v3.2 deepseek-v2 deepseek-v2-lite moonlight-16b-a3b glm-5 glm-4.5
 qwen3-235b-a22b qwen3-30b-a3b qwen3-32b qwen3-8b qwen3-0.6b qwen2.5-7b mixtral-8x7b mixtral-8x22b gpt-oss-20b
-gpt-oss-120b llama-3.1-8b llama-3.1-70b llama-3.1-405b llama-2-7b llama-2-13b llama-2-70b"""
+gpt-oss-120b llama-3.1-8b llama-3.1-70b llama-3.1-405b llama-2-7b llama-2-13b llama-2-70b
+qwen3-next-80b-a3b qwen3.5-27b qwen3.5-35b-a3b qwen3.5-122b-a10b qwen3.5-397b-a17b nemotron-h-56b
+nemotron-3-nano-30b-a3b nemotron-3-super-120b-a12b nemotron-3-ultra-550b-a55b nemotron-3.5-lightning-30b-a3b
+deepseek-v4-flash deepseek-v4-pro glm-5.2 kimi-k3"""
 CONFIG = {
     "model_type": "llama",
     "num_hidden_layers": 2,
@@ -28,7 +31,9 @@ def test_real_configs_match_transformers_to_the_parameter_or_are_refused_by_name
     assert len(rows) > 40
     for row in rows:
         path = data / "hf-configs" / row["file"]
-        if row["expect"] == "exact":
+        if not row["total_params"]:  # transformers cannot build it
+            continue
+        if not row["file"].startswith("BAAI"):  # an encoder
             size = run(str(path)).model
             assert [getattr(size, key) for key in list(row)[2:5]] == [
                 int(value) for value in list(row.values())[2:5]
@@ -42,6 +47,8 @@ def test_real_configs_match_transformers_to_the_parameter_or_are_refused_by_name
 def test_each_preset_is_its_published_config(name, data):
     preset = load_model(name)
     config = data / "hf-configs" / (preset.source.partition("huggingface.co/")[2].replace("/", "--") + ".json")
+    if not config.exists():
+        config = config.with_name(f"{name}.json")
     labels = {"name", "description", "source", "checkpoint_mtp_layers", "left_out"}
     assert preset.model_dump(exclude=labels) == load_model(str(config)).model_dump(exclude=labels)
 

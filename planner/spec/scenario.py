@@ -169,7 +169,7 @@ class Training(Table):
     mtp_layers: Annotated[int, whole(0, 16)] = Field(0, description="Multi-token prediction (MTP) layers.")
     indexer_loss: Annotated[Literal["sparse", "dense", "none"], NAME] = Field(
         "sparse",
-        description="Whether sparse attention's indexer learns from the keys that it picked, from all, or not.",
+        description="What a sparse-attention indexer learns from: the keys that it picked, all, or none.",
     )
     lora_rank: Annotated[int, whole(1, 4096)] | None = Field(
         None, description="The rank of LoRA's adapters. With it, every other weight is frozen."

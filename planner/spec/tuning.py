@@ -74,7 +74,7 @@ class Tuning(Table):
     attention_efficiency: Factor = Field(description="Attention's rate in a training run, relative to its curve.")
     sparse_attention_efficiency: Factor = Field(
         1.0,
-        description="The rate of sparse and compressed attention and their indexers, relative to published kernels.",
+        description="The rate of sparse or compressed attention and its indexer, relative to published kernels.",
     )
     scan_efficiency: Factor = Field(
         1.0, description="The rate of linear layers' scans, relative to FLA's kernels. FlashQLA and FlashKDA reach 2.3."

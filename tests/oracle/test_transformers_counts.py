@@ -1,6 +1,8 @@
 """Models read from a `config.json`, against what transformers builds from the same file on the meta device."""
 
 import json
+import os
+from pathlib import Path
 
 import pytest
 import torch
@@ -77,25 +79,57 @@ LLAMA4 = {
     "listed chunks": {"no_rope_layers": [1, 0, 0, 1, 1, 0, 1]},
 }
 GEMMA3 = {"window period": {"sliding_window_pattern": 3}, "default heads": {"num_attention_heads": ...}}
+SHARED_INDEXERS = {
+    "indexer period": {"index_topk_freq": 3},
+    "indexer offset": {"index_topk_freq": 4, "index_skip_topk_offset": 3},
+    "indexer pattern": {"index_topk_pattern": "FSSFFSF"},
+    "listed indexers": {"indexer_types": ["full"] + ["shared"] * 6},
+}
+LISTED_MIXERS = {"listed mixers": {"layer_types": ["full_attention"] * 2 + ["linear_attention"] * 5}}
+DELTA_SHAPE = {"linear_num_key_heads": 3, "linear_num_value_heads": 6, "linear_key_head_dim": 10}
+DELTA_SHAPE |= {"linear_value_head_dim": 14, "linear_conv_kernel_dim": 5}
+DELTANET = HEADS | LISTED_MIXERS | {"shape": DELTA_SHAPE, "interval": {"full_attention_interval": 3}}
+QWEN_SHARED = QWEN_MOE | {"shared_expert_intermediate_size": 56}
+KDA_SHAPE = {"head_dim": 10, "num_heads": 3, "short_conv_kernel_size": 5}
+KDA_SHAPE |= {"kda_layers": [1, 2, 4, 5, 6], "full_attn_layers": [3, 7]}
+KIMI = {key: value for key, value in LATENT.items() if key != "n_routed_experts"} | {"num_experts": 8}
+NEMOTRON = GROUPED | {"hybrid_override_pattern": "ME*-MEM", "moe_shared_expert_intermediate_size": 56}
+MAMBA = {
+    "shape": {"mamba_num_heads": 6, "mamba_head_dim": 10, "n_groups": 3, "ssm_state_size": 14, "conv_kernel": 5},
+    "dense": {"hybrid_override_pattern": "M-M*-M-"},
+    "listed layers": {"layers_block_type": ["mamba", "moe", "attention", "moe", "mamba", "mlp", "moe"]},
+    "latent": {"moe_latent_size": 40},
+    "latent with bias": {"moe_latent_size": 40, "mlp_bias": True},
+}
+V4 = {key: value for key, value in GROUPED.items() if key != "intermediate_size"} | {"num_key_value_heads": 1}
+COMPRESSION = {
+    "ratios": {"compress_ratios": [0, 4, 128, 4, 0, 128, 4, 0]},
+    "rates": {"compress_rate_csa": 8, "compress_rate_hca": 64},
+    "shape": {"head_dim": 64, "q_lora_rank": 40, "o_groups": 4, "o_lora_rank": 12, "hc_mult": 3},
+    "indexer": {"index_n_heads": 3, "index_head_dim": 14},
+}
 
 # A family's keys, and its own variants of them. `...` leaves a key out.
 CONFIGS = {
     "deepseek_v2": (LATENT, DEEPSEEK),
     "deepseek_v3": (LATENT, DEEPSEEK),
     "deepseek_v32": (INDEXED, SPARSE),
+    "deepseek_v4": (V4, COMPRESSION | WINDOW),
     "gemma": (PLAIN, GEMMA),
     "gemma2": (PLAIN, GEMMA | WINDOW | LISTED_WINDOW),
     "gemma3_text": (PLAIN, GEMMA | WINDOW | LISTED_WINDOW | GEMMA3),
     "glm4_moe": (GROUPED, HEADS | SHARED | {"qk norm": {"use_qk_norm": True}}),
-    "glm_moe_dsa": (INDEXED, SPARSE),
+    "glm_moe_dsa": (INDEXED, SPARSE | SHARED_INDEXERS),
     "gpt_oss": (MIXTRAL, HEADS | WINDOW | LISTED_WINDOW),
     "granite": (PLAIN, HEADS),
     "kimi_k2": (LATENT, DEEPSEEK),
+    "kimi_linear": (KIMI, DEEPSEEK | LISTED_MIXERS | {"shape": {"linear_attn_config": KDA_SHAPE}}),
     "llama": (PLAIN, HEADS),
     "llama4_text": (MIXTRAL | {"intermediate_size_mlp": 120}, HEADS | LLAMA4),
     "minimax_m2": (MIXTRAL, HEADS),
     "mistral": (PLAIN, HEADS | WINDOW | NO_WINDOW),
     "mixtral": (MIXTRAL, HEADS | WINDOW),
+    "nemotron_h": (NEMOTRON, HEADS | MAMBA),
     "olmo2": (PLAIN, HEADS),
     "olmoe": (PLAIN | {"num_experts": 6, "num_experts_per_tok": 2}, {"default kv heads": HEADS["default kv heads"]}),
     "phi3": (PLAIN, HEADS | WINDOW),
@@ -105,6 +139,9 @@ CONFIGS = {
         HEADS | QWEN_WINDOW | QWEN_LAYERS | {"no qkv bias": {"qkv_bias": False}},
     ),
     "qwen3": (PLAIN, HEADS | QWEN_WINDOW),
+    "qwen3_5_moe_text": (QWEN_SHARED, DELTANET),
+    "qwen3_5_text": (PLAIN, DELTANET),
+    "qwen3_next": (QWEN_SHARED, DELTANET | QWEN_LAYERS),
     "qwen3_moe": (QWEN_MOE, HEADS | QWEN_WINDOW | QWEN_LAYERS),
     "qwen3_vl_moe_text": (QWEN_MOE, HEADS | QWEN_LAYERS),
     "qwen3_vl_text": (PLAIN, HEADS),
@@ -132,6 +169,9 @@ def build(keys):
         return auto.from_config(transformers.AutoConfig.for_model(kind, **keys))
 
 
+WINDOWED = ("sliding_attention", "chunked_attention", "compressed_sparse_attention", "heavily_compressed_attention")
+
+
 def built_figures(model):
     weights = {name: p.numel() for name, p in model.named_parameters() if ".visual." not in name}
     config = model.config.get_text_config()
@@ -140,7 +180,7 @@ def built_figures(model):
     return {
         "total_params": sum(weights.values()),
         "routed_expert_params": sum(size for name, size in weights.items() if ".experts." in name),
-        "windows": [window if kind in ("sliding_attention", "chunked_attention") else 0 for kind in kinds],
+        "windows": [window if kind in WINDOWED else 0 for kind in kinds],
     }
 
 
@@ -172,3 +212,29 @@ def test_a_config_as_transformers_saves_it(family, tmp_path):
     model = build(config_for(family, "plain"))
     model.config.save_pretrained(tmp_path)
     assert planned_figures(tmp_path) == built_figures(model)
+
+
+# The presets whose published counts are in no table.
+UNLISTED = """qwen3.5-27b qwen3.5-122b-a10b qwen3.5-397b-a17b nemotron-3-super-120b-a12b nemotron-3-ultra-550b-a55b
+nemotron-3.5-lightning-30b-a3b deepseek-v4-pro glm-5.2"""
+
+
+def real_config(name):
+    path = Path(os.environ.get("PLANNER_TEST_DATA", ""), "hf-configs", f"{name}.json")
+    if not path.exists():
+        pytest.skip("PLANNER_TEST_DATA has no such config")
+    return json.loads(path.read_text())
+
+
+@pytest.mark.parametrize("name", UNLISTED.split())
+def test_a_preset_has_the_parameters_of_its_real_config(name):
+    assert planned_figures(name) == built_figures(build(real_config(name)))
+
+
+def test_kimi_k3_without_the_parts_that_transformers_lacks(tmp_path):
+    keys = real_config("moonshotai--Kimi-K3")["text_config"]
+    for key in ("attn_res_block_size", "mla_use_output_gate", "routed_expert_hidden_size", "auto_map"):
+        del keys[key]
+    del keys["linear_attn_config"]["use_full_rank_gate"]
+    (tmp_path / "config.json").write_text(json.dumps(keys))
+    assert planned_figures(tmp_path) == built_figures(build(keys | {"hidden_act": "silu"}))

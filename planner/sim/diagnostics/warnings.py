@@ -20,6 +20,7 @@ IDENTIFYING_FIGURES = ("gpus_per_domain", "nic_gbps", "usd_per_gpu_hour")  # tog
 def warnings(job: Job, memory: Memory) -> Iterator[str]:
     yield from _about_memory(job.scenario, memory)
     yield from _about_the_workload(job.scenario)
+    yield from about_layers(job)
     yield from _about_nvlink_domains(job)
     yield from _about_assumptions(job)
     yield from _beyond_the_framework(job)

@@ -1,6 +1,6 @@
 """What a kind of layer has to state. Training, serving, the search's bounds and the parameter count all read this.
 
-A decoder block is a row of layers: as a rule a `Mixer`, such as attention, and then a `FeedForward`. Some have only one.
+A decoder block is a row of layers: as a rule a `Mixer`, such as attention, and then a `FeedForward`. Some have one.
 """
 
 from abc import ABC, abstractmethod
