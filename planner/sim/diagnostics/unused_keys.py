@@ -131,7 +131,11 @@ def _kernels(job: Job) -> Iterator[NoEffect]:
     if (training.document_len or 0) > training.seq_len:
         yield NoEffect(["training.document_len"], "a shorter seq_len")
     modules = training.recompute if isinstance(training.recompute, tuple) else ()
-    if "mla_up_proj" in modules and not model.is_mla:
+    if training.indexer_loss != "sparse" and (training.lora_rank or not model.index_heads):
+        yield NoEffect(["training.indexer_loss"], "no indexer that is trained")
+    if stack.fp8_attention and model.has_sparse_kernel:
+        yield NoEffect(["stack.fp8_attention"], "sparse attention, whose kernel runs in BF16")
+    if "mla_up_proj" in modules and not (model.is_mla or model.compress_pattern):
         yield NoEffect(["recomputing mla_up_proj"], "a model that has no MLA")
     if not model.experts:
         yield NoEffect([f"recomputing {name}" for name in modules if name.startswith("moe")], "a dense model")

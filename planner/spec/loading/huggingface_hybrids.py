@@ -125,6 +125,7 @@ def _kimi_linear(config: Config) -> Tree:
         **deepseek_expert_keys(config),
         **mla_keys(config, q_rank=0),
         **_linear_keys(_kimi_mixer_pattern(config, inner), linear),
+        "tied_embeddings": False,  # whatever the config says
         "attention_gate": config.flag("mla_use_output_gate"),
         "expert_latent": latent,
         "latent_norm": latent > 0 and config.flag("latent_moe_use_norm"),
@@ -156,6 +157,7 @@ def _nemotron_h(config: Config) -> Tree:
     }
     keys = shape_keys(config, kv_heads=8, head_dim=128) | _linear_keys(pattern.replace("E", "-"), linear)
     keys |= {"mixers_alone": True, "gated": False, "mlp_bias": config.flag("mlp_bias")}
+    keys["tied_embeddings"] = False  # whatever the config says
     if "E" not in pattern:
         return keys
     keys |= expert_keys(config, "moe_intermediate_size")

@@ -89,6 +89,10 @@ def _can_matter(key: str, scenario: Scenario) -> bool:
         return name == scenario.system.network
     if name == "attention_kernels":
         return key.endswith(f".{scenario.stack.attention}")
+    if name == "sparse_attention_efficiency":
+        return scenario.model.has_sparse_kernel
+    if name == "scan_efficiency":
+        return scenario.model.linear_heads > 0
     if name == "routing_spread":
         return routing == "natural"
     if name == "untrained_routing_spread":
