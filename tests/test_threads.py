@@ -11,8 +11,8 @@ from planner.sim import step
 def test_a_simulation_that_is_held_up_holds_up_no_other(monkeypatch):
     scenario = planner.load("one-node", {"model.layers": 2})
     inside, release = threading.Event(), threading.Event()
-    update = vars(step.Simulation)["slowest_update"]
-    compute = update.func
+    cached = step.Simulation.microbatches
+    compute = cached.func
 
     def held_the_first_time(simulation):
         if not inside.is_set():
@@ -20,7 +20,7 @@ def test_a_simulation_that_is_held_up_holds_up_no_other(monkeypatch):
             release.wait()
         return compute(simulation)
 
-    monkeypatch.setattr(update, "func", held_the_first_time)
+    monkeypatch.setattr(cached, "func", held_the_first_time)
     with ThreadPoolExecutor(2) as threads:
         try:
             held = threads.submit(planner.simulate, scenario)
