@@ -1,10 +1,11 @@
 """Small jobs in three layouts each, faults to plant in them, and the noise of real measurements.
 
-`python tests/planted_faults.py` prints the rates that docs/diagnose.md gives.
+`python tests/planted_faults.py [SEED]` prints the rates that docs/diagnose.md gives.
 """
 
 import math
 import random
+import sys
 from collections import defaultdict
 from functools import cache
 from statistics import fmean, geometric_mean
@@ -177,9 +178,9 @@ def pair_errors(generator):
     return [error / geometric_mean(errors) for error in errors]
 
 
-def rankings(noise, draws):
+def rankings(noise, draws, seed):
     """The planted cause, or None for healthy runs, and the causes that were listed, for each draw of each case."""
-    generator = random.Random(0)
+    generator = random.Random(seed)
     for case in cases():
         for _ in range(draws if case.cause else 5 * draws):
             trials = zip(case.results, noise(generator), healthy(case.job), strict=True)
@@ -187,10 +188,10 @@ def rankings(noise, draws):
             yield case.cause, [fit.suspect.cause for fit in weigh(Evidence(runs), job_responses(case.job)).fits]
 
 
-def rates(noise, draws):
+def rates(noise, draws, seed=0):
     """How often the planted cause came first, in all and by cause, or among the first two; and healthy got none."""
     hits = defaultdict(list)
-    for cause, listed in rankings(noise, draws):
+    for cause, listed in rankings(noise, draws, seed):
         if cause is None:
             hits["healthy"].append(not listed)
             continue
@@ -209,7 +210,8 @@ def diagnosed_sweep(name):
 if __name__ == "__main__":
     print(sum(case.cause is not None for case in cases()), "faults;", len(published_errors()), "sweeps give the noise")
     for noise in (timing_noise, pair_errors, whole_errors):
-        print(noise.__name__, {name: round(rate, 2) for name, rate in rates(noise, 20).items()})
+        found = rates(noise, 20, seed=int(sys.argv[1]) if sys.argv[1:] else 0)
+        print(noise.__name__, {name: round(rate, 2) for name, rate in found.items()}, flush=True)
     for name in published_sweeps():
         found = diagnosed_sweep(name)
         causes = [f"{cause.cause} {cause.chance:.0%}" for cause in found.causes]

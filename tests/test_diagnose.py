@@ -5,6 +5,7 @@ import json
 import shlex
 from pathlib import Path
 
+import numpy as np
 import planted_faults
 import pytest
 from launch_files import SMALL_GPT, megatron_log
@@ -13,6 +14,7 @@ from planted_faults import JOBS, simulated
 import planner
 from planner.spec.loading.scenario import parse_settings
 from planner.studies.diagnosis.inputs import read_inputs
+from planner.studies.diagnosis.likelihood import TIMING_NOISE, OwnError
 from planner.views.dashboard.diagnoses import Diagnoses
 from planner.views.dashboard.state import State
 from planner.views.format.diagnosis import separation, set_options
@@ -97,6 +99,12 @@ def test_nccl_tests_convict_or_clear_the_network():
     sound = planner.diagnose([runs, write_nccl_log(4 * 400 / 8 * 0.95)])
     assert sound.causes[0].cause != "network"
     assert slow.links[0].speed / sound.links[0].speed == pytest.approx(120 / 380, rel=0.01)
+
+
+def test_no_mix_of_our_errors_is_taken_to_be_known_exactly():
+    """These layouts' pair intervals are as wide as their steps' own together, which no joint error can have."""
+    scatter = OwnError(planted_faults.healthy(DENSE)).scatter
+    assert np.linalg.eigvalsh(scatter).min() > (3 * TIMING_NOISE) ** 2
 
 
 def test_a_setting_that_is_not_the_intended_one_is_stated():

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Sequence
 from itertools import combinations
+from statistics import fmean
 
 import numpy as np
-from scipy.special import logsumexp
 
 from planner.sim.result import Result
 from planner.studies.diagnosis.responses import Array
@@ -14,8 +14,6 @@ from planner.studies.step.lead import DEGREES_OF_FREEDOM, HALF_WIDTH_IN_T
 from planner.studies.step.leaning import leaning, shipped_error_model
 
 TIMING_NOISE = 0.01  # assumed: of a median step time, between two launches
-# On some clusters the layouts' errors agree far better than is usual: (the scale of their differences, its chance).
-AGREEMENTS = ((1.0, 0.75), (0.2, 0.25))
 LINK_SCALE = 0.12  # assumed: of the log of a link's rate in nccl-tests, against our curve
 TEST_MISSES_FAULT = 0.1  # assumed: the chance that a test ran on other nodes, or in another environment
 PART_SCALE = 0.2  # assumed: of the log of a part's share of a traced step
@@ -38,28 +36,29 @@ def independent_t(errors: Array, scale: float) -> Array:
 
 
 class OwnError:
-    """The planner's joint error on some runs: each has its step's interval, and each pair that of its lead."""
+    """The planner's joint error on some runs: a level that they share, and each run's distance from it.
+
+    The pairs' intervals give the distances, and the level has what is left of the steps' own intervals. The two kinds
+    were fitted apart, and may leave it nothing. So it is never surer than the mean of independent errors would be.
+    """
 
     def __init__(self, results: Sequence[Result]) -> None:
+        count = len(results)
         leanings = [leaning(result) for result in results]
-        self.own = np.array([step.half_width / HALF_WIDTH_IN_T for step in leanings]) ** 2
-        self.apart = np.zeros((len(results), len(results)))
-        for i, j in combinations(range(len(results)), 2):
+        apart = np.zeros((count, count))
+        for i, j in combinations(range(count), 2):
             half_width = shipped_error_model().half_width(leanings[i], leanings[j])
-            self.apart[i, j] = self.apart[j, i] = (half_width / HALF_WIDTH_IN_T) ** 2
-        self.scatters = [self.scatter(agreement) for agreement, _ in AGREEMENTS]
-
-    def scatter(self, agreement: float) -> Array:
-        """Intervals that were fitted apart need not make a valid matrix, so this is the nearest that is."""
-        wanted = (self.own[:, None] + self.own[None, :] - agreement**2 * self.apart) / 2
-        values, vectors = np.linalg.eigh(wanted)
-        return np.asarray((vectors * (np.maximum(values, 0) + TIMING_NOISE**2)) @ vectors.T)
+            apart[i, j] = apart[j, i] = (half_width / HALF_WIDTH_IN_T) ** 2
+        centring = np.eye(count) - 1 / count
+        values, vectors = np.linalg.eigh(-centring @ apart @ centring / 2)
+        distances = (vectors * (np.maximum(values, 0) + TIMING_NOISE**2)) @ vectors.T
+        own = fmean((step.half_width / HALF_WIDTH_IN_T) ** 2 for step in leanings)
+        level = max(own - np.trace(distances) / count, own / count)
+        self.scatter = distances + level
 
     def density(self, errors: Array) -> Array:
         """`errors` has a row of log(measured / expected) for each explanation."""
-        densities = [student_t(errors, scatter) for scatter in self.scatters]
-        chances = np.array([[chance] for _, chance in AGREEMENTS])
-        return np.asarray(logsumexp(densities, axis=0, b=chances))
+        return student_t(errors, self.scatter)
 
 
 def of_links(speeds: Array, healthy_speeds: Array) -> Array:
