@@ -4,6 +4,7 @@ import json
 import re
 from functools import cache, reduce
 from itertools import product
+from pathlib import Path
 from typing import get_args
 
 import pytest
@@ -39,6 +40,7 @@ GQA, WINDOW = {"model": MOE}, {"model.window": 1024}
 SPARSE = {"model.index_heads": 8, "model.index_dim": 64, "model.index_top_k": 512}
 LORA = {"training.lora_rank": 16, "training.lora_targets": "attention"}
 CPU_ADAM = {"optimizer.name": "adamw", "training.offload": "optimizer"}
+LENGTHS = str(Path(__file__).with_name("document-lengths.csv"))
 DISPATCHED = "step.communication.ep dispatch.sent_bytes_per_gpu"
 WIDER = {"layers": 9, "hidden": 2560, "heads": 32, "head_dim": 192, "ffn": 9216, "vocab": 65536, "experts": 64}
 WIDER |= {"expert_ffn": 2048, "shared_ffn": 2048, "q_rank": 1024, "kv_rank": 1024, "rope_dim": 128, "v_head_dim": 256}
@@ -99,6 +101,8 @@ EFFECTS = [
     ("training.offload", "optimizer,weights", CPU_ADAM, ["memory.breakdown_gib.weights"], ["step.link_busy_s.to_host"]),
     ("training.offload_fraction", 0.5, CPU_ADAM, [UPDATE, "memory.host_gib"], [PEAK]),
     ("layout.sharding", "zero2", {"layout.sharding": "zero1"}, ["memory.breakdown_gib.gradients"], [TIME]),
+    ("training.document_sigma", 1, {"training.document_len": 512}, [], [ATTENTION, "step.breakdown_s.dp"]),
+    ("training.document_lengths", LENGTHS, {}, [ATTENTION], []),
     ("training.precision", "fp8", LARGE, ["step.kernels_s.gemm", ACTIVATIONS], ["step.kernels_s.memory_bound"]),
     ("training.precision", "nvfp4", FP8 | LARGE, [ACTIVATIONS], []),
     ("training.expert_forward_precision", "nvfp4", {"model.expert_ffn": 8192} | FP8, ["step.kernels_s.experts"], []),

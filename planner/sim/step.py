@@ -9,6 +9,7 @@ import simpy
 from planner.engine.rank import Process, Rank
 from planner.engine.steady_state import PipelineOutcome
 from planner.mesh.job import Job
+from planner.sim import document_waits
 from planner.sim.optimizer import OptimizerUpdate
 from planner.sim.pass_runner import PassRunner
 from planner.sim.pipeline import Pipeline
@@ -19,6 +20,7 @@ from planner.sim.unfolded import every_rank
 from planner.spec.cached import cached_property
 from planner.spec.scenario import Scenario
 from planner.workload.blocks import Blocks
+from planner.workload.document_luck import Waits
 
 
 @dataclass(frozen=True)
@@ -65,7 +67,11 @@ class Simulation:
 
     @cached_property
     def microbatches(self) -> PipelineOutcome:
-        return self.pipeline.outcome(self._shorten)
+        return document_waits.with_waits(self.pipeline.outcome(self._shorten), self.document_waits_s)
+
+    @cached_property
+    def document_waits_s(self) -> Waits:
+        return document_waits.waits_s(self.costs, self.blocks)
 
     @cached_property
     def updates(self) -> list[OptimizerUpdate]:

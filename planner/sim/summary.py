@@ -6,6 +6,7 @@ from planner.engine.rank import Tally
 from planner.machine.fabric import fabric_of
 from planner.machine.links import EVERY_LINK, LINKS
 from planner.mesh.job import Job
+from planner.sim import document_waits
 from planner.sim.diagnostics import anchors, interval, overlap
 from planner.sim.diagnostics.bottleneck import bottleneck
 from planner.sim.diagnostics.evidence import evidence
@@ -56,6 +57,7 @@ def summarise(simulation: Simulation) -> Result:
         warnings=[
             *warnings(job, memory),
             *overlap.warnings(simulation, step),
+            *document_waits.warnings(simulation.document_waits_s, step.time_s),
             *interval.warnings(measured.unmeasured),
             *anchors.warnings(job),
         ],

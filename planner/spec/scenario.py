@@ -33,6 +33,7 @@ MEGATRON_ATTENTION = "core_attn"
 ROUTINGS = ("natural", "balanced", "untrained")
 LOAD_IMBALANCE = real(1, 4096)
 
+DOCUMENT_FIGURES = ("document_len", "document_sigma")  # what a file of lengths supplies
 LORA_TARGETS = ("attention", "mlp", "experts")
 OFFLOADS = ("optimizer", "weights", "activations")
 
@@ -144,6 +145,11 @@ class Training(Table):
     )
     document_sigma: Annotated[float, real(0, 4)] = Field(
         0.0, description="The standard deviation of the logarithm of a document's length. `document_len` is the mean."
+    )
+    document_lengths: str | None = Field(
+        None,
+        description="A file of documents' lengths in tokens, which supplies `document_len` and `document_sigma`: one "
+        "on each line, a JSON list, or a CSV file with a column `length`. At most 4 MiB, so take a random sample.",
     )
     precision: Precision = Field("bf16", description="The precision of the GEMMs.")
     expert_forward_precision: Annotated[Literal["nvfp4"], NAME] | None = Field(
@@ -400,4 +406,7 @@ class Scenario:
         for key in flattened(resolved):
             if key not in written and key.startswith(("layout.", "optimizer.", "stack.", "cluster.")):
                 resets = merged(resets, nested(key, "auto"))
+        if "training.document_lengths" in written:  # its figures depend on the phase's seq_len
+            given = self.written["training"]
+            resets["training"] = {key: given[key] for key in ("document_lengths", *DOCUMENT_FIGURES) if key in given}
         return resets

@@ -14,6 +14,7 @@ from planner.sim.result import Evidence, NearRun
 from planner.spec.loading.catalog import data_path
 from planner.spec.loading.profiles import profile, shipped_table
 from planner.spec.system import System
+from planner.workload.documents import are_uneven
 from planner.workload.totals import count_params
 
 EVIDENCE_FILE = "scenarios/fitted/evidence.json"
@@ -94,6 +95,8 @@ def _traits(job: Job) -> Iterator[str]:
             yield f"{name} layers"
     if training.document_len and training.document_len < training.seq_len:
         yield "packed documents"
+    if are_uneven(training):
+        yield "documents of uneven length"
     if scenario.model.experts:
         yield from _moe_traits(job)
     if _uses_network(job):

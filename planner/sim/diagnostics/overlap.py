@@ -106,7 +106,7 @@ def _about_small_buckets(simulation: Simulation, step: Step) -> Iterator[str]:
         return sum(task.seconds for group in groups for kind in kinds if (task := kind(group, alone=True)))
 
     slowest_replica_s = costs.slowest_replica_excess * sum(step.kernels_s.values())
-    exposed_s = step.breakdown_s["dp"] - slowest_replica_s
+    exposed_s = step.breakdown_s["dp"] - slowest_replica_s - simulation.document_waits_s.dp
     if exposed_s < NOTICEABLE * step.time_s:
         return
     added_s = exposed_s - max(map(at_once_s, simulation.job.schedule.distinct_stages()))

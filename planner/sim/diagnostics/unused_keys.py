@@ -128,7 +128,12 @@ def _kernels(job: Job) -> Iterator[NoEffect]:
     compiling_saves_memory = training.recompute == "per-op" and stack.habits.recompute_stops_early
     if stack.compile and stack.habits.fused_kernels and not compiling_saves_memory:
         yield NoEffect(["stack.compile"], "kernels that are already fused")
-    if (training.document_len or 0) > training.seq_len:
+    documents = _changed(job.scenario, "training", "document_sigma")
+    if not training.document_len:
+        yield NoEffect(documents, "no training.document_len")
+    elif stack.attention == "unfused":
+        yield NoEffect(documents, "unfused attention, which computes every score")
+    elif training.document_len > training.seq_len and not training.document_sigma:
         yield NoEffect(["training.document_len"], "a shorter seq_len")
     modules = training.recompute if isinstance(training.recompute, tuple) else ()
     if training.indexer_loss != "sparse" and (training.lora_rank or not model.index_heads):

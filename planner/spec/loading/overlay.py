@@ -8,7 +8,7 @@ from planner.files.errors import refuse
 from planner.files.read import plain, read_table
 from planner.files.tree import Tree, flattened, merged, nested, without
 from planner.spec import model
-from planner.spec.loading import catalog, phases, profiles
+from planner.spec.loading import catalog, lengths_file, phases, profiles
 from planner.spec.loading.aliases import resolve_aliases, resolve_override_aliases
 from planner.spec.loading.keys import REFERENCES, is_key, read_about
 from planner.spec.loading.origins import ANY_KEY, Origins, errors_from, given_by
@@ -104,13 +104,13 @@ def _order_of_overrides(changes: Tree) -> list[str]:
 
 
 def _with_absolute_paths(tree: Tree, folder: Path) -> Tree:
-    """The tree with each reference to a model, a system or a stack anchored, in its phases too."""
+    """The tree with each reference to another file anchored, in its phases too."""
 
     def anchor_phase(phase: Tree) -> Tree:
         under_our_names, _ = resolve_aliases(phase)
         return _with_absolute_paths(under_our_names, folder)
 
-    tree = dict(tree)
+    tree = dict(lengths_file.anchored(tree, folder))
     if "model" in tree:
         tree["model"] = catalog.anchored("model", tree["model"], folder)
     for (section, key), kind in REFERENCES.items():
@@ -123,7 +123,7 @@ def _with_absolute_paths(tree: Tree, folder: Path) -> Tree:
 
 
 def laid_over(base: Tree, over: Tree) -> Tree:
-    """`over` merged onto `base`, with the special rules of `phase`, `model` and `about`."""
+    """`over` merged onto `base`, with the special rules of `phase`, `model`, `about` and a file of lengths."""
     phase = over.get("phase")
     if phases.is_name(phase):
         picked = phases.pick(base.get("phase"), str(phase))
@@ -135,7 +135,7 @@ def laid_over(base: Tree, over: Tree) -> Tree:
     if isinstance(over.get("model"), dict) and "model" in base:
         base = base | {"model": _inherited_model(base["model"], over["model"])}
 
-    result = merged(base, over)
+    result = merged(lengths_file.without_replaced_figures(base, over), over)
     if isinstance(base.get("about"), dict) and isinstance(result["about"], dict):
         result["about"] = result["about"] | _published_and_assumed(base, over, result)
     return result

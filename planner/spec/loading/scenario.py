@@ -9,7 +9,7 @@ from planner.files.errors import ScenarioError, UnknownKey, did_you_mean, refuse
 from planner.files.read import parse_toml, plain
 from planner.files.tree import Tree, without
 from planner.spec.inference import Inference
-from planner.spec.loading import phases, profiles
+from planner.spec.loading import lengths_file, phases, profiles
 from planner.spec.loading.aliases import SPELLINGS, TITAN_TABLE, resolve_override_aliases
 from planner.spec.loading.keys import HOMES, SECTIONS, read_about
 from planner.spec.loading.origins import Origins, given_by, placed
@@ -118,7 +118,7 @@ def _build(written: Written, fit: Tree, earlier: Scenario | None = None) -> Scen
             model=_model(tree["model"], earlier),
             cluster=cluster,
             system=_system(tree["cluster"], fit, earlier),
-            training=validate(Training, tree["training"], "training", HOMES),
+            training=lengths_file.with_figures(validate(Training, tree["training"], "training", HOMES)),
             layout=validate(Layout, tree["layout"], "layout", HOMES),
             optimizer=validate(Optimizer, tree["optimizer"], "optimizer", HOMES),
             stack=_stack(tree["stack"], fit, earlier),

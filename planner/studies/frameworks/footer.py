@@ -13,7 +13,7 @@ from planner.workload.legality import usual_expert_split
 
 HEADING = "# For planner import, what no setting above says:"
 _LINE = re.compile(r"^# planner: ([a-z_0-9.]+) = (.+)$", re.MULTILINE)
-_UNSTATED = ("cluster.", "stack.habits.", "stack.tuning.", "training.routing", "training.document_len")
+_UNSTATED = ("cluster.", "stack.habits.", "stack.tuning.", "training.routing", "training.document_")
 _UNSTATED_BY_TARGET = {
     "megatron": ("optimizer.in_flight", "optimizer.layers_per_task", "stack.compile"),
     "torchtitan": ("optimizer.in_flight", "optimizer.layers_per_task"),

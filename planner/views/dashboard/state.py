@@ -66,6 +66,10 @@ def shipped_only(tree: Tree) -> Tree:
             hint = catalog.unknown_name_hint(kind, str(value)[:80])
             rule = f"not a shipped {kind}, and this page reads no paths. Use a shipped name, or upload the file"
             raise ScenarioError(f"{key} = {shown(value)}: {rule}.{hint}")
+    lengths = _reference_at(tree, "training.document_lengths")
+    if lengths != "auto":
+        rule = "this page reads no paths. Name the file on the command line, or set document_len and document_sigma"
+        raise refuse("training.document_lengths", lengths, rule)
     if "phase" in tree:
         return tree | {"phase": phases.each(tree["phase"], shipped_only)}
     return tree

@@ -7,6 +7,7 @@ from typing import ClassVar
 from planner.spec.dtypes import BF16, DTYPE_BYTES
 from planner.spec.scenario import Training
 from planner.workload.builder import OpBuilder
+from planner.workload.documents import mean_over_tokens
 from planner.workload.layers.attention_core import KernelShape
 from planner.workload.layers.base import FLOPS_PER_WEIGHT, EvenSplit, Mixer
 from planner.workload.ops import AttentionFamily, FusedAttention, MemoryBoundKernel, Op
@@ -19,11 +20,6 @@ def causal_keys(span: float, limit: float = 0) -> float:
     if 0 < limit < span:
         return limit - limit**2 / (2 * span)
     return span / 2
-
-
-def document_span(training: Training) -> int:
-    """How far back a query can see: to the start of its document, or of the sequence."""
-    return min(training.document_len or training.seq_len, training.seq_len)
 
 
 class Attention(Mixer):
@@ -45,7 +41,7 @@ class Attention(Mixer):
 
     def flops_per_token(self, training: Training) -> float:
         model = self.model
-        keys = self.mean_keys(document_span(training))
+        keys = mean_over_tokens(training, self.mean_keys)
         return super().flops_per_token(training) + FLOPS_PER_WEIGHT * model.heads * keys * (model.qk_dim + model.v_dim)
 
     def cache_bytes(self, tokens: int, dtype: CacheDtype, tp: int) -> int:

@@ -10,7 +10,8 @@ from planner.mesh.shards import ceil_div
 from planner.spec.dtypes import BF16, DTYPE_BYTES, FP32
 from planner.spec.scenario import Training
 from planner.workload.builder import OpBuilder
-from planner.workload.layers.attention import Attention, causal_keys, document_span
+from planner.workload.documents import mean_over_tokens
+from planner.workload.layers.attention import Attention, causal_keys
 from planner.workload.layers.attention_core import (
     AttentionCore,
     KernelShape,
@@ -67,7 +68,7 @@ class WindowOnly(Attention):
         queries = self._queries(build)
         if cp_mode(build) == "all-gather":
             queries = gathered_beside(build, build.tokens * shape.kv_width, beside=queries, saved=True)
-        core = AttentionCore(build, shape, self.mean_keys(document_span(build.training)), regathers_kv=False)
+        core = AttentionCore(build, shape, mean_over_tokens(build.training, self.mean_keys), regathers_kv=False)
         return [*self._keys(build), *queries, *self.selection_ops(build, shape), *core.ops(), *self._output(build)]
 
     def body_serve_ops(self, build: ServingOpBuilder) -> list[Op]:

@@ -5,7 +5,8 @@ from dataclasses import replace
 from planner.mesh.shards import ceil_div
 from planner.spec.dtypes import BF16
 from planner.workload.builder import OpBuilder
-from planner.workload.layers.attention import Attention, document_span
+from planner.workload.documents import mean_over_tokens
+from planner.workload.layers.attention import Attention
 from planner.workload.layers.attention_core import (
     AttentionCore,
     KernelShape,
@@ -42,7 +43,7 @@ class Gqa(Attention):
     def body_ops(self, build: OpBuilder) -> list[Op]:
         shape = self._shape(build)
         ops = [*self._projections(build, shape), *gathered_kv(build, shape)]
-        core = AttentionCore(build, shape, self.mean_keys(document_span(build.training)), regathers_kv(build))
+        core = AttentionCore(build, shape, mean_over_tokens(build.training, self.mean_keys), regathers_kv(build))
         return [*ops, *core.ops(), *self.output_ops(build)]
 
     def body_serve_ops(self, build: ServingOpBuilder) -> list[Op]:

@@ -6,7 +6,8 @@ from planner.spec.dtypes import DTYPE_BYTES, FP32
 from planner.spec.model import Model
 from planner.spec.scenario import Training
 from planner.workload.builder import OpBuilder
-from planner.workload.layers.attention import causal_keys, document_span
+from planner.workload.documents import document_span, mean_over_tokens
+from planner.workload.layers.attention import causal_keys
 from planner.workload.layers.attention_core import KernelShape, cp_gather
 from planner.workload.ops import FusedAttention, Instructions, MemoryBoundKernel, Op
 from planner.workload.serving_builder import ServingOpBuilder
@@ -83,7 +84,7 @@ class Indexer:
         if training.indexer_loss == "none" or training.lora_rank:
             return 0
         limit = self.model.index_top_k if training.indexer_loss == "sparse" else 0
-        return causal_keys(document_span(training) / self.compression, limit)
+        return mean_over_tokens(training, lambda length: causal_keys(length / self.compression, limit))
 
     def _scores(self, build: OpBuilder, keys: float) -> FusedAttention:
         queries = build.tokens / build.tp * self.model.index_heads

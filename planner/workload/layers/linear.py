@@ -8,7 +8,7 @@ from planner.mesh.shards import ceil_div
 from planner.spec.dtypes import BF16, FP32
 from planner.spec.scenario import Scenario, Training
 from planner.workload.builder import OpBuilder
-from planner.workload.layers.attention import document_span
+from planner.workload.documents import document_span
 from planner.workload.layers.attention_core import cp_all_to_all
 from planner.workload.layers.base import EvenSplit, Mixer
 from planner.workload.ops import Collective, Instructions, MemoryBoundKernel, Op, Scan, ScanKind

@@ -3,7 +3,8 @@
 from typing import ClassVar
 
 from planner.workload.builder import OpBuilder
-from planner.workload.layers.attention import Attention, document_span
+from planner.workload.documents import mean_over_tokens
+from planner.workload.layers.attention import Attention
 from planner.workload.layers.attention_core import (
     AttentionCore,
     KernelShape,
@@ -55,7 +56,7 @@ class Mla(Attention):
     def body_ops(self, build: OpBuilder) -> list[Op]:
         shape = self._shape(build, self.always_absorbed)
         gathers_latents = _gathers_latents(build, shape)
-        keys = self.mean_keys(document_span(build.training))
+        keys = mean_over_tokens(build.training, self.mean_keys)
         core = AttentionCore(build, shape, keys, regathers_kv(build) and not gathers_latents)
         return [
             *self._projections(build, shape),

@@ -14,6 +14,7 @@ from planner.studies.frameworks.megatron.settings import has_every_bias
 from planner.studies.frameworks.mesh_limits import has_two_replica_counts
 from planner.studies.frameworks.script import chunk_layers
 from planner.workload.dispatch_buffers import uses_deepep_v2
+from planner.workload.documents import document_span
 from planner.workload.graph_capacity import graphs_experts, rank_capacity
 from planner.workload.params import allows_fp8_param_gather
 
@@ -168,7 +169,7 @@ def _sharding(job: Job) -> Flags:
 
 def _training(job: Job) -> Flags:
     training = job.scenario.training
-    packs_documents = training.document_len is not None and training.document_len < training.seq_len
+    packs_documents = document_span(training) < training.seq_len
     grad_dtype = job.scenario.stack.grad_dtype
     if job.scenario.layout.sharding == "fsdp":
         # Megatron-FSDP has its own flags for the stored and the sent dtype, and allows FP32 below only if both are.

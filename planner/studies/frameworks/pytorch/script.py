@@ -116,6 +116,8 @@ def _kernel_keys(job: Job) -> list[str]:
         keys.append("training.recompute")
     if training.document_len:
         keys.append("training.document_len")
+    if training.document_sigma:
+        keys.append("training.document_sigma")
     if training.mtp_layers:
         keys.append("training.mtp_layers")
     return keys
