@@ -138,6 +138,7 @@ def test_any_file_gives_attention_its_own_span(tmp_path, lengths):
     [
         ("\ufeff", "{n}\r\n"),
         ("# sampled in 2026\nsize\n", "{n}.0\n\n"),
+        ("", "{n:.18e}\n"),
         ("length\n", "{n:,}\n"),
         ("id,Num Tokens\n", '7,"{n:,}"\n'),
         ("Our data;\n\nlength;id\n", "{n};7\n;\n"),
@@ -158,6 +159,7 @@ def test_a_file_as_people_save_it(tmp_path, start, row):
         ("id,size\n1,100\n2,200\n", "a column named length"),
         ("1,100\n2,200\n", "could be two columns"),
         ("[[5, 6], [7, 8]]", r"item 1: .\[5, 6]. is not a whole number"),
+        ("10\n20\n30\n60\n", "the total of the others"),
         ("length,tokens\n1,2\n", "could be in length or tokens"),
         ("id,length\n1,1,234\n", "line 2 has 3 cells"),
         ("1\n" * 2**21 + "1", "larger than the limit of 4 MiB"),

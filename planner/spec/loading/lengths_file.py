@@ -19,6 +19,8 @@ HEADERS = ("length", "len", "tokens", "num_tokens", "n_tokens", "token_count", "
 FORMS = "Give one length in tokens on each line, a JSON list, or a CSV file with a column named length"
 # Thousands may be marked as spreadsheets do, and a whole number may end in ".0". 1.234 is never a count of tokens.
 _WHOLE = re.compile(r"\+?(\d{1,13}|[1-9]\d{0,2}(?:[,.'’\s]\d{3}){1,2})(?:[.,]0{1,2})?")
+_SCIENTIFIC = re.compile(r"\d(\.\d+)?[eE]\+?0?\d")  # as numpy.savetxt writes them
+FEW = 3  # of so few lengths, one may be the sum of the others by chance
 
 Cell = tuple[str, str]
 """Where in the file a length is, and how it is written."""
@@ -79,6 +81,8 @@ def read_lengths(path: Path) -> list[int]:
     lengths = [length for place, cell in _cells(text) if (length := _length(place, cell))]
     if len(lengths) < 2:
         raise ScenarioError(f"it needs at least 2 lengths above 0, and has {len(lengths)}. {FORMS}.")
+    if len(lengths) > FEW and 2 * lengths[-1] == sum(lengths):
+        raise ScenarioError(f"the last length, {lengths[-1]}, is the total of the others. Remove it.")
     return lengths
 
 
@@ -132,6 +136,8 @@ def _named_column(text: str, delimiter: str) -> list[Cell]:
 
 
 def _length(place: str, cell: str) -> int:
+    if _SCIENTIFIC.fullmatch(cell.strip()):
+        return round(float(cell))
     whole = _WHOLE.fullmatch(cell.strip())
     if not whole:
         raise ScenarioError(f"{place}: {shown(cell.strip()[:40])} is not a whole number of tokens. {FORMS}.")
