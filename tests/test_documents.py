@@ -7,8 +7,10 @@ import numpy as np
 import packing
 import pytest
 from jobs import DENSE, MOE, run, small
+from search_trees import random_layouts, shares_of_simulated, solver_for
 
 import planner
+from planner.studies.search.limits import TIME
 from planner.views.dashboard.state import State
 from planner.workload.document_luck import Lockstep, lockstep, pacing_window, waits
 from planner.workload.documents import document_span, mean_over_tokens
@@ -102,6 +104,12 @@ def test_a_step_costs_the_span_and_then_the_wait(gpus, layout, account):
     assert grown == ([account] if account else [])
     assert sum(uneven.step.breakdown_s.values()) == pytest.approx(uneven.step.time_s)
     assert any("longest documents" in warning for warning in uneven.warnings) == bool(account)
+
+
+def test_the_searchs_bounds_hold_and_count_the_wait():
+    solver = solver_for(small(DENSE, cluster__gpus=8, training=documents(4096, 1) | {"global_batch": 8}))
+    shares = shares_of_simulated(solver, random_layouts(solver, 8))
+    assert np.median(shares[:, TIME]) > 0.9
 
 
 def test_a_spread_without_a_mean_gets_a_warning():

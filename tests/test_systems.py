@@ -3,14 +3,17 @@
 import json
 import re
 
+import numpy as np
 import pytest
 from jobs import DENSE, keys, run, small
+from search_trees import random_layouts, shares_of_simulated, solver_for
 
 import planner
 from planner.machine.collectives import Placement, transfer
 from planner.machine.fabric import fabric_of
 from planner.machine.kernels import Kernels
 from planner.spec.loading import catalog
+from planner.studies.search.limits import TIME
 from planner.studies.step.no_effect import why_no_effect
 from planner.views.figures.step import links_panel
 from planner.views.terminal.catalog import item
@@ -69,6 +72,13 @@ def test_every_rank_on_a_mesh_gives_the_folded_step():
     folded, unfolded = run(DENSE, **job), run(DENSE, **job, simulation__unfolded=True)
     assert unfolded.step.time_s == pytest.approx(folded.step.time_s, rel=0.05)
     assert run(DENSE, **job, cluster__scale_up="switch").step.time_s < 0.95 * folded.step.time_s
+
+
+def test_the_searchs_bounds_hold_on_a_mesh_and_follow_it():
+    scenario = small(cluster={"system": "mi300x", "gpus": 8}, training={"seq_len": 16384, "global_batch": 8})
+    solver = solver_for(scenario)
+    shares = shares_of_simulated(solver, random_layouts(solver, 10))
+    assert np.median(shares[:, TIME]) > 0.9
 
 
 def test_no_answer_on_amd_says_nvlink():

@@ -245,6 +245,7 @@ class SearchTree:
         sharding = self.loads.sharding(self.space, family.branch, [widths])
         bounds = inherited.copy()
         bounds[TIME] = np.maximum(bounds[TIME], self.bounds.longest_path_s(family, job, priced, sharding))
+        bounds[TIME] += self.bounds.document_wait_s(job)
         return self._kept(Level.LAYOUT, [LayoutNode(family, widths)], bounds, 1)
 
     def _sharding_afresh(self, branch: Branch) -> Array:

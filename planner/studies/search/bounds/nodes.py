@@ -7,6 +7,7 @@ import numpy as np
 
 from planner.mesh.job import Job
 from planner.mesh.mesh import Axis
+from planner.sim import document_waits
 from planner.sim.memory import runtime_gib
 from planner.sim.pricing import Costs
 from planner.sim.result import GIB
@@ -20,7 +21,9 @@ from planner.studies.search.bounds.longest_path import LongestPath
 from planner.studies.search.bounds.op_cache import Priced
 from planner.studies.search.bounds.stages import StageTable
 from planner.studies.search.space import Branch, Family, PipelineChoice, Shape, Space
+from planner.workload.blocks import Blocks
 from planner.workload.builder import OpBuilder
+from planner.workload.documents import are_uneven
 from planner.workload.ops import Collective
 from planner.workload.owner_buckets import pads_for_owners
 
@@ -117,6 +120,12 @@ class NodeBounds:
         overhead_s = closed_form.overhead_s(table, ops, microbatches, self._overheads_of(job)).item()
         total_s: Array = passes_s + overhead_s + closed_form.update_s(table, sharding)[0]
         return total_s
+
+    def document_wait_s(self, job: Job) -> float:
+        """What uneven documents add to every other bound on the step time of one layout."""
+        if not are_uneven(job.scenario.training):
+            return 0.0
+        return sum(document_waits.waits_s(self.loads.ops.costs_of(job), Blocks(job)))
 
     def _times_s(
         self, job: Job, table: StageTable, ops: Array, sharding: Array, batches: Batches
