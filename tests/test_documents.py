@@ -106,6 +106,7 @@ def test_a_step_costs_the_span_and_then_the_wait(gpus, layout, account):
     assert any("longest documents" in warning for warning in uneven.warnings) == bool(account)
 
 
+@pytest.mark.thorough
 def test_the_searchs_bounds_hold_and_count_the_wait():
     solver = solver_for(small(DENSE, cluster__gpus=8, training=documents(4096, 1) | {"global_batch": 8}))
     shares = shares_of_simulated(solver, random_layouts(solver, 8))

@@ -74,6 +74,7 @@ def test_every_rank_on_a_mesh_gives_the_folded_step():
     assert run(DENSE, **job, cluster__scale_up="switch").step.time_s < 0.95 * folded.step.time_s
 
 
+@pytest.mark.thorough
 def test_the_searchs_bounds_hold_on_a_mesh_and_follow_it():
     scenario = small(cluster={"system": "mi300x", "gpus": 8}, training={"seq_len": 16384, "global_batch": 8})
     solver = solver_for(scenario)

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from planner.engine.rank import Tally
 from planner.engine.steady_state import PipelineOutcome
 from planner.sim.pricing import Costs
 from planner.workload.blocks import Block, Blocks
@@ -41,7 +42,7 @@ def _attention_s(costs: Costs, blocks: Iterable[Block]) -> float:
 def with_waits(outcome: PipelineOutcome, wait_s: Waits) -> PipelineOutcome:
     if not any(wait_s):
         return outcome
-    tallies = [defaultdict(float, tally) for tally in outcome.tallies]
+    tallies: list[Tally] = [defaultdict(float, tally) for tally in outcome.tallies]
     for tally in tallies:
         for account, seconds in wait_s._asdict().items():
             tally["time", account] += seconds

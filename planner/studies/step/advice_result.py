@@ -48,6 +48,8 @@ class Advice:
         settings = []
         for key, value in self.changes.items():
             mark = " (affects numerics)" if key in ROUNDING_KEYS else ""
+            if (key, value) == ("stack.attention", "cudnn") and self.result.scenario.system.vendor == "amd":
+                mark = " (on AMD, AITER)"
             settings.append(f"{key}={_override_text(value)}{mark}")
         return ", ".join(settings)
 
