@@ -27,7 +27,7 @@ FOLDERS: dict[CatalogKind, str] = {
 
 # The parts of a longer name that can be dropped. Any other, such as PCIe or NVL, names something that does not ship.
 _IGNORED_PARTS: dict[CatalogKind, str] = {
-    "model": r"^meta-|(-(instruct|base|chat|thinking|hf|v0\.1))+$",
+    "model": r"^(meta|nvidia)-|(-(instruct|base|chat|thinking|hf|bf16|8k|v0\.1))+$",
     "system": r"^(nvidia-|amd-)?([hd]gx-|instinct-)?|-sxm\d?\b|-oam$|(?<=gb[23]00)-nvl72$|(?<=h200)-141gb$",
     "stack": r"^nemo-(?=automodel)|(?<=megatron)-(lm|core)$",
 }
