@@ -9,12 +9,11 @@ from typing import NamedTuple
 
 from planner.machine.kernels import TILE, Kernels, blend
 from planner.spec.dtypes import BF16
-from planner.spec.system import AttentionCurve
+from planner.spec.system import SPARSE_CURVE_NAME, AttentionCurve
 from planner.workload.ops import FusedAttention, Scan, ScanKind
 
 # The ramp is from Primus's timings of DeepSeek V4. With it, FlashMLA's forward kernel reaches its published 64.5% of
-# the peak of H800 and B200 at 2,048 keys. A system's own curve of this name replaces it.
-SPARSE_CURVE_NAME = "bf16-sparse-forward"
+# the peak of H800 and B200 at 2,048 keys. A system's own curve replaces it.
 SPARSE_CURVE = AttentionCurve(efficiency=0.68, ramp_keys=107)
 SPARSE_BACKWARD = {"banded": 3.45, "picked": 4.8}  # in forward passes, from Primus's timings
 SPARSE_TILE_ROWS = TILE // 2

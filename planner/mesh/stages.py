@@ -1,7 +1,6 @@
 """Pipeline stages: whether a pipeline is legal, and which layers each of its chunks holds."""
 
 from functools import lru_cache
-from itertools import count, pairwise
 from typing import Any
 
 from planner.files.errors import nearest, refuse
@@ -15,7 +14,7 @@ MAX_CHUNKS = 4096
 
 
 def check_pipeline(scenario: Scenario, microbatches: int) -> dict[str, Any]:
-    """Check the pipeline's keys, and return the values of those whose defaults depend on the rest."""
+    """Check the pipeline's keys, and return the schedule and `vpp`, whose defaults depend on the rest."""
     layout, model = scenario.layout, scenario.model
     schedule = _checked_schedule(layout)
     _check_chunks(scenario, schedule)
@@ -24,10 +23,7 @@ def check_pipeline(scenario: Scenario, microbatches: int) -> dict[str, Any]:
     if given is not None and (len(given) != schedule.chunks or sum(given) != model.layers):
         rule = f"must be pp·vpp = {schedule.chunks} numbers that sum to the model's {model.layers} layers"
         raise refuse("layout.stage_layers", given, rule, ['"auto"'])
-    resolved: dict[str, Any] = {"schedule": schedule.name, "vpp": schedule.vpp}
-    if layout.pp > 1:
-        resolved["stage_layers"] = given or balanced(model, schedule.chunks, scenario.training.mtp_layers)
-    return resolved
+    return {"schedule": schedule.name, "vpp": schedule.vpp}
 
 
 def _checked_schedule(layout: Layout) -> Schedule:
@@ -84,43 +80,18 @@ def _check_flush(scenario: Scenario, schedule: Schedule, microbatches: int) -> N
 def balanced(model: Model, chunks: int, mtp_layers: int) -> tuple[int, ...]:
     """Layers for each chunk: an even split where there is one, else counting embedding and head as a layer each.
 
-    Spare layers go to the later chunks, which have fewer microbatches in flight. A layer that is only a mixer or only
-    an MLP counts as half of one. Layers that share an indexer stay together, if there are enough such runs to go round.
+    Spare layers go to the later chunks, which have fewer microbatches in flight.
     """
-    run_starts = [layer for layer in range(model.layers) if not model.shares_indexer(layer)]
-    if chunks <= len(run_starts) < model.layers:
-        runs = [end - start for start, end in pairwise([*run_starts, model.layers])]
-        return _whole_runs(runs, _other_blocks(chunks, mtp_layers))
     if model.layers % chunks == 0:
         return (model.layers // chunks,) * chunks
-    per_block = 2 if model.mixers_alone and model.layers >= 2 * chunks else 1
-    other_blocks = _other_blocks(chunks, mtp_layers)
+    other_blocks = [0] * chunks
+    other_blocks[0] = 1  # the embedding
+    other_blocks[-1] = 1 + mtp_layers  # the head
     layers = [0] * chunks
     preference = [*range(chunks - 2, -1, -1), chunks - 1]
     for _ in range(model.layers):
-        emptiest = min(preference, key=lambda chunk: layers[chunk] + per_block * other_blocks[chunk])
+        emptiest = min(preference, key=lambda chunk: layers[chunk] + other_blocks[chunk])
         layers[emptiest] += 1
-    return tuple(layers)
-
-
-def _other_blocks(chunks: int, mtp_layers: int) -> list[int]:
-    """By chunk: the embedding, the MTP blocks and the head."""
-    blocks = [0] * chunks
-    blocks[0] += 1
-    blocks[-1] += 1 + mtp_layers
-    return blocks
-
-
-def _whole_runs(runs: list[int], other_blocks: list[int]) -> tuple[int, ...]:
-    """Deal runs of layers out in order, so that the fullest chunk has as few blocks as can be."""
-    chunks = len(other_blocks)
-    for most in count(max(*runs, *other_blocks)):
-        left, layers = list(runs), [0] * chunks
-        for chunk in reversed(range(chunks)):  # each leaves a run for every chunk before it
-            while len(left) > chunk and layers[chunk] + left[-1] + other_blocks[chunk] <= most:
-                layers[chunk] += left.pop()
-        if not left:
-            break
     return tuple(layers)
 
 

@@ -40,6 +40,7 @@ PEAK_KEY_OF_PRECISION = {
     "nvfp4": "fp4_tflops",
 }
 SCALE_UP_NAMES = {"nvidia": "NVLink", "amd": "xGMI"}
+SPARSE_CURVE_NAME = "bf16-sparse-forward"
 REQUIRED_ATTENTION_CURVES = ("bf16-gqa-forward", "bf16-gqa-backward")
 ATTENTION_CURVES = ["-".join(parts) for parts in product(("bf16", "fp8"), ("gqa", "mla"), ("forward", "backward"))]
 
@@ -275,6 +276,7 @@ class System(Table):
 
     def _check_attention_curves(self) -> None:
         for name in (*REQUIRED_ATTENTION_CURVES, *self.curves.attention):
-            if name not in self.curves.attention or name not in ATTENTION_CURVES:
-                rule = "curves are named bf16|fp8-gqa|mla-forward|backward, and both bf16-gqa ones are required"
+            if name not in self.curves.attention or name not in (*ATTENTION_CURVES, SPARSE_CURVE_NAME):
+                names = f"bf16|fp8-gqa|mla-forward|backward or {SPARSE_CURVE_NAME}"
+                rule = f"curves are named {names}, and both bf16-gqa ones are required"
                 raise refuse("cluster.curves.attention", name, rule)

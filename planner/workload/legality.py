@@ -18,6 +18,7 @@ from planner.workload.finetuning_rules import check_lora, check_offload, check_o
 from planner.workload.imbalance import max_imbalance
 from planner.workload.layers import distinct_layers
 from planner.workload.layers.base import EvenSplit
+from planner.workload.stage_layers import usual_stage_layers
 
 MAX_MICROBATCHES = 2**20
 MAX_UNFOLDED_GPUS = 256
@@ -73,7 +74,10 @@ def _resolved_layout(scenario: Scenario, mesh: Mesh, microbatches: int) -> Layou
         "reshard_after_forward": layout.pp == 1,
     }
     unset = {key: value for key, value in defaults.items() if getattr(layout, key) is None}
-    return layout.model_copy(update=unset | check_pipeline(scenario, microbatches))
+    pipeline = check_pipeline(scenario, microbatches)
+    if layout.pp > 1 and not layout.stage_layers:
+        pipeline["stage_layers"] = usual_stage_layers(scenario, layout.pp * pipeline["vpp"])
+    return layout.model_copy(update=unset | pipeline)
 
 
 def _resolved_optimizer(scenario: Scenario) -> Optimizer:

@@ -13,6 +13,7 @@ from planner.workload.builder import OpBuilder
 from planner.workload.layers.base import FLOPS_PER_WEIGHT, FeedForward, Layer, Mixer
 from planner.workload.layers.embedding import Embedding
 from planner.workload.layers.head import Head
+from planner.workload.layers.residual import STREAM_WEIGHTS
 from planner.workload.ops import Gemm, Instruction, Instructions, MemoryBoundKernel, Op
 from planner.workload.params import Param
 
@@ -23,7 +24,7 @@ INDEXER = "index"  # how the names of a sparse indexer's weights and kernels sta
 
 def target_of(layer: Layer, name: str, routed: bool) -> str | None:
     """The word in `training.lora_targets` for one of a layer's matrices, or for its GEMM. Some have none."""
-    if name == ROUTER or name.startswith(INDEXER):
+    if name in (ROUTER, STREAM_WEIGHTS) or name.startswith(INDEXER):
         return None
     if isinstance(layer, Mixer):
         return "attention"

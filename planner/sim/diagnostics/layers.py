@@ -1,10 +1,13 @@
-"""What an answer has to say about the newer kinds of layer: thin evidence, assumptions, and padding."""
+"""What an answer has to say about the newer kinds of layer: thin evidence, assumptions, padding and uneven stages."""
 
 from collections.abc import Iterator
 from itertools import accumulate
 
 from planner.mesh.job import Job
 from planner.workload.layers.linear import trades_sequence_for_heads
+from planner.workload.stage_layers import busiest_stage_flops, has_unequal_layers, stage_layers_by_flops
+
+UNEVEN = 0.1  # the share of the busiest stage's FLOPs that other cuts have to save, to be named
 
 
 def about_layers(job: Job) -> Iterator[str]:
@@ -21,6 +24,16 @@ def about_layers(job: Job) -> Iterator[str]:
         heads = model.linear_heads // layout.tp
         if heads % layout.cp:
             yield f"CP pads a rank's {heads} heads of a linear layer to a multiple of cp = {layout.cp}."
-    starts = list(accumulate(layout.stage_layers or ()))[:-1]
+    if layout.pp > 1 and has_unequal_layers(model):
+        yield from _about_stages(job)
+
+
+def _about_stages(job: Job) -> Iterator[str]:
+    model, given = job.scenario.model, job.scenario.layout.stage_layers or ()
+    evener = stage_layers_by_flops(job.scenario, len(given))
+    saving = 1 - busiest_stage_flops(job, evener) / busiest_stage_flops(job, given)
+    if saving > UNEVEN:
+        yield f"With layout.stage_layers = {list(evener)}, the busiest stage would have {saving:.0%} fewer FLOPs."
+    starts = list(accumulate(given))[:-1]
     if any(start < model.layers and model.shares_indexer(start) for start in starts):
         yield "A pipeline chunk starts with a layer that shares an indexer. Sending it the picks is not costed."

@@ -1,5 +1,6 @@
 """Gated DeltaNet, as in Qwen3-Next and Qwen3.5: the delta rule, with a decay for each head."""
 
+from dataclasses import replace
 from typing import ClassVar
 
 from planner.spec.dtypes import BF16, FP32
@@ -40,13 +41,14 @@ class GatedDeltaNet(LinearMixer):
         return decay + linear_params("z", self.value_width, model.hidden, COLUMN, heads=model.linear_heads)
 
     def projections(self, build: OpBuilder) -> list[Op]:
-        return [self.fused_projection(build, self.value_width + self.model.linear_heads)]
+        return [self.fused_projection(build, self.model.linear_heads, self.value_width)]
 
-    def fused_projection(self, build: OpBuilder, gates_width: int) -> Op:
+    def fused_projection(self, build: OpBuilder, *gate_widths: int) -> Op:
         """One GEMM for queries, keys, values, beta, and the gates that have full rank."""
         model = self.model
-        width = self.conv_width(model.linear_heads, model.linear_groups) + model.linear_heads + gates_width
-        return build.linear("qkv", build.tokens, model.hidden, build.per_rank(width), "column")
+        key_width = model.linear_groups * model.linear_key_dim
+        widths = tuple(map(build.per_rank, (key_width, key_width, self.value_width, model.linear_heads, *gate_widths)))
+        return replace(build.linear("qkv", build.tokens, model.hidden, sum(widths), "column"), matmul_widths=widths)
 
     def core_input_width(self, heads: int, key_heads: int) -> int:
         return self.conv_width(heads, key_heads) + heads * (1 + self.decays_per_head)

@@ -24,7 +24,8 @@ class Kda(GatedDeltaNet):
         return params
 
     def projections(self, build: OpBuilder) -> list[Op]:
-        ops = [self.fused_projection(build, 0 if self.model.linear_gate_rank else self.value_width)]
+        full_rank_gates = [] if self.model.linear_gate_rank else [self.value_width]
+        ops = [self.fused_projection(build, *full_rank_gates)]
         for name, rank, width in self._low_rank_gates():
             ops.append(build.linear(f"{name} down", build.residual_tokens, self.model.hidden, rank))
             ops.append(build.linear(f"{name} up", build.tokens, rank, build.per_rank(width), "column"))

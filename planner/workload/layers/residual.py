@@ -7,6 +7,8 @@ from planner.workload.builder import OpBuilder
 from planner.workload.ops import MemoryBoundKernel, Op
 from planner.workload.params import Param
 
+STREAM_WEIGHTS = "stream weights"  # the name of the matrix that hyper-connections take their weights from
+
 
 @dataclass(frozen=True)
 class Residual:
@@ -32,7 +34,7 @@ class HyperConnections(Residual):
     def params(self, writes: bool = True) -> list[Param]:
         width, weights = self.model.residual_streams * self.model.hidden, self._weights(writes)
         return [
-            Param("stream weights", (weights, width), matrix=True),
+            Param(STREAM_WEIGHTS, (weights, width), matrix=True),
             Param("stream bias", (weights,)),
             Param("stream scale", (3 if writes else 1,)),
         ]
@@ -44,7 +46,7 @@ class HyperConnections(Residual):
         """
         streams, size = self.model.residual_streams, build.residual_bytes
         width = streams * self.model.hidden
-        weigh = build.linear("stream weights", build.residual_tokens, width, self._weights(writes), dtype="bf16")
+        weigh = build.linear(STREAM_WEIGHTS, build.residual_tokens, width, self._weights(writes), dtype="bf16")
         forward = MemoryBoundKernel("read streams", (2 * streams + 1) * size, launches=3)
         backward = replace(forward, bytes=(4 * streams + 1) * size)
         return [weigh, Op((forward,), (backward,), output_bytes=size, saved_bytes=size)]

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.mesh.schedules.base import Schedule
-from planner.mesh.stages import balanced
 from planner.sim.pass_runner import BackwardPart
 from planner.spec.scenario import Scenario
 from planner.studies.search.bounds.columns import Array
 from planner.studies.search.bounds.schedule_graph import ActionKind
 from planner.workload.blocks import BlockKind, chunk_kinds
+from planner.workload.stage_layers import usual_stage_layers
 
 Blocks = tuple[int, ...]
 """Each is the index of its kind."""
@@ -25,7 +25,7 @@ class PipelineCut:
     def __init__(self, scenario: Scenario, kinds: list[BlockKind], schedule: Schedule) -> None:
         model, mtp_layers = scenario.model, scenario.training.mtp_layers
         self.schedule = schedule
-        layers = balanced(model, schedule.chunks, mtp_layers)
+        layers = usual_stage_layers(scenario, schedule.chunks)
         chunks = chunk_kinds(model, mtp_layers, layers, schedule.ends_share_a_stage)
         self.blocks = [tuple(kinds.index(kind) for kind in chunk) for chunk in chunks]
         self.counts = np.array([[chunk.count(kind) for kind in range(len(kinds))] for chunk in self.blocks], float)
