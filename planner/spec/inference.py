@@ -9,7 +9,7 @@ from planner.spec.values import BINARY, NAME, Flag, Length, Table, real, whole
 MAX_INSTANCE_GPUS = 4096
 
 InstanceGpus = Annotated[int, whole(1, MAX_INSTANCE_GPUS)]
-Weights = Annotated[Literal["bf16", "fp8", "fp8-block", "mxfp8", "nvfp4", "int4"], NAME]
+Weights = Annotated[Literal["bf16", "fp8", "fp8-block", "mxfp8", "nvfp4", "mxfp4", "int4"], NAME]
 TokenRate = Annotated[float, real(1e-3, 1e9)]
 Price = Annotated[float, real(0, 1e6)]
 
@@ -48,17 +48,27 @@ class Inference(Table):
     )
     prefill_gpus: InstanceGpus | None = Field(
         None,
-        description="GPUs of a separate prefill instance. By default `gpus`. With another count, `ep` takes its "
-        "default there.",
+        description="GPUs of a separate prefill instance. By default `gpus`.",
+    )
+    prefill_tp: InstanceGpus | None = Field(None, description="`tp` in a separate prefill instance. By default `tp`.")
+    prefill_ep: InstanceGpus | None = Field(
+        None,
+        description="`ep` in a separate prefill instance. By default `ep`, or its default if the instances differ in "
+        "GPUs or TP.",
     )
     prefill_chunk: Annotated[int, whole(16, 2**20, BINARY)] = Field(
         8192, description="Chunked prefill: prompt tokens in one step of an attention group."
     )
+    mixed_steps: Flag | None = Field(
+        None,
+        description="Where one pool does both: whether sequences go on decoding in a step that prefills, as in vLLM "
+        "and TensorRT-LLM, or wait, as in SGLang. By default they go on.",
+    )
 
     precision: Weights | None = Field(
         None,
-        description="The precision of linear layers; `int4` is weight-only. By default `fp8-block`, or `bf16` on a "
-        "GPU without it.",
+        description="The precision of linear layers. `int4` multiplies in BF16, and so does `mxfp4` on a GPU without "
+        "MXFP8. By default `fp8-block`, or `bf16` on a GPU without it.",
     )
     expert_precision: Weights | None = Field(
         None, description="The precision of the routed experts. By default `precision`."

@@ -9,10 +9,10 @@ from planner.studies.accuracy.data import serving_runs
 from planner.studies.accuracy.data.serving_runs import ServingRun
 from planner.studies.accuracy.data.training_runs import MeasuredRun
 from planner.studies.accuracy.scoring import Prediction
+from planner.studies.accuracy.serving_prediction import predict_serving
 from planner.studies.accuracy.serving_scoring import ServingPrediction, ServingValidation
 from planner.studies.common.progress import StatusCallback
 from planner.studies.common.workers import parallel_map
-from planner.studies.serving.deployment import Deployment
 from planner.studies.serving.pricing import FITTED_FILE, ServingConstants, shipped_constants
 from planner.studies.step.leaning import leaning
 
@@ -41,22 +41,6 @@ def predict_training_runs(runs: Sequence[MeasuredRun], progress: StatusCallback,
         predictions.append(prediction)
         progress(f"{label}: run {len(predictions)} of {len(runs)}")
     return predictions
-
-
-def predict_serving(run: ServingRun, constants: ServingConstants) -> ServingPrediction:
-    """Predict tokens per second per GPU, counting the tokens that the run's `basis` counts."""
-    deployment = Deployment(run.scenario, constants)
-    inference = run.scenario.inference
-    tokens = 0.0
-    gpu_s = 0.0
-    if run.includes_prefill:
-        tokens += inference.input_len
-        gpu_s += inference.computed_len / deployment.prefill_rate()
-    if run.includes_decode:
-        batch = inference.batch or deployment.decode.largest_batch
-        tokens += inference.output_len
-        gpu_s += inference.output_len / deployment.decode_rate(batch)
-    return ServingPrediction(run, tokens / gpu_s)
 
 
 def held_out_serving(runs: Sequence[ServingRun], folds: Mapping[str, ServingConstants]) -> list[ServingPrediction]:

@@ -34,7 +34,7 @@ def precisions_of(scenario: Scenario) -> Precisions:
 
 
 def _check_precision(scenario: Scenario, key: str, precision: str | None) -> None:
-    offered = [name for name in (*scenario.system.precisions, WEIGHT_ONLY) if name != "fp16"]
+    offered = [name for name in (*scenario.system.precisions, *WEIGHT_ONLY) if name != "fp16"]
     if precision is not None and precision not in offered:
         raise refuse(key, precision, f"{scenario.cluster.system} does not have it", offered)
 
@@ -73,14 +73,33 @@ class Pool:
         self.decodes = decodes
         self.capacity_bytes = scenario.system.memory_gib * GIB
         self.usable_bytes = self.settings.memory_fraction * self.capacity_bytes
-        self.weight_bytes = server.weight_bytes()
+
+    @cached_property
+    def weight_bytes(self) -> float:
+        return self.server.weight_bytes()
 
     @cached_property
     def sequence_bytes(self) -> float:
         """The KV cache of one sequence, at the longest that it gets in this pool."""
-        tokens = self.settings.input_len
-        if self.decodes:
-            tokens += self.settings.output_len
+        return self._cache_bytes(self.settings.input_len + (self.settings.output_len if self.decodes else 0))
+
+    @cached_property
+    def transfer_bytes(self) -> float:
+        """The KV cache of the prompts on their way between separate pools, which both ends hold until it has arrived.
+
+        A prefill instance sends one step's prompts while it computes the next. A decode instance takes one at a time.
+        """
+        if self.prefills and self.decodes:
+            return 0.0
+        prompts = self.prompts_in_a_step if self.prefills else 1
+        return prompts * self._cache_bytes(self.settings.input_len)
+
+    @property
+    def prompts_in_a_step(self) -> int:
+        """That a full chunk of one attention group works on."""
+        return math.ceil(self.settings.prefill_chunk / self.settings.computed_len)
+
+    def _cache_bytes(self, tokens: int) -> float:
         cache_bytes: float = kv_cache.sequence_bytes(self.model, tokens, self.server.precisions.cache, self.instance.tp)
         if self.server.drafts:
             cache_bytes *= 1 + 1 / self.model.layers  # the draft layer has a cache too
@@ -102,6 +121,7 @@ class Pool:
         return {
             "weights": self.weight_bytes,
             "kv_cache": sequences * self.sequence_bytes,
+            "kv_transfer": self.transfer_bytes,
             "activations": step_tokens * self._activation_bytes_per_token,
             "reserve": self.capacity_bytes - self.usable_bytes,
         }
@@ -134,9 +154,9 @@ class Deployment:
         self.precisions = precisions_of(scenario)
         self.draft_tokens = draft_tokens_of(scenario)
         self.colocated = self.settings.pools == "together"
-        if self.colocated and self.settings.prefill_gpus:
-            rule = 'needs inference.pools = "separate"'
-            raise refuse("inference.prefill_gpus", self.settings.prefill_gpus, rule, ['"auto"'])
+        for key in ("prefill_gpus", "prefill_tp", "prefill_ep"):
+            if self.colocated and (value := getattr(self.settings, key)):
+                raise refuse(f"inference.{key}", value, 'needs inference.pools = "separate"', ['"auto"'])
 
         self.decode = self._choose_decode_pool()
         self.prefill = self.decode
@@ -191,8 +211,12 @@ class Deployment:
         return max(tried, key=criteria)
 
     def _prefill_instance(self) -> Instance:
-        """The same as a decode instance, unless `prefill_gpus` gives another size, where `ep` takes its default."""
-        gpus = self.settings.prefill_gpus
-        if gpus is None or gpus == self.decode.instance.gpus:
-            return self.decode.instance
-        return instance_of(self.scenario.model, gpus, self.settings.tp, ep=None, key="inference.prefill_gpus")
+        """The same as a decode instance, unless it is given another size or TP. Then `ep` takes its default."""
+        settings, decode = self.settings, self.decode.instance
+        gpus = settings.prefill_gpus or decode.gpus
+        same_degrees = settings.prefill_tp in (None, decode.tp) and settings.prefill_ep in (None, decode.ep)
+        if gpus == decode.gpus and same_degrees:
+            return decode
+        return instance_of(
+            self.scenario.model, gpus, settings.prefill_tp or settings.tp, settings.prefill_ep, "inference.prefill_"
+        )

@@ -113,7 +113,7 @@ def _curve_batches(chosen: OperatingPoint) -> list[int]:
 def _curve_point(chosen: OperatingPoint, batch: int) -> BatchPoint:
     """The decode rate here is always the estimate, since a measured one holds for one batch only."""
     deployment = chosen.deployment
-    point = replace(chosen, batch=batch, decode_rate=deployment.decode_rate(batch))
+    point = replace(chosen, batch=batch, estimated=True)
     return BatchPoint(
         batch=batch,
         decode_tokens_per_s_per_gpu=point.decode_rate,
@@ -177,13 +177,15 @@ def _resolved_settings(deployment: Deployment) -> Tree:
     precisions = deployment.precisions
     resolved: Tree = {
         "gpus": instance.gpus,
+        "tp": instance.tp,
+        "ep": instance.ep,
         "precision": precisions.weights,
         "kv_precision": precisions.cache,
         "draft_tokens": deployment.draft_tokens,
     }
-    if instance == deployment.prefill.instance:  # or else these degrees would change the prefill instance's
-        resolved["tp"] = instance.tp
-        resolved["ep"] = instance.ep
+    prefill = deployment.prefill.instance
+    if prefill != instance:
+        resolved |= {"prefill_gpus": prefill.gpus, "prefill_tp": prefill.tp, "prefill_ep": prefill.ep}
     if deployment.scenario.model.experts:
         resolved["expert_precision"] = precisions.experts
     return deployment.settings.model_copy(update=resolved).model_dump(exclude_none=True)

@@ -11,15 +11,21 @@ from planner.spec.values import divisors
 from planner.workload.legality import broken_split, largest_degree
 
 
-def instance_of(model: Model, gpus: int, tp: int | None, ep: int | None, key: str = "inference.gpus") -> Instance:
-    """Unless told otherwise, a dense model is cut by TP, and an MoE by EP with data-parallel attention."""
-    _check_degrees(model, tp, ep)
+def instance_of(model: Model, gpus: int, tp: int | None, ep: int | None, prefix: str = "inference.") -> Instance:
+    """Unless told otherwise, a dense model is cut by TP, and an MoE by EP with data-parallel attention.
+
+    In an error, `prefix` stands before the names of the three keys.
+    """
+    _check_degrees(model, tp, ep, prefix)
     least = math.lcm(tp or 1, ep or 1)
     if gpus % least:
         degrees = " and ".join(f"{name} = {degree}" for name, degree in (("tp", tp), ("ep", ep)) if degree)
         below = gpus // least * least
         raise refuse(
-            key, gpus, f"must be a multiple of {degrees}", [count for count in (below, below + least) if count]
+            f"{prefix}gpus",
+            gpus,
+            f"must be a multiple of {degrees}",
+            [count for count in (below, below + least) if count],
         )
     widest_tp = largest_degree(model, "tp")
     if not model.experts:
@@ -42,10 +48,10 @@ def instances(model: Model, tp: int | None, ep: int | None) -> Iterator[Instance
         gpus *= 2
 
 
-def _check_degrees(model: Model, tp: int | None, ep: int | None) -> None:
+def _check_degrees(model: Model, tp: int | None, ep: int | None, prefix: str = "inference.") -> None:
     """Unlike in training, EP need not divide the experts."""
     if tp and (split := broken_split(model, {"tp": tp})):
         rule = f"must divide the model's {split.total} {split.what}"
-        raise refuse("inference.tp", tp, rule, nearest(tp, divisors(largest_degree(model, "tp"))))
+        raise refuse(f"{prefix}tp", tp, rule, nearest(tp, divisors(largest_degree(model, "tp"))))
     if ep and ep > max(1, model.experts):
-        raise refuse("inference.ep", ep, f"{model.name} has {model.experts or 'no'} experts", [model.experts or 1])
+        raise refuse(f"{prefix}ep", ep, f"{model.name} has {model.experts or 'no'} experts", [model.experts or 1])

@@ -1,7 +1,8 @@
-"""One step of a serving instance, simulated: a chunk of prefill, or a token for every sequence of a batch."""
+"""One step of a serving instance, simulated: a chunk of prefill, a token for each sequence of a batch, or both."""
 
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import simpy
@@ -20,6 +21,8 @@ from planner.workload import params
 from planner.workload.blocks import bare_block, model_blocks
 from planner.workload.serving import ServedBlocks
 from planner.workload.serving_builder import Batch, Precisions, ServingOpBuilder
+
+Batches = tuple[Batch, ...]  # of one step: prompts, decoding sequences, or the one and then the other
 
 
 class StepTime(NamedTuple):
@@ -57,7 +60,7 @@ class Server:
             self.costs[decoding] = ServingCosts(job, constants)
         self.job = self.costs[False].job
         self.kinds = model_blocks(scenario.model, served.training.mtp_layers)
-        self._times: dict[Batch, StepTime] = {}
+        self._times: dict[Batches, StepTime] = {}
 
     def weight_bytes(self, whole: bool = False) -> float:
         """What one GPU holds, or one `whole` copy of the model without the drafting block."""
@@ -107,43 +110,48 @@ class Server:
             groups=batch / sequences,
         )
 
-    def step(self, batch: Batch) -> StepTime:
-        if batch not in self._times:
-            times = [self._simulate(batch, overlap) for overlap in self._overlap_choices(batch)]
-            self._times[batch] = min(times, key=lambda time: time.seconds)
-        return self._times[batch]
+    def step(self, batch: Batch, beside: Batch | None = None) -> StepTime:
+        """One step over `batch`. In a mixed step that is the prompts, and the sequences `beside` them decode."""
+        batches = (batch, beside) if beside else (batch,)
+        if batches not in self._times:
+            times = [self._simulate(batches, overlap) for overlap in self._overlap_choices(batches)]
+            self._times[batches] = min(times, key=lambda time: time.seconds)
+        return self._times[batches]
 
-    def _overlap_choices(self, batch: Batch) -> tuple[bool, ...]:
+    def _overlap_choices(self, batches: Batches) -> tuple[bool, ...]:
         """Where tokens travel to their experts, two half batches may take turns. Unless told, both ways are tried."""
-        if self.instance.ep == 1 or self.instance.dp == 1 or batch.tokens <= 1:
+        if self.instance.ep == 1 or self.instance.dp == 1 or sum(batch.tokens for batch in batches) <= 1:
             return (False,)
         if self.settings.ep_overlap is None:
             return (False, True)
         return (self.settings.ep_overlap,)
 
-    def _blocks(self, batch: Batch) -> ServedBlocks:
-        scenario = self.costs[batch.decoding].job.scenario
-        return ServedBlocks(ServingOpBuilder(scenario, self.instance, self.precisions, batch))
+    def _blocks(self, *batches: Batch) -> ServedBlocks:
+        spread = self.constants.popularity_spread
+        builder = partial(ServingOpBuilder, self.job.scenario, self.instance, self.precisions, spread)
+        return ServedBlocks(builder, batches)
 
-    def _programs(self, batch: Batch, overlap: bool) -> list[Program]:
-        """The model, and then the drafting block: once over a prompt, or once with the head for each draft."""
-        costs = self.costs[batch.decoding]
-        instructions = self._blocks(batch.half()).paired_instructions if overlap else self._blocks(batch).instructions
-        kinds = [kind for kind in self.kinds if not (batch.decoding and kind.role == "mtp")]
+    def _programs(self, batches: Batches, overlap: bool) -> list[Program]:
+        """The model, and then the drafting block: once over a prompt, and once with the head for each draft."""
+        blocks = self._blocks(*(batch.half() if overlap else batch for batch in batches))
+        costs = self.costs[blocks.build.batch.decoding]
+        instructions = blocks.paired_instructions if overlap else blocks.instructions
+        kinds = [kind for kind in self.kinds if not (batches[0].decoding and kind.role == "mtp")]
         by_kind = {kind: lower(costs, instructions(kind)) for kind in dict.fromkeys(kinds)}
         programs = [by_kind[kind] for kind in kinds]
+        batch = batches[-1]
         if not batch.decoding:
             return programs
         if self.drafts:
             one_token_each = self._blocks(batch._replace(tokens=batch.sequences, logits=batch.sequences))
             mtp, head = self.kinds[-2:]
-            draft = lower(costs, (*one_token_each.instructions(mtp), *one_token_each.instructions(head)))
+            draft = lower(self.costs[True], (*one_token_each.instructions(mtp), *one_token_each.instructions(head)))
             programs += [draft] * self.drafts
-        scheduling_s = batch.sequences * self.constants.sequence_us * US / costs.system.host_speed
-        return [*programs, (Task("schedule", "host", scheduling_s),)]
+        scheduling_us = self.constants.step_us + batch.sequences * self.constants.sequence_us
+        return [*programs, (Task("schedule", "host", scheduling_us * US / costs.system.host_speed),)]
 
-    def _simulate(self, batch: Batch, overlap: bool) -> StepTime:
-        programs = self._programs(batch, overlap)
+    def _simulate(self, batches: Batches, overlap: bool) -> StepTime:
+        programs = self._programs(batches, overlap)
         env = simpy.Environment()
         rank = Rank(env)
 

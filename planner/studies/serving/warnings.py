@@ -62,6 +62,8 @@ def _unused_settings(deployment: Deployment) -> Iterator[str]:
         yield "inference.expert_precision has no effect: the model has no experts."
     if settings.ep_overlap is not None and not dispatches_tokens:
         yield "inference.ep_overlap has no effect: no token travels to its experts unless ep > 1 and gpus > tp."
+    if settings.mixed_steps is not None and not deployment.colocated:
+        yield "inference.mixed_steps has no effect: separate pools share no step."
     if settings.batch and settings.min_tokens_per_s_per_user:
         yield "inference.min_tokens_per_s_per_user does not choose the batch, since inference.batch is given."
     if settings.list_usd_per_million_cached is not None and not settings.prefix_cache_hits:
@@ -94,7 +96,7 @@ def _doubtful_layout(deployment: Deployment) -> Iterator[str]:
     instance = deployment.decode.instance
     if instance.tp > scenario.system.gpus_per_domain:
         yield (
-            f"TP = {instance.tp} reaches beyond an NVLink domain. "
+            f"TP = {instance.tp} reaches beyond an {scenario.system.scale_up_name} domain. "
             "Pipeline stages would do better, and are not modelled."
         )
     if not scenario.model.experts and instance.dp > 1:
@@ -122,16 +124,8 @@ def _unvalidated_features(scenario: Scenario) -> Iterator[str]:
     seen = shipped_table(FITTED_FILE)["seen"]
     if scenario.system.like not in seen["systems"]:
         yield scenario.system.like.upper() or "this system"
-    if not model.experts:
-        yield "a dense model"
-    if not model.is_mla:
-        yield "attention other than MLA"
-    if model.window:
-        yield "windowed attention"
-    if model.index_heads:
-        yield "sparse attention"
     for name in model.layer_kinds:
-        if name not in ("gqa", "mla", "sparse", "mlp", "moe"):  # which the lines above speak for
+        if name not in seen["layers"]:
             yield f"{name} layers"
     if scenario.inference.input_len > 2 * seen["longest_decoded"]:
         yield f"decoding beyond {seen['longest_decoded']:,} tokens"

@@ -13,6 +13,7 @@ from planner.views.terminal.inference import (
     instance_words,
     margin_words,
     measured_mark,
+    memory_parts,
     memory_words,
     precision_words,
     request_words,
@@ -24,6 +25,7 @@ HEIGHT_PX = 250
 MEMORY_COLOURS = {
     "weights": colours.MEMORY["weights"],
     "kv_cache": colours.SERIES[2],
+    "kv_transfer": colours.SERIES[3],
     "activations": colours.MEMORY["activations"],
     "reserve": colours.MEMORY["slack"],
 }
@@ -186,7 +188,8 @@ def _memory_panel(serving: Serving) -> Panel:
         stage, pool = "prefill", serving.prefill
     else:
         stage, pool = "decode", serving.decode
-    sizes_gib = [pool.memory_gib[part] for part in MEMORY_COLOURS]
+    parts_gib = memory_parts(pool)
+    sizes_gib = list(parts_gib.values())
     capacity_gib = pool.capacity_gib
     axis_end_gib = 1.05 * max(capacity_gib, pool.needed_gib)
 
@@ -196,9 +199,9 @@ def _memory_panel(serving: Serving) -> Panel:
     if pool.needed_gib < 2 * capacity_gib:  # the line is in the right half, so its label goes to its left
         capacity_label["xanchor"] = "right"
     chart = plots.chart(
-        [memory_waterfall(sizes_gib, list(MEMORY_COLOURS.values()))],
+        [memory_waterfall(sizes_gib, [MEMORY_COLOURS[part] for part in parts_gib])],
         x_axis=plots.axis(plots.MEMORY_AXIS_TITLE, range=[0, axis_end_gib], fixedrange=True),
-        y_axis=memory_rows([MEMORY_LABELS[part] for part in MEMORY_COLOURS], sizes_gib),
+        y_axis=memory_rows([MEMORY_LABELS[part] for part in parts_gib], sizes_gib),
         height_px=HEIGHT_PX,
         shapes=[plots.vertical_line(capacity_gib, colours.ALARM)],
         annotations=[capacity_label],

@@ -28,7 +28,13 @@ from planner.views.format.text import (
 from planner.views.terminal.run import KERNEL_LABELS, TIME_LABELS
 
 STEP_LABELS = KERNEL_LABELS | TIME_LABELS
-MEMORY_LABELS = {"weights": "weights", "kv_cache": "KV cache", "activations": "activations", "reserve": "reserve"}
+MEMORY_LABELS = {
+    "weights": "weights",
+    "kv_cache": "KV cache",
+    "kv_transfer": "KV in transit",
+    "activations": "activations",
+    "reserve": "reserve",
+}
 NEGLIGIBLE_SHARE = 0.0005  # of a step: a smaller part is left out of the breakdown
 
 
@@ -165,6 +171,11 @@ def step_parts(pool: PoolStep) -> dict[str, float]:
     return {name: time_s for name, time_s in parts if time_s > NEGLIGIBLE_SHARE * pool.step_s}
 
 
+def memory_parts(pool: PoolStep) -> dict[str, float]:
+    """The GiB of each part of the memory that the pool has."""
+    return {name: gib for name, gib in pool.memory_gib.items() if gib}
+
+
 def notes(serving: Serving) -> PlainRows:
     rows = [("Accuracy", serving.accuracy)]
     if serving.assumed:
@@ -228,7 +239,7 @@ def _breakdowns(pool: PoolStep) -> Table:
         label = STEP_LABELS.get(name, name)
         time_rows.append((label, f"{time_s * 1000:,.1f}", bar(time_s / pool.step_s)))
     memory_rows = []
-    for name, gib in pool.memory_gib.items():
+    for name, gib in memory_parts(pool).items():
         memory_rows.append((MEMORY_LABELS[name], f"{gib:,.1f}", bar(gib / pool.needed_gib)))
     return side_by_side(("Decode step", ">ms", ""), time_rows, ("Memory", ">GiB", ""), memory_rows)
 

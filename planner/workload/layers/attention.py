@@ -115,7 +115,7 @@ class Attention(Mixer):
         has_fp8_kernel = f"fp8-{self.curve}-forward" in build.scenario.system.curves.attention
         kernel = FusedAttention(
             "attention",
-            queries=build.tokens * shape.heads,
+            queries=build.query_rows(shape.heads, shares_keys=shape.absorbed and self.kernel == "dense"),
             keys=self.served_keys(batch),
             qk_dim=shape.qk_dim,
             v_dim=shape.v_dim,

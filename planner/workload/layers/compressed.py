@@ -76,7 +76,7 @@ class WindowOnly(Attention):
         return [
             *self._keys(build),
             *self._queries(build),
-            *self.selection_serve_ops(build),
+            *self.selection_serve_ops(build.replicated()),
             attention,
             *self._output(build),
         ]

@@ -72,7 +72,7 @@ class Mla(Attention):
         earlier_tokens = max(0.0, self.tokens_read(batch) - batch.tokens)
         absorbed = self.always_absorbed or batch.decoding or self._absorbing_is_cheaper(build, earlier_tokens)
         shape = self._shape(build, absorbed)
-        ops = [*self._projections(build, shape), *self.selection_serve_ops(build)]
+        ops = [*self._projections(build, shape), *self.selection_serve_ops(build.replicated())]
         if not absorbed and earlier_tokens >= 1:
             ops.append(
                 build.linear("kv up", earlier_tokens, self.model.kv_rank, shape.heads * self.expanded_head_width)

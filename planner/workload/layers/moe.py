@@ -110,8 +110,7 @@ def serving_flow(build: ServingOpBuilder) -> TokenFlow:
         flow = replace(flow, received=flow.tokens)
     all_tokens = batch.tokens * batch.groups
     slots = instance.expert_slots(model)
-    idle_share = (1 - model.top_k / (slots * instance.ep)) ** all_tokens
-    active_experts = max(1, round(slots * (1 - idle_share)))
+    active_experts = build.experts_read(slots, all_tokens)
     rows = max(active_experts, all_tokens * model.top_k * flow.routing.imbalance / instance.ep)
     return replace(flow, expert_rows=rows, local_experts=active_experts, low_latency=batch.decoding)
 

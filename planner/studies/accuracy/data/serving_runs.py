@@ -16,6 +16,14 @@ PHASES_BY_BASIS = {
 }  # the phases that each `basis` measures
 
 
+class Fleet(NamedTuple):
+    """Separate pools of fixed sizes, which may not be in balance, and the requests that are in them or queued."""
+
+    prefill_gpus: int
+    decode_gpus: int
+    requests: int
+
+
 class ServingRun(NamedTuple):
     """A published serving throughput. `basis` says which tokens it counts; input tokens include prefix cache hits."""
 
@@ -25,6 +33,7 @@ class ServingRun(NamedTuple):
     basis: Literal["input", "output", "total"]
     tokens_per_s_per_gpu: float
     scenario: Scenario
+    fleet: Fleet | None = None
 
     @property
     def includes_prefill(self) -> bool:
@@ -40,8 +49,11 @@ def read_serving_runs() -> list[ServingRun]:
 
 
 def _serving_run(row: Tree) -> ServingRun:
-    if row["basis"] not in PHASES_BY_BASIS:
-        raise ValueError(f"{RUNS_FILE}: {row['id']} has the unknown basis {row['basis']!r}.")
+    basis, rate = row["basis"], row["tokens_per_s_per_gpu"]
+    if basis == "served":  # output tokens, on GPUs that prefill too
+        basis, rate = "total", rate * (1 + row["inference"]["input_len"] / row["inference"]["output_len"])
+    if basis not in PHASES_BY_BASIS:
+        raise ValueError(f"{RUNS_FILE}: {row['id']} has the unknown basis {basis!r}.")
     tables = {
         "model": row["model"],
         "cluster": {"system": row["system"]},
@@ -51,7 +63,8 @@ def _serving_run(row: Tree) -> ServingRun:
         id=row["id"],
         publisher=row["publisher"],
         source=row["source"],
-        basis=row["basis"],
-        tokens_per_s_per_gpu=row["tokens_per_s_per_gpu"],
+        basis=basis,
+        tokens_per_s_per_gpu=rate,
         scenario=read_scenario(merged(PLACEHOLDERS, tables)),
+        fleet=Fleet(**row["fleet"]) if "fleet" in row else None,
     )

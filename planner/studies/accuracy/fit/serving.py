@@ -1,8 +1,10 @@
 """Fitting the serving constants to published serving runs."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import NamedTuple
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -11,7 +13,8 @@ from planner.files.tree import Tree
 from planner.spec.loading.profiles import shipped_table
 from planner.studies.accuracy.data.serving_runs import ServingRun, read_serving_runs
 from planner.studies.accuracy.fit.curves import FloatArray, rounded
-from planner.studies.accuracy.prediction import held_out_serving, predict_serving
+from planner.studies.accuracy.prediction import held_out_serving
+from planner.studies.accuracy.serving_prediction import predict_serving
 from planner.studies.accuracy.serving_scoring import serving_errors
 from planner.studies.common.workers import parallel_map
 from planner.studies.serving.pricing import ServingConstants
@@ -19,7 +22,9 @@ from planner.studies.serving.pricing import ServingConstants
 SERVING_CONSTANTS_FILE = "scenarios/measured/serving-constants.toml"
 NOISE = 0.15  # assumed: the typical log error of a run under a perfect model
 # The finite-difference step, in the log of a constant. It is wide, to span the jumps that whole tiles and experts make.
-LOG_STEP = 0.05
+LOG_STEP = 0.15
+OUTLIER = 0.1  # assumed: the log error beyond which a run counts by its size, and not by its square
+ROUNDS = 2  # the errors are so nearly linear in the logs that a third moves them little
 
 
 def constants_column(column: str) -> ServingConstants:
@@ -28,39 +33,55 @@ def constants_column(column: str) -> ServingConstants:
     return ServingConstants(**{name: row[column] for name, row in rows.items()})
 
 
-def fit(runs: Sequence[ServingRun]) -> ServingConstants:
-    """The maximum a posteriori constants, by trust-region Gauss-Newton on the log errors of throughput.
+class Response(NamedTuple):
+    """A run's log error at some constants, and its slope in the log of each."""
+
+    run: ServingRun
+    log_error: float
+    slopes: FloatArray
+
+
+def response(run: ServingRun, log_values: FloatArray) -> Response:
+    def log_error(logs: FloatArray) -> float:
+        return math.log1p(predict_serving(run, ServingConstants(*np.exp(logs).tolist())).error)
+
+    here = log_error(log_values)
+    below = np.array([log_error(log_values - step) for step in LOG_STEP * np.eye(len(log_values))])
+    return Response(run, here, (here - below) / LOG_STEP)
+
+
+def first_response(run: ServingRun) -> Response:
+    """At the assumed values, where every fold starts."""
+    return response(run, np.log(constants_column("assumed")))
+
+
+def fit(responses: Sequence[Response]) -> ServingConstants:
+    """The maximum a posteriori constants for some runs, by Gauss-Newton from their `first_response`."""
+    log_values = _best_if_linear(responses, np.log(constants_column("assumed")))
+    for _ in range(ROUNDS - 1):
+        log_values = _best_if_linear([response(one.run, log_values) for one in responses], log_values)
+    return ServingConstants(*map(rounded, np.exp(log_values).tolist()))
+
+
+def _best_if_linear(responses: Sequence[Response], log_start: FloatArray) -> FloatArray:
+    """The logs of the best constants, if the errors go on changing as they do at `log_start`.
 
     The prior on a constant's log is a Gaussian about its assumed value, with a standard deviation of a quarter of the
-    range between its bounds.
+    range between its bounds. The loss on a run is pseudo-Huber, so that an engine in bad shape does not drag the rest.
     """
-    log_assumed = np.log(constants_column("assumed"))
-    log_low = np.log(constants_column("low"))
-    log_high = np.log(constants_column("high"))
+    log_assumed, log_low, log_high = (np.log(constants_column(column)) for column in ("assumed", "low", "high"))
     prior_std = (log_high - log_low) / 4
-    weights = _residual_weights(runs)
+    weights = _residual_weights([one.run for one in responses])
+    start_errors = np.array([one.log_error for one in responses])
+    slopes = np.array([one.slopes for one in responses])
 
     def residuals(log_values: FloatArray) -> FloatArray:
-        constants = ServingConstants(*np.exp(log_values).tolist())
-        ratios = np.array([1 + predict_serving(run, constants).error for run in runs])
-        prior = (log_values - log_assumed) / prior_std
-        return np.concatenate([weights * np.log(ratios), prior])
+        errors = start_errors + slopes @ (log_values - log_start)
+        softened = errors * np.sqrt(2 / (1 + np.hypot(1, errors / OUTLIER)))
+        return np.concatenate([weights * softened, (log_values - log_assumed) / prior_std])
 
-    def jacobian(log_values: FloatArray) -> FloatArray:
-        baseline = residuals(log_values)
-        steps = LOG_STEP * np.eye(len(log_values))
-        columns = [(residuals(log_values + step) - baseline) / LOG_STEP for step in steps]
-        return np.transpose(columns)
-
-    log_best = least_squares(
-        residuals,
-        log_assumed,
-        jac=jacobian,
-        bounds=(log_low, log_high),
-        ftol=1e-3,
-        max_nfev=12,
-    ).x
-    return ServingConstants(*map(rounded, np.exp(log_best).tolist()))
+    best: FloatArray = least_squares(residuals, log_start, bounds=(log_low, log_high)).x
+    return best
 
 
 def _residual_weights(runs: Sequence[ServingRun]) -> FloatArray:
@@ -78,9 +99,10 @@ def fitted_tree() -> Tree:
     """
     runs = read_serving_runs()
     publishers = list(dict.fromkeys(run.publisher for run in runs))
-    training_sets = [runs]
+    responses = list(parallel_map(first_response, runs))
+    training_sets = [responses]
     for publisher in publishers:
-        training_sets.append([run for run in runs if run.publisher != publisher])
+        training_sets.append([one for one in responses if one.run.publisher != publisher])
     constants, *fold_constants = parallel_map(fit, training_sets, heavy=True)
     folds = dict(zip(publishers, fold_constants, strict=True))
 
@@ -91,6 +113,7 @@ def fitted_tree() -> Tree:
         "error": {name: round(value, 4) for name, value in asdict(held_out_errors).items()},
         "seen": {
             "systems": sorted({run.scenario.system.like for run in runs}),
+            "layers": sorted({name for run in runs for name in run.scenario.model.layer_kinds}),
             "longest_decoded": max(inference.input_len + inference.output_len for inference in decoded),
         },
         "without": {publisher: values._asdict() for publisher, values in folds.items()},
