@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from planner.spec.values import BINARY, DECIMAL, NAME, Table, real, whole
+from planner.spec.values import BINARY, DECIMAL, NAME, Flag, Table, real, whole
 
 Seconds = Annotated[float, real(0, 1e7)]
 Bandwidth = Annotated[float, real(1e-3, 1e12)]
@@ -67,18 +67,31 @@ class Checkpoints(Table):
 class Rl(Table):
     """`[rl]`: a phase of reinforcement learning.
 
-    An episode is one sequence of the trainer's batch, and ends at `training.seq_len` tokens.
+    An episode is one sequence of the trainer's batch. It has `training.seq_len` tokens, or with `output_sigma` up to
+    that many.
     """
 
     tasks: Annotated[int, whole(1, 10**12, DECIMAL)] = Field(
         description="Tasks to train on, counted again for each epoch. Required."
     )
     rollouts_per_task: Annotated[int, whole(1, 4096)] = Field(8, description="Episodes of each task: the group size.")
+    mode: Annotated[Literal["async", "sync"], NAME] = Field(
+        "async", description="With `sync`, a step generates its whole batch with the latest weights, and then trains."
+    )
+    colocated: Flag = Field(False, description="Whether the trainer and the rollouts take turns on the same GPUs.")
+    max_staleness: Annotated[int, whole(0, 1000)] | None = Field(
+        None, description="The most steps by which an episode's policy may lag the trainer's. By default, any number."
+    )
     turns: Annotated[int, whole(1, 1000)] = Field(33, description="Turns in an episode.")
     prompt_tokens: Annotated[int, whole(1, 2**26, BINARY)] | None = Field(
         None, description="Tokens in the first turn's prompt. By default 15% of `training.seq_len`."
     )
     output_tokens: Annotated[int, whole(1, 2**26, BINARY)] = Field(350, description="Tokens that each turn generates.")
+    output_sigma: Annotated[float, real(0, 3)] = Field(
+        0.0,
+        description="The spread of the logarithm of a turn's output. Episodes are cut at `training.seq_len`, and "
+        "`output_tokens` is the mean after that.",
+    )
     turn_median_s: Seconds = Field(5.2, description="The median wait for the environment after a turn.")
     turn_p99_s: Seconds | None = Field(
         None, description="The 99th percentile of that wait. By default 15.6 times the median, so 81."
@@ -94,6 +107,15 @@ class Rl(Table):
     feedback_share: Fraction = Field(
         0.0, description="The share of turns that get textual feedback, and so a teacher's forward pass."
     )
+    logprob_passes: Annotated[int, whole(0, 16)] = Field(
+        0, description="Forward passes over a batch before training, for the old policy and a reference."
+    )
+    minibatches: Annotated[int, whole(1, 4096)] = Field(1, description="Optimizer steps that a batch is divided into.")
+    weight_sync: Annotated[Literal["delta", "whole"], NAME] | None = Field(
+        None,
+        description="A `delta` travels while both sides work, and `whole` weights while both wait. By default "
+        "`delta`, or `whole` if colocated.",
+    )
     delta_share: Fraction = Field(
         0.035,
         description="The size of one step's weight delta, as a share of the served weights. Fireworks gives 2 to 5%.",
@@ -103,12 +125,15 @@ class Rl(Table):
     )
     swap_s: Seconds = Field(
         15.0,
-        description="How long the rollout GPUs pause to load new weights. Moonshot's checkpoint-engine takes 14 to 17 "
+        description="How long the rollout GPUs pause to load a delta. Moonshot's checkpoint-engine takes 14 to 17 "
         "for Kimi K2.",
+    )
+    whole_sync_s: Seconds | None = Field(
+        None, description="Your measured time to send and load whole weights. By default that of published runs."
     )
     rollout_gpus: Annotated[int, whole(1, 2**24)] | None = Field(
         None,
         description="How many of `cluster.gpus` generate rollouts, and do not train. By default the split that "
         "finishes soonest.",
     )
-    seed: Seed = Field(0, description="The random seed of the environments' waits.")
+    seed: Seed = Field(0, description="The random seed of the episodes' lengths and waits.")

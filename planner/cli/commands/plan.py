@@ -25,6 +25,10 @@ def plan(
         list[str] | None,
         typer.Option(metavar="WHAT", help="Also plan another scenario, or this one with KEY=VALUE,... Repeatable."),
     ] = None,
+    rl_modes: Annotated[
+        bool,
+        typer.Option("--rl-modes", help="Compare sync and async RL, colocated and separate."),
+    ] = False,
     start: Annotated[
         datetime | None, typer.Option(formats=["%Y-%m-%d"], metavar="DATE", help="Give end dates from this day on.")
     ] = None,
@@ -40,7 +44,7 @@ def plan(
 
     check_report(report, force)
     with progress() as set_status:
-        baseline = planner.plan(arguments.source, arguments.overrides, progress=set_status)
+        baseline = planner.plan(arguments.source, arguments.overrides, progress=set_status, rl_modes=rl_modes)
         alternatives = {change: _plan_alternative(arguments, change, set_status) for change in versus or ()}
 
     tree = baseline.to_dict()

@@ -15,8 +15,8 @@ from planner.studies.programme.exposure import Exposure
 from planner.studies.programme.failure_model import FailureModel, failure_model
 from planner.studies.programme.failures import run_distribution
 from planner.studies.programme.result import Checkpointing, Phase, Recovery
+from planner.studies.programme.rl.plan import plan_rl
 from planner.studies.programme.rl.result import RlPhase
-from planner.studies.programme.rl.split import plan_rl
 from planner.studies.programme.warnings import phase_warnings
 from planner.workload.legality import legal_job
 
@@ -50,9 +50,9 @@ class IdealRun(NamedTuple):
     headroom: float  # the trainer's top speed over the phase's pace
 
 
-def plan_phase(name: str, scenario: Scenario, position: int) -> PlannedPhase:
+def plan_phase(name: str, scenario: Scenario, position: int, rl_modes: bool = False) -> PlannedPhase:
     """Plan one phase. Its `position` in the programme is added to the seed, so that phases fail independently."""
-    ideal = _ideal_run(scenario)
+    ideal = _ideal_run(scenario, rl_modes)
     exposure = Exposure.of(legal_job(ideal.trainer.scenario), ideal.step_s, ideal.work_s, ideal.headroom)
     model = failure_model(exposure)
     runs = run_distribution(model, ideal.work_s, scenario.failures.trials, scenario.failures.seed + position)
@@ -92,7 +92,7 @@ def plan_phase(name: str, scenario: Scenario, position: int) -> PlannedPhase:
         spare_nodes=model.spare_nodes,
         steps=ideal.steps,
         step_s=ideal.step_s,
-        tokens=ideal.steps * ideal.trainer.step.tokens,
+        tokens=ideal.steps * (ideal.rl.step_tokens if ideal.rl else ideal.trainer.step.tokens),
         time_shares=runs.time_shares,
         recovery=_recovery(exposure, model),
         checkpoint=_checkpointing(exposure, model),
@@ -117,9 +117,9 @@ def _scaled(days: float | None, factor: float) -> float | None:
     return days * factor
 
 
-def _ideal_run(scenario: Scenario) -> IdealRun:
+def _ideal_run(scenario: Scenario, rl_modes: bool) -> IdealRun:
     if scenario.rl:
-        return _ideal_rl_run(plan_rl(scenario, scenario.rl))
+        return _ideal_rl_run(plan_rl(scenario, scenario.rl, rl_modes))
     steps = scenario.training.steps
     if not steps:
         raise ScenarioError("training.tokens is required for a plan, as in --tokens 1T, or else an [rl] table.")
@@ -147,7 +147,7 @@ def _ideal_rl_run(rl: RlPhase) -> IdealRun:
         step_low_s=rl.step_low_s,
         step_high_s=rl.step_high_s,
         work_s=rl.work_s,
-        headroom=rl.chosen.step_s / rl.chosen.trainer_s,
+        headroom=1.0 if rl.chosen.takes_turns else rl.chosen.step_s / rl.chosen.trainer_s,
     )
 
 

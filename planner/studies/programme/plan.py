@@ -20,8 +20,12 @@ def plan(
     overrides: Mapping[str, Any] | None = None,
     *,
     progress: Callable[[str], None] = lambda _: None,
+    rl_modes: bool = False,
 ) -> Plan:
-    """Days, cost and power for each `[[phase]]` and in all. A scenario without phases is one phase."""
+    """Days, cost and power for each `[[phase]]` and in all. A scenario without phases is one phase.
+
+    With `rl_modes`, each RL phase is also planned synchronous and asynchronous, on the same GPUs and on separate ones.
+    """
     if isinstance(source, Scenario):
         source = source.written
     scenario = read_scenario(source, overrides)
@@ -30,12 +34,14 @@ def plan(
     for position, (name, phase_scenario) in enumerate(phases_of(scenario).items()):
         progress(f"planning {name}")
         with phase_tables.inside(name):
-            planned.append(plan_phase(name, phase_scenario, position))
+            planned.append(plan_phase(name, phase_scenario, position, rl_modes))
     if not planned:
         name = "rl" if scenario.rl else "training"
-        planned.append(plan_phase(name, scenario, position=0))
+        planned.append(plan_phase(name, scenario, position=0, rl_modes=rl_modes))
 
     warnings = list(plan_warnings(scenario, overrides or {}))
+    if rl_modes and not any(each.phase.rl for each in planned):
+        warnings.append("There are no modes of RL to compare, since no phase has an [rl] table.")
     return _add_up(scenario, planned, warnings)
 
 

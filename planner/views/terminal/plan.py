@@ -6,7 +6,7 @@ from datetime import date, timedelta
 from rich.console import Group, RenderableType
 
 from planner.studies.programme.result import Phase, Plan, Totals
-from planner.studies.programme.rl.result import RlPhase
+from planner.studies.programme.rl.result import RlPhase, Split
 from planner.views.format.settings import key_names
 from planner.views.format.text import (
     PlainRows,
@@ -25,6 +25,7 @@ from planner.views.format.text import (
 PHASE_HEADERS = ("Phase", ">GPUs", ">Tokens", ">Steps", ">Step", ">Days", ">p90", ">Goodput", ">GPU-hours", ">Cost")
 POWER_HEADERS = ("Phase", ">Nodes", ">Racks", ">Spares", ">Peak", ">Energy", ">Stops", ">Checkpoint", ">Every")
 VERSUS_HEADERS = ("What if", ">Days", ">p90", ">Goodput", ">GPU-hours", ">Cost", ">Change")
+MODE_HEADERS = ("Mode", ">Trainer", ">Rollouts", ">Step", ">Change", ">Trainer idle", ">Staleness")
 LAST_DAY = date(9999, 1, 1)  # close to the last that Python's dates can hold
 NO_VALUE = "–"
 
@@ -42,6 +43,8 @@ def plan_screen(plan: Plan, others: Mapping[str, Plan], start: date | None) -> R
     for phase in plan.phases:
         if phase.rl:
             parts += ["", bold(_rl_title(phase)), labelled(rl_rows(phase.rl))]
+        if phase.rl and phase.rl.modes:
+            parts += ["", _table(MODE_HEADERS, mode_rows(phase.rl))]
     if others:
         parts += ["", _table(VERSUS_HEADERS, versus_rows(plan, others))]
     footnotes = notes(plan, others)
@@ -251,6 +254,8 @@ def versus_rows(plan: Plan, others: Mapping[str, Plan]) -> list[list[str]]:
 
 def _rl_title(phase: Phase) -> str:
     settings = phase.scenario.rl
+    if settings and settings.colocated:
+        return f"{phase.name}: the trainer and the rollouts take turns on the same GPUs"
     if settings and settings.rollout_gpus:
         return f"{phase.name}: the split as given"
     return f"{phase.name}: the split that finishes soonest"
@@ -261,19 +266,42 @@ def rl_rows(rl: RlPhase) -> PlainRows:
     split = rl.chosen
     serving = rl.rollouts
     trainer = f"{split.trainer_gpus:,} GPUs, {seconds(split.trainer_s)} a step"
-    if split.teacher_s:
-        trainer += f" ({seconds(split.teacher_s)} for the teacher)"
+    passes_s = {"log-probabilities": split.logprob_s, "the teacher": split.teacher_s}
+    if any(passes_s.values()):
+        trainer += f" ({', '.join(f'{seconds(pass_s)} for {name}' for name, pass_s in passes_s.items() if pass_s)})"
     rollouts = f"{split.rollout_gpus:,} GPUs, {seconds(split.rollouts_s)} a step"
-    prefill = f"{figure(serving.prefill_tokens_per_s_per_gpu)} tokens/s/GPU in prefill"
-    decode = f"{figure(serving.decode_tokens_per_s_per_gpu)} in decode"
+    instance = f"{plural(serving.gpus, 'GPU')} an instance, decoding {split.decode_batch:,.0f} sequences at once"
     episodes = f"{count(rl.episodes)} in all, {split.environments:,} at once, {duration(split.episode_s)} each"
     staleness = f"{split.staleness_mean:.1f} steps on average, {split.staleness_p99:.0f} at the 99th percentile"
+    if split.mode == "sync":
+        staleness = "none, since each step waits for its last episode"
     return [
         ("Trainer", f"{trainer}, idle {split.trainer_idle:.0%}"),
         ("Rollouts", f"{rollouts}, idle {split.rollouts_idle:.0%}"),
-        ("Serving", f"{plural(serving.gpus, 'GPU')} an instance; {prefill}, {decode}. {serving.accuracy}"),
+        ("Serving", instance),
         ("Episodes", f"{episodes}; {figure(split.episodes_per_hour)} an hour"),
         ("Staleness", f"{staleness}; weights take {seconds(split.sync_s)} to send"),
+        ("Accuracy", rl.accuracy),
+    ]
+
+
+def _mode_name(split: Split) -> str:
+    return f"{split.mode}, {'colocated' if split.colocated else 'separate'}"
+
+
+def mode_rows(rl: RlPhase) -> list[list[str]]:
+    """The cells under `MODE_HEADERS`. The change is in the step, against the plan's."""
+    return [
+        [
+            _mode_name(split) + ("" if split.fits else " (does not fit)"),
+            f"{split.trainer_gpus:,}",
+            "the same" if split.colocated and split.rollout_gpus == split.trainer_gpus else f"{split.rollout_gpus:,}",
+            seconds(split.step_s),
+            "as planned" if split == rl.chosen else f"{split.step_s / rl.chosen.step_s - 1:+,.0%}",
+            f"{split.trainer_idle:.0%}",
+            f"{split.staleness_mean:.1f}",
+        ]
+        for split in rl.modes
     ]
 
 

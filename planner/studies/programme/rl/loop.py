@@ -1,9 +1,7 @@
-"""The parameters of an asynchronous RL loop, and the step time that each of its parts could keep up alone."""
+"""The parameters of an RL loop, and the pace that its simulation finds."""
 
-import math
 from dataclasses import dataclass
-
-Z_99 = 2.3263  # the standard normal's 99th percentile
+from typing import NamedTuple
 
 # The limits on the episodes in flight, in batches.
 MIN_BATCHES_IN_FLIGHT = 1 / 16
@@ -19,48 +17,41 @@ class Loop:
     """
 
     batch: int  # episodes in a step
+    instances: int
     environments: int  # episodes in flight
-    queue_batches: int
-    turns: int
-    slots: int  # turns that the fleet serves at once
-    turn_s: float  # for which a turn holds its slot
-    wait_median_s: float  # for the environment, after each turn; log-normal
-    wait_p99_s: float
-    train_s: float
-    sync_s: float  # to send one step's weights
-    swap_s: float  # for which the fleet stops to load them
-
-    @property
-    def wait_sigma(self) -> float:
-        """The standard deviation of a wait's logarithm."""
-        if not self.wait_median_s:
-            return 0.0
-        return math.log(self.wait_p99_s / self.wait_median_s) / Z_99
-
-    @property
-    def wait_mean_s(self) -> float:
-        return self.wait_median_s * math.exp(self.wait_sigma**2 / 2)
-
-    @property
-    def episode_s(self) -> float:
-        """The mean length of an episode that never queues."""
-        return self.turns * (self.turn_s + self.wait_mean_s)
-
-    @property
-    def environments_s(self) -> float:
-        """The step time that the episodes in flight could keep up, by Little's law."""
-        return self.batch * self.episode_s / self.environments
+    queue_batches: int = 1
+    max_staleness: int | None = None
+    colocated: bool = False
+    train_s: float = 0.0
+    sync_s: float = 0.0  # to send one step's weights
+    sync_blocks: bool = False  # whether both sides wait for that
+    swap_s: float = 0.0  # for which the fleet then stops to load them, or colocated GPUs to change sides
 
     @property
     def trainer_s(self) -> float:
         """The step time that the trainer could keep up. It sends one version of the weights at a time."""
+        if self.sync_blocks:
+            return self.train_s + self.sync_s
         return max(self.train_s, self.sync_s)
 
     @property
-    def rollouts_s(self) -> float:
-        """The step time that the fleet could keep up."""
-        return self.batch * self.turns * self.turn_s / self.slots + self.swap_s
+    def fleet_pause_s(self) -> float:
+        """For which the fleet stops in each step, to take new weights."""
+        return self.swap_s + (self.sync_s if self.sync_blocks else 0.0)
 
-    @property
-    def slower_side_s(self) -> float:
-        return max(self.trainer_s, self.rollouts_s)
+    def least_step_s(self, generation_s: float) -> float:
+        """The step time if neither side ever waits for work, and a full fleet takes `generation_s` for a batch."""
+        if self.colocated:
+            return generation_s + self.fleet_pause_s + self.train_s
+        return max(self.trainer_s, generation_s + self.fleet_pause_s)
+
+
+class Pace(NamedTuple):
+    """The loop's steady state. Staleness is in steps."""
+
+    step_s: float
+    generation_s: float  # that the fleet needs for a batch: when kept full, or from start to end if synchronous
+    episode_s: float
+    decode_batch: float  # the sequences of an instance, for the mean generated token
+    staleness_mean: float = 0.0
+    staleness_p99: float = 0.0

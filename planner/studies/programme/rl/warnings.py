@@ -4,8 +4,10 @@ from collections.abc import Iterator
 
 from planner.spec.programme import Rl
 from planner.spec.scenario import Scenario
+from planner.studies.programme.rl.episodes import prompt_tokens
 from planner.studies.programme.rl.loop import MAX_BATCHES_IN_FLIGHT
 from planner.studies.programme.rl.result import Split
+from planner.studies.programme.rl.weight_sync import sends_whole_weights
 from planner.studies.serving.result import Serving
 
 # Above each of these there is a warning.
@@ -28,7 +30,7 @@ def rl_warnings(
     batch = scenario.training.global_batch
     yield from _rollouts_out_of_memory(rollouts)
     yield from _unused_inference_settings(scenario)
-    if episodes < 2 * (chosen.environments + rl.queue_batches * batch):
+    if rl.mode == "async" and episodes < 2 * (chosen.environments + rl.queue_batches * batch):
         yield "The phase is too short to reach the steady state that its pace, idle times and staleness are from."
     for warning in rollouts.warnings:
         yield f"Rollouts: {warning}"
@@ -37,14 +39,38 @@ def rl_warnings(
     yield from _bottleneck(rl, batch, chosen)
     if chosen.staleness_mean > STALE_STEPS:
         yield (
-            f"Episodes are {chosen.staleness_mean:.0f} steps stale. A larger global_batch, fewer rl.environments, or "
+            f"Episodes are {chosen.staleness_mean:.0f} steps stale. A larger global_batch, rl.max_staleness, or "
             "a floor in inference.min_tokens_per_s_per_user makes them fresher."
         )
 
     if scenario.training.tokens:
         yield "training.tokens: no effect in an RL phase, whose length comes from rl.tasks."
-    if rl.prompt_tokens and rl.turns == 1:
-        yield "rl.prompt_tokens: no effect with one turn, whose prompt is all of the sequence but the answer."
+    yield from _unused_rl_settings(rl, scenario.training.seq_len)
+
+
+def _unused_rl_settings(rl: Rl, seq_len: int) -> Iterator[str]:
+    def no_effect(reason: str, *keys: str) -> Iterator[str]:
+        given = [f"rl.{key}" for key in keys if key in rl.model_fields_set]
+        if given:
+            yield f"{', '.join(given)}: no effect with {reason}."
+
+    if rl.turns == 1 and not rl.output_sigma:
+        reason = "one turn and no rl.output_sigma, where the prompt is all of the sequence but the answer"
+        yield from no_effect(reason, "prompt_tokens")
+    if rl.output_sigma and prompt_tokens(rl, seq_len) + rl.turns * rl.output_tokens == seq_len:
+        yield from no_effect("a prompt and mean outputs that fill training.seq_len", "output_sigma")
+    if rl.mode == "sync":
+        yield from no_effect('rl.mode = "sync"', "max_staleness", "queue_batches")
+    elif rl.max_staleness == 0:
+        yield from no_effect("rl.max_staleness = 0", "queue_batches")
+    if rl.colocated:
+        yield from no_effect("rl.colocated, where both sides have all the GPUs", "rollout_gpus")
+    if sends_whole_weights(rl):
+        yield from no_effect("whole weights", "delta_share", "sync_gb_per_s", "swap_s")
+        return
+    yield from no_effect("a delta", "whole_sync_s")
+    if rl.delta_share == 1 and "sync_gb_per_s" not in rl.model_fields_set:
+        yield 'rl.delta_share = 1 goes at the assumed rate of a delta. rl.weight_sync = "whole" takes measured times.'
 
 
 def _rollouts_out_of_memory(rollouts: Serving) -> Iterator[str]:
@@ -62,7 +88,9 @@ def _unused_inference_settings(scenario: Scenario) -> Iterator[str]:
 
 
 def _wasteful_split(total_gpus: int, chosen: Split, faster: Split | None) -> Iterator[str]:
-    unused_gpus = total_gpus - chosen.trainer_gpus - chosen.rollout_gpus
+    unused_gpus = total_gpus - chosen.rollout_gpus - (0 if chosen.colocated else chosen.trainer_gpus)
+    if chosen.colocated and chosen.trainer_gpus < total_gpus:
+        yield f"The trainer is legal on only {chosen.trainer_gpus:,} GPUs. Another batch or layout could use the rest."
     if unused_gpus:
         yield f"{unused_gpus} GPUs are left over from whole rollout instances. They are paid for, and idle."
     if faster:
@@ -71,10 +99,21 @@ def _wasteful_split(total_gpus: int, chosen: Split, faster: Split | None) -> Ite
 
 
 def _bottleneck(rl: Rl, batch: int, chosen: Split) -> Iterator[str]:
-    """What leaves GPUs idle: the weight sync, too few episodes in flight, or a split that is out of balance."""
+    """What leaves GPUs idle: the weight sync, a cap, too few episodes in flight, or a split that is out of balance."""
+    if chosen.mode == "sync":
+        if chosen.environments < batch:
+            yield f"Only {chosen.environments:,} of a batch's episodes run at once. Raise rl.environments."
+        return
     least_idle, most_idle = sorted((chosen.trainer_idle, chosen.rollouts_idle))
-    if chosen.sync_s >= max(chosen.trainer_s, chosen.rollouts_s):
+    if chosen.colocated:  # each side idles in the other's turn, so what counts is the time beyond both turns
+        least_idle = most_idle = 1 - (chosen.trainer_s + chosen.rollouts_s) / chosen.step_s
+    elif sends_whole_weights(rl):  # the trainer also waits for the weights
+        least_idle, most_idle = sorted((chosen.trainer_idle - chosen.sync_s / chosen.step_s, chosen.rollouts_idle))
+    cap = rl.max_staleness
+    if chosen.sync_s >= max(chosen.trainer_s, chosen.generation_s + chosen.swap_s):
         yield "Sending the weights takes longer than either side's step, and sets the pace."
+    elif least_idle > BOTH_SIDES_IDLE and cap is not None and chosen.staleness_p99 >= cap:
+        yield f"Both sides wait, to keep episodes within rl.max_staleness = {cap}."
     elif least_idle > BOTH_SIDES_IDLE:
         key = "rl.environments"
         if chosen.environments >= MAX_BATCHES_IN_FLIGHT * batch:
