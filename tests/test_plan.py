@@ -8,7 +8,7 @@ import planner
 from planner.spec.loading.scenario import phases_of
 from planner.spec.programme import Checkpoints, Failures, Rl
 from planner.studies.programme import failures
-from planner.studies.programme.rl import loop_sim
+from planner.studies.programme.rl import loop_sim, split
 
 BASE = {
     "model": DENSE,
@@ -141,7 +141,16 @@ MOVED = {
     "rl": {
         "tasks": 10,
         "rollouts_per_task": 2,
+        "mode": "sync",
+        "colocated": True,
+        "software": "stock",
+        "max_staleness": 1,
         "turns": 1,
+        "output_sigma": 1,
+        "logprob_passes": 1,
+        "minibatches": 2,
+        "weight_sync": "whole",
+        "whole_sync_s": 100,
         "prompt_tokens": 2000,
         "output_tokens": 100,
         "turn_median_s": 1,
@@ -161,6 +170,7 @@ MOVED = {
 @pytest.mark.parametrize(("section", "table"), [("failures", Failures), ("checkpoints", Checkpoints), ("rl", Rl)])
 def test_every_key_changes_the_plan(section, table, monkeypatch):
     monkeypatch.setattr(loop_sim, "MIN_MEASURED_EPISODES", 1)
+    monkeypatch.setattr(split, "POPULATION_TURNS", 1024)
 
     def outcome(changes):
         (phase,) = planner.plan(BASE, OFTEN | start | changes).phases
@@ -173,7 +183,9 @@ def test_every_key_changes_the_plan(section, table, monkeypatch):
     }[section]
     assert MOVED[section].keys() == table.model_fields.keys()
     before = outcome({})
-    assert [key for key, value in MOVED[section].items() if outcome({f"{section}.{key}": value}) == before] == []
+    for key, value in MOVED[section].items():
+        needed = {"whole_sync_s": {"rl.weight_sync": "whole"}}.get(key, {})
+        assert outcome(needed | {f"{section}.{key}": value}) != (outcome(needed) if needed else before), key
 
 
 def test_keys_that_cannot_matter_say_so(cli):

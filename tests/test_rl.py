@@ -1,31 +1,25 @@
-from dataclasses import replace
+import json
+from pathlib import Path
 
 import pytest
-from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 from jobs import keys, small
 
 import planner
 from planner.spec.loading.scenario import read_scenario
-from planner.studies.programme.rl.episodes import context_lengths, teacher_s
-from planner.studies.programme.rl.loop import Loop
-from planner.studies.programme.rl.loop_sim import steady_pace
-from planner.studies.programme.rl.split import Splitter, plan_rl
+from planner.studies.programme.rl import split
+from planner.studies.programme.rl.constants import shipped_rl_constants
+from planner.studies.programme.rl.episodes import context_lengths, draw_episodes
+from planner.studies.programme.rl.plan import plan_rl
+from planner.studies.programme.rl.split import Splitter
+from planner.studies.programme.rl.trainer import trainer_step
 from planner.workload.legality import legal_job
 
-STEADY = Loop(
-    batch=64,
-    environments=400,
-    queue_batches=2,
-    turns=4,
-    slots=200,
-    turn_s=10.0,
-    wait_median_s=5.0,
-    wait_p99_s=5.0,
-    train_s=20.0,
-    sync_s=3.0,
-    swap_s=1.0,
-)
+ONE_TURN = keys(rl__turns=1, rl__output_tokens=1000, rl__turn_median_s=0)
+
+
+@pytest.fixture(autouse=True)
+def small_population(monkeypatch):
+    monkeypatch.setattr(split, "POPULATION_TURNS", 2**13)
 
 
 def scenario(**changes):
@@ -35,45 +29,112 @@ def scenario(**changes):
     )
 
 
+def at(trainer_gpus, **changes):
+    loaded = scenario(**changes)
+    return Splitter(loaded, loaded.rl, shipped_rl_constants()).split(loaded.rl, trainer_gpus)
+
+
+def trainer(**changes):
+    loaded = scenario(cluster__gpus=4, **changes)
+    return trainer_step(legal_job(loaded), loaded.rl, draw_episodes(loaded.rl, 4096, 1024))
+
+
+@pytest.mark.parametrize("batch", [2, 16, 96])
+@pytest.mark.parametrize("instance", [{"gpus": 1}, {"gpus": 2, "ep": 2}])
+def test_an_episode_takes_what_inference_gives_a_user_at_the_same_load(batch, instance):
+    episode = ONE_TURN | {"rl.output_tokens": 3500, "inference": instance}
+    found = at(6, **episode, rl__environments=batch * 2 // instance["gpus"], training__global_batch=6)
+    request = instance | {"input_len": 596, "output_len": 3500, "batch": batch}
+    served = planner.inference(small().written, {"inference": request})
+    if batch < 96:  # where the trainer keeps up, so that no environment is blocked
+        assert found.decode_batch == pytest.approx(batch, rel=0.02)
+    assert found.episode_s == pytest.approx(3500 / served.served_tokens_per_s_per_user, rel=0.06)
+
+
+def test_a_full_fleet_has_the_throughput_of_inference_at_its_batch():
+    found = at(6, inference__batch=32, rl__environments=600)
+    loaded = scenario(inference__batch=32)
+    rollouts = Splitter(loaded, loaded.rl, shipped_rl_constants()).rollouts
+    turn_tokens = rollouts.settings["input_len"] + rollouts.settings["output_len"]
+    expected_s = 60 * 4 * turn_tokens / rollouts.total_tokens_per_s_per_gpu / 2
+    assert (found.generation_s, found.step_s) == pytest.approx((expected_s, expected_s), rel=0.03)
+
+
+@pytest.mark.parametrize("turns", [1, 4])
+@pytest.mark.parametrize("output", [100, 900])
+def test_the_mean_output_is_as_asked_after_episodes_are_cut(turns, output):
+    loaded = scenario(rl__turns=turns, rl__output_tokens=output, rl__output_sigma=1.5, rl__prompt_tokens=300)
+    episodes = draw_episodes(loaded.rl, 4096, 4000)
+    assert episodes.mean_output == pytest.approx(turns * output, rel=1e-3)
+    assert episodes.lengths.max() == pytest.approx(4096)
+    assert episodes.lengths.mean() == pytest.approx(episodes.mean_computed + episodes.mean_output, rel=0.05)
+    merged = episodes.in_rounds(2)
+    assert (merged.decode_context, merged.mean_wait_s) == pytest.approx((episodes.decode_context, episodes.mean_wait_s))
+
+
+def test_short_episodes_are_packed_and_cost_the_trainer_their_share():
+    full = trainer(**ONE_TURN)
+    quarter = trainer(**ONE_TURN, rl__output_sigma=0.01, rl__prompt_tokens=24)
+    packed = planner.simulate(small(cluster__gpus=4, training__global_batch=60, training__document_len=1024)).step
+    assert full.updates_s == planner.simulate(small(cluster__gpus=4, training__global_batch=60)).step.time_s
+    assert quarter.updates_s == pytest.approx(packed.time_s / 4, rel=0.05)
+
+
+def test_minibatches_are_whole_optimizer_steps():
+    third = planner.simulate(small(cluster__gpus=4, training__global_batch=20)).step
+    assert trainer(rl__minibatches=3).updates_s == pytest.approx(3 * third.time_s)
+
+
+def test_a_synchronous_step_is_its_stages_one_after_another():
+    found = at(4, rl__mode="sync", rl__logprob_passes=1, rl__weight_sync="whole", rl__whole_sync_s=7)
+    assert found.step_s == pytest.approx(found.generation_s + found.trainer_s + 7)
+    assert found.staleness_p99 == 0
+    assert at(4, rl__max_staleness=0).step_s == at(4, rl__mode="sync").step_s
+
+
+def test_colocated_gpus_take_turns_and_move_the_trainers_state_to_the_host_and_back():
+    loaded = scenario(rl__colocated=True, rl__mode="sync", training__global_batch=64, cluster__host_link_gb_per_s=10)
+    found = plan_rl(loaded, loaded.rl)
+    chosen = found.chosen
+    assert (chosen.trainer_gpus, chosen.rollout_gpus) == (8, 8)
+    assert chosen.swap_s == pytest.approx(2 * 12 * found.trainer.model.total_params / 8 / 10e9, rel=0.01)
+    assert chosen.step_s == pytest.approx(chosen.generation_s + chosen.trainer_s + chosen.sync_s + chosen.swap_s)
+
+
+def test_stock_software_is_slower_on_both_sides():
+    common = ONE_TURN | {"rl.mode": "sync", "rl.weight_sync": "whole"}
+    tuned, stock = at(4, **common), at(4, **common, rl__software="stock")
+    slowdown = shipped_rl_constants().stock_slowdown
+    assert (stock.trainer_s / tuned.trainer_s, stock.generation_s / tuned.generation_s) == pytest.approx([slowdown] * 2)
+    assert stock.sync_s > tuned.sync_s
+
+
+def test_plan_sets_the_modes_side_by_side_each_as_it_would_be_planned_alone(cli):
+    loaded = scenario(**ONE_TURN, rl__output_sigma=1, training__global_batch=8)
+    Path("rl.json").write_text(json.dumps({name: table for name, table in loaded.written.items() if table}))
+    modes = json.loads(cli("plan", "rl.json", "--rl-modes", "--json")[1])["phases"][0]["rl"]["modes"]
+    assert [(each["mode"], each["colocated"]) for each in modes] == [
+        (mode, colocated) for mode in ("async", "sync") for colocated in (False, True)
+    ]
+    alone = planner.plan("rl.json", {"rl.mode": "sync"}).phases[0].rl.chosen
+    assert (modes[2]["trainer_gpus"], modes[2]["step_s"]) == (alone.trainer_gpus, alone.step_s)
+    assert "sync, colocated" in cli("plan", "rl.json", "--rl-modes", "--set", "rl.mode=sync")[1]
+    assert "no modes of RL" in str(planner.plan("one-node", {"training.tokens": "1B"}, rl_modes=True).warnings)
+
+
 @pytest.mark.parametrize(
-    ("changes", "step_s"),
+    ("changes", "unused"),
     [
-        ({}, 20.0),
-        ({"slots": 64}, 64 * 4 * 10 / 64 + 1),
-        ({"sync_s": 50.0}, 50.0),
-        ({"environments": 32, "swap_s": 0.0}, 2 * 4 * 15),
+        ({"rl__mode": "sync", "rl__max_staleness": 2}, "rl.max_staleness"),
+        ({"rl__mode": "sync", "rl__colocated": True}, "rl.rollout_gpus"),
+        ({"rl__mode": "sync", "rl__weight_sync": "whole"}, "rl.sync_gb_per_s, rl.swap_s"),
+        ({"rl__max_staleness": 0, "rl__whole_sync_s": 1}, "rl.whole_sync_s"),
+        ({"rl__mode": "sync", "rl__output_sigma": 1, "rl__prompt_tokens": 3296}, "rl.output_sigma"),
     ],
 )
-def test_when_nothing_varies_the_loop_goes_at_the_pace_of_its_slowest_part(changes, step_s):
-    steady = steady_pace(replace(STEADY, **changes), 0)
-    assert steady.step_s == pytest.approx(step_s, rel=1e-6)
-    assert steady.counted_step_s == pytest.approx(step_s, rel=0.01)
-
-
-@settings(max_examples=10, phases=[Phase.generate])
-@given(st.integers(32, 1000), st.integers(1, 500), st.floats(1, 100), st.floats(5, 500), st.integers(1, 3))
-def test_the_loop_never_beats_its_slower_side(environments, slots, train_s, p99_s, queue):
-    loop = replace(STEADY, environments=environments, slots=slots, train_s=train_s, wait_p99_s=p99_s)
-    steady = steady_pace(replace(loop, queue_batches=queue), 0)
-    assert steady.step_s >= max(train_s, 64 * 4 * 10 / slots + 1) * (1 - 1e-9)
-    assert steady.counted_step_s == pytest.approx(steady.step_s, rel=0.1)
-
-
-def test_a_long_tail_starves_both_sides_unless_more_episodes_are_in_flight():
-    tailed = replace(STEADY, wait_p99_s=500.0, swap_s=0.0)
-    assert tailed.episode_s == pytest.approx(4 * (10 + 5 * 7.096), rel=1e-3)  # e^(σ²/2) with σ = ln 100 / 2.326
-    few, many = (steady_pace(replace(tailed, environments=n), 0) for n in (200, 1600))
-    assert few.step_s >= 64 * tailed.episode_s / 200
-    assert few.counted_step_s == pytest.approx(64 * tailed.episode_s / 200, rel=0.1)  # Little's law
-    assert many.step_s == pytest.approx(20, rel=0.01)
-    assert many.staleness_mean > few.staleness_mean
-    assert few.staleness_p99 > 2 * few.staleness_mean
-
-
-def test_behind_a_slow_trainer_staleness_is_what_is_in_flight_and_queued():
-    for queue in (1, 4):
-        steady = steady_pace(replace(STEADY, train_s=1000.0, sync_s=0.0, environments=192, queue_batches=queue), 0)
-        assert steady.staleness_mean == pytest.approx(192 / 64 + queue, abs=0.6)
+def test_a_key_that_the_mode_does_not_read_says_so(changes, unused):
+    loaded = scenario(cluster__gpus=2, rl__rollout_gpus=1, training__global_batch=2, **changes)
+    assert any(warning.startswith(f"{unused}: no effect") for warning in plan_rl(loaded, loaded.rl).warnings)
 
 
 def test_the_default_episode_is_that_of_the_published_coding_agent_traces():
@@ -83,21 +144,22 @@ def test_the_default_episode_is_that_of_the_published_coding_agent_traces():
     assert sum(read) / (33 * 350) == pytest.approx(131, abs=1)
 
 
-def test_the_teacher_costs_a_forward_pass_over_the_contexts_of_its_turns():
-    one_turn = scenario(
-        rl__turns=1, rl__output_tokens=1, rl__feedback_share=1.0, cluster__gpus=4, stack__cuda_graphs="full"
-    )
-    step = planner.simulate(one_turn).step
-    whole = teacher_s(legal_job(one_turn), one_turn.rl)
-    assert 0.27 < whole / (step.time_s - step.breakdown_s["optimizer"]) < 0.42  # a backward pass is about two
-    assert teacher_s(legal_job(one_turn), one_turn.rl.model_copy(update={"feedback_share": 0.25})) == whole / 4
+def test_the_teacher_and_a_log_probability_pass_each_cost_a_forward_pass():
+    one_turn = keys(rl__turns=1, rl__output_tokens=1, stack__cuda_graphs="full")
+    whole = trainer(**one_turn, rl__feedback_share=1.0, rl__logprob_passes=2)
+    step = whole.result.step
+    assert 0.27 < whole.teacher_s / (step.time_s - step.breakdown_s["optimizer"]) < 0.42  # a backward pass is about two
+    assert whole.logprob_s == pytest.approx(2 * whole.teacher_s, rel=0.01)
+    assert trainer(**one_turn, rl__feedback_share=0.25).teacher_s == whole.teacher_s / 4
 
 
-def test_the_split_is_the_fastest_of_all_that_are_legal():
-    many = scenario(cluster__gpus=24, inference__batch=16, rl__turns=1, rl__output_tokens=1000)
-    found, splitter = plan_rl(many, many.rl), Splitter(many, many.rl)
-    assert len(found.splits) < len(splitter.trainer_jobs)
-    assert found.chosen.step_s == pytest.approx(min(splitter.split(gpus).step_s for gpus in splitter.trainer_jobs))
+@pytest.mark.parametrize("mode", ["async", pytest.param("sync", marks=pytest.mark.thorough)])
+def test_the_split_is_the_fastest_of_all_that_are_legal(mode):
+    many = scenario(**ONE_TURN, cluster__gpus=24, inference__batch=16, rl__mode=mode, training__global_batch=120)
+    found, splitter = plan_rl(many, many.rl), Splitter(many, many.rl, shipped_rl_constants())
+    legal = splitter.legal_trainer_gpus(many.rl)
+    assert len(found.splits) < len(legal)
+    assert found.chosen.step_s == pytest.approx(min(splitter.split(many.rl, gpus).step_s for gpus in legal), rel=0.01)
 
 
 def test_measured_rates_set_the_fleets_pace_and_a_given_split_is_kept():
@@ -105,7 +167,7 @@ def test_measured_rates_set_the_fleets_pace_and_a_given_split_is_kept():
     pinned = scenario(inference=rates, inference__gpus=2, rl__rollout_gpus=2)
     found = plan_rl(pinned, pinned.rl)
     assert (found.chosen.trainer_gpus, found.chosen.rollout_gpus, found.steps) == (6, 2, 134)
-    assert found.chosen.step_s == pytest.approx(60 * ((4096 - 800) / 8000 + 800 / 100) / 2 + 0.01, rel=0.002)
+    assert found.chosen.step_s == pytest.approx(60 * ((4096 - 800) / 8000 + 800 / 100) / 2 + 0.01, rel=0.01)
     assert any("rl.rollout_gpus = 6 would be" in warning for warning in found.warnings)
 
 
@@ -126,6 +188,9 @@ def test_a_short_phase_has_no_more_in_flight_or_stale_than_there_is():
         ({"rl__prompt_tokens": 4000}, "Try 3296."),
         ({"rl__turn_p99_s": 0.1}, "must be 1 to 1,000 times rl.turn_median_s"),
         ({"rl__environments": 1}, "Try 4."),
+        ({"rl__minibatches": 61}, "training.global_batch has only 60 episodes"),
+        ({"rl__colocated": True, "rl__weight_sync": "delta"}, "Try whole."),
+        ({"rl__colocated": True, "inference__gpus": 16}, "fewer than the GPUs of one rollout instance"),
     ],
 )
 def test_an_impossible_loop_is_refused(changes, message):

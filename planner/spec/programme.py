@@ -79,6 +79,11 @@ class Rl(Table):
         "async", description="With `sync`, a step generates its whole batch with the latest weights, and then trains."
     )
     colocated: Flag = Field(False, description="Whether the trainer and the rollouts take turns on the same GPUs.")
+    software: Annotated[Literal["tuned", "stock"], NAME] = Field(
+        "tuned",
+        description="`tuned` trains and generates as fast as `run` and `inference` say. `stock` is as much slower, and "
+        "sends whole weights as slowly, as published NeMo-RL and verl jobs.",
+    )
     max_staleness: Annotated[int, whole(0, 1000)] | None = Field(
         None, description="The most steps by which an episode's policy may lag the trainer's. By default, any number."
     )

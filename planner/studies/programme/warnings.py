@@ -108,8 +108,7 @@ def _unused_settings(scenario: Scenario, model: FailureModel) -> Iterator[str]:
     elif model.replicas == 1:
         yield from _no_effect(scenario, "failures.regroup_s", reason="a job that restarts whole")
     if checkpoints.save_s is not None:
-        if not (scenario.rl and scenario.rl.colocated):  # whose trainer makes room for the rollouts at that rate
-            yield from _no_effect(scenario, "checkpoints.copy_gb_per_s", reason="checkpoints.save_s")
+        yield from _no_effect(scenario, "checkpoints.copy_gb_per_s", reason="checkpoints.save_s")
         if checkpoints.load_s is not None and checkpoints.mode == "blocking":
             reason = "blocking saves and loads of given lengths"
             yield from _no_effect(scenario, "checkpoints.storage_gb_per_s", reason=reason)

@@ -24,8 +24,8 @@ from planner.views.format.text import (
 
 PHASE_HEADERS = ("Phase", ">GPUs", ">Tokens", ">Steps", ">Step", ">Days", ">p90", ">Goodput", ">GPU-hours", ">Cost")
 POWER_HEADERS = ("Phase", ">Nodes", ">Racks", ">Spares", ">Peak", ">Energy", ">Stops", ">Checkpoint", ">Every")
-VERSUS_HEADERS = ("What if", ">Days", ">p90", ">Goodput", ">GPU-hours", ">Cost", ">Change")
-MODE_HEADERS = ("Mode", ">Trainer", ">Rollouts", ">Step", ">Change", ">Trainer idle", ">Staleness")
+VERSUS_HEADERS = ("What if", ">Days", ">p90", ">Goodput", ">GPU-hours", ">Cost", ">Cost change")
+MODE_HEADERS = ("Mode", ">Trainer", ">Rollouts", ">Step", ">Step change", ">Trainer idle", ">Staleness")
 LAST_DAY = date(9999, 1, 1)  # close to the last that Python's dates can hold
 NO_VALUE = "–"
 
@@ -236,7 +236,7 @@ def power_rows(plan: Plan) -> list[list[str]]:
 
 
 def versus_rows(plan: Plan, others: Mapping[str, Plan]) -> list[list[str]]:
-    """The cells under `VERSUS_HEADERS`. The change is in cost."""
+    """The cells under `VERSUS_HEADERS`."""
     rows = [["as planned", *_outcome_cells(plan), ""]]
     for name, other in others.items():
         label = name
@@ -290,7 +290,7 @@ def _mode_name(split: Split) -> str:
 
 
 def mode_rows(rl: RlPhase) -> list[list[str]]:
-    """The cells under `MODE_HEADERS`. The change is in the step, against the plan's."""
+    """The cells under `MODE_HEADERS`."""
     return [
         [
             _mode_name(split) + ("" if split.fits else " (does not fit)"),

@@ -121,7 +121,7 @@ class Engine:
                 self._stall_s += weight * rollout.context * costs.refill_s
                 self.refilled_tokens += weight * rollout.context
             else:
-                self._stall_s += weight * turn.computed * costs.prefill_s
+                self._stall_s += weight * turn.computed * costs.prefill_s(min(batch, costs.most_sequences))
             rollout.ends_at = self._steps + turn.output - rollout.written
             order = next(self._order)
             self._running[order] = rollout
@@ -160,14 +160,14 @@ class Engine:
 
     def _end_turn(self, rollout: Rollout) -> None:
         turn = rollout.turns[rollout.turn]
+        # In the mean of instances that are mostly empty, a prompt stalls the engine for less than it really waits.
+        own_prefill_s = (1 - self._batch) * turn.computed * self.costs.prefill_s(1) if self._batch < 1 else 0.0
         rollout.written = turn.output
         self._release(rollout)
         self._held -= rollout.weight
         rollout.turn += 1
         rollout.written = 0.0
         rollout.dropped = False
-        # A prompt waits for its one attention group, which is longer than it held up the mean of them.
-        own_prefill_s = max(0.0, self.costs.groups - rollout.weight) * turn.computed * self.costs.prefill_s
         self.held_s += rollout.weight * own_prefill_s
         heapq.heappush(self._waiting, (self.now_s + own_prefill_s + turn.wait_s, next(self._order), rollout))
 

@@ -128,6 +128,7 @@ class LoopSimulation:
             if self.arrival:
                 self._run_until(self.arrival[0])
             self.arrival = (engine.now_s + loop.sync_s, step + 1)
+            self._receive_delta()
         return [step - version for version in versions]
 
     def _take_batch(self, step: int) -> list[int]:
@@ -220,7 +221,7 @@ def steady_pace(loop: Loop, workload: Workload, generation_s: float) -> Pace:
 def full_instance_s(workload: Workload) -> float:
     """The time from one finished episode to the next, on an instance that always has turns queued."""
     no_waits = replace(workload.sample, wait_s=np.zeros_like(workload.sample.wait_s))
-    environments = math.ceil(OVERLOAD * workload.full_batch) + 2 * workload.costs.groups
+    environments = math.ceil(OVERLOAD * workload.full_batch) + 2
     loop = Loop(batch=environments, instances=1, environments=environments)
     return steady_pace(loop, replace(workload, sample=no_waits), generation_s=0.0).step_s / loop.batch
 

@@ -39,7 +39,7 @@ def plan_rl(scenario: Scenario, rl: Rl, modes: bool = False) -> RlPhase:
         rollouts=splitter.rollouts,
         step_low_s=step_low_s,
         step_high_s=step_high_s,
-        accuracy=accuracy_statement(),
+        accuracy=accuracy_statement(rl),
         warnings=list(rl_warnings(scenario, rl, splitter.rollouts, splitter.episodes, chosen, faster)),
     )
 

@@ -12,7 +12,7 @@ from planner.mesh.shards import ceil_div
 from planner.spec.programme import Rl
 from planner.spec.scenario import Scenario
 from planner.spec.values import divisors
-from planner.studies.programme.rl.constants import RlConstants
+from planner.studies.programme.rl.constants import RlConstants, step_error_ratio
 from planner.studies.programme.rl.episodes import as_served, draw_episodes, mean_turn, rollout_scenario
 from planner.studies.programme.rl.loop import MAX_BATCHES_IN_FLIGHT, MIN_BATCHES_IN_FLIGHT, Loop, Pace
 from planner.studies.programme.rl.loop_sim import full_instance_s, steady_pace
@@ -23,7 +23,6 @@ from planner.studies.programme.rl.trainer import TrainerStep, trainer_step
 from planner.studies.programme.rl.weight_sync import weight_sync
 from planner.studies.programme.rl.workload import Workload
 from planner.studies.serving.inference import serve
-from planner.studies.serving.pricing import shipped_constants
 from planner.workload.legality import legal_job
 
 IN_FLIGHT_MARGIN = 1.3  # over the fewest episodes in flight that would keep the slower side busy if nothing varied
@@ -56,7 +55,7 @@ class Splitter:
             as_served(episodes, request, served).in_rounds(MAX_ROUNDS)
             for episodes in (draw_episodes(rl, seq_len, SAMPLE_EPISODES), self.drawn)
         )
-        costs = step_costs(served, shipped_constants(), self.rollouts.batch, seq_len)
+        costs = step_costs(served, seq_len)
         self.workload = Workload(costs, sample, population, rl.seed)
 
         self.trainer_jobs = self._legal_trainer_jobs()
@@ -73,10 +72,10 @@ class Splitter:
         instance_gpus = self.rollouts.gpus
         legal = self.legal_trainer_gpus(rl)
         if not legal:
-            self._trainer_job(self.total_gpus)  # raises the real cause, if the layout is illegal on any count
-            if rl.colocated:
+            if rl.colocated and self.trainer_jobs:
                 rule = "is fewer than the GPUs of one rollout instance"
                 raise refuse("cluster.gpus", self.total_gpus, rule, [instance_gpus])
+            self._trainer_job(self.total_gpus)  # raises the real cause, if the layout is illegal on any count
             rule = f"leaves no legal trainer beside a rollout instance of {instance_gpus} GPUs"
             raise refuse("cluster.gpus", self.total_gpus, rule, [self.total_gpus + instance_gpus])
 
@@ -101,8 +100,10 @@ class Splitter:
     def split(self, rl: Rl, trainer_gpus: int) -> Split:
         """Simulate the loop at one split."""
         trainer = self.trainer_step(trainer_gpus)
-        loop = self._loop(rl, trainer_gpus)
-        pace = self._pace(loop)
+        slowdown = self.constants.slowdown(rl)
+        fleet_slowdown = self._fleet_slowdown(rl)
+        loop = self._loop(rl, trainer_gpus, slowdown, fleet_slowdown)
+        pace = self._pace(loop, fleet_slowdown)
         rollouts_s = pace.generation_s + loop.fleet_pause_s
         return Split(
             mode=rl.mode,
@@ -113,8 +114,8 @@ class Splitter:
             step_s=pace.step_s,
             episodes_per_hour=3600 * loop.batch / pace.step_s,
             trainer_s=loop.train_s,
-            teacher_s=trainer.teacher_s,
-            logprob_s=trainer.logprob_s,
+            teacher_s=slowdown * trainer.teacher_s,
+            logprob_s=slowdown * trainer.logprob_s,
             sync_s=loop.sync_s,
             swap_s=loop.swap_s,
             generation_s=pace.generation_s,
@@ -129,18 +130,31 @@ class Splitter:
         )
 
     def step_interval_s(self, rl: Rl, split: Split) -> tuple[float, float]:
-        """The step time with both sides at the fast end of their 80% intervals, and with both at the slow end."""
+        """The step time with both sides at the fast end of their 80% intervals, and with both at the slow end.
+
+        Unless the rollouts' rates were measured, it is no narrower than our error on published RL steps.
+        """
         step = self.trainer_step(split.trainer_gpus).result.step
         rollouts = self.rollouts
 
         def step_s(train_step_s: float, tokens_per_s_per_gpu: float) -> float:
-            slowdown = rollouts.total_tokens_per_s_per_gpu / tokens_per_s_per_gpu
-            loop = self._loop(rl, split.trainer_gpus, train_step_s / step.time_s, slowdown)
-            return self._pace(loop, slowdown).step_s
+            trainer_slowdown = self.constants.slowdown(rl) * train_step_s / step.time_s
+            fleet_slowdown = self._fleet_slowdown(rl) * rollouts.total_tokens_per_s_per_gpu / tokens_per_s_per_gpu
+            loop = self._loop(rl, split.trainer_gpus, trainer_slowdown, fleet_slowdown)
+            return self._pace(loop, fleet_slowdown).step_s
 
         low_s = step_s(step.time_low_s, rollouts.total_high_tokens_per_s_per_gpu)
         high_s = step_s(step.time_high_s, rollouts.total_low_tokens_per_s_per_gpu)
-        return min(low_s, split.step_s), max(high_s, split.step_s)
+        ratio = 1.0 if self._has_measured_rate else step_error_ratio()
+        return min(low_s, split.step_s / ratio), max(high_s, split.step_s * ratio)
+
+    @property
+    def _has_measured_rate(self) -> bool:
+        return bool(self.scenario.inference.measured_decode_tokens_per_s_per_gpu)
+
+    def _fleet_slowdown(self, rl: Rl) -> float:
+        """A measured rate already has the software's slowdown in it."""
+        return 1.0 if self._has_measured_rate else self.constants.slowdown(rl)
 
     def _trainer_job(self, gpus: int) -> Job:
         cluster = self.scenario.cluster.model_copy(update={"gpus": gpus})
@@ -168,7 +182,7 @@ class Splitter:
         """The time in which a fleet that is kept full generates a batch."""
         return self.batch * self._full_instance_s() / instances
 
-    def _loop(self, rl: Rl, trainer_gpus: int, trainer_slowdown: float = 1.0, fleet_slowdown: float = 1.0) -> Loop:
+    def _loop(self, rl: Rl, trainer_gpus: int, trainer_slowdown: float, fleet_slowdown: float) -> Loop:
         trainer: TrainerStep = self.trainer_step(trainer_gpus)
         weights = weight_sync(rl, self.rollouts.weight_bytes, self.constants)
         loop = Loop(
@@ -190,7 +204,7 @@ class Splitter:
             environments = min(environments, (loop.max_staleness + 1) * self.batch)
         return replace(loop, environments=environments)
 
-    def _pace(self, loop: Loop, slowdown: float = 1.0) -> Pace:
+    def _pace(self, loop: Loop, slowdown: float) -> Pace:
         workload = self.workload.slowed(slowdown)
         if loop.max_staleness == 0:
             return synchronous_pace(loop, workload)
@@ -202,10 +216,15 @@ class Splitter:
         Under a cap on staleness a whole batch may start at once, so there are at least that many.
         """
         workload = self.workload.slowed(slowdown)
-        generation_s = slowdown * self._generation_s(loop.instances)
-        generating_s = generation_s if loop.colocated else loop.least_step_s(generation_s) - loop.fleet_pause_s
-        decode_batch = workload.batch_for(loop.batch / loop.instances / generating_s)
-        batches = IN_FLIGHT_MARGIN * (workload.served_s(decode_batch) + workload.sample.mean_wait_s) / generating_s
+        episodes = loop.batch / loop.instances
+        if loop.colocated:  # where each episode in flight is prefilled again after each step, so there is no margin
+            decode_batch = workload.batch_when_interrupted(episodes)
+            generating_s = episodes * workload.served_s(decode_batch) / decode_batch
+        else:
+            busy_s = loop.least_step_s(slowdown * self._generation_s(loop.instances)) - loop.fleet_pause_s
+            decode_batch = workload.batch_for(episodes / busy_s)
+            generating_s = busy_s / IN_FLIGHT_MARGIN
+        batches = (workload.served_s(decode_batch) + workload.sample.mean_wait_s) / generating_s
         fewest = MIN_BATCHES_IN_FLIGHT if loop.max_staleness is None else 1
         return math.ceil(loop.batch * min(max(batches, fewest), MAX_BATCHES_IN_FLIGHT))
 

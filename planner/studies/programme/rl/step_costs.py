@@ -1,6 +1,6 @@
 """What a rollout instance's steps cost at any load. All that RL takes from the serving model passes through here."""
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -8,7 +8,8 @@ from typing import Self
 
 from planner.spec.scenario import Scenario
 from planner.studies.serving.deployment import Deployment
-from planner.studies.serving.pricing import ServingConstants
+from planner.studies.serving.operating_point import operating_point
+from planner.studies.serving.pricing import shipped_constants
 
 # Decode steps are simulated at these contexts and sequences in an attention group, and interpolated between them.
 CONTEXTS = [2**power for power in range(0, 31)]
@@ -21,9 +22,9 @@ class StepCosts:
 
     decode_s: Callable[[float, float], float]
     """For a batch and its mean context, the time in which each sequence gains a token."""
-    prefill_s: float  # for which one prompt token holds the instance up
+    prefill_s: Callable[[float], float]
+    """For a batch, the time for which one prompt token holds it up."""
     refill_s: float  # the same for a token of a context that was dropped from the cache
-    groups: int  # of attention. One of them prefills a prompt, so the prompt itself waits this many times as long
     most_sequences: float
     cache_bytes: float
     sequence_bytes: float  # that a sequence takes whatever its length
@@ -35,22 +36,25 @@ class StepCosts:
         return max(1.0, min(self.most_sequences, fitting))
 
     def slowed(self, factor: float) -> Self:
-        decode_s = self.decode_s
+        decode_s, prefill_s = self.decode_s, self.prefill_s
         return replace(
             self,
             decode_s=lambda batch, context: factor * decode_s(batch, context),
-            prefill_s=factor * self.prefill_s,
+            prefill_s=lambda batch: factor * prefill_s(batch),
             refill_s=factor * self.refill_s,
         )
 
 
-def step_costs(served: Scenario, constants: ServingConstants, batch: int, longest: int) -> StepCosts:
+def step_costs(served: Scenario, longest: int) -> StepCosts:
     """The costs of the deployment that serves an episode's mean turn, for contexts of up to `longest`.
 
-    `batch` is the one that `inference` gives it. It is a limit only if the scenario sets it, or a floor on speed.
+    The batch that `inference` gives it is a limit only if the scenario sets it, or a floor on speed.
     """
     settings = served.inference
+    constants = shipped_constants()
     deployment = Deployment(served, constants)
+    point = operating_point(deployment)
+    batch = point.batch
     pool = deployment.decode
     instance = pool.instance
 
@@ -61,13 +65,15 @@ def step_costs(served: Scenario, constants: ServingConstants, batch: int, longes
         return Deployment(replace(served, inference=settings.model_copy(update=request)), constants)
 
     # Measured rates hold at the scenario's own load, and scale the estimates at every other.
-    prefill_rate = settings.measured_prefill_tokens_per_s_per_gpu or deployment.prefill_rate()
-    refill_rate = at_context(settings.input_len).prefill_rate() * prefill_rate / deployment.prefill_rate()
-    decode_rate = deployment.decode_rate(batch)
-    decode_speed = (settings.measured_decode_tokens_per_s_per_gpu or decode_rate) / decode_rate
+    refill_rate = at_context(settings.input_len).prefill_rate() * point.prefill_rate / deployment.prefill_rate()
+    decode_speed = point.decode_rate / deployment.decode_rate(batch)
 
     def simulated_s(sequences: int, context: int) -> float:
         return sequences / (decode_speed * at_context(context).decode_rate(sequences) * instance.gpus)
+
+    @cache
+    def token_prefill_s(sequences: int) -> float:
+        return replace(point, batch=sequences).prefill_gpu_s / (settings.computed_len * instance.gpus)
 
     # A line through a short and the longest sequence: the windows and the states of some layers do not grow.
     short, long = settings.input_len, max(longest, 2 * settings.input_len)
@@ -79,9 +85,8 @@ def step_costs(served: Scenario, constants: ServingConstants, batch: int, longes
     batches = sorted({1, batch, *(instance.dp * sequences for sequences in SEQUENCES)})
     return StepCosts(
         decode_s=_interpolated(cache(simulated_s), batches),
-        prefill_s=1 / (prefill_rate * instance.gpus),
+        prefill_s=lambda sequences: token_prefill_s(batches[bisect_left(batches, round(sequences))]),
         refill_s=1 / (refill_rate * instance.gpus),
-        groups=instance.dp,
         most_sequences=batch if is_limit else batches[-2],
         # An instance that does not fit still gets figures: as if it had room for its batch.
         cache_bytes=max(instance.dp * free_bytes, batch * pool.sequence_bytes),

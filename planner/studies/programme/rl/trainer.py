@@ -32,7 +32,7 @@ class TrainerStep(NamedTuple):
     def offload_s(self) -> float:
         """The time to move the weights and the optimizer's state to the host and back, to make room for rollouts."""
         held_gib = sum(self.result.memory.breakdown_gib[part] for part in ("weights", "optimizer"))
-        return 2 * held_gib * GIB / (self.result.scenario.checkpoints.copy_gb_per_s * 1e9)
+        return 2 * held_gib * GIB / (self.result.scenario.system.host_link_gb_per_s * 1e9)
 
 
 def trainer_step(job: Job, rl: Rl, episodes: Episodes) -> TrainerStep:
@@ -71,7 +71,7 @@ def _with_documents(job: Job, lengths: Array) -> Job:
     document_len = min(training.seq_len, max(1, round(float(np.average(lengths, weights=lengths)))))
     if training.document_len and training.document_len <= document_len:
         return job
-    packed = training.model_copy(update={"document_len": document_len})
+    packed = training.model_copy(update={"document_len": document_len, "document_sigma": 0.0})
     return replace(job, scenario=replace(job.scenario, training=packed))
 
 

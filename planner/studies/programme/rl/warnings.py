@@ -114,6 +114,12 @@ def _bottleneck(rl: Rl, batch: int, chosen: Split) -> Iterator[str]:
         yield "Sending the weights takes longer than either side's step, and sets the pace."
     elif least_idle > BOTH_SIDES_IDLE and cap is not None and chosen.staleness_p99 >= cap:
         yield f"Both sides wait, to keep episodes within rl.max_staleness = {cap}."
+    elif chosen.colocated:
+        if least_idle > BOTH_SIDES_IDLE and rl.environments:
+            yield (
+                f"{least_idle:.0%} of a step goes to small batches, or to prefilling the episodes in flight "
+                "again. The default of rl.environments balances the two."
+            )
     elif least_idle > BOTH_SIDES_IDLE:
         key = "rl.environments"
         if chosen.environments >= MAX_BATCHES_IN_FLIGHT * batch:

@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.optimize import brentq
 
+from planner.spec.cached import cached_property
 from planner.studies.programme.rl.episodes import Array, Episodes
 from planner.studies.programme.rl.step_costs import StepCosts
 
@@ -38,7 +38,7 @@ class Workload:
         """The mean time that an episode spends in an instance that steadily decodes `batch` sequences."""
         sample, costs = self.sample, self.costs
         decode_s = sample.mean_output * costs.decode_s(batch, sample.decode_context)
-        return decode_s + max(batch, costs.groups) * sample.mean_computed * costs.prefill_s
+        return decode_s + max(batch, 1) * sample.mean_computed * costs.prefill_s(batch)
 
     def batch_for(self, episodes_per_s: float) -> float:
         """The batch at which an instance finishes episodes at this rate, by Little's law, or else a full one."""
@@ -49,6 +49,12 @@ class Workload:
         if surplus(self.full_batch) <= 0:
             return self.full_batch
         return float(brentq(surplus, 0, self.full_batch, rtol=1e-3))
+
+    def batch_when_interrupted(self, episodes: float) -> float:
+        """The quickest batch for an instance that loses its cache each time that it finishes this many episodes."""
+        refill_s = self.sample.decode_context * self.costs.refill_s
+        batches: list[float] = np.geomspace(1, self.full_batch, 24).tolist()
+        return min(batches, key=lambda batch: episodes * self.served_s(batch) / batch + batch * refill_s)
 
     @cached_property
     def alone_s(self) -> Array:
