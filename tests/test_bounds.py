@@ -62,6 +62,44 @@ def test_no_bound_exceeds_the_simulation():
     assert sum(len(shares_of_simulated(solver, random_layouts(solver, 8))) for solver in solvers) > 250
 
 
+def random_finetuning_solver(seed):
+    rng = random.Random(seed)
+
+    def pick(*options):
+        return rng.choice(options)
+
+    lora = {"training__lora_rank": 32, "training__lora_targets": pick("attention", "attention,mlp,experts")}
+    lora["training__frozen_dtype"] = pick("bf16", "fp32", "fp8")
+    offload = pick("none", "activations", "optimizer", "optimizer,activations", "optimizer,weights")
+    return search_problem(
+        pick(DENSE, MOE, MLA, MOE | {"tied_embeddings": True, "layers": 7}),
+        8,
+        8 * pick(1, 4, 32),
+        **pick({}, lora),
+        training__offload=offload,
+        training__offload_fraction=pick(1, 0.4),
+        training__precision=pick("bf16", "fp8"),
+        training__mtp_layers=pick(0, 1),
+        cluster__host_link_gb_per_s=pick(10, 200),
+        cluster__host_memory_gib=pick(2, 256),
+        optimizer__name="adamw" if "optimizer" in offload else pick("adamw", "muon"),
+        stack={"name": "custom", "loss": pick("fused", "chunked"), "compile": pick(True, False)},
+        stack__habits=dict.fromkeys(("overlaps_activation_offload", "offload_keeps_master"), pick(True, False)),
+        stack__habits__fsdp_copies=pick(True, False),
+        stack__habits__tp_regathers=pick(True, False),
+        stack__ep_overlap=pick(False, True),
+        stack__dp_overlap=pick(True, False),
+        search={"tp": [1, 2], "ep": [1, 4], "sharding": pick(["fsdp", "zero2"], ["fsdp", "zero2", "zero1", "ddp"])},
+    ).solver(8, NO_LIMITS)
+
+
+@pytest.mark.thorough
+def test_no_bound_exceeds_the_simulation_with_lora_offload_or_zero2():
+    solvers = [random_finetuning_solver(seed) for seed in range(16)]
+    shares = np.concatenate([shares_of_simulated(solver, random_layouts(solver, 5)) for solver in solvers])
+    assert len(shares) > 70 and np.median(shares, axis=0).min() > 0.9
+
+
 def _large_jobs():
     """One measured job of 64 GPUs or more for each model and stack."""
     runs = [run.scenario for run in read_runs() if run.scenario.cluster.gpus >= 64]

@@ -59,6 +59,28 @@ class Memory:
     def fits_host(self) -> bool:
         return self.host_gib <= self.host_capacity_gib
 
+    @property
+    def judged_gib(self) -> float:
+        """What is held against a limit on memory: `needed_gib`, or more than a GPU has if the host is overfull."""
+        if self.fits_host:
+            return self.needed_gib
+        return max(self.needed_gib, self.capacity_gib * self.host_gib / self.host_capacity_gib)
+
+    @property
+    def needs_text(self) -> str:
+        """What it needs of the GPU and, if it offloads, of the host."""
+        text = f"{self.needed_gib:,.1f} of {self.capacity_gib:,.1f} GiB a GPU"
+        if self.host_gib:
+            text += f", and {self.host_gib:,.1f} of {self.host_capacity_gib:,.1f} GiB in the host"
+        return text
+
+    @property
+    def over_gib(self) -> float:
+        """By how much it does not fit, in the GPU or else in the host."""
+        if self.fits_gpu and not self.fits_host:
+            return self.host_gib - self.host_capacity_gib
+        return self.needed_gib - self.capacity_gib
+
 
 @dataclass(frozen=True)
 class Transfers:

@@ -181,7 +181,7 @@ class Training(Table):
         None, description="The rank of LoRA's adapters. With it, every other weight is frozen."
     )
     lora_targets: Annotated[Any, PlainValidator(_some_of(LORA_TARGETS))] = Field(
-        (), description="Which matrices get adapters: a list from `attention`, `mlp` and `experts`."
+        (), description="Which matrices get adapters: a list from `attention`, `mlp` and `experts`. By default, all."
     )
     frozen_dtype: Annotated[Literal["bf16", "fp32", "fp8"], NAME] = Field(
         "bf16", description="The dtype in which LoRA's frozen weights are stored."

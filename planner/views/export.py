@@ -181,7 +181,7 @@ def _verdicts(launch: Launch) -> Iterator[str]:
     can_search = not any(part.key.partition(".")[0] == "model" for part in launch.unsupported)
     if not launch.nearest.fits:
         memory = launch.nearest.memory
-        yield f"THIS FILE WOULD RUN OUT OF MEMORY, by {memory.needed_gib - memory.capacity_gib:,.1f} GiB a GPU."
+        yield f"THIS FILE WOULD RUN OUT OF MEMORY, by {memory.over_gib:,.1f} GiB a GPU."
         if can_search:
             yield f"`{search}` looks for a layout that fits."
     elif launch.slowdown >= NOTICEABLY_SLOWER and can_search:

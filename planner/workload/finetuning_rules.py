@@ -1,7 +1,7 @@
-"""The rules of legality for LoRA and offload."""
+"""The defaults and the rules of legality for LoRA and offload."""
 
 from planner.files.errors import refuse
-from planner.spec.scenario import LORA_TARGETS, Scenario
+from planner.spec.scenario import LORA_TARGETS, Scenario, Training
 from planner.workload.layers import distinct_layers
 from planner.workload.lora import target_of
 
@@ -13,13 +13,21 @@ def lora_targets_of(scenario: Scenario) -> list[str]:
     return [target for target in LORA_TARGETS if target in found]
 
 
+def resolved_training(scenario: Scenario) -> Training:
+    """Unless told, LoRA adapts all the matrices that it can."""
+    training = scenario.training
+    if training.lora_rank and not training.lora_targets:
+        return training.model_copy(update={"lora_targets": tuple(lora_targets_of(scenario))})
+    return training
+
+
 def check_lora(scenario: Scenario) -> None:
     training = scenario.training
-    if not training.lora_rank:
+    if not training.lora_rank or not training.lora_targets:
         return
     possible = lora_targets_of(scenario)
     if not any(target in possible for target in training.lora_targets):
-        rule = f"training.lora_rank needs some matrices of {scenario.model.name} to adapt"
+        rule = f"{scenario.model.name} has no such matrices, so nothing would be trained"
         raise refuse("training.lora_targets", list(training.lora_targets), rule, [",".join(possible)])
 
 

@@ -14,7 +14,7 @@ from planner.spec.loading.origins import placed
 from planner.spec.model import Model
 from planner.spec.scenario import MAX_GPUS, Layout, Optimizer, Scenario
 from planner.spec.values import divisors
-from planner.workload.finetuning_rules import check_lora, check_offload, check_offloaded_layout
+from planner.workload.finetuning_rules import check_lora, check_offload, check_offloaded_layout, resolved_training
 from planner.workload.imbalance import max_imbalance
 from planner.workload.layers import distinct_layers
 from planner.workload.layers.base import EvenSplit
@@ -45,6 +45,7 @@ def _job(scenario: Scenario) -> Job:
     microbatches = _microbatches(scenario, mesh.size("dp"))
     resolved = replace(
         scenario,
+        training=resolved_training(scenario),
         layout=_resolved_layout(scenario, mesh, microbatches),
         optimizer=_resolved_optimizer(scenario),
         simulation=scenario.simulation.model_copy(update={"unfolded": _is_unfolded(scenario)}),

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from planner.spec.dtypes import BF16, DTYPE_BYTES, ELEMENT_BYTES
-from planner.spec.scenario import Training
+from planner.spec.scenario import LORA_TARGETS, Training
 from planner.workload.builder import OpBuilder
 from planner.workload.layers.base import FLOPS_PER_WEIGHT, FeedForward, Layer, Mixer
 from planner.workload.layers.embedding import Embedding
@@ -33,6 +33,10 @@ def target_of(layer: Layer, name: str, routed: bool) -> str | None:
     return None
 
 
+def _is_adapted(layer: Layer, matrix: Param | Gemm, training: Training) -> bool:
+    return target_of(layer, matrix.name, matrix.routed) in (training.lora_targets or LORA_TARGETS)
+
+
 # Weights
 
 
@@ -41,7 +45,7 @@ def adapters(layer: Layer, training: Training) -> list[Param]:
     rank = training.lora_rank or 0
     found = []
     for param in layer.params():
-        if param.matrix and target_of(layer, param.name, param.routed) in training.lora_targets:
+        if param.matrix and _is_adapted(layer, param, training):
             *stack, out_width, in_width = param.shape
             for name, shape, wide_dim in (("A", (rank, in_width), 1), ("B", (out_width, rank), 0)):
                 tp_dim = param.tp_dim if param.tp_dim == len(stack) + wide_dim else None
@@ -81,7 +85,7 @@ def training_ops(layer: Layer, build: OpBuilder) -> list[Op]:
     if isinstance(layer, Embedding):
         return [replace(op, backward=()) for op in layer.ops(build)]
     saving, sparing = layer.ops(build), layer.ops(build.without_saved_inputs())
-    adapted = [[gemm for gemm in _weight_gradients(op) if _has_adapter(layer, gemm, build)] for op in saving]
+    adapted = [[gemm for gemm in _weight_gradients(op) if _is_adapted(layer, gemm, build.training)] for op in saving]
     ops = []
     feeds_an_adapter = False
     for index in reversed(range(len(saving))):
@@ -97,10 +101,6 @@ def training_ops(layer: Layer, build: OpBuilder) -> list[Op]:
 def _weight_gradients(op: Op) -> list[Gemm]:
     """One for each matrix that the op multiplies by: m is its outputs, n its inputs, and k the tokens."""
     return [one for one in op.backward if isinstance(one, Gemm) and one.weight_grad]
-
-
-def _has_adapter(layer: Layer, gemm: Gemm, build: OpBuilder) -> bool:
-    return target_of(layer, gemm.name, gemm.routed) in build.training.lora_targets
 
 
 def _frozen(op: Op, adapted: list[Gemm], build: OpBuilder) -> Op:
@@ -121,7 +121,13 @@ def _frozen(op: Op, adapted: list[Gemm], build: OpBuilder) -> Op:
 
     # B needs A's narrow output. To get it back, a checkpoint runs the frozen GEMM again too, unless it is compiled.
     narrow_bytes = 0 if build.stack.compile else sum(pair.narrow_bytes for pair in added)
-    return replace(op, forward=tuple(forward), backward=tuple(backward), saved_bytes=op.saved_bytes + narrow_bytes)
+    return replace(
+        op,
+        forward=tuple(forward),
+        backward=tuple(backward),
+        saved_bytes=op.saved_bytes + narrow_bytes,
+        workspace_bytes=op.workspace_bytes + max((pair.summand_bytes for pair in added), default=0),
+    )
 
 
 def _trains_what_is_frozen(instruction: Instruction) -> bool:
@@ -160,6 +166,7 @@ class _AdapterPair:
         self.out_width, self.in_width, self.tokens = weight_gradient.m, weight_gradient.n, weight_gradient.k
         self.rank = build.training.lora_rank or 0
         self.narrow_bytes = self._bytes(self.rank)
+        self.summand_bytes = self._bytes(max(self.in_width, self.out_width))  # held until it is added, in either pass
         # Compiled, the scaling is a part of the kernel beside it.
         self.scaling = () if build.stack.compile else (self._elementwise(self.out_width, tensors=2),)
 

@@ -27,8 +27,7 @@ def bottleneck(memory: Memory, step: Step) -> str:
     if not memory.fits_gpu:
         return _does_not_fit(memory)
     if not memory.fits_host:
-        over_gib = memory.host_gib - memory.host_capacity_gib
-        return f"Memory: what is offloaded does not fit in the host, by {over_gib:,.1f} GiB a GPU."
+        return f"Memory: what is offloaded does not fit in the host, by {memory.over_gib:,.1f} GiB a GPU."
     shares = {name: seconds / step.time_s for name, seconds in step.breakdown_s.items()}
     largest = max(OVERHEADS, key=lambda name: shares[name])
     overhead, share, compute = OVERHEADS[largest], shares[largest], shares["compute"]

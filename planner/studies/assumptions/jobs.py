@@ -101,10 +101,7 @@ def warnings(results: tuple[Result, ...]) -> Iterator[str]:
 
 def _does_not_fit(name: str, result: Result) -> str:
     memory = result.memory
-    text = (
-        f"{name} does not fit: it needs {memory.needed_gib:,.1f} of {memory.capacity_gib:,.1f} GiB a GPU. "
-        "Its figures are as if it had the memory."
-    )
+    text = f"{name} does not fit: it needs {memory.needs_text}. Its figures are as if it had the memory."
     if advice := advice_on(result):
         return f"{text} It fits with {advice[0].text}."
     return f"{text} `planner search` looks for a layout that fits."

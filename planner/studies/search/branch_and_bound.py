@@ -180,7 +180,7 @@ class BranchAndBound:
         """Look for the layout that needs least memory, whether or not it fits."""
 
         def cutoff(_: Siblings) -> float:
-            return min((result.memory.needed_gib for result in self.simulated.results), default=math.inf)
+            return min((result.memory.judged_gib for result in self.simulated.results), default=math.inf)
 
         self.find_feasible(NO_LIMITS)
         self._take(Query(NO_LIMITS, MEMORY, order.expected_gib, cutoff), NODES_FOR_THE_SMALLEST)

@@ -22,7 +22,7 @@ MEMORY, TIME, UPDATE = range(len(Limits._fields))
 
 def needs(result: Result) -> Limits:
     """The tightest limits that a simulated layout meets."""
-    return Limits(result.memory.needed_gib, result.step.time_s, result.optimizer.time_s)
+    return Limits(result.memory.judged_gib, result.step.time_s, result.optimizer.time_s)
 
 
 def within(result: Result, limits: Limits) -> bool:

@@ -167,11 +167,13 @@ def fixes(problem: SearchProblem, closest: Result) -> Iterator[str]:
         headroom = int(100 * spare_share) / 100
         yield f"Accept less headroom: search.headroom = {headroom:g}."
 
-    changes = advice.to_fit(closest, problem.limits.memory_gib, change_layout=False)
-    if changes:
-        needed_gib = changes[0].result.memory.needed_gib
-        if needed_gib <= problem.limits.memory_gib:
-            yield f"Set {changes[0].text}: it then needs {needed_gib:,.1f} GiB."
+    if not closest.memory.fits_host:
+        yield f"Offload less, or raise cluster.host_memory_gib: it needs {closest.memory.needs_text}."
+
+    ways = advice.to_fit(closest, problem.limits.memory_gib, change_layout=False)
+    for way in [way for index, way in enumerate(ways) if index == 0 or advice.offloads(way)]:
+        if way.result.memory.judged_gib <= problem.limits.memory_gib:
+            yield f"Set {way.text}: it then needs {way.result.memory.needed_gib:,.1f} GiB."
 
     gpus = _first_doubling_that_fits(problem)
     if gpus:

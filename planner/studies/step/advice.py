@@ -19,6 +19,7 @@ MAX_SHOWN = 3
 BUDGET = 14  # simulations for one list of candidate changes, as `simulation_cost` counts them
 MIN_IMPROVEMENT = 0.005  # as a share of throughput, or of memory
 MAX_STACKED_CHANGES = 12  # to make a job fit
+OFFLOAD_KEYS = ("training.offload", "training.offload_fraction")
 
 
 def advise(scenario: Scenario) -> list[Advice]:
@@ -43,19 +44,39 @@ def to_fit(result: Result, limit_gib: float, change_layout: bool = True) -> list
 
     If its own GPUs will do with the same numerics, twice as many are offered only if that alone is enough, and faster.
     If they will do only with other numerics, the last way keeps the numerics.
+    One way may offload more, if no other on its own GPUs and with the same numerics is as fast.
     Without `change_layout`, only the keys that a search does not choose are changed, and the GPUs stay.
     """
-    on_own_gpus = _stack_to_fit(result, limit_gib, change_layout, barred=["cluster.gpus"])
+    on_own_gpus = _stack_to_fit(result, limit_gib, change_layout, barred=["cluster.gpus", *OFFLOAD_KEYS])
+    plain = [way for way in on_own_gpus if _needed_gib(way) <= limit_gib and not way.affects_numerics]
+    offloading = _offload_to_fit(result, limit_gib, change_layout, plain)
+    on_own_gpus = sorted([*on_own_gpus[:1], *offloading], key=_gain, reverse=True) + on_own_gpus[1:]
     if not change_layout:
         return on_own_gpus
-    plain = [way for way in on_own_gpus if _needed_gib(way) <= limit_gib and not way.affects_numerics]
     if plain:
         doubled = _simulate_each([{"cluster.gpus": 2 * result.scenario.cluster.gpus}], result, _unchanged(result))
         others = [way for way in doubled if _needed_gib(way) <= limit_gib and way.gain > plain[0].gain]
     else:
-        others = _stack_to_fit(result, limit_gib, change_layout, barred=ROUNDING_KEYS if on_own_gpus else ())
+        barred = [*OFFLOAD_KEYS, *(ROUNDING_KEYS if on_own_gpus else ())]
+        others = _stack_to_fit(result, limit_gib, change_layout, barred)
     last = [way for way in others if all(way.changes != other.changes for other in on_own_gpus)][:1]
     return on_own_gpus[: MAX_SHOWN - len(last)] + last
+
+
+def offloads(advice: Advice) -> bool:
+    return not advice.changes.keys().isdisjoint(OFFLOAD_KEYS)
+
+
+def _offload_to_fit(result: Result, limit_gib: float, change_layout: bool, plain: list[Advice]) -> list[Advice]:
+    """The fastest way that offloads, if it beats the `plain` ones. Where there are any, it must be enough alone."""
+    if plain:
+        candidates = advice_candidates.for_memory(result, limit_gib, change_layout=False)
+        candidates = [changes for changes in candidates if not changes.keys().isdisjoint(OFFLOAD_KEYS)]
+        ways = list(_simulate_each(candidates, result, _unchanged(result)))
+    else:
+        ways = _stack_to_fit(result, limit_gib, change_layout, barred=["cluster.gpus", *ROUNDING_KEYS])
+    enough = [way for way in ways if offloads(way) and _needed_gib(way) <= limit_gib]
+    return [way for way in _best_per_key(enough)[:1] if all(way.gain > other.gain for other in plain)]
 
 
 def _stack_to_fit(result: Result, limit_gib: float, change_layout: bool, barred: Collection[str]) -> list[Advice]:
@@ -93,7 +114,7 @@ def _gain(advice: Advice) -> float:
 
 
 def _needed_gib(advice: Advice) -> float:
-    return advice.result.memory.needed_gib
+    return advice.result.memory.judged_gib
 
 
 def _best_per_key(options: list[Advice]) -> list[Advice]:

@@ -4,6 +4,7 @@ Each comes with a rough estimate of what it could save, taken from the step's br
 candidates, and is never shown. Some candidates may be illegal.
 """
 
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -12,7 +13,7 @@ from planner.mesh.schedules import SCHEDULES, schedule_named, schedule_of
 from planner.mesh.schedules.base import Schedule
 from planner.mesh.shards import ceil_div
 from planner.sim.result import GIB, Result
-from planner.spec.scenario import Scenario
+from planner.spec.scenario import OFFLOADS, Scenario
 from planner.studies.frameworks.support import recompute_policies
 from planner.studies.step.advice_result import Changes
 from planner.workload.blocks import Blocks
@@ -43,6 +44,7 @@ def for_speed(result: Result, limit_gib: float) -> list[Changes]:
         *_smaller_bubble(result),
         *_cheaper_data_parallelism(result),
         *_faster_muon(result),
+        *_less_offload(result),
     ]
     return _ranked(result.scenario, candidates)
 
@@ -53,7 +55,7 @@ def for_memory(result: Result, limit_gib: float, change_layout: bool) -> list[Ch
     Without `change_layout`, only those that a search does not make.
     """
     over_gib = result.memory.needed_gib - limit_gib
-    candidates = list(_leaner_stack(result))
+    candidates = [*_leaner_stack(result), *_other_offload(result)]
     if change_layout:
         candidates += _more_recompute(result, over_gib)
         candidates += _fewer_activations(result)
@@ -229,7 +231,33 @@ def _faster_muon(result: Result) -> Iterator[CandidateChange]:
         yield CandidateChange(optimizer_s / 2, "optimizer.in_flight", 3)
 
 
+def _less_offload(result: Result) -> Iterator[CandidateChange]:
+    offload, time_s = result.scenario.training.offload, result.step.breakdown_s
+    for part in offload:
+        others = tuple(other for other in offload if other != part)
+        yield CandidateChange(
+            time_s["optimizer" if part == "optimizer" else "offload"], "training.offload", others or "none"
+        )
+
+
 # Changes that save memory
+
+
+def _other_offload(result: Result) -> Iterator[CandidateChange]:
+    """More of it, or less if it is the host that is full."""
+    training, memory, gib = result.scenario.training, result.memory, result.memory.breakdown_gib
+    if not memory.fits_host:
+        fraction = math.floor(100 * training.offload_fraction * memory.host_capacity_gib / memory.host_gib) / 100
+        yield CandidateChange(memory.host_gib, "training.offload_fraction", fraction)
+        return
+    state_gib = gib["weights"] + gib["gradients"] + gib["optimizer"]
+    savings: dict[tuple[str, ...], float] = {("optimizer",): gib["optimizer"], ("activations",): gib["activations"]}
+    savings[("weights",) if training.lora_rank else ("optimizer", "weights")] = state_gib
+    for parts, saved_gib in savings.items():
+        more = tuple(part for part in OFFLOADS if part in parts or part in training.offload)
+        yield CandidateChange(saved_gib, "training.offload", more)
+    if training.offload:
+        yield CandidateChange(memory.host_gib, "training.offload_fraction", 1.0)
 
 
 def _leaner_stack(result: Result) -> Iterator[CandidateChange]:
@@ -285,6 +313,8 @@ def _less_state(result: Result) -> Iterator[CandidateChange]:
         yield CandidateChange(state_gib / 2, "layout.pp", 2 * layout.pp)
         yield CandidateChange(state_gib / 2, "layout.sharding", "fsdp")
 
+    if layout.sharding == "zero1":
+        yield CandidateChange(gib["gradients"] / 2, "layout.sharding", "zero2")
     if layout.sharding == "ddp":
         yield CandidateChange(gib["optimizer"], "layout.sharding", "zero1")
     else:

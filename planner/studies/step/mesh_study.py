@@ -129,7 +129,7 @@ class _Trials:
                 return
 
     def _fits(self, result: Result) -> bool:
-        return result.memory.needed_gib <= self.limit_gib
+        return result.memory.judged_gib <= self.limit_gib
 
     def fastest_that_fits(self) -> Result | None:
         return min(filter(self._fits, self.results.values()), key=_step_s, default=None)

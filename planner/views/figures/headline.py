@@ -86,7 +86,7 @@ def _step_cards(result: Result) -> list[Card]:
     mfu_note = f"of BF16 peak, at {figure(step.model_tflops_per_gpu)}\N{NO-BREAK SPACE}TFLOP/s"
     optimizer_note = f"{seconds(optimizer.communication_s)} communicating"
     return [
-        memory_card(result.fits, f"needs {memory.needed_gib:,.1f} of {memory.capacity_gib:,.1f} GiB a GPU"),
+        memory_card(result.fits, f"needs {memory.needs_text}"),
         Card("step", "Step time", seconds(step.time_s), step_note),
         Card("speed", "Tokens/s/GPU", figure(step.tokens_per_s_per_gpu), f"{count(step.tokens)} tokens a step"),
         Card("mfu", "MFU", f"{step.mfu:.1%}", mfu_note),

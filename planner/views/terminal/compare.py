@@ -202,7 +202,7 @@ def _case_remarks(case: Case, sized: bool) -> Iterator[LabelledRow]:
         if result is None:
             yield "Illegal", f"{name}: {alternative.error}"
         elif not result.fits:
-            over_gib = result.memory.needed_gib - result.memory.capacity_gib
+            over_gib = result.memory.over_gib
             yield "Memory", f"{name} is {over_gib:,.1f} GiB a GPU over; its speed is as if it had the memory."
         if sized and "fewest_gpus" not in alternative.figures:
             yield "Size", f"{name}: no number of GPUs was found on which it fits."

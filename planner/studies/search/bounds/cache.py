@@ -25,6 +25,7 @@ from planner.studies.search.limits import Limits
 from planner.studies.search.space import Branch, PipelineChoice, Space, Widths
 from planner.workload.blocks import Block, bare_block, checked_ops, chunk_kinds
 from planner.workload.builder import OpBuilder
+from planner.workload.finetuning_rules import offload_allows
 from planner.workload.legality import legal_job
 from planner.workload.ops import FusedAttention, Gemm
 from planner.workload.overlap import pairs_microbatches
@@ -117,7 +118,8 @@ class LoadCache:
             whole = self._unsharded(branch.sharding, routed)
             stage_gpus = gpus // branch.pp
             loads[:, columns.HELD, 0] += whole[:, columns.HELD] / (stage_gpus if branch.sharding == "fsdp" else cuts)
-            loads[:, columns.OWNED, 0] += whole[:, columns.OWNED] / (cuts if branch.sharding == "ddp" else stage_gpus)
+            for column in (columns.OWNED, columns.HOST_STATE):
+                loads[:, column, 0] += whole[:, column] / (cuts if branch.sharding == "ddp" else stage_gpus)
             if branch.sharding == "fsdp" and branch.pp > 1:
                 loads[:, columns.GRADIENTS, 0] += whole[:, columns.GRADIENTS] / cuts
         return loads
@@ -158,6 +160,10 @@ class LoadCache:
         """
         whole_model = self.every_stage(1, NO_PIPELINE)
         stored = (self._unsharded("fsdp", False) + self._unsharded("fsdp", True))[..., None]
+        update_s = closed_form.update_s(whole_model, stored).item()
+        if "optimizer" in self.scenario.training.offload and offload_allows(self.scenario, "zero2"):
+            narrower = (self._unsharded("zero2", False) + self._unsharded("zero2", True))[..., None]
+            update_s = min(update_s, closed_form.update_s(whole_model, narrower).item())  # its weights return in BF16
         job = self._one_gpu("fsdp")
         costs, build = Costs(job), OpBuilder(job.scenario)
         batch_s = 0.0
@@ -170,5 +176,5 @@ class LoadCache:
         return Limits(
             memory_gib=closed_form.state_bytes(whole_model, stored).item() / GIB,
             time_s=batch_s * self.scenario.training.global_batch / LARGE_BATCH,
-            update_s=closed_form.update_s(whole_model, stored).item(),
+            update_s=update_s,
         )

@@ -162,3 +162,15 @@ def memory_gib(
     pools = pool_bytes(table, sharding, microbatches) + activations[..., None]
     total: Array = (state_bytes(table, sharding)[:, None] + (1 + scenario.stack.tuning.slack) * pools) / GIB
     return total
+
+
+def judged_gib(
+    scenario: Scenario, table: StageTable, ops: Array, sharding: Array, batches: Batches, needed_gib: Array
+) -> Array:
+    """`Memory.judged_gib`, from what the GPUs need. Both are by pipeline, row and widths."""
+    if not scenario.training.offload:
+        return needed_gib
+    activations = _total(batches.counted.in_flight, ops[:, columns.OFFLOADED])
+    state = table.owned @ sharding[:, columns.HOST_STATE]
+    fullness = table.by_pipeline(activations[..., None] + state[:, None]) / GIB / scenario.system.host_memory_gib
+    return np.where(fullness > 1, np.maximum(needed_gib, scenario.system.memory_gib * fullness), needed_gib)

@@ -34,8 +34,9 @@ FORWARD, BACKWARD = slice(0, _PASS), slice(_PASS, 2 * _PASS)
     UNPAIRED_BACKWARD,
     SAVED,  # activations, from the forward pass to the backward pass
     TRANSIENT,  # the most that the block adds to them for a moment
+    OFFLOADED,  # activations that the host keeps in their place
     OP_COUNT,  # of the columns so far. A row of ops ends here
-) = range(BACKWARD.stop, BACKWARD.stop + 7)
+) = range(BACKWARD.stop, BACKWARD.stop + 8)
 
 # Of weights alone
 (
@@ -47,6 +48,7 @@ FORWARD, BACKWARD = slice(0, _PASS), slice(_PASS, 2 * _PASS)
     FLAT_GATHER,  # the seconds of the block's share of gathering many blocks' weights as one buffer
     HELD,  # weights, and gradients that stay
     OWNED,  # optimizer state
+    HOST_STATE,  # optimizer state and weights that the host keeps
     GATHERED,  # weights that stay gathered after the forward pass
     GATHER_PEAK,  # the most that is gathered while the block runs
     FRESH_GRADIENTS,  # held while its backward pass computes them
@@ -57,7 +59,7 @@ FORWARD, BACKWARD = slice(0, _PASS), slice(_PASS, 2 * _PASS)
     UPDATE_LINKS,
     COMMUNICATORS,  # the process groups of data parallelism. Every block has the same number
     COUNT,  # of the columns
-) = range(FLAT_REDUCTION.stop, FLAT_REDUCTION.stop + 13)
+) = range(FLAT_REDUCTION.stop, FLAT_REDUCTION.stop + 14)
 
 
 def summed(counts: Array, loads: Array) -> Array:

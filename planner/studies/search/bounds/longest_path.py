@@ -140,7 +140,8 @@ class _Reductions:
         """Whether the reduction begins during that pass."""
         self.queue_s = summed(queued, loads).max(axis=1)
         """Its time, with that of the reductions that the stage starts later."""
-        self.exposed_s = loads[:, SERIAL]
-        """The part that nothing can hide."""
+        waits_in_the_pass = ~whole & (not scenario.stack.dp_overlap)
+        self.exposed_s = loads[:, SERIAL] * ~waits_in_the_pass[:, None]
+        """The part that nothing can hide. A wait between two blocks may only take the place of one for the host."""
         self.blocking_s = (loads.max(axis=1).min(axis=1) * whole * fsdp).tolist()
         """How long the stage waits for it, at the best widths."""

@@ -161,6 +161,7 @@ def _offload(row: Array, costs: Costs) -> None:
     size = host_share(costs.job.scenario.training, "activations") * row[columns.SAVED]
     overlaps = costs.stack.habits.overlaps_activation_offload
     row[columns.SAVED] -= size
+    row[columns.OFFLOADED] = size
     row[columns.TRANSIENT] += 2 * size if overlaps else size
     for one_pass, to_host in ((columns.FORWARD, True), (columns.BACKWARD, False)):
         task = copy_task(costs, HostCopy("activations", size, to_host))

@@ -135,6 +135,7 @@ def update_loads(job: Job, blocks: list[Block]) -> Array:
         if job.scenario.layout.sharding == "zero2":  # whose gradients are cut as the optimizer's state is
             row[columns.OWNED] += resident.pop("gradients")
         row[columns.HELD] = sum(resident.values())
+        row[columns.HOST_STATE] = update.host_bytes([block])
         row[columns.UPDATE_COMPUTE], row[columns.UPDATE_LINKS] = update.lower_bounds_s()
         if update.tasks:
             row[columns.UPDATE_COMPUTE] *= 1 - MUON_MARGIN

@@ -1,0 +1,157 @@
+"""LoRA, offload and ZeRO-2, against closed forms and against simulating without shortcuts."""
+
+import pytest
+from jobs import DENSE, MOE, changed, run, small
+
+import planner
+from planner.sim.step import Options, Simulation
+from planner.sim.summary import step_time_s
+from planner.workload.legality import legal_job
+
+GIB = 2**30
+NODE = {"cluster__gpus": 8, "training__global_batch": 32}
+ZERO1 = NODE | {"layout__sharding": "zero1"}
+DENSE_ADAPTERS = 8 * 16 * ((2048 + 2048) * 2 + (2048 + 1024) * 2 + (2048 + 8192) * 3)  # layers · rank · (in + out)
+
+
+def sent_bytes(result, name):
+    return result.step.communication[name].sent_bytes_per_gpu
+
+
+def test_lora_adapts_every_matrix_unless_told_and_only_adapters_travel():
+    result = run(DENSE, **ZERO1, training__lora_rank=16)
+    assert result.scenario.training.lora_targets == ("attention", "mlp")
+    assert result.model.trained_params == DENSE_ADAPTERS
+    assert sent_bytes(result, "dense reduce-scatter") == pytest.approx(7 / 8 * 4 * DENSE_ADAPTERS)
+    assert sent_bytes(result, "dense gather") == pytest.approx(7 / 8 * 2 * DENSE_ADAPTERS)
+    gib = result.memory.breakdown_gib
+    assert gib["weights"] * GIB == pytest.approx(2 * (result.model.total_params + DENSE_ADAPTERS))
+    assert (gib["gradients"] + gib["optimizer"]) * GIB == pytest.approx((4 + 12 / 8) * DENSE_ADAPTERS)
+
+
+def test_frozen_weights_are_gathered_as_they_are_stored_if_that_is_fp8():
+    bf16, fp32, fp8 = (
+        sent_bytes(run(DENSE, **NODE, training__lora_rank=1, training__frozen_dtype=dtype), "dense gather")
+        for dtype in ("bf16", "fp32", "fp8")
+    )
+    matrices = 8 * 2048 * (2 * 2048 + 2 * 1024 + 3 * 8192)
+    assert fp32 == bf16 and bf16 - fp8 == pytest.approx(4 * 2 * 7 / 8 * matrices)  # microbatches · passes
+
+
+def test_a_frozen_matrix_without_an_adapter_does_not_gather_its_input_again():
+    job = ZERO1 | {"stack__name": "megatron", "layout__tp": 2, "training__lora_rank": 8}
+    one, both = (run(DENSE, **job, training__lora_targets=targets) for targets in ("attention", "attention,mlp"))
+    calls = [result.step.communication["tp all-gather"].calls for result in (one, both)]
+    assert calls[1] - calls[0] == 8 * one.mesh.microbatches
+
+
+def test_zero2_keeps_a_shard_of_the_gradients_and_reduces_every_microbatch():
+    one, two = (run(DENSE, **NODE, layout__sharding=name) for name in ("zero1", "zero2"))
+    assert two.memory.breakdown_gib["gradients"] == pytest.approx(one.memory.breakdown_gib["gradients"] / 8)
+    assert sent_bytes(two, "dense reduce-scatter") == pytest.approx(4 * sent_bytes(one, "dense reduce-scatter"))
+    assert sent_bytes(two, "dense gather") == pytest.approx(sent_bytes(one, "dense gather"))
+
+
+@pytest.mark.parametrize(("stack", "freed", "copied"), [("custom", 12, 4 + 2), ("megatron", 8, 4 + 4)])
+def test_an_offloaded_optimizer_costs_its_copies_and_the_cpus_update(stack, freed, copied):
+    rates = {"cluster__host_link_gb_per_s": 10, "cluster__cpu_adam_gparams_per_s": 0.5}
+    on_gpu = run(DENSE, **ZERO1, **rates, stack__name=stack)
+    half = changed(on_gpu.scenario, {"training.offload": "optimizer", "training.offload_fraction": 0.5})
+    elements = on_gpu.model.total_params / 8 / 2
+    saved_gib = on_gpu.memory.breakdown_gib["optimizer"] - half.memory.breakdown_gib["optimizer"]
+    assert (saved_gib * GIB, half.memory.host_gib * GIB) == pytest.approx((freed * elements, 16 * elements))
+    assert half.step.time_s - on_gpu.step.time_s == pytest.approx(elements * (1 / 0.5e9 + copied / 10e9), rel=0.01)
+
+
+def test_activations_that_are_copied_in_line_cost_the_way_there_and_back():
+    kept = run(DENSE, **ZERO1, training__recompute="full", stack__cuda_graphs="full")
+    offloaded = changed(kept.scenario, {"training.offload": "activations", "cluster.host_link_gb_per_s": 1})
+    inputs = 8 * 4096 * 2048 * 2
+    assert offloaded.memory.host_gib * GIB == inputs
+    assert offloaded.step.time_s - kept.step.time_s == pytest.approx(4 * 2 * inputs / 1e9, rel=0.01)
+
+
+def test_overlapped_copies_are_free_until_the_link_is_the_slower():
+    kept = run(DENSE, **ZERO1, stack__name="megatron")
+    fast, slow = (
+        changed(kept.scenario, {"training.offload": "activations", "cluster.host_link_gb_per_s": rate})
+        for rate in (5000, 1)
+    )
+    assert fast.step.time_s == pytest.approx(kept.step.time_s, rel=0.005)
+    assert slow.step.time_s == pytest.approx(4 * 2 * slow.memory.host_gib * GIB / 1e9, rel=0.01)
+
+
+def test_weights_and_activations_share_the_link():
+    job = NODE | {"cluster__host_link_gb_per_s": 1, "stack__habits__overlaps_activation_offload": True}
+    result = run(DENSE, **job, training__offload="optimizer,weights,activations")
+    weights = result.step.communication["offload weights"]
+    assert weights.time_s > 1.2 * weights.alone_s
+    assert result.step.link_busy_s["from_host"] == pytest.approx(
+        (weights.sent_bytes_per_gpu + sent_bytes(result, "offload activations back")) / 1e9
+    )
+
+
+def test_the_host_holds_the_activations_of_every_microbatch_in_flight():
+    result = run(DENSE, **ZERO1, layout__pp=4, training__recompute="full", training__offload="activations")
+    assert result.memory.host_gib * GIB == 4 * result.scenario.layout.stage_layers[0] * 4096 * 2048 * 2
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"training__offload": "optimizer,weights,activations", "stack__habits__overlaps_activation_offload": True},
+        {"training__offload": "weights,activations", "training__lora_rank": 8, "layout__pp": 2, "layout__ep": 2},
+        {"layout__sharding": "zero2", "layout__pp": 2, "layout__dense_shard": 2, "training__offload": "optimizer"},
+    ],
+)
+def test_shortcuts_and_folding_change_little_and_nothing_leaks(changes):
+    def simulation(shortcuts=True, **more):
+        return Simulation(
+            legal_job(small(MOE, **NODE, **changes, **more, training__routing="balanced")), Options(shortcuts=shortcuts)
+        )
+
+    quick = simulation()
+    assert step_time_s(quick) == pytest.approx(step_time_s(simulation(shortcuts=False)), rel=1e-3)
+    assert step_time_s(quick) == pytest.approx(step_time_s(simulation(simulation__unfolded=True)), rel=0.02)
+    for tally in quick.microbatches.tallies:
+        assert [tally["end", part] for part in ("activations", "buffers")] == pytest.approx([0, 0], abs=1)
+
+
+def test_a_job_whose_host_is_too_small_does_not_fit_and_is_told_to_offload_less():
+    scenario = small(DENSE, **ZERO1, training__offload="optimizer", cluster__host_memory_gib=0.5)
+    result = planner.simulate(scenario)
+    assert result.memory.fits_gpu and not result.fits and "host" in result.bottleneck
+    assert any(way.result.fits and "training.offload_fraction" in way.changes for way in planner.advise(scenario))
+
+
+def test_a_search_gives_only_layouts_that_fit_in_the_host():
+    pins = {"search__tp": 1, "search__pp": 1, "search__cp": 1, "search__sharding": "zero1"}
+    job = NODE | pins | {"training__offload": "activations", "cluster__host_link_gb_per_s": 5000}
+    roomy, tight = (planner.search(small(DENSE, **job, cluster__host_memory_gib=gib), top=1) for gib in (256, 0.5))
+    assert roomy.best[0].memory.host_gib > 0.5 >= tight.best[0].memory.host_gib
+
+
+def test_to_fit_offloads_where_nothing_else_would_do_on_the_same_gpus():
+    first, *_ = planner.advise(small(DENSE, cluster__gpus=1, cluster__memory_gib=6, training__recompute="full"))
+    assert first.result.fits and "optimizer" in first.changes["training.offload"] and not first.affects_numerics
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"training__lora_rank": 8, "training__lora_targets": "experts"}, "nothing would be trained"),
+        ({"training__offload": "optimizer", "optimizer__name": "muon"}, "AdamW but not Muon"),
+        ({"training__offload": "weights"}, "Try optimizer,weights"),
+        ({"training__offload": "optimizer,weights", "layout__sharding": "zero2"}, "Try fsdp"),
+    ],
+)
+def test_what_cannot_run_is_refused(changes, message):
+    with pytest.raises(planner.ScenarioError, match=message):
+        run(DENSE, **changes)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"), [("lora_targets", "mlp"), ("frozen_dtype", "fp8"), ("offload_fraction", 0.5)]
+)
+def test_a_key_without_the_one_that_it_qualifies_is_warned_of(key, value):
+    assert any(f"training.{key}: no effect" in line for line in run(DENSE, **{f"training__{key}": value}).warnings)
