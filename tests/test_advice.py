@@ -29,7 +29,8 @@ def test_the_screen_and_the_json_give_the_same_chances(cli):
 def test_bf16_moments_come_before_more_gpus_which_keep_the_numerics():
     """16 bytes for each of 70.6B parameters leave 16 GPUs of 80 GB too little for activations. 12 leave enough."""
     scenario = small("llama-3.1-70b")
-    first, last = planner.advise(scenario)
+    first, offloading, last = planner.advise(scenario)
+    assert "training.offload" in offloading.changes and offloading.result.fits and not offloading.affects_numerics
     assert first.changes["optimizer.state_dtype"] == "bf16" and "cluster.gpus" not in first.changes
     assert first.affects_numerics and "optimizer.state_dtype=bf16 (affects numerics)" in first.text
     assert last.changes["cluster.gpus"] == 32 and not last.affects_numerics

@@ -6,7 +6,12 @@ from jobs import DENSE, MOE, changed, run, small
 import planner
 from planner.sim.step import Options, Simulation
 from planner.sim.summary import step_time_s
+from planner.spec.loading import catalog
+from planner.workload import lora
+from planner.workload.builder import OpBuilder
+from planner.workload.layers import distinct_layers
 from planner.workload.legality import legal_job
+from planner.workload.ops import Gemm
 
 GIB = 2**30
 NODE = {"cluster__gpus": 8, "training__global_batch": 32}
@@ -27,6 +32,20 @@ def test_lora_adapts_every_matrix_unless_told_and_only_adapters_travel():
     gib = result.memory.breakdown_gib
     assert gib["weights"] * GIB == pytest.approx(2 * (result.model.total_params + DENSE_ADAPTERS))
     assert (gib["gradients"] + gib["optimizer"]) * GIB == pytest.approx((4 + 12 / 8) * DENSE_ADAPTERS)
+
+
+def test_in_every_shipped_layer_only_adapters_have_weight_gradients():
+    """B's gradients cover all the adapted outputs, however the layer fuses its matrices."""
+    for name in catalog.names("model"):
+        scenario = small(name, training__lora_rank=7)
+        build = OpBuilder(scenario)
+        for layer in distinct_layers(scenario.model):
+            instructions = [one for op in lora.training_ops(layer, build) for one in op.backward]
+            gradients = [one for one in instructions if isinstance(one, Gemm) and one.weight_grad]
+            assert all(7 in (gemm.m, gemm.n) for gemm in gradients), (name, layer)
+            computed = sum(gemm.groups * gemm.m * gemm.n for gemm in gradients if gemm.n == 7)
+            adapters = lora.adapters(layer, scenario.training)
+            assert computed == sum(one.elements for one in adapters if one.name.endswith(" B")) > 0, (name, layer)
 
 
 def test_frozen_weights_are_gathered_as_they_are_stored_if_that_is_fp8():
@@ -84,11 +103,10 @@ def test_overlapped_copies_are_free_until_the_link_is_the_slower():
 def test_weights_and_activations_share_the_link():
     job = NODE | {"cluster__host_link_gb_per_s": 1, "stack__habits__overlaps_activation_offload": True}
     result = run(DENSE, **job, training__offload="optimizer,weights,activations")
-    weights = result.step.communication["offload weights"]
-    assert weights.time_s > 1.2 * weights.alone_s
-    assert result.step.link_busy_s["from_host"] == pytest.approx(
-        (weights.sent_bytes_per_gpu + sent_bytes(result, "offload activations back")) / 1e9
-    )
+    weights_s, activations_s = (sent_bytes(result, f"offload {name}") / 1e9 for name in ("weights", "activations back"))
+    assert result.step.link_busy_s["from_host"] == pytest.approx(weights_s + activations_s)
+    # The two ways are independent. In the backward pass, though, weights and activations both come from the host.
+    assert weights_s / 2 < result.step.breakdown_s["offload"] - 2 * activations_s < weights_s
 
 
 def test_the_host_holds_the_activations_of_every_microbatch_in_flight():

@@ -277,7 +277,7 @@ def test_advice_for_a_job_that_does_not_fit_makes_it_fit():
 
 def test_advice_adds_gpus_beyond_the_batch_and_leaves_out_needless_changes():
     scenario = small("llama-3.1-70b", cluster__gpus=8, training={"seq_len": 8192, "global_batch": 8})
-    (one,) = planner.advise(scenario)
+    (one,) = (way for way in planner.advise(scenario) if "training.offload" not in way.changes)
     assert changed(scenario, one.changes).fits and one.changes["cluster.gpus"] > 8
     if "optimizer.state_dtype" in one.changes:
         memory = changed(scenario, one.changes | {"optimizer.state_dtype": "fp32"}).memory

@@ -17,7 +17,7 @@ from planner.workload.layers.residual import STREAM_WEIGHTS
 from planner.workload.ops import Gemm, Instruction, Instructions, MemoryBoundKernel, Op
 from planner.workload.params import Param
 
-WEIGHT_GRADIENT_SHARE = 1 / 3  # of a matrix's FLOPs in training
+GRADIENT_SHARE = 1 / 3  # of a matrix's FLOPs in training, for its own gradient and for its input's
 ROUTER = "router"
 INDEXER = "index"  # how the names of a sparse indexer's weights and kernels start
 
@@ -65,10 +65,12 @@ def flops_per_token(layer: Layer, training: Training) -> float:
     if not training.lora_rank:
         return flops
     if isinstance(layer, Head):
-        return flops * (1 - WEIGHT_GRADIENT_SHARE)
-    frozen = sum(layer.active_elements(param) for param in layer.params() if param.matrix)
-    trained = sum(map(layer.active_elements, adapters(layer, training)))
-    return flops + FLOPS_PER_WEIGHT * (trained - WEIGHT_GRADIENT_SHARE * frozen)
+        return flops * (1 - GRADIENT_SHARE)
+    for param in layer.params():
+        if param.matrix:  # an indexer's input is detached, so it has no gradient either
+            gradients = 2 if param.name.startswith(INDEXER) else 1
+            flops -= gradients * GRADIENT_SHARE * FLOPS_PER_WEIGHT * layer.active_elements(param)
+    return flops + FLOPS_PER_WEIGHT * sum(map(layer.active_elements, adapters(layer, training)))
 
 
 # Ops
@@ -116,7 +118,7 @@ def _frozen(op: Op, adapted: list[Gemm], build: OpBuilder) -> Op:
     for one in (*conversions, *op.backward):
         if isinstance(one, Gemm) and one.weight_grad:
             backward += [gemm for pair in pairs.get(one, ()) for gemm in pair.weight_gradients()]
-        elif not _trains_what_is_frozen(one):
+        elif not (isinstance(one, MemoryBoundKernel) and one.traffic == "bias"):  # a bias's gradient
             backward.append(one)
 
     # B needs A's narrow output. To get it back, a checkpoint runs the frozen GEMM again too, unless it is compiled.
@@ -128,12 +130,6 @@ def _frozen(op: Op, adapted: list[Gemm], build: OpBuilder) -> Op:
         saved_bytes=op.saved_bytes + narrow_bytes,
         workspace_bytes=op.workspace_bytes + max((pair.summand_bytes for pair in added), default=0),
     )
-
-
-def _trains_what_is_frozen(instruction: Instruction) -> bool:
-    """A bias's gradient, and an indexer's whole backward pass, since its input is detached."""
-    is_bias = isinstance(instruction, MemoryBoundKernel) and instruction.traffic == "bias"
-    return is_bias or getattr(instruction, "name", "").startswith(INDEXER)
 
 
 def _conversion(weight_gradient: Gemm, build: OpBuilder) -> Instructions:
