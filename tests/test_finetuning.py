@@ -5,7 +5,7 @@ from jobs import DENSE, MOE, changed, run, small
 
 import planner
 from planner.sim.step import Options, Simulation
-from planner.sim.summary import step_time_s
+from planner.sim.summary import step_time_s, summarise
 from planner.spec.loading import catalog
 from planner.workload import lora
 from planner.workload.builder import OpBuilder
@@ -106,7 +106,8 @@ def test_weights_and_activations_share_the_link():
     weights_s, activations_s = (sent_bytes(result, f"offload {name}") / 1e9 for name in ("weights", "activations back"))
     assert result.step.link_busy_s["from_host"] == pytest.approx(weights_s + activations_s)
     # The two ways are independent. In the backward pass, though, weights and activations both come from the host.
-    assert weights_s / 2 < result.step.breakdown_s["offload"] - 2 * activations_s < weights_s
+    assert weights_s / 2 < result.step.time_s - 2 * activations_s < weights_s
+    assert result.step.breakdown_s["offload"] > 0.95 * result.step.time_s
 
 
 def test_the_host_holds_the_activations_of_every_microbatch_in_flight():
@@ -131,6 +132,7 @@ def test_shortcuts_and_folding_change_little_and_nothing_leaks(changes):
     quick = simulation()
     assert step_time_s(quick) == pytest.approx(step_time_s(simulation(shortcuts=False)), rel=1e-3)
     assert step_time_s(quick) == pytest.approx(step_time_s(simulation(simulation__unfolded=True)), rel=0.02)
+    assert sum(summarise(quick).step.breakdown_s.values()) == pytest.approx(step_time_s(quick))
     for tally in quick.microbatches.tallies:
         assert [tally["end", part] for part in ("activations", "buffers")] == pytest.approx([0, 0], abs=1)
 

@@ -147,7 +147,7 @@ def _final_tally(rank: Rank, last_pass: _LastPass, passes_end_s: float) -> Tally
     """A stage that is done waits: in the bubble until every stage's passes end, and for gradients after that."""
     tally = rank.totals()
     tally["time", "bubble"] += passes_end_s - last_pass.end_s
-    tally["time", "offload"] = last_pass.exposed_offload_s
+    tally["time", "offload"] += last_pass.exposed_offload_s - rank.tally["time", "offload"]
     tally["time", "dp"] += last_pass.exposed_dp_s - rank.tally["time", "dp"] + rank.env.now - passes_end_s
     ledger = rank.ledger
     for moment, sizes in (("peak", ledger.at_peak), ("end", ledger.now), ("high", ledger.category_peaks)):
