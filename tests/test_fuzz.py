@@ -142,6 +142,10 @@ def test_the_files_are_good_until_they_are_spoilt(write):
         config = CONFIG | {"model_type": family, "first_k_dense_replace": 1, "decoder_sparse_step": 1}
         if family.startswith("qwen3"):
             config["shared_expert_intermediate_size"] = 0
+        if family == "deepseek_v4":
+            config |= {"n_shared_experts": 1, "num_key_value_heads": 1, "o_groups": 2}
+        if family == "nemotron_h":
+            config |= {"hybrid_override_pattern": "ME*-", "moe_shared_expert_intermediate_size": 64}
         assert load_model(str(write("config.json", json.dumps(config)))).layers == 4
     assert read_study([STUDY]).cases and read_runs(write("a.jsonl", json.dumps(RUN)))
 
