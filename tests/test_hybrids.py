@@ -131,6 +131,17 @@ def test_decoding_reads_and_writes_every_state():
     assert served.decode.breakdown_s["memory_bound"] > 2 * 1000 * 23 * 2 * MIB / 4.8e12
 
 
+def test_a_serving_answer_has_the_state_its_copies_for_drafts_and_the_vision_warning():
+    job = {"model": "qwen3.5-35b-a3b", "cluster": {"system": "h200"}, "inference": {"batch": 8, "gpus": 1}}
+    plain = planner.inference(job)
+    drafting = planner.inference(job, {"inference.draft_tokens": 2, "inference.accepted_len": 2})
+    state_bytes = 30 * (2 * MIB + 3 * 8192 * 2)
+    assert plain.kv_cache.state_bytes_per_sequence == state_bytes
+    added_gib = drafting.memory.breakdown_gib["kv_cache"] - plain.memory.breakdown_gib["kv_cache"]
+    assert added_gib * 2**30 == pytest.approx(8 * (2 * state_bytes + (8192 + 1024) * 2 * 2 * 256))
+    assert "only the text model" in " ".join(plain.warnings)
+
+
 def test_a_linear_layer_costs_the_same_for_each_token_at_any_length():
     linear = DELTANET | {"mixer_pattern": "L"}
     short, long = (attention_s(linear, training__seq_len=tokens) for tokens in (32768, 262144))

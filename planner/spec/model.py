@@ -341,6 +341,10 @@ class Model(Table):
         for part in self.left_out:
             yield _LEFT_OUT_WARNINGS[part]
 
+    def encoder_warnings(self) -> list[str]:
+        """Those of the above that hold in serving too."""
+        return [_LEFT_OUT_WARNINGS[part] for part in self.left_out if part in ("vision", "audio")]
+
     @model_validator(mode="after")
     def _check_keys_agree(self) -> Self:
         self._check_attention()

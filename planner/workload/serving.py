@@ -36,7 +36,7 @@ class ServedBlocks:
         """The residual stream, and the input and output of the widest op of an MLP."""
         layers = [layer for layer in distinct_layers(self.build.model) if isinstance(layer, FeedForward)]
         widest_bytes = max(op.output_bytes for layer in layers for op in layer.serve_ops(self.build))
-        return self.build.residual_bytes + 2 * widest_bytes
+        return self.build.residual_bytes * self.build.model.carried_streams + 2 * widest_bytes
 
     def _of_layer(self, layer: Layer) -> Instructions:
         """Only a mixer tells prompts from decoding sequences."""

@@ -100,10 +100,8 @@ class Pool:
         return math.ceil(self.settings.prefill_chunk / self.settings.computed_len)
 
     def _cache_bytes(self, tokens: int) -> float:
-        cache_bytes: float = kv_cache.sequence_bytes(self.model, tokens, self.server.precisions.cache, self.instance.tp)
-        if self.server.drafts:
-            cache_bytes *= 1 + 1 / self.model.layers  # the draft layer has a cache too
-        return cache_bytes
+        sequence = self.model, tokens, self.server.precisions.cache, self.instance.tp
+        return kv_cache.sequence_bytes(*sequence) + kv_cache.drafting_bytes(*sequence, self.server.drafts)
 
     @cached_property
     def _activation_bytes_per_token(self) -> float:

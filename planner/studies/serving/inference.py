@@ -153,6 +153,7 @@ def _kv_cache(deployment: Deployment) -> KvCache:
         gqa_bytes_per_token=gqa_bytes,
         bytes_per_token_per_gpu=kv_cache.bytes_per_token(model, precision, request_tokens, tp),
         gqa_bytes_per_token_per_gpu=gqa_bytes_per_gpu,
+        state_bytes_per_sequence=kv_cache.state_bytes(model, precision),
     )
 
 

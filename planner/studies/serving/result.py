@@ -19,6 +19,7 @@ class KvCache:
     gqa_bytes_per_token: float | None
     bytes_per_token_per_gpu: float
     gqa_bytes_per_token_per_gpu: float | None
+    state_bytes_per_sequence: float = 0  # whatever its length. The figures for a token include its share of this
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,7 @@ def serving_warnings(point: OperatingPoint) -> list[str]:
         *_unused_settings(deployment),
         *_doubtful_settings(point),
         *_doubtful_layout(deployment),
+        *deployment.scenario.model.encoder_warnings(),
         *_extrapolation(deployment),
     ]
 

@@ -117,6 +117,8 @@ def request_words(serving: Serving) -> str:
 def cache_words(serving: Serving) -> str:
     cache = serving.kv_cache
     text = f"{cache.bytes_per_token:,.0f} bytes a token in {serving.settings['kv_precision']}"
+    if cache.state_bytes_per_sequence:
+        text += f", counting a state of {data(cache.state_bytes_per_sequence)} for each sequence"
     if cache.gqa_bytes_per_token:
         text += f"; GQA would take {cache.gqa_bytes_per_token:,.0f}"
     if serving.decode.tp > 1:
