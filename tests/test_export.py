@@ -148,7 +148,7 @@ def test_each_way_out_of_a_schedule_is_legal(schedule, to):
     for part in unsupported_parts(job, to):
         assert part.ways_out
         for way in part.ways_out:
-            legal_job(planner.load(job.scenario.to_dict(), way))
+            legal_job(planner.load(job.scenario.to_dict() | {"about": {}}, way))
 
 
 @pytest.mark.parametrize("to", ["torchtitan", "pytorch"])

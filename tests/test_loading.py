@@ -263,10 +263,9 @@ def test_each_system_has_its_sources():
         assert read_table(catalog.shipped("system")[name])["description"]
 
 
-def test_a_saved_scenario_moves_to_another_system_and_a_resolved_one_warns_that_it_does_not():
+def test_a_saved_scenario_moves_to_another_system_and_one_with_a_systems_figures_warns_that_it_does_not():
     scenario, moved = planner.load("one-node"), {"cluster.system": "gb200"}
-    direct, saved, resolved = (
-        planner.simulate(planner.load(source, moved)) for source in ("one-node", scenario.to_file(), scenario.to_dict())
-    )
+    sources = ("one-node", scenario.to_dict(), scenario.to_dict() | {"about": {}})
+    direct, saved, resolved = (planner.simulate(planner.load(source, moved)) for source in sources)
     assert (saved.scenario.system, saved.warnings) == (direct.scenario.system, direct.warnings)
     assert "[cluster] overrides gb200 with the NVLink domain, NIC and price of b300." in resolved.warnings

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -9,8 +10,9 @@ from pydantic import Field, PlainValidator
 
 from planner.files.errors import either
 from planner.files.read import plain
-from planner.files.tree import Tree, flattened, merged, nested
+from planner.files.tree import Tree, flattened, merged
 from planner.spec.inference import Inference
+from planner.spec.loading.defaults import marked, without_defaults
 from planner.spec.loading.origins import Origins
 from planner.spec.model import Model
 from planner.spec.programme import Checkpoints, Failures, Rl
@@ -41,6 +43,18 @@ OFFLOADS = ("optimizer", "weights", "activations")
 AS_WRITTEN = ("search", "failures", "checkpoints", "inference", "rl")
 # The figures of a system that `to_dict` always writes out, since they differ from one site to the next.
 CLUSTER_KEYS = ("nic_gbps", "oversubscription", "gpus_per_domain", "usd_per_gpu_hour")
+# The keys whose defaults `planner.load` works out from the rest of the scenario.
+WORKED_OUT = (
+    "layout.dense_shard",
+    "layout.expert_shard",
+    "layout.expert_split",
+    "layout.reshard_after_forward",
+    "layout.schedule",
+    "layout.stage_layers",
+    "layout.vpp",
+    "optimizer.distribution",
+    "simulation.unfolded",
+)
 
 Gpus = Annotated[int, whole(1, MAX_GPUS)]
 Degree = Annotated[int, whole(1, 4096)]
@@ -360,7 +374,7 @@ class Scenario:
         return "usd_per_gpu_hour" not in self.written["cluster"]
 
     def to_dict(self) -> dict[str, Any]:
-        """The scenario with every default written out. It loads again and gives the same result."""
+        """The scenario with every default written out. Loaded again, it answers any change as this one does."""
         tree: Tree = {"format": FORMAT}
         about = self.about.model_dump(mode="json", exclude_defaults=True)
         if about:
@@ -368,30 +382,37 @@ class Scenario:
         tree["model"] = self._model_name_or_table()
         tree["cluster"] = self._cluster_table()
         tree["training"] = self.training.model_dump(exclude_none=True)
+        if lengths_file := self.written["training"].get("document_lengths"):  # its figures depend on seq_len
+            tree["training"]["document_lengths"] = lengths_file
         tree["layout"] = self.layout.model_dump(exclude_none=True)
         tree["optimizer"] = self.optimizer.model_dump(exclude_none=True)
         switches = self.stack.model_dump(include=set(Switches.model_fields))
         tree["stack"] = merged(self.written["stack"], switches)
-        if self.simulation.unfolded:
-            tree["simulation"] = self.simulation.model_dump(exclude_defaults=True)
-        for section in AS_WRITTEN:
-            if self.written[section]:
-                tree[section] = self.written[section]
-        if "phase" in self.written:
-            resets = self._resets_of_defaults(plain(tree))
-            tree["phase"] = [merged(resets, phase) for phase in self.written["phase"]]
-        return dict(plain(tree))
+        if self.simulation.unfolded or self.written["simulation"]:
+            tree["simulation"] = _given_or_changed(self.simulation, self.written["simulation"])
+        tree = plain(tree)
+        defaults = self._defaults_in(tree)
+        for section in (*AS_WRITTEN, "phase"):
+            if self.written.get(section):
+                tree[section] = plain(self.written[section])
+        return marked(tree, defaults)
 
     def to_file(self) -> dict[str, Any]:
-        """As `to_dict`, but without the system's own figures, so that the file can be moved to another system."""
-        cluster = self.written["cluster"] | self.cluster.model_dump()
-        return self.to_dict() | {"cluster": plain(cluster)}
+        """As `to_dict`, but without the defaults: a file for people to edit."""
+        return without_defaults(self.to_dict())
 
     def _model_name_or_table(self) -> str | Tree:
         """A preset's name. Any other model is written in full, so that the result needs no other file for it."""
-        if self.written["model"] == self.model.name:
+        written = self.written["model"]
+        if written in (self.model.name, {"base": self.model.name}):
             return self.model.name
-        return self.model.model_dump(exclude_defaults=True)
+        keys = written if isinstance(written, dict) else {"base": written}
+        table = _given_or_changed(self.model, keys)
+        if "base" not in keys:
+            return table
+        if PurePath(keys["base"]).is_absolute():
+            return table | {"head_dim": self.model.nope_dim}  # as a base, the file would keep it through a change
+        return {"base": keys["base"]} | table
 
     def _cluster_table(self) -> Tree:
         written = self.written["cluster"]
@@ -399,14 +420,37 @@ class Scenario:
         figures = self.system.model_dump(mode="json", include=keys)
         return merged(written, self.cluster.model_dump() | figures)
 
-    def _resets_of_defaults(self, resolved: Tree) -> Tree:
-        """An "auto" for each default in `resolved`, so that a phase works out its own and does not inherit it."""
-        resets: Tree = {}
+    def _defaults_in(self, tree: Tree) -> Tree:
+        """The values in `tree` that came from a default, a profile or a preset, by dotted key."""
         written = flattened(self.written)
-        for key in flattened(resolved):
-            if key not in written and key.startswith(("layout.", "optimizer.", "stack.", "cluster.")):
-                resets = merged(resets, nested(key, "auto"))
-        if "training.document_lengths" in written:  # its figures depend on the phase's seq_len
-            given = self.written["training"]
-            resets["training"] = {key: given[key] for key in ("document_lengths", *DOCUMENT_FIGURES) if key in given}
-        return resets
+        if str(written.get("layout.vpp")) == "1" and self.layout.vpp > 1:  # the schedule has supplied its own
+            del written["layout.vpp"]
+        from_files: tuple[str, ...] = ("cluster.", "stack.")
+        if "model.base" in flattened(tree):
+            from_files += ("model.",)
+        if written.get("training.document_lengths"):
+            from_files += tuple(f"training.{name}" for name in DOCUMENT_FIGURES)
+        fixed_defaults = _fixed_defaults()
+        return {
+            key: value
+            for key, value in flattened(tree).items()
+            if written.get(key) is None
+            and (key.startswith(from_files) or key in WORKED_OUT or fixed_defaults.get(key) == value)
+        }
+
+
+def _given_or_changed(table: Table, written: Tree) -> Tree:
+    """The keys of a table that the user gave, and any other that is not at its default."""
+    return table.model_dump(exclude_defaults=True) | table.model_dump(include=set(written), exclude_none=True)
+
+
+@cache
+def _fixed_defaults() -> Tree:
+    """By dotted key, the defaults that depend on nothing."""
+    tables: dict[str, type[Table]] = {"training": Training, "layout": Layout, "optimizer": Optimizer}
+    return {
+        f"{section}.{name}": plain(key.default)
+        for section, table in tables.items()
+        for name, key in table.model_fields.items()
+        if not key.is_required()
+    }

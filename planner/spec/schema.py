@@ -8,7 +8,7 @@ from typing import Any
 
 from planner.files.tree import Tree
 from planner.spec import search
-from planner.spec.loading import aliases, catalog
+from planner.spec.loading import aliases, catalog, defaults
 from planner.spec.loading.catalog import CatalogKind
 from planner.spec.loading.keys import SECTIONS
 from planner.spec.loading.phases import MAX_PHASES
@@ -28,6 +28,7 @@ from planner.spec.schema_values import (
 _MODEL = "A preset, a path to a config.json, its folder or a model file, or a table."
 _BASE = "A preset or a path that the other keys override. Changing `hidden` or `heads` keeps the base's `head_dim`."
 _STACK = "A shipped stack, or a path to a profile. `custom` is an in-house PyTorch stack with torchtitan's constants."
+_DEFAULTS = "The defaults that an echoed scenario shows. A key that keeps its value here stays a default."
 _PHASE = (
     "A list of a programme's phases, each of which overrides the rest of the file; a table of changes to phases, by "
     "name; or the name of one phase, to run it alone."
@@ -85,6 +86,7 @@ def _section_definitions() -> Tree:
         tables["search"]["properties"][axis]["anyOf"] = [*_axis_forms(axis), AUTO]
     for section, keys in _leading_keys().items():
         tables[section]["properties"] = keys | tables[section]["properties"]
+    tables["about"]["properties"][defaults.KEY] = {"description": _DEFAULTS, "anyOf": [{"type": "object"}]}
 
     tables[aliases.TITAN_TABLE] = object_schema({}) | {"description": "torchtitan's names for keys of `[layout]`."}
     for section, table in tables.items():

@@ -1,12 +1,12 @@
 """A search's winner as a scenario file, under a comment that says what to bear in mind."""
 
 import textwrap
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import tomli_w
 
 from planner.files.errors import either
-from planner.files.tree import flattened
+from planner.files.tree import flattened, without
 from planner.sim.result import Result
 from planner.studies.frameworks.limits import FRAMEWORKS
 from planner.studies.search.result import SearchResult, Sizing
@@ -47,7 +47,8 @@ def size_cautions(sizing: Sizing) -> Iterator[str]:
         yield "No export target runs this layout as it is. For one that does, search this file with --for."
 
 
-def search_file(found: SearchResult) -> str:
+def search_file(found: SearchResult, effort: Collection[str] = ()) -> str:
+    """`effort` is the keys of `[search]` that were set for this search alone, and are left out."""
     winner = found.best[0]
     labels = Labels(found)
     lines = [f"The winner of `planner search`{_if_proven(found)}.", *_winner_cautions(found)]
@@ -57,13 +58,13 @@ def search_file(found: SearchResult) -> str:
             role = "is recommended" if trial.result is found.recommended else "is also worth a short trial"
             comment.append(f"Layout {labels.of(trial.result)} {role}. To run or export it, add:")
             comment.append(f"  {' '.join(_options_for(trial.result, winner))}")
-    return _file(comment, winner)
+    return _file(comment, winner, effort)
 
 
-def size_file(sizing: Sizing) -> str:
+def size_file(sizing: Sizing, effort: Collection[str] = ()) -> str:
     assert sizing.result
     lines = [f"The answer of `planner size`{_if_proven(sizing)}.", *size_cautions(sizing)]
-    return _file(_wrapped(lines), sizing.result)
+    return _file(_wrapped(lines), sizing.result, effort)
 
 
 def _if_proven(found: SearchResult | Sizing) -> str:
@@ -83,6 +84,9 @@ def _wrapped(sentences: Sequence[str]) -> list[str]:
     return [line for text in sentences for line in textwrap.wrap(text, COMMENT_WIDTH, break_on_hyphens=False)]
 
 
-def _file(comment: Sequence[str], winner: Result) -> str:
+def _file(comment: Sequence[str], winner: Result, effort: Collection[str]) -> str:
+    tree = winner.scenario.to_file()
+    if search := without(tree.pop("search", {}), *effort):
+        tree["search"] = search
     head = "".join(f"# {visible(line)}\n" for line in comment)
-    return f"{head}\n{tomli_w.dumps(winner.scenario.to_file())}"
+    return f"{head}\n{tomli_w.dumps(tree)}"

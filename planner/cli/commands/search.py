@@ -78,7 +78,7 @@ def search(
         answer(as_json, found.to_dict(), lambda: search_screen(found, command, console().width))
     finally:
         if output:
-            _save_search(output, found)
+            _save_search(output, found, effort)
         write_report(report, "search", found, command)
     if found.interrupted:
         raise typer.Exit(EXIT_INTERRUPTED)
@@ -107,7 +107,8 @@ def size(
     if output:
         check_writable(output, ".toml", force)
     check_report(report, force)
-    overrides = _with_effort(arguments.overrides, _given(gap=gap, budget=budget))
+    effort = _given(gap=gap, budget=budget)
+    overrides = _with_effort(arguments.overrides, effort)
     with progress() as set_status:
         sizing = planner.size(
             arguments.source, overrides, days=days, optimizer_time_s=optimizer_time, progress=set_status
@@ -116,7 +117,7 @@ def size(
         answer(as_json, sizing.to_dict(), lambda: size_screen(sizing))
     finally:
         if output:
-            _save_sizing(output, sizing)
+            _save_sizing(output, sizing, effort)
         write_report(report, "size", sizing)
 
 
@@ -128,23 +129,23 @@ def _with_effort(overrides: dict[str, Any], effort: dict[str, str]) -> dict[str,
     return overrides | {f"search.{name}": text for name, text in effort.items()}
 
 
-def _save_search(path: Path, found: "SearchResult") -> None:
+def _save_search(path: Path, found: "SearchResult", effort: dict[str, str]) -> None:
     from planner.views.saved_winner import search_cautions, search_file
 
     if not found.best:
         say(f"There is no winner to write to {path}.")
         return
-    _save(path, search_file(found), found.best[0], search_cautions(found))
+    _save(path, search_file(found, effort), found.best[0], search_cautions(found))
     say(next_step(path, export_to=found.to))
 
 
-def _save_sizing(path: Path, sizing: "Sizing") -> None:
+def _save_sizing(path: Path, sizing: "Sizing", effort: dict[str, str]) -> None:
     from planner.views.saved_winner import size_cautions, size_file
 
     if sizing.result is None:
         say(f"There is no winner to write to {path}.")
         return
-    _save(path, size_file(sizing), sizing.result, size_cautions(sizing))
+    _save(path, size_file(sizing, effort), sizing.result, size_cautions(sizing))
     say(next_step(path))
 
 

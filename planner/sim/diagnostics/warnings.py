@@ -110,7 +110,7 @@ def _beyond_the_framework(job: Job) -> Iterator[str]:
 
 
 def _figures_of_another_system(scenario: Scenario) -> Iterator[str]:
-    """A resolved scenario holds its system's figures, which go on overriding when the system is changed."""
+    """A file may hold its system's figures, which go on overriding when the system is changed."""
     like = scenario.system.like
     figures = {key: getattr(scenario.system, key) for key in IDENTIFYING_FIGURES}
 

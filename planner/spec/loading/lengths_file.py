@@ -11,6 +11,7 @@ from planner.files.errors import ScenarioError, either, refuse, shown
 from planner.files.read import MIB, parse_json, read_text
 from planner.files.tree import Tree, without
 from planner.spec.document_lengths import matching_figures
+from planner.spec.loading.defaults import marked, marks, pinned
 from planner.spec.scenario import DOCUMENT_FIGURES, Training
 
 KEY = "document_lengths"
@@ -34,6 +35,16 @@ def anchored(layer: Tree, folder: Path) -> Tree:
         return layer
     absolute = os.path.abspath(folder / os.path.expanduser(path))  # noqa: PTH100, PTH111  (these never raise)
     return layer | {"training": table | {KEY: absolute}}
+
+
+def without_lost_file(echo: Tree) -> Tree:
+    """An echoed scenario has the file's figures too, and does with those where the file is not to be found."""
+    table, defaults = echo.get("training"), marks(echo)
+    path = table.get(KEY) if isinstance(table, dict) else None
+    figures = [f"training.{name}" for name in DOCUMENT_FIGURES]
+    if not isinstance(path, str) or defaults.keys().isdisjoint(figures) or "phase" in echo or _version(path):
+        return echo
+    return marked(pinned(echo), without(defaults, *figures)) | {"training": without(echo["training"], KEY)}
 
 
 def without_replaced_figures(base: Tree, over: Tree) -> Tree:

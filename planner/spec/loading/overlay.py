@@ -10,6 +10,7 @@ from planner.files.tree import Tree, flattened, merged, nested, without
 from planner.spec import model
 from planner.spec.loading import catalog, lengths_file, phases, profiles
 from planner.spec.loading.aliases import resolve_aliases, resolve_override_aliases
+from planner.spec.loading.defaults import without_defaults
 from planner.spec.loading.keys import REFERENCES, is_key, read_about
 from planner.spec.loading.origins import ANY_KEY, Origins, errors_from, given_by
 
@@ -72,7 +73,7 @@ def _gather_file(
 
 def _gather_table(table: Tree, folder: Path, *, place: str, top_file: str, chain: tuple[Path, ...]) -> Written:
     with errors_from(place):
-        table = profiles.check_format(table)
+        table = without_defaults(lengths_file.without_lost_file(profiles.check_format(table)))
     if "extends" in table:
         reference = table.pop("extends")
         parent = _gather_file(reference, folder, key="extends", named_in=place, top_file=top_file, chain=chain)

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import islice
 
@@ -10,6 +11,7 @@ from planner.files.tree import Tree, flattened
 from planner.mesh.job import Job
 from planner.sim.result import Result
 from planner.sim.simulate import simulate
+from planner.spec.loading.defaults import pinned
 from planner.spec.loading.scenario import read_scenario
 from planner.spec.scenario import Scenario
 from planner.studies.common.repair import legal_overrides
@@ -58,13 +60,14 @@ def plan_launch(scenario: Scenario, to: str) -> Launch:
         raise _no_nearby_plan(to, avoidable or _first_avoidable(start, framework))
     nearest = _best(candidates, original, framework)
     nearest_job = legal_job(nearest.scenario)
+    settings = _settings_between(job.scenario, nearest.scenario)
     return Launch(
         to=to,
         unsupported=parts,
         job=nearest_job,
-        settings=_settings_between(job.scenario, nearest.scenario),
+        settings=settings,
         original=original,
-        nearest=nearest,
+        nearest=_as_users_file(nearest, scenario, settings),
         same_attention=_with_attention_kernel(nearest_job, scenario.stack.attention),
     )
 
@@ -151,12 +154,12 @@ def _expressible(starts: list[Job], framework: Framework) -> Iterator[Job]:
 
 def _changed(job: Job, overrides: Tree) -> Job:
     """The job with overrides. Every default is written out first, so that only the overridden keys move."""
-    return legal_job(read_scenario(job.scenario.to_dict(), overrides))
+    return legal_job(read_scenario(pinned(job.scenario.to_dict()), overrides))
 
 
 def _legal_changes(job: Job, ways: tuple[Tree, ...]) -> list[Job]:
     """As `_changed`, for each set of overrides that leaves the job legal."""
-    written_out = read_scenario(job.scenario.to_dict())
+    written_out = read_scenario(pinned(job.scenario.to_dict()))
     return [changed for _, changed in legal_overrides(written_out, ways)]
 
 
@@ -179,6 +182,12 @@ def _settings_between(original: Scenario, nearest: Scenario) -> Tree:
     except ScenarioError:
         return settings | {key: value for key, value in wanted.items() if not key.startswith(("model.", "stack."))}
     return settings | _differences(reached.scenario, wanted)
+
+
+def _as_users_file(nearest: Result, original: Scenario, settings: Tree) -> Result:
+    """The result, whose scenario has only the user's keys and the settings as its own, and the rest as defaults."""
+    written = read_scenario(original.written, settings).written
+    return replace(nearest, scenario=replace(nearest.scenario, written=written))
 
 
 def _differences(scenario: Scenario, wanted: Tree) -> Tree:

@@ -6,6 +6,7 @@ from typing import Any
 
 from planner.files.tree import Tree
 from planner.sim.result import GIB
+from planner.spec.loading.defaults import defaults_of, marked, marks
 from planner.spec.loading.profiles import shipped_table
 from planner.spec.loading.scenario import Source
 from planner.spec.loading.serving import bears_on_serving, read_served
@@ -161,7 +162,10 @@ def _resolved_scenario(deployment: Deployment) -> Tree:
     """A scenario for serving only, with its defaults filled in, that gives the same figures when it is loaded."""
     scenario = deployment.scenario
     tables = scenario.to_dict()
-    return {
+    settings = _resolved_settings(deployment)
+    defaults = {key: value for key, value in marks(tables).items() if bears_on_serving(key)}
+    defaults |= defaults_of("inference", scenario.inference, settings, scenario.written)
+    tree = {
         "format": FORMAT,
         "about": {
             "published": [key for key in scenario.about.published if bears_on_serving(key)],
@@ -169,8 +173,9 @@ def _resolved_scenario(deployment: Deployment) -> Tree:
         },
         "model": tables["model"],
         "cluster": {key: value for key, value in tables["cluster"].items() if key != "gpus"},
-        "inference": _resolved_settings(deployment),
+        "inference": settings,
     }
+    return marked(tree, defaults)
 
 
 def _resolved_settings(deployment: Deployment) -> Tree:
