@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import unicodedata
 from collections.abc import Iterable
 from typing import Self
 
@@ -37,6 +38,18 @@ def shown(value: object) -> str:
     return text
 
 
+def unseen_character(text: str) -> str:
+    """A sentence to append to a message, which names the first character that passes for a space or for nothing.
+
+    They come with text that is pasted from a web page or a chat. It is empty if there is none.
+    """
+    for character in "" if text.isascii() else text:
+        if character != " " and unicodedata.category(character) in ("Zs", "Cf"):
+            name = unicodedata.name(character, "invisible character").lower()
+            return f" It has a {name} (U+{ord(character):04X}): retype that part."
+    return ""
+
+
 def either(values: Iterable[object]) -> str:
     """`either([1, 2, 4])` is "1, 2 or 4"."""
     *others, last = map(str, values)
@@ -55,6 +68,8 @@ def nearest(value: float, legal: Iterable[int]) -> list[int]:
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, which offers the closest known words. It is empty if none is close."""
+    if unseen := unseen_character(word):
+        return unseen
     word = word[:MAX_COMPARED_CHARACTERS].lower()
     close = difflib.get_close_matches(word, list(known), n=2, cutoff=0.6)
     if not close:
@@ -64,7 +79,7 @@ def did_you_mean(word: str, known: Iterable[str]) -> str:
 
 def refuse(key: str, value: object, rule: str, working: Iterable[object] = ()) -> ScenarioError:
     """The error for one value that breaks one rule. It suggests the values in `working`."""
-    message = f"{key} = {shown(value)}: {rule}."
+    message = f"{key} = {shown(value)}: {rule}.{unseen_character(shown(value))}"
     suggestions = list(working)
     if suggestions:
         message += f" Try {either(suggestions)}."

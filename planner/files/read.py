@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from planner.files.errors import ScenarioError
+from planner.files.errors import ScenarioError, unseen_character
 from planner.files.tree import MAX_DEPTH, TOO_DEEP, Tree
 
 KIB = 2**10
@@ -69,7 +69,17 @@ def read_table(path: Path) -> Tree:
         reason = TOO_DEEP
     except ValueError as error:
         reason = " ".join(str(error).split()).rstrip(".")  # a parser's message may have several lines
-    raise ScenarioError(f"{reason}.").at(path)
+    raise ScenarioError(f"{reason}.{_unseen_near(text, reason)}").at(path)
+
+
+def _unseen_near(text: str, reason: str) -> str:
+    """The cause, if a line that the parser's message names has an unseen character. YAML may notice a line late."""
+    lines = text.split("\n")
+    for named in re.findall(r"\bline (\d{1,9})", reason):
+        for number in (int(named), int(named) - 1):
+            if 0 < number <= len(lines) and (unseen := unseen_character(lines[number - 1])):
+                return unseen.replace("It", f"Line {number}", 1)
+    return ""
 
 
 def _parse_table(text: str, extension: str) -> Tree:
@@ -80,7 +90,7 @@ def _parse_table(text: str, extension: str) -> Tree:
         raise ValueError("the file is empty")
     table = plain(parsers[extension](text))
     if not isinstance(table, dict):
-        raise ValueError("must hold a table of keys and values")
+        raise ValueError(f"must hold a table of keys and values.{unseen_character(text)}")
     return table
 
 

@@ -8,7 +8,15 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from planner.files.errors import MAX_COMPARED_CHARACTERS, ScenarioError, UnknownKey, either, refuse, shown
+from planner.files.errors import (
+    MAX_COMPARED_CHARACTERS,
+    ScenarioError,
+    UnknownKey,
+    either,
+    refuse,
+    shown,
+    unseen_character,
+)
 
 
 def explain(error: ValidationError, table: type[BaseModel], prefix: str, elsewhere: Mapping[str, str]) -> ScenarioError:
@@ -93,7 +101,9 @@ def unknown_key(prefix: str, word: str, known: list[str], elsewhere: Mapping[str
         dotted_keys[name] = own_keys.get(our_name, dotted)  # this table's key of that name is the likelier one
     dotted_keys |= own_keys
 
-    if "." in word and word in dotted_keys.values():
+    if unseen := unseen_character(word):
+        hint = unseen.strip()
+    elif "." in word and word in dotted_keys.values():
         hint = "In a file, a dotted key is a key inside a table."
     elif closest := _closest_name(word, known, dotted_keys):
         hint = f"Did you mean {dotted_keys[closest]}?"

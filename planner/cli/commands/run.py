@@ -13,7 +13,7 @@ from planner.cli.options import AsJson, Force, ScenarioName, SetOption, load, sc
 from planner.cli.output import answer, say
 from planner.cli.report import ReportFile, check_report, write_report
 from planner.files.errors import ScenarioError
-from planner.files.write import write_text
+from planner.files.write import check_can_write, write_text
 
 MUON_JSON_KEYS = ("scenario", "optimizer", "fits", "warnings")
 
@@ -43,6 +43,7 @@ def run(
     if trace:
         for source in (arguments.source, *arguments.launch_files):
             _check_trace_name(trace, source)
+        check_can_write(trace)
     result = planner.simulate(scenario)
     if scenario.written["search"]:
         say("note: [search] is for `planner search` and `planner size`. This step has the scenario's own layout.")

@@ -62,18 +62,18 @@ def sweep(
     with progress():
         plan = SweepPlan.read(scenario, _parse_axes(over), parse_settings(settings or ()), search)
     total_rows = len(plan.scenarios)
-    journal = Journal(_journal_folder(output), plan.digest())
-    _say_if_resuming(journal, total_rows, is_beside_output=output is not None)
-    logging.getLogger("distributed.client").disabled = True  # it logs tracebacks for errors that get a message here
-    try:
-        with progress_bar("Points") as advance:
-            result = plan.run(journal, scheduler, advance)
-        _check_output(output, force)  # the file may have appeared meanwhile
-        _write_and_print(result, output, report, as_json)
-    except BaseException:
-        _keep_unless_empty(journal, total_rows)
-        raise
-    journal.remove()
+    with Journal(_journal_folder(output), plan.digest()) as journal:
+        _say_if_resuming(journal, total_rows, is_beside_output=output is not None)
+        logging.getLogger("distributed.client").disabled = True  # it logs tracebacks for errors that get a message here
+        try:
+            with progress_bar("Points") as advance:
+                result = plan.run(journal, scheduler, advance)
+            _check_output(output, force)  # the file may have appeared meanwhile
+            _write_and_print(result, output, report, as_json)
+        except BaseException:
+            _keep_unless_empty(journal, total_rows)
+            raise
+        journal.remove()
 
 
 def _parse_axes(over: list[str] | None) -> "Axes":

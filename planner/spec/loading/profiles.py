@@ -10,6 +10,7 @@ from planner.files.read import MAX_CHAIN, read_table
 from planner.files.tree import Tree, flattened, merged, without
 from planner.spec.loading import catalog, huggingface
 from planner.spec.loading.aliases import resolve_aliases
+from planner.spec.loading.blanks import without_blanks
 from planner.spec.loading.catalog import CatalogKind
 from planner.spec.loading.keys import HOMES, is_key
 from planner.spec.loading.origins import ANY_KEY, given_by, placed
@@ -38,11 +39,11 @@ def inside(path: Path) -> Iterator[None]:
 
 
 def check_format(table: Tree) -> Tree:
-    """Refuse a file whose `format` this release cannot read. Returns the table without `format` and `$schema`."""
+    """Refuse a file whose `format` this release cannot read. Returns it without `format`, `$schema` and blanks."""
     version = table.get("format", FORMAT)
     if version not in (FORMAT, str(FORMAT)) or isinstance(version, bool):
         raise refuse("format", version, f"this release reads format {FORMAT}; a later one needs a newer moe-planner")
-    return without(table, "format", "$schema")
+    return without_blanks(without(table, "format", "$schema"))
 
 
 def check_chain(key: str, path: Path, chain: tuple[Path, ...]) -> None:

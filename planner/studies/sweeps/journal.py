@@ -3,15 +3,19 @@
 import json
 import math
 import os
+import sys
 from contextlib import suppress
+from itertools import chain, count
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, Literal, Self
 
 from planner.files.errors import ScenarioError
+from planner.files.locks import try_lock
 from planner.files.read import parse_json, read_bytes, read_text
 from planner.files.tree import Tree, flattened
 from planner.spec.loading import profiles
 from planner.spec.loading.origins import placed
+from planner.spec.scenario import FORMAT
 from planner.studies.common import metrics
 from planner.studies.sweeps.sweep_result import Sweep, SweepRow
 
@@ -25,28 +29,47 @@ class Journal:
     """The finished rows of a sweep that is running, from which it can resume.
 
     The file is JSON lines: a header, which is the sweep without its rows, and then each row with its `number`. Its
-    name holds a digest of everything that the rows depend on, so no other sweep reads it or writes to it.
+    name holds a digest of everything that the rows depend on, so no other sweep reads it. It is locked while in use,
+    and the same sweep, started again meanwhile, keeps a numbered journal of its own. Use it in a `with` block.
     """
 
     def __init__(self, folder: Path, digest: str) -> None:
+        self.digest = digest
         self.path = folder / FILE_NAME.format(digest=digest)
+        self._file: BinaryIO | None = None  # open and locked
+
+    def __enter__(self) -> Self:
+        """Take over the longest journal that this sweep has left, unless it is still being written."""
+        for path in sorted(self._journals(f"{self.digest}*"), key=_size_bytes, reverse=True):
+            with suppress(OSError):  # it has just gone, or is another user's
+                if self._claim(path, "r+b"):
+                    break
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._file:
+            with suppress(OSError):  # what a full disk refused is refused again
+                self._file.close()
+            self._file = None
 
     def rows(self) -> dict[int, SweepRow]:
         """The rows saved so far, by point number."""
-        if not self.path.exists():
+        if self._file is None or not self.path.exists():
             return {}
         return _numbered_rows(_complete_lines(self.path.read_bytes()))
 
     def others(self) -> list[Path]:
         """The journals of other sweeps in the same folder."""
-        journals = self.path.parent.glob(FILE_NAME.format(digest="*"))
-        return sorted(path for path in journals if path != self.path)
+        return sorted(self._journals("*") - self._journals(f"{self.digest}*"))
 
     def start(self, header: Sweep) -> None:
         """Write the header. A resumed sweep writes it again, which also ends any line that a kill cut short."""
         folder = self.path.parent
+        names = chain([self.digest], (f"{self.digest}-{number}" for number in count(2)))
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            while self._file is None:
+                self._claim(folder / FILE_NAME.format(digest=next(names)), "xb")
             self._append(header.to_dict())
         except OSError as error:
             raise ScenarioError(f"{folder}: cannot keep finished rows there: {error.strerror}.") from None
@@ -55,16 +78,42 @@ class Journal:
         self._append({"number": number} | row.to_dict())
 
     def remove(self) -> None:
-        self.path.unlink(missing_ok=True)
+        if self._file:
+            if sys.platform == "win32":  # which removes no open file
+                self._file.close()
+            self.path.unlink(missing_ok=True)
+
+    def _journals(self, digest: str) -> set[Path]:
+        with suppress(OSError):  # `start` says what is wrong with the folder
+            return set(self.path.parent.glob(FILE_NAME.format(digest=digest)))
+        return set()
+
+    def _claim(self, path: Path, mode: Literal["r+b", "xb"]) -> bool:
+        """Make a file this journal's, unless another sweep has it, or has just made or removed it."""
+        try:
+            file = path.open(mode)
+        except FileExistsError:
+            return False
+        if not try_lock(file) or not os.fstat(file.fileno()).st_nlink:
+            file.close()
+            return False
+        self.path, self._file = path, file
+        return True
 
     def _append(self, entry: Tree) -> None:
+        assert self._file, "start comes first"
         line = json.dumps(entry, separators=(",", ":"))
-        with self.path.open("ab") as file:
-            if file.tell() > 0:
-                line = "\n" + line
-            file.write(line.encode())
-            file.flush()
-            os.fsync(file.fileno())
+        if self._file.seek(0, os.SEEK_END) > 0:
+            line = "\n" + line
+        self._file.write(line.encode())
+        self._file.flush()
+        os.fsync(self._file.fileno())
+
+
+def _size_bytes(path: Path) -> int:
+    with suppress(OSError):
+        return path.stat().st_size
+    return 0
 
 
 def _complete_lines(journal: bytes) -> list[Tree]:
@@ -111,7 +160,7 @@ def read_sweep(path: Path) -> Sweep | None:
 
     journal_entries = entries if is_journal else []
     with profiles.inside(path):
-        profiles.check_format(headers[0])
+        profiles.check_format({"format": headers[0].get("format", FORMAT)})
         with suppress(KeyError, TypeError, AttributeError, ArithmeticError, ValueError, RecursionError):
             sweep = _assemble(headers[0], journal_entries)
             if _is_valid_sweep(sweep):

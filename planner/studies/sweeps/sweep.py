@@ -43,9 +43,9 @@ def sweep(
     if keep_in is None:
         return plan.run(None, scheduler, progress)
 
-    journal = Journal(Path(keep_in), plan.digest())
-    result = plan.run(journal, scheduler, progress)
-    journal.remove()
+    with Journal(Path(keep_in), plan.digest()) as journal:
+        result = plan.run(journal, scheduler, progress)
+        journal.remove()
     return result
 
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator
 
-from planner.files.errors import ScenarioError, refuse
+from planner.files.errors import ScenarioError, refuse, unseen_character
 from planner.files.read import parse_json, plain, read_table, read_text
 from planner.files.tree import Tree
 from planner.spec.loading import profiles
@@ -182,7 +182,8 @@ def read_runs(path: Path | None = None, fit: Tree | None = None, profile: Path |
             raise ScenarioError(f"{path}, line {number}: {error}") from None
         except (ValueError, RecursionError) as error:
             reason = getattr(error, "msg", error)
-            raise ScenarioError(f"{path}, line {number}: each line must be one JSON object: {reason}.") from None
+            rule = f"each line must be one JSON object: {reason}.{unseen_character(text)}"
+            raise ScenarioError(f"{path}, line {number}: {rule}") from None
         runs[run.id] = run
 
     if not runs:
@@ -196,7 +197,8 @@ def _parse_line(text: str) -> RunLine:
     table = plain(parse_json(text))
     if not isinstance(table, dict):
         raise ScenarioError("each line must be one JSON object.")
-    return validate(RunLine, table, "run")
+    given = {key: value for key, value in table.items() if value is not None or key not in RunLine.model_fields}
+    return validate(RunLine, given, "run")
 
 
 def _load_scenario(line: RunLine, folder: Path, fit: Tree | None, calibrated: _CalibratedProfile | None) -> Scenario:
