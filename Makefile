@@ -54,6 +54,7 @@ refit: $(VENV)/.run
 
 bench: $(VENV)/.run $(RIVAL)/.ready
 	$(VENV)/bin/python benchmarks/speed.py
+	$(VENV)/bin/python benchmarks/largest.py
 	$(VENV)/bin/python benchmarks/programme.py
 	$(VENV)/bin/python benchmarks/search.py $(RIVAL)/bin/python
 

@@ -11,8 +11,10 @@ from hypothesis import strategies as st
 from jobs import MOE, scenarios
 
 import planner
-from planner.files.tree import merged, nested
+from planner.files.tree import flattened, merged, nested
+from planner.spec.loading import catalog
 from planner.spec.loading.scenario import changed, phases_of, read_scenario
+from planner.spec.loading.serving import read_served
 from planner.workload.legality import legal_job
 
 CHANGES = {
@@ -128,3 +130,10 @@ def test_a_winners_file_keeps_the_pins_and_not_the_effort(cli, command):
     pins = [word for axis in ("pp", "tp", "cp") for word in ("--set", f"search.{axis}=1")]
     assert cli(command, "job.json", *pins, "--budget", 1, "--gap", 0.4, "-o", "won.toml")[0] == 0
     assert tomllib.loads(Path("won.toml").read_text())["search"] == {"pp": 1, "tp": 1, "cp": 1}
+
+
+@pytest.mark.parametrize("name", catalog.names("scenario"))
+def test_a_saved_file_has_no_key_that_was_not_given(name):
+    """A new default that `planner.load` works out has to be listed in `WORKED_OUT`."""
+    scenario = read_served(name)[0] if "serving" in name else planner.load(name)
+    assert flattened(scenario.to_file()).keys() - flattened(scenario.written).keys() == {"format"}

@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import Any
 
 from planner.files.errors import nearest, refuse
+from planner.mesh.effort import check_passes
 from planner.mesh.schedules import SCHEDULES, schedule_named, schedule_of
 from planner.mesh.schedules.base import Schedule
 from planner.spec.model import Model
@@ -19,6 +20,7 @@ def check_pipeline(scenario: Scenario, microbatches: int) -> dict[str, Any]:
     schedule = _checked_schedule(layout)
     _check_chunks(scenario, schedule)
     _check_flush(scenario, schedule, microbatches)
+    check_passes(scenario, schedule, microbatches)
     given = layout.stage_layers
     if given is not None and (len(given) != schedule.chunks or sum(given) != model.layers):
         rule = f"must be pp·vpp = {schedule.chunks} numbers that sum to the model's {model.layers} layers"

@@ -1,13 +1,16 @@
 """All the microbatches of a step, on all the stages, until every gradient is reduced."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import simpy
 
 from planner.engine.rank import Process, Rank, Tally, Task
 from planner.engine.steady_state import PipelineOutcome, extrapolated
+from planner.files.errors import refuse
+from planner.mesh.effort import MAX_PASSES
 from planner.sim.pass_runner import PassRunner, Work
 from planner.sim.replay import Replays
 from planner.sim.stage import Receives, StageRunner
@@ -15,6 +18,7 @@ from planner.workload.blocks import Block, Blocks, flat_groups
 from planner.workload.ops import Collective
 
 CHEAP_PASSES = 64  # so few replayed passes cost less than a second simulation would
+LONGEST_RUN = 2 * MAX_PASSES  # where the runs that were counted beforehand do not settle
 
 MakeRanks = Callable[[simpy.Environment], list[Rank]]
 
@@ -30,7 +34,15 @@ class _LastPass(NamedTuple):
 class Pipeline:
     """The stages of one job. A job without pipeline parallelism has one."""
 
-    def __init__(self, runner: PassRunner, blocks: Blocks, make_ranks: MakeRanks, replays: Replays | None) -> None:
+    def __init__(
+        self,
+        runner: PassRunner,
+        blocks: Blocks,
+        make_ranks: MakeRanks,
+        replays: Replays | None,
+        slow_replays: Mapping[int, Replays],
+    ) -> None:
+        """`slow_replays` is by stage, for those whose passes take longer than the others'."""
         self.runner = runner
         self.costs = runner.costs
         self.job = runner.costs.job
@@ -39,6 +51,7 @@ class Pipeline:
         self.make_ranks = make_ranks
         self.replays = replays
         self.stages = StageRunner(runner, blocks, replays)
+        self._slow_stages = {stage: StageRunner(runner, blocks, own) for stage, own in slow_replays.items()}
 
     def held_blocks(self, stage: int) -> list[Block]:
         """The blocks whose weights a stage computes with."""
@@ -66,8 +79,14 @@ class Pipeline:
             return self._simulate(flushes, per_flush)
         least, period = self.schedule.steady_state(self.stages.paired)
 
+        def short_run(count: int, microbatches: int) -> PipelineOutcome:
+            if 2 * self.schedule.chunks * count * microbatches > LONGEST_RUN:
+                rule = f"the pipeline finds no steady state in {LONGEST_RUN:,} passes, which is the limit"
+                raise refuse("training.global_batch", self.job.scenario.training.global_batch, rule, ["a smaller one"])
+            return self._simulate(count, microbatches)
+
         def some_flushes(count: int) -> PipelineOutcome:
-            return extrapolated(lambda microbatches: self._simulate(count, microbatches), per_flush, least, period)
+            return extrapolated(partial(short_run, count), per_flush, least, period)
 
         return extrapolated(some_flushes, flushes, least=2, period=1)
 
@@ -81,7 +100,8 @@ class Pipeline:
             dp = self.runner.data_parallel(rank)
             yield from rank.wait(env.timeout(self.costs.step_overhead_s), "host")
             rank.sync()
-            yield from self.stages.run(rank, dp, flushes, microbatches, receives[rank.pipeline])
+            stages = self._slow_stages.get(rank.stage, self.stages)
+            yield from stages.run(rank, dp, flushes, microbatches, receives[rank.pipeline])
             last_passes[rank] = _LastPass(env.now, rank.tally["time", "dp"], rank.tally["time", "offload"])
             yield from dp.finish(self.held_blocks(rank.stage))
             if exchange := self._twin_gradient_exchange(rank.stage):

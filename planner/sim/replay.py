@@ -1,5 +1,7 @@
 """Replays: an action is simulated once at op level, and from then on runs as a single task."""
 
+from collections.abc import Callable
+
 import simpy
 
 from planner.engine.rank import Process, Rank, Task
@@ -10,12 +12,17 @@ from planner.sim.pass_runner import PassRunner, Work
 NEGLIGIBLE_STALL = 0.002  # of a pass
 
 
+def is_replay(task: Task) -> bool:
+    return task.account == "pp" and task.detail is None
+
+
 class Replays:
     """A replay keeps its action's duration, its tally, its memory, its host time and its mean load on the network."""
 
-    def __init__(self, runner: PassRunner, record: bool) -> None:
+    def __init__(self, runner: PassRunner, record: bool, make_rank: Callable[..., Rank] = Rank) -> None:
         self.runner = runner
         self.record = record
+        self.make_rank = make_rank
         self._tasks: dict[Work, Task] = {}
         self._records: dict[Task, Record] = {}
         self._traced: set[tuple[int, Task]] = set()
@@ -55,7 +62,7 @@ class Replays:
 
     def _run(self, work: Work, host_lead_s: float) -> Rank:
         env = simpy.Environment()
-        rank = Rank(env, record=self.record)
+        rank = self.make_rank(env, record=self.record)
         rank.host_s = -host_lead_s
         env.run(env.process(self.runner.run(rank, self.runner.data_parallel(rank), work)))
         return rank

@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple
 
 import simpy
@@ -9,6 +10,7 @@ import simpy
 from planner.engine.rank import Process, Rank
 from planner.engine.steady_state import PipelineOutcome
 from planner.mesh.job import Job
+from planner.mesh.stragglers import simulated_pipelines
 from planner.sim import document_waits
 from planner.sim.optimizer import OptimizerUpdate
 from planner.sim.pass_runner import PassRunner
@@ -16,7 +18,8 @@ from planner.sim.pipeline import Pipeline
 from planner.sim.pricing import Costs
 from planner.sim.replay import Replays
 from planner.sim.result import GIB
-from planner.sim.unfolded import every_rank
+from planner.sim.slowest_rank import SlowestRanks
+from planner.sim.unfolded import unfolded_ranks
 from planner.spec.cached import cached_property
 from planner.spec.scenario import Scenario
 from planner.workload.blocks import Blocks
@@ -45,13 +48,19 @@ class Simulation:
         """`blocks` can be those of a like job, if only its prices differ."""
         self.job = job
         self.options = options or Options()
-        self.unfolded = bool(job.scenario.simulation.unfolded)
+        self.pipelines = simulated_pipelines(job)
+        self.unfolded = bool(job.scenario.simulation.unfolded) or len(self.pipelines) > 1
         self.costs = Costs(job)
         self.blocks = blocks or Blocks(job)
         self._shorten = self.options.shortcuts and not self.options.record
         runner = PassRunner(self.costs, skip=self._shorten and not self.unfolded)
+        self._slowest = SlowestRanks(self.costs, self.pipelines[0])
         replays = None if self.unfolded else Replays(runner, self.options.record)
-        self.pipeline = Pipeline(runner, self.blocks, self._make_ranks, replays)
+        slow_replays = {
+            stage: Replays(runner, self.options.record, partial(self._slowest.rank, stage=stage))
+            for stage in (() if self.unfolded else self._slowest.slow_stages)
+        }
+        self.pipeline = Pipeline(runner, self.blocks, self._make_ranks, replays, slow_replays)
 
     def with_memory_constants(self, scenario: Scenario) -> "Simulation":
         """The same timeline, for a scenario that differs only in the memory that is added to its ledgers."""
@@ -60,10 +69,10 @@ class Simulation:
         return other
 
     def _make_ranks(self, env: simpy.Environment) -> list[Rank]:
-        """One rank for each stage, unless every rank is to be simulated."""
+        """One rank for each stage, its slowest, unless several of a stage have to be simulated."""
         if self.unfolded:
-            return every_rank(env, self.costs, self.options.record)
-        return [Rank(env, stage, self.options.record) for stage in range(self.job.scenario.layout.pp)]
+            return unfolded_ranks(env, self.costs, self.pipelines, self.options.record)
+        return [self._slowest.rank(env, stage, self.options.record) for stage in range(self.job.scenario.layout.pp)]
 
     @cached_property
     def microbatches(self) -> PipelineOutcome:

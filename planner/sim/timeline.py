@@ -2,7 +2,6 @@
 
 from planner.engine.record import Record
 from planner.files.errors import refuse
-from planner.mesh.job import Job
 from planner.sim.lanes import Lane
 from planner.sim.result import LIVE_MEMORY
 from planner.sim.step import Options, Simulation
@@ -17,18 +16,19 @@ MAX_LAYERS = 512  # each adds some hundreds of spans
 def timeline(scenario: Scenario) -> list[Lane]:
     """A lane for each simulated rank. An action shows its ops the first time, and is one span after that."""
     job = legal_job(scenario)
-    _check_size(job)
     simulation = Simulation(job, Options(record=True))
+    _check_size(simulation)
     ranks = range(len(simulation.microbatches.records))
     return [Lane(_lane_name(simulation, index), _whole_step(simulation, index)) for index in ranks]
 
 
-def _check_size(job: Job) -> None:
+def _check_size(simulation: Simulation) -> None:
+    job = simulation.job
     scenario = job.scenario
     if scenario.model.layers > MAX_LAYERS:
         raise refuse("model.layers", scenario.model.layers, f"a trace is limited to {MAX_LAYERS} layers")
-    if scenario.simulation.unfolded:
-        passes = job.microbatches * scenario.model.layers * job.mesh.gpus // scenario.layout.pp
+    if simulation.unfolded:
+        passes = job.microbatches * scenario.model.layers * len(simulation.pipelines)
         limit = MAX_UNFOLDED_LAYER_PASSES
     else:
         passes = job.microbatches * job.schedule.chunks
@@ -39,9 +39,12 @@ def _check_size(job: Job) -> None:
 
 
 def _lane_name(simulation: Simulation, index: int) -> str:
-    if simulation.unfolded:
-        return f"rank {index}"
-    return f"stage {index}" if simulation.job.scenario.layout.pp > 1 else "each GPU"
+    job, pipelines = simulation.job, simulation.pipelines
+    stage, position = divmod(index, len(pipelines))
+    rank = stage * job.mesh.gpus // job.schedule.pp + pipelines[position]
+    if simulation.unfolded or any(value for _, value in job.scenario.simulation):
+        return f"rank {rank}"
+    return f"stage {index}" if job.schedule.pp > 1 else "each GPU"
 
 
 def _whole_step(simulation: Simulation, index: int) -> Record:

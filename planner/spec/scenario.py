@@ -326,12 +326,12 @@ Speeds = dict[Annotated[int, whole(0, MAX_GPUS)], Annotated[float, real(0.01, 1)
 
 
 class SimulationSettings(Table):
-    """`[simulation]`: simulating every rank, so that stragglers, slow links and a hot expert can be studied."""
+    """`[simulation]`: stragglers, slow links and a hot expert."""
 
     unfolded: Flag | None = Field(
         None,
-        description="Whether to simulate every rank, and not one of each group of identical ranks. By default false, "
-        "unless another key of this table is set.",
+        description="Whether to simulate every rank, on up to 256 GPUs, and not only those that set the pace. By "
+        "default false.",
     )
     slow_gpus: Speeds = Field(
         {}, description="Stragglers: for a rank's number, its GPU's speed as a share of the normal one."

@@ -7,9 +7,11 @@ from functools import lru_cache
 from typing import Any
 
 from planner.files.errors import ScenarioError, either, nearest, refuse
+from planner.mesh.effort import check_ranks
 from planner.mesh.job import Job
 from planner.mesh.mesh import Axis, Mesh, check_gpus, min_gpus
 from planner.mesh.stages import check_pipeline
+from planner.mesh.stragglers import SPEED_KEYS
 from planner.spec.loading.origins import placed
 from planner.spec.model import Model
 from planner.spec.scenario import MAX_GPUS, Layout, Optimizer, Scenario
@@ -21,7 +23,6 @@ from planner.workload.layers.base import EvenSplit
 from planner.workload.stage_layers import usual_stage_layers
 
 MAX_MICROBATCHES = 2**20
-MAX_UNFOLDED_GPUS = 256
 MOST_TRIED = 64  # GPU counts on each side of an illegal one, in search of a suggestion
 
 
@@ -48,9 +49,12 @@ def _job(scenario: Scenario) -> Job:
         training=resolved_training(scenario),
         layout=_resolved_layout(scenario, mesh, microbatches),
         optimizer=_resolved_optimizer(scenario),
-        simulation=scenario.simulation.model_copy(update={"unfolded": _is_unfolded(scenario)}),
+        simulation=scenario.simulation.model_copy(update={"unfolded": bool(scenario.simulation.unfolded)}),
     )
-    return Job(resolved, mesh, microbatches)
+    _check_faults(scenario)
+    job = Job(resolved, mesh, microbatches)
+    check_ranks(job)
+    return job
 
 
 # Defaults
@@ -86,13 +90,9 @@ def _resolved_optimizer(scenario: Scenario) -> Optimizer:
     return scenario.optimizer.model_copy(update={"distribution": distribution})
 
 
-def _is_unfolded(scenario: Scenario) -> bool:
-    """Any what-if about single ranks asks for every rank to be simulated."""
+def _check_faults(scenario: Scenario) -> None:
     settings, gpus, model = scenario.simulation, scenario.cluster.gpus, scenario.model
-    what_ifs = [key for key, value in settings if value and key != "unfolded"]
-    if what_ifs and settings.unfolded is False:
-        raise refuse("simulation.unfolded", False, f"simulation.{what_ifs[0]} needs every rank simulated", ["true"])
-    for key in ("slow_gpus", "slow_nics", "slow_nvlinks"):
+    for key in SPEED_KEYS:
         speeds = getattr(settings, key)
         if max(speeds, default=0) >= gpus:
             raise refuse(f"simulation.{key}", speeds, f"ranks are numbered 0 to {gpus - 1}")
@@ -100,13 +100,6 @@ def _is_unfolded(scenario: Scenario) -> bool:
     if settings.hot_expert and (scenario.layout.ep == 1 or settings.hot_expert > hottest):
         rule = f"needs layout.ep above 1, and an expert can get at most {hottest:g} times the mean"
         raise refuse("simulation.hot_expert", settings.hot_expert, rule)
-    unfolded = bool(what_ifs or settings.unfolded)
-    if unfolded and gpus > MAX_UNFOLDED_GPUS:
-        key = what_ifs[0] if what_ifs else "unfolded"
-        raise refuse(
-            "cluster.gpus", gpus, f"simulating every rank, as simulation.{key} asks, stops at {MAX_UNFOLDED_GPUS} GPUs"
-        )
-    return unfolded
 
 
 # What the model's layers ask of the degrees

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from planner.sim.result import Result
 from planner.studies.step.advice_result import Changes
 from planner.workload.imbalance import max_imbalance
-from planner.workload.legality import MAX_UNFOLDED_GPUS
 
 
 def rounded(value: float) -> float:
@@ -198,8 +197,6 @@ class Straggler(Suspect):
     fix = "Take that GPU's node out of the job."
 
     def changes(self, healthy: Result, size: float) -> Changes:
-        if healthy.scenario.cluster.gpus > MAX_UNFOLDED_GPUS:
-            return self.simulated_changes(healthy, size)
         return {"simulation.slow_gpus": {str(self.rank): rounded(1 / size)}}
 
     def simulated_changes(self, healthy: Result, size: float) -> Changes:
@@ -211,8 +208,6 @@ class Straggler(Suspect):
 
     def step_s(self, healthy: Result, simulated: Result) -> float:
         """The other stages fill and drain the pipeline at their usual speed."""
-        if healthy.scenario.cluster.gpus > MAX_UNFOLDED_GPUS:
-            return simulated.step.time_s
         longer_bubble_s = simulated.step.breakdown_s["bubble"] - healthy.step.breakdown_s["bubble"]
         return simulated.step.time_s - max(0.0, longer_bubble_s)
 

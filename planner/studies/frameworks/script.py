@@ -92,5 +92,5 @@ def profile_notes(job: Job) -> Iterator[str]:
         keys = [f"stack.habits.{name}" for name, value in stack.habits if value != shipped[name]]
         if keys:
             yield f"{with_values(job, *keys)}: the estimate takes your framework to differ so from the shipped profile."
-    if scenario.simulation.unfolded:
+    if any(value for _, value in scenario.simulation):
         yield "The [simulation] table describes your cluster's faults."
