@@ -106,7 +106,7 @@ def test_a_timed_run_has_nothing_unmeasured_and_is_nearest_its_own_family():
 
 def test_the_json_the_screen_and_the_page_show_the_nearest_runs(cli):
     printed = json.loads(cli("run", "one-node", "--json")[1])["evidence"]
-    assert list(printed) == ["nearest", "unmeasured"]
+    assert list(printed) == ["nearest", "unmeasured", "thin"]
     first = printed["nearest"][0]
     assert list(first) == ["id", "source", "error"]
     words = f"{first['error']:+.0%} on {first['id']}"

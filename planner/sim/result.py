@@ -159,11 +159,22 @@ class NearRun:
 
 
 @dataclass(frozen=True)
+class ThinSupport:
+    """Something that only a few timed runs have. `error` is the mean cross-validated one of their step times."""
+
+    what: str
+    runs: int
+    sources: int
+    error: float
+
+
+@dataclass(frozen=True)
 class Evidence:
-    """The timed runs that are most like this job, nearest first, and what no timed run has."""
+    """The timed runs that are most like this job, nearest first, what no timed run has, and what only a few have."""
 
     nearest: list[NearRun]
     unmeasured: list[str]
+    thin: list[ThinSupport]
 
 
 @dataclass(frozen=True)

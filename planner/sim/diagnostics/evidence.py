@@ -10,7 +10,7 @@ from planner.files.read import read_text
 from planner.files.tree import Tree
 from planner.mesh.job import Job
 from planner.sim.diagnostics.interval import INTERVALS_FILE
-from planner.sim.result import Evidence, NearRun
+from planner.sim.result import Evidence, NearRun, ThinSupport
 from planner.spec.loading.catalog import data_path
 from planner.spec.loading.profiles import profile, shipped_table
 from planner.spec.system import System
@@ -26,10 +26,19 @@ LARGE_MOE_PARAMS = 100e9
 FAR = 2  # a link's rate or a size counts as like a measured one up to this factor
 # Assumed: how unlike two jobs are if they differ in a label, where twice the GPUs or twice any other size is 1.
 LABEL_DISTANCES = {"kind": 12, "system": 4, "stack": 3, "sharding": 2, "network": 2, "optimizer": 2, "precision": 1}
+LABEL_DISTANCES |= {"layers": 8, "lora": 8, "offload": 4}
+COMMON_LAYERS = ("gqa", "mla", "mlp", "moe")
 
 
 def evidence(job: Job) -> Evidence:
-    return Evidence(nearest=nearest(features(job)), unmeasured=unmeasured(job))
+    return Evidence(nearest=nearest(features(job)), unmeasured=unmeasured(job), thin=thin(job))
+
+
+def thin(job: Job) -> list[ThinSupport]:
+    """Those with the fewest runs come first."""
+    table = shipped_table(INTERVALS_FILE)["thin"]
+    found = [ThinSupport(trait, **table[trait]) for trait in _traits(job) if trait in table]
+    return sorted(found, key=lambda each: each.runs)
 
 
 def unmeasured(job: Job) -> list[str]:
@@ -91,12 +100,16 @@ def _traits(job: Job) -> Iterator[str]:
     if scenario.model.index_heads:
         yield "sparse attention"
     for name in scenario.model.layer_kinds:
-        if name not in ("gqa", "mla", "sparse", "mlp", "moe"):
+        if name not in (*COMMON_LAYERS, "sparse"):
             yield f"{name} layers"
     if training.document_len and training.document_len < training.seq_len:
         yield "packed documents"
     if are_uneven(training):
         yield "documents of uneven length"
+    if training.lora_rank:
+        yield "LoRA on experts" if "experts" in training.lora_targets else "LoRA"
+    for what in training.offload:
+        yield f"offload of the {what}"
     if scenario.model.experts:
         yield from _moe_traits(job)
     if _uses_network(job):
@@ -184,6 +197,9 @@ def features(job: Job) -> Features:
         "network": scenario.system.network if _uses_network(job) else "none",
         "optimizer": scenario.optimizer.name,
         "precision": training.precision,
+        "layers": "+".join(sorted(set(scenario.model.layer_kinds).difference(COMMON_LAYERS))),
+        "lora": "lora" if training.lora_rank else "",
+        "offload": "+".join(training.offload),
     }
     sizes = (
         params.total,

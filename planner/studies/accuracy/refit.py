@@ -26,6 +26,7 @@ from planner.studies.accuracy.fit.leads import SUPPORT_FILE
 from planner.studies.accuracy.fit.parameters import Constant, Values, all_free_constants, as_tree, value_in_runs
 from planner.studies.accuracy.fit.serving import fitted_tree
 from planner.studies.accuracy.fit.shipped_curves import ShippedFit
+from planner.studies.accuracy.fit.thin_support import thin_support
 from planner.studies.accuracy.fit.training import Fitter, Solution, Support
 from planner.studies.accuracy.folds import FOLD_OF, FOLDS_FILE, HoldOut, folds_toml
 from planner.studies.accuracy.scoring import Prediction, main_figures, score
@@ -33,6 +34,7 @@ from planner.studies.accuracy.site.refit import observe, sites_tree
 from planner.studies.accuracy.site.spread import fit_sites
 from planner.studies.accuracy.site.trials import RESPONSES_FILE, anchored_scores, families, responses_json
 from planner.studies.accuracy.validation import cross_validate
+from planner.studies.accuracy.workloads import score_workloads, without_workloads
 from planner.studies.serving.pricing import FITTED_FILE
 from planner.studies.step.leaning import LEADS_FILE, ErrorModel
 from planner.workload.legality import legal_job
@@ -64,7 +66,12 @@ def refit_evidence() -> None:
     _write(
         INTERVALS_FILE,
         "The interval's half-width in log, from the errors with each source left out, and what the timed runs cover.",
-        {"traits": fit.measured.traits, "half_width": fit.half_width._asdict(), "largest": fit.measured.sizes},
+        {
+            "traits": fit.measured.traits,
+            "half_width": fit.half_width._asdict(),
+            "largest": fit.measured.sizes,
+            "thin": thin_support(predictions["family"]),
+        },
     )
     timed = [_timed_run(prediction) for prediction in predictions["family"] if prediction.time_errors]
     write_text(data_path(EVIDENCE_FILE), evidence_json(timed))
@@ -87,10 +94,13 @@ def _write_leads(model: ErrorModel) -> None:
 
 
 def _print_figures(predictions: Mapping[HoldOut, list[Prediction]]) -> None:
-    figures = {split: main_figures(score(each)) for split, each in predictions.items()}
+    figures = {split: main_figures(score(without_workloads(each))) for split, each in predictions.items()}
     print(f"{'left out':<32}" + "".join(f"{split:>8}" for split in figures))
     for name in figures["source"]:
         print(f"{name:<32}" + "".join(f"{column[name]:>8.1%}" for column in figures.values()))
+    for split, each in predictions.items():
+        for kind, workload in score_workloads(each).items():
+            print(f"{kind}, by {split}: {workload}")
 
 
 def refit_sites() -> None:
@@ -141,7 +151,7 @@ def _fit_training(curves: Tree) -> Tree:
         folds[split] = {fold: assumed | _without(solution, split, fold) for fold in set(map(fold_of, runs))}
 
     constants = as_tree(values)
-    _write(CONSTANTS_FILE, "Constants fitted to all of scenarios/measured/runs.jsonl.", constants)
+    _write(CONSTANTS_FILE, "Constants fitted to all the training runs in scenarios/measured.", constants)
     _write(FOLDS_FILE, "For each fold, the constants fitted to the runs outside it.", folds_toml(folds))
     _write(
         SUPPORT_FILE,

@@ -7,6 +7,7 @@ from planner.files.tree import Tree, merged, nested
 from planner.spec.scenario import FORMAT
 from planner.studies.accuracy.scoring import Prediction, Scores
 from planner.studies.accuracy.serving_scoring import ServingValidation
+from planner.studies.accuracy.workloads import WorkloadScore
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Validation:
     `constants` counts the constants that are fitted to whole runs. `predictions` are the cross-validated ones where
     there are any. For a user's own runs or profile nothing is cross-validated, and serving is not scored.
     `cross_validated` holds out families; `by_source` and `by_model` hold out each whole source and each whole model.
-    `anchored` scores what `planner calibrate` learns from one or two runs.
+    `anchored` scores what `planner calibrate` learns from one or two runs. The shipped runs of newer workloads are
+    in none of those, but in `workloads`, by family, and in `workloads_by_source`.
     """
 
     fitted: Scores
@@ -47,6 +49,8 @@ class Validation:
     by_source: Scores | None = None
     by_model: Scores | None = None
     anchored: list[AnchoredScore] = field(default_factory=list)
+    workloads: dict[str, WorkloadScore] = field(default_factory=dict)
+    workloads_by_source: dict[str, WorkloadScore] = field(default_factory=dict)
 
     @property
     def scores_by_split(self) -> dict[str, Scores]:
@@ -64,6 +68,9 @@ class Validation:
             result["by_model"] = asdict(self.by_model)
         if self.anchored:
             result["anchored"] = [asdict(each) for each in self.anchored]
+        if self.workloads:
+            result["workloads"] = {kind: asdict(each) for kind, each in self.workloads.items()}
+            result["workloads_by_source"] = {kind: asdict(each) for kind, each in self.workloads_by_source.items()}
         result["fitted"] = asdict(self.fitted)
         result["constants"] = self.constants
         result["runs"] = [_run_to_dict(prediction) for prediction in self.predictions]

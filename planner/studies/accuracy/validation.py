@@ -17,6 +17,7 @@ from planner.studies.accuracy.prediction import predict_training_runs, validate_
 from planner.studies.accuracy.result import Validation
 from planner.studies.accuracy.scoring import Prediction, score, timed_steps
 from planner.studies.accuracy.site.trials import validate_anchoring
+from planner.studies.accuracy.workloads import score_workloads, without_workloads
 from planner.studies.common.progress import StatusCallback
 
 
@@ -39,15 +40,18 @@ def validate(
         return Validation(fitted=score(fitted), cross_validated=None, constants=constants, predictions=fitted)
 
     held_out = cross_validate(runs, progress).predictions
+    main = {split: without_workloads(predictions) for split, predictions in held_out.items()}
     return Validation(
-        fitted=score(fitted),
-        cross_validated=score(held_out["family"]),
+        fitted=score(without_workloads(fitted)),
+        cross_validated=score(main["family"]),
         constants=constants,
         predictions=held_out["family"],
         serving=validate_serving(),
-        by_source=score(held_out["source"]),
-        by_model=score(held_out["model"]),
-        anchored=validate_anchoring(held_out["source"], held_out["family"]),
+        by_source=score(main["source"]),
+        by_model=score(main["model"]),
+        anchored=validate_anchoring(main["source"], main["family"]),
+        workloads=score_workloads(held_out["family"]),
+        workloads_by_source=score_workloads(held_out["source"]),
     )
 
 

@@ -16,11 +16,13 @@ from planner.views.terminal.accuracy import (
     ANCHORED_HEADERS,
     ANCHORED_NOTE,
     SERVING_HEADERS,
+    WORKLOAD_HEADERS,
     anchored_rows,
     serving_note,
     serving_rows,
     split_headers,
     split_rows,
+    workload_rows,
 )
 
 MODEL_KIND_LABELS = {"dense": "dense", "moe": "MoE"}
@@ -91,6 +93,10 @@ def training_panels(validation: Validation) -> list[Panel]:
     if validation.anchored:
         table = DataTable(ANCHORED_HEADERS, anchored_rows(validation))
         table_panels.append(Panel("anchored", "After calibrating", f"This is {ANCHORED_NOTE}", table=table))
+    if validation.workloads:
+        table = DataTable(list(WORKLOAD_HEADERS), workload_rows(validation))
+        caption = "These runs are in the plots, but in no other table. The errors are cross-validated by family."
+        table_panels.append(Panel("workloads", "Newer workloads", caption, table=table))
     if scores.worst:
         table_panels.append(_worst_panel(scores))
     return plot_panels + table_panels

@@ -11,7 +11,7 @@ from planner.views.format.leads import chance, speed_interval
 from planner.views.format.phrases import gpus_and_system, interval, model_size, price
 from planner.views.format.settings import layout_words, value_text
 from planner.views.format.text import count, figure, plural, seconds
-from planner.views.terminal.run import OPTIMIZERS
+from planner.views.terminal.run import OPTIMIZERS, thin_support_text
 
 NO_CHANGE = "no change"
 MIN_CHANGE = 5e-4  # a smaller one would be shown as 0.0%
@@ -156,6 +156,8 @@ def evidence_panel(result: Result) -> Panel:
     table = DataTable(["Nearest published runs", ">Error", "Source"], rows)
     caption = "The cross-validated error in step time. It is positive if the planner predicts too long a step."
     notes = [("Unmeasured", "; ".join(result.evidence.unmeasured))] if result.evidence.unmeasured else []
+    if result.evidence.thin:
+        notes.append(("Thinly measured", thin_support_text(result)))
     return Panel("evidence", "Evidence", caption, table=table, notes=notes)
 
 

@@ -8,6 +8,7 @@ from rich.table import Table
 from planner.studies.accuracy.result import Calibration, Validation
 from planner.studies.accuracy.scoring import Scores, main_figures
 from planner.studies.accuracy.serving_scoring import ServingValidation, errors_by_group
+from planner.studies.accuracy.workloads import KINDS
 from planner.views.format.text import bold, columns, figure, plural
 
 MIN_LISTED_CHANGE = 0.02  # constants that moved by a smaller share are counted, not listed
@@ -18,6 +19,7 @@ ANCHORED_NOTE = (
     "the interval's, over what it was."
 )
 SERVING_HEADERS = ("Runs of", ">Runs", ">Cross-validated", ">Fitted", ">Worst")
+WORKLOAD_HEADERS = ("Scored apart", ">Runs", ">Step time", ">By source", ">Memory", ">Verdicts right")
 PROFILE_KEYS = {"system": "cluster.system", "stack": "stack.name"}  # the key that selects each part of a profile
 
 
@@ -50,6 +52,7 @@ def validation_screen(validation: Validation) -> RenderableType:
     parts: list[RenderableType] = [bold(f"{runs}. Errors are averaged within each family first."), ""]
     tables = [
         _splits_table(validation),
+        _workloads_table(validation),
         _anchored_table(validation),
         _errors_table("Step time", "time", scores_by_header),
         _errors_table("Peak memory", "memory", scores_by_header),
@@ -83,6 +86,22 @@ def split_rows(validation: Validation) -> list[list[str]]:
 def _splits_table(validation: Validation) -> Table:
     table = columns(*split_headers(validation))
     for row in split_rows(validation):
+        table.add_row(*row)
+    return table
+
+
+def workload_rows(validation: Validation) -> list[list[str]]:
+    """The cells under `WORKLOAD_HEADERS`, for each kind of newer workload."""
+    rows = []
+    for kind, each in validation.workloads.items():
+        shares = (each.time, validation.workloads_by_source[kind].time, each.memory, each.verdicts_right)
+        rows.append([KINDS.get(kind, "All of these"), str(each.runs), *map(_percent, shares)])
+    return rows
+
+
+def _workloads_table(validation: Validation) -> Table:
+    table = columns(*WORKLOAD_HEADERS)
+    for row in workload_rows(validation):
         table.add_row(*row)
     return table
 

@@ -106,9 +106,19 @@ def kernel_shares(step: Step) -> str:
 
 
 def nearest_runs_text(result: Result) -> str:
-    """Half of the evidence. The other half, what is unmeasured, is among the warnings."""
+    """The evidence, but for what is unmeasured, which is among the warnings."""
     errors = ", ".join(f"{run.error:+.0%} on {run.id}" for run in result.evidence.nearest)
-    return f"error on the nearest published runs: {errors}"
+    text = f"error on the nearest published runs: {errors}"
+    if result.evidence.thin:
+        text += f". Thinly measured: {thin_support_text(result)}"
+    return text
+
+
+def thin_support_text(result: Result) -> str:
+    return "; ".join(
+        f"{each.what} ({plural(each.runs, 'run')} of {plural(each.sources, 'source')}, error {each.error:.0%})"
+        for each in result.evidence.thin
+    )
 
 
 def _heading(result: Result) -> Text:

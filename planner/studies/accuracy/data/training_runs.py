@@ -3,7 +3,7 @@
 import hashlib
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -21,6 +21,7 @@ from planner.studies.importing.files import is_training_log
 from planner.workload.legality import legal_job
 
 SHIPPED_RUNS = "scenarios/measured/runs.jsonl"
+WORKLOAD_RUNS = "scenarios/measured/workload-runs.jsonl"  # hybrid layers, LoRA, offload and AMD
 FOLDS = 5  # of the cross-validation
 ADD_AS_A_RUN = "`planner import LOG --runs runs.jsonl` adds its steps to a file of runs: give that file."
 MAX_RUNS = 10_000
@@ -84,11 +85,13 @@ class MeasuredRun:
     measured: Measured
     source: str
     date: str = ""
+    needs: tuple[str, ...] = ()
+    is_workload_run: bool = False  # it ships in `WORKLOAD_RUNS`
 
     @property
     def is_field_run(self) -> bool:
         """Whether it is one of the field runs: other labs' runs, which are dated, and users' reports."""
-        return bool(self.date) or self.id.startswith("report-")
+        return not self.is_workload_run and (bool(self.date) or self.id.startswith("report-"))
 
     @property
     def publisher(self) -> str:
@@ -162,8 +165,16 @@ def read_runs(path: Path | None = None, fit: Tree | None = None, profile: Path |
     """
     if path and path.suffix != ".jsonl" and is_training_log(path):
         raise training_log_error(path)
-    path = path or data_path(SHIPPED_RUNS)
     calibrated = _CalibratedProfile(profile) if profile else None
+    runs = _read_file(path or data_path(SHIPPED_RUNS), fit, calibrated)
+    if not path:
+        runs += [replace(run, is_workload_run=True) for run in _read_file(data_path(WORKLOAD_RUNS), fit, calibrated)]
+    if calibrated:
+        calibrated.check_used(runs, path or data_path(SHIPPED_RUNS))
+    return runs
+
+
+def _read_file(path: Path, fit: Tree | None, calibrated: _CalibratedProfile | None) -> list[MeasuredRun]:
     lines = read_text(path).split("\n")
     if len(lines) - lines.count("") > MAX_RUNS:
         raise ScenarioError(f"{path}: a file of runs is limited to {MAX_RUNS:,} lines.")
@@ -188,8 +199,6 @@ def read_runs(path: Path | None = None, fit: Tree | None = None, profile: Path |
 
     if not runs:
         raise ScenarioError(f"{path}: the file has no runs.")
-    if calibrated:
-        calibrated.check_used(runs.values(), path)
     return list(runs.values())
 
 
@@ -224,6 +233,7 @@ def _measured_run(line: RunLine, scenario: Scenario, default_id: str) -> Measure
         measured=measured,
         source=line.source,
         date=line.date,
+        needs=line.needs,
     )
 
 

@@ -13,7 +13,7 @@ from planner.studies.common.workers import parallel_map
 
 def observe(runs: Sequence[MeasuredRun]) -> list[Observation]:
     """Predict the timed runs with constants that have not seen their families, and probe each."""
-    timed = [run for run in runs if "time" in run.score]
+    timed = [run for run in runs if "time" in run.score and not run.is_workload_run]
     held_out = cross_validate(timed, progress=lambda _: None, splits=["source", "family"]).predictions
     predictions = unseen_predictions(held_out["source"], held_out["family"])
     responses = parallel_map(response, [prediction.run.scenario for prediction in predictions])
