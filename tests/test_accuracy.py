@@ -18,7 +18,7 @@ from planner.sim.diagnostics.evidence import EVIDENCE_FILE
 from planner.sim.diagnostics.interval import Reliance, shipped_half_width
 from planner.spec.loading.profiles import CONSTANTS_FILE, CURVES_FILE, shipped_table
 from planner.studies.accuracy import validation as validation_module
-from planner.studies.accuracy.data.training_runs import Measured, MeasuredRun, read_runs
+from planner.studies.accuracy.data.training_runs import WORKLOAD_RUNS, Measured, MeasuredRun, read_runs
 from planner.studies.accuracy.fit import sensitivity
 from planner.studies.accuracy.fit.curves import bounds, with_curves
 from planner.studies.accuracy.fit.far_response import FarResponse
@@ -42,7 +42,7 @@ from planner.studies.accuracy.scoring import Prediction, main_figures, rank_corr
 from planner.studies.accuracy.validation import validate
 from planner.studies.step.leaning import shipped_error_model
 from planner.views.format.text import console
-from planner.views.terminal.accuracy import validation_screen
+from planner.views.terminal.accuracy import validation_screen, workload_rows
 
 ROOT = Path(__file__).parents[1]
 MISSED = pytest.mark.xfail(strict=True, reason="docs/accuracy.md marks this target as missed")
@@ -110,6 +110,28 @@ def test_the_docs_give_the_current_figures(validation):
         assert documented("docs/accuracy.md", label) == pytest.approx(measured, abs=0.00051), label
         if f"| {label} |" in (ROOT / "README.md").read_text():
             assert documented("README.md", label) == pytest.approx(measured[:1], abs=0.00051), label
+
+
+@pytest.mark.parametrize(
+    ("kind", "figure", "least", "most"),
+    [
+        ("hybrid", "time", 0, 0.18),
+        ("lora", "time", 0, 0.18),
+        ("offload", "time", 0, 0.18),
+        pytest.param("amd", "time", 0, 0.18, marks=MISSED),
+        ("all", "memory", 0, 0.10),
+        ("all", "verdicts_right", 0.92, 1),
+    ],
+)
+@pytest.mark.thorough
+def test_the_target_for_newer_workloads_is_met(validation, kind, figure, least, most):
+    assert least <= getattr(validation.workloads[kind], figure) <= most
+
+
+@pytest.mark.thorough
+def test_the_docs_give_the_current_figures_of_newer_workloads(validation):
+    manual = (ROOT / "docs/accuracy.md").read_text()
+    assert [row for row in workload_rows(validation) if f"| {' | '.join(row)} |" not in manual] == []
 
 
 @pytest.mark.parametrize(
@@ -217,6 +239,7 @@ def test_the_shipped_runs_are_the_published_ones(data, runs):
 
     field_runs = measured(data / "field-runs.jsonl")
     assert measured(ROOT / "scenarios/measured/runs.jsonl") == measured(data / "measured-runs.jsonl") | field_runs
+    assert measured(ROOT / WORKLOAD_RUNS) == measured(data / "workload-runs.jsonl")
     assert {run.id for run in runs if run.is_field_run} == set(field_runs)
 
 

@@ -123,3 +123,28 @@ def test_the_evidence_imports_no_numpy():
 def test_a_large_moe_that_gathers_nearly_all_its_experts_is_unmeasured(ep, is_flagged):
     result = run("qwen3-235b-a22b", cluster__gpus=64, layout__ep=ep)
     assert any("over 100B parameters" in trait for trait in result.evidence.unmeasured) == is_flagged
+
+
+@pytest.mark.parametrize(
+    ("changes", "what", "is_like"),
+    [
+        ({"training__lora_rank": 16, "training__lora_targets": ["attention"]}, "LoRA", "lora_rank"),
+        ({"training__offload": ["optimizer"]}, "offload of the optimizer", '"offload": ["optimizer"]'),
+        ({"cluster__system": "mi355x"}, "MI355X", "mi355x"),
+    ],
+)
+def test_thin_support_is_counted_and_shown(changes, what, is_like):
+    result = run(DENSE, **changes)
+    timed = [row for row in SHIPPED.values() if "time" in row["score"] and is_like in json.dumps(row["scenario"])]
+    (support,) = (each for each in result.evidence.thin if each.what == what)
+    assert support.runs == len(timed)
+    assert f"{what} ({support.runs} runs of" in dict(evidence_panel(result).notes)["Thinly measured"]
+
+
+def test_the_interval_on_amd_holds_most_of_its_few_runs():
+    inside = []
+    for row in SHIPPED.values():
+        if "amd" in row.get("needs", ()):
+            step = planner.simulate(planner.load(row["scenario"])).step
+            inside.append(step.time_low_s <= row["measured"]["step_time_s"] <= step.time_high_s)
+    assert len(inside) == 10 and sum(inside) >= 6

@@ -160,7 +160,7 @@ class NearRun:
 
 @dataclass(frozen=True)
 class ThinSupport:
-    """Something that only a few timed runs have. `error` is the mean cross-validated one of their step times."""
+    """Something that only a few timed runs have. `error` is that of their step times, with each source left out."""
 
     what: str
     runs: int

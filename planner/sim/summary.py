@@ -13,6 +13,7 @@ from planner.sim.diagnostics.evidence import evidence
 from planner.sim.diagnostics.warnings import warnings
 from planner.sim.memory import peak_memory
 from planner.sim.result import (
+    Evidence,
     Footprint,
     Matrices,
     MeshSize,
@@ -42,7 +43,7 @@ def summarise(simulation: Simulation) -> Result:
     optimizer = optimizer_step(simulation)
     memory = peak_memory(simulation)
     measured = evidence(job)
-    step = _step(simulation, optimizer, is_unmeasured=bool(measured.unmeasured))
+    step = _step(simulation, optimizer, measured)
     return Result(
         scenario=scenario,
         model=ModelSize(scenario.model.name, *params, count_trained_params(scenario)),
@@ -130,7 +131,7 @@ def _matrices(simulation: Simulation, tasks: list[MuonTask], totals: Tally) -> M
     )
 
 
-def _step(simulation: Simulation, optimizer: OptimizerStep, is_unmeasured: bool) -> Step:
+def _step(simulation: Simulation, optimizer: OptimizerStep, measured: Evidence) -> Step:
     scenario = simulation.job.scenario
     tallies = simulation.microbatches.tallies
     busiest = max(range(len(tallies)), key=lambda i: tallies[i]["time", "compute"] + tallies[i]["time", "recompute"])
@@ -149,7 +150,8 @@ def _step(simulation: Simulation, optimizer: OptimizerStep, is_unmeasured: bool)
     flops_per_s_per_gpu = tokens_per_s_per_gpu * model_flops_per_token(scenario)
     link_busy_s = {link.name: whole_step["link", link.name] for link in EVERY_LINK}
     reliance = interval.reliance(time_s, breakdown_s, link_busy_s)
-    interval_factor = anchors.narrowed(interval.shipped_half_width().factor(reliance, is_unmeasured), simulation.job)
+    usual_factor = interval.shipped_half_width().factor(reliance, bool(measured.unmeasured))
+    interval_factor = anchors.narrowed(max(usual_factor, interval.least_factor(measured.thin)), simulation.job)
     return Step(
         time_s=time_s,
         time_low_s=time_s / interval_factor,

@@ -36,8 +36,8 @@ def evidence(job: Job) -> Evidence:
 
 def thin(job: Job) -> list[ThinSupport]:
     """Those with the fewest runs come first."""
-    table = shipped_table(INTERVALS_FILE)["thin"]
-    found = [ThinSupport(trait, **table[trait]) for trait in _traits(job) if trait in table]
+    traits = set(_traits(job))
+    found = [ThinSupport(**row) for row in shipped_table(INTERVALS_FILE)["thin"] if row["what"] in traits]
     return sorted(found, key=lambda each: each.runs)
 
 

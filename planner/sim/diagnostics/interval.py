@@ -1,13 +1,15 @@
 """The 80% interval of a step time. It widens with the step's reliance on the network and on the host."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from planner.sim.result import ThinSupport
 from planner.spec.loading.profiles import shipped_table
 
 INTERVALS_FILE = "scenarios/fitted/intervals.toml"
 WIDER = 1.5  # assumed: no run can say how wrong the planner is where there are no runs
+WIDTH_PER_MEAN_ERROR = 1.6  # 80% of normal errors lie within this multiple of their mean size
 COMMUNICATION_ACCOUNTS = ("tp", "cp", "ep", "pp", "dp")
 
 
@@ -35,6 +37,11 @@ class HalfWidth(NamedTuple):
 
 def shipped_half_width() -> HalfWidth:
     return HalfWidth(**shipped_table(INTERVALS_FILE)["half_width"])
+
+
+def least_factor(thin: Iterable[ThinSupport]) -> float:
+    """The half-width is fitted to all runs, so it would hide large errors on the few that are like this job."""
+    return math.exp(WIDTH_PER_MEAN_ERROR * math.log1p(max((each.error for each in thin), default=0)))
 
 
 def reliance(time_s: float, breakdown_s: Mapping[str, float], link_busy_s: Mapping[str, float]) -> Reliance:

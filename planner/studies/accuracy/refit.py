@@ -10,6 +10,7 @@ errors and the intervals. `leads` is the part of that which fits the interval of
 import subprocess
 import sys
 from collections.abc import Mapping
+from dataclasses import asdict
 
 import tomli_w
 
@@ -26,7 +27,6 @@ from planner.studies.accuracy.fit.leads import SUPPORT_FILE
 from planner.studies.accuracy.fit.parameters import Constant, Values, all_free_constants, as_tree, value_in_runs
 from planner.studies.accuracy.fit.serving import fitted_tree
 from planner.studies.accuracy.fit.shipped_curves import ShippedFit
-from planner.studies.accuracy.fit.thin_support import thin_support
 from planner.studies.accuracy.fit.training import Fitter, Solution, Support
 from planner.studies.accuracy.folds import FOLD_OF, FOLDS_FILE, HoldOut, folds_toml
 from planner.studies.accuracy.scoring import Prediction, main_figures, score
@@ -70,7 +70,7 @@ def refit_evidence() -> None:
             "traits": fit.measured.traits,
             "half_width": fit.half_width._asdict(),
             "largest": fit.measured.sizes,
-            "thin": thin_support(predictions["family"]),
+            "thin": [asdict(each) for each in fit.thin.values()],
         },
     )
     timed = [_timed_run(prediction) for prediction in predictions["family"] if prediction.time_errors]

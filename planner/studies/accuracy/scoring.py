@@ -248,10 +248,10 @@ def _errors_by_group(
         run_error = statistics.fmean(map(abs, errors))
         for position, name in _groups_of(prediction.run):
             groups[position, name][prediction.run.family].append(run_error)
-    return {name: _mean_over_families(families) for (_, name), families in sorted(groups.items())}
+    return {name: mean_over_families(families) for (_, name), families in sorted(groups.items())}
 
 
-def _mean_over_families(errors_by_family: dict[str, list[float]]) -> MeanError:
+def mean_over_families(errors_by_family: dict[str, list[float]]) -> MeanError:
     family_means = [statistics.fmean(errors) for errors in errors_by_family.values()]
     return MeanError(
         error=statistics.fmean(family_means),

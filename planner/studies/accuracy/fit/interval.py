@@ -7,8 +7,9 @@ import numpy as np
 from scipy.optimize import linprog
 
 from planner.sim.diagnostics.evidence import joint_outline, outline
-from planner.sim.diagnostics.interval import WIDER, HalfWidth
+from planner.sim.diagnostics.interval import WIDER, HalfWidth, least_factor
 from planner.studies.accuracy.fit.curves import FloatArray, rounded
+from planner.studies.accuracy.fit.thin_support import thin_support
 from planner.studies.accuracy.scoring import COVERAGE, Prediction
 from planner.workload.legality import legal_job
 
@@ -17,7 +18,7 @@ class IntervalFit:
     """The half-width that holds 80% of the timed runs, and the same without each source.
 
     A run that has something which no other source has measured gets the wider interval, as a new user's job would.
-    `measured` is the outline of all the timed runs.
+    `measured` is the outline of all the timed runs, and `thin` has the traits that only a few of them have.
     """
 
     def __init__(self, by_source: Sequence[Prediction]) -> None:
@@ -36,6 +37,18 @@ class IntervalFit:
             for run in (prediction.run for prediction in by_source)
         }
 
+        self.thin = thin_support(timed, outline_of)
+        thin_in_others = {
+            publisher: thin_support([each for each in timed if each.run.publisher != publisher], outline_of)
+            for publisher in publishers
+        }
+        self.least_factor = {}
+        for run in (prediction.run for prediction in by_source):
+            thin = thin_in_others.get(run.publisher, self.thin)
+            self.least_factor[run.id] = least_factor(
+                thin[trait] for trait in outline_of[run.id].traits if trait in thin
+            )
+
         self.half_width = self._fit(timed)
         self.without = {
             publisher: self._fit([prediction for prediction in timed if prediction.run.publisher != publisher])
@@ -51,6 +64,7 @@ class IntervalFit:
         leaning = prediction.leaning
         if leaning:
             leaning = leaning._replace(half_width=math.log(factor), unmeasured=frozenset(unmeasured))
+        factor = max(factor, self.least_factor.get(run.id, 1))
         time_s = prediction.time_s
         return prediction._replace(time_low_s=time_s / factor, time_high_s=time_s * factor, leaning=leaning)
 
