@@ -5,6 +5,7 @@ import random
 from planner.files.errors import ScenarioError
 from planner.spec.loading.scenario import changed, read_scenario
 from planner.studies.frameworks.launchable import as_launched, base_for
+from planner.studies.frameworks.limits import FRAMEWORKS
 from planner.workload.legality import legal_job
 
 NO_LAYOUT = {
@@ -43,7 +44,7 @@ LAYOUTS = {
     "layout.vpp": ["auto", "auto", 2],
     "layout.ep": [1, 1, 4, 8],
     "layout.etp": [1, 1, 1, 2],
-    "layout.sharding": ["fsdp", "fsdp", "zero1", "zero1", "ddp"],
+    "layout.sharding": ["fsdp", "fsdp", "zero1", "zero1", "ddp", "zero2"],
     "layout.schedule": ["auto", "auto", "auto", "gpipe", "zero-bubble"],
     "layout.dense_shard": ["auto", "auto", "auto", 4],
     "layout.cp_mode": ["all-gather", "all-gather", "ring", "all-to-all"],
@@ -54,20 +55,48 @@ LAYOUTS = {
     "training.recompute_layers": ["auto", "auto", "auto", 2],
 }
 LAYOUTS_FOR_A_BASE = 40
+# Laid over the two tables above, for fine-tuning, offload, AMD and the layers beyond plain attention.
+NEWER_SETTINGS = {
+    "cluster.system": ["h100", "b300", "mi300x", "mi355x"],
+    "training.precision": ["bf16", "bf16", "fp8"],
+    "optimizer.name": ["adamw", "adamw", "adamw", "muon"],
+    "training.document_len": [256],
+    "training.document_sigma": [0, 1],
+    "training.indexer_loss": ["sparse", "dense", "none"],
+    "training.offload": ["none", "none", "optimizer", "activations", "optimizer,weights", "optimizer,activations"],
+    "training.offload_fraction": [1, 0.5],
+}
+NEWER_MODELS = [
+    *("qwen3-30b-a3b", "qwen3-next-80b-a3b", "qwen3.5-27b", "nemotron-h-56b", "nemotron-3-nano-30b-a3b"),
+    *("nemotron-3-super-120b-a12b", "deepseek-v4-flash", "glm-5.2"),
+]
+LORA = {
+    "training.lora_rank": ["auto", 16, 16],
+    "training.lora_targets": ["attention", "attention,mlp", "attention,mlp,experts"],
+    "training.frozen_dtype": ["bf16", "fp32", "fp8"],
+}
+
+
+def newer_settings(to, model=None):
+    """Megatron has those layers and no LoRA, and torchtitan the reverse."""
+    models = {} if to == "torchtitan" else {"model": [model] if model else NEWER_MODELS}
+    return NEWER_SETTINGS | models | ({} if to == "megatron" else LORA)
 
 
 def pick(choices, generator):
     return {key: generator.choice(values) for key, values in choices.items()}
 
 
-def random_base(to, generator):
+def random_base(to, generator, more=None):
     while True:
-        settings = pick(SETTINGS, generator)
+        settings = pick(SETTINGS | (more or {}), generator)
         try:
             legal_job(read_scenario(NO_LAYOUT, settings))
         except ScenarioError:
             continue
-        return base_for(read_scenario(NO_LAYOUT, settings), to).scenario
+        scenario = read_scenario(NO_LAYOUT, settings)
+        if not list(FRAMEWORKS[to].model_limits(scenario)):
+            return base_for(scenario, to).scenario
 
 
 def random_jobs(scenario, generator, tries=LAYOUTS_FOR_A_BASE):
@@ -78,10 +107,10 @@ def random_jobs(scenario, generator, tries=LAYOUTS_FOR_A_BASE):
             continue
 
 
-def launchable_job(to, seed):
+def launchable_job(to, seed, more=None):
     """A job for which the planner knows no obstacle on the target `to`."""
     generator = random.Random(seed)
     while True:
-        for job in random_jobs(random_base(to, generator), generator):
+        for job in random_jobs(random_base(to, generator, more), generator):
             if launched := as_launched(job, to):
                 return launched

@@ -25,4 +25,4 @@ def with_values(job: Job, *keys: str) -> str:
 def resolved_model(model: Model) -> dict[str, Any]:
     """The keys of `[model]`, with the attention sizes that may be left out filled in."""
     attention_sizes = {"kv_heads": model.key_heads, "head_dim": model.nope_dim, "v_head_dim": model.v_dim}
-    return dict(model) | attention_sizes
+    return dict(model) | attention_sizes | {"linear_key_heads": model.linear_groups}

@@ -12,7 +12,10 @@ from planner.studies.frameworks.unsupported import Unsupported
 NUMERICS_KEYS = (
     "optimizer.name",
     "training.mtp_layers",
+    "training.lora_targets",
+    "training.indexer_loss",
     "training.precision",
+    "training.frozen_dtype",
     "training.capacity_factor",
     "optimizer.per_head",
     "optimizer.fuse_gate_up",

@@ -56,7 +56,8 @@ def bases_for(scenario: Scenario, to: str) -> list[Base]:
     """
     framework = framework_named(to)
     for part in framework.model_limits(scenario):
-        raise refuse(part.key, part.value, f"{to} cannot run this model: {part.reason}")
+        what = "model" if part.key.startswith("model") else "job"
+        raise refuse(part.key, part.value, f"{to} cannot run this {what}: {part.reason}")
     base = Base(scenario).after(*_changes_of_stack(scenario, framework, to), *framework.required_layout(scenario))
     return list(_without_missing_settings(base, framework))
 

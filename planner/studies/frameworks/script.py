@@ -74,6 +74,11 @@ def common_notes(job: Job, how_to_force_balance: str) -> Iterator[str]:
     if job.scenario.system.vendor == "amd":
         yield "On AMD, install the ROCm builds of the framework and its libraries. This file is untried with them."
 
+    if job.scenario.training.document_sigma:
+        yield f"{with_values(job, 'training.document_sigma')} describes your data, and needs no setting."
+    if job.scenario.training.offload:
+        yield "training.offload: bind each rank to the cores and the memory nearest to its GPU."
+
     routing = job.scenario.training.routing
     if routing == "balanced" and job.scenario.model.experts:
         yield f'training.routing = "balanced": forcing it spoils training. For a benchmark, {how_to_force_balance}.'

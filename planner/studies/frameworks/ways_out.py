@@ -5,9 +5,17 @@ import math
 from planner.files.tree import Tree
 from planner.mesh.job import Job
 from planner.mesh.mesh import DENSE, EXPERT
+from planner.spec.scenario import Scenario
 from planner.spec.values import divisors
 
 PLAIN_1F1B: Tree = {"layout.schedule": "1f1b", "layout.vpp": 1, "layout.stage_layers": "auto"}
+ZERO1: Tree = {"layout.sharding": "zero1", "layout.dense_shard": "auto", "layout.expert_shard": "auto"}
+
+
+def without_offload(scenario: Scenario, *parts: str) -> Tree:
+    """Overrides that keep some of `training.offload` on the GPU."""
+    kept = [part for part in scenario.training.offload if part not in parts]
+    return {"training.offload": kept} if kept else {"training.offload": [], "training.offload_fraction": 1.0}
 
 
 def with_degrees(job: Job, **degrees: int) -> Tree:

@@ -75,6 +75,8 @@ def recipe_settings(text: str) -> Tree:
             case ast.Call(ast.Attribute(ast.Name(package), "model_registry"), [flavor], keywords) if keywords:
                 settings |= {"model.name": package, "model.flavor": _literal(flavor)}
                 settings |= {f"model.{keyword.arg}": _literal(keyword.value) for keyword in keywords}
+            case ast.Call(ast.Attribute(ast.Name("LoRAConverter"), "Config"), _, keywords):
+                settings |= {"lora.rank": 8} | {f"lora.{keyword.arg}": _literal(keyword.value) for keyword in keywords}
             case ast.Attribute(_, name) if name in quantised:
                 settings["quantize.precision"] = quantised[name]
             case ast.Attribute(_, "FullAC" | "SelectiveAC" as name):

@@ -14,7 +14,7 @@ from planner.workload.totals import count_params
 DEFINING_KEYS = (
     *(f"layout.{name}" for name in ("tp", "pp", "vpp", "cp", "ep", "etp", "sharding", "schedule")),
     *(f"training.{name}" for name in ("seq_len", "global_batch", "micro_batch", "precision", "recompute")),
-    "training.mtp_layers",
+    *(f"training.{name}" for name in ("mtp_layers", "lora_", "frozen_dtype", "offload", "indexer_loss")),
     "optimizer.",
 )
 # A preset may rightly differ from Megatron's flags in what they cannot say, but not in these.
@@ -30,6 +30,9 @@ def other_job(draft: Draft, log: Log, stated_model: Model | None, job: Job) -> s
         is_overridden = key in draft.overrides and key not in draft.assumed
         if is_defining and is_overridden and _unordered(value_of(job, key)) != _unordered(stated):
             return f"{key} = {shown(stated)}"
+    for key in ("training.lora_rank", "training.offload"):  # a whole start-up would have shown these
+        if log.is_complete and key not in draft.keys and value_of(job, key):
+            return f"no {key}"
     chip = job.scenario.system.like.partition("-")[0]
     if log.gpu and chip and str(draft.keys.get("cluster.system", chip)).partition("-")[0] != chip:
         return f"{log.gpu} GPUs"

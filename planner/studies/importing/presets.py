@@ -10,7 +10,7 @@ from planner.studies.frameworks.keys import resolved_model
 from planner.studies.importing.draft import Draft
 
 _LABELS = ("name", "description", "source", "context_len", "checkpoint_mtp_layers", "left_out")
-_PATTERNS = ("dense_layers", "moe_pattern", "window_pattern")
+_PATTERNS = ("dense_layers", "moe_pattern", "window_pattern", "mixer_pattern", "index_pattern", "compress_pattern")
 
 
 def shape_of(model: Model) -> Tree:

@@ -16,6 +16,8 @@ def import_screen(run: ImportedRun) -> RenderableType:
     degrees = " ".join(f"{axis}={degree}" for axis, degree in split_by(vars(layout)).items())
     recompute = training.recompute if isinstance(training.recompute, str) else ", ".join(training.recompute)
     experts = f", top {model.top_k} of {model.experts} experts" if model.experts else ""
+    lora = f"rank {training.lora_rank} on {', '.join(training.lora_targets)}; frozen weights in {training.frozen_dtype}"
+    offload = f"{training.offload_fraction:.0%} of the {' and the '.join(training.offload)}"
     rows = _listed("Read", [f"{PurePath(name).name}: {kind}" for name, kind in run.files.items()])
     rows += [
         ("Model", f"{plural(model.layers, 'layer')} of width {model.hidden:,}{experts}; vocabulary {model.vocab:,}"),
@@ -25,6 +27,8 @@ def import_screen(run: ImportedRun) -> RenderableType:
             f"{training.global_batch:,} × {training.seq_len:,} tokens; microbatches of {training.micro_batch}; "
             f"{training.precision}; recompute {recompute}",
         ),
+        *_listed("LoRA", [lora] if training.lora_rank else []),
+        *_listed("Offload", [offload] if training.offload else []),
         *_listed("Measured", _measured(run)),
         *_listed("Differs", list(run.differences)),
         *_listed("Assumed", [f"{_with_value(run, key)}: {reason}" for key, reason in run.assumed.items()]),

@@ -4,12 +4,20 @@ from itertools import groupby
 
 from planner.mesh.job import Job
 from planner.studies.frameworks.megatron.flags import MODULE_NAMES, Flags, direct, flag_set
+from planner.studies.frameworks.megatron.layers import (
+    COMPRESSION_RATIOS,
+    SYMBOLS,
+    index_sharing,
+    is_hybrid,
+    sparse_kernel,
+)
 from planner.studies.frameworks.megatron.limits import (
     needs_fsdp_v2,
     recomputed_modules,
     recomputes_some_layers,
     recomputes_whole_layers,
 )
+from planner.studies.frameworks.megatron.offload import offloaded_layers
 from planner.studies.frameworks.megatron.settings import has_every_bias
 from planner.studies.frameworks.mesh_limits import has_two_replica_counts
 from planner.studies.frameworks.script import chunk_layers
@@ -19,15 +27,17 @@ from planner.workload.graph_capacity import graphs_experts, rank_capacity
 from planner.workload.params import allows_fp8_param_gather
 
 MAX_PATTERN_RUNS = 4  # a pattern of layers with more runs than this is written out in full
+HYBRID_SPEC = ["megatron.core.models.hybrid.hybrid_layer_specs", "hybrid_stack_spec"]
+COMPRESSED_ROPE_DIM = 64  # of a head's width, in DeepSeek V4. It changes no size
 
 
 def argument_groups(job: Job) -> dict[str, Flags]:
     """The flags by the name of their bash array. `YOURS` holds placeholders for what no plan says."""
     return {
-        "MODEL": _model(job) | _attention(job) | _experts(job),
+        "MODEL": _model(job) | _attention(job) | _linear_layers(job) | _experts(job),
         "LAYOUT": _degrees(job) | _pipeline(job),
         "SHARDING": _sharding(job),
-        "TRAINING": _training(job) | _recompute(job),
+        "TRAINING": _training(job) | _recompute(job) | _offload(job),
         "OPTIMIZER": _optimizer(job),
         "KERNELS": _kernels(job) | _moe_kernels(job) | _cuda_graphs(job),
         "YOURS": _placeholders(job),
@@ -36,12 +46,15 @@ def argument_groups(job: Job) -> dict[str, Flags]:
 
 def _model(job: Job) -> Flags:
     model = job.scenario.model
+    streams = {"enable-mhc-connections": True, **direct(job, "mhc-num-residual-streams")}
     return {
-        **direct(job, "num-layers", "hidden-size"),
+        **(_hybrid_layers(job) if is_hybrid(model) else direct(job, "num-layers")),
+        **direct(job, "hidden-size"),
+        **(streams if model.residual_streams > 1 else {}),
         "ffn-hidden-size": model.ffn or model.expert_ffn,
         **direct(job, "vocab-size"),
         "max-position-embeddings": max(model.context_len, job.scenario.training.seq_len),
-        "position-embedding-type": "rope",
+        "position-embedding-type": "none" if "mamba2" in model.layer_kinds else "rope",
         "normalization": "RMSNorm",
         **direct(job, "swiglu", "untie-embeddings-and-output-weights"),
         "disable-bias-linear": not has_every_bias(model),
@@ -52,9 +65,64 @@ def _model(job: Job) -> Flags:
     }
 
 
+def _hybrid_layers(job: Job) -> Flags:
+    """A letter for each layer, a bar between the pipeline's chunks, and a slash before each MTP layer."""
+    model = job.scenario.model
+
+    def letters(kinds: tuple[str, ...]) -> str:
+        return "".join(SYMBOLS[kind.removeprefix("windowed ")] for kind in kinds)
+
+    layers = list(map(letters, model.layer_types))
+    pattern = "|".join("".join(layers[chunk.start : chunk.stop]) for chunk in chunk_layers(job))
+    pattern += f"/{letters(model.mtp_layer_types)}" * job.scenario.training.mtp_layers
+    return {"hybrid-layer-pattern": pattern, "spec": HYBRID_SPEC}
+
+
+def _linear_layers(job: Job) -> Flags:
+    model = job.scenario.model
+    if not model.linear_heads:
+        return {}
+    if model.linear_kind == "mamba2":
+        return direct(job, "mamba-num-heads", "mamba-head-dim", "mamba-num-groups", "mamba-state-dim")
+    is_linear = [model.mixer_letter(layer) == "L" for layer in range(model.layers)]
+    return {
+        "experimental-attention-variant": "gdn",
+        "linear-attention-freq": _layer_pattern(is_linear),
+        **direct(job, "linear-num-value-heads", "linear-value-head-dim", "linear-num-key-heads"),
+        **direct(job, "linear-key-head-dim", "linear-conv-kernel-dim"),
+    }
+
+
+def _compressed_attention(job: Job) -> Flags:
+    """An MTP layer reads only its window."""
+    model = job.scenario.model
+    letters = (model.compress_pattern * model.layers)[: model.layers] + "W" * job.scenario.training.mtp_layers
+    return {
+        **direct(job, "num-attention-heads"),
+        "qk-layernorm": True,
+        "multi-latent-attention": True,
+        "experimental-attention-variant": "dsv4_hybrid",
+        **direct(job, "q-lora-rank", "v-head-dim"),
+        "qk-pos-emb-head-dim": min(COMPRESSED_ROPE_DIM, model.v_dim // 2),
+        "csa-compress-ratios": f"[{','.join(str(COMPRESSION_RATIOS[letter]) for letter in letters)}]",
+        **direct(job, "csa-window-size", "output-projection-groups", "output-projection-lora-rank"),
+        **(_indexer(job) if model.index_heads else {}),
+    }
+
+
+def _indexer(job: Job) -> Flags:
+    flags = direct(job, "dsa-indexer-n-heads", "dsa-indexer-head-dim", "dsa-indexer-topk")
+    frequency, offset = index_sharing(job.scenario.model) or (1, 0)
+    if frequency > 1:
+        flags |= {"dsa-indexer-topk-freq": frequency, "dsa-indexer-skip-topk-offset": offset}
+    return flags | flag_set(job, "training.indexer_loss")
+
+
 def _attention(job: Job) -> Flags:
     model = job.scenario.model
-    flags = direct(job, "num-attention-heads")
+    if model.compress_pattern:
+        return _compressed_attention(job)
+    flags = direct(job, "num-attention-heads", "attention-output-gate")
     flags["qk-layernorm"] = model.is_mla or model.qk_norm == "head"
     if model.is_mla:
         flags["multi-latent-attention"] = True
@@ -70,7 +138,7 @@ def _attention(job: Job) -> Flags:
         flags["window-attn-skip-freq"] = _layer_pattern(windowed)
     if model.index_heads:
         flags["experimental-attention-variant"] = "dsa"
-        flags |= direct(job, "dsa-indexer-n-heads", "dsa-indexer-head-dim", "dsa-indexer-topk")
+        flags |= _indexer(job)
         flags["no-rope-fusion"] = True
     return flags | direct(job, "softmax-type")
 
@@ -81,9 +149,10 @@ def _experts(job: Job) -> Flags:
         return {}
     is_moe = [model.is_moe(layer) for layer in range(model.layers)]
     flags = direct(job, "num-experts")
-    flags["moe-layer-freq"] = _layer_pattern(is_moe)
+    if not is_hybrid(model):
+        flags["moe-layer-freq"] = _layer_pattern(is_moe)
     flags |= direct(job, "moe-ffn-hidden-size", "moe-shared-expert-intermediate-size", "moe-shared-expert-gate")
-    flags |= direct(job, "moe-router-topk")
+    flags |= direct(job, "moe-latent-size", "moe-use-norm-before-up-proj", "moe-router-topk")
     flags["moe-router-pre-softmax"] = model.top_k == 1
     if model.expert_groups > 1:
         flags |= direct(job, "moe-router-num-groups", "moe-router-group-topk")
@@ -117,7 +186,7 @@ def _degrees(job: Job) -> Flags:
 def _pipeline(job: Job) -> Flags:
     layout = job.scenario.layout
     flags = direct(job, "pipeline-model-parallel-size")
-    if layout.pp > 1:
+    if layout.pp > 1 and not is_hybrid(job.scenario.model):
         flags["pipeline-model-parallel-layout"] = _pipeline_layout(job)
     if layout.vpp > 1 and job.microbatches % layout.pp:
         flags["microbatch-group-size-per-virtual-pipeline-stage"] = _microbatch_group_size(job)
@@ -198,6 +267,17 @@ def _recompute(job: Job) -> Flags:
     return {}
 
 
+def _offload(job: Job) -> Flags:
+    offload = job.scenario.training.offload
+    flags: Flags = {}
+    if "optimizer" in offload:
+        flags |= {"optimizer-cpu-offload": True, **direct(job, "optimizer-offload-fraction")}
+        flags["use-precision-aware-optimizer"] = True
+    if "activations" in offload:
+        flags["cpu-offloading-num-layers"] = offloaded_layers(job.scenario)
+    return flags
+
+
 def _optimizer(job: Job) -> Flags:
     optimizer = job.scenario.optimizer
     flags = direct(job, "optimizer")
@@ -216,6 +296,8 @@ def _optimizer(job: Job) -> Flags:
 def _kernels(job: Job) -> Flags:
     layout = job.scenario.layout
     flags = flag_set(job, "stack.attention")
+    if job.scenario.model.has_sparse_kernel:
+        flags["dsa-kernel-backend"] = sparse_kernel(job.scenario)
     flags["cross-entropy-loss-fusion"] = job.scenario.stack.loss == "fused"
     if layout.tp > 1 and layout.sequence_parallel:
         flags |= direct(job, "tp-comm-overlap")
@@ -246,12 +328,13 @@ def _cuda_graphs(job: Job) -> Flags:
     graphs = job.scenario.stack.cuda_graphs
     has_experts = job.scenario.model.experts > 0
     flags = direct(job, "cuda-graph-impl")
+    mixers = ["attn", "mamba"] if "mamba2" in job.scenario.model.layer_kinds else ["attn"]
     if graphs == "partial" and has_experts:
         # With a capacity, the dispatcher's first step waits for the host, which no graph can hold.
         preprocess = [] if job.scenario.training.capacity_factor else ["moe_preprocess"]
-        flags["cuda-graph-modules"] = ["attn", "moe_router", *preprocess]
+        flags["cuda-graph-modules"] = [*mixers, "moe_router", *preprocess]
     elif graphs == "partial":
-        flags["cuda-graph-modules"] = ["attn", "mlp"]
+        flags["cuda-graph-modules"] = [*mixers, "mlp"]
     elif graphs == "full":
         flags["no-check-for-nan-in-loss-and-grad"] = True
     if graphs_experts(job.scenario):

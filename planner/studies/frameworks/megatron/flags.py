@@ -25,6 +25,7 @@ class DirectFlag(NamedTuple):
 
 
 NEGATED = {True: False, False: True}
+INDEXER_LOSS_WEIGHT = 0.001  # a placeholder: any weight above 0 costs the same
 
 DIRECT_FLAGS = {
     # The model
@@ -40,6 +41,7 @@ DIRECT_FLAGS = {
     "num-query-groups": DirectFlag("model.kv_heads"),
     "kv-channels": DirectFlag("model.head_dim"),
     "softmax-type": DirectFlag("model.attention_sinks", {True: "learnable", False: None}),
+    "attention-output-gate": DirectFlag("model.attention_gate"),
     # Multi-head latent attention
     "q-lora-rank": DirectFlag("model.q_rank", omit_zero=True),
     "kv-lora-rank": DirectFlag("model.kv_rank"),
@@ -50,11 +52,29 @@ DIRECT_FLAGS = {
     "dsa-indexer-n-heads": DirectFlag("model.index_heads"),
     "dsa-indexer-head-dim": DirectFlag("model.index_dim"),
     "dsa-indexer-topk": DirectFlag("model.index_top_k"),
+    # Compressed attention
+    "csa-window-size": DirectFlag("model.window"),
+    "output-projection-groups": DirectFlag("model.out_groups"),
+    "output-projection-lora-rank": DirectFlag("model.out_rank"),
+    "mhc-num-residual-streams": DirectFlag("model.residual_streams"),
+    # Gated DeltaNet
+    "linear-num-value-heads": DirectFlag("model.linear_heads"),
+    "linear-num-key-heads": DirectFlag("model.linear_key_heads"),
+    "linear-key-head-dim": DirectFlag("model.linear_key_dim"),
+    "linear-value-head-dim": DirectFlag("model.linear_value_dim"),
+    "linear-conv-kernel-dim": DirectFlag("model.linear_conv"),
+    # Mamba-2
+    "mamba-num-heads": DirectFlag("model.linear_heads"),
+    "mamba-num-groups": DirectFlag("model.linear_key_heads"),
+    "mamba-state-dim": DirectFlag("model.linear_key_dim"),
+    "mamba-head-dim": DirectFlag("model.linear_value_dim"),
     # Experts
     "num-experts": DirectFlag("model.experts"),
     "moe-ffn-hidden-size": DirectFlag("model.expert_ffn"),
     "moe-shared-expert-intermediate-size": DirectFlag("model.shared_ffn", omit_zero=True),
     "moe-shared-expert-gate": DirectFlag("model.shared_gate"),
+    "moe-latent-size": DirectFlag("model.expert_latent", omit_zero=True),
+    "moe-use-norm-before-up-proj": DirectFlag("model.latent_norm"),
     "moe-router-topk": DirectFlag("model.top_k"),
     "moe-router-num-groups": DirectFlag("model.expert_groups"),
     "moe-router-group-topk": DirectFlag("model.top_groups"),
@@ -84,6 +104,7 @@ DIRECT_FLAGS = {
     "optimizer": DirectFlag("optimizer.name", {"adamw": "adam", "muon": "muon"}),
     "exp-avg-dtype": DirectFlag("optimizer.state_dtype"),
     "exp-avg-sq-dtype": DirectFlag("optimizer.state_dtype"),
+    "optimizer-offload-fraction": DirectFlag("training.offload_fraction"),
     "muon-num-ns-steps": DirectFlag("optimizer.ns_steps"),
     "muon-split-qkv-per-head": DirectFlag("optimizer.per_head"),
     # Kernels and overlap
@@ -108,6 +129,11 @@ FLAG_SETS: dict[str, dict[str, Flags]] = {
         "fp8-block": {"bf16": True, "fp8-format": "e4m3", "fp8-recipe": "blockwise"},
         "mxfp8": {"bf16": True, "fp8-format": "e4m3", "fp8-recipe": "mxfp8"},
         "nvfp4": {"bf16": True, "fp4-format": "e2m1", "fp4-recipe": "nvfp4"},
+    },
+    "training.indexer_loss": {
+        "sparse": {"dsa-indexer-loss-coeff": INDEXER_LOSS_WEIGHT, "dsa-indexer-use-sparse-loss": True},
+        "dense": {"dsa-indexer-loss-coeff": INDEXER_LOSS_WEIGHT},
+        "none": {"dsa-indexer-loss-coeff": 0},
     },
     "stack.attention": {
         "cudnn": {"attention-backend": "fused"},

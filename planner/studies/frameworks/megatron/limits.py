@@ -8,6 +8,7 @@ from planner.mesh.stages import most_layers
 from planner.studies.frameworks import mesh_limits
 from planner.studies.frameworks.dispatchers import dispatcher_limits
 from planner.studies.frameworks.framework import Framework
+from planner.studies.frameworks.megatron import layers, offload
 from planner.studies.frameworks.megatron.settings import (
     has_every_bias,
     model_limits,
@@ -16,13 +17,12 @@ from planner.studies.frameworks.megatron.settings import (
     setting_limits,
 )
 from planner.studies.frameworks.unsupported import UnsupportedParts, require, unsupported
-from planner.studies.frameworks.ways_out import PLAIN_1F1B, with_degrees, with_one_replica_count
+from planner.studies.frameworks.ways_out import PLAIN_1F1B, ZERO1, with_degrees, with_one_replica_count
 from planner.workload.graph_capacity import graphs_experts
 from planner.workload.imbalance import drops_tokens
 
 SCHEDULES = ("1f1b", "interleaved")
 TWO_CHUNKS: Tree = {"layout.schedule": "interleaved", "layout.vpp": 2, "layout.stage_layers": "auto"}
-ZERO1: Tree = {"layout.sharding": "zero1", "layout.dense_shard": "auto", "layout.expert_shard": "auto"}
 
 
 def needs_fsdp_v2(job: Job) -> bool:
@@ -53,8 +53,8 @@ def recomputes_whole_layers(job: Job) -> bool:
 
 def recomputes_some_layers(job: Job) -> bool:
     """Whether full activation checkpointing leaves out a layer of some stage."""
-    layers = job.scenario.training.recompute_layers
-    return layers is not None and 0 < layers < most_layers(job.scenario)
+    count = job.scenario.training.recompute_layers
+    return count is not None and 0 < count < most_layers(job.scenario)
 
 
 def overlaps_ep(job: Job) -> bool:
@@ -65,9 +65,11 @@ def layout_limits(job: Job) -> UnsupportedParts:
     yield from mesh_limits.require_adjacent_ep_ranks(job)
     yield from dispatcher_limits(job)
     yield from _degrees(job)
+    yield from layers.layout_limits(job)
     yield from mesh_limits.require_quantisable_cuts(job)
     if job.scenario.layout.cp > 1:
         yield from _context_parallelism(job)
+    yield from offload.layout_limits(job)
     yield from _sharding(job)
     if needs_fsdp_v2(job):
         yield from _fsdp_v2(job)
@@ -122,6 +124,10 @@ def _sharding(job: Job) -> UnsupportedParts:
     sharding = job.scenario.layout.sharding
     if sharding == "fsdp":
         yield from require(job, "stack.dp_overlap", True, reason="Megatron-FSDP always overlaps its transfers")
+    if sharding == "zero2":
+        staying_gathered = {"layout.sharding": "fsdp", "layout.reshard_after_forward": False}
+        reason = "its ZeRO-2 is Megatron-FSDP's optim_grads, which is costed as fsdp without resharding"
+        yield unsupported(job, "layout.sharding", reason, staying_gathered, ZERO1)
     if sharding != "zero1":
         return
     if job.scenario.optimizer.name == "muon" and job.mesh.size("dense_replicas") > 1:

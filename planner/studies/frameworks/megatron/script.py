@@ -1,4 +1,4 @@
-"""A plan as a bash script that starts Megatron-LM's `pretrain_gpt.py`."""
+"""A plan as a bash script that starts Megatron-LM's `pretrain_gpt.py` or `pretrain_hybrid.py`."""
 
 import shlex
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from planner.mesh.job import Job
 from planner.studies.frameworks.keys import with_values
 from planner.studies.frameworks.megatron.arguments import argument_groups
 from planner.studies.frameworks.megatron.flags import Flags
+from planner.studies.frameworks.megatron.layers import is_hybrid
 from planner.studies.frameworks.megatron.limits import overlaps_ep
 from planner.studies.frameworks.script import ExportTarget, common_notes, torchrun_lines
 from planner.workload.dispatch_buffers import uses_deepep_v2
@@ -64,7 +65,7 @@ def _command(job: Job, array_names: list[str]) -> str:
     """The script's own arguments come last, so that they override the arrays."""
     words = [f'"${{{name}[@]}}"' for name in array_names]
     words.append('"$@"')
-    lines = [*torchrun_lines(job), "pretrain_gpt.py"]
+    lines = [*torchrun_lines(job), "pretrain_hybrid.py" if is_hybrid(job.scenario.model) else "pretrain_gpt.py"]
     for first in range(0, len(words), ARRAYS_PER_LINE):
         lines.append(" ".join(words[first : first + ARRAYS_PER_LINE]))
     return " \\\n  ".join(lines)
@@ -76,6 +77,14 @@ def _notes(job: Job) -> Iterator[str]:
     yield "Data, tokenizer, learning rate and checkpoints: replace the placeholders in YOURS."
     yield "Constants that no plan holds: RoPE base and scaling, norm epsilon, activation, router scoring and balancing."
     yield from common_notes(job, "add --moe-router-force-load-balancing")
+    if scenario.model.index_heads and scenario.training.indexer_loss != "none":
+        yield "The weight of the indexer's loss is a placeholder."
+    if scenario.model.compress_pattern:
+        yield "The rotary part of a head is DeepSeek V4's. Add --moe-num-hash-layers if your model routes by hash."
+    if scenario.model.residual_streams > 1:
+        yield "The estimate takes the hyper-connections' small kernels to be fused: see --use-fused-mhc."
+    if "mamba2" in scenario.model.layer_kinds:
+        yield "As in Nemotron, attention has no position embedding. For its activation too, add --squared-relu."
     if scenario.layout.sharding == "fsdp" and has_experts:
         yield f"{with_values(job, 'layout.expert_split')}: Megatron-FSDP cuts its own flat buffers."
     if scenario.optimizer.name == "muon":

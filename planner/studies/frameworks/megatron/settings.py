@@ -6,11 +6,9 @@ from typing import Any, NamedTuple
 from planner.spec.model import Model
 from planner.spec.scenario import Scenario
 from planner.studies.frameworks.dispatchers import dispatcher_settings
+from planner.studies.frameworks.megatron import layers, offload
 from planner.studies.frameworks.unsupported import Change, UnsupportedParts, require, unsupported
 from planner.workload.params import allows_fp8_param_gather
-
-LAYER_TYPES = ("gqa", "mla", "sparse", "mlp", "moe")
-"""The kinds of layer that the script writes, with or without a window."""
 
 
 class RequiredCpMode(NamedTuple):
@@ -21,7 +19,7 @@ class RequiredCpMode(NamedTuple):
 
 
 def required_cp_mode(model: Model) -> RequiredCpMode | None:
-    if model.index_heads:
+    if model.has_sparse_kernel:
         return RequiredCpMode("all-gather", "its sparse attention always gathers")
     if model.attention_sinks:
         return RequiredCpMode("all-to-all", "its attention sinks work only with all-to-all CP")
@@ -45,11 +43,13 @@ def has_every_bias(model: Model) -> bool:
 
 
 def model_limits(scenario: Scenario) -> UnsupportedParts:
-    """A kind of layer has no way out. For a small part, the way out is the model without it."""
+    """Neither LoRA nor a kind of layer has a way out. For a small part, the way out is the model without it."""
     model = scenario.model
-    for name in model.layer_kinds:
-        if name not in LAYER_TYPES:
-            yield unsupported(scenario, "model", f"the script cannot write {name} layers")
+    if scenario.training.lora_rank:
+        reason = "Megatron-LM has no LoRA: Megatron-Bridge and ms-swift add it"
+        yield unsupported(scenario, "training.lora_rank", reason)
+    yield from layers.missing_layers(scenario)
+    yield from layers.fixed_shapes(scenario)
     without: dict[str, Any] = {}
     if model.norms_per_layer > 2:
         without["norms_per_layer"] = 2
@@ -69,6 +69,8 @@ def model_limits(scenario: Scenario) -> UnsupportedParts:
 def setting_limits(scenario: Scenario) -> UnsupportedParts:
     if scenario.optimizer.name == "muon":
         yield from _muon(scenario)
+    yield from offload.setting_limits(scenario)
+    yield from layers.setting_limits(scenario)
     yield from _dtypes(scenario)
     yield from _kernels(scenario)
 
@@ -118,7 +120,7 @@ def _kernels(scenario: Scenario) -> UnsupportedParts:
     yield from require(scenario, "stack.fp8_attention", False, reason="no argument turns it on")
     if stack.attention == "flex":
         yield unsupported(scenario, "stack.attention", "it has no FlexAttention", "cudnn")
-    elif stack.attention in ("flash2", "flash3") and model.attention_sinks:
+    elif stack.attention in ("flash2", "flash3") and model.attention_sinks and not model.compress_pattern:
         yield unsupported(scenario, "stack.attention", "its FlashAttention has no attention sinks", "cudnn")
     if not model.experts:
         return

@@ -55,6 +55,15 @@ def layout_limits(job: Job) -> UnsupportedParts:
 def setting_limits(scenario: Scenario) -> UnsupportedParts:
     yield from require(scenario, "stack.dp_overlap", True, reason="fully_shard always prefetches")
     yield from require(scenario, "stack.gather_dtype", "bf16", "fp16", "fp32", reason="fully_shard has no FP8 gather")
+    training = scenario.training
+    if training.lora_rank:
+        yield from require(scenario, "training.frozen_dtype", "bf16", "fp32", reason="fully_shard has no FP8 weights")
+    if "weights" in training.offload:
+        reason = "CPUOffloadPolicy moves all the weights, with their gradients and their optimizer"
+        if "optimizer" not in training.offload:
+            with_optimizer = {"training.offload": ["optimizer", *training.offload], "optimizer.name": "adamw"}
+            yield unsupported(scenario, "training.offload", reason, with_optimizer)
+        yield from require(scenario, "training.offload_fraction", 1.0, reason=reason)
 
 
 def fsdp_limits(job: Job) -> UnsupportedParts:

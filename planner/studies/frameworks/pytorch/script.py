@@ -4,8 +4,8 @@ from collections.abc import Iterator
 
 from planner.mesh.job import Job
 from planner.studies.frameworks.keys import value_of, with_values
+from planner.studies.frameworks.pytorch import template
 from planner.studies.frameworks.pytorch.limits import torch_schedule
-from planner.studies.frameworks.pytorch.template import SCRIPT, SHARED_MESH
 from planner.studies.frameworks.script import ExportTarget, chunk_layers, common_notes, how_to_launch
 
 FILENAME = "launch_pytorch.py"
@@ -17,10 +17,15 @@ def _text(job: Job, comments: str) -> str:
     constants = [*_mesh_constants(job), *_model_constants(job), "", *_loop_constants(job)]
     if job.scenario.layout.pp > 1:
         constants += ["", *_pipeline_constants(job)]
-    return SCRIPT.format(
+    training = job.scenario.training
+    offloads = "weights" in training.offload
+    return template.SCRIPT.format(
         comments=comments + how_to_launch(job, FILENAME),
         constants="\n".join(constants),
-        shared=SHARED_MESH if job.scenario.layout.mesh == "shared" else "",
+        shared=template.SHARED_MESH if job.scenario.layout.mesh == "shared" else "",
+        offload_import="CPUOffloadPolicy, " if offloads else "",
+        offload=template.OFFLOAD_OPTION if offloads else "",
+        cast=template.CAST_WITH_LORA if training.lora_rank else template.CAST,
     )
 
 
@@ -45,8 +50,10 @@ def _model_constants(job: Job) -> list[str]:
     gather_dtype = stack.gather_dtype
     if job.scenario.training.precision == "fp16":
         gather_dtype = "fp16"
+    training = job.scenario.training
     return [
         f"MASTER_DTYPE = {TORCH_DTYPES[job.scenario.optimizer.master_dtype]}",
+        *([f"FROZEN_DTYPE = {TORCH_DTYPES[training.frozen_dtype]}"] if training.lora_rank else []),
         f"GATHER_DTYPE = {TORCH_DTYPES[gather_dtype]}",
         f"GRAD_DTYPE = {TORCH_DTYPES[stack.grad_dtype]}",
         f"RECOMPUTE_LAYERS = {_checkpointed_layers(job)}",
@@ -101,11 +108,18 @@ def _notes(job: Job) -> Iterator[str]:
         "model's kernels": _kernel_keys(job),
         "MoE layer": _moe_keys(job),
         "attention and TP plan": _cp_and_tp_keys(job),
+        "adapters": ["training.lora_rank", "training.lora_targets"] if job.scenario.training.lora_rank else [],
         "optimizer": _optimizer_keys(job),
     }
     for part, keys in keys_by_part.items():
         if keys:
             yield f"Your {part}: {with_values(job, *keys)}."
+    offload = job.scenario.training.offload
+    share = with_values(job, "training.offload_fraction")
+    if "activations" in offload:
+        yield f"Your offload of activations, as with torch.autograd.graph.save_on_cpu: {share}."
+    if "optimizer" in offload and "weights" not in offload:
+        yield f"Your optimizer on the CPU, since the weights stay on the GPU: {share}."
     yield from common_notes(job, "deal tokens to the experts in turn")
 
 
@@ -120,6 +134,8 @@ def _kernel_keys(job: Job) -> list[str]:
         keys.append("training.document_sigma")
     if training.mtp_layers:
         keys.append("training.mtp_layers")
+    if job.scenario.model.index_heads:
+        keys.append("training.indexer_loss")
     return keys
 
 

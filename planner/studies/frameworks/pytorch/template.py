@@ -1,4 +1,4 @@
-"""The fixed text of the PyTorch export. `script.py` fills in its `comments`, `constants` and `shared` fields."""
+"""The fixed text of the PyTorch export. `script.py` fills in its fields."""
 
 SCRIPT = '''\
 {comments}# That shards a skeleton of one layer. Run alone, with no GPU, it does the same
@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import {offload_import}MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 from torch.utils.checkpoint import checkpoint
 
@@ -51,11 +51,10 @@ def shard(model, meshes, blocks, experts=(), embedding=None, head=()):
     options = {{
         "mp_policy": MixedPrecisionPolicy(GATHER_DTYPE, GRAD_DTYPE),
         "reshard_after_forward": RESHARD_AFTER_FORWARD,
-    }}
+{offload}    }}
     dense = meshes["dense"]["dense_replicas", "dense_shard"]
     expert = meshes["expert"]["expert_replicas", "expert_shard"]
-    model.to(MASTER_DTYPE)
-    for module in experts:
+{cast}    for module in experts:
         fully_shard(
             module,
             mesh=expert,
@@ -122,4 +121,17 @@ if __name__ == "__main__":
 SHARED_MESH = """\
     # One shared mesh: an EP group strides over the TP and CP ranks.
     ranks = ranks.view(PP, -1, EP, TP * CP // ETP, ETP).transpose(2, 3)
+"""
+
+OFFLOAD_OPTION = """\
+        "offload_policy": CPUOffloadPolicy(),  # so the optimizer runs on the CPU
+"""
+
+CAST = """\
+    model.to(MASTER_DTYPE)
+"""
+
+CAST_WITH_LORA = """\
+    for weight in model.parameters():  # add the adapters and freeze the rest first
+        weight.data = weight.data.to(MASTER_DTYPE if weight.requires_grad else FROZEN_DTYPE)
 """

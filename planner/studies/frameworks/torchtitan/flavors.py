@@ -20,18 +20,29 @@ class Flavor(NamedTuple):
 
     package: str
     name: str
-    config: str
+    config: str = ""
+    """There is none for a model that it cannot build without its vision encoder."""
+
+
+def known_flavors() -> dict[str, Flavor]:
+    """By the name of the planner's own model."""
+    return {model: Flavor(**fields) for model, fields in shipped_table(FLAVORS_FILE).items()}
 
 
 def shipped_flavors() -> dict[str, Flavor]:
-    """By the name of the planner's own model."""
-    return {model: Flavor(**fields) for model, fields in shipped_table(FLAVORS_FILE).items()}
+    """Those that a recipe can be written for."""
+    return {model: flavor for model, flavor in known_flavors().items() if flavor.config}
 
 
 @lru_cache(maxsize=64)
 def flavor_of(model: Model) -> Flavor | None:
     """The flavor that has this model's shape, whatever the model is called."""
-    return _flavors_by_shape().get(_shape(model))
+    flavor = _flavors_by_shape().get(_shape(model))
+    return flavor if flavor and flavor.config else None
+
+
+def is_only_multimodal(model: Model) -> bool:
+    return not flavor_of(model) and _shape(model) in _flavors_by_shape()
 
 
 def package_of(model: Model) -> str | None:
@@ -42,7 +53,7 @@ def package_of(model: Model) -> str | None:
 
 @cache
 def _flavors_by_shape() -> dict[ModelShape, Flavor]:
-    return {_shape(load_model(name)): flavor for name, flavor in shipped_flavors().items()}
+    return {_shape(load_model(name)): flavor for name, flavor in known_flavors().items()}
 
 
 def _shape(model: Model) -> ModelShape:

@@ -13,6 +13,7 @@ from planner.studies.frameworks.keys import with_values
 from planner.studies.frameworks.pytorch.limits import torch_schedule
 from planner.studies.frameworks.script import ExportTarget, chunk_layers, common_notes, how_to_launch
 from planner.studies.frameworks.torchtitan import template
+from planner.studies.frameworks.torchtitan.finetuning import lora_modules
 from planner.studies.frameworks.torchtitan.flavors import DEEPSEEK_PACKAGE, KIMI_PACKAGE, Flavor, flavor_of
 from planner.studies.frameworks.torchtitan.settings import uses_async_tp
 from planner.workload.graph_capacity import graphs_experts, rank_capacity
@@ -58,6 +59,7 @@ def _text(job: Job, comments: str) -> str:
         plan.append(template.PLAIN_TRAINER_CONFIG)
         from_dataclasses = "fields, replace"
         trainer_import = "from torchtitan.trainer import Trainer\n"
+    lora_import = "from torchtitan.components.lora import LoRAConverter\n" if job.scenario.training.lora_rank else ""
     plan += [
         "config.model_spec = model()",
         _parallelism(job),
@@ -72,6 +74,7 @@ def _text(job: Job, comments: str) -> str:
         packages=packages,
         package=flavor.package,
         trainer_import=trainer_import,
+        lora_import=lora_import,
         config=flavor.config,
         model=_indented(_model_spec(job, flavor) + _layer_settings(job)),
         plan=_indented(plan),
@@ -121,20 +124,23 @@ def _model_arguments(job: Job) -> dict[str, object]:
         arguments["moe_comm_backend"] = _quoted("standard")
     if scenario.training.mtp_layers:
         arguments["num_mtp_layers"] = scenario.training.mtp_layers
-    if scenario.training.precision in LINEAR_CONVERTERS:
+    if scenario.training.precision in LINEAR_CONVERTERS or scenario.training.lora_rank:
         arguments["converters"] = _converters(job)
     return arguments
 
 
 def _converters(job: Job) -> str:
-    precision = job.scenario.training.precision
-    converters = [LINEAR_CONVERTERS[precision]]
+    """LoRA has to come after the quantisers."""
+    precision, rank = job.scenario.training.precision, job.scenario.training.lora_rank
+    converters = [LINEAR_CONVERTERS[precision]] if precision in LINEAR_CONVERTERS else []
     if job.scenario.model.experts and precision in EXPERT_CONVERTERS:
         converters.append(EXPERT_CONVERTERS[precision])
     calls = []
     for converter in converters:
         config_class = f"quantization.{converter.kind}Converter.Config"
         calls.append(_call(config_class, *converter.arguments, model_compile_enabled=job.scenario.stack.compile))
+    if rank:
+        calls.append(_call("LoRAConverter.Config", rank=rank, target_modules=_quoted(lora_modules(job.scenario))))
     return _bracketed("[", calls, "]")
 
 
@@ -223,6 +229,7 @@ def _training(job: Job) -> str:
         mixed_precision_param=_quoted("bfloat16"),
         mixed_precision_reduce=_quoted("float32"),
         disable_cuda_graphs=job.scenario.stack.cuda_graphs == "none",
+        **({"enable_cpu_offload": True} if training.offload else {}),
     )
 
 
@@ -275,6 +282,12 @@ def _notes(job: Job) -> Iterator[str]:
     yield from common_notes(job, "add --debug.moe_force_load_balance")
     if scenario.training.document_len:
         yield f"{with_values(job, 'training.document_len')} describes your data: torchtitan always masks by document."
+    if scenario.training.lora_rank:
+        yield "LoRA's alpha is torchtitan's default. Load the base model with --checkpoint.initial_load_path."
+    if scenario.training.lora_rank and "wqkv" in lora_modules(scenario):
+        yield "q, k and v share one adapter. The estimate gives each its own, and so has a few more weights to train."
+    if scenario.model.index_heads:
+        yield f"{with_values(job, 'training.indexer_loss')} is for your model to compute."
     if scenario.optimizer.name == "muon":
         yield f"{with_values(job, 'optimizer.in_flight', 'optimizer.layers_per_task')}: its Muon has its own buckets."
     if scenario.stack.attention == "flex" and "fp8" in scenario.system.precisions:

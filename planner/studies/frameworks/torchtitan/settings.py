@@ -2,7 +2,14 @@
 
 from planner.spec.scenario import Scenario
 from planner.studies.frameworks.dispatchers import dispatcher_settings
-from planner.studies.frameworks.torchtitan.flavors import DEEPSEEK_PACKAGE, KIMI_PACKAGE, flavor_of, package_of
+from planner.studies.frameworks.torchtitan.finetuning import lora_limits, offload_limits
+from planner.studies.frameworks.torchtitan.flavors import (
+    DEEPSEEK_PACKAGE,
+    KIMI_PACKAGE,
+    flavor_of,
+    is_only_multimodal,
+    package_of,
+)
 from planner.studies.frameworks.unsupported import UnsupportedParts, require, unsupported
 from planner.workload.graph_capacity import graphs_experts
 
@@ -32,11 +39,16 @@ def uses_async_tp(scenario: Scenario) -> bool:
 
 
 def model_limits(scenario: Scenario) -> UnsupportedParts:
-    if not flavor_of(scenario.model):
+    if is_only_multimodal(scenario.model):
+        reason = "it has this model only with a vision encoder and image data, which the plan does not count"
+        yield unsupported(scenario, "model", reason)
+    elif not flavor_of(scenario.model):
         yield unsupported(scenario, "model", "it defines no model of this shape")
 
 
 def setting_limits(scenario: Scenario) -> UnsupportedParts:
+    yield from lora_limits(scenario)
+    yield from offload_limits(scenario)
     yield from _optimizer(scenario)
     yield from _training(scenario)
     yield from _attention(scenario)

@@ -6,7 +6,7 @@ import sys
 from dataclasses import {from_dataclasses}
 
 from torchtitan.components import loss, optimizer, quantization
-from torchtitan.config import CompileConfig, ParallelismConfig, TrainingConfig
+{lora_import}from torchtitan.config import CompileConfig, ParallelismConfig, TrainingConfig
 from torchtitan.distributed import activation_checkpoint as checkpointing
 from torchtitan.models import {packages}
 from torchtitan.models.{package} import config_registry

@@ -97,7 +97,7 @@ def _stands_for_flags(word: str, flag: str, values_before: int) -> bool:
     names = names_in(word)
     if not names or without_holes(word):
         return False
-    if not is_known(flag) or (values_before and flag.endswith(("data-path", "modules", "scope"))):
+    if not is_known(flag) or (values_before and flag.endswith(("data-path", "modules", "scope", "spec"))):
         return not flag or any(map(_HOLDS_FLAGS.search, names))
     return values_before > 0
 
@@ -154,6 +154,11 @@ class Flags:
         if isinstance(value, bool) or not isinstance(value, int | float) or value < 0 or value != int(value):
             raise refuse(f"--{name}", self.get(name), "must be a whole number")
         return int(value) or default
+
+    def sizes(self, **defaults: int) -> Tree:
+        """Whole-number flags of the model, under the keys that the exporter writes them from."""
+        by_flag = {name.replace("_", "-"): default for name, default in defaults.items()}
+        return {DIRECT_FLAGS[name].key.removeprefix("model."): self.whole(name, size) for name, size in by_flag.items()}
 
     def words(self, name: str) -> list[str]:
         return re.findall(r"[\w+]+", str(self.get(name, "")))

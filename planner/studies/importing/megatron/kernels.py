@@ -4,6 +4,7 @@ from planner.spec.loading.profiles import load_model
 from planner.studies.frameworks.megatron.flags import FLAG_SETS, MODULE_NAMES
 from planner.studies.importing.draft import Draft
 from planner.studies.importing.megatron.flags import Flags, as_written
+from planner.studies.importing.megatron.layers import VARIANTS
 from planner.studies.importing.megatron.layout import has_experts, state_direct
 
 _FP8_RECIPES = {"delayed": "fp8"} | {
@@ -36,7 +37,7 @@ def read_precision(flags: Flags, draft: Draft) -> None:
     if draft.value("training.precision") in _FP8_RECIPES.values() and is_sharded:
         if flags.on("fp8-param-gather"):
             draft.state("stack.gather_dtype", "fp8")
-        elif "muon" not in str(flags.get("optimizer")):
+        elif "muon" not in str(flags.get("optimizer")) and not flags.on("optimizer-cpu-offload"):
             draft.unmodelled.append("FP8 without --fp8-param-gather: its second copy of the weights is not counted")
 
 
@@ -87,6 +88,7 @@ def read_optimizer(flags: Flags, draft: Draft) -> None:
 
 def read_kernels(flags: Flags, draft: Draft) -> None:
     _read_attention(flags, draft)
+    _read_sparse_attention(flags, draft)
     draft.state("stack.loss", "fused" if flags.on("cross-entropy-loss-fusion") else "full")
     state_direct(flags, draft, "tp-comm-overlap", False)
     if flags.whole("mtp-num-layers"):
@@ -101,9 +103,11 @@ def read_kernels(flags: Flags, draft: Draft) -> None:
     for name in ("hidden-dropout", "attention-dropout"):
         if flags.get(name, 0.1):
             draft.unmodelled.append(f"{as_written(name, flags.get(name, 0.1))}: dropout is not costed")
-    if flags.get("experimental-attention-variant") not in (None, "dsa"):
+    if flags.get("experimental-attention-variant") not in VARIANTS:
         variant = as_written("experimental-attention-variant", flags.get("experimental-attention-variant"))
         draft.unmodelled.append(f"{variant}: costed as full attention")
+    if flags.get("spec") and flags.words("spec")[-1:] not in (["hybrid_stack_spec"], ["mamba_stack_spec"]):
+        draft.unmodelled.append(as_written("spec", flags.get("spec")))
     masks = ("reset-attention-mask", "dataloader-inter-document-masking", "packing")
     if any(map(flags.on, masks)) and draft.value("training.document_len") is None:
         draft.unmodelled.append("attention within documents: set training.document_len to their mean length")
@@ -127,6 +131,18 @@ def _read_attention(flags: Flags, draft: Draft) -> None:
         system = draft.system()
         usual = "flash2" if system and "fp8" not in system.precisions else "cudnn"
         draft.assume("stack.attention", usual, "Transformer Engine chooses, and usually takes this on such a GPU")
+
+
+def _read_sparse_attention(flags: Flags, draft: Draft) -> None:
+    model = load_model(draft.keys["model"]) if "model" in draft.keys else None
+    if not model or not model.has_sparse_kernel:
+        return
+    if model.index_heads:
+        loss = "sparse" if flags.on("dsa-indexer-use-sparse-loss") else "dense"
+        draft.state("training.indexer_loss", loss if flags.get("dsa-indexer-loss-coeff") else "none")
+    backend = flags.get("dsa-kernel-backend", "cudnn" if model.compress_pattern else "none")
+    if backend not in ("cudnn", "tilelang"):
+        draft.unmodelled.append(f"{as_written('dsa-kernel-backend', backend)}: costed as a fused kernel")
 
 
 def _read_moe(flags: Flags, draft: Draft) -> None:

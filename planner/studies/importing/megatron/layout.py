@@ -5,6 +5,7 @@ from planner.spec.loading.profiles import load_model
 from planner.studies.frameworks.megatron.flags import DIRECT_FLAGS, NEGATED
 from planner.studies.importing.draft import Draft
 from planner.studies.importing.megatron.flags import Flags, as_written
+from planner.studies.importing.megatron.layers import hybrid_chunks
 from planner.studies.importing.megatron.patterns import chunk_layers
 
 MAX_CHUNKS = 4096
@@ -61,7 +62,11 @@ def _read_pipeline(flags: Flags, draft: Draft) -> None:
     if pp == 1 or "model" not in draft.keys or draft.count("layout.pp") != pp:
         return
     layers = load_model(draft.keys["model"]).layers
-    if layout := flags.get("pipeline-model-parallel-layout"):
+    if len(hybrid := hybrid_chunks(flags)) > 1:
+        chunks = list(map(len, hybrid))
+        if len(chunks) % pp:
+            raise refuse("--hybrid-layer-pattern", "|".join(hybrid), f"has {len(chunks)} chunks, for {pp} stages")
+    elif layout := flags.get("pipeline-model-parallel-layout"):
         chunks = chunk_layers(str(layout))
         if len(chunks) % pp or sum(chunks) != layers:
             rule = f"has {sum(chunks)} layers in {len(chunks)} chunks, for {layers} layers on {pp} stages"
@@ -69,7 +74,7 @@ def _read_pipeline(flags: Flags, draft: Draft) -> None:
     else:
         chunks = _even_chunks(flags, layers, pp)
     draft.state("layout.vpp", len(chunks) // pp)
-    if len(set(chunks)) > 1:
+    if len(set(chunks)) > 1 or load_model(draft.keys["model"]).index_pattern != "F":  # ours would keep their runs whole
         draft.state("layout.stage_layers", chunks)
 
 

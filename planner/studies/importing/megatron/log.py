@@ -16,7 +16,9 @@ _MEMORY = re.compile(
 )
 _VOCAB = re.compile(r"padded vocab \(size: (\d{1,9})\).{0,60}new size: (\d{1,9})")
 _WORLD = re.compile(r"using world size: (\d{1,9})")
-_DEEPSPEED = re.compile(r"\b(stage|overlap_comm|offload_param|offload_optimizer)=(\w+)")
+_DEEPSPEED = re.compile(r"\b(stage|overlap_comm)=(\w+)")
+# As None, as a class with its fields in brackets, or as a dict. A device is 'cpu' or <OffloadDeviceEnum.cpu: 'cpu'>.
+_OFFLOAD = re.compile(r"\b(offload_param|offload_optimizer)=(None|\w{0,80}[({][^)}]{0,1000})")
 DEEPSPEED_PREFIX = "deepspeed."
 """Of the settings that DeepSpeed prints of its own config."""
 TOKENIZER_VOCAB = "tokenizer-vocab-size"
@@ -49,6 +51,11 @@ def read_log(lines: Iterable[str]) -> Log:
         elif " zero_config ." in line:
             for name, value in _DEEPSPEED.findall(line):
                 log.add_setting(DEEPSPEED_PREFIX + name, parsed(value))
+            for name, fields in _OFFLOAD.findall(line):
+                device = re.search(r"'(cpu|nvme)'", fields)
+                log.add_setting(f"{DEEPSPEED_PREFIX}{name}.device", device[1] if device else "none")
+                if ratio := re.search(rf"ratio={NUMBER}", fields):
+                    log.add_setting(f"{DEEPSPEED_PREFIX}{name}.ratio", float(ratio[1]))
         else:
             log.read_other(line)
     return log

@@ -10,20 +10,15 @@ from planner.spec.loading.profiles import load_model
 from planner.spec.model import MAX_LAYERS
 from planner.studies.frameworks.megatron.flags import DIRECT_FLAGS
 from planner.studies.importing.draft import Draft
+from planner.studies.importing.megatron import layers
 from planner.studies.importing.megatron.flags import Flags, as_written
 from planner.studies.importing.megatron.log import TOKENIZER_VOCAB
-from planner.studies.importing.megatron.patterns import layer_bits
+from planner.studies.importing.megatron.patterns import layer_bits, repeating
 from planner.studies.importing.presets import presets_like, shape_of, state_model
 
 REQUIRED = ("num-layers", "hidden-size", "num-attention-heads")
 GPT2_VOCAB = 50257
 NOTICEABLE_PADDING = 1.02
-
-
-def _sizes(flags: Flags, **defaults: int) -> Tree:
-    """Whole-number flags under the keys that the exporter writes them from."""
-    by_flag = {name.replace("_", "-"): default for name, default in defaults.items()}
-    return {DIRECT_FLAGS[name].key.removeprefix("model."): flags.whole(name, size) for name, size in by_flag.items()}
 
 
 def read_model(flags: Flags, config: Tree | None, draft: Draft, hint: str) -> None:
@@ -42,6 +37,11 @@ def read_model(flags: Flags, config: Tree | None, draft: Draft, hint: str) -> No
         raise refuse("--num-layers", flags.get("num-layers"), f"the limit is {MAX_LAYERS:,}")
     table = _dense(flags)
     table |= _attention(flags, table) | _experts(flags, table, draft)
+    table |= layers.mixers(flags, table["layers"], table["hidden"])
+    if flags.on("enable-mhc-connections"):
+        table |= flags.sizes(mhc_num_residual_streams=4)
+    if table.get("linear_kind") == "kda" and "model.linear_gate_rank" not in draft.overrides:
+        draft.assumed["model.linear_gate_rank"] = "KDA's output gate is taken to have full rank"
     vocab, padded = _vocab(flags, table, config, draft)
     if not vocab:
         return
@@ -69,7 +69,7 @@ def _preset_named(reference: object) -> str | None:
 
 
 def _dense(flags: Flags) -> Tree:
-    table = _sizes(flags, num_layers=0, hidden_size=0, num_attention_heads=0)
+    table = flags.sizes(num_layers=0, hidden_size=0, num_attention_heads=0)
     has_biases = flags.on("add-bias-linear", default=True)
     usual_ffn = int(4 * table["hidden"] * 2 / 3 / 64) * 64 if flags.on("swiglu") else 4 * table["hidden"]
     return table | {
@@ -84,16 +84,20 @@ def _dense(flags: Flags) -> Tree:
 
 
 def _attention(flags: Flags, dense: Tree) -> Tree:
+    variant = flags.get("experimental-attention-variant")
+    if variant == "dsv4_hybrid":
+        return layers.compressed_attention(flags, dense["layers"])
     table: Tree = {"attention_sinks": flags.get("softmax-type") == "learnable"}
+    table["attention_gate"] = flags.on("attention-output-gate")
     if flags.on("multi-latent-attention"):
-        table |= _sizes(flags, q_lora_rank=0, kv_lora_rank=32, qk_head_dim=128, qk_pos_emb_head_dim=64, v_head_dim=128)
-        if flags.get("experimental-attention-variant") == "dsa":
-            table |= _sizes(flags, dsa_indexer_n_heads=0, dsa_indexer_head_dim=0, dsa_indexer_topk=0)
+        table |= flags.sizes(q_lora_rank=0, kv_lora_rank=32, qk_head_dim=128, qk_pos_emb_head_dim=64, v_head_dim=128)
+        if variant == "dsa":
+            table |= layers.indexer(flags) | layers.shared_indexers(flags, dense["layers"])
     else:
-        table |= _sizes(flags, kv_channels=0) | {"qk_norm": "head" if flags.on("qk-layernorm") else "none"}
+        table |= flags.sizes(kv_channels=0) | {"qk_norm": "head" if flags.on("qk-layernorm") else "none"}
         table["kv_heads"] = flags.whole("num-key-value-heads")
         if flags.on("group-query-attention"):
-            table |= _sizes(flags, num_query_groups=1)
+            table |= flags.sizes(num_query_groups=1)
     if window := re.match(r"[(\[]?([0-9]{1,9})\b", str(flags.get("window-size"))):
         skip = flags.get("window-attn-skip-freq", 0)
         if isinstance(skip, int):
@@ -107,19 +111,21 @@ def _attention(flags: Flags, dense: Tree) -> Tree:
 def _experts(flags: Flags, dense: Tree, draft: Draft) -> Tree:
     if flags.whole("num-experts") <= 1:
         return {}
-    table = _sizes(flags, num_experts=0, moe_ffn_hidden_size=dense["ffn"], moe_shared_expert_intermediate_size=0)
-    table |= _sizes(flags, moe_router_num_groups=1, moe_router_group_topk=1)
-    layers = range(dense["layers"])
+    table = flags.sizes(num_experts=0, moe_ffn_hidden_size=dense["ffn"], moe_shared_expert_intermediate_size=0)
+    table |= flags.sizes(moe_router_num_groups=1, moe_router_group_topk=1)
+    table |= flags.sizes(moe_latent_size=0)
+    count = dense["layers"]
     frequency = flags.get("moe-layer-freq", 1)
-    if flags.on("deepspeed"):
-        table["top_k"] = flags.whole("topk", 1)
-        is_moe = [(layer + 1) % flags.whole("expert-interval", 2) == 0 for layer in layers]
+    symbols = "".join(layers.hybrid_chunks(flags))
+    table |= {"top_k": flags.whole("topk", 1)} if flags.on("deepspeed") else flags.sizes(moe_router_topk=2)
+    if symbols:  # the pattern has no say over a layer that is only a mixer
+        is_moe = ["E" in symbols and symbol != "-" for symbol in symbols]
+    elif flags.on("deepspeed"):
+        is_moe = [(layer + 1) % flags.whole("expert-interval", 2) == 0 for layer in range(count)]
+    elif isinstance(frequency, int):
+        is_moe = [layer % max(1, frequency) == 0 for layer in range(count)]
     else:
-        table |= _sizes(flags, moe_router_topk=2)
-        if isinstance(frequency, int):
-            is_moe = [layer % max(1, frequency) == 0 for layer in layers]
-        else:
-            is_moe = layer_bits("--moe-layer-freq", frequency, len(layers))
+        is_moe = layer_bits("--moe-layer-freq", frequency, count)
     if not any(is_moe):
         draft.unmodelled.append(f"{as_written('num-experts', table['experts'])}: no layer has experts")
         return {}
@@ -128,15 +134,14 @@ def _experts(flags: Flags, dense: Tree, draft: Draft) -> Tree:
     return table | {
         "ffn": 0 if all(is_moe) else dense["ffn"],
         "shared_gate": table["shared_ffn"] > 0 and flags.on("moe-shared-expert-gate"),
+        "latent_norm": table["expert_latent"] > 0 and flags.on("moe-use-norm-before-up-proj"),
         "expert_bias": dense["mlp_bias"],
         "router_bias": dense["mlp_bias"] and not flags.on("deepspeed"),
     }
 
 
 def _repeating(bits: list[bool], letters: str) -> str:
-    """The shortest string that repeats to a letter for each bit."""
-    text = "".join(letters[bit] for bit in bits)
-    return next(text[:size] for size in range(1, len(text) + 1) if text.startswith(text[size:]))
+    return repeating("".join(letters[bit] for bit in bits))
 
 
 def _vocab(flags: Flags, table: Tree, config: Tree | None, draft: Draft) -> tuple[int, int]:

@@ -9,15 +9,25 @@ from planner.spec.model import MAX_LAYERS
 MAX_CHARACTERS = 8 * MAX_LAYERS
 
 
-def layer_bits(flag: str, pattern: object, layers: int) -> list[bool]:
-    """A pattern such as "([0]*3+[1]*58)"."""
+def layer_numbers(pattern: object) -> list[int]:
+    """A pattern such as "([0]*3+[1]*58)". It gives none if it is anything else."""
     try:
-        bits = _value(ast.parse(str(pattern).strip("\"' ")[:MAX_CHARACTERS], mode="eval").body)
+        numbers = _value(ast.parse(str(pattern).strip("\"' ")[:MAX_CHARACTERS], mode="eval").body)
     except (SyntaxError, ValueError, RecursionError, MemoryError):
-        bits = 0
-    if not isinstance(bits, list) or len(bits) != layers or not set(bits) <= {0, 1}:
+        return []
+    return numbers if isinstance(numbers, list) else []
+
+
+def layer_bits(flag: str, pattern: object, layers: int) -> list[bool]:
+    bits = layer_numbers(pattern)
+    if len(bits) != layers or not set(bits) <= {0, 1}:
         raise refuse(flag, pattern, f"must be a number, or a list of {layers} zeros and ones such as [0]*1+[1]*3")
     return [bool(bit) for bit in bits]
+
+
+def repeating(letters: str) -> str:
+    """The shortest string that repeats to these letters."""
+    return next(letters[:size] for size in range(1, len(letters) + 1) if letters.startswith(letters[size:]))
 
 
 def _value(node: ast.expr) -> int | list[int]:

@@ -4,8 +4,9 @@ from planner.files.tree import Tree
 from planner.studies.frameworks.megatron.flags import DIRECT_FLAGS
 from planner.studies.importing import deepspeed, launcher
 from planner.studies.importing.draft import Draft
+from planner.studies.importing.finetuning import state_offload
 from planner.studies.importing.log import Log
-from planner.studies.importing.megatron import kernels, layout
+from planner.studies.importing.megatron import finetuning, kernels, layers, layout
 from planner.studies.importing.megatron.flags import (
     STRAY,
     Flags,
@@ -61,6 +62,7 @@ def read_megatron(
         draft.notes.append("DeepSpeed's config is not used: the run has no --deepspeed.")
     _fill_and_ask(values, draft)
 
+    values |= layers.implied_flags(Flags(values))
     flags = Flags(values)
     if flags.whole("world-size"):
         draft.state("cluster.gpus", flags.whole("world-size"))
@@ -69,8 +71,11 @@ def read_megatron(
     read_model(flags, config, draft, hint)
     layout.read_degrees(flags, draft)
     layout.read_sharding(flags, draft)
+    finetuning.read_lora(flags, draft)
+    offloaded = finetuning.offloaded_shares(flags, draft)
     if flags.on("deepspeed"):
-        deepspeed.read_beside_megatron(zero, log, flags.get("zero-stage"), draft)
+        offloaded |= deepspeed.read_beside_megatron(zero, log, flags.get("zero-stage"), draft)
+    state_offload(draft, offloaded)
     layout.read_batch(flags, draft)
     kernels.read_precision(flags, draft)
     kernels.read_recompute(flags, draft)
@@ -84,8 +89,6 @@ def _with_swift_defaults(values: Tree, draft: Draft) -> Tree:
     defaults = dict(SWIFT_DEFAULTS)
     if not values.keys() & {"bf16", "fp16"}:
         defaults["fp16" if values.get("torch-dtype") == "float16" else "bf16"] = True
-    if values.get("tuner-type", "full") != "full":
-        draft.unmodelled.append(f"{as_written('tuner-type', values['tuner-type'])}: costed as training every weight")
     changeable = ("cross-entropy-loss-fusion", "expert-tensor-parallel-size")
     if absent := [f"--{name.replace('-', '_')}" for name in changeable if name not in values]:
         draft.notes.append(f"Megatron's default is taken for {' and '.join(absent)}. Your ms-swift may have its own.")
@@ -98,7 +101,13 @@ def _note_differences(asked: Tree, dumped: Tree, draft: Draft) -> None:
             continue
         is_comparable = isinstance(value, int | float) or " " not in str(dumped[name])
         is_same = Flags({name: value}).words(name) == Flags({name: dumped[name]}).words(name) or value == dumped[name]
-        is_expression = name in ("moe-layer-freq", "window-attn-skip-freq", "load", "tokenizer-model")
+        is_expression = name in (
+            "moe-layer-freq",
+            "window-attn-skip-freq",
+            "linear-attention-freq",
+            "load",
+            "tokenizer-model",
+        )
         if is_comparable and not is_same and not is_expression and (value or dumped[name]):
             draft.differences.append(f"--{name} is {value} in the script, but {dumped[name]} in the log")
 

@@ -25,6 +25,8 @@ _STATEMENTS = {
     r"Building (?:\w+/)?(\w+) (\S+) with \w+(?:Args|Config)\(": ("model.name", "model.flavor"),
     r"Model (?:\w+/)?(\w+) (\S+) size: ([\d,]+) total": ("model.name", "model.flavor", PARAMETERS),
     r"Applied (full|selective) activation checkpointing": ("activation_checkpoint.mode",),
+    r"LoRA training active with rank=(\d+)": ("lora.rank",),
+    r"LoRA training active .{0,80}target_modules=\[(.{0,500}?)\]": ("lora.target_modules",),
     r"local batch size (\d+)": ("training.local_batch_size",),
     r"global batch size (\d+)": ("training.global_batch_size",),
     r"sequence length (\d+)": ("training.seq_len",),
@@ -52,7 +54,12 @@ _SIGNS: dict[str, Tree] = {
     "attn_type='flex'": {"model.attn_backend": "flex"},
 }
 # A whole start-up would have said so, if these had other values.
-SILENT_DEFAULTS: Tree = {"activation_checkpoint.mode": "none", "compile.model": False, "quantize.precision": "bf16"}
+SILENT_DEFAULTS: Tree = {
+    "activation_checkpoint.mode": "none",
+    "compile.model": False,
+    "quantize.precision": "bf16",
+    "training.enable_cpu_offload": False,
+}
 
 
 def read_log(lines: Iterable[str]) -> Log:

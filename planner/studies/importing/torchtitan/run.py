@@ -4,10 +4,12 @@ from pathlib import PurePosixPath
 
 from planner.files.tree import Tree
 from planner.spec.loading.profiles import load_model
-from planner.studies.frameworks.torchtitan.flavors import shipped_flavors
+from planner.studies.frameworks.torchtitan.finetuning import CPU_OFFLOAD, LORA_MODULES
+from planner.studies.frameworks.torchtitan.flavors import known_flavors
 from planner.studies.frameworks.torchtitan.script import DISPATCHERS, TORCH_DTYPES
 from planner.studies.importing import launcher
 from planner.studies.importing.draft import Draft
+from planner.studies.importing.finetuning import note_partial_lora, state_lora, state_offload
 from planner.studies.importing.log import Log
 from planner.studies.importing.presets import state_model
 from planner.studies.importing.torchtitan import layout
@@ -53,6 +55,7 @@ def read_torchtitan(config: Tree | None, launch: launcher.Launch, log: Log, mode
     _read_precision(settings, draft)
     _read_recompute(settings, draft, has_config=config is not None)
     _read_optimizer(settings, draft)
+    _read_finetuning(settings, draft)
     _read_kernels(settings, draft)
     if config is None and "optimizer.name" not in asked:
         draft.assumed["optimizer.name"] = "torchtitan's default, since the log does not name it"
@@ -69,7 +72,7 @@ def read_torchtitan(config: Tree | None, launch: launcher.Launch, log: Log, mode
 
 def _read_model(settings: Settings, config: Tree | None, draft: Draft) -> None:
     package, flavor = settings.get("model.name", "llama3"), settings.get("model.flavor", "debugmodel")
-    presets = [name for name, known in shipped_flavors().items() if (known.package, known.name) == (package, flavor)]
+    presets = [name for name, known in known_flavors().items() if (known.package, known.name) == (package, flavor)]
     if "model" in draft.overrides:
         return
     if config:
@@ -81,6 +84,9 @@ def _read_model(settings: Settings, config: Tree | None, draft: Draft) -> None:
         draft.state("model", {"base": presets[0]} | changes if changes else presets[0])
     else:
         draft.ask("model", f"the files do not give the shape of {package} {flavor}; or give its config.json")
+        return
+    if presets and not known_flavors()[presets[0]].config:  # the log's count has that encoder too
+        draft.unmodelled.append(f"the vision encoder of {package}")
         return
     theirs, ours = settings.get(PARAMETERS), count_params(load_model(draft.keys["model"])).total
     if theirs and abs(ours / theirs - 1) > MAX_PARAMETER_ERROR:
@@ -135,6 +141,20 @@ def _read_optimizer(settings: Settings, draft: Draft) -> None:
         draft.state("optimizer.ns_steps", settings.whole("optimizer.ns_steps", 5))
 
 
+def _read_finetuning(settings: Settings, draft: Draft) -> None:
+    if settings.on("training.enable_cpu_offload"):
+        state_offload(draft, dict.fromkeys(CPU_OFFLOAD, 1.0))
+    rank, named = settings.whole("lora.rank", 0), settings.words("lora.target_modules")
+    if not rank:
+        return
+    modules = named or [*LORA_MODULES["attention"], *LORA_MODULES["mlp"], "lm_head"]
+    state_lora(draft, rank, modules, LORA_MODULES)
+    note_partial_lora(draft, modules, [LORA_MODULES["mlp"]])
+    if 0 < len(set(modules) & set(LORA_MODULES["attention"])) < 2 or ("wq" in modules and "wo" not in modules):
+        draft.unmodelled.append("adapters on a part of attention: costed as if all its matrices had them")
+    draft.state("training.frozen_dtype", draft.keys["optimizer.master_dtype"])
+
+
 def _read_kernels(settings: Settings, draft: Draft) -> None:
     components = settings.words("compile.components", "model loss")
     is_enabled = settings.on("compile.enable")
@@ -156,7 +176,7 @@ def _read_kernels(settings: Settings, draft: Draft) -> None:
         draft.state("stack.attention", "flex")
     elif backend == "varlen":
         draft.state("stack.attention", "flash3" if system and "flash3" in system.curves.attention_kernels else "flash2")
-    elif settings.get("model.name") in ("deepseek_v3", "gpt_oss"):
+    elif settings.get("model.name") in ("deepseek_v3", "gpt_oss", "qwen3_5"):
         draft.assume("stack.attention", "flex", "the flavor chooses, and this model's use FlexAttention")
     else:
         draft.assume("stack.attention", "flash2", "PyTorch chooses; newer ones take cudnn on Hopper and Blackwell")

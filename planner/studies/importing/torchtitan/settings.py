@@ -31,6 +31,7 @@ log. job. profiling. profiler. metrics. lr_scheduler. checkpoint. validation. va
 memory_estimation. model.hf_assets_path model.tokenizer_path model.print_after_conversion model.norm_type
 optimizer.lr optimizer.eps optimizer.beta optimizer.weight_decay optimizer.fused training.steps training.max_norm
 training.dataset training.warmup_steps training.gc_ training.seed debug.seed hf_assets_path dump_folder
+lora.alpha
 """
 
 
