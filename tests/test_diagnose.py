@@ -181,11 +181,11 @@ def test_bad_input_is_named(cli, name, text, message):
 
 @pytest.mark.thorough
 def test_planted_faults_come_first_and_healthy_runs_get_none():
-    """A slow GPU and low clocks look alike, so with our real errors on pairs the first place falls short of 80%."""
+    """A slow GPU and low clocks look alike, so with our real errors on pairs the first place is only near 80%."""
     timed = planted_faults.rates(planted_faults.timing_noise, draws=3)
     assert timed["first"] >= 0.8 and timed["healthy"] == 1
     real = planted_faults.rates(planted_faults.pair_errors, draws=4)
-    assert real["first"] >= 0.65 and real["first two"] >= 0.8 and real["healthy"] >= 0.85
+    assert real["first"] >= 0.7 and real["first two"] >= 0.85 and real["healthy"] >= 0.9
 
 
 @pytest.mark.thorough

@@ -66,8 +66,8 @@ def test_flags(flags, key, expected, tmp_path):
 def test_a_flag_is_harmless_or_listed(tmp_path):
     plain = f"{SMALL_GPT} --hidden-dropout 0 --attention-dropout 0 --lr 1e-4 --no-load-optim --save x"
     assert imported(tmp_path, plain, EIGHT).unmodelled == ()
-    run = imported(tmp_path, f"{plain} --optimizer-cpu-offload --lr-magic 3", EIGHT)
-    assert run.unmodelled == ("--optimizer-cpu-offload", "--lr-magic 3: unknown flag")
+    run = imported(tmp_path, f"{plain} --delay-wgrad-compute --lr-magic 3", EIGHT)
+    assert run.unmodelled == ("--delay-wgrad-compute", "--lr-magic 3: unknown flag")
 
 
 def test_a_presets_shape_gets_its_name(tmp_path):
@@ -174,8 +174,8 @@ def test_deepspeed_with_a_config_json(tmp_path):
         "ds.json": json.dumps(config | {"bf16": {"enabled": True}, "train_batch_size": "auto"}),
     }
     run = imported(tmp_path, files, EIGHT | {"training.seq_len": "1k"})
-    assert values(run, "model.ffn", "training.global_batch", "layout.sharding") == (1024, 64, "zero1")
-    assert len(run.unmodelled) == 2
+    assert values(run, "model.ffn", "training.global_batch", "layout.sharding") == (1024, 64, "zero2")
+    assert (run.scenario.training.offload, run.unmodelled) == (("optimizer",), ())
 
 
 def test_a_long_log_takes_little_memory(tmp_path, monkeypatch):

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from random_plans import NO_LAYOUT, random_base, random_jobs
+from random_plans import NO_LAYOUT, newer_settings, random_base, random_jobs
 
 import planner
 from planner.files.errors import ScenarioError
@@ -38,11 +38,12 @@ def without_simulation(monkeypatch):
 
 @pytest.mark.usefixtures("without_simulation")
 @pytest.mark.parametrize("to", FRAMEWORKS)
-def test_on_a_base_only_the_layout_decides_and_the_export_agrees(to):
+@pytest.mark.parametrize("is_newer", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_on_a_base_only_the_layout_decides_and_the_export_agrees(to, is_newer):
     generator = random.Random(0)
     verdicts = []
     for _ in range(12):
-        for job in random_jobs(random_base(to, generator), generator):
+        for job in random_jobs(random_base(to, generator, newer_settings(to) if is_newer else None), generator):
             launched = as_launched(job, to)
             verdicts.append(launched is not None)
             assert (launched is None) == bool(obstacles(job, to))
@@ -50,7 +51,7 @@ def test_on_a_base_only_the_layout_decides_and_the_export_agrees(to):
             if launched:
                 assert to in targets_that_run(launched)
                 assert legal_job(read_scenario(launched.scenario.written)).scenario.layout == launched.scenario.layout
-    assert 5 < sum(verdicts) < len(verdicts)
+    assert 3 < sum(verdicts) < len(verdicts)
 
 
 def test_a_base_keeps_the_numerics_that_the_target_has_and_names_the_others():

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from importlib.metadata import version
+from itertools import dropwhile
 from types import SimpleNamespace
 from unittest.mock import MagicMock
 
@@ -14,6 +15,7 @@ from framework_plans import exported, our_groups, plan
 from megatron.core import parallel_state, utils
 from megatron.core.distributed.fsdp.mcore_adapter_v2 import FullyShardedDataParallelV2
 from megatron.core.models.common.embeddings import rope_utils
+from megatron.core.transformer import transformer_config
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.training import argument_utils, arguments
@@ -77,6 +79,7 @@ def gpu_libraries(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (9, 0))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda *_: SimpleNamespace(major=9, minor=0))
     monkeypatch.setattr(utils, "get_te_version", lambda: utils.PkgVersion("2.19.0"))
+    monkeypatch.setattr(transformer_config, "_validate_dsa_kernel_backend_dependencies", MagicMock())
     for module, prefix in ((moe_utils, "fused_"), (rope_utils, "fused_apply_rotary")):
         for name in (name for name, kernel in vars(module).items() if name.startswith(prefix) and kernel is None):
             monkeypatch.setattr(module, name, MagicMock())
@@ -99,7 +102,7 @@ def parsed(script, monkeypatch):
     nodes = int(words[words.index("--nnodes") + 1]) if "--nnodes" in words else 1
     monkeypatch.setenv("WORLD_SIZE", str(nodes * int(words[words.index("--nproc-per-node") + 1])))
     monkeypatch.setenv("CUDA_DEVICE_MAX_CONNECTIONS", connections)
-    monkeypatch.setattr(sys, "argv", words[words.index("pretrain_gpt.py") :])
+    monkeypatch.setattr(sys, "argv", list(dropwhile(lambda word: not word.startswith("pretrain_"), words)))
     args = arguments.validate_args(arguments.parse_args())
     config = argument_utils.pretrain_cfg_container_from_args(args)
     config.finalize()

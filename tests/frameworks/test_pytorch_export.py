@@ -208,3 +208,14 @@ def test_its_dualpipe_v_runs_a_pair_one_after_the_other(script, tmp_path, monkey
     assert [part.key for part in unsupported_parts(overlapping, "pytorch")] == ["stack.ep_overlap"]
     path, job = script(plan("qwen3-30b-a3b", settings))
     torch.multiprocessing.spawn(_run_dualpipe_v, (path, job, tmp_path / "store"), nprocs=2)
+
+
+def test_it_offloads_and_keeps_frozen_weights_in_their_own_dtype(script):
+    settings = "training.lora_rank=8 training.lora_targets=attention training.offload=optimizer,weights"
+    module = runpy.run_path(script(plan("qwen3-0.6b", settings))[0])
+    block = nn.Sequential(nn.Linear(64, 64).requires_grad_(False), nn.Linear(64, 8)).to("meta")
+    with fake_world(32):
+        module["shard"](nn.Sequential(block), module["build_meshes"]("cpu"), [block])
+        group = block._get_fsdp_state()._fsdp_param_group
+    assert (block[0].weight.dtype, block[1].weight.dtype) == (torch.bfloat16, torch.float32)
+    assert all(weight.offload_to_cpu for weight in group.fsdp_params)

@@ -13,7 +13,7 @@ import pytest
 import torch
 from framework_plans import exported, plan
 from oracle_sharding import fake_world
-from random_plans import launchable_job
+from random_plans import launchable_job, newer_settings
 from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torchtitan import train
 from torchtitan.components import metrics, quantization
@@ -230,3 +230,35 @@ def test_its_graphed_experts_have_the_rows_that_we_count(settings, parse):
     rows_of = hybridep_function("_num_permuted_tokens_for_non_blocking")
     rows = rows_of(tokens, ep, 128 // ep, top_k, dispatcher.non_blocking_capacity_factor)
     assert rows == allocated_load(job.scenario) * tokens * top_k
+
+
+@pytest.mark.parametrize(
+    ("model", "targets", "fewer"),
+    [
+        ("deepseek-v2-lite", "attention,mlp", 27 * (2048 + 576)),  # the latent's down-projection has none
+        ("moonlight-16b-a3b", "mlp", 0),
+        ("llama-3.1-8b", "attention,mlp", 32 * 2 * 4096),  # k and v use the A matrix of q
+        ("gpt-oss-20b", "attention", 24 * 2 * 2880),
+    ],
+)
+def test_its_lora_trains_our_adapters_and_nothing_else(model, targets, fewer, parse):
+    settings = (
+        f"{TITAN} cluster.gpus=1 training.lora_rank=16 training.lora_targets={targets} training.frozen_dtype=fp32"
+    )
+    job = legal_job(plan(model, settings))
+    assert not unsupported_parts(job, "torchtitan")
+    built = meta_model(parse(TARGET.text(job, "")))
+    theirs = sum(weight.numel() for weight in built.parameters() if weight.requires_grad)
+    ours = sum(unit.stored for block in Blocks(job).chunks[0] for unit in block.weight_groups)
+    assert theirs == ours - 16 * fewer
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_torchtitan_shards_a_random_plan_with_lora_or_offload(seed, parse):
+    job = launchable_job("torchtitan", seed, newer_settings("torchtitan"))
+    training, config = job.scenario.training, parse(TARGET.text(job, ""))
+    assert config.training.enable_cpu_offload == bool(training.offload)
+    with sharded(config, job.mesh.gpus) as (parts, _):
+        trained = [name for part in parts for name, weight in part.named_parameters() if weight.requires_grad]
+        config.optimizer.build(model_parts=parts)
+    assert {"lora_" in name for name in trained} == {bool(training.lora_rank)}

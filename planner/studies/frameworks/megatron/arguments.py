@@ -46,7 +46,7 @@ def argument_groups(job: Job) -> dict[str, Flags]:
 
 def _model(job: Job) -> Flags:
     model = job.scenario.model
-    streams = {"enable-mhc-connections": True, **direct(job, "mhc-num-residual-streams")}
+    streams = {"enable-mhc-connections": True, "use-fused-mhc": True, **direct(job, "mhc-num-residual-streams")}
     return {
         **(_hybrid_layers(job) if is_hybrid(model) else direct(job, "num-layers")),
         **direct(job, "hidden-size"),

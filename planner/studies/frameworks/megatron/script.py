@@ -81,8 +81,6 @@ def _notes(job: Job) -> Iterator[str]:
         yield "The weight of the indexer's loss is a placeholder."
     if scenario.model.compress_pattern:
         yield "The rotary part of a head is DeepSeek V4's. Add --moe-num-hash-layers if your model routes by hash."
-    if scenario.model.residual_streams > 1:
-        yield "The estimate takes the hyper-connections' small kernels to be fused: see --use-fused-mhc."
     if "mamba2" in scenario.model.layer_kinds:
         yield "As in Nemotron, attention has no position embedding. For its activation too, add --squared-relu."
     if scenario.layout.sharding == "fsdp" and has_experts:

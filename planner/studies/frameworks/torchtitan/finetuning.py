@@ -15,11 +15,10 @@ CPU_OFFLOAD = ("optimizer", "weights")
 
 
 def lora_modules(scenario: Scenario) -> list[str]:
-    """Those that the model has, since it warns of any other. Its own GQA models fuse q, k and v."""
+    """Those that the model has. Its GQA fuses q, k and v, and it stops on MLA's down-projections, which TP leaves."""
     model, modules = scenario.model, []
     if "attention" in scenario.training.lora_targets:
-        queries = ["wq_a", "wq_b"] if model.q_rank else ["wq"]
-        modules += [*queries, "wkv_a", "wkv_b", "wo"] if model.is_mla else ["wqkv", "wo"]
+        modules += ["wq_b" if model.q_rank else "wq", "wkv_b", "wo"] if model.is_mla else ["wqkv", "wo"]
     if "mlp" in scenario.training.lora_targets and (model.has_dense_layers or model.shared_ffn):
         modules += LORA_MODULES["mlp"]
     return modules

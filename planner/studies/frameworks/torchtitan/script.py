@@ -286,6 +286,8 @@ def _notes(job: Job) -> Iterator[str]:
         yield "LoRA's alpha is torchtitan's default. Load the base model with --checkpoint.initial_load_path."
     if scenario.training.lora_rank and "wqkv" in lora_modules(scenario):
         yield "q, k and v share one adapter. The estimate gives each its own, and so has a few more weights to train."
+    if scenario.training.lora_rank and "wkv_b" in lora_modules(scenario):
+        yield "It cannot adapt MLA's down-projections. The estimate does, and so has a few more weights to train."
     if scenario.model.index_heads:
         yield f"{with_values(job, 'training.indexer_loss')} is for your model to compute."
     if scenario.optimizer.name == "muon":

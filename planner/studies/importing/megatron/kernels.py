@@ -106,6 +106,8 @@ def read_kernels(flags: Flags, draft: Draft) -> None:
     if flags.get("experimental-attention-variant") not in VARIANTS:
         variant = as_written("experimental-attention-variant", flags.get("experimental-attention-variant"))
         draft.unmodelled.append(f"{variant}: costed as full attention")
+    if flags.on("enable-mhc-connections") and not flags.on("use-fused-mhc"):
+        draft.unmodelled.append("hyper-connections without --use-fused-mhc: costed as fused")
     if flags.get("spec") and flags.words("spec")[-1:] not in (["hybrid_stack_spec"], ["mamba_stack_spec"]):
         draft.unmodelled.append(as_written("spec", flags.get("spec")))
     masks = ("reset-attention-mask", "dataloader-inter-document-masking", "packing")

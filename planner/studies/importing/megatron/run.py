@@ -36,6 +36,8 @@ _DERIVED = (
     *("tensor-parallel-num-weight-shards", "tensor-parallel-num-sequence-shards"),
     "expert-tensor-parallel-num-weight-shards",
 )
+# A dump has these worked out, or under another path.
+_EXPRESSIONS = ("moe-layer-freq", "window-attn-skip-freq", "linear-attention-freq", "load", "tokenizer-model")
 _OFF = (None, False, "", "[]", "none", "{}")
 
 
@@ -101,13 +103,7 @@ def _note_differences(asked: Tree, dumped: Tree, draft: Draft) -> None:
             continue
         is_comparable = isinstance(value, int | float) or " " not in str(dumped[name])
         is_same = Flags({name: value}).words(name) == Flags({name: dumped[name]}).words(name) or value == dumped[name]
-        is_expression = name in (
-            "moe-layer-freq",
-            "window-attn-skip-freq",
-            "linear-attention-freq",
-            "load",
-            "tokenizer-model",
-        )
+        is_expression = name in _EXPRESSIONS
         if is_comparable and not is_same and not is_expression and (value or dumped[name]):
             draft.differences.append(f"--{name} is {value} in the script, but {dumped[name]} in the log")
 
@@ -144,6 +140,8 @@ def _list_the_rest(values: Tree, dumped: Tree, draft: Draft) -> None:
             continue
         if name in defaults and name.startswith("moe-") and "layout.ep" not in draft.keys:
             continue  # the model is dense
+        if name == "apply-rope-fusion" and values.get("experimental-attention-variant") == "dsa":
+            continue  # it has no such kernel
         if name in defaults:
             is_off = value in _OFF and defaults[name] is not True
             if value != defaults[name] and not is_off:
