@@ -41,10 +41,8 @@ def test_export_then_import_gives_the_same_step(to, seed, tmp_path):
     assert_same_step(run.scenario, job.scenario)
 
 
-@pytest.mark.parametrize(
-    ("to", "seed"),
-    [pytest.param(to, seed, marks=thorough) for to in TARGETS for seed in range(8 if to == "megatron" else 3)],
-)
+@thorough
+@pytest.mark.parametrize(("to", "seed"), [(to, seed) for to in TARGETS for seed in range(8 if to == "megatron" else 3)])
 def test_so_it_does_with_lora_offload_and_the_newer_layers(to, seed, tmp_path):
     job = launchable_job(to, seed, newer_settings(to, NEWER_MODELS[seed]))
     run = imported(tmp_path, {TARGETS[to].filename: export_of(job, to)}, {})
@@ -82,7 +80,8 @@ SAMPLES = {
     "hybrid.sh": f"python pretrain_hybrid.py {SMALL_GPT} --hybrid-layer-pattern 'M*|E-/*E' --mamba-num-groups 2 "
     "--pipeline-model-parallel-size 2 --num-experts 4 --moe-latent-size 64 --optimizer-cpu-offload true "
     "--optimizer-offload-fraction 0.5 --tuner-type lora --lora-rank 4 --target-modules all-linear",
-    "compressed.sh": f"python pretrain_gpt.py {SMALL_GPT} --experimental-attention-variant dsv4_hybrid --q-lora-rank 64 "
+    "compressed.sh": f"python pretrain_gpt.py {SMALL_GPT} --experimental-attention-variant dsv4_hybrid "
+    "--q-lora-rank 64 --disable-bias-linear "
     "--csa-compress-ratios '[0,4]+[128]*2' --dsa-indexer-n-heads 2 --dsa-indexer-head-dim 8 --dsa-indexer-topk 8",
     "shell.sh": "\n".join(SNIPPETS) + f"\npython pretrain_gpt.py {SMALL_GPT}",
     "train.log": megatron_log(deepspeed=True, zero_stage=1.0, fp8=None) + memory_line(0, 2, 1024),

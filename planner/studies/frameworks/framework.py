@@ -34,5 +34,6 @@ class Framework(NamedTuple):
     def unsupported_parts(self, job: Job) -> UnsupportedParts:
         """All that it cannot express of a legal job, in the order in which to resolve it."""
         yield from self.model_limits(job.scenario)
-        yield from self.layout_limits(job)
-        yield from self.setting_limits(job.scenario)
+        of_layout = list(self.layout_limits(job))
+        yield from of_layout
+        yield from (part for part in self.setting_limits(job.scenario) if part not in of_layout)

@@ -162,9 +162,10 @@ def _fsdp_v2(job: Job) -> UnsupportedParts:
 
 def _muon(job: Job) -> UnsupportedParts:
     sharding = job.scenario.layout.sharding
+    is_fsdp_default = sharding == "fsdp" and job.scenario.optimizer.distribution == "all-to-all"
     if sharding == "ddp":
         yield from require(job, "optimizer.distribution", "redundant", reason="under DDP every rank does all of Muon")
-    elif job.scenario.optimizer.distribution == "redundant":
+    elif job.scenario.optimizer.distribution == "redundant" or is_fsdp_default:
         yield unsupported(job, "optimizer.distribution", "its Muon gives each matrix an owner", "owner")
     if sharding == "fsdp" and job.scenario.optimizer.per_head:
         yield unsupported(job, "optimizer.per_head", "under FSDP its Muon takes whole projections", False, ZERO1)
