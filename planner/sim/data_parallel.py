@@ -28,6 +28,14 @@ class Turn(NamedTuple):
     last: bool = False
 
 
+class GatherSizes(NamedTuple):
+    """The bytes that FSDP handles as it gathers one block."""
+
+    buffer: float  # that the gather fills
+    unsharded: float  # the block's own tensors, if the buffer is copied out
+    cast: float  # read and written on the shard's way in
+
+
 class DataParallelCosts:
     """The tasks of data parallelism, for any group of weights. Each is None where its group is one rank."""
 
@@ -43,6 +51,7 @@ class DataParallelCosts:
         self.gather_dtype = gather_dtype(scenario)
         self._copies: dict[tuple[str, float], Task] = {}
         self._host_copies: dict[HostCopy, Task] = {}
+        self._gather_sizes: dict[Block, GatherSizes] = {}
 
     def stored_bytes(self, group: WeightGroup) -> float:
         """One rank's shard as FSDP keeps it: the master weights, or frozen ones in their own dtype."""
@@ -68,6 +77,24 @@ class DataParallelCosts:
 
     def gathered_bytes(self, group: WeightGroup) -> float:
         return self.shard_bytes(group) * (group.buffer / group.stored)
+
+    def gather_sizes(self, block: Block) -> GatherSizes:
+        if block not in self._gather_sizes:
+            groups, copies = block.every_group, self.stack.habits.fsdp_copies
+            self._gather_sizes[block] = GatherSizes(
+                buffer=sum(self.gathered_bytes(one) for one in groups if one.padded > one.stored or not copies),
+                unsharded=sum(self.gathered_bytes(one) for one in groups if not self._is_ready_for_use(one)),
+                cast=sum(self.stored_bytes(one) + self.shard_bytes(one) for one in groups),
+            )
+        return self._gather_sizes[block]
+
+    def _is_ready_for_use(self, group: WeightGroup) -> bool:
+        """Whether a shard is already whole, on the GPU, and in the right dtype."""
+        if group.padded > group.stored or self.host_share(group):
+            return False
+        if group.frozen:
+            return self.stored_bytes(group) == self.shard_bytes(group)
+        return self.master_bytes == DTYPE_BYTES[self.gather_dtype]
 
     def gather(self, group: WeightGroup, alone: bool = False) -> Task | None:
         """A group that travels `alone` is a bucket of its own, however small."""
@@ -322,8 +349,8 @@ class Fsdp(DataParallel):
         else:
             frees = self.reshards or turn.last or not self.pipelined
         if frees:
-            size = self._unsharded_bytes(block) if self.copies else self._gather_buffer_bytes(block)
-            self.rank.allocate((("gathered", -size),))
+            sizes = self.costs.gather_sizes(block)
+            self.rank.allocate((("gathered", -(sizes.unsharded if self.copies else sizes.buffer)),))
 
     def gather_chunk(self, blocks: Sequence[Block]) -> simpy.Event | None:
         """Every block has its own gather, as ever, and they all start at once."""
@@ -344,7 +371,7 @@ class Fsdp(DataParallel):
         return self.reshards and not block.stays_gathered
 
     def _fetch(self, direction: Direction, block: Block) -> None:
-        self.rank.allocate((("gathered", self._gather_buffer_bytes(block)),))
+        self.rank.allocate((("gathered", self.costs.gather_sizes(block).buffer),))
         uploaded = self._upload(direction, block) if self.offloads else None
         self._start_gather(direction, block.every_group, after=uploaded)
 
@@ -358,32 +385,12 @@ class Fsdp(DataParallel):
 
     def _copy_out(self, block: Block) -> Process:
         """Cast the shard on its way in, and copy the gathered buffer into the block's own tensors."""
-        unsharded_bytes = self._unsharded_bytes(block)
+        buffer_bytes, unsharded_bytes, cast_bytes = self.costs.gather_sizes(block)
         if not unsharded_bytes:
             return
-        buffer_bytes = self._gather_buffer_bytes(block)
-        costs = self.costs
-        cast_bytes = sum(costs.stored_bytes(group) + costs.shard_bytes(group) for group in block.every_group)
         self.rank.allocate((("gathered", unsharded_bytes),))
         yield from self.rank.run(self.costs.copy("fsdp copy-out", 2 * buffer_bytes + cast_bytes))
         self.rank.allocate((("gathered", -buffer_bytes),))
-
-    def _unsharded_bytes(self, block: Block) -> float:
-        """A shard that is already whole, and in the right dtype, is used as it is."""
-        groups = [group for group in block.every_group if group.padded > group.stored or self._needs_a_copy(group)]
-        return sum(map(self.costs.gathered_bytes, groups))
-
-    def _needs_a_copy(self, group: WeightGroup) -> bool:
-        costs = self.costs
-        if costs.host_share(group):
-            return True
-        if group.frozen:
-            return costs.stored_bytes(group) != costs.shard_bytes(group)
-        return costs.master_bytes != DTYPE_BYTES[costs.gather_dtype]
-
-    def _gather_buffer_bytes(self, block: Block) -> float:
-        groups = [group for group in block.every_group if group.padded > group.stored or not self.copies]
-        return sum(map(self.costs.gathered_bytes, groups))
 
     # Gradients
 

@@ -61,10 +61,10 @@ class Memory:
 
     @property
     def judged_gib(self) -> float:
-        """What is held against a limit on memory: `needed_gib`, or more than a GPU has if the host is overfull."""
+        """What is held against a limit on memory: `needed_gib`, and over a GPU's worth more if the host is overfull."""
         if self.fits_host:
             return self.needed_gib
-        return max(self.needed_gib, self.capacity_gib * self.host_gib / self.host_capacity_gib)
+        return self.needed_gib + self.capacity_gib * self.host_gib / self.host_capacity_gib
 
     @property
     def needs_text(self) -> str:

@@ -96,7 +96,7 @@ def _about_gathers_in_turn(job: Job) -> Iterator[str]:
 def _about_small_buckets(simulation: Simulation, step: Step) -> Iterator[str]:
     """Without overlap, ZeRO-1 and DDP move a stage's weights, and its gradients, in one large collective each."""
     scenario, costs = simulation.job.scenario, simulation.costs
-    if scenario.layout.sharding == "fsdp" or not scenario.stack.dp_overlap:
+    if scenario.layout.sharding in ("fsdp", "zero2") or not scenario.stack.dp_overlap:
         return
     dp_costs = DataParallelCosts(costs)
 

@@ -184,6 +184,14 @@ def _finetuning(job: Job) -> Iterator[NoEffect]:
         yield NoEffect(_changed(scenario, "training", "lora_targets", "frozen_dtype"), "no training.lora_rank")
     if not training.offload:
         yield NoEffect(_changed(scenario, "training", "offload_fraction"), "no training.offload")
+        yield NoEffect(_not_as_shipped(scenario.system, "host_link_gb_per_s", "host_memory_gib"), "no training.offload")
+    if "optimizer" not in training.offload:
+        yield NoEffect(_not_as_shipped(scenario.system, "cpu_adam_gparams_per_s"), "an optimizer on the GPU")
+
+
+def _not_as_shipped(system: System, *keys: str) -> list[str]:
+    profile = profiles.profile("system", system.like, "cluster.system", {}) if system.like else {}
+    return [f"cluster.{key}" for key in keys if getattr(system, key) != profile.get(key, getattr(system, key))]
 
 
 def _pipeline(job: Job) -> Iterator[NoEffect]:

@@ -96,6 +96,8 @@ def _left_out(problem: SearchProblem) -> Iterator[str]:
     }
     if scenario.model.experts:
         default_limits["etp"] = "etp over 1"
+    if "zero2" in scenario.stack.supports.sharding:
+        default_limits["sharding"] = "zero2"
     for axis, phrase in default_limits.items():
         if not getattr(scenario.search, axis):
             yield phrase

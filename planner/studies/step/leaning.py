@@ -66,6 +66,8 @@ def _choices(result: Result) -> dict[str, object]:
         "micro_batch": training.micro_batch,
         "kernels": (stack.attention, stack.loss, stack.cuda_graphs, stack.compile),
         "optimizer": scenario.optimizer.name,
+        "lora": training.lora_rank and training.lora_targets,
+        "offload": training.offload,
     }
     axes: dict[str, object] = {
         "tp": (layout.tp, layout.etp, layout.sequence_parallel, stack.tp_overlap),

@@ -15,6 +15,8 @@ from planner.studies.search.bounds import columns
 from planner.studies.search.bounds.columns import BACKWARD, FORWARD, HOST, SERIAL, Array, summed
 from planner.studies.search.bounds.stages import CountedBlocks, StageTable
 
+ROUNDING = 1e-9
+
 
 class Overheads(NamedTuple):
     """What a step costs beside its passes and its update."""
@@ -164,13 +166,11 @@ def memory_gib(
     return total
 
 
-def judged_gib(
-    scenario: Scenario, table: StageTable, ops: Array, sharding: Array, batches: Batches, needed_gib: Array
-) -> Array:
-    """`Memory.judged_gib`, from what the GPUs need. Both are by pipeline, row and widths."""
+def overfull_host_gib(scenario: Scenario, table: StageTable, ops: Array, sharding: Array, batches: Batches) -> Array:
+    """What `Memory.judged_gib` adds to a GPU's need. By pipeline, row and widths."""
     if not scenario.training.offload:
-        return needed_gib
+        return np.zeros((1, 1, 1))
     activations = _total(batches.counted.in_flight, ops[:, columns.OFFLOADED])
     state = table.owned @ sharding[:, columns.HOST_STATE]
     fullness = table.by_pipeline(activations[..., None] + state[:, None]) / GIB / scenario.system.host_memory_gib
-    return np.where(fullness > 1, np.maximum(needed_gib, scenario.system.memory_gib * fullness), needed_gib)
+    return np.where(fullness > 1 + ROUNDING, scenario.system.memory_gib * fullness, 0)

@@ -78,9 +78,8 @@ class NodeBounds:
         time_s = closed_form.step_s(table, chain_s, ops, batches.microbatches, overheads) + update_s
         activations = closed_form.activation_bytes(table, ops, batches)
         by_stage = closed_form.memory_gib(self.scenario, table, state, batches.microbatches, activations)
-        needed_gib = table.by_pipeline(by_stage) + self._fixed_gib
-        memory_gib = closed_form.judged_gib(self.scenario, table, ops, state, batches, needed_gib)
-        bounds = np.broadcast_arrays(memory_gib, time_s, update_s)
+        host_gib = closed_form.overfull_host_gib(self.scenario, table, ops, state, batches)
+        bounds = np.broadcast_arrays(table.by_pipeline(by_stage) + self._fixed_gib + host_gib, time_s, update_s)
         return np.reshape(bounds, (len(bounds), len(pipelines), len(shapes), policies))
 
     def of_families(
@@ -93,8 +92,8 @@ class NodeBounds:
         job = self.space.job(branch, shape)
         time_s, update_s = self._times_s(job, table, ops, sharding, batches)
         by_stage = self._memory_gib(job, table, sharding, closed_form.activation_bytes(table, ops, batches))
-        memory_gib = closed_form.judged_gib(self.scenario, table, ops, sharding, batches, table.by_pipeline(by_stage))
-        return np.array(np.broadcast_arrays(memory_gib, time_s, update_s))
+        host_gib = closed_form.overfull_host_gib(self.scenario, table, ops, sharding, batches)
+        return np.array(np.broadcast_arrays(table.by_pipeline(by_stage) + host_gib, time_s, update_s))
 
     def of_widths(self, family: Family, job: Job, priced: Priced, sharding: Array) -> Array:
         """By metric and widths: the closed forms for time, and for memory a walk through every stage's actions."""
@@ -103,7 +102,7 @@ class NodeBounds:
         batches = Batches.of(table, [shape.microbatches], 1, self.loads.pairs(branch.ep, pipeline.schedule))
         ops = self._ops(family, priced)
         time_s, update_s = self._times_s(job, table, ops, sharding, batches)
-        for_host_gib = closed_form.judged_gib(self.scenario, table, ops, sharding, batches, np.zeros((1, 1, 1)))[0, 0]
+        host_gib = closed_form.overfull_host_gib(self.scenario, table, ops, sharding, batches)[0, 0]
 
         table = self.loads.every_stage(branch.pp, pipeline)
         (cut,) = table.cuts
@@ -111,7 +110,7 @@ class NodeBounds:
         by_stage = self._memory_gib(job, table, sharding, activations[:, None])[:, 0]
         if pads_for_owners(job.scenario):
             by_stage += self.loads.owner_padding.by_stage(self.space, branch, cut) / GIB
-        return np.array([np.maximum(by_stage.max(axis=0), for_host_gib), time_s[0, 0], update_s[0, 0]])
+        return np.array([by_stage.max(axis=0) + host_gib, time_s[0, 0], update_s[0, 0]])
 
     def longest_path_s(self, family: Family, job: Job, priced: Priced, sharding: Array) -> Array:
         """A bound on step time, by widths."""
