@@ -11,15 +11,14 @@ from jobs import DENSE, MOE, run, small
 
 import planner
 from planner.sim.diagnostics import evidence, interval
-from planner.studies.accuracy.data.training_runs import read_runs
+from planner.studies.accuracy.data.training_runs import SHIPPED_RUNS, WORKLOAD_RUNS, read_runs
 from planner.views.figures.headline import evidence_panel
 from planner.views.report.pages import step_headline
 from planner.workload.legality import legal_job
 
 ROOT = Path(__file__).parents[1]
-SHIPPED = {
-    line["id"]: line for line in map(json.loads, (ROOT / "scenarios/measured/runs.jsonl").read_text().splitlines())
-}
+LINES = [line for path in (SHIPPED_RUNS, WORKLOAD_RUNS) for line in (ROOT / path).read_text().splitlines()]
+SHIPPED = {line["id"]: line for line in map(json.loads, LINES)}
 
 
 def unmeasured(model, **changes):

@@ -45,9 +45,8 @@ class IntervalFit:
         self.least_factor = {}
         for run in (prediction.run for prediction in by_source):
             thin = thin_in_others.get(run.publisher, self.thin)
-            self.least_factor[run.id] = least_factor(
-                thin[trait] for trait in outline_of[run.id].traits if trait in thin
-            )
+            traits = outline_of[run.id].traits
+            self.least_factor[run.id] = least_factor(thin[trait] for trait in traits if trait in thin)
 
         self.half_width = self._fit(timed)
         self.without = {
