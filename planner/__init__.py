@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from planner.studies.search.search import search
     from planner.studies.search.size import size
     from planner.studies.serving.inference import inference
+    from planner.studies.serving.search import search_inference
     from planner.studies.step.advice import advise
     from planner.studies.sweeps.compare import compare
     from planner.studies.sweeps.sweep import sweep
@@ -42,6 +43,7 @@ __all__ = [
     "load",
     "plan",
     "search",
+    "search_inference",
     "sensitivity",
     "simulate",
     "size",
@@ -62,6 +64,7 @@ _LAZY = {
     "import_run": "studies.importing.import_run",
     "inference": "studies.serving.inference",
     "search": "studies.search.search",
+    "search_inference": "studies.serving.search",
     "sensitivity": "studies.assumptions.sensitivity",
     "size": "studies.search.size",
     "sweep": "studies.sweeps.sweep",

@@ -4,6 +4,7 @@ import json
 from dataclasses import replace
 from functools import cache, reduce
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -132,6 +133,59 @@ def test_overlap_hides_the_dispatch_and_skipping_layers_changes_nothing(monkeypa
     assert sum(paired.breakdown_s.values()) == pytest.approx(paired.seconds)
     monkeypatch.setattr(simulated, "repeat", lambda *words: repeat(*words, skip=False))
     assert prefill_step(gpus=16, ep_overlap=True).seconds == pytest.approx(paired.seconds)
+
+
+def test_a_mixed_step_reads_the_weights_once():
+    server = deployed("llama-3.1-70b", gpus=1, precision="bf16", input_len=16).decode.server
+    prompts, decoding = server.prefill_batch(16), server.decode_batch(16)
+    apart = [server.step(batch).breakdown_s for batch in (prompts, decoding)]
+    mixed = server.step(prompts, beside=decoding).breakdown_s
+    assert mixed["gemm"] == pytest.approx(apart[0]["gemm"], rel=0.02)
+    assert mixed["attention"] == pytest.approx(apart[0]["attention"] + apart[1]["attention"])
+
+
+@pytest.mark.parametrize(("batch", "mixed_steps"), [(1, True), (8, True), (8, False)])
+def test_a_shared_pool_against_counting_its_steps(batch, mixed_steps):
+    """Requests that are evenly staggered, for one round: each step either has one new prompt or none."""
+    keys = {"gpus": 1, "batch": batch, "input_len": 2048, "output_len": 63, "mixed_steps": mixed_steps}
+    server = deployed(DENSE, **keys).decode.server
+    prompt, everyone = server.prefill_batch(2048), server.decode_batch(batch)
+    others = server.decode_batch(batch - 1) if mixed_steps and batch > 1 else None
+    decode_steps = 63 - (batch - 1 if others else 0)
+    round_s = batch * server.step(prompt, others).seconds + decode_steps * server.step(everyone).seconds
+    assert served(DENSE, **keys).served_tokens_per_s_per_user == pytest.approx(63 / round_s, rel=1e-6)
+
+
+def test_both_ends_hold_a_cache_in_transit_and_the_link_bounds_prefill():
+    prompt_gib = 2048 * 8 * 576 / GIB
+    apart = served(gpus=1, pools="separate", input_len=2048)
+    assert apart.decode.memory_gib["kv_transfer"] == prompt_gib
+    assert apart.prefill.memory_gib["kv_transfer"] == 8192 / 2048 * prompt_gib
+    assert served(gpus=1).decode.memory_gib["kv_transfer"] == 0
+    cached = served(DENSE, gpus=1, pools="separate", input_len=2**16, prefix_cache_hits=0.999, batch=1)
+    prefill_s = cached.prefill_share * (2**16 + 1024) / cached.total_tokens_per_s_per_gpu
+    assert 1 < prefill_s / (2**16 * cached.kv_cache.bytes_per_token / 50e9) < 2.5  # a NIC of 400 Gb/s
+
+
+@pytest.mark.parametrize(("tokens", "ep"), [(1, 1), (16, 1), (64, 1), (4, 8), (32, 8)])
+def test_the_experts_that_are_read_against_drawing_them(tokens, ep):
+    build = deployed("qwen3-235b-a22b", gpus=8, tp=8, ep=ep).decode.server
+    build = build._blocks(build.decode_batch(tokens)).build
+    random, shape = np.random.default_rng(0), build.popularity_spread**-2
+    busiest = []
+    for _ in range(200):
+        ranked = np.log(random.gamma(shape, size=128)) + random.gumbel(size=(tokens, 128))
+        chosen = np.unique(np.argsort(-ranked)[:, :8])
+        busiest.append(np.bincount(chosen // (128 // ep)).max())
+    assert build.experts_read(128 // ep, tokens) == pytest.approx(np.mean(busiest), rel=0.1)
+
+
+def test_mxfp4_is_multiplied_in_fp8_where_the_gpu_can():
+    def experts_s(system, precision):
+        return prefill_step(MOE, system=system, gpus=1, expert_precision=precision).breakdown_s["experts"]
+
+    assert experts_s("h100", "mxfp4") == pytest.approx(experts_s("h100", "int4"), rel=0.01)
+    assert experts_s("b200", "mxfp4") == pytest.approx(experts_s("b200", "mxfp8"), rel=0.1)
 
 
 def test_measured_rates_give_the_cost_by_hand():

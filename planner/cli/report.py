@@ -67,6 +67,8 @@ def _report_html(command: str, answer: tuple[Any, ...]) -> str:
             report = pages.diagnosis_report(diagnosis)
         case "inference", (serving,):
             report = pages.inference_report(serving)
+        case "inference --search", (found,):
+            report = pages.inference_search_report(found)
         case "validate", (validation,):
             report = pages.validate_report(validation)
         case _:

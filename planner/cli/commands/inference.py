@@ -18,6 +18,10 @@ TRAINING_FLAGS = FLAG_KEYS.keys() - {"model", "system"}
 def inference(
     arguments: ScenarioArguments,
     gpus: Annotated[str | None, typer.Option(metavar="", help="Sets inference.gpus.")] = None,
+    search: Annotated[
+        bool,
+        typer.Option("--search", help="Find the cheapest GPUs, TP, EP, pools and batch. --set and --gpus pin any."),
+    ] = False,
     as_json: AsJson = False,
     report: ReportFile = None,
     force: Force = False,
@@ -27,6 +31,7 @@ def inference(
     Example: planner inference kimi-k2.5-serving --set inference.tp=8
     """
     from planner.views.terminal.inference import inference_screen
+    from planner.views.terminal.inference_search import search_screen
 
     check_report(report, force)
     overrides = dict(arguments.overrides)
@@ -34,6 +39,11 @@ def inference(
         raise ScenarioError("--gpus and --set both give inference.gpus. Keep one.")
     if gpus is not None:
         overrides["inference.gpus"] = gpus
+    if search:
+        found = planner.search_inference(arguments.source, overrides)
+        write_report(report, "inference --search", found)
+        answer(as_json, found.to_dict(), lambda: search_screen(found))
+        return
     serving = planner.inference(arguments.source, overrides)
     write_report(report, "inference", serving)
     answer(as_json, serving.to_dict(), lambda: inference_screen(serving))

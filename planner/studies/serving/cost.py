@@ -33,6 +33,11 @@ def cost_usd(scenario: Scenario, gpu_s: float) -> float:
     return paid_gpu_s * scenario.system.usd_per_gpu_hour / HOUR_S
 
 
+def output_usd(point: OperatingPoint) -> float:
+    """The cost of a million output tokens."""
+    return cost_usd(point.deployment.scenario, MILLION / point.decode_rate)
+
+
 def serving_cost(point: OperatingPoint, *, slow: OperatingPoint, fast: OperatingPoint) -> Cost:
     """The cost at `point`. `slow` and `fast` are the ends of the estimate's 80% interval, and give the margin's."""
     scenario = point.deployment.scenario
@@ -41,7 +46,7 @@ def serving_cost(point: OperatingPoint, *, slow: OperatingPoint, fast: Operating
     cost = Cost(
         usd_per_gpu_hour=scenario.system.usd_per_gpu_hour,
         usd_per_million_input=cost_usd(scenario, point.prefill_gpu_s) / settings.input_len * MILLION,
-        usd_per_million_output=cost_usd(scenario, point.decode_gpu_s) / settings.output_len * MILLION,
+        usd_per_million_output=output_usd(point),
         usd_per_request=request_usd,
     )
 

@@ -1,6 +1,7 @@
 """From `[inference]` to a deployment: its precisions, its instances, and the sequences that they have room for."""
 
 import math
+from dataclasses import replace
 
 from planner.files.errors import refuse
 from planner.machine.collectives import between, transfer
@@ -74,7 +75,7 @@ class Pool:
         self.capacity_bytes = scenario.system.memory_gib * GIB
         self.usable_bytes = self.settings.memory_fraction * self.capacity_bytes
 
-    @cached_property
+    @property
     def weight_bytes(self) -> float:
         return self.server.weight_bytes()
 
@@ -103,11 +104,6 @@ class Pool:
         sequence = self.model, tokens, self.server.precisions.cache, self.instance.tp
         return kv_cache.sequence_bytes(*sequence) + kv_cache.drafting_bytes(*sequence, self.server.drafts)
 
-    @cached_property
-    def _activation_bytes_per_token(self) -> float:
-        tokens = self.settings.prefill_chunk
-        return self.server.working_bytes(self.server.prefill_batch(tokens)) / tokens
-
     def breakdown_bytes(self, batch: int) -> dict[str, float]:
         """The memory of the fullest GPU, when the instance holds `batch` sequences at their full length."""
         sequences = ceil_div(batch, self.instance.dp)
@@ -120,7 +116,7 @@ class Pool:
             "weights": self.weight_bytes,
             "kv_cache": sequences * self.sequence_bytes,
             "kv_transfer": self.transfer_bytes,
-            "activations": step_tokens * self._activation_bytes_per_token,
+            "activations": step_tokens * self.server.working_bytes_per_token,
             "reserve": self.capacity_bytes - self.usable_bytes,
         }
 
@@ -145,7 +141,11 @@ class Pool:
 class Deployment:
     """The pools that serve a scenario's model. `prefill` and `decode` are one pool unless they are disaggregated."""
 
-    def __init__(self, scenario: Scenario, constants: ServingConstants) -> None:
+    def __init__(
+        self, scenario: Scenario, constants: ServingConstants, servers: dict[Instance, Server] | None = None
+    ) -> None:
+        """Deployments that differ only in their instances, pools and memory can share their `servers`."""
+        self.servers = {} if servers is None else servers
         self.scenario = scenario
         self.settings = scenario.inference
         self.constants = constants
@@ -160,6 +160,11 @@ class Deployment:
         self.prefill = self.decode
         if not self.colocated:
             self.prefill = self._pool(self._prefill_instance(), prefills=True, decodes=False)
+
+    def changed(self, **keys: object) -> "Deployment":
+        """With other instances, pools, batch or memory. The values must be legal."""
+        scenario = replace(self.scenario, inference=self.settings.model_copy(update=keys))
+        return Deployment(scenario, self.constants, self.servers)
 
     def prefill_rate(self) -> float:
         """Computed tokens a second for each GPU, with every chunk full."""
@@ -181,8 +186,9 @@ class Deployment:
         return transfer(system.curves, two_domains, "send", self.prefill.sequence_bytes, route).seconds
 
     def _pool(self, instance: Instance, *, prefills: bool, decodes: bool) -> Pool:
-        server = Server(self.scenario, instance, self.precisions, self.draft_tokens, self.constants)
-        return Pool(self.scenario, server, prefills=prefills, decodes=decodes)
+        if instance not in self.servers:
+            self.servers[instance] = Server(self.scenario, instance, self.precisions, self.draft_tokens, self.constants)
+        return Pool(self.scenario, self.servers[instance], prefills=prefills, decodes=decodes)
 
     def _choose_decode_pool(self) -> Pool:
         """Of the given size, or else the smallest that holds the batch and leaves room for a KV cache.

@@ -11,8 +11,9 @@ from planner.spec.loading.profiles import shipped_table
 from planner.spec.loading.scenario import Source
 from planner.spec.loading.serving import bears_on_serving, read_served
 from planner.spec.scenario import FORMAT, Scenario
-from planner.studies.serving.cost import MILLION, check_list_prices, cost_usd, serving_cost
+from planner.studies.serving.cost import check_list_prices, cost_usd, output_usd, serving_cost
 from planner.studies.serving.deployment import Deployment, Pool
+from planner.studies.serving.edge import edge_at
 from planner.studies.serving.operating_point import OperatingPoint, most_sequences_per_group, operating_point
 from planner.studies.serving.pricing import FITTED_FILE, shipped_constants
 from planner.studies.serving.result import BatchPoint, KvCache, PoolStep, Serving
@@ -28,7 +29,10 @@ def inference(source: Source | Scenario, overrides: Mapping[str, Any] | None = N
     if isinstance(source, Scenario):
         source = source.written
     scenario, unused_keys = read_served(source, overrides)
-    serving = serve(scenario)
+    return with_unused_keys(serve(scenario), unused_keys)
+
+
+def with_unused_keys(serving: Serving, unused_keys: list[str]) -> Serving:
     if not unused_keys:
         return serving
     listed = ", ".join(unused_keys)
@@ -38,8 +42,11 @@ def inference(source: Source | Scenario, overrides: Mapping[str, Any] | None = N
 
 def serve(scenario: Scenario) -> Serving:
     """The answer for the deployment that the scenario's `[inference]` table describes, on its system."""
-    settings = scenario.inference
-    deployment = Deployment(scenario, shipped_constants())
+    return answer_for(Deployment(scenario, shipped_constants()))
+
+
+def answer_for(deployment: Deployment) -> Serving:
+    scenario, settings = deployment.scenario, deployment.settings
     check_list_prices(settings)
 
     # The 80% interval: every step slower or faster by the cross-validated error, with the batch chosen again.
@@ -47,6 +54,7 @@ def serve(scenario: Scenario) -> Serving:
     point = operating_point(deployment)
     slow = operating_point(deployment, speed=1 / error_ratio)
     fast = operating_point(deployment, speed=error_ratio)
+    edge = edge_at(point)
 
     # A pool that only prefills passes each sequence on, so it needs room for one.
     held_in_prefill = point.batch if deployment.colocated else 1
@@ -73,11 +81,12 @@ def serve(scenario: Scenario) -> Serving:
         prefill=prefill,
         decode=decode,
         cost=serving_cost(point, slow=slow, fast=fast),
-        curve=[_curve_point(point, batch) for batch in _curve_batches(point)],
+        curve=batch_curve(point),
         measured=measured_rates(settings),
         assumed=assumed_keys(scenario),
-        warnings=serving_warnings(point),
+        warnings=[*([edge.warning] if edge else []), *serving_warnings(point)],
         accuracy=accuracy_statement(settings),
+        edge=edge,
     )
 
 
@@ -100,6 +109,10 @@ def _pool_step(pool: Pool, batch: int, step: StepTime) -> PoolStep:
     )
 
 
+def batch_curve(chosen: OperatingPoint) -> list[BatchPoint]:
+    return [_curve_point(chosen, batch) for batch in _curve_batches(chosen)]
+
+
 def _curve_batches(chosen: OperatingPoint) -> list[int]:
     """The chosen batch, and batches on a log scale from one sequence in each attention group to the most that fit."""
     groups = chosen.deployment.decode.instance.dp
@@ -120,7 +133,8 @@ def _curve_point(chosen: OperatingPoint, batch: int) -> BatchPoint:
         decode_tokens_per_s_per_gpu=point.decode_rate,
         tokens_per_s_per_user=point.tokens_per_s_per_user,
         served_tokens_per_s_per_user=point.served_tokens_per_s_per_user,
-        usd_per_million_output=cost_usd(deployment.scenario, MILLION / point.decode_rate),
+        usd_per_million_output=output_usd(point),
+        usd_per_request=cost_usd(deployment.scenario, point.request_gpu_s),
     )
 
 

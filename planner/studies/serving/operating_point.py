@@ -1,6 +1,5 @@
 """The batch that a deployment runs at, and the throughput and the speed for each user that follow from it."""
 
-from bisect import bisect_left
 from dataclasses import dataclass
 
 from planner.studies.serving.deployment import Deployment
@@ -78,24 +77,41 @@ class OperatingPoint:
 def operating_point(deployment: Deployment, speed: float = 1.0) -> OperatingPoint:
     """Where the deployment runs, if its steps are `speed` times as fast as estimated.
 
-    Unless the scenario gives the batch, it is the largest that fits and keeps to the floor for each user. Every
-    attention group has the same number of sequences, and at least one.
+    Unless the scenario gives the batch, it is the largest that fits and keeps to the floor for each user.
     """
     settings = deployment.settings
     if settings.batch:
         return OperatingPoint(deployment, settings.batch, speed)
+    return point_at_floor(deployment, settings.min_tokens_per_s_per_user, speed)
 
-    groups = deployment.decode.instance.dp
 
-    def too_slow(per_group: int) -> bool:
-        return OperatingPoint(deployment, per_group * groups, speed).misses_floor
+def point_at_floor(deployment: Deployment, floor: float | None, speed: float = 1.0) -> OperatingPoint:
+    """The largest batch that fits and keeps to a floor, with as many in each attention group, and at least one.
 
-    per_group = most_sequences_per_group(deployment)
-    if too_slow(per_group):
-        # The range starts at 1, so the index of the first that is too slow is the last that is not.
-        last_fast_enough = bisect_left(range(1, per_group), True, key=too_slow)
-        per_group = max(1, last_fast_enough)
-    return OperatingPoint(deployment, per_group * groups, speed)
+    A token's time is nearly linear in the batch, so it is found by false position, with a halving when that stalls.
+    """
+
+    def point(per_group: int) -> OperatingPoint:
+        return OperatingPoint(deployment, per_group * deployment.decode.instance.dp, speed)
+
+    low, high = 1, most_sequences_per_group(deployment)
+    if floor is None:
+        return point(high)
+
+    def late_s(per_group: int) -> float:
+        return 1 / point(per_group).served_tokens_per_s_per_user - 1 / floor
+
+    if late_s(high) <= 0:
+        return point(high)
+    if late_s(low) > 0:
+        return point(low)
+    guesses = 0
+    while high - low > 1:
+        guesses += 1
+        share = late_s(low) / (late_s(low) - late_s(high)) if guesses % 4 else 1 / 2
+        guess = min(max(low + int(share * (high - low)), low + 1), high - 1)
+        low, high = (guess, high) if late_s(guess) <= 0 else (low, guess)
+    return point(low)
 
 
 def most_sequences_per_group(deployment: Deployment) -> int:

@@ -1,7 +1,7 @@
 """The answer of `planner inference`. docs/inference.md gives the meaning of each key."""
 
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Literal
 
 from planner.files.read import plain
 from planner.files.tree import Tree
@@ -69,6 +69,28 @@ class BatchPoint:
     tokens_per_s_per_user: float
     served_tokens_per_s_per_user: float
     usd_per_million_output: float
+    usd_per_request: float
+
+
+@dataclass(frozen=True)
+class Neighbour:
+    """The answer with a small change. `changes` are the overrides that give it."""
+
+    changes: dict[str, float]
+    batch: int
+    served_tokens_per_s_per_user: float
+    usd_per_million_output: float
+    usd_per_request: float
+    margin: float | None
+
+
+@dataclass(frozen=True)
+class Edge:
+    """A cliff: a change in the `cause` that is within the planner's own error changes the cost by 70% or more."""
+
+    cause: Literal["floor", "memory"]
+    warning: str
+    beside: list[Neighbour]
 
 
 @dataclass(frozen=True)
@@ -100,6 +122,7 @@ class Serving:
     assumed: list[str]
     warnings: list[str]
     accuracy: str
+    edge: Edge | None = None
 
     @property
     def settings(self) -> Tree:
@@ -109,3 +132,46 @@ class Serving:
     def to_dict(self) -> dict[str, Any]:
         """Plain values, as `planner inference --json` prints them."""
         return {"format": FORMAT, **plain(asdict(self))}
+
+
+@dataclass(frozen=True)
+class FrontierPoint:
+    """A deployment at one batch, than which none that was drawn is both cheaper and faster. `changes` give it."""
+
+    changes: dict[str, int | str]
+    served_tokens_per_s_per_user: float
+    usd_per_million_output: float
+    usd_per_request: float
+
+
+@dataclass(frozen=True)
+class ServingSearch:
+    """What `planner.search_inference` returns.
+
+    `best` are those that fit and keep to the floor, by the cost of a request. If there is none, `closest` is the one
+    that is fastest for a user, or else does not fit. `own` is the scenario's own deployment, if it names one.
+    """
+
+    best: list[Serving]
+    closest: Serving | None
+    own: Serving | None
+    frontier: list[FrontierPoint]
+    deployments: int
+    pinned: dict[str, int | str]
+
+    @property
+    def featured(self) -> Serving:
+        """The one to show in full."""
+        return self.closest or self.best[0]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain values, as `planner inference --search --json` prints them."""
+        return {
+            "format": FORMAT,
+            "best": [serving.to_dict() for serving in self.best],
+            "closest": self.closest.to_dict() if self.closest else None,
+            "own": self.own.to_dict() if self.own else None,
+            "frontier": [asdict(point) for point in self.frontier],
+            "deployments": self.deployments,
+            "pinned": dict(self.pinned),
+        }

@@ -15,6 +15,7 @@ from planner.mesh.mesh import Mesh
 from planner.mesh.serving_instance import Instance
 from planner.mesh.shards import ceil_div
 from planner.sim.lowering import Program, lower, play
+from planner.spec.cached import cached_property
 from planner.spec.scenario import Cluster, Scenario, SimulationSettings, Training
 from planner.studies.serving.pricing import ServingConstants, ServingCosts, engine_stack, with_one_shot_all_reduce
 from planner.workload import params
@@ -61,21 +62,24 @@ class Server:
         self.job = self.costs[False].job
         self.kinds = model_blocks(scenario.model, served.training.mtp_layers)
         self._times: dict[Batches, StepTime] = {}
+        self._weight_bytes: dict[bool, float] = {}
 
     def weight_bytes(self, whole: bool = False) -> float:
         """What one GPU holds, or one `whole` copy of the model without the drafting block."""
-        total = 0.0
-        for kind, count in Counter(self.kinds).items():
-            if whole and kind.role == "mtp":
-                continue
-            for param in bare_block(kind, self.job).params:
-                held = param if whole else params.local(param, self.job)
-                total += count * self.precisions.stored_bytes(held)
-        return total
+        if whole not in self._weight_bytes:
+            kinds = [kind for kind in self.kinds if not (whole and kind.role == "mtp")]
+            self._weight_bytes[whole] = sum(
+                count * self.precisions.stored_bytes(param if whole else params.local(param, self.job))
+                for kind, count in Counter(kinds).items()
+                for param in bare_block(kind, self.job).params
+            )
+        return self._weight_bytes[whole]
 
-    def working_bytes(self, batch: Batch) -> float:
+    @cached_property
+    def working_bytes_per_token(self) -> float:
         """The activations that a step needs at once."""
-        return self._blocks(batch).working_bytes()
+        tokens = self.settings.prefill_chunk
+        return self._blocks(self.prefill_batch(tokens)).working_bytes() / tokens
 
     def prefill_batch(self, tokens: float) -> Batch:
         """`tokens` of prompts in each attention group. A prompt longer than a chunk reads its cache once in each."""

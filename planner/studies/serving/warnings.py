@@ -50,8 +50,8 @@ def accuracy_statement(settings: Inference) -> str:
         subject = f"The {measured[0]} rate is your own; estimated rates"
     error = shipped_table(FITTED_FILE)["error"]
     return (
-        f"{subject} miss {error['runs']} published serving runs by a median of {error['median']:.0%} and at worst "
-        f"{error['worst']:.0%}, each run predicted with constants fitted without its publisher."
+        f"{subject} miss {error['runs']} published serving runs by a median of {error['median']:.0%} and a mean of "
+        f"{error['mean']:.0%}, each run predicted with constants fitted without its publisher."
     )
 
 
@@ -78,7 +78,7 @@ def _doubtful_settings(point: OperatingPoint) -> Iterator[str]:
         yield (
             f"The floor of {settings.min_tokens_per_s_per_user:g} tokens/s per user is missed: "
             f"a batch of {point.batch:,} gives {point.served_tokens_per_s_per_user:.3g}. "
-            "Try more TP, or speculative decoding."
+            "Try speculative decoding, or more TP: --search tries every instance."
         )
     if settings.measured_decode_tokens_per_s_per_gpu and not settings.batch:
         yield "Tokens/s per user needs the batch at which the decode rate was measured: set inference.batch."

@@ -1,6 +1,6 @@
 """A serving deployment: speed against batch size, cost against list price, memory, and where a step's time goes."""
 
-from planner.studies.serving.result import BatchPoint, PoolStep, Serving
+from planner.studies.serving.result import BatchPoint, Edge, PoolStep, Serving
 from planner.views.figures import colours, plots
 from planner.views.figures.headline import memory_card
 from planner.views.figures.panel import Card, DataTable, Panel
@@ -10,6 +10,8 @@ from planner.views.format.text import figure, plural, seconds
 from planner.views.terminal.inference import (
     MEMORY_LABELS,
     STEP_LABELS,
+    beside_headers,
+    beside_rows,
     instance_words,
     margin_words,
     measured_mark,
@@ -41,12 +43,14 @@ def cards(serving: Serving) -> list[Card]:
     decode_note = f"tokens/s/GPU{measured_mark(serving, 'decode')}"
     user_note = f"tokens/s; the first after {seconds(serving.first_token_s)}"
     cost_note = f"and {usd(cost.usd_per_million_input)} per million in"
+    if serving.edge:
+        cost_note += "; on a cliff"
     shown = [
         memory_card(serving.fits, memory_words(serving)),
         Card("prefill", "Prefill", figure(serving.prefill_tokens_per_s_per_gpu), prefill_note),
         Card("decode", "Decode", figure(serving.decode_tokens_per_s_per_gpu), decode_note),
         Card("user", "Each user", figure(serving.served_tokens_per_s_per_user), user_note),
-        Card("cost", "Per million out", usd(cost.usd_per_million_output), cost_note),
+        Card("cost", "Per million out", usd(cost.usd_per_million_output), cost_note, "bad" if serving.edge else ""),
     ]
     if cost.margin is not None:
         tone = _margin_tone(cost.margin, cost.margin_low)
@@ -67,6 +71,7 @@ def panels(serving: Serving) -> list[Panel]:
     decode_work = plural(serving.batch, "sequence")
     prefill_work = f"{serving.settings['prefill_chunk']:,} tokens in each attention group"
     return [
+        *([_edge_panel(serving.edge)] if serving.edge else []),
         _batches_panel(serving),
         _prices_panel(serving),
         _step_panel("decode", serving.decode, decode_work),
@@ -74,6 +79,11 @@ def panels(serving: Serving) -> list[Panel]:
         _memory_panel(serving),
         _kv_cache_panel(serving),
     ]
+
+
+def _edge_panel(edge: Edge) -> Panel:
+    table = DataTable(beside_headers(edge), beside_rows(edge))
+    return Panel("serving-edge", "Beside the cliff", "The same deployment, with one small change.", table=table)
 
 
 def _batches_panel(serving: Serving) -> Panel:

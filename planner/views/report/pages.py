@@ -19,7 +19,7 @@ from planner.studies.diagnosis.result import Diagnosis
 from planner.studies.importing.result import IMPORTED
 from planner.studies.programme.result import Plan
 from planner.studies.search.result import SearchResult, Sizing
-from planner.studies.serving.result import Serving
+from planner.studies.serving.result import Serving, ServingSearch
 from planner.studies.step.advice_result import Advice
 from planner.studies.step.details_result import StepDetails
 from planner.studies.sweeps.compare_result import Comparison
@@ -30,6 +30,7 @@ from planner.views.figures import (
     diagnosis,
     headline,
     inference,
+    inference_search,
     plan,
     search,
     sensitivity,
@@ -47,6 +48,7 @@ from planner.views.format.text import figure, plural, seconds
 from planner.views.format.verdicts import unproven_text
 from planner.views.report.html import Headline, Report
 from planner.views.terminal import inference as inference_text
+from planner.views.terminal import inference_search as inference_search_text
 from planner.views.terminal import plan as plan_text
 from planner.views.terminal.run import nearest_runs_text
 
@@ -300,6 +302,12 @@ def inference_report(serving: Serving) -> Report:
         "Scenario": [_scenario_panel(serving.scenario, command="inference")],
     }
     return Report("inference", top, sections)
+
+
+def inference_search_report(found: ServingSearch) -> Report:
+    report = inference_report(found.featured)
+    top = replace(report.headline, title=inference_search_text.title(found))
+    return Report("inference", top, {"Search": inference_search.panels(found), **report.sections})
 
 
 def plan_report(

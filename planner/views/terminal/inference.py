@@ -6,7 +6,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from planner.studies.serving.result import PoolStep, Serving
+from planner.studies.serving.result import Edge, PoolStep, Serving
 from planner.views.format.settings import key_names
 from planner.views.format.text import (
     BLANK_ROW,
@@ -24,6 +24,7 @@ from planner.views.format.text import (
     seconds,
     side_by_side,
     small_print,
+    warning_row,
 )
 from planner.views.terminal.run import KERNEL_LABELS, TIME_LABELS
 
@@ -52,15 +53,18 @@ def inference_screen(serving: Serving) -> RenderableType:
         _cost_row(serving),
         *_list_price_rows(serving),
     ]
+    if serving.edge:
+        rows.append(warning_row(serving.edge.warning))
     return Group(
         bold(title(serving)),
         labelled(rows),
+        *(("", beside_table(serving.edge)) if serving.edge else ()),
         "",
         _breakdowns(serving.decode),
         "",
         _batches_table(serving),
         "",
-        small_print(notes(serving)),
+        small_print(note for note in notes(serving) if not (serving.edge and note[1] == serving.edge.warning)),
     )
 
 
@@ -79,7 +83,7 @@ def title(serving: Serving) -> str:
     return f"{serving.model} served on {serving.gpus:,} × {system}"
 
 
-def _pool_words(pool: PoolStep) -> str:
+def pool_words(pool: PoolStep) -> str:
     degrees = {"tp": pool.tp, "dp": pool.dp, "ep": pool.ep, "etp": pool.etp}
     parallelism = " ".join(f"{axis}={degree}" for axis, degree in degrees.items() if degree > 1)
     text = plural(pool.gpus, "GPU")
@@ -90,8 +94,8 @@ def _pool_words(pool: PoolStep) -> str:
 
 def instance_words(serving: Serving) -> str:
     if serving.settings["pools"] == "together":
-        return f"{_pool_words(serving.decode)}, for both prefill and decode"
-    return f"decode on {_pool_words(serving.decode)}; prefill on {_pool_words(serving.prefill)}"
+        return f"{pool_words(serving.decode)}, for both prefill and decode"
+    return f"decode on {pool_words(serving.decode)}; prefill on {pool_words(serving.prefill)}"
 
 
 def precision_words(serving: Serving) -> str:
@@ -178,6 +182,25 @@ def memory_parts(pool: PoolStep) -> dict[str, float]:
     return {name: gib for name, gib in pool.memory_gib.items() if gib}
 
 
+def beside_rows(edge: Edge) -> list[list[str]]:
+    """Under `beside_headers`, the answers on either side of a cliff."""
+    return [
+        [
+            " ".join(f"{key.removeprefix('inference.')}={value:g}" for key, value in one.changes.items()),
+            f"{one.batch:,}",
+            figure(one.served_tokens_per_s_per_user),
+            usd(one.usd_per_million_output),
+            "" if one.margin is None else f"{one.margin:.0%}",
+        ][: len(beside_headers(edge))]
+        for one in edge.beside
+    ]
+
+
+def beside_headers(edge: Edge) -> list[str]:
+    margin = [] if edge.beside[0].margin is None else [">Margin"]
+    return ["Beside it", ">Batch", ">Per user", ">Per million out", *margin]
+
+
 def notes(serving: Serving) -> PlainRows:
     rows = [("Accuracy", serving.accuracy)]
     if serving.assumed:
@@ -244,6 +267,13 @@ def _breakdowns(pool: PoolStep) -> Table:
     for name, gib in memory_parts(pool).items():
         memory_rows.append((MEMORY_LABELS[name], f"{gib:,.1f}", bar(gib / pool.needed_gib)))
     return side_by_side(("Decode step", ">ms", ""), time_rows, ("Memory", ">GiB", ""), memory_rows)
+
+
+def beside_table(edge: Edge) -> Table:
+    table = columns(*beside_headers(edge))
+    for row in beside_rows(edge):
+        table.add_row(*row)
+    return table
 
 
 def _batches_table(serving: Serving) -> Table:
