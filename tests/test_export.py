@@ -60,7 +60,7 @@ def test_a_plan_that_the_target_can_express_is_left_alone(to):
     ("to", "keys"),
     [
         ("torchtitan", "layout.cp layout.dense_shard layout.expert_split stack.attention stack.ep_overlap"),
-        ("megatron", "optimizer.per_head stack.gather_dtype optimizer.distribution optimizer.fuse_gate_up stack.loss"),
+        ("megatron", "optimizer.distribution optimizer.per_head stack.gather_dtype optimizer.fuse_gate_up stack.loss"),
     ],
 )
 def test_composer_gets_a_nearest_plan_that_its_printed_settings_reproduce(to, keys, cli):

@@ -144,7 +144,9 @@ def test_damaged_files_import_or_are_refused(rounds, tmp_path):
     samples = SAMPLES | {TARGETS[to].filename: export_of(launchable_job(to, 0), to) for to in TARGETS}
     accepted = 0
     for name, text in samples.items():
-        overrides = H100 | {"cluster.gpus": 32} | (OPEN_IN_DEEPSPEED if name == "ds.json" else {})
+        overrides = (
+            (H100 if name in SAMPLES else {}) | {"cluster.gpus": 32} | (OPEN_IN_DEEPSPEED if name == "ds.json" else {})
+        )
         imported(tmp_path, {name: text}, overrides)
         for _ in range(rounds):
             with suppress(planner.ScenarioError):

@@ -15,7 +15,6 @@ NUMERICS_KEYS = (
     "training.lora_targets",
     "training.indexer_loss",
     "training.precision",
-    "training.frozen_dtype",
     "training.capacity_factor",
     "optimizer.per_head",
     "optimizer.fuse_gate_up",

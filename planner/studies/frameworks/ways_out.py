@@ -15,7 +15,9 @@ ZERO1: Tree = {"layout.sharding": "zero1", "layout.dense_shard": "auto", "layout
 def without_offload(scenario: Scenario, *parts: str) -> Tree:
     """Overrides that keep some of `training.offload` on the GPU."""
     kept = [part for part in scenario.training.offload if part not in parts]
-    return {"training.offload": kept} if kept else {"training.offload": [], "training.offload_fraction": 1.0}
+    if kept or scenario.training.offload_fraction == 1:
+        return {"training.offload": kept}
+    return {"training.offload": [], "training.offload_fraction": 1.0}
 
 
 def with_degrees(job: Job, **degrees: int) -> Tree:

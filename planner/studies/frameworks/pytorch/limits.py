@@ -9,7 +9,7 @@ from planner.spec.stack import Stack
 from planner.studies.frameworks.framework import Framework
 from planner.studies.frameworks.mesh_limits import require_no_schedule
 from planner.studies.frameworks.unsupported import Unsupported, UnsupportedParts, require, unsupported
-from planner.studies.frameworks.ways_out import PLAIN_1F1B
+from planner.studies.frameworks.ways_out import PLAIN_1F1B, without_offload
 from planner.workload.overlap import pairs_microbatches
 from planner.workload.params import pads_expert_rows
 
@@ -61,8 +61,8 @@ def setting_limits(scenario: Scenario) -> UnsupportedParts:
     if "weights" in training.offload:
         reason = "CPUOffloadPolicy moves all the weights, with their gradients and their optimizer"
         if "optimizer" not in training.offload:
-            with_optimizer = {"training.offload": ["optimizer", *training.offload], "optimizer.name": "adamw"}
-            yield unsupported(scenario, "training.offload", reason, with_optimizer)
+            ways = [["optimizer", *training.offload]] if scenario.optimizer.name == "adamw" else []
+            yield unsupported(scenario, "training.offload", reason, *ways, without_offload(scenario, "weights"))
         yield from require(scenario, "training.offload_fraction", 1.0, reason=reason)
 
 

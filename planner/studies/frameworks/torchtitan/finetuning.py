@@ -1,6 +1,5 @@
 """LoRA and offload in torchtitan 0.3.0. In each reason, "it" is torchtitan."""
 
-from planner.files.tree import Tree
 from planner.spec.scenario import Scenario
 from planner.studies.frameworks.unsupported import UnsupportedParts, require, unsupported
 from planner.studies.frameworks.ways_out import without_offload
@@ -34,11 +33,8 @@ def lora_limits(scenario: Scenario) -> UnsupportedParts:
         reason = "it adapts linear modules, and its routed experts are none"
         yield unsupported(scenario, "training.lora_targets", reason, kept if lora_modules(scenario) else others)
     yield from require(scenario, "optimizer.name", "adamw", reason="its Muon takes no adapters")
-    if training.frozen_dtype != scenario.optimizer.master_dtype:
-        in_bf16: Tree = dict.fromkeys(("training.frozen_dtype", "optimizer.master_dtype"), "bf16")
-        in_fp32: Tree = dict.fromkeys(in_bf16, "fp32")
-        reason = "it stores frozen weights and adapters in one dtype"
-        yield unsupported(scenario, "training.frozen_dtype", reason, in_fp32, in_bf16)
+    reason = "it stores frozen weights in the adapters' optimizer.master_dtype"
+    yield from require(scenario, "training.frozen_dtype", scenario.optimizer.master_dtype, reason=reason)
 
 
 def offload_limits(scenario: Scenario) -> UnsupportedParts:
@@ -50,8 +46,8 @@ def offload_limits(scenario: Scenario) -> UnsupportedParts:
     if not state:
         return
     if len(state) < len(CPU_OFFLOAD):
-        both = {"training.offload": list(CPU_OFFLOAD), "optimizer.name": "adamw"}
-        yield unsupported(scenario, "training.offload", "it offloads weights and optimizer together", both)
+        ways = [list(CPU_OFFLOAD), without_offload(scenario, *CPU_OFFLOAD)]
+        yield unsupported(scenario, "training.offload", "it offloads weights and optimizer together", *ways)
     yield from require(scenario, "training.offload_fraction", 1.0, reason="it offloads all or nothing")
     yield from require(scenario, "stack.cuda_graphs", "none", reason="no graph holds the CPU's part of a pass")
     master = scenario.optimizer.master_dtype
