@@ -68,15 +68,31 @@ def offloads(advice: Advice) -> bool:
 
 
 def _offload_to_fit(result: Result, limit_gib: float, change_layout: bool, plain: list[Advice]) -> list[Advice]:
-    """The fastest way that offloads, if it beats the `plain` ones. Where there are any, it must be enough alone."""
-    if plain:
-        candidates = advice_candidates.for_memory(result, limit_gib, change_layout=False)
-        candidates = [changes for changes in candidates if not changes.keys().isdisjoint(OFFLOAD_KEYS)]
-        ways = list(_simulate_each(candidates, result, _unchanged(result)))
-    else:
-        ways = _stack_to_fit(result, limit_gib, change_layout, barred=["cluster.gpus", *ROUNDING_KEYS])
-    enough = [way for way in ways if offloads(way) and _needed_gib(way) <= limit_gib]
-    return [way for way in _best_per_key(enough)[:1] if all(way.gain > other.gain for other in plain)]
+    """The fastest way that offloads, if it beats the `plain` ones. Where there are any, it must be enough alone.
+
+    What saves most to offload is often what costs most. So before any greedy stack, each part is tried with the one
+    other change that is likely to save most.
+    """
+    barred = ["cluster.gpus", *ROUNDING_KEYS]
+
+    def candidates(start: Result, offloading: bool) -> list[Changes]:
+        allowed = (
+            one
+            for one in advice_candidates.for_memory(start, limit_gib, change_layout)
+            if one.keys().isdisjoint(barred)
+        )
+        return [changes for changes in allowed if changes.keys().isdisjoint(OFFLOAD_KEYS) != offloading]
+
+    def enough(ways: list[Advice]) -> list[Advice]:
+        return [way for way in ways if offloads(way) and _needed_gib(way) <= limit_gib]
+
+    singles = list(_simulate_each(candidates(result, offloading=True), result, _unchanged(result)))
+    ways = enough(singles)
+    if not plain:
+        for single in [one for one in singles if _needed_gib(one) > limit_gib]:
+            ways += enough(list(_simulate_each(candidates(single.result, offloading=False)[:1], result, single)))
+        ways = ways or enough(_stack_to_fit(result, limit_gib, change_layout, barred))
+    return [way for way in _best_per_key(ways)[:1] if all(way.gain > other.gain for other in plain)]
 
 
 def _stack_to_fit(result: Result, limit_gib: float, change_layout: bool, barred: Collection[str]) -> list[Advice]:
