@@ -9,7 +9,7 @@ from planner.spec.loading.scenario import read_scenario
 from planner.studies.common.legal_values import choices
 from planner.studies.step.details import step_details, step_timeline
 from planner.studies.sweeps.sweep import sweep
-from planner.views.dashboard.controls import KEYS
+from planner.views.dashboard.menus import KEYS
 from planner.views.figures import colours, headline
 from planner.views.figures import sweep as sweep_figures
 from planner.views.figures.tabs import all_tabs, timeline_tab

@@ -53,7 +53,7 @@ def summarise(simulation: Simulation) -> Result:
         memory=memory,
         step=step,
         optimizer=optimizer,
-        run=_whole_run(scenario, step),
+        run=whole_run(scenario, step),
         bottleneck=bottleneck(memory, step),
         warnings=[
             *warnings(job, memory),
@@ -187,7 +187,7 @@ def _communication(simulation: Simulation, tally: Tally) -> dict[str, Transfers]
     return dict(sorted(by_name.items()))
 
 
-def _whole_run(scenario: Scenario, step: Step) -> WholeRun | None:
+def whole_run(scenario: Scenario, step: Step) -> WholeRun | None:
     steps = scenario.training.steps
     if steps is None:
         return None

@@ -1,102 +1,29 @@
 import gzip
 import json
 import tomllib
-from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from driving import (
+    CONFIG,
+    LAYOUT_FAULTS,
+    TABS,
+    bars,
+    choose,
+    control,
+    expect,
+    follow,
+    redrawn,
+    run,
+    times,
+    type_keys,
+    upload,
+    visit,
+)
 
 import planner
 
-expect = pytest.importorskip("playwright.sync_api", reason="no browser driver: install playwright").expect
 thorough = pytest.mark.thorough
-
-TABS = (
-    "Overview",
-    "Timeline",
-    "Optimizer",
-    "Mesh",
-    "Network",
-    "Sensitivity",
-    "Plan",
-    "Serving",
-    "Search",
-    "Launch",
-    "Diagnosis",
-)
-CONFIG = {
-    "model_type": "llama",
-    "num_hidden_layers": 4,
-    "hidden_size": 512,
-    "num_attention_heads": 8,
-    "intermediate_size": 2048,
-    "vocab_size": 32000,
-}
-# Text that is cut off by its box or leaves its figure, and labels of one figure that overlap.
-LAYOUT_FAULTS = """() => {
-  const found = [], box = (element) => element.getBoundingClientRect();
-  if (document.documentElement.scrollWidth > innerWidth) found.push("the page scrolls sideways");
-  for (const e of document.querySelectorAll(".card, .scroll, .dash-dropdown-value, .dash-dropdown-value-item"))
-    if (e.scrollWidth > e.clientWidth + 1) found.push(`cut off: ${e.textContent}`);
-  for (const plot of document.querySelectorAll(".plot")) {
-    const texts = [...plot.querySelectorAll("svg text")].filter((text) => box(text).width), frame = box(plot);
-    texts.forEach((text, i) => {
-      const a = box(text);
-      if (Math.min(a.left - frame.left, frame.right - a.right, a.top - frame.top, frame.bottom - a.bottom) < -1)
-        found.push(`${plot.id}: outside: ${text.textContent}`);
-      for (const other of texts.slice(0, i)) {
-        const b = box(other), across = Math.min(a.right, b.right) - Math.max(a.left, b.left);
-        if (Math.min(across, Math.min(a.bottom, b.bottom) - Math.max(a.top, b.top)) > 2)
-          found.push(`${plot.id}: ${text.textContent} overlaps ${other.textContent}`);
-      }
-    });
-  }
-  return found;
-}"""
-
-
-def visit(page, address):
-    page.goto(address)
-    page.wait_for_selector("body[data-drawn]")
-
-
-@contextmanager
-def redrawn(page):
-    before = page.get_attribute("body", "data-drawn")
-    yield
-    expect(page.locator("body")).not_to_have_attribute("data-drawn", before)
-
-
-def control(page, key):
-    return page.locator("#control-" + key.replace(".", "-"))
-
-
-def choose(page, key, label):
-    with redrawn(page):
-        control(page, key).click()
-        page.get_by_role("option", name=label, exact=True).click()
-
-
-def follow(page, name):
-    with redrawn(page):
-        page.get_by_role("link", name=name, exact=True).first.click()
-
-
-def upload(page, name, text):
-    with redrawn(page):
-        page.set_input_files("#upload input", {"name": name, "mimeType": "text/plain", "buffer": text.encode()})
-
-
-def bars(page, name):
-    return page.evaluate(f"document.getElementById('plot-{name}').data[0].x")
-
-
-def times(result):
-    return [seconds for seconds in result["step"]["breakdown_s"].values() if seconds]
-
-
-def run(cli, scenario, *settings):
-    return json.loads(cli("run", scenario, "--json", *(word for s in settings for word in ("--set", s)))[1])
 
 
 def test_a_changed_control_changes_the_figures_to_the_numbers_of_the_command(page, site, cli):
@@ -135,11 +62,9 @@ def test_an_error_can_be_undone_or_repaired_with_one_click(page, site, cli):
     expect(control(page, "cluster.gpus")).to_have_text("512")
     choose(page, "cluster.gpus", "1,024 △")
     follow(page, "Set micro_batch = 2")
-    with redrawn(page):
-        control(page, "others").fill("training.seq_len=-1")
-        control(page, "others").press("Enter")
+    type_keys(page, "training.seq_len=-1")
     expect(page.locator("#problem")).to_contain_text("training.seq_len = -1")
-    follow(page, "Overview")
+    type_keys(page, "")
     expect(page.locator("#problem")).to_have_count(0)
     assert bars(page, "time") == times(run(cli, "composer-2.5", "cluster.gpus=1024", "training.micro_batch=2"))
 
@@ -150,9 +75,7 @@ def test_an_address_restores_the_state_on_another_server(page, site, serve):
     choose(page, "layout.ep", "1")
     upload(page, "tiny.json", json.dumps(CONFIG))
     follow(page, "Pin as baseline")
-    with redrawn(page):
-        control(page, "others").fill("stack.loss=full")
-        control(page, "others").press("Enter")
+    type_keys(page, "stack.loss=full")
     expect(page.locator("#differences")).to_contain_text("stack.loss")
     expect(page.locator("#card-memory .change")).to_contain_text("worse")
     follow(page, "Mesh")

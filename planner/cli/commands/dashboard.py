@@ -1,6 +1,6 @@
 """The `dashboard` command, which serves the live page."""
 
-import gc
+import signal
 from contextlib import suppress
 from pathlib import PurePath
 from typing import TYPE_CHECKING, Annotated, Any
@@ -24,39 +24,51 @@ def dashboard(
 
     Example: planner dashboard composer-2.5 --set training.tokens=1T
     """
-    from planner.spec.loading.scenario import parse_settings, read_scenario
+    from planner.spec.loading.scenario import parse_settings
 
-    overrides = parse_settings(settings or ())
-    written = read_scenario(scenario, overrides).written
+    first_state, offered = _first_page(scenario, parse_settings(settings or ()))
 
     # Dash is slow to import, so bad input is refused first.
     from planner.views.dashboard.app import make_app
     from planner.views.dashboard.server import HOST, listening
+    from planner.views.dashboard.tasks import start_fork_server
 
-    first_state, offered = _first_page(scenario, overrides, written)
     app = make_app(offered, first_state, planner.__version__)
     with listening(app, port) as server, suppress(KeyboardInterrupt):
-        # A timeline makes hundreds of thousands of objects, and each garbage collection would walk all of Dash again.
-        gc.freeze()
-        gc.set_threshold(100_000)
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the workers' temporary folder is removed
+        start_fork_server()
         print(f"The dashboard is at http://{HOST}:{server.port}/{first_state.query}\nCtrl-C stops it.", flush=True)
         server.serve_forever()
 
 
-def _first_page(scenario: str, overrides: dict[str, Any], written: dict[str, Any]) -> tuple["State", "LocalScenarios"]:
+def _first_page(scenario: str, overrides: dict[str, Any]) -> tuple["State", "LocalScenarios"]:
     """The state that the page opens with, and the scenarios that its menu offers beside the shipped ones.
 
-    The page reads no paths. If shipped names and overrides alone give the keys in `written`, they go into the address.
-    Otherwise the scenario uses files, and the page gets it already read, as one more entry in its menu.
+    The page reads no paths, so it gets a scenario that uses files already read, as one more entry in its menu. The
+    overrides go into the address, unless they name files too.
     """
+    from planner.spec.loading.scenario import read_keys, read_scenario
+    from planner.spec.loading.serving import read_served
     from planner.views.dashboard.state import State, is_shipped
 
-    state = State(scenario).changed(overrides)
-    with suppress(ScenarioError):
-        if state.read({}).written == written:  # they differ if a file has the name of a shipped model
-            return state, {}
-
+    written = read_keys(scenario, overrides)
     name = PurePath(scenario).name
     if is_shipped("scenario", name):
         name += " (changed)"
-    return State(name), {name: written}
+    ways: list[tuple[State, LocalScenarios]] = [
+        (State(scenario).changed(overrides), {}),
+        (State(name).changed(overrides), {name: dict(read_keys(scenario))}),
+    ]
+    first: tuple[State, LocalScenarios] = (State(name), {name: dict(written)})
+    for state, offered in reversed(ways):
+        with suppress(ScenarioError):
+            if read_keys(*state.inputs(offered)) == written:  # they differ if a file has the name of a shipped model
+                first = state, offered
+
+    state, offered = first
+    state = state.opened(offered)
+    if state.view == "serving":
+        read_served(scenario, overrides)
+    else:
+        read_scenario(scenario, overrides)
+    return state, offered

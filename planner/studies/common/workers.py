@@ -76,7 +76,7 @@ def submit_all(
     context = multiprocessing.get_context()
     pool = loky.ProcessPoolExecutor(worker_count, context=context, initializer=_set_up_worker)
     try:
-        with _ctrl_c_deferred():
+        with ctrl_c_deferred():
             futures = [pool.submit(function, item) for item in inputs]
         yield futures
     except BrokenProcessPool:
@@ -86,7 +86,7 @@ def submit_all(
 
 
 @contextmanager
-def _ctrl_c_deferred() -> Iterator[None]:
+def ctrl_c_deferred() -> Iterator[None]:
     """Block SIGINT. Workers that start meanwhile inherit the block, which protects them until they ignore it."""
     if not hasattr(signal, "pthread_sigmask"):  # Windows
         yield

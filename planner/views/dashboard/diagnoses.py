@@ -5,7 +5,6 @@ import json
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 from pathlib import Path
 
 from planner.files.errors import ScenarioError
@@ -17,12 +16,12 @@ from planner.studies.diagnosis.inputs import Inputs, file_kind, is_measurement, 
 from planner.studies.diagnosis.result import Diagnosis
 from planner.studies.importing.draft import OpenQuestions
 from planner.views.dashboard.launch_uploads import SYSTEM_KEY
+from planner.views.dashboard.shelf import Shelf
 from planner.views.dashboard.state import LocalScenarios, State, Upload, shipped_only, shipped_overrides
 from planner.views.dashboard.uploaded_file import saved
 from planner.views.dashboard.uploads import with_uploads
 from planner.workload.legality import legal_job
 
-KEPT = 8  # uploads, and diagnoses
 NOTHING_UPLOADED = (
     "Upload a run's script and log, or a file of measured runs, together with any nccl-tests logs and profiler traces."
 )
@@ -31,20 +30,21 @@ SYSTEM_ASSUMED = "The files do not name the GPU, so it is the one under System. 
 
 
 class Diagnoses:
-    def __init__(self, offered: LocalScenarios) -> None:
+    def __init__(self, offered: LocalScenarios, shelf: Shelf | None = None) -> None:
         self.offered = offered
-        self._inputs: dict[str, Inputs] = {}
-        self._cached = lru_cache(maxsize=KEPT)(self._diagnose)
+        self._shelf = shelf or Shelf()
 
     def of(self, state: State) -> Diagnosis:
         """Of the page's changes, only those to the hardware apply: any other would make a job that was not run."""
-        if state.measured not in self._inputs:
+        inputs = self._shelf.get(f"measured {state.measured}")
+        if inputs is None:
             raise ScenarioError(GONE if state.measured else NOTHING_UPLOADED)
         keys = [key for key in state.changes if key.startswith("cluster.") and key != "cluster.gpus"]
-        return self._cached(state.measured, tuple(f"{key}={state.changes[key]}" for key in keys))
+        settings = [f"{key}={state.changes[key]}" for key in keys]
+        return self._shelf.kept(f"diagnosis {state.measured} {settings}", lambda: self._diagnose(inputs, settings))
 
-    def _diagnose(self, measured: str, settings: tuple[str, ...]) -> Diagnosis:
-        inputs, overrides = self._inputs[measured], shipped_overrides(parse_settings(settings))
+    def _diagnose(self, inputs: Inputs, settings: Sequence[str]) -> Diagnosis:
+        overrides = shipped_overrides(parse_settings(settings))
         runs = [run._replace(scenario=legal_job(changed(run.scenario, overrides)).scenario) for run in inputs.runs]
         meant = inputs.meant and legal_job(changed(inputs.meant, overrides)).scenario
         return diagnose_inputs(replace(inputs, runs=runs, meant=meant), overrides)
@@ -58,7 +58,7 @@ class Diagnoses:
             tables = {section: keys for section, keys in job.written.items() if keys}
             state = replace(state, uploads={"scenario": Upload(files[0][0], plain(tables))})
         key = hashlib.sha256(json.dumps([files, state.job.query]).encode()).hexdigest()[:16]
-        self._inputs = dict(list(self._inputs.items())[-KEPT:]) | {key: inputs}
+        self._shelf.put(f"measured {key}", inputs)
         return replace(state, changes={}, measured=key, view="diagnosis")
 
     def _read(self, state: State, files: Sequence[tuple[str, str]]) -> Inputs | None:

@@ -1,27 +1,22 @@
 """The dashboard's main area for a state: the headline, and the panels of the open tab."""
 
-import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from planner.files.errors import ScenarioError, refuse
 from planner.sim.result import Result
-from planner.sim.simulate import simulate
-from planner.studies.assumptions.result import Sensitivity
-from planner.studies.assumptions.sensitivity import sensitivity
-from planner.studies.common.repair import repair
-from planner.studies.step.mesh_study import empty_grid, with_next_cell
-from planner.studies.step.mesh_study_result import MeshGrid
+from planner.studies.programme.result import Plan
+from planner.studies.serving.result import Serving
 from planner.studies.step.optimizer_study import study_optimizer
-from planner.views.dashboard.diagnoses import Diagnoses
-from planner.views.dashboard.state import LocalScenarios, State, setting_text
+from planner.views.dashboard.answers import Answer, Answers
+from planner.views.dashboard.remedies import reset
+from planner.views.dashboard.state import State
 from planner.views.figures import mesh_grid, tabs
 from planner.views.figures.panel import Panel
-from planner.views.report.html import Headline, fragment
-from planner.views.report.pages import step_headline
-from planner.workload.legality import legal_job
+from planner.views.report import baselines
+from planner.views.report.html import Headline, Report, fragment
+from planner.views.report.pages import inference_report, plan_report, step_headline
 
 TABS = (
     "Overview",
@@ -37,19 +32,17 @@ TABS = (
     "Diagnosis",
 )
 VIEWS = [tab.lower() for tab in TABS]  # as an address names them
-MESH_GRIDS_KEPT = 8
-SENSITIVITIES_KEPT = 8
 # What is shown while a deferred part is being computed.
 PLACEHOLDERS = {
     "advice": Panel("waiting", "Advice", "Simulating changes…"),
     "timeline": Panel("waiting", "Streams and stages", "Tracing the step…"),
     "mesh": Panel("waiting", mesh_grid.TITLE, "Simulating shard widths…"),
     "sensitivity": Panel("waiting", "What the cost turns on", "Varying each assumption…"),
-    "plan": Panel("waiting", "The programme", "Simulating the calendar…"),
-    "serving": Panel("waiting", "Serving", "Simulating prefill and decode…"),
     "launch": Panel("waiting", "Launch settings", "Writing them…"),
     "diagnosis": Panel("waiting", "Diagnosis", "Simulating each cause…"),
 }
+NO_LENGTH = "A plan needs a length. Choose Tokens to train, or a scenario with phases."
+USUAL_TOKENS = "1T"
 
 
 class DeferredPart(NamedTuple):
@@ -60,142 +53,116 @@ class DeferredPart(NamedTuple):
     placeholder: Sequence[Panel] = ()
 
 
-@dataclass(frozen=True)
+@dataclass
 class Page:
     """What the `live` macro of parts.html draws. Each dictionary has an address for each label."""
 
-    problem: str
-    remedy: dict[str, str]
-    headline: Headline
-    actions: dict[str, str]
-    downloads: dict[str, str]
     view: str
     tabs: dict[str, str]
-    panels: Sequence[Panel]
-    deferred: DeferredPart | None
+    problem: str
+    is_refused: bool  # the state has no answer, so the browser asks for remedies
+    actions: dict[str, str]
+    downloads: dict[str, str] = field(default_factory=dict)
+    headline: Headline | None = None
+    panels: Sequence[Panel] = ()
+    offers: dict[str, str] = field(default_factory=dict)  # under the panels
+    deferred: DeferredPart | None = None
 
 
-class Pages:
-    """Renders states. It caches the latest results, so that another tab or a baseline needs no second simulation."""
+class Pages(Answers):
+    """Renders states."""
 
-    def __init__(self, offered: LocalScenarios) -> None:
-        self.offered = offered
-        self._cached_result = lru_cache(maxsize=64)(self._simulate)
-        self._cached_sensitivity = lru_cache(maxsize=SENSITIVITIES_KEPT)(self._vary)
-        self.diagnoses = Diagnoses(offered)
-        self._mesh_grids: dict[str, MeshGrid] = {}
-
-    def _simulate(self, query: str) -> Result:
-        scenario = State.parse(query).read(self.offered)
-        return simulate(legal_job(scenario).scenario)
-
-    def result(self, state: State) -> Result:
-        return self._cached_result(state.job.query)
-
-    def _vary(self, query: str, baseline_query: str) -> Sensitivity:
-        scenario = self._cached_result(query).scenario
-        if baseline_query in ("", query):
-            return sensitivity(scenario)
-        return sensitivity(self._cached_result(baseline_query).scenario, versus=scenario)
-
-    def sensitivity(self, state: State) -> Sensitivity:
-        """Of the state's job or, if another is pinned, of the choice between that one and this."""
-        baseline_query = State.parse(state.baseline).job.query if self.baseline(state) else ""
-        return self._cached_sensitivity(state.job.query, baseline_query)
-
-    def mesh_grid(self, state: State, work_s: float) -> MeshGrid:
-        """The state's grid after about `work_s` more of simulating. The first call stops at the scenario's own cell."""
-        result = self.result(state)
-        grid = self._mesh_grids.pop(state.job.query, None)
-        if grid is None:
-            grid = with_next_cell(result.scenario, empty_grid(result))
-        else:
-            deadline_s = time.monotonic() + work_s
-            while not grid.is_complete and time.monotonic() < deadline_s:
-                grid = with_next_cell(result.scenario, grid)
-        latest = list(self._mesh_grids.items())[-MESH_GRIDS_KEPT:]
-        self._mesh_grids = dict(latest) | {state.job.query: grid}
-        return grid
-
-    def legal_result(self, state: State) -> Result | None:
-        """The result, or None if the state's scenario is illegal."""
-        try:
-            return self.result(state)
-        except ScenarioError:
-            return None
-
-    def baseline(self, state: State) -> Result | None:
-        if not state.baseline:
-            return None
-        try:
-            return self.result(State.parse(state.baseline))
-        except ScenarioError as error:
-            raise ScenarioError(f"The baseline: {error}") from None
-
-    def html(self, state: State, fallbacks: Sequence[State], problem: str) -> tuple[str, State]:
-        """The main area, and the state whose result it shows: this one, or else the first legal one of `fallbacks`.
+    def html(self, state: State, fallbacks: Sequence[State], problem: str) -> tuple[str, State | None]:
+        """The main area, and the job whose answer it shows: the state's, or else the first of `fallbacks` with one.
 
         The page gives one message: `problem` if there is one, or else the first error that is met here.
         """
-        good, result, error_text = self._first_legal([state, *fallbacks, State()])
-        problem = problem or error_text
-        baseline = None
-        try:
-            baseline = self.baseline(state)
-        except ScenarioError as error:
-            problem = problem or str(error)
         if state.view not in VIEWS:
             problem = problem or str(refuse("view", state.view, "no such tab", VIEWS))
-            state = replace(state, view=State.view)
-        page = self._page(state, good, result, baseline, problem)
+            state = state.in_view(State.view)
+        good, answer, error_text = self._first_answered([one.in_view(state.view) for one in (state, *fallbacks)])
+        page = Page(
+            view=state.view,
+            tabs={tab: state.in_view(tab.lower()).query for tab in TABS},
+            problem=problem or error_text,
+            is_refused=bool(error_text),
+            actions=self._actions(state, good),
+        )
+        if good and answer:
+            self._draw(page, replace(state, scenario=good.scenario, uploads=good.uploads, changes=good.changes), answer)
+        if state.view == "search":  # a search replaces the layout, so it can start from a state that is illegal
+            page.deferred = DeferredPart("search", state.query)
         return fragment("live", page), good
 
-    def _first_legal(self, states: Sequence[State]) -> tuple[State, Result, str]:
-        """The job of the first state that is legal, its result, and the error of the first that is not."""
+    def _first_answered(self, states: Sequence[State]) -> tuple[State | None, Answer | None, str]:
+        """The job of the first state that has an answer, that answer, and the error of the first that has none."""
         first_error = ""
         for state in states:
             try:
-                return state.job, self.result(state), first_error
+                return state.job, self.for_view(state), first_error
             except ScenarioError as error:
                 first_error = first_error or str(error)
-        raise AssertionError(f"not even the default scenario is legal: {first_error}")
+        return None, None, first_error
 
-    def _page(self, state: State, good: State, result: Result, baseline: Result | None, problem: str) -> Page:
-        """`state` is what was asked for, and `good` is the job whose `result` is drawn."""
-        drawn = replace(good, view=state.view, baseline=state.baseline if baseline else "", measured=state.measured)
-        remedy = {}
+    def _actions(self, state: State, good: State | None) -> dict[str, str]:
         actions = {}
-        if good != state.job:
-            remedy = self._remedy(state)
-            actions["Back to it"] = drawn.query
-        if state.changes:
-            actions["Reset"] = replace(state, changes={}).query
-        actions["Pin as baseline"] = replace(state, baseline=good.query).query
+        if good and good != state.job:
+            actions["Back to it"] = replace(
+                good, view=state.view, baseline=state.baseline, measured=state.measured
+            ).query
+        if state.changes and (unchanged := reset(state, self.offered)) != state:
+            actions["Reset"] = unchanged.query
+        if good:
+            actions["Pin as baseline"] = replace(state, baseline=good.query).query
         if state.baseline:
             actions["Unpin"] = replace(state, baseline="").query
-        return Page(
-            problem=problem,
-            remedy=remedy,
-            headline=step_headline(result, baseline),
-            actions=actions,
-            downloads={"Scenario": f"/download/scenario{drawn.query}", "Report": f"/download/report{drawn.query}"},
-            view=state.view,
-            tabs={tab: replace(state, view=tab.lower()).query for tab in TABS},
-            panels=_immediate_panels(state.view, result, baseline),
-            deferred=_deferred_part(state, drawn),
-        )
+        return actions
 
-    def _remedy(self, state: State) -> dict[str, str]:
-        """A link to the further changes that would make the latest change legal, if there are any."""
-        latest_key = next(reversed(list(state.changes)), "")
-        try:
-            changes = repair(state.read(self.offered), latest_key)
-        except ScenarioError:
-            return {}
-        if not changes:
-            return {}
-        settings = ", ".join(f"{key.partition('.')[2]} = {setting_text(value)}" for key, value in changes.items())
-        return {f"Set {settings}": state.changed(changes).query}
+    def _draw(self, page: Page, drawn: State, answer: Answer) -> None:
+        """Put the answer of the state `drawn` on the page."""
+        if not isinstance(answer, Result):
+            report = self.report(drawn, answer)
+            page.headline = report.headline
+            page.panels = shown_panels(report)
+        else:
+            pinned, why_none = self.baseline_for_view(drawn.in_view(State.view))
+            baseline = pinned if isinstance(pinned, Result) else None
+            page.headline = _noting(step_headline(answer, baseline), why_none)
+            page.panels = _immediate_panels(drawn.view, answer, baseline)
+            if baseline is None:
+                drawn = replace(drawn, baseline="")
+            part = "advice" if drawn.view == "overview" else drawn.view
+            if part in PLACEHOLDERS:
+                page.deferred = DeferredPart(part, drawn.query, [PLACEHOLDERS[part]])
+            if drawn.view == "plan":
+                page.offers = {f"Plan {USUAL_TOKENS} tokens": drawn.changed({"training.tokens": USUAL_TOKENS}).query}
+        page.downloads = {"Scenario": f"/download/scenario{drawn.query}", "Report": f"/download/report{drawn.query}"}
+
+    def report(self, state: State, answer: Plan | Serving) -> Report:
+        """The report of the state's plan or deployment, against the baseline's if one is pinned."""
+        baseline, why_none = self.baseline_for_view(state)
+        if isinstance(answer, Plan):
+            report = plan_report(answer, self.goodput(state, answer))
+            if isinstance(baseline, Plan):
+                return baselines.plan_against(report, answer, baseline)
+            if baseline:
+                why_none = "It has no length, and so no plan."
+        else:
+            report = inference_report(answer)
+            if isinstance(baseline, Serving):
+                return baselines.serving_against(report, answer, baseline)
+        return replace(report, headline=_noting(report.headline, why_none))
+
+
+def shown_panels(report: Report) -> list[Panel]:
+    """A report's panels but for its scenario, which the page offers as a download."""
+    return [panel for heading, section in report.sections.items() if heading != "Scenario" for panel in section]
+
+
+def _noting(headline: Headline, why_no_baseline: str) -> Headline:
+    if not why_no_baseline:
+        return headline
+    return replace(headline, notes=[("Baseline", f"Not compared. {why_no_baseline}"), *headline.notes])
 
 
 def _immediate_panels(view: str, result: Result, baseline: Result | None) -> list[Panel]:
@@ -209,15 +176,8 @@ def _immediate_panels(view: str, result: Result, baseline: Result | None) -> lis
             return tabs.mesh_tab(result)
         case "network":
             return tabs.network_tab(result)
-        case "timeline" | "sensitivity" | "plan" | "serving" | "search" | "launch" | "diagnosis":
+        case "plan":
+            return [Panel("refused", "Plan", NO_LENGTH)]
+        case "timeline" | "sensitivity" | "search" | "launch" | "diagnosis":
             return []
     raise ValueError(f"unknown view {view!r}")
-
-
-def _deferred_part(state: State, drawn: State) -> DeferredPart | None:
-    if state.view == "search":  # a search replaces the layout, so it can start from a state that is illegal
-        return DeferredPart("search", state.query)
-    part = "advice" if state.view == "overview" else state.view
-    if part not in PLACEHOLDERS:
-        return None
-    return DeferredPart(part, drawn.query, [PLACEHOLDERS[part]])

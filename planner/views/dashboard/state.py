@@ -12,7 +12,8 @@ from planner.files.tree import Tree, merged, nested
 from planner.spec.loading import catalog, phases
 from planner.spec.loading.catalog import CatalogKind
 from planner.spec.loading.keys import REFERENCES
-from planner.spec.loading.scenario import parse_settings, read_scenario
+from planner.spec.loading.scenario import parse_settings, read_keys, read_scenario
+from planner.spec.loading.serving import read_served
 from planner.spec.scenario import FORMAT, Scenario
 from planner.spec.values import canonical
 
@@ -116,6 +117,7 @@ class State:
     view: str = "overview"
     baseline: str = ""  # the query of another state
     measured: str = ""  # the server's name for uploaded measurements
+    focus: str = ""  # the phase that the Plan view's controls change; without one, they change the base
 
     @classmethod
     def parse(cls, query: str) -> Self:
@@ -132,7 +134,8 @@ class State:
         view = parameters.pop("view", cls.view)
         baseline = parameters.pop("baseline", cls.baseline)
         measured = parameters.pop("measured", cls.measured)
-        return cls(scenario, uploads, changes=parameters, view=view, baseline=baseline, measured=measured)
+        focus = parameters.pop("focus", cls.focus)
+        return cls(scenario, uploads, parameters, view=view, baseline=baseline, measured=measured, focus=focus)
 
     @property
     def query(self) -> str:
@@ -148,12 +151,17 @@ class State:
             parameters["baseline"] = self.baseline
         if self.measured:
             parameters["measured"] = self.measured
+        if self.focus:
+            parameters["focus"] = self.focus
         return "?" + urlencode(parameters, quote_via=quote, errors="replace")
 
     @property
     def job(self) -> Self:
-        """The state without its tab, its baseline and its measurements, which do not change the result."""
-        return replace(self, view=State.view, baseline="", measured="")
+        """The state without what does not change the scenario."""
+        return replace(self, view=State.view, baseline="", measured="", focus="")
+
+    def in_view(self, view: str) -> Self:
+        return replace(self, view=view)
 
     def changed(self, changes: Mapping[str, Any], without: Iterable[str] = ()) -> Self:
         """The state with new changes, and without its changes to some keys. The new ones come last, so they win."""
@@ -162,24 +170,40 @@ class State:
         added = {key: setting_text(value) for key, value in changes.items()}
         return replace(self, changes=kept | added)
 
-    def read(self, offered: LocalScenarios) -> Scenario:
-        """The scenario, whose values are each valid but whose layout may be illegal.
-
-        This is the only way from the browser to the loader.
-        """
+    def inputs(self, offered: LocalScenarios) -> tuple[Tree, Tree]:
+        """The source and the overrides, as a command would get them. This is the only way to the loader."""
         settings = parse_settings(f"{key}={text}" for key, text in self.changes.items())
         overrides = shipped_overrides(settings)
-        scenario = read_scenario(self._source(offered), overrides)
+        source = self._source(offered)
 
         # An uploaded profile's figures go under the scenario's own, unless a change names another profile.
-        tree = scenario.written
         for kind, (section, key) in PROFILE_KEYS.items():
             if kind in self.uploads and f"{section}.{key}" not in overrides:
                 figures = {name: value for name, value in self.uploads[kind].table.items() if name != "base"}
-                tree = merged({section: figures}, tree)
-        if tree is scenario.written:
-            return scenario
-        return read_scenario(tree)
+                source = merged({section: figures}, read_keys(source))
+        return source, overrides
+
+    def read(self, offered: LocalScenarios) -> Scenario:
+        """The scenario, whose values are each valid but whose layout may be illegal."""
+        return read_scenario(*self.inputs(offered))
+
+    def read_for_view(self, offered: LocalScenarios) -> Scenario:
+        """As `read`, but the Serving view needs none of the keys of training."""
+        if self.view == "serving":
+            return read_served(*self.inputs(offered))[0]
+        return self.read(offered)
+
+    def is_only_served(self, offered: LocalScenarios) -> bool:
+        """Whether the scenario has an `[inference]` table, and nothing to train."""
+        try:
+            written = read_keys(*self.inputs(offered))
+        except ScenarioError:
+            return False
+        return bool(written.get("inference")) and not written.get("training") and "phase" not in written
+
+    def opened(self, offered: LocalScenarios) -> Self:
+        """The state in a view that its scenario has."""
+        return self.in_view("serving") if self.is_only_served(offered) else self
 
     def _source(self, offered: LocalScenarios) -> Tree:
         """The scenario before the changes. An uploaded model or profile takes the place of the one that it names."""

@@ -11,6 +11,7 @@ from planner.files.read import read_table
 from planner.files.tree import Tree, flattened
 from planner.spec.loading import huggingface, profiles
 from planner.spec.loading.catalog import CatalogKind
+from planner.spec.loading.keys import SECTIONS
 from planner.views.dashboard.launch_uploads import imported_scenario
 from planner.views.dashboard.state import (
     PROFILE_KEYS,
@@ -22,6 +23,9 @@ from planner.views.dashboard.state import (
     shipped_only,
 )
 
+NOT_A_CONFIG = (
+    "this is not a model's config, a scenario or a profile. Of a model's files, upload the one named config.json."
+)
 MAX_QUERY_CHARACTERS = 20_000  # low enough that an address can hold a baseline of the same length too
 
 
@@ -31,7 +35,7 @@ def with_uploads(state: State, files: Iterable[tuple[str, str]], offered: LocalS
     try:
         return _with_tables(state, files, offered)
     except ScenarioError:
-        imported = imported_scenario(files, lambda: state.read(offered).system.like)
+        imported = imported_scenario(files, lambda: state.read_for_view(offered).system.like)
         if imported is None:
             raise
     name = ", ".join(name for name, _ in files)
@@ -53,7 +57,8 @@ def _checked(state: State, new: dict[CatalogKind, Upload], offered: LocalScenari
     with profiles.inside(Path(", ".join(names))):
         if len(state.job.query) > MAX_QUERY_CHARACTERS:
             raise ScenarioError(f"too large for the page's address, which holds {MAX_QUERY_CHARACTERS:,} characters.")
-        state.read(offered)
+        state = state.opened(offered)
+        state.read_for_view(offered)
     return state
 
 
@@ -98,6 +103,7 @@ def _tables_by_kind(name: str, table: Tree) -> dict[CatalogKind, Tree]:
     """Tell from its contents what a file is. A calibrated profile may hold both a system and a stack."""
     if huggingface.is_config(table):
         return {"model": _model_table(name, huggingface.from_config(table))}
+    _refuse_companion(name, table)
     table = profiles.check_format(table)
 
     sections = {kind: table[kind] for kind in PROFILE_KEYS if isinstance(table.get(kind), dict)}
@@ -112,6 +118,14 @@ def _tables_by_kind(name: str, table: Tree) -> dict[CatalogKind, Tree]:
     if "layers" in table or "base" in table:
         return {"model": _model_table(name, table)}
     return {"scenario": table}
+
+
+def _refuse_companion(name: str, table: Tree) -> None:
+    """A model's folder has other JSON files beside config.json, which have no key of ours."""
+    ours = {*SECTIONS, "extends", "phase", "base", "layers", "system", "format"}
+    has_none_of_ours = name.lower().endswith(".json") and ours.isdisjoint(table)
+    if has_none_of_ours or "added_tokens" in table:  # tokenizer.json has a "model"
+        raise ScenarioError(NOT_A_CONFIG)
 
 
 def _model_table(file_name: str, table: Tree) -> Tree:

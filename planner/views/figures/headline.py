@@ -14,6 +14,7 @@ from planner.views.format.text import count, figure, plural, seconds
 from planner.views.terminal.run import OPTIMIZERS, thin_support_text
 
 NO_CHANGE = "no change"
+BASELINE_HEADERS = ("", ">Baseline", ">Now", ">Now against baseline")
 MIN_CHANGE = 5e-4  # a smaller one would be shown as 0.0%
 
 
@@ -101,7 +102,7 @@ def _whole_run_cards(result: Result) -> list[Card]:
         return [Card("days", "Days and cost", MISSING, "set training.tokens to see them")]
     return [
         Card("days", "Days", figure(run.days), f"for {count(tokens)} tokens with no failures"),
-        Card("cost", "Cost", f"${count(run.cost_usd)}", f"at {price(result.scenario)}"),
+        Card("cost", "Cost", f"${count(run.cost_usd)}", f"with no failures, at {price(result.scenario)}"),
     ]
 
 
@@ -111,6 +112,9 @@ def _with_change(card: Card, result: Result, baseline: Result) -> Card:
     baseline_value = metric.read(baseline)
     if not (value and baseline_value):
         return card
+    if card.id == "memory" and result.fits != baseline.fits:
+        change = f"the baseline {fit_words(baseline.fits)}"
+        return card._replace(change=change, trend="good" if result.fits else "bad")
     change = percent_change(value / baseline_value)
     if change == NO_CHANGE or not _is_fair_comparison(card, result, baseline):
         trend = ""
@@ -124,10 +128,13 @@ def _with_change(card: Card, result: Result, baseline: Result) -> Card:
 def _is_fair_comparison(card: Card, result: Result, baseline: Result) -> bool:
     """Whether a change may be called better or worse.
 
-    A job that does not fit cannot reach its speed, and a step is no better for being short if it has fewer tokens.
+    A job that does not fit cannot reach its speed, and a step or a run is no better for being short if it has fewer
+    tokens. Nor is it better to need less of a smaller GPU.
     """
     if card.id == "memory":
-        return True
+        return result.memory.capacity_gib == baseline.memory.capacity_gib
+    if card.id in ("days", "cost") and result.scenario.training.tokens != baseline.scenario.training.tokens:
+        return False
     if card.id == "step" and result.step.tokens != baseline.step.tokens:
         return False
     return result.fits and baseline.fits
@@ -146,7 +153,9 @@ def advice_panel(suggestions: Sequence[Advice], links: Sequence[str] = ()) -> Pa
         ]
         for advice in suggestions
     ]
-    table = DataTable(["Change", ">Step", ">Throughput", ">80% interval", ">Chance faster", ">Needs"], rows, links)
+    table = DataTable(
+        ["Setting to try", ">Step", ">Throughput", ">80% interval", ">Chance faster", ">Needs"], rows, links
+    )
     caption = "Each change was simulated." if suggestions else "No single change that was tried helps."
     return Panel("advice", "Advice", caption, table=table)
 
@@ -170,7 +179,7 @@ def differences_panel(result: Result, baseline: Result) -> Panel:
             rows.append([card.label, _memory_cell(baseline), _memory_cell(result), card.change])
         elif card.change:
             rows.append([card.label, baseline_values[card.id], card.value, card.change])
-    table = DataTable(["", ">Baseline", ">Now", ">Change"], rows)
+    table = DataTable(BASELINE_HEADERS, rows)
     return Panel("differences", "Against the baseline", table=table)
 
 

@@ -5,7 +5,8 @@ window.planner = {
     const drawn = [...root.querySelectorAll("script[data-for]")].map((source) => {
       const { data, layout } = JSON.parse(source.textContent);
       let plot = document.getElementById(source.dataset.for);
-      if (earlier.has(plot.id)) {
+      // A plot that zooms is made anew, since Plotly would reset it to the range that it was first drawn with.
+      if (earlier.has(plot.id) && layout.xaxis.fixedrange) {
         const kept = earlier.get(plot.id);
         earlier.delete(plot.id);
         kept.style.height = plot.style.height;
