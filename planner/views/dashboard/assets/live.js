@@ -12,12 +12,12 @@
 
   // Failures
 
-  function showFailure(error, retry) {
+  function showFailure(error, retry, label = "Try again") {
     const banner = element("failure");
     banner.hidden = !error;
     banner.textContent = error ? `${error.message} ` : "";
     if (!retry) return;
-    const button = Object.assign(document.createElement("button"), { className: "button", textContent: "Try again" });
+    const button = Object.assign(document.createElement("button"), { className: "button", textContent: label });
     button.onclick = () => (showFailure(null), retry());
     banner.append(button);
   }
@@ -97,7 +97,7 @@
     plots.forEach((plot, id) => plot.isConnected && plots.delete(id));
     showSearch();
     for (const plot of await planner.draw(parent, plots)) {
-      if (!plot.querySelector(".plot-container") || plot.followsClicks) continue;
+      if (!plot.on || plot.followsClicks) continue; // it has been purged meanwhile, or is an earlier one
       plot.followsClicks = true;
       plot.on("plotly_click", ({ points: [{ customdata }] }) => /^\?/.test(customdata) && follow(customdata));
     }
@@ -176,7 +176,7 @@
       Object.assign(document.createElement("a"), { href, download: file[0] }).click();
       setTimeout(() => URL.revokeObjectURL(href), 60_000);
     } catch (error) {
-      failed(error);
+      showFailure(error, () => download(link));
     }
     link.removeAttribute("aria-busy");
   }
@@ -207,7 +207,7 @@
     event.preventDefault();
     event.stopPropagation();
     if (event.type === "change") event.target.value = "";
-    showFailure({ message });
+    showFailure({ message }, () => send({}), "Close");
   }
   for (const type of ["change", "drop"]) addEventListener(type, checkFiles, { capture: true });
 
