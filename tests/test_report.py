@@ -19,6 +19,7 @@ from planner.spec.loading.keys import HOMES
 from planner.spec.loading.scenario import read_scenario
 from planner.studies.step.optimizer_study import study_optimizer
 from planner.views.dashboard import controls
+from planner.views.dashboard.deferred import download
 from planner.views.dashboard.pages import VIEWS, Pages
 from planner.views.dashboard.state import State
 from planner.views.dashboard.uploads import with_uploads
@@ -302,4 +303,6 @@ def test_only_this_machines_names_are_served_and_downloads_keep_the_rules(privat
     for query in ({"model": private[0][0]}, {"baseline": State(changes={"model": private[0][0]}).query}):
         refused = client.get("/download/report", query_string=query)
         assert refused.status_code == 400 and "reads no paths" in refused.text
+        with pytest.raises(planner.ScenarioError):  # here too, since the spy cannot see a worker process
+            download(Pages({}), State.parse(urlencode(query)), "report", "0")
     assert private[1] == []

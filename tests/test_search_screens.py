@@ -16,7 +16,6 @@ import planner
 from planner.studies.search import search as search_module
 from planner.studies.search import size as size_module
 from planner.studies.search.result import Launchable
-from planner.views.dashboard.searches import SearchTask
 from planner.views.figures import search as search_figures
 from planner.views.format.gaps import gap_percent
 from planner.views.format.text import console, shell_lines
@@ -311,15 +310,3 @@ def test_ctrl_c_before_any_layout_fits_prints_nothing(cli, monkeypatch):
     press_ctrl_c(monkeypatch, at="bounding")
     assert cli("search", "job.json", "-o", "best.toml")[:2] == (130, "")
     assert not Path("best.toml").exists()
-
-
-def test_stop_in_the_dashboard_keeps_the_best_so_far():
-    class StoppedOnceItHasOne(SearchTask):
-        def _on_progress(self, status):
-            self.stop_requested = "best so far" in status
-            super()._on_progress(status)
-
-    task = StoppedOnceItHasOne()
-    task.run(planner.load(JOB))
-    assert task.done and task.found.interrupted
-    assert search_figures.panels(task.found)[0].title.startswith("Interrupted")

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 import pytest
 
 CHROMIUM_NAMES = ("chromium", "chromium-browser", "google-chrome")
+TIMEOUT_MS = 120_000  # generous, since no test is about speed
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +22,7 @@ def browser():
         stop("no browser: install Chromium, or set PLANNER_CHROMIUM to its path")
     from playwright.sync_api import expect, sync_playwright
 
-    expect.set_options(timeout=30_000)
+    expect.set_options(timeout=TIMEOUT_MS)
     with sync_playwright() as playwright:
         # An emulated GPU is slower than none.
         yield playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
@@ -54,12 +55,17 @@ def serve():
 @pytest.fixture(scope="module")
 def context(browser):
     """One for all tests, so that Plotly is fetched and compiled once."""
-    return browser.new_context(viewport={"width": 1280, "height": 800})
+    context = browser.new_context(viewport={"width": 1280, "height": 800})
+    context.set_default_timeout(TIMEOUT_MS)
+    return context
 
 
 @pytest.fixture
 def page(context):
-    """A test fails on any error in the console, any dialog, and any request that is not to the dashboard."""
+    """A test fails on any error in the console, any dialog, and any request that is not to the dashboard.
+
+    One that breaks the connection on purpose sets `page.may_lose_requests`.
+    """
     page, faults = context.new_page(), []
     local = ("http://127.0.0.1:", "file:", "data:", "blob:")
     page.on("console", lambda message: message.type == "error" and faults.append(message.text))
@@ -68,4 +74,6 @@ def page(context):
     page.on("request", lambda request: request.url.startswith(local) or faults.append(request.url))
     yield page
     page.close()
+    if hasattr(page, "may_lose_requests"):
+        faults = [fault for fault in faults if not fault.startswith("Failed to load resource")]
     assert faults == []

@@ -131,7 +131,7 @@ def test_uploaded_measurements_are_diagnosed_as_on_the_command_line(page, site, 
     expect(page.locator("#refused")).to_contain_text("Upload a run's script and log")
     with redrawn(page):
         page.set_input_files("#upload input", ["runs.jsonl", "rank0.json.gz"])
-    expect(page.locator("#plot-trace-0 .barlayer")).to_be_visible(timeout=90_000)
+    expect(page.locator("#plot-trace-0 .barlayer")).to_be_visible()
     expect(page.locator("#card-diagnosis-cause .value")).to_have_text("host")
     answer = json.loads(cli("diagnose", "runs.jsonl", "rank0.json.gz", "--json")[1])
     assert bars(page, "trace-0") == pytest.approx(list(answer["traces"][0]["measured_s"].values()))
@@ -177,7 +177,7 @@ def test_a_search_shows_progress_and_a_click_loads_that_layout(page, site):
     page.get_by_role("button", name="Run a search").click()
     expect(page.locator("progress")).to_be_visible()
     points = page.locator("#plot-search .scatterlayer .trace:first-child .point")
-    points.first.scroll_into_view_if_needed(timeout=90_000)
+    points.first.scroll_into_view_if_needed()
     assert page.evaluate(LAYOUT_FAULTS) == []
     page.evaluate("document.getElementById('plot-search').on('plotly_hover', (e) => { window.at = e.points[0]; })")
     points.last.hover(force=True)
@@ -238,7 +238,7 @@ def test_the_plan_tab_draws_the_commands_programme(page, site, cli):
     visit(page, site + "?view=plan")
     expect(page.locator("#refused")).to_contain_text("A plan needs a length")
     choose(page, "scenario", "composer-2.5-programme")
-    expect(page.locator("#plot-split-3 .scatterlayer")).to_be_visible(timeout=90_000)
+    expect(page.locator("#plot-split-3 .scatterlayer")).to_be_visible()
     planned = json.loads(cli("plan", "composer-2.5-programme", "--json")[1])
     assert sum(bars(page, "calendar")) == pytest.approx(planned["days_p50"])
     assert page.evaluate(LAYOUT_FAULTS) == []
@@ -285,7 +285,7 @@ def test_a_report_draws_with_the_network_blocked(page, cli, words):
 
 def tornado(page):
     """The cost chart's rows, each with its label and the lengths of its low and its high bar."""
-    expect(page.locator("#later[aria-busy]")).to_have_count(0, timeout=90_000)
+    expect(page.locator("#later[aria-busy]")).to_have_count(0)
     script = "({data, layout}) => layout.yaxis.ticktext.map((label, row) => [label, data[0].x[row], data[1].x[row]])"
     return page.locator("#plot-tornado").evaluate(script)
 
@@ -313,7 +313,7 @@ def test_the_tornado_follows_a_change_and_then_a_pinned_baseline(page, site, cli
 def test_stop_shows_the_best_so_far_and_a_finished_search_loads_a_targets_layout(page, site):
     visit(page, site + "?scenario=composer-2.5&view=search")
     page.get_by_role("button", name="Run a search").click()
-    expect(page.locator("#progress")).to_contain_text("best so far", timeout=90_000)
+    expect(page.locator("#progress")).to_contain_text("best so far")
     page.get_by_role("button", name="Stop").click()
     expect(page.locator("#verdict h3")).to_contain_text("Interrupted. The best so far")
     expect(page.get_by_role("button", name="Run a search")).to_be_visible()
@@ -321,7 +321,7 @@ def test_stop_shows_the_best_so_far_and_a_finished_search_loads_a_targets_layout
     visit(page, site + "?scenario=one-node&view=search&search.pp=1&search.tp=1&search.cp=1")
     page.get_by_role("button", name="Run a search").click()
     row = page.locator("#launchable tr", has_text="megatron")
-    step = row.locator("td").nth(2).inner_text(timeout=90_000)
+    step = row.locator("td").nth(2).inner_text()
     assert page.evaluate(LAYOUT_FAULTS) == []
     with redrawn(page):
         row.get_by_role("link", name="Load").click()

@@ -76,5 +76,5 @@ class Actions:
 
 def _fallbacks(state: State, good: str) -> list[State]:
     """What to show, in the same view, while a state has no answer."""
-    earlier = [replace(State.parse(good), view=state.view, focus=state.focus)] if good else []
+    earlier = [state.with_job(State.parse(good))] if good else []
     return [*earlier, replace(state, changes={})]

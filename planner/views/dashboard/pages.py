@@ -89,7 +89,7 @@ class Pages(Answers):
             actions=self._actions(state, good),
         )
         if good and answer:
-            self._draw(page, replace(state, scenario=good.scenario, uploads=good.uploads, changes=good.changes), answer)
+            self._draw(page, state.with_job(good), answer)
         if state.view == "search":  # a search replaces the layout, so it can start from a state that is illegal
             page.deferred = DeferredPart("search", state.query)
         return fragment("live", page), good
@@ -107,9 +107,7 @@ class Pages(Answers):
     def _actions(self, state: State, good: State | None) -> dict[str, str]:
         actions = {}
         if good and good != state.job:
-            actions["Back to it"] = replace(
-                good, view=state.view, baseline=state.baseline, measured=state.measured
-            ).query
+            actions["Back to it"] = state.with_job(good).query
         if state.changes and (unchanged := reset(state, self.offered)) != state:
             actions["Reset"] = unchanged.query
         if good:

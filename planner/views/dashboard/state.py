@@ -160,6 +160,9 @@ class State:
         """The state without what does not change the scenario."""
         return replace(self, view=State.view, baseline="", measured="", focus="")
 
+    def with_job(self, other: "State") -> Self:
+        return replace(self, scenario=other.scenario, uploads=other.uploads, changes=other.changes)
+
     def in_view(self, view: str) -> Self:
         return replace(self, view=view)
 

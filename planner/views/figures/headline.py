@@ -153,9 +153,7 @@ def advice_panel(suggestions: Sequence[Advice], links: Sequence[str] = ()) -> Pa
         ]
         for advice in suggestions
     ]
-    table = DataTable(
-        ["Setting to try", ">Step", ">Throughput", ">80% interval", ">Chance faster", ">Needs"], rows, links
-    )
+    table = DataTable(["Try", ">Step", ">Throughput", ">80% interval", ">Chance faster", ">Needs"], rows, links)
     caption = "Each change was simulated." if suggestions else "No single change that was tried helps."
     return Panel("advice", "Advice", caption, table=table)
 

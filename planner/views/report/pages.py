@@ -10,7 +10,7 @@ from datetime import date
 
 import tomli_w
 
-from planner.files.tree import Tree
+from planner.files.tree import Tree, without
 from planner.sim.result import Result
 from planner.spec.scenario import Scenario
 from planner.studies.accuracy.result import Validation
@@ -44,7 +44,7 @@ from planner.views.format import assumptions
 from planner.views.format import diagnosis as diagnosis_text
 from planner.views.format.gaps import sizing_caveat, sweep_caveat
 from planner.views.format.settings import key_names
-from planner.views.format.text import figure, plural, seconds
+from planner.views.format.text import count, figure, plural, seconds
 from planner.views.format.verdicts import unproven_text
 from planner.views.report.html import Headline, Report
 from planner.views.terminal import inference as inference_text
@@ -83,6 +83,8 @@ def _step_sections(result: Result, details: StepDetails, baseline: Result | None
 def _scenario_panel(tree: Tree, title: str = "The resolved scenario", number: int = 0, command: str = "run") -> Panel:
     """A scenario as TOML. `number` keeps the ids of several on one page apart."""
     caption = f"Save this as a .toml file, and planner {command} gives the same numbers."
+    if "about" in tree:  # an override may have made the description untrue
+        tree = tree | {"about": without(tree["about"], "description")}
     return Panel(f"scenario-{number}", title, caption, code=tomli_w.dumps(tree), folded=True)
 
 
@@ -321,7 +323,7 @@ def plan_report(
     answers = [(label, text.replace("\n", "; ")) for label, text in plan_text.headline_rows(programme, start)]
     top = Headline(
         title=plan_text.title(programme),
-        subtitle=programme.scenario.about.description,
+        subtitle=_plan_subtitle(programme),
         cards=plan.cards(programme, start),
         notes=answers + plan_text.notes(programme, what_ifs),
     )
@@ -330,6 +332,14 @@ def plan_report(
         "Scenario": [_scenario_panel(programme.to_dict()["scenario"], "The scenario", command="plan")],
     }
     return Report("plan", top, sections)
+
+
+def _plan_subtitle(programme: Plan) -> str:
+    """What was planned. The scenario's own description would not follow a change to it."""
+    return " · ".join(
+        f"{phase.name}: {count(phase.tokens)} tokens at length {phase.scenario.training.seq_len:,}"
+        for phase in programme.phases
+    )
 
 
 def validate_report(validation: Validation) -> Report:
