@@ -90,6 +90,14 @@ def test_a_value_is_text_in_a_figures_labels(cli, command):
     assert "&lt;i&gt;a" in labels and "<i>" not in labels and "<i>a</i>" in page.text
 
 
+def test_a_sweeps_report_names_the_job_and_has_the_terminals_cheapest_line(cli):
+    over = ["--over", "cluster.usd_per_gpu_hour=4,2", "--set", "training.tokens=100B"]
+    screen = cli("sweep", "one-node", *SMALL, *over, "--report", "out.html")[1]
+    (cheapest,) = [line.removeprefix("Cheapest").strip() for line in screen.splitlines() if line.startswith("Cheapest")]
+    facts = ["moonlight-16b-a3b on b300", "for 100B tokens", "$2.00 to $4.00 a GPU-hour", "Assumed system", cheapest]
+    assert [fact for fact in facts if fact not in Page("out.html").text] == []
+
+
 def test_a_size_report_sets_the_counts_side_by_side(cli):
     target = ["--tokens", "100B", "--days", "0.5", "--report", "out.html", "--json"]
     sizing, page = json.loads(cli("size", "one-node", *SMALL, *NARROW, *target)[1]), Page("out.html")

@@ -109,7 +109,7 @@ def test_serving_has_its_own_controls_and_rules_and_the_terminals_warnings(page,
     follow(page, "Overview")
     upload(page, "served.toml", SERVED)
     expect(page.locator("h1")).to_contain_text("qwen3-0.6b served on")
-    _, saved = downloaded(page, page.get_by_role("link", name="Scenario"))
+    _, saved = downloaded(page, page.get_by_role("link", name="↓ Scenario"))
     assert planner.inference(tomllib.loads(saved)).cost == planner.inference(tomllib.loads(SERVED)).cost
     follow(page, "Network")
     follow(page, "Open Serving")

@@ -57,7 +57,7 @@ def test_stop_ends_this_tabs_search_alone_and_ctrl_c_ends_the_rest(context, page
     with started("dashboard", "--port", "0") as server, context.new_page() as other:
         address = address_of(server)
         for tab in (other, page):
-            visit(tab, address + "?scenario=composer-2.5&view=search&search.target_gap=0")
+            visit(tab, address + "?scenario=composer-2.5&view=search&search.gap=0.001")
             tab.get_by_role("button", name="Run a search").click()
             expect(tab.locator("#progress")).not_to_have_text("Starting")
         running = workers(server)

@@ -187,7 +187,7 @@ def test_a_search_shows_progress_and_a_click_loads_that_layout(page, site):
         points.last.click(force=True)
     expect(page.locator("#later:not([aria-busy]) #plot-search")).to_be_visible()
     with page.expect_download() as download:
-        page.get_by_role("link", name="Scenario").click()
+        page.get_by_role("link", name="↓ Scenario").click()
     loaded = planner.simulate(planner.load(tomllib.loads(download.value.path().read_text())))
     assert (loaded.memory.needed_gib, loaded.step.tokens_per_s_per_gpu) == (memory, speed)
 

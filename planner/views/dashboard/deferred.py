@@ -9,7 +9,7 @@ from typing import NamedTuple
 import tomli_w
 
 from planner.files.errors import ScenarioError
-from planner.files.tree import Tree, flattened
+from planner.files.tree import Tree, flattened, without
 from planner.sim.result import Result
 from planner.spec.scenario import Scenario
 from planner.studies.frameworks.nearest_plan import plan_launch
@@ -134,12 +134,21 @@ PARTS: dict[str, Callable[[Pages, State], PartReply]] = {
 def download(pages: Pages, state: State, what: str, version: str) -> tuple[str, str]:
     """A file's name and its text. `what` is "scenario", "report" or a launch target."""
     if what == "scenario":
-        return "scenario.toml", tomli_w.dumps(_scenario_file(pages, state))
+        tree = _scenario_file(pages, state)
+        if "about" in tree and _has_another_model_or_system(state):
+            tree["about"] = without(tree["about"], "description")
+        return "scenario.toml", tomli_w.dumps(tree)
     if what == "report":
         name, report = _report(pages, state)
         return f"{name}.html", document(report, version)
     exported = render_export(plan_launch(pages.result(state).scenario, what))
     return exported.filename, exported.text
+
+
+def _has_another_model_or_system(state: State) -> bool:
+    """Than its scenario, whose description is then likely to be untrue."""
+    has_upload = "scenario" not in state.uploads and bool(state.uploads.keys() & {"model", "system"})
+    return has_upload or bool(state.changes.keys() & {"model", "cluster.system"})
 
 
 def _scenario_file(pages: Pages, state: State) -> Tree:

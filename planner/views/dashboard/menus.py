@@ -1,6 +1,7 @@
 """Which menus the sidebar has, which views show each, and the values that each offers."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from planner.files.errors import ScenarioError
@@ -137,7 +138,8 @@ def training_values(scenarios: Sequence[Scenario], key: str) -> dict[Any, bool]:
 def serving_values(scenario: Scenario, key: str) -> dict[Any, bool]:
     """The values to offer, and whether a deployment can have each. No rule of training applies."""
     values = _usual_values(scenario, key)
-    if key not in DEPLOYMENT_KEYS and not key.endswith("precision"):
+    takes_any_model = key == "model" and not (scenario.inference.tp or scenario.inference.ep)
+    if takes_any_model or (key not in DEPLOYMENT_KEYS and not key.endswith("precision")):
         return dict.fromkeys(values, True)
     return {value: _is_deployable(scenario, key, value) for value in values}
 
@@ -155,7 +157,11 @@ def _usual_values(scenario: Scenario, key: str) -> Iterable[Any]:
 
 
 def _with(scenario: Scenario, key: str, value: object) -> Scenario:
-    return changed(scenario, {key: "auto" if value is None else value})
+    """Only a model or a system has to be read."""
+    if key in ("model", "cluster.system"):
+        return changed(scenario, {key: value})
+    section, name = key.split(".")
+    return replace(scenario, **{section: getattr(scenario, section).model_copy(update={name: value})})
 
 
 def _is_legal(scenario: Scenario, key: str, value: object) -> bool:

@@ -10,10 +10,10 @@ from planner.files.errors import ScenarioError
 from planner.sim.diagnostics.warnings import TIGHT
 from planner.spec.loading.scenario import parse_value, phases_of
 from planner.spec.scenario import Scenario
-from planner.studies.common.repair import best_repair, repair
+from planner.studies.common.repair import Setting, best_repair, repair
 from planner.studies.step.advice import to_fit
 from planner.views.dashboard.answers import Answers
-from planner.views.dashboard.state import LocalScenarios, State, setting_text
+from planner.views.dashboard.state import LocalScenarios, State
 from planner.workload.legality import legal_job
 
 MAX_STEPS = 40  # each mends one refusal, and every phase may have its own
@@ -70,15 +70,15 @@ def _mended(answers: Answers, state: State) -> State | None:
         refusal = _refusal(answers, state)
         if not refusal:
             return _with_room_to_serve(answers, state, latest_key)
-        phase = PHASE.match(refusal)
-        prefix = f"phase.{phase[1]}." if phase else ""
+        phase = _phase_of(refusal)
+        prefix = f"phase.{phase}." if phase else ""
+        keep = latest_key.removeprefix(prefix)
         changes = {}
-        with suppress(ScenarioError, KeyError):
+        with suppress(ScenarioError):
             if state.view != "serving":
-                scenario = state.read(answers.offered)
-                scenario = phases_of(scenario)[phase[1]] if phase else scenario
-                changes = _training_repair(scenario, refusal, keep=latest_key.removeprefix(prefix))
-        changes = changes or _suggested(answers, state, refusal, prefix)
+                base = state.read(answers.offered)
+                changes = _training_repair(phases_of(base).get(phase, base), refusal, keep)
+        changes = changes or _suggested(answers, state, refusal, prefix, keep)
         if not changes:
             break
         state = state.changed({prefix + key: value for key, value in changes.items()})
@@ -101,21 +101,35 @@ def _training_repair(scenario: Scenario, refusal: str, keep: str) -> dict[str, A
     return changes
 
 
-def _suggested(answers: Answers, state: State, refusal: str, prefix: str) -> dict[str, Any]:
-    """The first of the refusal's own suggestions, or else the default, after which its key is no longer refused."""
+def _suggested(answers: Answers, state: State, refusal: str, prefix: str, keep: str) -> dict[str, Any]:
+    """The first of the refusal's own suggestions after which its key is no longer refused."""
     named = KEY.search(refusal)
     if named is None:
         return {}
-    key = named[1]
-    suggestions = SUGGESTIONS.search(refusal)
-    texts = re.split(r", | or ", suggestions[1]) if suggestions else []
-    for text in [*reversed(texts), FOR_REQUIRED_KEYS.get(key, "auto")]:  # the larger count, or the newer precision
-        value = parse_value(text)
+    for key, value in sorted(_suggestions(named[1], refusal), key=lambda setting: setting[0] == keep):
         after = _refusal(answers, state.changed({prefix + key: value}))
-        is_same_place = after.startswith(phase[0]) if (phase := PHASE.match(refusal)) else True
-        if not (is_same_place and key in KEY.findall(after)[:1]):
+        if _phase_of(after) != _phase_of(refusal) or KEY.findall(after)[:1] != [named[1]]:
             return {key: value}
     return {}
+
+
+def _suggestions(key: str, refusal: str) -> list[Setting]:
+    """Changes to other keys, then the larger of the counts, then the key's default, and then any words."""
+    found = SUGGESTIONS.search(refusal)
+    others, values = [], []
+    for text in re.split(r",? or |, ", found[1]) if found else ():
+        if other := KEY.match(text):
+            others.append((other[1], parse_value(text[other.end() :])))
+        else:
+            values.append(parse_value(text))
+    counts = sorted((value for value in values if isinstance(value, int | float)), reverse=True)
+    words = [value for value in values if isinstance(value, str)]
+    return others + [(key, value) for value in (*counts, FOR_REQUIRED_KEYS.get(key, "auto"), *words)]
+
+
+def _phase_of(refusal: str) -> str:
+    phase = PHASE.match(refusal)
+    return phase[1] if phase else ""
 
 
 def _with_room_to_serve(answers: Answers, state: State, keep: str) -> State:
@@ -134,5 +148,6 @@ def _settings_text(before: State, after: State) -> str:
     for key, text in after.changes.items():
         if before.changes.get(key) != text:
             phase = key.split(".")[1] if key.startswith("phase.") else ""
-            by_phase.setdefault(phase, []).append(f"{key.rpartition('.')[2]} = {setting_text(parse_value(text))}")
+            name = key.removeprefix(f"phase.{phase}.").removeprefix("training.").removeprefix("layout.")
+            by_phase.setdefault(phase, []).append(f"{name} = {text}")
     return "; ".join(f"{phase}: " * bool(phase) + ", ".join(settings) for phase, settings in by_phase.items())

@@ -4,9 +4,10 @@ Some figures need simulations beyond the command's answer. The caller runs those
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import date
+from pathlib import PurePath
 
 import tomli_w
 
@@ -50,6 +51,7 @@ from planner.views.report.html import Headline, Report
 from planner.views.terminal import inference as inference_text
 from planner.views.terminal import inference_search as inference_search_text
 from planner.views.terminal import plan as plan_text
+from planner.views.terminal import sweep as sweep_text
 from planner.views.terminal.run import nearest_runs_text
 
 MAX_SWEEP_WARNINGS = 4
@@ -158,7 +160,7 @@ def sweep_report(found: Sweep) -> Report:
         title=f"A sweep over {', '.join(found.over)}",
         subtitle=_sweep_subtitle(found),
         lead=f"{sweep_caveat(found)} {_sweep_lead(fastest)}".strip(),
-        notes=labelled_notes("Warning", _sweep_warnings(found)),
+        notes=[*_sweep_notes(found), *labelled_notes("Warning", _sweep_warnings(found))],
     )
     return Report("sweep", top, sections)
 
@@ -181,6 +183,34 @@ def _sweep_lead(fastest: SweepRow | None) -> str:
         f"{figure(metrics['tokens_per_s_per_gpu'])} tokens/s/GPU, and {seconds(metrics['time_s'])} a step "
         f"(80% interval {figure(metrics['time_low_s'])} to {figure(metrics['time_high_s'])} s)."
     )
+
+
+def _sweep_notes(found: Sweep) -> list[tuple[str, str]]:
+    """What was swept, on which assumptions, and the terminal's lines on the best points and the price."""
+    results = [row.result for row in found.rows if row.result]
+    if not results:
+        return []
+    scenarios = [result["scenario"] for result in results]
+    models = _some(result["model"]["name"] for result in results)
+    systems = _some(PurePath(scenario["cluster"]["system"]).name for scenario in scenarios)
+    lengths = _some(f"{scenario['training']['seq_len']:,}" for scenario in scenarios)
+    tokens = _some(count(one["training"]["tokens"]) for one in scenarios if "tokens" in one["training"])
+    run = f"Days and cost are for {tokens} tokens, with no failures" if tokens else "training.tokens is not set"
+    fitting = [row for row in found.rows if row.fits]
+    rows = [*(sweep_text.best_rows(fitting) if fitting else ()), sweep_text.price_row(results)]
+    notes = [("Job", f"{models} on {systems}, in sequences of {lengths}. {run}.")]
+    notes += [(label, str(text)) for label, text in rows]
+    assumed = dict.fromkeys(key for scenario in scenarios for key in scenario.get("about", {}).get("assumed", ()))
+    if unswept := [key for key in assumed if key not in found.over]:
+        notes.append(("Assumed", ", ".join(key_names(unswept))))
+    return notes
+
+
+def _some(texts: Iterable[str]) -> str:
+    """The first few distinct ones."""
+    distinct = list(dict.fromkeys(texts))
+    more = " and others" if len(distinct) > MAX_NAMES_IN_TITLE else ""
+    return ", ".join(distinct[:MAX_NAMES_IN_TITLE]) + more
 
 
 def _sweep_warnings(found: Sweep) -> list[str]:

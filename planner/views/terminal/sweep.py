@@ -159,9 +159,9 @@ def _summary(sweep: Sweep) -> RenderableType:
     fitting = [row for row in sweep.rows if row.fits]
     rows: Rows = [_points_row(sweep, legal=len(results), fitting=len(fitting))]
     if fitting:
-        rows += _best_rows(fitting)
+        rows += best_rows(fitting)
     if results:
-        rows += [_interval_row(results), _price_row(results), *_warning_rows(results)]
+        rows += [_interval_row(results), price_row(results), *_warning_rows(results)]
     return labelled(rows)
 
 
@@ -176,7 +176,7 @@ def _points_row(sweep: Sweep, legal: int, fitting: int) -> LabelledRow:
     return "Points", f"{size}: {', '.join(outcomes)}"
 
 
-def _best_rows(fitting: list[SweepRow]) -> Iterator[LabelledRow]:
+def best_rows(fitting: list[SweepRow]) -> Iterator[LabelledRow]:
     def rate(row: SweepRow) -> float:
         return row.figures["tokens_per_s_per_gpu"]
 
@@ -197,7 +197,7 @@ def _interval_row(results: list[Tree]) -> LabelledRow:
     return "Interval", f"80%: a step may take {span} of its estimate, at the widest"
 
 
-def _price_row(results: list[Tree]) -> LabelledRow:
+def price_row(results: list[Tree]) -> LabelledRow:
     prices = [result["scenario"]["cluster"]["usd_per_gpu_hour"] for result in results]
     lowest = f"${min(prices):.2f}"
     highest = f"${max(prices):.2f}"
