@@ -84,9 +84,7 @@ def test_the_queue_is_bounded_and_work_ends_with_its_process_or_when_nobody_asks
     work.submit("second", "search", SEARCH)
     work.submit("third", "search", SEARCH)
     assert work.reply("second", 0)["progress"].startswith("Waiting")
-    assert work.reply("third", 0) == {
-        "failed": tasks.BUSY
-    }
+    assert work.reply("third", 0) == {"failed": tasks.BUSY}
 
     process.kill()
     assert wait_until(work, "first", lambda reply: "progress" not in reply) == {"failed": tasks.KILLED}

@@ -94,7 +94,13 @@ def test_a_sweeps_report_names_the_job_and_has_the_terminals_cheapest_line(cli):
     over = ["--over", "cluster.usd_per_gpu_hour=4,2", "--set", "training.tokens=100B"]
     screen = cli("sweep", "one-node", *SMALL, *over, "--report", "out.html")[1]
     (cheapest,) = [line.removeprefix("Cheapest").strip() for line in screen.splitlines() if line.startswith("Cheapest")]
-    facts = ["moonlight-16b-a3b on b300", "for 100B tokens", "$2.00 to $4.00 a GPU-hour", "Assumed system", cheapest]
+    facts = [
+        "moonlight-16b-a3b (changed) on b300",
+        "for 100B tokens",
+        "$2.00 to $4.00 a GPU-hour",
+        "Assumed model",
+        cheapest,
+    ]
     assert [fact for fact in facts if fact not in Page("out.html").text] == []
 
 

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 import pytest
 
 CHROMIUM_NAMES = ("chromium", "chromium-browser", "google-chrome")
-TIMEOUT_MS = int(os.environ.get("T", 120_000))  # generous, since no test is about speed
+TIMEOUT_MS = 120_000  # generous, since no test is about speed
 
 
 @pytest.fixture(scope="module")

@@ -122,7 +122,7 @@ def test_a_job_that_does_not_fit_is_never_better_than_one_that_does(page, site):
     expect(page.locator(".change.good")).to_have_count(0)
 
 
-@pytest.mark.parametrize(("view", "plot"), [("timeline", "streams"), ("optimizer", "optimizer")])
+@pytest.mark.parametrize(("view", "plot"), [("timeline", "streams"), ("optimizer", "update")])
 def test_a_double_click_resets_a_zoom_to_this_scenarios_range(page, site, view, plot):
     chart = f"document.querySelector('[id^=plot-{plot}]')"
     visit(page, f"{site}{SMALL}&view={view}")

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.thorough
 
 # Minutes of work, of which the tests wait for none.
 PHASE = "[[phase]]\ncluster.gpus = 2048\ntraining.global_batch = 3840\ntraining.micro_batch = 1\nrl.tasks = 100_000\n"
-SLOW_PLAN = 'extends = "composer-2.5"\n' + "".join(f"{PHASE}rl.turns = {900 + number}\n" for number in range(32))
+SLOW_PLAN = 'extends = "composer-2.5"\n' + "".join(f"{PHASE}rl.turns = {30 + number}\n" for number in range(32))
 ORDINARY = "?scenario=one-node&model.layers=3&view=network"
 
 
@@ -59,7 +59,7 @@ def test_stop_ends_this_tabs_search_alone_and_ctrl_c_ends_the_rest(context, page
         for tab in (other, page):
             visit(tab, address + "?scenario=composer-2.5&view=search&search.gap=0.001")
             tab.get_by_role("button", name="Run a search").click()
-            expect(tab.locator("#progress")).not_to_have_text("Starting")
+            expect(tab.locator("#progress")).not_to_have_text(re.compile("^(Starting|It chooses)"))
         running = workers(server)
         page.get_by_role("button", name="Stop").click()
         expect(page.locator("#progress")).to_have_text("The search was stopped.")

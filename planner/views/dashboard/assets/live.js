@@ -147,7 +147,7 @@
         showSearch();
       });
       if (hasAnswer && element("later")?.dataset.part === "search") await askForPart();
-      if (hasAnswer) status = "";
+      if (hasAnswer && !mine.isStopping) status = "";
     } catch (error) {
       status = "The search has ended without an answer.";
       showFailure(error);
