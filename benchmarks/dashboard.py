@@ -6,11 +6,20 @@ import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
+import time
 from collections.abc import Sequence
+from pathlib import Path
 
-from playwright.sync_api import Page, sync_playwright
+import psutil
+from playwright.sync_api import BrowserContext, Page, sync_playwright
 
 TARGET_MS = 500
+UNDER_LOAD_TARGET_MS = 1000
+# Minutes of work.
+SLOW_PLAN = 'extends = "composer-2.5"\n' + 32 * (
+    "[[phase]]\ncluster.gpus = 2048\ntraining.global_batch = 3840\ntraining.micro_batch = 1\nrl.tasks = 100_000\n"
+)
 TABS = ("overview", "timeline", "optimizer", "mesh", "network")
 # (control, option). Each leads to a scenario that the server has not seen.
 CHANGES = [
@@ -89,17 +98,54 @@ def measure(page: Page, address: str) -> None:
     show("zooming the timeline of composer-2.5-256k", zoom_times_ms)
 
 
+def measure_under_load(context: BrowserContext, page: Page, address: str) -> None:
+    visit(page, f"{address}?scenario=composer-2.5&training.tokens=9T&view=network")
+    with context.new_page() as slow:
+        slow.goto(f"{address}?scenario=slow.toml&view=plan")
+        slow.wait_for_selector("#busy")
+        page.bring_to_front()
+        times_ms = [change_ms(page, control, label, ["page"])["page"] for control, label in CHANGES]
+        if slow.locator("h1").count():
+            sys.exit("The slow plan was over too soon.")
+    show("network, beside another tab's slow plan", times_ms, UNDER_LOAD_TARGET_MS)
+
+    times_ms = []
+    for number, after_s in enumerate((0.1, 0.5, 1, 2, 4)):
+        visit(page, f"{address}?scenario=composer-2.5&view=search&search.gap=0.001&search.budget={1000 + number}")
+        page.click("#search-button")
+        page.wait_for_timeout(1000 * after_s)
+        start_s = time.perf_counter()
+        page.get_by_role("button", name="Stop").click()
+        page.wait_for_function("document.getElementById('progress')?.textContent == 'The search was stopped.'")
+        times_ms.append(1000 * (time.perf_counter() - start_s))
+    show("Stop, 0.1 to 4 s into a search", times_ms, UNDER_LOAD_TARGET_MS)
+
+
+def measure_all(server: subprocess.Popen[str]) -> None:
+    address = re.search(r"http://[\d.:]+/", server.stdout.readline())[0]
+    with sync_playwright() as playwright:
+        path = os.environ.get("PLANNER_CHROMIUM") or shutil.which("chromium")
+        browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
+        print(f"Chromium {browser.version}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
+        context = browser.new_context(viewport={"width": 1280, "height": 800})
+        page = context.new_page()
+        measure(page, address)
+        measure_under_load(context, page, address)
+    processes = [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]
+    resident_mb = sum(process.memory_info().rss for process in processes) / 1e6
+    print(f"Afterwards the server has {len(processes)} processes, and at most {resident_mb:,.0f} MB.")
+
+
 def main() -> None:
-    command = [sys.executable, "-m", "planner", "dashboard", "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server, sync_playwright() as playwright:
-        try:
-            address = re.search(r"http://[\d.:]+/", server.stdout.readline())[0]
-            path = os.environ.get("PLANNER_CHROMIUM") or shutil.which("chromium")
-            browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
-            print(f"Chromium {browser.version}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
-            measure(browser.new_page(viewport={"width": 1280, "height": 800}), address)
-        finally:
-            server.terminate()
+    with tempfile.TemporaryDirectory() as folder:
+        slow_plan = Path(folder, "slow.toml")
+        slow_plan.write_text(SLOW_PLAN)
+        command = [sys.executable, "-m", "planner", "dashboard", str(slow_plan), "--port", "0"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
+            try:
+                measure_all(server)
+            finally:
+                server.terminate()
 
 
 if __name__ == "__main__":

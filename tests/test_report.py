@@ -218,6 +218,8 @@ def test_uploads_give_the_numbers_that_the_same_files_give_as_paths(tmp_path):
             "job.yaml: layout.shardng: unknown key. Did you mean layout.sharding?",
         ),
         ({"config_json": '{"model_type": "mamba"}'}, 'config.json: model_type = "mamba": not supported'),
+        ({"tokenizer_json": '{"model": {"type": "BPE"}}'}, "tokenizer.json: this is not a model's config"),
+        ({"index_json": '{"weight_map": {}}'}, "index.json: this is not a model's config"),
         ({"job_json": json.dumps({"about": {"description": "x" * 30_000}})}, "job.json: too large"),
     ],
 )

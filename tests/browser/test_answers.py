@@ -150,6 +150,9 @@ def test_typed_keys_survive_a_click_and_a_typing_error(page, site):
     expect(page.locator("#card-step .change")).to_have_text("no change")
     assert "&model.layers=3" in page.url and example not in page.url
 
+    box.fill("model.layers=2")
+    assert tomllib.loads(downloaded(page, page.get_by_role("link", name="↓ Scenario"))[1])["model"]["layers"] == 2
+
     type_keys(page, "model.layers=4 stack.los=full")
     follow(page, "Network")
     expect(page.locator("#problem")).to_contain_text("stack.los: unknown key")

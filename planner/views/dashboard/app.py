@@ -1,6 +1,8 @@
 """The Dash app and the server's routes. The server only passes work on to worker processes, so it always answers."""
 
 import secrets
+import select
+import socket
 from importlib import resources
 
 import dash
@@ -77,13 +79,22 @@ def _add_download_route(server: flask.Flask, tasks: Tasks) -> None:
         ticket = secrets.token_hex()
         tasks.submit(ticket, "download", {"what": what, "query": flask.request.query_string.decode(errors="replace")})
         reply = tasks.reply(ticket, POLL_S)
-        while "progress" in reply:
+        while "progress" in reply and not _client_has_gone():
             reply = tasks.reply(ticket, POLL_S)
         tasks.cancel(ticket)
         if "refused" in reply:
             return flask.Response(reply["refused"], 400, mimetype="text/plain")
-        if "failed" in reply:
-            return flask.Response(reply["failed"], 503, mimetype="text/plain")
+        if "answer" not in reply:
+            return flask.Response(reply.get("failed"), 503, mimetype="text/plain")
         file_name, text = reply["answer"]
         headers = {"Content-Disposition": f'attachment; filename="{file_name}"'}
         return flask.Response(text, mimetype="application/octet-stream", headers=headers)
+
+
+def _client_has_gone() -> bool:
+    connection = flask.request.environ.get("werkzeug.socket")
+    try:
+        has_news = connection and select.select([connection], [], [], 0)[0]
+        return bool(connection and has_news and not connection.recv(1, socket.MSG_PEEK))
+    except OSError:
+        return True

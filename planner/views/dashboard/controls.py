@@ -182,7 +182,8 @@ def apply_edits(state: State, edits: Mapping[str, str]) -> State:
     for key, text in edits.items():
         if key == SCENARIO:
             if text != OWN:
-                uploads = {kind: upload for kind, upload in state.uploads.items() if kind != "scenario"}
+                uploads = dict(state.uploads)
+                uploads.pop("scenario", None)
                 state = State(text, uploads, view=state.view, baseline=state.baseline)
         elif key == FOCUS:
             state = replace(state, focus="" if text == BASE else text)

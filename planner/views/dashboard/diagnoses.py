@@ -80,7 +80,7 @@ class Diagnoses:
         except OpenQuestions as error:
             if error.options != (f"--set {SYSTEM_KEY}=...",):
                 raise
-        inputs = read_inputs(paths, {SYSTEM_KEY: state.read(self.offered).system.like})
+        inputs = read_inputs(paths, {SYSTEM_KEY: state.read_for_view(self.offered).system.like})
         inputs.notes.insert(0, SYSTEM_ASSUMED)
         return inputs
 

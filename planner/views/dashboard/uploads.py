@@ -23,6 +23,9 @@ from planner.views.dashboard.state import (
     shipped_only,
 )
 
+# A model's folder has other JSON files beside config.json. They have no key of ours, unless it is a word of theirs.
+OUR_KEYS = {*SECTIONS, "extends", "phase", "base", "layers", "system", "format"}
+VOCABULARIES = ("tokenizer.json", "vocab.json")
 NOT_A_CONFIG = (
     "this is not a model's config, a scenario or a profile. Of a model's files, upload the one named config.json."
 )
@@ -46,6 +49,8 @@ def _with_tables(state: State, files: list[tuple[str, str]], offered: LocalScena
     new: dict[CatalogKind, Upload] = {}
     for name, data_url in files:
         with profiles.inside(Path(name)):
+            if PurePosixPath(name).name in VOCABULARIES:
+                raise ScenarioError(NOT_A_CONFIG)
             for kind, table in _tables_by_kind(name, _read_upload(name, data_url)).items():
                 new[kind] = Upload(name, table)
     return _checked(state, new, offered)
@@ -103,7 +108,8 @@ def _tables_by_kind(name: str, table: Tree) -> dict[CatalogKind, Tree]:
     """Tell from its contents what a file is. A calibrated profile may hold both a system and a stack."""
     if huggingface.is_config(table):
         return {"model": _model_table(name, huggingface.from_config(table))}
-    _refuse_companion(name, table)
+    if name.lower().endswith(".json") and table.keys().isdisjoint(OUR_KEYS):
+        raise ScenarioError(NOT_A_CONFIG)
     table = profiles.check_format(table)
 
     sections = {kind: table[kind] for kind in PROFILE_KEYS if isinstance(table.get(kind), dict)}
@@ -118,14 +124,6 @@ def _tables_by_kind(name: str, table: Tree) -> dict[CatalogKind, Tree]:
     if "layers" in table or "base" in table:
         return {"model": _model_table(name, table)}
     return {"scenario": table}
-
-
-def _refuse_companion(name: str, table: Tree) -> None:
-    """A model's folder has other JSON files beside config.json, which have no key of ours."""
-    ours = {*SECTIONS, "extends", "phase", "base", "layers", "system", "format"}
-    has_none_of_ours = name.lower().endswith(".json") and ours.isdisjoint(table)
-    if has_none_of_ours or "added_tokens" in table:  # tokenizer.json has a "model"
-        raise ScenarioError(NOT_A_CONFIG)
 
 
 def _model_table(file_name: str, table: Tree) -> Tree:

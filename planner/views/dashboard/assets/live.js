@@ -1,6 +1,7 @@
 // Turns each event into a new address, and shows what the server makes of that.
 (() => {
   const ADVICE_PAUSE_MS = 400;
+  const LINKS = 'a[href^="?"], a[href^="/download/"]';
   const element = (id) => document.getElementById(id);
   const events = []; // that the server has yet to apply, oldest first
   let isApplying = false;
@@ -8,6 +9,7 @@
   let drawn = ""; // the address that the main area shows
   let good = ""; // the last job that had an answer
   let search = null; // this tab's running search: its key and its status
+  let wantedDownload = ""; // the path of one that waits for the page
   let adviceTimer;
 
   // Failures
@@ -79,6 +81,9 @@
     if (element("later")?.dataset.part === "advice") adviceTimer = setTimeout(askForPart, ADVICE_PAUSE_MS);
     else askForPart();
     askForRemedy().catch(failed);
+    const link = wantedDownload && !element("problem") && document.querySelector(`a[href^="${wantedDownload}?"]`);
+    wantedDownload = "";
+    if (link) download(link);
     await filled;
     document.body.dataset.drawn = Number(document.body.dataset.drawn || 0) + 1;
   }
@@ -143,7 +148,8 @@
     let status = "The search was stopped.";
     try {
       const hasAnswer = await run("search", "search", { query: now.query }, (words) => {
-        if (!mine.isStopping) mine.status = words;
+        if (mine.isStopping) stopSearch(); // again, in case the first request overtook the search's own
+        else mine.status = words;
         showSearch();
       });
       if (hasAnswer && element("later")?.dataset.part === "search") await askForPart();
@@ -166,8 +172,14 @@
 
   // Downloads
 
+  // The file has to be that of the job which the controls show, so it waits for any change that is under way.
   async function download(link) {
     const { pathname, search: query } = new URL(link.href);
+    if (sidebar.hasNewText()) send({});
+    if ("busy" in document.body.dataset && link.closest(".toolbar")) {
+      wantedDownload = pathname;
+      return;
+    }
     link.setAttribute("aria-busy", "true");
     try {
       const file = await run(`download ${pathname}`, "download", { what: pathname.split("/").pop(), query });
@@ -184,9 +196,9 @@
   // The user's events
 
   // The box keeps the focus, since the page that leaving it would ask for could replace the link before the click ends.
-  document.addEventListener("mousedown", (event) => event.target.closest('a[href^="?"]') && event.preventDefault());
+  document.addEventListener("mousedown", (event) => event.target.closest(LINKS) && event.preventDefault());
   document.addEventListener("click", (event) => {
-    const link = event.target.closest('a[href^="?"], a[href^="/download/"]');
+    const link = event.target.closest(LINKS);
     if (link && !(event.ctrlKey || event.metaKey || event.shiftKey)) {
       event.preventDefault();
       if (link.hasAttribute("download")) download(link);
