@@ -1,6 +1,7 @@
 """The Megatron-LM flags that stand for one scenario key each, as tables that can be read in either direction.
 
-`arguments.py` says when each flag applies, and adds those that are worked out from several keys.
+`arguments.py` and `model_arguments.py` say when each flag applies, and add those that are worked out from
+several keys.
 """
 
 from collections.abc import Mapping

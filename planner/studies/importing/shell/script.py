@@ -25,7 +25,7 @@ MAX_NESTING = 16
 MAX_PARSED_CHARACTERS = 2**21  # in all, with every `eval` and `source`
 _PRINTERS = ("echo", "printf", "cat", ":")
 _SUCCEEDS = ("cd", "pushd", "popd", "mkdir", "set", "module", "conda", "ulimit", "source", ".", "echo", "printf", ":")
-_READS_ARGUMENTS = re.compile(r"\$\{?[#1]")
+_READS_ARGUMENTS = re.compile(r"\$([#1]|\{[#1][}:-])")
 _PLACEHOLDER = re.compile(r"(?<=[= ])<([A-Za-z][\w /.-]{0,80}[\w/])>")
 
 
