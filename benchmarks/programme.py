@@ -4,6 +4,7 @@ from measure import median_cost, show
 
 PLANS = {
     "composer-2.5-programme": ["composer-2.5-programme"],
+    "composer-2.5-programme, with every mode of RL": ["composer-2.5-programme", "--rl-modes"],
     "million-h100": ["million-h100"],
     "million-h100, with whole-job restarts": ["million-h100", "--set", "failures.recovery=restart"],
 }

@@ -197,3 +197,20 @@ def test_an_impossible_loop_is_refused(changes, message):
     with pytest.raises(planner.ScenarioError) as error:
         planner.plan(scenario(**changes))
     assert message in str(error.value)
+
+
+def test_an_episode_that_outgrows_the_cache_is_warned_of():
+    def warnings(seq_len):
+        loaded = scenario(
+            **ONE_TURN,
+            rl__output_sigma=2,
+            rl__prompt_tokens=100,
+            rl__mode="sync",
+            cluster__gpus=2,
+            training={"seq_len": seq_len, "global_batch": 2},
+            inference={"gpus": 1, "memory_fraction": 0.04},
+        )
+        return str(plan_rl(loaded, loaded.rl).warnings)
+
+    assert "do not fit in a GPU's cache" in warnings(2**17)
+    assert "do not fit in a GPU's cache" not in warnings(2**11)

@@ -23,7 +23,7 @@ import planner
 from planner.cli import main
 from planner.cli.app import app
 from planner.studies.accuracy import validation
-from planner.studies.accuracy.data import serving_runs
+from planner.studies.accuracy.data import rl_runs, serving_runs
 
 COMMANDS = typer.main.get_command(app).commands
 ANSWERS = {}  # of commands that name no file of their folder: the status, the output and the files written
@@ -57,6 +57,8 @@ def reader(monkeypatch, tmp_path):
     read_runs, read_serving_runs = validation.read_runs, serving_runs.read_serving_runs
     monkeypatch.setattr(validation, "read_runs", lambda path, profile: read_runs(path or few, profile=profile))
     monkeypatch.setattr(serving_runs, "read_serving_runs", lambda: read_serving_runs()[::4])
+    read_rl_runs = rl_runs.read_rl_runs
+    monkeypatch.setattr(rl_runs, "read_rl_runs", lambda: read_rl_runs()[::12])
 
 
 def serve(words):

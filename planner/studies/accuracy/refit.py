@@ -1,8 +1,8 @@
 """Refit every shipped curve and constant, from the measurements and the assumed starting values alone.
 
 Run it as `make refit`. It rewrites hardware/fitted and scenarios/fitted, and does not start from what they hold.
-`python -m planner.studies.accuracy.refit PART` refits one part, on top of the others as they are: `curves`, `training`
-or `serving`. `evidence`, which `training` ends with, fits no constant: it predicts the held-out runs, and records their
+`python -m planner.studies.accuracy.refit PART` refits one part, on top of the others as they are: `curves`, `training`,
+`serving` or `rl`. `evidence`, which `training` ends with, fits no constant: it predicts held-out runs, and keeps their
 errors and the intervals. `leads` is the part of that which fits the interval of a lead, and takes a third as long.
 `sites`, which `training` also ends with, fits the prior of `planner calibrate` and the interval near a measured run.
 """
@@ -25,6 +25,7 @@ from planner.spec.loading.profiles import CONSTANTS_FILE, CURVES_FILE, shipped_t
 from planner.studies.accuracy.data.training_runs import read_runs
 from planner.studies.accuracy.fit.leads import SUPPORT_FILE
 from planner.studies.accuracy.fit.parameters import Constant, Values, all_free_constants, as_tree, value_in_runs
+from planner.studies.accuracy.fit.rl import fitted_rl_tree
 from planner.studies.accuracy.fit.serving import fitted_tree
 from planner.studies.accuracy.fit.shipped_curves import ShippedFit
 from planner.studies.accuracy.fit.training import Fitter, Solution, Support
@@ -35,6 +36,7 @@ from planner.studies.accuracy.site.spread import fit_sites
 from planner.studies.accuracy.site.trials import RESPONSES_FILE, anchored_scores, families, responses_json
 from planner.studies.accuracy.validation import cross_validate
 from planner.studies.accuracy.workloads import score_workloads, without_workloads
+from planner.studies.programme.rl.constants import FITTED_FILE as RL_FILE
 from planner.studies.serving.pricing import FITTED_FILE
 from planner.studies.step.leaning import LEADS_FILE, ErrorModel
 from planner.workload.legality import legal_job
@@ -43,12 +45,13 @@ FAMILY_NOISE = 0.15  # the typical log error of a family of published runs: abou
 
 
 def refit() -> None:
-    """Fit the curves, then the training constants and their folds, then the serving constants."""
+    """Fit the curves, then the training constants and their folds, then those of serving and of RL."""
     curves = ShippedFit()
     _finish_curves(curves, _fit_training(curves.tree))
     _in_new_process("evidence")
     _in_new_process("sites")
     _in_new_process("serving")
+    _in_new_process("rl")
 
 
 def refit_curves() -> None:
@@ -126,6 +129,13 @@ def refit_serving() -> None:
     )
     error = tree["error"]
     print(f"serving: {error['runs']} runs, cross-validated median error {error['median']:.1%}")
+
+
+def refit_rl() -> None:
+    tree = fitted_rl_tree()
+    about = "Constants fitted to scenarios/measured/rl-runs.jsonl, and without each publisher; the error of those."
+    _write(RL_FILE, about, tree)
+    print(f"RL: {tree['error']['runs']} steps, cross-validated median error {tree['error']['median']:.1%}")
 
 
 def _finish_curves(curves: ShippedFit, constants: Tree) -> None:
@@ -211,5 +221,8 @@ if __name__ == "__main__":
             refit_sites()
         case ["serving"]:
             refit_serving()
+        case ["rl"]:
+            refit_rl()
         case _:
-            sys.exit("usage: python -m planner.studies.accuracy.refit [curves|training|evidence|leads|sites|serving]")
+            parts = "curves|training|evidence|leads|sites|serving|rl"
+            sys.exit(f"usage: python -m planner.studies.accuracy.refit [{parts}]")

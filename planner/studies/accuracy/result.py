@@ -5,6 +5,7 @@ from typing import Any
 
 from planner.files.tree import Tree, merged, nested
 from planner.spec.scenario import FORMAT
+from planner.studies.accuracy.rl_scoring import RlValidation
 from planner.studies.accuracy.scoring import Prediction, Scores
 from planner.studies.accuracy.serving_scoring import ServingValidation
 from planner.studies.accuracy.workloads import WorkloadScore
@@ -35,7 +36,7 @@ class Validation:
     """Predictions scored against measured runs.
 
     `constants` counts the constants that are fitted to whole runs. `predictions` are the cross-validated ones where
-    there are any. For a user's own runs or profile nothing is cross-validated, and serving is not scored.
+    there are any. For a user's own runs or profile nothing is cross-validated, and serving and RL are not scored.
     `cross_validated` holds out families; `by_source` and `by_model` hold out each whole source and each whole model.
     `anchored` scores what `planner calibrate` learns from one or two runs. The shipped runs of newer workloads are
     in none of those, but in `workloads`, by family, and in `workloads_by_source`.
@@ -51,6 +52,7 @@ class Validation:
     anchored: list[AnchoredScore] = field(default_factory=list)
     workloads: dict[str, WorkloadScore] = field(default_factory=dict)
     workloads_by_source: dict[str, WorkloadScore] = field(default_factory=dict)
+    rl: RlValidation | None = None
 
     @property
     def scores_by_split(self) -> dict[str, Scores]:
@@ -76,6 +78,8 @@ class Validation:
         result["runs"] = [_run_to_dict(prediction) for prediction in self.predictions]
         if self.serving:
             result["serving"] = self.serving.to_dict()
+        if self.rl:
+            result["rl"] = self.rl.to_dict()
         return result
 
 

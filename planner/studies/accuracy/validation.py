@@ -15,6 +15,7 @@ from planner.studies.accuracy.fit.parameters import all_free_constants, run_with
 from planner.studies.accuracy.folds import FOLD_OF, HoldOut, shipped_folds
 from planner.studies.accuracy.prediction import predict_training_runs, validate_serving
 from planner.studies.accuracy.result import Validation
+from planner.studies.accuracy.rl_prediction import validate_rl
 from planner.studies.accuracy.scoring import Prediction, score, timed_steps
 from planner.studies.accuracy.site.trials import validate_anchoring
 from planner.studies.accuracy.workloads import score_workloads, without_workloads
@@ -52,6 +53,7 @@ def validate(
         anchored=validate_anchoring(main["source"], main["family"]),
         workloads=score_workloads(held_out["family"]),
         workloads_by_source=score_workloads(held_out["source"]),
+        rl=validate_rl(),
     )
 
 

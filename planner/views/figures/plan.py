@@ -11,6 +11,7 @@ from planner.views.figures.panel import Card, DataTable, Panel
 from planner.views.figures.plots import Spec
 from planner.views.format.text import count, figure, plural
 from planner.views.terminal.plan import (
+    MODE_HEADERS,
     PHASE_HEADERS,
     POWER_HEADERS,
     VERSUS_HEADERS,
@@ -18,6 +19,7 @@ from planner.views.terminal.plan import (
     dollars,
     end_date,
     energy,
+    mode_rows,
     phase_rows,
     power,
     power_rows,
@@ -238,6 +240,7 @@ def _rl_split_panel(panel_id: str, phase: Phase, rl: RlPhase) -> Panel:
         title=f"Throughput against the split: {phase.name}",
         caption="Each point is a legal split, and the large one is taken. A cross is a trainer that does not fit.",
         figure=plots.chart(traces, x_axis, y_axis, showlegend=True),
+        table=DataTable(MODE_HEADERS, mode_rows(rl)) if rl.modes else None,
         notes=rl_rows(rl),
     )
 

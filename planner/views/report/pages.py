@@ -40,6 +40,7 @@ from planner.views.figures import (
     tabs,
 )
 from planner.views.figures.panel import Panel, labelled_notes
+from planner.views.figures.rl_accuracy import rl_errors_panel
 from planner.views.figures.sweep_charts import point_text
 from planner.views.format import assumptions
 from planner.views.format import diagnosis as diagnosis_text
@@ -380,4 +381,6 @@ def validate_report(validation: Validation) -> Report:
     sections = {"Predicted against measured": accuracy.training_panels(validation)}
     if validation.serving:
         sections["Serving"] = accuracy.serving_panels(validation.serving)
+    if validation.rl:
+        sections["RL"] = [rl_errors_panel(validation.rl)]
     return Report("validate", Headline(title, method, accuracy.cards(validation)), sections)

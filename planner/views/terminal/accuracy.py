@@ -10,6 +10,7 @@ from planner.studies.accuracy.scoring import Scores, main_figures
 from planner.studies.accuracy.serving_scoring import ServingValidation, errors_by_group
 from planner.studies.accuracy.workloads import KINDS
 from planner.views.format.text import bold, columns, figure, plural
+from planner.views.terminal.rl_accuracy import rl_section
 
 MIN_LISTED_CHANGE = 0.02  # constants that moved by a smaller share are counted, not listed
 ANCHORED_HEADERS = ("Calibrated", "Error on", ">Median", ">Mean", ">Inside 80%", ">Width")
@@ -68,6 +69,8 @@ def validation_screen(validation: Validation) -> RenderableType:
     parts.append(note)
     if validation.serving is not None:
         parts += _serving_section(validation.serving)
+    if validation.rl is not None:
+        parts += rl_section(validation.rl)
     return Group(*parts)
 
 

@@ -10,7 +10,7 @@ from planner.studies.programme.rl.constants import accuracy_statement, shipped_r
 from planner.studies.programme.rl.loop import MAX_BATCHES_IN_FLIGHT, MIN_BATCHES_IN_FLIGHT
 from planner.studies.programme.rl.result import RlPhase, Split
 from planner.studies.programme.rl.split import Splitter
-from planner.studies.programme.rl.warnings import rl_warnings
+from planner.studies.programme.rl.warnings import cache_warnings, rl_warnings
 
 TIE_RATIO = 1.01  # step times closer than this differ only by the loop's noise
 
@@ -40,7 +40,10 @@ def plan_rl(scenario: Scenario, rl: Rl, modes: bool = False) -> RlPhase:
         step_low_s=step_low_s,
         step_high_s=step_high_s,
         accuracy=accuracy_statement(rl),
-        warnings=list(rl_warnings(scenario, rl, splitter.rollouts, splitter.episodes, chosen, faster)),
+        warnings=[
+            *cache_warnings(splitter.rollouts, splitter.workload),
+            *rl_warnings(scenario, rl, splitter.rollouts, splitter.episodes, chosen, faster),
+        ],
     )
 
 

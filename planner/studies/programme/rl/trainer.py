@@ -13,6 +13,7 @@ from planner.sim.step import Simulation
 from planner.sim.summary import summarise
 from planner.spec.programme import Rl
 from planner.studies.programme.rl.episodes import Array, Episodes
+from planner.workload.documents import document_span
 from planner.workload.legality import legal_job
 
 
@@ -69,7 +70,7 @@ def _with_documents(job: Job, lengths: Array) -> Job:
     """The job on documents of these lengths. Attention's cost goes with their mean, weighted by tokens."""
     training = job.scenario.training
     document_len = min(training.seq_len, max(1, round(float(np.average(lengths, weights=lengths)))))
-    if training.document_len and training.document_len <= document_len:
+    if document_span(training) <= document_len:
         return job
     packed = training.model_copy(update={"document_len": document_len, "document_sigma": 0.0})
     return replace(job, scenario=replace(job.scenario, training=packed))

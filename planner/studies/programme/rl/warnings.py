@@ -8,6 +8,7 @@ from planner.studies.programme.rl.episodes import prompt_tokens
 from planner.studies.programme.rl.loop import MAX_BATCHES_IN_FLIGHT
 from planner.studies.programme.rl.result import Split
 from planner.studies.programme.rl.weight_sync import sends_whole_weights
+from planner.studies.programme.rl.workload import Workload
 from planner.studies.serving.result import Serving
 
 # Above each of these there is a warning.
@@ -26,9 +27,8 @@ KEYS_NOT_FOR_ROLLOUTS = (
 def rl_warnings(
     scenario: Scenario, rl: Rl, rollouts: Serving, episodes: int, chosen: Split, faster: Split | None
 ) -> Iterator[str]:
-    """All of the phase's warnings. `faster` is a split that clearly beats the chosen one, if there is any."""
+    """The phase's other warnings. `faster` is a split that clearly beats the chosen one, if there is any."""
     batch = scenario.training.global_batch
-    yield from _rollouts_out_of_memory(rollouts)
     yield from _unused_inference_settings(scenario)
     if rl.mode == "async" and episodes < 2 * (chosen.environments + rl.queue_batches * batch):
         yield "The phase is too short to reach the steady state that its pace, idle times and staleness are from."
@@ -73,12 +73,17 @@ def _unused_rl_settings(rl: Rl, seq_len: int) -> Iterator[str]:
         yield 'rl.delta_share = 1 goes at the assumed rate of a delta. rl.weight_sync = "whole" takes measured times.'
 
 
-def _rollouts_out_of_memory(rollouts: Serving) -> Iterator[str]:
+def cache_warnings(rollouts: Serving, workload: Workload) -> Iterator[str]:
+    """An instance that has no room for the mean turn, or for the longest episode."""
     for pool in (rollouts.decode, rollouts.prefill):
         if not pool.fits:
             needs = f"{pool.needed_gib:,.1f} of {pool.capacity_gib:,.1f} GiB a GPU"
             yield f"A rollout instance does not fit: it needs {needs}. Raise inference.gpus, or lower inference.batch."
             return
+    costs = workload.costs
+    longest = float(workload.population.lengths.max())
+    if costs.sequence_bytes + costs.token_bytes * longest > costs.cache_bytes / rollouts.decode.dp:
+        yield f"The longest episodes, of {longest:,.0f} tokens, do not fit in a GPU's cache. Raise inference.gpus."
 
 
 def _unused_inference_settings(scenario: Scenario) -> Iterator[str]:
