@@ -229,3 +229,10 @@ def test_other_commands_say_what_becomes_of_the_phases(cli):
     served = planner.inference("job.json", {"phase": "few"})
     assert served.gpus == 2 and "No effect" not in str(served.warnings)
     assert planner.inference(planner.load("job.json", {"phase": "few"})).cost == served.cost
+
+
+def test_a_lora_job_saves_its_adapters_but_reads_its_frozen_weights_again_at_a_restart():
+    (phase,) = plan(training__lora_rank=8, failures__restart_s=0, checkpoints__storage_gb_per_s=1).phases
+    frozen_bytes = 2 * phase.result.model.total_params
+    assert phase.checkpoint.bytes < frozen_bytes / 10
+    assert phase.recovery.restart_s == pytest.approx((phase.checkpoint.bytes + frozen_bytes) / 1e9)

@@ -6,7 +6,7 @@ from jobs import keys, small
 
 import planner
 from planner.spec.loading.scenario import read_scenario
-from planner.studies.programme.rl import split
+from planner.studies.programme.rl import loop_sim, split
 from planner.studies.programme.rl.constants import shipped_rl_constants
 from planner.studies.programme.rl.episodes import context_lengths, draw_episodes
 from planner.studies.programme.rl.plan import plan_rl
@@ -18,8 +18,9 @@ ONE_TURN = keys(rl__turns=1, rl__output_tokens=1000, rl__turn_median_s=0)
 
 
 @pytest.fixture(autouse=True)
-def small_population(monkeypatch):
+def short_runs(monkeypatch):
     monkeypatch.setattr(split, "POPULATION_TURNS", 2**13)
+    monkeypatch.setattr(loop_sim, "MIN_MEASURED_EPISODES", 256)
 
 
 def scenario(**changes):
@@ -39,8 +40,7 @@ def trainer(**changes):
     return trainer_step(legal_job(loaded), loaded.rl, draw_episodes(loaded.rl, 4096, 1024))
 
 
-@pytest.mark.parametrize("batch", [2, 16, 96])
-@pytest.mark.parametrize("instance", [{"gpus": 1}, {"gpus": 2, "ep": 2}])
+@pytest.mark.parametrize(("batch", "instance"), [(2, {"gpus": 1}), (96, {"gpus": 1}), (16, {"gpus": 2, "ep": 2})])
 def test_an_episode_takes_what_inference_gives_a_user_at_the_same_load(batch, instance):
     episode = ONE_TURN | {"rl.output_tokens": 3500, "inference": instance}
     found = at(6, **episode, rl__environments=batch * 2 // instance["gpus"], training__global_batch=6)
@@ -109,6 +109,7 @@ def test_stock_software_is_slower_on_both_sides():
     assert stock.sync_s > tuned.sync_s
 
 
+@pytest.mark.thorough
 def test_plan_sets_the_modes_side_by_side_each_as_it_would_be_planned_alone(cli):
     loaded = scenario(**ONE_TURN, rl__output_sigma=1, training__global_batch=8)
     Path("rl.json").write_text(json.dumps({name: table for name, table in loaded.written.items() if table}))

@@ -6,8 +6,10 @@ from typing import Self
 
 from planner.mesh.job import Job
 from planner.mesh.shards import ceil_div
+from planner.spec.dtypes import DTYPE_BYTES
 from planner.spec.scenario import Scenario
 from planner.workload.checkpoint import checkpoint_bytes, replica_gpus
+from planner.workload.totals import count_params
 
 # Assumed, where the scenario gives no bandwidth for its storage.
 STORAGE_GB_PER_S_PER_NODE = 1.0
@@ -26,9 +28,11 @@ class Exposure:
     step_s: float
     work_s: float = math.inf  # the run's length without failures or checkpoints
     headroom: float = 1.0  # the trainer's top speed over the job's pace; above 1 where RL rollouts set the pace
+    frozen_bytes: int = 0  # of LoRA's base model, which is never saved, but is read again at a restart
 
     @classmethod
     def of(cls, job: Job, step_s: float, work_s: float, headroom: float = 1.0) -> Self:
+        model, training = job.scenario.model, job.scenario.training
         return cls(
             scenario=job.scenario,
             gpus=job.mesh.gpus,
@@ -37,6 +41,7 @@ class Exposure:
             step_s=step_s,
             work_s=work_s,
             headroom=headroom,
+            frozen_bytes=count_params(model).total * DTYPE_BYTES[training.frozen_dtype] if training.lora_rank else 0,
         )
 
     @property

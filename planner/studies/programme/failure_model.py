@@ -63,7 +63,8 @@ def failure_model(exposure: Exposure) -> FailureModel:
     storage_s = exposure.checkpoint_bytes / exposure.storage_gb_per_s / 1e9
     shard_bytes = exposure.checkpoint_bytes / exposure.replica_gpus
     stall_s, write_s = _save_times_s(scenario, shard_bytes, storage_s)
-    load_s = storage_s if checkpoints.load_s is None else checkpoints.load_s
+    reading_s = storage_s + exposure.frozen_bytes / exposure.storage_gb_per_s / 1e9
+    load_s = reading_s if checkpoints.load_s is None else checkpoints.load_s
     nic_bytes_per_s = scenario.system.nic_gbps / 8e-9
 
     model = FailureModel(
