@@ -41,7 +41,7 @@ def _report_html(command: str, answer: tuple[Any, ...]) -> str:
     from planner.studies.programme.failures import goodput_by_size
     from planner.studies.step.details import step_details
     from planner.views.figures.plan import largest_phase
-    from planner.views.report import html, pages
+    from planner.views.report import cost_pages, html, pages
 
     match command, answer:
         case "run", (result, advice):
@@ -58,9 +58,9 @@ def _report_html(command: str, answer: tuple[Any, ...]) -> str:
             goodput = goodput_by_size(largest_phase(plan).exposure)
             report = pages.plan_report(plan, goodput, what_ifs, start)
         case "sweep", (sweep,):
-            report = pages.sweep_report(sweep)
+            report = (pages if sweep.of == "run" else cost_pages).sweep_report(sweep)
         case "compare", (comparison,):
-            report = pages.compare_report(comparison)
+            report = (pages if comparison.of == "run" else cost_pages).compare_report(comparison)
         case "sensitivity", (found,):
             report = pages.sensitivity_report(found)
         case "diagnose", (diagnosis,):

@@ -19,7 +19,8 @@ if TYPE_CHECKING:
     from planner.studies.sweeps.sweep_result import Sweep
 
 OverOption = Annotated[list[str] | None, typer.Option(metavar="KEY=A,B,C", help="A key and its values. Repeatable.")]
-SearchOption = Annotated[bool, typer.Option("--search", help="Give each its own best layout.")]
+SearchOption = Annotated[bool, typer.Option("--search", help="Give each its own best layout or deployment.")]
+OF_HELP = "The question: {}. By default, the one that reads the varied keys."
 MAX_PRINTED_ROWS = 40  # a longer sweep that is written to a file is only summarised on the screen
 
 
@@ -27,6 +28,7 @@ def sweep(
     scenario: Annotated[str, scenario_argument("A shipped name or a file; without --over, a stored sweep.")],
     over: OverOption = None,
     settings: SetOption = None,
+    of: Annotated[str | None, typer.Option(metavar="QUESTION", help=OF_HELP.format("run, plan or inference"))] = None,
     search: SearchOption = False,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Write the rows to a .csv or .json file.")
@@ -47,6 +49,7 @@ def sweep(
     from planner.files.errors import ScenarioError
     from planner.spec.loading.scenario import parse_settings
     from planner.studies.sweeps.journal import Journal, read_sweep
+    from planner.studies.sweeps.questions import checked_question
     from planner.studies.sweeps.sweep import SweepPlan
 
     _check_output(output, force)
@@ -56,11 +59,13 @@ def sweep(
     if stored:
         if settings or search or scheduler is not None:
             raise ScenarioError(f"{scenario} is a stored sweep, which --set, --search and --scheduler cannot change.")
+        if of is not None and checked_question(of) != stored.of:
+            raise ScenarioError(f"{scenario} is a stored sweep of `{stored.of}`, which --of cannot change.")
         _write_and_print(stored, output, report, as_json)
         return
 
     with progress():
-        plan = SweepPlan.read(scenario, _parse_axes(over), parse_settings(settings or ()), search)
+        plan = SweepPlan.read(scenario, _parse_axes(over), parse_settings(settings or ()), search, of)
     total_rows = len(plan.scenarios)
     with Journal(_journal_folder(output), plan.digest()) as journal:
         _say_if_resuming(journal, total_rows, is_beside_output=output is not None)
@@ -166,6 +171,9 @@ def compare(
     ],
     over: OverOption = None,
     settings: SetOption = None,
+    of: Annotated[
+        str | None, typer.Option(metavar="QUESTION", help=OF_HELP.format("run, plan, inference or decision"))
+    ] = None,
     search: SearchOption = False,
     size: Annotated[bool, typer.Option("--size", help="Also find the fewest GPUs that each fits on.")] = False,
     report: ReportFile = None,
@@ -187,6 +195,6 @@ def compare(
     overrides = parse_settings(settings or ())
     check_report(report, force)
     with progress_bar("Comparing") as advance:
-        comparison = planner.compare(scenarios, axes, overrides, search=search, size=size, progress=advance)
+        comparison = planner.compare(scenarios, axes, overrides, of=of, search=search, size=size, progress=advance)
     write_report(report, "compare", comparison)
     answer(as_json, comparison.to_dict(), lambda: compare_screen(comparison, console().width))

@@ -28,8 +28,16 @@ def plan(
     """
     if isinstance(source, Scenario):
         source = source.written
-    scenario = read_scenario(source, overrides)
+    return plan_scenario(read_scenario(source, overrides), overrides or {}, progress, rl_modes)
 
+
+def plan_scenario(
+    scenario: Scenario,
+    overrides: Mapping[str, Any],
+    progress: Callable[[str], None] = lambda _: None,
+    rl_modes: bool = False,
+) -> Plan:
+    """The plan of a scenario that has been read already, with these `overrides`."""
     planned = []
     for position, (name, phase_scenario) in enumerate(phases_of(scenario).items()):
         progress(f"planning {name}")
@@ -39,13 +47,13 @@ def plan(
         name = "rl" if scenario.rl else "training"
         planned.append(plan_phase(name, scenario, position=0, rl_modes=rl_modes))
 
-    warnings = list(plan_warnings(scenario, overrides or {}))
+    warnings = list(plan_warnings(scenario, overrides))
     if rl_modes and not any(each.phase.rl for each in planned):
         warnings.append("There are no modes of RL to compare, since no phase has an [rl] table.")
-    return _add_up(scenario, planned, warnings)
+    return add_up(scenario, planned, warnings)
 
 
-def _add_up(scenario: Scenario, planned: list[PlannedPhase], warnings: list[str]) -> Plan:
+def add_up(scenario: Scenario, planned: list[PlannedPhase], warnings: list[str]) -> Plan:
     phases = [each.phase for each in planned]
     finishes = all(phase.finishes for phase in phases)
     days_ideal = sum(phase.days_ideal for phase in phases)

@@ -6,8 +6,11 @@ from typing import Any
 from planner.files.tree import Tree
 from planner.sim.result import Result
 from planner.spec.scenario import FORMAT
+from planner.studies.programme.result import Plan
+from planner.studies.serving.result import Serving
 from planner.studies.step.difference import Difference
 from planner.studies.step.lead import Lead
+from planner.studies.sweeps.questions import Of
 
 
 @dataclass(frozen=True)
@@ -17,7 +20,10 @@ class Alternative:
     `settings` holds its values of the keys that differ within the case. `figures` holds its headline metrics, and
     `ratios` each of them divided by the baseline's. `lead` has the doubt about the ratio of their step times. `gap`
     and `proven` are those of the search for its layout, if there was one, and `size_proven` says that every count
-    under its fewest GPUs was ruled out.
+    under its fewest GPUs was ruled out. `why_no_effect` says why it is as fast as the baseline, if it is.
+
+    A comparison of plans or of serving has an `answer` in place of the `result`, with any `obstacle` that keeps it from
+    winning, and a `cost_lead` in place of the `lead`.
     """
 
     name: str
@@ -30,6 +36,10 @@ class Alternative:
     gap: float | None = None
     proven: bool | None = None
     size_proven: bool | None = None
+    why_no_effect: str | None = None
+    answer: Plan | Serving | None = None
+    obstacle: str | None = None
+    cost_lead: Lead | None = None
 
     @property
     def time_ratio_low(self) -> float | None:
@@ -58,6 +68,11 @@ class Alternative:
             "gap": self.gap,
             "proven": self.proven,
             "size_proven": self.size_proven,
+            "why_no_effect": self.why_no_effect,
+            "obstacle": self.obstacle,
+            "cost_ratio_low": self.cost_lead.low if self.cost_lead else None,
+            "cost_ratio_high": self.cost_lead.high if self.cost_lead else None,
+            "chance_cheaper": self.cost_lead.chance_faster if self.cost_lead else None,
         }
 
 
@@ -79,6 +94,17 @@ class Verdict:
 
 
 @dataclass(frozen=True)
+class CostVerdict:
+    """The cheapest feasible plan or deployment. `lead` is its cost over the runner-up's, if there is one."""
+
+    leader: str
+    runner_up: str | None
+    too_close: bool
+    lead: Lead | None
+    within_doubt: list[str]
+
+
+@dataclass(frozen=True)
 class Case:
     """The alternatives under one set of conditions. `baseline` names the first that has a result.
 
@@ -90,6 +116,7 @@ class Case:
     alternatives: list[Alternative]
     verdict: Verdict | None = None
     brief: bool = False
+    cost_verdict: CostVerdict | None = None
 
     @property
     def unproven(self) -> list[Alternative]:
@@ -103,18 +130,19 @@ class Case:
 
     @property
     def winner(self) -> str | None:
-        """The alternative that is clearly the fastest, or the only one that runs."""
-        if self.verdict:
-            return None if self.verdict.too_close else self.verdict.leader
+        """The alternative that is clearly the fastest or the cheapest, or the only one that runs."""
+        if verdict := self.verdict or self.cost_verdict:
+            return None if verdict.too_close else verdict.leader
         return next((one.name for one in self.alternatives if one.result and one.result.fits), None)
 
     def to_dict(self) -> dict[str, Any]:
+        verdict = self.verdict or self.cost_verdict
         return {
             "name": self.name,
             "baseline": self.baseline,
             "alternatives": [alternative.to_dict() for alternative in self.alternatives],
             "winner": self.winner,
-            "verdict": asdict(self.verdict) if self.verdict else None,
+            "verdict": asdict(verdict) if verdict else None,
             "brief": self.brief,
         }
 
@@ -129,6 +157,7 @@ class Comparison:
     cases: list[Case]
     assumed: list[str]
     notes: list[str]
+    of: Of = "run"
 
     @property
     def proven(self) -> bool | None:
@@ -138,14 +167,15 @@ class Comparison:
         return not any(case.unproven or case.unproven_sizes for case in self.cases)
 
     @property
-    def results(self) -> list[Result | None]:
-        """Every alternative's result, case by case."""
-        return [alternative.result for case in self.cases for alternative in case.alternatives]
+    def results(self) -> list[Result | Plan | Serving | None]:
+        """Every alternative's result or answer, case by case."""
+        return [one.result or one.answer for case in self.cases for one in case.alternatives]
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values, as `planner compare --json` prints them."""
         return {
             "format": FORMAT,
+            "of": self.of,
             "description": self.description,
             "search": self.search,
             "proven": self.proven,

@@ -21,8 +21,8 @@ CONNECT_TIMEOUT_S = 10
 def on_cores(queries: Mapping[int, Query]) -> Answers:
     """Answer the queries on this machine. Closing the generator drops those that are still running."""
     worker_count = min(workers.cores(), len(queries))
-    # A search takes seconds, so even two of them are worth starting workers for.
-    only_simulations = all(query.question == "run" for query in queries.values())
+    # A search or a plan takes seconds, so even two of them are worth starting workers for.
+    only_simulations = all(query.question in ("run", "inference") for query in queries.values())
     is_quick = only_simulations and len(queries) <= workers.MAX_SERIAL_INPUTS
     if worker_count <= 1 or is_quick:
         for number, query in queries.items():

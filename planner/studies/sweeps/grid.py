@@ -10,11 +10,14 @@ from typing import Any
 from planner.files.errors import ScenarioError, UnknownKey, refuse
 from planner.files.read import plain
 from planner.files.tree import Tree, flattened, nested
+from planner.spec.loading import phases
 from planner.spec.loading.aliases import duplicate_key_error, resolve_override_alias, resolve_override_aliases
 from planner.spec.loading.keys import is_key
-from planner.spec.loading.scenario import Source, read_scenario
+from planner.spec.loading.scenario import Source, phases_of, read_keys, read_scenario
+from planner.spec.loading.serving import bears_on_serving, read_served
 from planner.spec.scenario import Scenario
 from planner.studies.common.metrics import is_searched
+from planner.studies.sweeps.questions import SUBJECTS, Of
 
 Over = Mapping[str, Sequence[Any]]
 """The keys to sweep and their values, as the caller gives them."""
@@ -125,13 +128,44 @@ def check_keys_have_effect(keys: Iterable[str], search: bool, sized: bool) -> No
             raise ScenarioError(f"{key}: has no effect unless the layout is searched. Add --search.")
 
 
-def read_points(source: Source, axes: Axes, overrides: Tree) -> Iterator[ScenarioOrError]:
+def varied_keys(axes: Axes) -> list[str]:
+    return list(
+        dict.fromkeys(leaf for key, values in axes.items() for value in values for leaf in leaf_keys({key: value}))
+    )
+
+
+def written_keys(source: Source, axes: Axes, overrides: Tree) -> Tree:
+    """The keys of the first point, not yet validated. A misspelt key is raised, and other errors wait."""
+    _check_keys_exist(source, axes, overrides)
+    for key in varied_keys(axes):
+        if key != _without_phase(key):
+            phases.pick(read_keys(source).get("phase"), key.split(".")[1])  # raises if there is no such phase
+    try:
+        return read_keys(source, overrides | {key: values[0] for key, values in axes.items()})
+    except ScenarioError:
+        return {}
+
+
+def check_options(of: Of, overrides: Tree, search: bool, sized: bool = False) -> None:
+    """Refuse the options and the overrides that the question has no use for."""
+    if of != "run" and sized:
+        raise ScenarioError(f"--size finds the fewest GPUs for {SUBJECTS['run']}, and not for {SUBJECTS[of]}.")
+    if of == "plan" and search:
+        raise ScenarioError(
+            "--search: a plan keeps its layouts. `planner compare --of decision` searches each phase's."
+        )
+    for key in leaf_keys(overrides) if of == "inference" else ():
+        if not bears_on_serving(key):
+            raise ScenarioError(f"{key}: has no effect on serving. An instance is set in [inference].")
+
+
+def read_points(source: Source, axes: Axes, overrides: Tree, of: Of = "run") -> Iterator[ScenarioOrError]:
     """Each point's scenario, or its error message.
 
     An error that no one point causes is raised: an unknown key, or a source that cannot be read at any point.
     """
     _check_keys_exist(source, axes, overrides)
-    base = _try_to_read(source, overrides)
+    base = _try_to_read(source, overrides, of)
     if isinstance(base, UnknownKey):
         raise base
 
@@ -142,7 +176,7 @@ def read_points(source: Source, axes: Axes, overrides: Tree) -> Iterator[Scenari
         if "model" in point:
             # The model goes first, or it would undo an override such as `model.layers`.
             settings = {"model": point["model"]} | settings
-        scenario = _try_to_read(source, settings)
+        scenario = _try_to_read(source, settings, of)
         if isinstance(scenario, ScenarioError):
             errors.append(str(scenario))
             yield str(scenario)
@@ -155,15 +189,21 @@ def read_points(source: Source, axes: Axes, overrides: Tree) -> Iterator[Scenari
 def _check_keys_exist(source: Source, axes: Axes, overrides: Tree) -> None:
     for key, values in axes.items():
         for value in values:
-            unknown = [leaf for leaf in leaf_keys({key: value}) if not is_key(leaf)]
+            unknown = [leaf for leaf in leaf_keys({key: value}) if not is_key(_without_phase(leaf))]
             if unknown:
                 read_scenario(source, overrides | {key: value})  # raises a better message, with the nearest key
                 raise UnknownKey(f"{unknown[0]}: unknown key.")
 
 
-def _try_to_read(source: Source, overrides: Tree) -> Scenario | ScenarioError:
+def _without_phase(key: str) -> str:
+    """`phase.NAME.rl.tasks` sets `rl.tasks`."""
+    parts = key.split(".", 2)
+    return parts[2] if parts[0] == "phase" and len(parts) == 3 else key
+
+
+def _try_to_read(source: Source, overrides: Tree, of: Of) -> Scenario | ScenarioError:
     try:
-        scenario = read_scenario(source, overrides)
+        scenario = read_served(source, overrides)[0] if of == "inference" else read_scenario(source, overrides)
     except ScenarioError as error:
         return error
     # If the layout proves illegal, the point is the cause, so the message should not name a file.
@@ -195,7 +235,9 @@ def _starts_with_digit(value: object) -> bool:
 
 def _number_read(scenario: Scenario, key: str, text: str) -> int | float | str:
     """The scenario's value of `key` if that is a number, or else `text`, which it was read from."""
-    value = flattened(scenario.to_dict()).get(key)
+    if key != _without_phase(key):
+        scenario = phases_of(scenario).get(key.split(".")[1], scenario)
+    value = flattened(scenario.to_dict()).get(_without_phase(key))
     if isinstance(value, int | float):
         return value
     return text

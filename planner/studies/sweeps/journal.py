@@ -17,6 +17,8 @@ from planner.spec.loading import profiles
 from planner.spec.loading.origins import placed
 from planner.spec.scenario import FORMAT
 from planner.studies.common import metrics
+from planner.studies.sweeps import headlines
+from planner.studies.sweeps.questions import QUESTIONS
 from planner.studies.sweeps.sweep_result import Sweep, SweepRow
 
 FILE_NAME = "planner-sweep-{digest}.partial"
@@ -131,14 +133,15 @@ def _complete_lines(journal: bytes) -> list[Tree]:
 
 def _numbered_rows(entries: list[Tree]) -> dict[int, SweepRow]:
     rows = {}
+    of = next((entry["of"] for entry in entries if "of" in entry), "run")
     for entry in entries:
         with suppress(KeyError, TypeError):  # a header, or a damaged row
-            rows[entry["number"]] = _row(entry)
+            rows[entry["number"]] = _row(entry, of)
     return rows
 
 
-def _row(entry: Tree) -> SweepRow:
-    return SweepRow(entry["point"], entry["result"], entry["error"], entry.get("gap"), entry.get("proven"))
+def _row(entry: Tree, of: Any) -> SweepRow:
+    return SweepRow(entry["point"], entry["result"], entry["error"], entry.get("gap"), entry.get("proven"), of)
 
 
 def read_sweep(path: Path) -> Sweep | None:
@@ -182,10 +185,11 @@ def _read_entries(path: Path, is_journal: bool) -> list[Any]:
 
 
 def _assemble(header: Tree, journal_entries: list[Tree]) -> Sweep:
-    rows = [_row(entry) for entry in header["rows"]]
+    of = header.get("of", "run")
+    rows = [_row(entry, of) for entry in header["rows"]]
     journal_rows = _numbered_rows(journal_entries)
     rows += [journal_rows[number] for number in sorted(journal_rows)]
-    return Sweep(header["version"], header["over"], header["search"], rows)
+    return Sweep(header["version"], header["over"], header["search"], rows, of)
 
 
 def _is_valid_sweep(sweep: Sweep) -> bool:
@@ -194,6 +198,7 @@ def _is_valid_sweep(sweep: Sweep) -> bool:
     return (
         isinstance(sweep.version, str)
         and isinstance(sweep.search, bool)
+        and sweep.of in QUESTIONS
         and bool(sweep.over)
         and all(isinstance(values, list) and values for values in sweep.over.values())
         and all(_is_valid_row(row, sweep.over) for row in sweep.rows)
@@ -209,6 +214,8 @@ def _is_valid_row(row: SweepRow, over: dict[str, list[Any]]) -> bool:
         return False
     if row.result is None:
         return isinstance(row.error, str)
+    if row.of != "run":
+        return row.error is None and headlines.is_whole(row.of, row.result)
     return (
         row.error is None
         and _has_valid_summary(row.result)

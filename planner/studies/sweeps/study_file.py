@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 from planner.files.errors import ScenarioError, did_you_mean, refuse
 from planner.files.read import plain, read_table
@@ -14,7 +14,7 @@ from planner.spec.loading import catalog, profiles
 from planner.spec.loading.aliases import resolve_override_aliases
 from planner.spec.loading.overlay import Written, gather
 from planner.spec.loading.scenario import Source
-from planner.spec.values import Flag, Table, canonical, validate
+from planner.spec.values import NAME, Flag, Table, canonical, validate
 from planner.studies.sweeps import grid
 
 MAX_ALTERNATIVES = 64
@@ -25,6 +25,7 @@ class StudyTable(Table):
 
     alternatives: tuple[dict[str, Any], ...]
     cases: tuple[dict[str, Any], ...] = ()
+    of: Annotated[Literal["run", "plan", "inference", "decision"], NAME] | None = None
     search: Flag = False
     size: Flag = False
     brief_cases: tuple[dict[str, Any], ...] = ()
@@ -47,6 +48,7 @@ class Study:
     notes: tuple[str, ...] = ()
     varied: tuple[str, ...] = ()
     brief_cases: tuple[str, ...] = ()
+    of: str | None = None
 
 
 @cache
@@ -144,6 +146,7 @@ def _parse_study(table: Tree, folder: Path, origin: str) -> Study:
         notes=options.notes,
         varied=_varied_keys(alternatives, cases),
         brief_cases=tuple(brief_cases),
+        of=options.of,
     )
 
 

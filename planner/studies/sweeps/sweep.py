@@ -14,11 +14,12 @@ from planner.files.read import plain
 from planner.files.tree import Tree
 from planner.spec.loading.scenario import Source
 from planner.studies.common.progress import CountCallback, ignore_count
-from planner.studies.sweeps import executors, grid
+from planner.studies.sweeps import executors, grid, questions
 from planner.studies.sweeps.fingerprint import build_id, version
 from planner.studies.sweeps.journal import Journal
+from planner.studies.sweeps.questions import Of
 from planner.studies.sweeps.sweep_result import Sweep, SweepRow
-from planner.studies.sweeps.tasks import Query, Question, Reply
+from planner.studies.sweeps.tasks import Query, Reply, question_for
 
 MAX_POINTS = 10_000
 MAX_SEARCHED_POINTS = 1_000
@@ -29,6 +30,7 @@ def sweep(
     over: grid.Over,
     overrides: Mapping[str, Any] | None = None,
     *,
+    of: str | None = None,
     search: bool = False,
     scheduler: str | None = None,
     keep_in: str | os.PathLike[str] | None = None,
@@ -36,10 +38,11 @@ def sweep(
 ) -> Sweep:
     """Simulate every combination of the values in `over`, on all cores or on the Dask cluster at `scheduler`.
 
+    Each point answers the question `of`: "run", "plan" or "inference". By default it is the one that reads the keys.
     With `search`, each point gets its own best layout. Until the sweep ends, finished rows are kept in the folder
     `keep_in`, and the same call resumes from them. `progress` is called with the rows finished and their total.
     """
-    plan = SweepPlan.read(source, over, overrides, search)
+    plan = SweepPlan.read(source, over, overrides, search, of)
     if keep_in is None:
         return plan.run(None, scheduler, progress)
 
@@ -59,19 +62,25 @@ class SweepPlan:
     over: grid.Axes
     search: bool
     scenarios: list[grid.ScenarioOrError]
+    of: Of
+    overrides: Tree
 
     @classmethod
-    def read(cls, source: Source, over: grid.Over, overrides: Mapping[str, Any] | None, search: bool) -> "SweepPlan":
+    def read(
+        cls, source: Source, over: grid.Over, overrides: Mapping[str, Any] | None, search: bool, of: str | None = None
+    ) -> "SweepPlan":
         """Check the sweep, and read each of its points."""
         _check_size(over, search)
         settings = plain(overrides or {})
         axes = grid.checked_axes(over, settings, search)
-        scenarios = list(grid.read_points(source, axes, settings))
-        return cls(grid.with_parsed_numbers(axes, scenarios), search, scenarios)
+        question = questions.choose(of, grid.varied_keys(axes), [grid.written_keys(source, axes, settings)])
+        grid.check_options(question, settings, search)
+        scenarios = list(grid.read_points(source, axes, settings, question))
+        return cls(grid.with_parsed_numbers(axes, scenarios), search, scenarios, question, settings)
 
     def digest(self) -> str:
         """A digest of everything that the rows depend on, including each value in the models and profiles."""
-        header = json.dumps([build_id(), self.over, self.search])
+        header = json.dumps([build_id(), self.over, self.search, self.of])
         digest = hashlib.sha256(header.encode())
         for scenario in self.scenarios:
             written = None if isinstance(scenario, str) else scenario.written
@@ -87,7 +96,7 @@ class SweepPlan:
         errors, queries = self._unfinished(rows)
 
         def record(number: int, reply: Reply) -> None:
-            rows[number] = _row(points[number], reply)
+            rows[number] = _row(points[number], reply, self.of)
             if journal:
                 journal.add(number, rows[number])
 
@@ -104,7 +113,8 @@ class SweepPlan:
 
     def _unfinished(self, finished: Mapping[int, SweepRow]) -> tuple[dict[int, str], dict[int, Query]]:
         """By point number, the errors of the unfinished points that could not be read, and the queries of the rest."""
-        question: Question = "search" if self.search else "run"
+        question = question_for(self.of, self.search)
+        points = grid.points(self.over)
         errors = {}
         queries = {}
         for number, scenario in enumerate(self.scenarios):
@@ -113,11 +123,11 @@ class SweepPlan:
             if isinstance(scenario, str):
                 errors[number] = scenario
             else:
-                queries[number] = Query(question, scenario)
+                queries[number] = Query(question, scenario, self.overrides | points[number])
         return errors, queries
 
     def _result(self, rows: list[SweepRow]) -> Sweep:
-        return Sweep(version(), self.over, self.search, rows)
+        return Sweep(version(), self.over, self.search, rows, self.of)
 
 
 @contextmanager
@@ -131,11 +141,11 @@ def _answers(queries: Mapping[int, Query], scheduler: str | None) -> Iterator[ex
             yield answers
 
 
-def _row(point: Tree, reply: Reply) -> SweepRow:
+def _row(point: Tree, reply: Reply, of: Of) -> SweepRow:
     answer, gap, proven = reply
     if isinstance(answer, str):
-        return SweepRow(point, result=None, error=answer)
-    return SweepRow(point, result=answer.to_dict(), error=None, gap=gap, proven=proven)
+        return SweepRow(point, result=None, error=answer, of=of)
+    return SweepRow(point, result=answer.to_dict(), error=None, gap=gap, proven=proven, of=of)
 
 
 def _check_size(over: grid.Over, search: bool) -> None:

@@ -5,16 +5,17 @@ from typing import Any
 
 from planner.files.tree import Tree
 from planner.spec.scenario import FORMAT
-from planner.studies.common.metrics import headline_metrics
+from planner.studies.sweeps import headlines
+from planner.studies.sweeps.questions import Of
 
 
 @dataclass(frozen=True)
 class SweepRow:
     """One point of a sweep.
 
-    `point` has the value of each swept key. A legal point has a `result`, as `Result.to_dict()` gives it, and an
-    illegal one has an `error` that says why. `gap` and `proven` are those of the search for its layout. They are None
-    without a search, if no layout fits, or if the sweep was stored by a release that did not record them.
+    `point` has the value of each swept key. A legal point has a `result`, as the command `of` prints it with `--json`,
+    and an illegal one has an `error` that says why. `gap` and `proven` are those of the search for its layout. They
+    are None without a search, if no layout fits, or if the sweep was stored by a release that did not record them.
     """
 
     point: Tree
@@ -22,6 +23,7 @@ class SweepRow:
     error: str | None
     gap: float | None = None
     proven: bool | None = None
+    of: Of = "run"
 
     @property
     def fits(self) -> bool:
@@ -33,7 +35,16 @@ class SweepRow:
         """The headline metrics, named as the CSV's columns. An illegal point has none."""
         if not self.result:
             return {}
-        return headline_metrics(self.result)
+        return headlines.figures(self.of, self.result)
+
+    @property
+    def obstacle(self) -> str | None:
+        """Why the point is not feasible, if it is not."""
+        return headlines.obstacle(self.of, self.result) if self.result else "illegal"
+
+    @property
+    def warnings(self) -> list[str]:
+        return headlines.warnings(self.of, self.result) if self.result else []
 
     def to_dict(self) -> dict[str, Any]:
         proof = {} if self.gap is None else {"gap": self.gap, "proven": self.proven}
@@ -48,6 +59,7 @@ class Sweep:
     over: dict[str, list[Any]]
     search: bool
     rows: list[SweepRow]
+    of: Of = "run"
 
     @property
     def unproven(self) -> list[SweepRow]:
@@ -55,10 +67,11 @@ class Sweep:
         return [row for row in self.rows if row.proven is False]
 
     def to_dict(self) -> dict[str, Any]:
-        """Plain values, as `planner sweep --json` prints them."""
+        """Plain values, as `planner sweep --json` prints them. A sweep of steps has no `of`."""
         return {
             "format": FORMAT,
             "version": self.version,
+            **({} if self.of == "run" else {"of": self.of}),
             "over": self.over,
             "search": self.search,
             "rows": [row.to_dict() for row in self.rows],

@@ -6,7 +6,7 @@ from planner.views.figures.headline import percent_change
 from planner.views.figures.panel import MISSING, Card, DataTable, Panel
 from planner.views.format.settings import value_text
 from planner.views.format.text import figure
-from planner.views.format.verdicts import tally, verdict_text
+from planner.views.format.verdicts import no_effect_texts, tally, verdict_text
 from planner.views.terminal.compare import FIGURES, LEAD_ROWS, SEARCH_LABEL, lead_cell_or_blank, search_cell
 
 MAX_CARDS = 12
@@ -50,14 +50,14 @@ def panels(case: Case, id_prefix: str) -> list[Panel]:
     if results:
         shown += side_by_side.panels(results, id_prefix)
     caption = _table_caption(case)
-    for number, columns in enumerate(_columns_by_table(case)):
+    for number, columns in enumerate(columns_by_table(case)):
         shown.append(Panel(f"{id_prefix}-table-{number}", "Side by side", caption, table=_table(case, columns)))
     return shown
 
 
 def _table_caption(case: Case) -> str:
     errors = [f"{alternative.name}: {alternative.error}" for alternative in case.alternatives if alternative.error]
-    caption = " ".join(errors)
+    caption = " ".join([*errors, *(f"No effect: {text}" for text in no_effect_texts(case))])
     if case.baseline:
         return f"{verdict_text(case)} Changes are from {case.baseline}. {caption}"
     return caption
@@ -68,7 +68,7 @@ def verdicts_panel(comparison: Comparison) -> Panel:
     return Panel("verdicts", "Who wins, and why", tally(comparison), table=DataTable(["Case", "Verdict"], rows))
 
 
-def _columns_by_table(case: Case) -> list[list[Alternative]]:
+def columns_by_table(case: Case) -> list[list[Alternative]]:
     """Divide the alternatives among tables that are narrow enough for the page. Each starts with the baseline."""
     baseline, *others = sorted(case.alternatives, key=lambda alternative: alternative.name != case.baseline)
     if not others:

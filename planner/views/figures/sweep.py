@@ -4,10 +4,10 @@ from planner.studies.sweeps.sweep_result import Sweep, SweepRow
 from planner.views.figures import colours, sweep_charts
 from planner.views.figures.panel import DataTable, Panel
 from planner.views.figures.sweep_charts import METRIC_TITLES, SweepGrid
-from planner.views.format.gaps import row_gap
-from planner.views.format.settings import layout_text, value_text
+from planner.views.format import costs
+from planner.views.format.settings import value_text
 from planner.views.format.text import plural
-from planner.views.terminal.sweep import COLUMNS
+from planner.views.terminal.sweep import COLUMNS, SHOWN, row_remark
 
 MAX_TABLE_ROWS = 300
 
@@ -15,12 +15,15 @@ MAX_TABLE_ROWS = 300
 def sections(sweep: Sweep) -> dict[str, list[Panel]]:
     """A curve and a heat map for each metric that the sweep has. With one key that varies, there are no heat maps."""
     available = {metric for row in sweep.rows for metric in row.figures}
-    metrics = [metric for metric in METRIC_TITLES if metric in available]
+    metrics = [metric for metric in METRIC_TITLES if metric in available and metric in SHOWN[sweep.of]]
     grid = _grid(sweep)
 
     hidden_keys = [key for key in _varying_keys(sweep) if key not in (grid.x_key, grid.y_key)]
     curve_caption = "A hollow point does not fit."
     map_caption = "Brighter is better; a grey cell does not fit or is illegal."
+    if sweep.of != "run":
+        curve_caption = "A hollow point is not feasible: the table says why."
+        map_caption = "Brighter is better; a grey cell is not feasible."
     if hidden_keys:
         best_over = f" Each is the best over {', '.join(hidden_keys)}."
         curve_caption += best_over
@@ -37,7 +40,8 @@ def sections(sweep: Sweep) -> dict[str, list[Panel]]:
         if grid.y_key:
             chart = sweep_charts.heat_map(sweep, grid, metric)
             heat_maps.append(Panel(f"map-{metric}", title, map_caption, chart, wide=False))
-    return {"Curves": curves, "Heat maps": heat_maps, "Rows": [_table_panel(sweep, metrics)]}
+    in_table = metrics if sweep.of == "run" else [metric for metric in SHOWN[sweep.of] if metric in available]
+    return {"Curves": curves, "Heat maps": heat_maps, "Rows": [_table_panel(sweep, in_table)]}
 
 
 def fastest(rows: list[SweepRow]) -> SweepRow | None:
@@ -73,7 +77,8 @@ def _grid(sweep: Sweep) -> SweepGrid:
         x_index = x_values.index(row.point[x_key])
         y_index = sweep.over[y_key].index(row.point[y_key]) if y_key else 0
         cells[y_index][x_index].append(row)
-    best = [[fastest(cell) for cell in line] for line in cells]
+    best_of = fastest if sweep.of == "run" else costs.cheapest
+    best = [[best_of(cell) for cell in line] for line in cells]
     return SweepGrid(x_key, y_key, best)
 
 
@@ -93,7 +98,7 @@ def _table_panel(sweep: Sweep, metrics: list[str]) -> Panel:
 def _table_row(sweep: Sweep, row: SweepRow, metrics: list[str]) -> list[str]:
     values = [value_text(row.point[key]) for key in sweep.over]
     numbers = [sweep_charts.metric_text(row, metric) for metric in metrics]
-    return [*values, _fit_cell(row), *numbers, _remark_cell(sweep, row)]
+    return [*values, _fit_cell(row), *numbers, row_remark(sweep, row)]
 
 
 def _fit_cell(row: SweepRow) -> str:
@@ -102,12 +107,3 @@ def _fit_cell(row: SweepRow) -> str:
     if row.fits:
         return "yes"
     return "no"
-
-
-def _remark_cell(sweep: Sweep, row: SweepRow) -> str:
-    """Why the point is illegal, or the layout that a search found for it."""
-    if row.error:
-        return row.error
-    if sweep.search and row.result:
-        return layout_text(row.result) + row_gap(row)
-    return ""

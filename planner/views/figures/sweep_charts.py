@@ -30,7 +30,16 @@ METRIC_TITLES = {
     "optimizer_time_s": MetricTitles("Optimizer step", "optimizer step (s)"),
     "usd_per_billion_tokens": MetricTitles("Cost", "$ a billion tokens"),
     "days": MetricTitles("Time to train", "days"),
+    "days_p50": MetricTitles("Time, with failures", "days in the median run"),
+    "cost_usd": MetricTitles("Cost", "$"),
+    "goodput": MetricTitles("Goodput", "share of the time"),
+    "rl_step_s": MetricTitles("RL step", "step time (s)"),
+    "usd_per_million_tokens": MetricTitles("Cost", "$ a million tokens, in and out"),
+    "usd_per_million_output": MetricTitles("Cost of output", "$ a million output tokens"),
+    "served_tokens_per_s_per_user": MetricTitles("Speed for a user", "tokens/s"),
+    "batch": MetricTitles("Batch", "sequences in an instance"),
 }
+MORE_IS_BETTER = ("tokens_per_s_per_gpu", "goodput", "served_tokens_per_s_per_user", "batch")
 
 RowGrid = list[list[SweepRow | None]]
 
@@ -67,9 +76,10 @@ def _tooltip(row: SweepRow, metric: str) -> str:
     if not row.result:
         return plots.escaped_lines([point_text(row), "illegal: see the table"])
     value = f"{METRIC_TITLES[metric].axis}: {metric_text(row, metric)}"
-    if not row.fits:
-        value += "; does not fit"
-    return plots.escaped_lines([point_text(row), layout_text(row.result), value])
+    if row.obstacle:
+        value += f"; {row.obstacle}"
+    layout = [layout_text(row.result)] if row.of == "run" else []
+    return plots.escaped_lines([point_text(row), *layout, value])
 
 
 def _category_axis(key: str, values: list[Any]) -> Spec:
@@ -152,7 +162,7 @@ def _curve_traces(name: str, series: int, x_values: list[Any], line: list[SweepR
     }
     fitting_rows = {
         **common,
-        "y": [row.figures.get(metric) if row.fits else None for row in rows],
+        "y": [None if row.obstacle else row.figures.get(metric) for row in rows],
         "name": name,
         "marker": {"color": colour, "size": 8, "symbol": symbol},
         "line": {"color": colour},
@@ -179,12 +189,12 @@ def heat_map(sweep: Sweep, grid: SweepGrid, metric: str) -> Spec:
     y_values = sweep.over[grid.y_key]
     traces = []
 
-    fitting = _map_cells(grid.best, lambda row: row if row.fits else None)
+    fitting = _map_cells(grid.best, lambda row: None if row.obstacle else row)
     if _has_rows(fitting):
         values = _map_cells(fitting, lambda row: row.figures.get(metric))
         traces.append({**_colour_scale(values, metric), **_cell_text(grid, fitting, metric), "z": values})
 
-    others = _map_cells(grid.best, lambda row: None if row.fits else row)
+    others = _map_cells(grid.best, lambda row: row if row.obstacle else None)
     if _has_rows(others):
         too_large_grey = colours.tint(colours.BASELINE, 0.6)
         illegal_grey = colours.tint(colours.BASELINE, 0.12)
@@ -214,7 +224,7 @@ def _cell_text(grid: SweepGrid, layer: RowGrid, metric: str) -> Spec:
         properties |= {"xgap": 2, "ygap": 2}
     properties |= plots.hover(_map_cells(grid.best, lambda row: _tooltip(row, metric), empty=""))
     if x_count <= MAX_COLUMNS_WITH_TEXT and y_count <= MAX_AXIS_LABELS:
-        properties["text"] = _map_cells(layer, lambda row: metric_text(row, metric) or "illegal", empty="")
+        properties["text"] = _map_cells(layer, lambda row: metric_text(row, metric) or row.obstacle or "", empty="")
         properties["texttemplate"] = "%{text}"
     return properties
 
@@ -237,5 +247,5 @@ def _colour_scale(values: list[list[float | None]], metric: str) -> Spec:
         "hoverongaps": False,
         "zmin": lowest - padding,
         "zmax": highest + padding,
-        "reversescale": metric != "tokens_per_s_per_gpu",
+        "reversescale": metric not in MORE_IS_BETTER,
     }

@@ -56,7 +56,7 @@ def sweep_caveat(sweep: Sweep) -> str:
         widest = gap_percent(max(row.gap or 0.0 for row in sweep.unproven))
         points = plural(len(sweep.unproven), "point")
         return f"The best layout is not proven at {points}: others could be up to {widest} quicker. {SWEEP_REMEDY}"
-    if sweep.search and any(row.fits and row.gap is None for row in sweep.rows):
+    if sweep.of == "run" and sweep.search and any(row.fits and row.gap is None for row in sweep.rows):
         return "The best layouts are not proven: the release that stored this sweep did not record their gaps."
     return ""
 

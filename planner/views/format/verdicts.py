@@ -41,6 +41,15 @@ def _doubts(verdict: Verdict) -> Iterator[str]:
         yield f"A layout that the search did not rule out could close the lead over {', '.join(verdict.within_gap)}."
 
 
+def no_effect_texts(case: Case) -> list[str]:
+    """Why some alternatives are as fast as the baseline. Those with one reason share a sentence."""
+    names: dict[str, list[str]] = {}
+    for one in case.alternatives:
+        if one.why_no_effect:
+            names.setdefault(one.why_no_effect, []).append(one.name)
+    return [f"{_first_few(same)}. {reason}" for reason, same in names.items()]
+
+
 def unproven_text(comparison: Comparison) -> str:
     """The caveat for a headline, or nothing if every search proved its answer."""
     layouts = [

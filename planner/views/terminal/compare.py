@@ -13,11 +13,22 @@ from planner.sim.result import Result
 from planner.studies.common.metrics import is_searched
 from planner.studies.step.lead import Lead
 from planner.studies.sweeps.compare_result import Alternative, Case, Comparison
+from planner.views.format import costs
 from planner.views.format.gaps import gap_percent
 from planner.views.format.leads import chance, change, change_interval
 from planner.views.format.settings import key_names, layout_phrases, value_text
-from planner.views.format.text import LabelledRow, bold, columns, data, figure, labelled, seconds, warning_row
-from planner.views.format.verdicts import tally, unproven_text, verdict_text
+from planner.views.format.text import (
+    LabelledRow,
+    bold,
+    columns,
+    data,
+    figure,
+    labelled,
+    seconds,
+    small_print,
+    warning_row,
+)
+from planner.views.format.verdicts import no_effect_texts, tally, unproven_text, verdict_text
 from planner.views.terminal.run import TIME_LABELS
 
 # For each figure of an alternative, its label and the function that formats it.
@@ -57,6 +68,8 @@ def compare_screen(comparison: Comparison, width: int) -> RenderableType:
     if caveat := unproven_text(comparison):
         parts += [Text(caveat, style="bold yellow"), ""]
     max_columns = max(2, (width - LABEL_WIDTH) // COLUMN_WIDTH)
+    if comparison.of != "run":
+        return Group(*parts, *_costs_screen(comparison, max_columns))
     for case in comparison.cases:
         if case.brief:
             continue
@@ -69,6 +82,23 @@ def compare_screen(comparison: Comparison, width: int) -> RenderableType:
     if len(comparison.cases) > 1:
         parts += [_summary(comparison), "", tally(comparison), ""]
     return Group(*parts, labelled(_notes(comparison)))
+
+
+def _costs_screen(comparison: Comparison, max_columns: int) -> Iterator[RenderableType]:
+    """For plans and deployments."""
+    for case in comparison.cases:
+        if case.brief:
+            yield bold(case.name)
+        for alternatives in [] if case.brief else _column_groups(case, max_columns):
+            table = columns("", *(f">{alternative.name}" for alternative in alternatives))
+            table.columns[0].header = case.name
+            for row in costs.case_table(comparison.of, case, alternatives, MISSING):
+                table.add_row(*row, style="dim" if row[0].startswith(" ") else "")
+            yield from (table, "")
+        yield from (labelled(costs.case_rows(case)), "")
+    if len(comparison.cases) > 1:
+        yield from (tally(comparison), "")
+    yield small_print(costs.comparison_rows(comparison))
 
 
 def _brief_rows(case: Case) -> Iterator[LabelledRow]:
@@ -196,6 +226,8 @@ def _interval_cell(alternative: Alternative) -> str:
 def _case_remarks(case: Case, sized: bool) -> Iterator[LabelledRow]:
     """Who wins a case, and which alternatives are illegal, or over the memory."""
     yield "Verdict", verdict_text(case)
+    for text in no_effect_texts(case):
+        yield "No effect", text
     for alternative in case.alternatives:
         name = alternative.name
         result = alternative.result

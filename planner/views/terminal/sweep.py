@@ -15,12 +15,25 @@ from rich.text import Text
 from planner.files.tree import Tree, flattened
 from planner.spec.scenario import FORMAT
 from planner.studies.common import metrics
+from planner.studies.sweeps import headlines
+from planner.studies.sweeps.questions import Of
 from planner.studies.sweeps.sweep_result import Sweep, SweepRow
+from planner.views.format import costs
 from planner.views.format.gaps import row_gap, sweep_caveat
 from planner.views.format.settings import key_names, layout_text, value_text
-from planner.views.format.text import CONTROLS, LabelledRow, Rows, bold, figure, labelled, plural, warning_row
+from planner.views.format.text import (
+    CONTROLS,
+    LabelledRow,
+    Rows,
+    bold,
+    figure,
+    labelled,
+    plural,
+    small_print,
+    warning_row,
+)
 
-# For each figure, its header and the function that formats it. The last ones give way when the keys need the room.
+# For each figure, its header and the function that formats it.
 COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "needed_gib": ("GiB", "{:,.1f}".format),
     "time_s": ("Step s", figure),
@@ -29,6 +42,42 @@ COLUMNS: dict[str, tuple[str, Callable[[float], str]]] = {
     "usd_per_billion_tokens": ("$/B tok", figure),
     "optimizer_time_s": ("Optim s", figure),
     "mfu": ("MFU", "{:.1%}".format),
+    "days_p50": ("Days", figure),
+    "cost_usd": ("Cost", costs.usd),
+    "cost_low_usd": ("80% from", costs.usd),
+    "cost_high_usd": ("to", costs.usd),
+    "goodput": ("Goodput", "{:.1%}".format),
+    "rl_step_s": ("RL step s", figure),
+    "days_p90": ("Days p90", figure),
+    "batch": ("Batch", value_text),
+    "served_tokens_per_s_per_user": ("Tok/s/user", figure),
+    "usd_per_million_tokens": ("$/M tok", figure),
+    "usd_per_million_input": ("$/M in", figure),
+    "usd_per_million_output": ("$/M out", figure),
+    "margin": ("Margin", costs.share),
+    "gpus": ("GPUs", value_text),
+}
+# The figures of each question's table. The last ones give way when the keys need the room.
+SHOWN: dict[Of, tuple[str, ...]] = {
+    "run": (
+        "needed_gib",
+        "time_s",
+        "tokens_per_s_per_gpu",
+        "days",
+        "usd_per_billion_tokens",
+        "optimizer_time_s",
+        "mfu",
+    ),
+    "plan": ("days_p50", "cost_usd", "cost_low_usd", "cost_high_usd", "goodput", "rl_step_s", "days_p90"),
+    "inference": (
+        "batch",
+        "served_tokens_per_s_per_user",
+        "usd_per_million_tokens",
+        "usd_per_million_input",
+        "usd_per_million_output",
+        "margin",
+        "gpus",
+    ),
 }
 MIN_RESULT_COLUMNS = 4
 COLUMN_GAP = "  "
@@ -73,11 +122,17 @@ def _table(sweep: Sweep, width: int) -> Iterator[RenderableType]:
             yield Text(subheading, style="cyan")
             previous_subheading = subheading
         yield Text(line, style=_verdict(row).style)
-        remark = row.error
-        if not remark and sweep.search and row.result:
-            remark = layout_text(row.result) + row_gap(row)
-        if remark:
+        if remark := row_remark(sweep, row):
             yield Padding(Text(remark, style="dim"), (0, 0, 0, 4), expand=False)
+
+
+def row_remark(sweep: Sweep, row: SweepRow) -> str:
+    """Why the point is illegal, or what a search found for it."""
+    if sweep.of != "run":
+        return costs.row_remark(sweep, row)
+    if sweep.search and row.result:
+        return layout_text(row.result) + row_gap(row)
+    return row.error or ""
 
 
 def _columns_that_fit(
@@ -107,7 +162,8 @@ def _result_columns(sweep: Sweep) -> list[TextColumn]:
     """Whether each row fits, and then each figure that some row has."""
     result_columns = [["Fits", *(_verdict(row).word for row in sweep.rows)]]
     figures_by_row = [row.figures for row in sweep.rows]
-    for name, (header, format_value) in COLUMNS.items():
+    for name in SHOWN[sweep.of]:
+        header, format_value = COLUMNS[name]
         cells = [format_value(figures[name]) if name in figures else "" for figures in figures_by_row]
         if any(cells):
             result_columns.append([header, *cells])
@@ -121,7 +177,7 @@ class _RowVerdict(NamedTuple):
 
 def _verdict(row: SweepRow) -> _RowVerdict:
     if row.fits:
-        return _RowVerdict("yes", style="")
+        return _RowVerdict("yes", style="red" if row.obstacle else "")
     if row.result:
         return _RowVerdict("no", style="red")
     return _RowVerdict("illegal", style="yellow")
@@ -158,6 +214,8 @@ def _summary(sweep: Sweep) -> RenderableType:
     results = [row.result for row in sweep.rows if row.result]
     fitting = [row for row in sweep.rows if row.fits]
     rows: Rows = [_points_row(sweep, legal=len(results), fitting=len(fitting))]
+    if sweep.of != "run":
+        return small_print([(label, str(text)) for label, text in rows] + costs.sweep_rows(sweep, _whole_point_text))
     if fitting:
         rows += best_rows(fitting)
     if results:
@@ -222,14 +280,7 @@ def _warning_rows(results: list[Tree]) -> Iterator[LabelledRow]:
 
 
 def sweep_csv(sweep: Sweep) -> str:
-    """The sweep as CSV. Every sweep has the same columns after its own keys; a search adds its choices and gap."""
-    names = [*sweep.over, "fits", "error", *metrics.NAMES]
-    if sweep.search:
-        names += metrics.REPORTED
-    names += ["bottleneck", "warnings", "version", "format"]
-    if sweep.search:
-        names += ["gap", "proven"]
-
+    names = _csv_names(sweep)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(_csv_cell(name) for name in names)
@@ -239,13 +290,31 @@ def sweep_csv(sweep: Sweep) -> str:
     return text.getvalue()
 
 
+def _csv_names(sweep: Sweep) -> list[str]:
+    """Every sweep of a question has the same columns after its own keys. A search for layouts adds its choices."""
+    names = [*sweep.over, "fits", "error", *headlines.NAMES[sweep.of]]
+    if sweep.of != "run":
+        serving = ["deployment", "cliff"] if sweep.of == "inference" else []
+        return [*names, *serving, "obstacle", "warnings", "version", "format"]
+    if sweep.search:
+        names += metrics.REPORTED
+    names += ["bottleneck", "warnings", "version", "format"]
+    if sweep.search:
+        names += ["gap", "proven"]
+    return names
+
+
 def _csv_values(sweep: Sweep, row: SweepRow) -> Tree:
     values: Tree = {"error": row.error, "version": sweep.version, "gap": row.gap, "proven": row.proven}
     if row.result:
         values |= flattened(row.result["scenario"])
         values |= row.figures
-        values["bottleneck"] = row.result["bottleneck"]
-        values["warnings"] = " ".join(row.result["warnings"])
+        values["bottleneck"] = row.result.get("bottleneck")
+        values["warnings"] = " ".join(row.warnings)
+        values["obstacle"] = row.obstacle
+        if sweep.of == "inference":
+            values["deployment"] = headlines.deployment_text(row.result)
+            values["cliff"] = bool(row.result.get("edge"))
         values["fits"] = row.fits
     values["format"] = FORMAT
     return values | row.point
