@@ -27,7 +27,10 @@ JOBS = {
         "one-node",
         {"model": "qwen3-0.6b", "cluster.gpus": 1, "layout.cp": 1, "layout.ep": 1, "optimizer.name": "adamw"},
     ),
-    "every rank": ("one-node", SMALL | {"training.global_batch": 16, "simulation.slow_gpus.3": 0.5}),
+    "every rank": (
+        "one-node",
+        SMALL | {"training.global_batch": 16, "simulation": {"slow_gpus": {3: 0.5}, "unfolded": True}},
+    ),
 }
 
 

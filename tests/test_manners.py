@@ -251,7 +251,7 @@ def test_a_full_disk_leaves_the_file_that_was_there(cli, quick, command, file):
 
 
 def test_files_are_written_in_one_place():
-    writes = re.compile(r"\.write_(text|bytes|html|image)\(|open\([^)]*\"[wax]b?\"")
+    writes = re.compile(r"\.write_(text|bytes|html|image)\(|open\([^)]*\"[wax]b?\"|\"xb\"")
     package = Path(planner.__file__).parent
     writers = {path.name for path in package.rglob("*.py") if writes.search(path.read_text(encoding="utf-8"))}
     assert writers == {"write.py", "journal.py", "uploads.py", "launch_uploads.py", "streams.py"}

@@ -15,6 +15,7 @@ class Span(NamedTuple):
     account: str
     start_s: float
     seconds: float
+    where: str = ""  # its place in the program, for people
 
 
 @dataclass

@@ -4,9 +4,11 @@ from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 from planner.engine.rank import Process, Rank
+from planner.engine.record import Record, Span
 from planner.engine.steady_state import repeat
 from planner.mesh.schedules.base import Schedule
 from planner.sim.data_parallel import SHARDINGS, DataParallel, DataParallelCosts, Turn
+from planner.sim.lanes import LAYER_STREAM
 from planner.sim.lowering import Program, lower, play
 from planner.sim.pricing import Costs
 from planner.workload.blocks import Block
@@ -80,7 +82,8 @@ class PassRunner:
             dp.prefetch("backward", first_backward, work.backward_turn)
 
         def run_pair(index: int) -> Process:
-            return self._run_pair(rank, dp, work, pairs[index], following=padded[index + 2])
+            process = self._run_pair(rank, dp, work, pairs[index], following=padded[index + 2])
+            return _recorded(rank, rank.record, process, index) if rank.record else process
 
         # A pair depends on its neighbours too: it prefetches the next, and waits for the last one's reduction.
         with_neighbours = list(zip(padded, padded[1:], padded[2:], strict=False))
@@ -114,6 +117,13 @@ class PassRunner:
             forward, backward = (block.passes if block else None for block in pair)
             programs = self._programs[pair, part] = pair_instructions(forward, backward, part).lowered(self.costs)
         return programs
+
+
+def _recorded(rank: Rank, record: Record, pair: Process, place: int) -> Process:
+    """Run a pair of blocks, and record it under its place in the pass. `span_labels.py` names it."""
+    start_s = rank.env.now
+    yield from pair
+    record.spans.append(Span(LAYER_STREAM, str(place), "compute", start_s, rank.env.now - start_s))
 
 
 def syncs_between_passes(schedule: Schedule) -> bool:

@@ -7,6 +7,7 @@ import simpy
 from planner.engine.rank import Process, Rank, Task
 from planner.engine.record import Record
 from planner.machine.links import LINKS
+from planner.sim.lanes import PASS_STREAM
 from planner.sim.pass_runner import PassRunner, Work
 
 NEGLIGIBLE_STALL = 0.002  # of a pass
@@ -69,17 +70,17 @@ class Replays:
 
     def traced(self, rank: Rank, record: Record, task: Task) -> Process:
         """Run a replay for a trace, which shows its ops the first time that a stage runs it."""
-        start_s = rank.env.now
         memory_before = dict(rank.ledger.now)
         first_moment = len(record.memory)
         yield from rank.run(task)
         if not task.seconds:
             return
-        record.spans[-1] = record.spans[-1]._replace(stream="schedule", account="compute")
+        record.spans[-1] = record.spans[-1]._replace(stream=PASS_STREAM, account="compute")
         if (rank.stage, task) in self._traced:
             return
         self._traced.add((rank.stage, task))
         ops = self._records[task]
+        start_s = record.spans[-1].start_s  # after any wait for the host
         stretch = (rank.env.now - start_s) / task.seconds
         for span in ops.spans:
             record.spans.append(span._replace(start_s=start_s + span.start_s * stretch, seconds=span.seconds * stretch))

@@ -12,8 +12,11 @@ from planner.engine.record import Span
 from planner.mesh.schedules.base import Pass
 from planner.sim.chunk_sync import ChunkGathers, gathers_whole, reduces_whole
 from planner.sim.data_parallel import DataParallel, Turn
+from planner.sim.lanes import PASS_STREAM
 from planner.sim.pass_runner import BackwardPart, PassRunner, Work
 from planner.sim.replay import Replays
+from planner.sim.span_labels import block_names, label_action
+from planner.spec.cached import cached_property
 from planner.workload.blocks import Blocks, is_bucketed
 from planner.workload.ops import Collective
 from planner.workload.overlap import pairs_microbatches
@@ -52,6 +55,10 @@ class StageRunner:
         self._sends: dict[tuple[int, int], Task] = {}
         self._plans: dict[Hashable, ActionPlan] = {}
 
+    @cached_property
+    def _block_names(self) -> list[list[str]]:
+        return block_names(self.chunks)
+
     def run(self, rank: Rank, dp: DataParallel, flushes: int, microbatches: int, receives: Receives) -> Process:
         """All of a stage's passes, for `flushes` runs of the schedule over `microbatches` each."""
         actions = list(self.schedule.actions(rank.stage, microbatches, self.paired))
@@ -66,7 +73,8 @@ class StageRunner:
             return one.chunk, count == 1, count == passes_per_chunk
 
         for flush in range(flushes):
-            for forward, backward, weights, split in actions:
+            for action in actions:
+                forward, backward, weights, split = action
                 gradients = None if split else backward or weights
                 turns = (
                     forward and turn("forward", forward),
@@ -82,7 +90,10 @@ class StageRunner:
                     yield from _receive(rank, receives[flush, backward, BACKWARD])
                 if plan.first_forward_of is not None:
                     yield from gathers.before_first_forward(plan.first_forward_of)
+                first_span = len(rank.record.spans) if rank.record else 0
                 yield from self._compute(rank, dp, plan)
+                if rank.record:
+                    label_action(rank.record, first_span, action, flush * microbatches, self._block_names)
                 if plan.first_forward_of is not None:
                     gathers.after_first_forward(plan.first_forward_of)
                 if forward and forward.chunk < last_chunk:
@@ -128,8 +139,8 @@ class StageRunner:
     def _at_op_level(self, rank: Rank, dp: DataParallel, work: Work) -> Process:
         start_s = rank.env.now
         yield from self.runner.run(rank, dp, work)
-        if rank.record and self.schedule.pp > 1:
-            rank.record.spans.append(Span("schedule", work.name, "compute", start_s, rank.env.now - start_s))
+        if rank.record:
+            rank.record.spans.append(Span(PASS_STREAM, work.name, "compute", start_s, rank.env.now - start_s))
 
     def _send(self, rank: Rank, receives: Receives, flush: int, done: Pass, way: int) -> Process:
         """Hand a pass's result to the chunk that needs it."""

@@ -4,6 +4,7 @@ from planner.engine.record import Record
 from planner.files.errors import refuse
 from planner.sim.lanes import Lane
 from planner.sim.result import LIVE_MEMORY
+from planner.sim.span_labels import with_layers
 from planner.sim.step import Options, Simulation
 from planner.spec.scenario import Scenario
 from planner.workload.legality import legal_job
@@ -18,8 +19,10 @@ def timeline(scenario: Scenario) -> list[Lane]:
     job = legal_job(scenario)
     simulation = Simulation(job, Options(record=True))
     _check_size(simulation)
-    ranks = range(len(simulation.microbatches.records))
-    return [Lane(_lane_name(simulation, index), _whole_step(simulation, index)) for index in ranks]
+    return [
+        Lane(_lane_name(simulation, index), _whole_step(simulation, index), done.rank.stage)
+        for index, done in enumerate(simulation.optimizer)
+    ]
 
 
 def _check_size(simulation: Simulation) -> None:
@@ -52,7 +55,8 @@ def _whole_step(simulation: Simulation, index: int) -> Record:
     outcome = simulation.microbatches
     rank = simulation.optimizer[index].rank
     passes, update = outcome.records[index], rank.record or Record()
-    spans = passes.spans + [span._replace(start_s=outcome.seconds + span.start_s) for span in update.spans]
+    spans = with_layers(passes.spans)
+    spans += [span._replace(start_s=outcome.seconds + span.start_s) for span in update.spans]
     left_by_passes = {name: outcome.tallies[index]["end", name] for name in LIVE_MEMORY}
     transient = [(0.0, {}), *passes.memory]
     transient += [(outcome.seconds + at_s, _added(left_by_passes, sizes)) for at_s, sizes in update.memory]

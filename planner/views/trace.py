@@ -58,7 +58,7 @@ def _slices(pid: int, record: Record, thread_ids: dict[str, int]) -> Iterator[Tr
             "tid": thread_ids[span.stream],
             "ts": start_ns / 1000,
             "dur": (end_ns - start_ns) / 1000,
-        }
+        } | ({"args": {"in": span.where}} if span.where else {})
 
 
 def _memory_counters(pid: int, record: Record) -> Iterator[TraceEvent]:

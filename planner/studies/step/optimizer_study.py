@@ -4,13 +4,12 @@ from planner.engine.record import Span
 from planner.files.errors import ScenarioError
 from planner.mesh.mesh import EXPERT
 from planner.mesh.shards import ceil_div
-from planner.sim.result import OptimizerStep
+from planner.sim.simulate import simulate
 from planner.sim.step import Options, Simulation
-from planner.sim.summary import optimizer_step
 from planner.spec.loading.scenario import read_scenario
 from planner.spec.scenario import Scenario
 from planner.spec.values import divisors
-from planner.studies.step.details_result import OptimizerStudy
+from planner.studies.step.details_result import AtWidth, OptimizerStudy
 from planner.workload.legality import legal_job
 
 MAX_WIDTHS = 10
@@ -28,7 +27,7 @@ def _slowest_rank_spans(scenario: Scenario) -> list[Span]:
     return rank.record.spans
 
 
-def _steps_by_expert_shard(scenario: Scenario) -> dict[int, OptimizerStep]:
+def _steps_by_expert_shard(scenario: Scenario) -> dict[int, AtWidth]:
     """The optimizer step at each legal width on the same GPUs, whether or not that width fits in memory."""
     if not scenario.model.experts:
         return {}
@@ -39,7 +38,8 @@ def _steps_by_expert_shard(scenario: Scenario) -> dict[int, OptimizerStep]:
             variant = _with_expert_shard(scenario, width)
             if width == own_width:
                 variant = scenario
-            steps[width] = optimizer_step(Simulation(legal_job(variant)))
+            result = simulate(variant)
+            steps[width] = AtWidth(result.optimizer, result.memory.needed_gib, result.fits)
         except ScenarioError:
             continue  # this width is illegal
     return steps

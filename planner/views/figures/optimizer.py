@@ -3,8 +3,11 @@
 from math import log10
 
 from planner.engine.record import MAIN, Span
-from planner.sim.result import OptimizerStep, Result
+from planner.sim.result import Result
+from planner.studies.step.details_result import AtWidth
 from planner.views.figures import colours, plots
+from planner.views.figures.exposure import Exposure
+from planner.views.figures.headline import fit_words
 from planner.views.figures.panel import DataTable, Panel
 from planner.views.figures.plots import Spec
 from planner.views.figures.timeline import span_row
@@ -20,7 +23,8 @@ def timeline_panel(result: Result, spans: list[Span]) -> Panel:
     """`spans` are those of the rank that finishes the optimizer step last."""
     step = result.optimizer
     rows = _spans_by_row(spans)
-    traces = [span_row(row, name, rows[name], units_per_s=MS_PER_S) for row, name in enumerate(rows)]
+    exposure = Exposure(spans)
+    traces = [span_row(row, name, rows[name], exposure, units_per_s=MS_PER_S) for row, name in enumerate(rows)]
     chart = plots.chart(
         traces,
         x_axis=plots.axis("time in the optimizer step (ms)", range=[0, MS_PER_S * step.time_s]),
@@ -55,19 +59,21 @@ def _row_name(span: Span) -> str:
     return "momentum, update"
 
 
-def shard_widths_panel(result: Result, steps: dict[int, OptimizerStep]) -> Panel:
-    """`steps` has the optimizer step at each expert shard width."""
+def shard_widths_panel(result: Result, widths: dict[int, AtWidth]) -> Panel:
+    """`widths` has the optimizer step and the memory at each expert shard width."""
     is_muon = result.optimizer.name == "muon"
-    times_in_view_s = [step.time_s for step in steps.values()]
+    times_in_view_s = [at.step.time_s for at in widths.values()]
     if is_muon:
         times_in_view_s.append(PUBLISHED_MUON_S)
     log_range = [log10(min(times_in_view_s)) - 0.2, log10(max(times_in_view_s)) + 0.2]
 
-    x_axis = plots.axis("expert shard width (GPUs)", type="log", tickvals=list(steps), tickformat=",", fixedrange=True)
+    x_axis = plots.axis("expert shard width (GPUs)", type="log", tickvals=list(widths), tickformat=",", fixedrange=True)
     y_axis = plots.axis("time (s)", type="log", range=log_range, **plots.LOG_TICKS, fixedrange=True)
-    traces = [_width_curve(steps), _own_width_marker(result)]
+    traces = [_width_curve(widths), _own_width_marker(result)]
+    if too_large := {width: at for width, at in widths.items() if not at.fits}:
+        traces.append(_too_large_markers(too_large))
     chart = plots.chart(traces, x_axis, y_axis, height_px=300, showlegend=True)
-    caption = "The same GPUs at other widths; a narrow one may not fit in memory."
+    caption = "The same GPUs at other widths." if too_large else "The same GPUs at other widths, all of which fit."
     if is_muon:
         chart["layout"] |= _published_line()
         caption += (
@@ -76,22 +82,24 @@ def shard_widths_panel(result: Result, steps: dict[int, OptimizerStep]) -> Panel
     return Panel("widths", "Optimizer time against expert shard width", caption, chart)
 
 
-def _width_curve(steps: dict[int, OptimizerStep]) -> Spec:
+def _points(widths: dict[int, AtWidth]) -> Spec:
     tooltips = [
         f"{width:,} wide: {seconds(step.time_s)}<br>"
-        f"{seconds(step.compute_s)} computing, {seconds(step.communication_s)} communicating"
-        for width, step in steps.items()
+        f"{seconds(step.compute_s)} computing, {seconds(step.communication_s)} communicating<br>"
+        f"needs {needed_gib:,.1f} GiB, and {fit_words(fits)}"
+        for width, (step, needed_gib, fits) in widths.items()
     ]
-    return {
-        "type": "scatter",
-        "name": "optimizer step",
-        "x": list(steps),
-        "y": [step.time_s for step in steps.values()],
-        "mode": "lines+markers",
-        "line": {"color": colours.TIME["optimizer"]},
-        "marker": {"size": 8},
-        **plots.hover(tooltips),
-    }
+    return {"x": list(widths), "y": [at.step.time_s for at in widths.values()], **plots.hover(tooltips)}
+
+
+def _width_curve(widths: dict[int, AtWidth]) -> Spec:
+    line = {"color": colours.TIME["optimizer"]}
+    return plots.scatter("lines+markers", name="optimizer step", line=line, marker={"size": 8}, **_points(widths))
+
+
+def _too_large_markers(widths: dict[int, AtWidth]) -> Spec:
+    marker = {"symbol": "x", "size": 13, "color": colours.ALARM}
+    return plots.scatter("markers", name="does not fit", marker=marker, **_points(widths))
 
 
 def _own_width_marker(result: Result) -> Spec:

@@ -1,7 +1,7 @@
-"""A step's timeline: the passes of each pipeline stage, and the streams of the GPU that needs the most memory."""
+"""A step's timeline: the passes of each pipeline stage, and the streams of any one of them."""
 
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from functools import lru_cache
 from operator import attrgetter
@@ -9,15 +9,16 @@ from typing import NamedTuple
 
 from planner.engine.record import MAIN, Span
 from planner.mesh.shards import ceil_div
-from planner.sim.lanes import OPTIMIZER_ACCOUNT, OPTIMIZER_STREAM, Lane
+from planner.sim.lanes import LAYER_STREAM, OPTIMIZER_ACCOUNT, OPTIMIZER_STREAM, PASS_STREAM, Lane
 from planner.sim.result import Result
 from planner.views.figures import colours, plots
+from planner.views.figures.exposure import Exposure, waits_for_sends
 from planner.views.figures.panel import Panel
 from planner.views.figures.plots import Spec
 from planner.views.format.text import seconds
 
-PASS_STREAM = "schedule"  # it has one span for each forward or backward pass
 MAX_LANES = 64
+MAX_SPANS = 100_000
 WIDTH_PX = 600  # about the width of the plot, to judge what is too short to see
 HALF_ROW = 0.4  # half the height of a row's spans, where rows are 1 apart
 # The margin is fixed, and `automargin` is off, because Plotly paints every row twice if it has to work one out.
@@ -34,52 +35,73 @@ LEGEND_LABELS = {
 
 
 def streams_panel(result: Result, lanes: list[Lane]) -> Panel:
-    """A row of passes for each lane, and below them a row for each stream of the fullest lane."""
+    """A row of passes for each lane, and below them a row for each stream of one lane, at first the fullest.
+
+    The figure's `lanes` has the rows and the shapes of each other lane, which `page.js` swaps in.
+    """
     step_s = result.step.time_s
-    fullest = fullest_lane(result, lanes)
-    fullest_spans = _with_final_waits(fullest, step_s)
-    fullest_compute = _split_by_pass(fullest_spans)
-    pass_rows = {}
-    for label, lane in _lanes_with_pass_rows(lanes).items():
-        compute = fullest_compute
-        if lane is not fullest:
-            compute = _split_by_pass(_with_final_waits(lane, step_s))
-        pass_rows[label] = compute.passes + compute.between_passes
-    rows = pass_rows | _stream_rows(fullest_spans, fullest_compute.repeated_passes)
+    spans = {lane.name: _with_final_waits(lane, step_s) for lane in lanes}
+    compute = {name: _split_by_pass(of_lane) for name, of_lane in spans.items()}
+    for_sends = waits_for_sends(span for lane in lanes for span in lane.record.spans)
+    exposure = {name: Exposure(of_lane, for_sends) for name, of_lane in spans.items()}
+    pass_lanes = _lanes_with_pass_rows(lanes)
+    pass_rows = {label: compute[name].passes + compute[name].between_passes for label, name in pass_lanes.items()}
+    stream_rows = {
+        lane.name: _stream_rows(spans[lane.name], compute[lane.name].repeated_passes)
+        for lane in lanes_to_open(result, lanes)
+    }
+    streams = list(dict.fromkeys(stream for rows in stream_rows.values() for stream in rows))
 
-    shapes = _short_transfer_lines(rows, step_s)
-    caption = "Drag to zoom, hover for an op and its time, double-click to go back."
-    if pass_rows:
+    def lower_part(name: str) -> Spec:
+        rows = [(row, stream, stream_rows[name][stream]) for row, stream in enumerate(streams, len(pass_rows))]
+        shapes = [line for row, _, of_stream in rows[1:] for line in _short_transfer_lines(row, of_stream, step_s)]
         shapes.append(plots.horizontal_line(len(pass_rows) - 0.5, colours.MUTED, dash="solid"))
-        caption += f" Below the line are the streams of {fullest.name}"
-        if not result.scenario.simulation.unfolded:
-            caption += "; a repeated pass has the ops and transfers of its first"
-        caption += "."
+        return {"data": [span_row(*row, exposure[name]) for row in rows], "shapes": shapes}
 
-    row_height_px = 26 if len(rows) <= 16 else 17
+    lower_parts = {name: lower_part(name) for name in stream_rows}
+    fullest = fullest_lane(result, lanes).name
+    traces = [
+        span_row(row, label, pass_rows[label], exposure[pass_lanes[label]]) for row, label in enumerate(pass_rows)
+    ]
+    labels = [*pass_rows, *streams]
     chart = plots.chart(
-        [span_row(row, name, rows[name]) for row, name in enumerate(rows)],
+        traces + lower_parts[fullest]["data"],
         x_axis=plots.axis("time in the step (s)", range=[0, step_s], automargin=False),
-        y_axis=plots.row_axis(list(rows), automargin=False),
-        height_px=66 + len(rows) * row_height_px,
+        y_axis=plots.row_axis(labels, automargin=False),
+        height_px=66 + len(labels) * (26 if len(labels) <= 16 else 17),
         margin=MARGIN_PX,
-        shapes=shapes,
+        shapes=lower_parts[fullest]["shapes"],
     )
-    return Panel("streams", "Streams and stages", caption, chart, legend=_legend(rows))
+    chart["lanes"] = {"open": fullest, "first_row": len(pass_rows), "parts": lower_parts | {fullest: None}}
+
+    caption = "Drag to zoom, hover for an op and its layer, double-click to go back."
+    if any(of_lane.repeated_passes for of_lane in compute.values()):
+        caption += " A repeated pass has the ops and transfers of its first."
+    if len(stream_rows) < len(lanes):
+        caption += " Only some ranks can be opened here; planner run --trace has them all."
+    drawn = [*pass_rows.values(), *(row for rows in stream_rows.values() for row in rows.values())]
+    return Panel("streams", "Streams and stages", caption, chart, legend=_legend(drawn))
 
 
 def fullest_lane(result: Result, lanes: list[Lane]) -> Lane:
-    """The lane with the highest peak of memory. Lanes are stages, or ranks if the simulation is unfolded."""
-    if result.scenario.simulation.unfolded:
-        return max(lanes, key=_peak_bytes)
-    return lanes[result.memory.stage]
+    """The lane with the highest peak of memory."""
+    return max((lane for lane in lanes if lane.stage == result.memory.stage), key=_peak_bytes)
+
+
+def lanes_to_open(result: Result, lanes: list[Lane]) -> list[Lane]:
+    """Every stage. Of many ranks of each stage, the fullest and an even sample, so that the page stays light."""
+    if len(lanes) == result.scenario.layout.pp:
+        return lanes
+    stride = ceil_div(sum(len(lane.record.spans) for lane in lanes), MAX_SPANS)
+    fullest = fullest_lane(result, lanes)
+    return [lane for index, lane in enumerate(lanes) if index % stride == 0 or lane is fullest]
 
 
 def _peak_bytes(lane: Lane) -> float:
     return max(sum(live_bytes.values()) for _, live_bytes in lane.record.memory)
 
 
-def span_row(row: int, name: str, spans: Iterable[Span], units_per_s: int = 1) -> Spec:
+def span_row(row: int, name: str, spans: Iterable[Span], exposure: Exposure, units_per_s: int = 1) -> Spec:
     """One row of a timeline, as a heat map with a cell for each span. A browser paints that far faster than bars.
 
     Each account has two shades of its colour, which alternate so that neighbouring spans can be told apart.
@@ -88,6 +110,7 @@ def span_row(row: int, name: str, spans: Iterable[Span], units_per_s: int = 1) -
     shades: list[int | None] = []
     tooltips = []
     account_numbers: dict[str, int] = {}
+    drawn: Counter[int] = Counter()
     for span in sorted(spans, key=attrgetter("start_s")):
         start = span.start_s * units_per_s
         end = round(_end_s(span) * units_per_s, 7)
@@ -98,8 +121,9 @@ def span_row(row: int, name: str, spans: Iterable[Span], units_per_s: int = 1) -
         if end > edges[-1]:
             account_number = account_numbers.setdefault(_account(span), len(account_numbers))
             edges.append(end)
-            shades.append(2 * account_number + len(shades) % 2)
-            tooltips.append(_tooltip(span.name, span.seconds))
+            shades.append(2 * account_number + drawn[account_number] % 2)
+            drawn[account_number] += 1
+            tooltips.append(_tooltip(span, exposure))
     return {
         **plots.indexed_heat_map(_two_shades_each(list(account_numbers) or ["bubble"])),
         "x": edges,
@@ -111,8 +135,18 @@ def span_row(row: int, name: str, spans: Iterable[Span], units_per_s: int = 1) -
     }
 
 
+def _tooltip(span: Span, exposure: Exposure) -> str:
+    text = _name_and_time(span.name, span.seconds)
+    if words := exposure.in_words(span):
+        text += f", {words}"
+    if span.where:
+        is_beside = span.stream not in (MAIN, PASS_STREAM)
+        text += f"<br>{'starts in ' * is_beside}{span.where.replace(' + ', '<br>+ ')}"
+    return text
+
+
 @lru_cache(maxsize=4096)  # every layer repeats the same ops
-def _tooltip(name: str, time_s: float) -> str:
+def _name_and_time(name: str, time_s: float) -> str:
     return f"{name}: {seconds(time_s)}"
 
 
@@ -135,8 +169,8 @@ def _end_s(span: Span) -> float:
     return span.start_s + span.seconds
 
 
-def _legend(rows: dict[str, list[Span]]) -> dict[str, str]:
-    used_accounts = {_account(span) for spans in rows.values() for span in spans}
+def _legend(rows: list[list[Span]]) -> dict[str, str]:
+    used_accounts = {_account(span) for spans in rows for span in spans}
     legend = {}
     for account, colour in ACCOUNT_COLOURS.items():
         if account in used_accounts:
@@ -144,35 +178,24 @@ def _legend(rows: dict[str, list[Span]]) -> dict[str, str]:
     return legend
 
 
-def _short_transfer_lines(rows: dict[str, list[Span]], step_s: float) -> list[Spec]:
+def _short_transfer_lines(row: int, spans: list[Span], step_s: float) -> list[Spec]:
     """A thin line at each transfer that is narrower than a pixel.
 
     A heat map drops such cells, which would make a stream of short transfers look idle.
     """
-    pixel_s = step_s / WIDTH_PX
-    shapes = []
-    for row, (name, spans) in enumerate(rows.items()):
-        is_transfer_stream = name != MAIN and name == spans[0].stream
-        if not is_transfer_stream:
-            continue
-        stroke = f"{row - HALF_ROW:g}V{row + HALF_ROW:g}"
-        path = "".join(f"M{span.start_s:.7f},{stroke}" for span in spans if span.seconds < pixel_s)
-        if path:
-            colour = ACCOUNT_COLOURS[_account(spans[0])]
-            shapes.append({"type": "path", "path": path, "line": {"color": colour, "width": 0.4}})
-    return shapes
+    stroke = f"{row - HALF_ROW:g}V{row + HALF_ROW:g}"
+    path = "".join(f"M{span.start_s:.7f},{stroke}" for span in spans if span.seconds < step_s / WIDTH_PX)
+    if not path:
+        return []
+    return [{"type": "path", "path": path, "line": {"color": ACCOUNT_COLOURS[_account(spans[0])], "width": 0.4}}]
 
 
-def _lanes_with_pass_rows(lanes: list[Lane]) -> dict[str, Lane]:
-    """The lanes that get a row of passes, by its label. Of very many, an even sample and the last are drawn."""
+def _lanes_with_pass_rows(lanes: list[Lane]) -> dict[str, str]:
+    """The names of the lanes that get a row of passes, by its label. Of very many, an even sample and the last."""
     if len(lanes) == 1:
-        passes = sum(span.stream == PASS_STREAM for span in lanes[0].record.spans)
-        if passes <= 1:
-            return {}
-        return {"passes": lanes[0]}
+        return {"passes": lanes[0].name}
     stride = ceil_div(len(lanes), MAX_LANES)
-    sample = [*lanes[:-1:stride], lanes[-1]]
-    return {lane.name: lane for lane in sample}
+    return {lane.name: lane.name for lane in (*lanes[:-1:stride], lanes[-1])}
 
 
 def _stream_rows(spans: list[Span], repeated_passes: list[Span]) -> dict[str, list[Span]]:
@@ -184,7 +207,7 @@ def _stream_rows(spans: list[Span], repeated_passes: list[Span]) -> dict[str, li
     rows: dict[str, list[Span]] = defaultdict(list)
     rows[MAIN] = [span._replace(account="repeat") for span in repeated_passes]
     for span in spans:
-        if span.stream != PASS_STREAM:
+        if span.stream not in (PASS_STREAM, LAYER_STREAM):
             rows[span.stream].append(span)
     return rows
 

@@ -1,0 +1,62 @@
+"""Where each recorded span belongs: its layer, its direction and its microbatch. Both are counted from 0."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from itertools import count
+
+from planner.engine.record import Record, Span
+from planner.mesh.schedules.base import Action, Pass
+from planner.sim.lanes import LAYER_STREAM, PASS_STREAM
+from planner.workload.blocks import Block
+
+
+def block_names(chunks: Sequence[Sequence[Block]]) -> list[list[str]]:
+    """Such as "embedding", "layer 0" and "head", for each chunk."""
+    layers = count()
+    return [[f"layer {next(layers)}" if block.role == "decoder" else block.role for block in chunk] for chunk in chunks]
+
+
+def label_action(record: Record, first_span: int, action: Action, earlier: int, names: list[list[str]]) -> None:
+    """Name the pass and the layers that an action has just recorded, after `earlier` microbatches of other flushes.
+
+    A layer's span arrives with its place in the pass for a name, since like passes of any chunk share a recording.
+    """
+    passes: list[tuple[str, Pass, list[str]]] = []
+    if action.forward:
+        passes.append(("forward", action.forward, names[action.forward.chunk]))
+    if backward := action.backward or action.weights:
+        direction = "backward (weights)" if action.weights else "backward (inputs)" if action.split else "backward"
+        passes.append((direction, backward, names[backward.chunk][::-1]))
+
+    for index in range(first_span, len(record.spans)):
+        span = record.spans[index]
+        if span.stream == PASS_STREAM:
+            parts = [f"{_range(names[one.chunk])}, microbatch {earlier + one.microbatch}" for _, one, _ in passes]
+            record.spans[index] = span._replace(where=" + ".join(parts))
+        elif span.stream == LAYER_STREAM:
+            place = int(span.name)
+            running = [(blocks[place], way, one) for way, one, blocks in passes if place < len(blocks)]
+            parts = [f"{block}, {way}, microbatch {earlier + one.microbatch}" for block, way, one in running]
+            name = " + ".join(block for block, _, _ in running)
+            record.spans[index] = span._replace(name=name, where=" + ".join(parts))
+
+
+def _range(names: list[str]) -> str:
+    if len(names) < 2:
+        return names[0] if names else "no layers"
+    return f"{names[0]} to {names[-1]}"
+
+
+def with_layers(spans: list[Span]) -> list[Span]:
+    """The spans, each with the layer in which it starts. A prefetch thus has the layer before that of its weights."""
+    layers = sorted((span for span in spans if span.stream == LAYER_STREAM), key=lambda span: span.start_s)
+    starts_s = [layer.start_s for layer in layers]
+
+    def labelled(span: Span) -> Span:
+        moment_s = span.start_s + 1e-3 * span.seconds  # clear of the rounding at a layer's edge
+        index = bisect_right(starts_s, moment_s) - 1
+        if span.where or index < 0 or moment_s >= starts_s[index] + layers[index].seconds:
+            return span
+        return Span(span.stream, span.name, span.account, span.start_s, span.seconds, layers[index].where)
+
+    return list(map(labelled, spans))
