@@ -13,6 +13,7 @@ FAULTS = {
     "hot expert": {"simulation.hot_expert": 8},
 }
 UNLIKE_FAULTS = {"simulation.slow_gpus.3": 0.5, "simulation.slow_nics.300": 0.5}
+TWO_SLOW_GPUS = {"simulation.slow_gpus.3": 0.5, "simulation.slow_gpus.1000": 0.5}  # in different stages and pipelines
 DEEPSEEK = {
     "model": "deepseek-v3",
     "cluster": {"system": "h800", "gpus": 2048},
@@ -48,8 +49,7 @@ def main() -> None:
         for fault, overrides in FAULTS.items():
             show(f"{name}, {fault} (CPU s)", cpu_s(job, overrides), at_most=5)
     show("composer-2.5, a slow GPU and another's NIC (CPU s)", cpu_s("composer-2.5", UNLIKE_FAULTS), at_most=5)
-    every_rank = {"cluster.gpus": 256, "training.global_batch": 1536, "simulation.unfolded": True}
-    show("composer-2.5, all of 256 ranks: 93,696 passes of a layer (CPU s)", cpu_s("composer-2.5", every_rank))
+    show("DeepSeek-V3, two slow GPUs (CPU s)", cpu_s(DEEPSEEK, TWO_SLOW_GPUS), at_most=5)
     show("pp = 50, vpp = 8: 200,000 passes (CPU s)", cpu_s("one-node", deep_pipeline(50, 8)), at_most=10)
     show("pp = 256, vpp = 8: refused (CPU s)", cpu_s("one-node", deep_pipeline(256, 8)), at_most=1)
 
