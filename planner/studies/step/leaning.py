@@ -1,6 +1,11 @@
 """What a step time leans on, and from that, how much of their error two step times have in common.
 
-docs/advice.md gives the method. Nothing here simulates.
+The 80% interval of a lead runs from the ratio divided by exp(w) to the ratio times exp(w), where
+
+    w² = scale² × (constants + (r₁ - r₂)² + 2 r₁ r₂ (1 - correlation) + host)
+
+`Contrast` describes the terms, with r₁ and r₂ as its two rests. The correlation falls exponentially with a weighted
+sum of the ways in which the two steps differ. `accuracy/fit/leads.py` fits the weights. Nothing here simulates.
 """
 
 import math

@@ -9,6 +9,8 @@ Step time and memory are fitted separately, each with its own constants.
 Only the rounds are slow. A cross-validation fold therefore has none of its own: it minimises the last round's
 surrogate, less the rows that it holds out, under the same prior and with no trust region. Since a fold may move
 far, that surrogate is first bent through each run's response to large changes (`far_response.py`).
+A fold is thus an approximation, which has seen its held-out runs only in where the surrogate was built. Those runs
+are then predicted by real simulations.
 """
 
 import math
