@@ -91,7 +91,14 @@ def test_rl_has_controls_of_its_own(page, site):
     before = page.inner_text("#card-cost .value")
     choose(page, "rl.rollouts_per_task", "64")
     assert "rl.rollouts_per_task=64" in page.url and page.inner_text("#card-cost .value") != before
+    row = page.locator("#later:not([aria-busy]) #modes-0 tbody tr").last
+    step = row.locator("td").nth(3).inner_text()
     assert page.evaluate(LAYOUT_FAULTS) == []
+    with redrawn(page):
+        row.get_by_role("link", name="Load").click()
+    expect(control(page, "rl.mode")).to_have_text("sync")
+    expect(control(page, "rl.colocated")).to_have_text("true")
+    expect(page.locator("#calendar tbody")).to_contain_text(step)
 
 
 def test_serving_has_its_own_controls_and_rules_and_the_terminals_warnings(page, site):
@@ -105,6 +112,10 @@ def test_serving_has_its_own_controls_and_rules_and_the_terminals_warnings(page,
     assert "No effect on serving" in serving.warnings[0] and warnings(page) == serving.warnings
     expect(page.locator("#card-prefill .value")).to_have_text(f"{serving.prefill_tokens_per_s_per_gpu:,.0f}")
     expect(page.locator("#card-prefill .change")).to_contain_text("worse")
+    cheapest = planner.search_inference("one-node", {"inference.precision": "bf16"}).best[0]
+    expect(page.locator("#later:not([aria-busy]) #serving-ranking")).to_be_visible()
+    follow(page, "Load")
+    expect(page.locator("#card-decode .value")).to_have_text(f"{cheapest.decode_tokens_per_s_per_gpu:,.0f}")
 
     follow(page, "Overview")
     upload(page, "served.toml", SERVED)

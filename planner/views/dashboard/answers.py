@@ -13,7 +13,8 @@ from planner.studies.programme.failures import goodput_by_size
 from planner.studies.programme.plan import plan
 from planner.studies.programme.result import Plan
 from planner.studies.serving.inference import inference
-from planner.studies.serving.result import Serving
+from planner.studies.serving.result import Serving, ServingSearch
+from planner.studies.serving.search import search_scenario
 from planner.views.dashboard.diagnoses import Diagnoses
 from planner.views.dashboard.searches import Searches
 from planner.views.dashboard.shelf import Shelf
@@ -99,6 +100,14 @@ class Answers:
 
     def serving(self, state: State) -> Serving:
         return self.shelf.kept(f"serving{state.job.query}", lambda: inference(*state.inputs(self.offered)))
+
+    def deployments(self, state: State) -> ServingSearch:
+        """The cheapest ways to serve the state's load, with no key pinned."""
+        scenario = state.in_view("serving").read_for_view(self.offered)
+        return self.shelf.kept(f"deployments{state.job.query}", lambda: search_scenario(scenario))
+
+    def rl_modes(self, state: State) -> Plan:
+        return self.shelf.kept(f"modes{state.job.query}", lambda: plan(*state.inputs(self.offered), rl_modes=True))
 
     def sensitivity(self, state: State) -> Sensitivity:
         """Of the state's job or, if another is pinned, of the choice between that one and this."""

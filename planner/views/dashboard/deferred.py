@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
@@ -19,11 +20,12 @@ from planner.studies.serving.result import Serving
 from planner.studies.step.advice import advice_on
 from planner.studies.step.details import step_details, step_timeline
 from planner.studies.step.mesh_study import empty_grid, why_not_applicable, with_next_cell
-from planner.views.dashboard.pages import Pages, shown_panels
+from planner.views.dashboard import alternatives
+from planner.views.dashboard.pages import Pages, shown_panels, slow_part
 from planner.views.dashboard.searches import bears_on_search
 from planner.views.dashboard.state import State
 from planner.views.export import render_export
-from planner.views.figures import headline, mesh_grid, search, tabs
+from planner.views.figures import headline, inference_search, mesh_grid, search, tabs
 from planner.views.figures.panel import Panel
 from planner.views.report import pages as reports
 from planner.views.report.html import Report, document, fragment
@@ -82,6 +84,14 @@ def launch_part(pages: Pages, state: State) -> PartReply:
     return PartReply(fragment("panels", panels))
 
 
+def deployments_part(pages: Pages, state: State) -> PartReply:
+    return PartReply(fragment("panels", alternatives.deployment_panels(state, pages.deployments(state))))
+
+
+def modes_part(pages: Pages, state: State) -> PartReply:
+    return PartReply(fragment("panels", alternatives.mode_panels(state, pages.rl_modes(state))))
+
+
 def sensitivity_part(pages: Pages, state: State) -> PartReply:
     return _inset("sensitivity", reports.sensitivity_report(pages.sensitivity(state)))
 
@@ -125,6 +135,8 @@ PARTS: dict[str, Callable[[Pages, State], PartReply]] = {
     "timeline": timeline_part,
     "mesh": mesh_part,
     "launch": launch_part,
+    "deployments": deployments_part,
+    "modes": modes_part,
     "sensitivity": sensitivity_part,
     "diagnosis": diagnosis_part,
     "search": search_part,
@@ -172,8 +184,15 @@ def _report(pages: Pages, state: State) -> tuple[str, Report]:
     if state.view == "sensitivity":
         return "sensitivity", reports.sensitivity_report(pages.sensitivity(state))
     answer = pages.for_view(state)
-    if isinstance(answer, Plan | Serving):
-        return state.view, pages.report(state, answer)
+    if isinstance(answer, Plan):
+        has_modes = slow_part(state.view, answer) == "modes"
+        return "plan", pages.report(state, pages.rl_modes(state) if has_modes else answer)
+    if isinstance(answer, Serving):
+        report = pages.report(state, answer)
+        with suppress(ScenarioError):  # as for measured rates, which no search can use
+            cheapest = {"Search": inference_search.panels(pages.deployments(state))}
+            report = replace(report, sections={**report.sections, **cheapest})
+        return "serving", report
     baseline = pages.baseline(state)
     report = reports.run_report(answer, advice_on(answer), step_details(answer.scenario), baseline)
     return "report", replace(report, command="dashboard")

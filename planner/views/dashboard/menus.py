@@ -11,6 +11,7 @@ from planner.spec.scenario import Scenario
 from planner.studies.common.legal_values import choices, string_literals
 from planner.studies.serving.deployment import Deployment
 from planner.studies.serving.pricing import shipped_constants
+from planner.studies.serving.search import SEARCHED_KEYS
 from planner.workload.legality import legal_job
 
 Subject = Literal["step", "plan", "rl", "serving"]
@@ -49,19 +50,17 @@ GROUPS = {
         "training.tokens": Menu("Tokens to train", TRAINING, unset="not set"),
         "cluster.usd_per_gpu_hour": Menu("$ a GPU-hour", {"plan", "serving"}, [1, 1.5, 2, 2.5, 3, 4, 5, 6, 8, 10]),
     },
-    "Failures": {
-        "failures.per_thousand_node_days": Menu("In 1,000 node-days", {"plan"}, [None, 0, 1, 2, 4, 8, 16]),
-        "failures.recovery": Menu("Recovery", {"plan"}),
-        "failures.restart_s": Menu("Restart (s)", {"plan"}, [60, 120, 300, 600, 1200, 1800, 3600]),
-        "failures.spare_nodes": Menu("Spare nodes", {"plan"}, [None, 0, *_doublings(1, 64)]),
-        "checkpoints.mode": Menu("Checkpoints", {"plan"}),
-        "checkpoints.interval_s": Menu("Every (s)", {"plan"}, [None, 300, 600, 1800, 3600, 7200, 14400]),
-    },
     "Reinforcement learning": {
+        "rl.mode": Menu("Mode", {"rl"}),
+        "rl.colocated": Menu("Colocated", {"rl"}, [False, True]),
+        "rl.software": Menu("Software", {"rl"}),
+        "rl.max_staleness": Menu("Most steps stale", {"rl"}, [None, 0, 1, 2, 4, 8], "any"),
         "rl.tasks": Menu("Tasks", {"rl"}, [10**power for power in range(3, 8)]),
         "rl.rollouts_per_task": Menu("Rollouts a task", {"rl"}, _doublings(1, 64)),
         "rl.turns": Menu("Turns", {"rl"}, _doublings(1, 128)),
         "rl.output_tokens": Menu("Tokens a turn", {"rl"}, _doublings(128, 32768)),
+        "rl.output_sigma": Menu("Their spread (σ)", {"rl"}, [0, 0.5, 1, 1.5]),
+        "rl.logprob_passes": Menu("Log-prob passes", {"rl"}, [0, 1, 2]),
         "rl.turn_median_s": Menu("Wait a turn (s)", {"rl"}, [0, 1, 2, 5, 10, 30, 60]),
         "rl.rollout_gpus": Menu("Rollout GPUs", {"rl"}, [None, *_doublings(8, 8192)]),
     },
@@ -70,6 +69,7 @@ GROUPS = {
         "inference.pools": Menu("Prefill and decode", {"serving"}),
         "inference.tp": Menu("Tensor (TP)", SERVED, [None, *_doublings(1, 32)]),
         "inference.ep": Menu("Expert (EP)", SERVED, INSTANCE_GPUS),
+        "inference.prefill_gpus": Menu("Prefill GPUs", {"serving"}, INSTANCE_GPUS),
         "inference.precision": Menu("Weights", SERVED),
         "inference.expert_precision": Menu("Experts", SERVED),
         "inference.kv_precision": Menu("KV cache", SERVED),
@@ -82,6 +82,14 @@ GROUPS = {
         "inference.prefix_cache_hits": Menu("Cache hits", {"serving"}, [0, 0.25, 0.5, 0.75, 0.9, 0.95]),
         "inference.batch": Menu("Batch", {"serving"}, [None, *_doublings(1, 8192)]),
         "inference.utilisation": Menu("Utilisation", {"serving"}, [0.2, 0.4, 0.6, 0.8, 1]),
+    },
+    "Failures": {
+        "failures.per_thousand_node_days": Menu("In 1,000 node-days", {"plan"}, [None, 0, 1, 2, 4, 8, 16]),
+        "failures.recovery": Menu("Recovery", {"plan"}),
+        "failures.restart_s": Menu("Restart (s)", {"plan"}, [60, 120, 300, 600, 1200, 1800, 3600]),
+        "failures.spare_nodes": Menu("Spare nodes", {"plan"}, [None, 0, *_doublings(1, 64)]),
+        "checkpoints.mode": Menu("Checkpoints", {"plan"}),
+        "checkpoints.interval_s": Menu("Every (s)", {"plan"}, [None, 300, 600, 1800, 3600, 7200, 14400]),
     },
     "Mesh": {
         "layout.cp": Menu("Context (CP)", TRAINING),
@@ -109,7 +117,7 @@ MENUS = {key: menu for group in GROUPS.values() for key, menu in group.items()}
 # The keys whose values `choices` knows.
 KEYS = [key for key, menu in MENUS.items() if "step" in menu.subjects and not menu.values]
 # Serving's rules are about these keys.
-DEPLOYMENT_KEYS = ("model", "cluster.system", "inference.gpus", "inference.tp", "inference.ep")
+DEPLOYMENT_KEYS = ("model", "cluster.system", *(f"inference.{key}" for key in SEARCHED_KEYS if key != "batch"))
 
 
 def value_of(scenario: Scenario, key: str) -> Any:

@@ -38,6 +38,8 @@ PLACEHOLDERS = {
     "timeline": Panel("waiting", "Streams and stages", "Tracing the step…"),
     "mesh": Panel("waiting", mesh_grid.TITLE, "Simulating shard widths…"),
     "sensitivity": Panel("waiting", "What the cost turns on", "Varying each assumption…"),
+    "deployments": Panel("waiting", "The cheapest deployments", "Searching…"),
+    "modes": Panel("waiting", "Modes side by side", "Planning each mode of RL…"),
     "launch": Panel("waiting", "Launch settings", "Writing them…"),
     "diagnosis": Panel("waiting", "Diagnosis", "Simulating each cause…"),
 }
@@ -118,22 +120,21 @@ class Pages(Answers):
 
     def _draw(self, page: Page, drawn: State, answer: Answer) -> None:
         """Put the answer of the state `drawn` on the page."""
-        if not isinstance(answer, Result):
-            report = self.report(drawn, answer)
-            page.headline = report.headline
-            page.panels = shown_panels(report)
-        else:
+        if isinstance(answer, Result):
             pinned, why_none = self.baseline_for_view(drawn.in_view(State.view))
             baseline = pinned if isinstance(pinned, Result) else None
             page.headline = _noting(step_headline(answer, baseline), why_none)
             page.panels = _immediate_panels(drawn.view, answer, baseline)
-            if baseline is None:
-                drawn = replace(drawn, baseline="")
-            part = "advice" if drawn.view == "overview" else drawn.view
-            if part in PLACEHOLDERS:
-                page.deferred = DeferredPart(part, drawn.query, [PLACEHOLDERS[part]])
             if drawn.view == "plan":
                 page.offers = {f"Plan {USUAL_TOKENS} tokens": drawn.changed({"training.tokens": USUAL_TOKENS}).query}
+            if baseline is None:
+                drawn = replace(drawn, baseline="")
+        else:
+            report = self.report(drawn, answer)
+            page.headline = report.headline
+            page.panels = shown_panels(report)
+        if (part := slow_part(drawn.view, answer)) in PLACEHOLDERS:
+            page.deferred = DeferredPart(part, drawn.query, [PLACEHOLDERS[part]])
         page.downloads = {"Scenario": f"/download/scenario{drawn.query}", "Report": f"/download/report{drawn.query}"}
 
     def report(self, state: State, answer: Plan | Serving) -> Report:
@@ -150,6 +151,15 @@ class Pages(Answers):
             if isinstance(baseline, Serving):
                 return baselines.serving_against(report, answer, baseline)
         return replace(report, headline=_noting(report.headline, why_none))
+
+
+def slow_part(view: str, answer: Answer) -> str:
+    """The name of the part that follows the page. Most are named after their views, and not all views have one."""
+    if isinstance(answer, Serving):
+        return "deployments"
+    if isinstance(answer, Plan) and any(phase.rl for phase in answer.phases):
+        return "modes"
+    return "advice" if view == "overview" else view
 
 
 def shown_panels(report: Report) -> list[Panel]:

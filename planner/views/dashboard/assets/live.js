@@ -1,6 +1,6 @@
 // Turns each event into a new address, and shows what the server makes of that.
 (() => {
-  const ADVICE_PAUSE_MS = 400;
+  const PAUSE_MS = 400;
   const LINKS = 'a[href^="?"], a[href^="/download/"]';
   const element = (id) => document.getElementById(id);
   const events = []; // that the server has yet to apply, oldest first
@@ -10,7 +10,7 @@
   let good = ""; // the last job that had an answer
   let search = null; // this tab's running search: its key and its status
   let wantedDownload = ""; // the path of one that waits for the page
-  let adviceTimer;
+  let pauseTimer;
 
   // Failures
 
@@ -36,7 +36,7 @@
   function send(event) {
     events.push(event);
     document.body.dataset.busy = "";
-    clearTimeout(adviceTimer);
+    clearTimeout(pauseTimer);
     ["page", "part", "remedy"].forEach(tasks.cancel);
     if (!isApplying) applyEvents().then(showPage).catch(failed);
   }
@@ -77,8 +77,8 @@
     showFailure(null);
     delete document.body.dataset.busy;
     const filled = fill(element("main"), page.html);
-    // Advice is asked for only after a pause, so that it does not hold up the next change.
-    if (element("later")?.dataset.part === "advice") adviceTimer = setTimeout(askForPart, ADVICE_PAUSE_MS);
+    // These are asked for only after a pause, so that they do not slow the next change.
+    if (["advice", "deployments", "modes"].includes(element("later")?.dataset.part)) pauseTimer = setTimeout(askForPart, PAUSE_MS);
     else askForPart();
     askForRemedy().catch(failed);
     const link = wantedDownload && !element("problem") && document.querySelector(`a[href^="${wantedDownload}?"]`);
