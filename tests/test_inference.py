@@ -121,6 +121,7 @@ def test_a_window_bounds_the_cache_and_sparse_attention_only_the_reading():
     short, long = (decode_step(windowed, batch=64, input_len=n).seconds for n in (2**12, 2**16))
     assert short == pytest.approx(long)
     assert deployed(windowed).decode.sequence_bytes == 512 * 8 * 2 * 8 * 128
+    assert deployed(windowed, trims_windows=False).decode.sequence_bytes == deployed(DENSE).decode.sequence_bytes
     assert deployed(sparse).decode.sequence_bytes == (8192 + 1024) * 8 * (576 + 64)
     whole, chosen = (decode_step(one, batch=64, input_len=2**16).breakdown_s["attention"] for one in (MLA, sparse))
     assert chosen / whole == pytest.approx(64 / 576, rel=0.3)
@@ -220,6 +221,7 @@ EFFECTS = {
     "precision": ("bf16", {}, None, "weight_bytes"),
     "expert_precision": ("int4", {}, "weight_bytes", "largest_batch"),
     "kv_precision": ("bf16", {}, DECODE, "kv_cache.bytes_per_token"),
+    "trims_windows": (False, {"model": "gpt-oss-20b"}, "largest_batch", "kv_cache.bytes_per_token"),
     "memory_fraction": (0.5, {}, "largest_batch", None),
     "batch": (256, {}, "tokens_per_s_per_user", DECODE),
     "min_tokens_per_s_per_user": (50, {"batch": "auto"}, "batch", "tokens_per_s_per_user"),
@@ -251,8 +253,8 @@ def test_every_key_has_its_effect(key):
 
 def test_a_key_with_no_effect_says_so():
     idle = {"expert_precision": "int4", "ep_overlap": True, "min_tokens_per_s_per_user": 1}
-    idle |= {"list_usd_per_million_cached": 0}
-    found = inference(source(DENSE, batch=1, **PRICES, **idle) | {"layout": {"tp": 2}}, {"cluster.gpus": 8})
+    idle |= {"list_usd_per_million_cached": 0, "trims_windows": True, "mixed_steps": True}
+    found = inference(source(DENSE, batch=1, **SEPARATE, **PRICES, **idle) | {"layout": {"tp": 2}}, {"cluster.gpus": 8})
     for key in (*(f"inference.{key}" for key in idle), "layout.tp", "cluster.gpus"):
         assert key in " ".join(found.warnings)
 

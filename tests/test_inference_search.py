@@ -81,6 +81,15 @@ def test_overrides_pin_and_the_files_own_keys_do_not(pins):
         assert (serving.settings | {"prefill_gpus": serving.prefill.gpus}).items() >= pins.items()
 
 
+def test_no_expert_is_cut_through_a_block_of_fp8():
+    def shardings(precision):
+        scenario = deployed("qwen3-30b-a3b", precision=precision).scenario
+        return {instance.etp for instance in space.searched_instances(scenario, 4, None, None)}
+
+    assert (shardings("fp8-block"), shardings("bf16")) == ({1, 2}, {1, 2, 4})  # of a width of 768
+    assert "engines refuse" in " ".join(planner.inference(source("qwen3-30b-a3b", gpus=4, tp=4, batch=1)).warnings)
+
+
 def test_when_nothing_will_do_it_shows_the_closest():
     slow = planner.search_inference(source(DENSE, **TIGHT), {FLOOR: 1e6})
     assert (slow.best, slow.closest.batch, slow.closest.fits) == ([], 1, True)

@@ -76,6 +76,10 @@ class Inference(Table):
     kv_precision: Annotated[Literal["bf16", "fp8"], NAME] | None = Field(
         None, description="The precision of the KV cache. By default `fp8`, or `bf16` on a GPU without it."
     )
+    trims_windows: Flag | None = Field(
+        None,
+        description="Whether the engine frees the cache of tokens that have left a sliding window. By default it does.",
+    )
     memory_fraction: Annotated[float, real(0.01, 1)] = Field(
         0.9, description="The share of GPU memory that is usable. The rest is the runtime's reserve."
     )

@@ -14,8 +14,13 @@ from planner.workload.imbalance import expected_maximum
 from planner.workload.params import Param
 
 WEIGHT_ONLY = ("int4", "mxfp4")  # formats of weights alone: the activations are wider
-# A block of FP8 weights is 128 by 128, with an FP32 scale. For every 32, INT4 has a BF16 scale and MXFP4 a byte.
-WEIGHT_BYTES = ELEMENT_BYTES | {"fp8-block": 1 + FP32 / 128**2, "int4": 1 / 2 + BF16 / 32, "mxfp4": 1 / 2 + 1 / 32}
+FP8_BLOCK = 128  # the side of a square of FP8 weights that share an FP32 scale
+# For every 32, INT4 has a BF16 scale and MXFP4 a byte.
+WEIGHT_BYTES = ELEMENT_BYTES | {
+    "fp8-block": 1 + FP32 / FP8_BLOCK**2,
+    "int4": 1 / 2 + BF16 / 32,
+    "mxfp4": 1 / 2 + 1 / 32,
+}
 
 QUERY_TILE = 64  # the fewest rows that a tensor-core instruction of an attention kernel takes
 

@@ -10,6 +10,7 @@ from planner.mesh.serving_instance import Instance
 from planner.mesh.shards import ceil_div
 from planner.sim.result import GIB
 from planner.spec.cached import cached_property
+from planner.spec.model import Model
 from planner.spec.scenario import Scenario
 from planner.studies.serving.instances import instance_of, instances
 from planner.studies.serving.pricing import ServingConstants
@@ -62,11 +63,19 @@ def draft_tokens_of(scenario: Scenario) -> int:
     return draft_tokens
 
 
+def cached_model(scenario: Scenario) -> Model:
+    """The model as the cache's allocator sees it. One that trims no window keeps a whole request in every layer."""
+    model, settings = scenario.model, scenario.inference
+    if settings.trims_windows is False and model.window:
+        return model.model_copy(update={"window": settings.input_len + settings.output_len})
+    return model
+
+
 class Pool:
     """Identical instances that prefill, decode, or do both. Every size in bytes is that of one GPU."""
 
     def __init__(self, scenario: Scenario, server: Server, *, prefills: bool, decodes: bool) -> None:
-        self.model = scenario.model
+        self.model = cached_model(scenario)
         self.settings = scenario.inference
         self.server = server
         self.instance = server.instance

@@ -152,7 +152,7 @@ def _first_token_s(deployment: Deployment, prefill_rate: float) -> float:
 
 
 def _kv_cache(deployment: Deployment) -> KvCache:
-    model = deployment.scenario.model
+    model = deployment.decode.model
     precision = deployment.precisions.cache
     request_tokens = deployment.settings.input_len + deployment.settings.output_len
     tp = deployment.decode.instance.tp

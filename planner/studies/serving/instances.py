@@ -9,6 +9,7 @@ from planner.spec.inference import MAX_INSTANCE_GPUS
 from planner.spec.model import Model
 from planner.spec.values import divisors
 from planner.workload.legality import broken_split, largest_degree
+from planner.workload.serving_builder import FP8_BLOCK
 
 
 def instance_of(model: Model, gpus: int, tp: int | None, ep: int | None, prefix: str = "inference.") -> Instance:
@@ -46,6 +47,11 @@ def instances(model: Model, tp: int | None, ep: int | None) -> Iterator[Instance
     while gpus <= MAX_INSTANCE_GPUS:
         yield instance_of(model, gpus, tp, ep)
         gpus *= 2
+
+
+def cuts_a_block(model: Model, instance: Instance, expert_precision: str) -> bool:
+    """Whether sharding an expert would cut through a block of weights that share a scale, which engines refuse."""
+    return expert_precision == "fp8-block" and instance.etp > 1 and model.expert_ffn % (FP8_BLOCK * instance.etp) > 0
 
 
 def _check_degrees(model: Model, tp: int | None, ep: int | None, prefix: str = "inference.") -> None:

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
+from planner.engine.rank import Task
+from planner.machine.collectives import Placement
 from planner.machine.kernels import ROOFLINE_POWER, US, Kernels, blend, gemm_math_s
 from planner.mesh.job import Job
 from planner.sim.pricing import Costs, KernelCost
@@ -13,7 +15,7 @@ from planner.spec.loading import profiles
 from planner.spec.stack import Stack
 from planner.spec.system import System
 from planner.spec.values import validate
-from planner.workload.ops import FusedAttention, Gemm, Kernel, MemoryBoundKernel
+from planner.workload.ops import Collective, FusedAttention, Gemm, Kernel, MemoryBoundKernel
 from planner.workload.serving_builder import WEIGHT_BYTES, WEIGHT_ONLY, arithmetic_dtype
 
 TOKEN_TILE = 16  # assumed: the fewest tokens that a GEMM computes
@@ -107,6 +109,16 @@ class ServingCosts(Costs):
         super().__init__(job)
         self.constants = constants
         self.kernels = ServingKernels(self.system)
+
+    def _transfer_task(self, collective: Collective, where: Placement) -> Task:
+        """Inside an NVLink domain, a small batch is sooner gathered whole on every rank than sent to its experts."""
+        task = super()._transfer_task(collective, where)
+        routing = collective.routing
+        if not routing or routing.exchanges_counts or where.in_domain < where.size:  # it is not a decoding dispatch
+            return task
+        all_tokens_bytes = collective.bytes / self.job.scenario.model.top_k * where.size
+        gather = replace(collective, kind="all_gather", bytes=all_tokens_bytes, routing=None)
+        return min(task, super()._transfer_task(gather, where), key=lambda one: one.seconds)
 
     def price_kernel(self, kernel: Kernel) -> KernelCost:
         constants = self.constants

@@ -207,8 +207,10 @@ def _frontier(cheapest: list[Deployment], fitting: list[Deployment]) -> list[Fro
     points = []
     for deployment in drawn:
         keys = {key: value for key in SEARCHED_KEYS if (value := getattr(deployment.settings, key))}
-        for point in batch_curve(operating_point(deployment)):
-            if point.batch == (deployment.settings.batch or point.batch):
+        chosen = operating_point(deployment)
+        for point in batch_curve(chosen):
+            beaten_at_floor = point.batch == chosen.batch and deployment in cheapest[1:]
+            if point.batch == (deployment.settings.batch or point.batch) and not beaten_at_floor:
                 changes = {f"inference.{key}": value for key, value in (keys | {"batch": point.batch}).items()}
                 speed = point.served_tokens_per_s_per_user
                 points.append(FrontierPoint(changes, speed, point.usd_per_million_output, point.usd_per_request))

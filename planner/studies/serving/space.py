@@ -5,7 +5,8 @@ import math
 from planner.mesh.serving_instance import Instance
 from planner.spec.scenario import Scenario
 from planner.spec.values import divisors
-from planner.studies.serving.instances import instance_of
+from planner.studies.serving.deployment import precisions_of
+from planner.studies.serving.instances import cuts_a_block, instance_of
 from planner.workload.legality import largest_degree
 
 MOST_GPUS = 128  # of an instance, unless its size is pinned. The largest in a published run has 144
@@ -27,7 +28,8 @@ def searched_instances(scenario: Scenario, gpus: int | None, tp: int | None, ep:
                 continue
             eps = [ep] if ep else _expert_degrees(size, degree, model.experts) if model.experts else [1]
             found += [instance_of(model, size, degree, one) for one in eps if size % one == 0]
-    return found
+    experts_dtype = precisions_of(scenario).experts
+    return [instance for instance in found if not cuts_a_block(model, instance, experts_dtype)] or found
 
 
 def _sizes(scenario: Scenario, tps: list[int], ep: int | None) -> list[int]:

@@ -7,6 +7,7 @@ from planner.spec.loading.profiles import shipped_table
 from planner.spec.loading.serving import bears_on_serving
 from planner.spec.scenario import Scenario
 from planner.studies.serving.deployment import Deployment
+from planner.studies.serving.instances import cuts_a_block
 from planner.studies.serving.operating_point import OperatingPoint
 from planner.studies.serving.pricing import FITTED_FILE
 
@@ -63,6 +64,8 @@ def _unused_settings(deployment: Deployment) -> Iterator[str]:
         yield "inference.expert_precision has no effect: the model has no experts."
     if settings.ep_overlap is not None and not dispatches_tokens:
         yield "inference.ep_overlap has no effect: no token travels to its experts unless ep > 1 and gpus > tp."
+    if settings.trims_windows is not None and not deployment.scenario.model.window:
+        yield "inference.trims_windows has no effect: the model has no sliding window."
     if settings.mixed_steps is not None and not deployment.colocated:
         yield "inference.mixed_steps has no effect: separate pools share no step."
     if settings.batch and settings.min_tokens_per_s_per_user:
@@ -100,6 +103,11 @@ def _doubtful_layout(deployment: Deployment) -> Iterator[str]:
             f"TP = {instance.tp} reaches beyond an {scenario.system.scale_up_name} domain. "
             "Pipeline stages would do better, and are not modelled."
         )
+    if cuts_a_block(scenario.model, instance, deployment.precisions.experts):
+        yield (
+            f"Cutting an expert's width of {scenario.model.expert_ffn:,} {instance.etp} ways splits its FP8 blocks, "
+            "which engines refuse. Raise inference.ep."
+        )
     if not scenario.model.experts and instance.dp > 1:
         yield (
             f"With tp = {instance.tp}, the {instance.gpus} GPUs are {instance.dp} copies of the model "
@@ -115,6 +123,8 @@ def _extrapolation(deployment: Deployment) -> Iterator[str]:
     most_gpus = max(deployment.prefill.instance.gpus, deployment.decode.instance.gpus)
     if scenario.system.network != "infiniband" and most_gpus > scenario.system.gpus_per_domain:
         features.append(f"a network of the kind {scenario.system.network}")
+    if any(pool.instance.dp > 1 and pool.instance.etp > 1 for pool in (deployment.prefill, deployment.decode)):
+        features.append("experts that are cut beside data-parallel attention")
     if features:
         yield f"No published serving run has {', or '.join(features)}, so expect a larger error."
 
