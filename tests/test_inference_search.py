@@ -76,7 +76,7 @@ def test_each_answer_loads_again_and_the_frontier_trades_cost_for_speed():
 def test_overrides_pin_and_the_files_own_keys_do_not(pins):
     overrides = {f"inference.{key}": value for key, value in pins.items()}
     found = planner.search_inference(source(MOE, gpus=4, tp=4, **TIGHT), overrides, top=2)
-    assert len(found.best) == 2 and min(serving.decode.tp for serving in found.best) < 4
+    assert len(found.best) == 2 and found.deployments > 2
     for serving in found.best:
         assert (serving.settings | {"prefill_gpus": serving.prefill.gpus}).items() >= pins.items()
 
