@@ -38,10 +38,10 @@ def test_the_error_beside_each_answer_and_in_the_docs_is_todays(validation):
     assert shipped_table(FITTED_FILE)["error"] == pytest.approx(vars(unseen["overall"]), abs=1e-4)
     for group, errors in unseen.items():
         today = [errors.mean, errors.median, errors.worst, seen[group].median]
-        assert documented("docs/accuracy.md", f"Serving, {group}") == pytest.approx(today, abs=0.00051)
+        assert documented("docs/inference.md", f"Serving, {group}") == pytest.approx(today, abs=0.00051)
     assumed = serving_fit.constants_column("assumed")
     errors = serving_scoring.serving_errors([predict_serving(one.run, assumed) for one in validation.fitted])
-    row = documented("docs/accuracy.md", "Serving, with nothing fitted")
+    row = documented("docs/inference.md", "Serving, with nothing fitted")
     assert row == pytest.approx([errors.mean, errors.median, errors.worst], abs=0.00051)
     assert sum(len(trace["x"]) for trace in serving_panels(validation)[0].figure["data"][1:]) == errors.runs
 
