@@ -297,7 +297,7 @@ def mode_rows(rl: RlPhase) -> list[list[str]]:
             f"{split.trainer_gpus:,}",
             "the same" if split.colocated and split.rollout_gpus == split.trainer_gpus else f"{split.rollout_gpus:,}",
             seconds(split.step_s),
-            "as planned" if split == rl.chosen else f"{split.step_s / rl.chosen.step_s - 1:+,.0%}",
+            "as planned" if split == rl.chosen else f"{split.step_s / rl.chosen.step_s - 1:+z,.0%}",
             f"{split.trainer_idle:.0%}",
             f"{split.staleness_mean:.1f}",
         ]
