@@ -109,6 +109,10 @@ class Search(Table):
     sequence_parallel: Any = Field(None, description="Choices of `layout.sequence_parallel`.")
     expert_split: Any = Field(None, description="Choices of `layout.expert_split`.")
     reshard_after_forward: Any = Field(None, description="Choices of `layout.reshard_after_forward`.")
+    offload: Any = Field(
+        (),
+        description="Parts that the search may add to `training.offload`. It tries each legal combination, and none.",
+    )
     headroom: Annotated[float, real(0, 0.9)] = Field(0.1, description="The share of GPU memory that must stay free.")
     budget: Annotated[int, whole(1, MAX_BUDGET)] | None = Field(
         None,
@@ -129,6 +133,11 @@ class Search(Table):
             return _limits(axis, value)
         choices = [_checked_value(axis, choice) for choice in _choices(axis, value)]
         return tuple(dict.fromkeys(choices))
+
+    @field_validator("offload")
+    @classmethod
+    def _parse_offload(cls, value: object) -> Any:
+        return _checked_value("offload", value)
 
     @field_validator("gap", mode="before")
     @classmethod

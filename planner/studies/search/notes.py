@@ -40,6 +40,19 @@ def answer_notes(problem: SearchProblem, winner: Result | None) -> list[str]:
     return notes
 
 
+def offload_notes(problems: list[SearchProblem]) -> Iterator[str]:
+    """What came of `search.offload`, given the problems that were searched."""
+    allowed = problems[0].scenario.search.offload
+    tried = list(dict.fromkeys(problem.scenario.training.offload for problem in problems))
+    if allowed and len(tried) > 1:
+        yield f"Values of training.offload that were searched: {'; '.join(','.join(one) or 'none' for one in tried)}."
+    if never := [part for part in allowed if not any(part in parts for parts in tried)]:
+        yield (
+            f"search.offload: {either(never)} was not tried, since this job or its framework rules that out. "
+            "`planner run` or `planner export` with it in training.offload says why."
+        )
+
+
 def _winner_notes(problem: SearchProblem, winner: Result) -> Iterator[str]:
     gpus = winner.scenario.cluster.gpus
     for axis, value in _unmet_choices(problem.space(gpus)):
@@ -102,6 +115,8 @@ def _left_out(problem: SearchProblem) -> Iterator[str]:
         if not getattr(scenario.search, axis):
             yield phrase
 
+    if not scenario.search.offload:
+        yield "more offload, which search.offload allows"
     not_varied = [key for key in VARIANTS if not getattr(scenario.search, key)]
     yield f"other values of {either([*not_varied, 'stage_layers', 'recompute_layers'])}"
     if scenario.stack.like != "custom":

@@ -2,7 +2,9 @@
 
 import copy
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from itertools import combinations
 from typing import Any
 
 from planner.files.errors import ScenarioError, refuse, shown
@@ -14,7 +16,7 @@ from planner.sim.simulate import simulate
 from planner.spec.cached import cached_property
 from planner.spec.loading.aliases import resolve_override_aliases
 from planner.spec.loading.scenario import Source, changed, read_scenario
-from planner.spec.scenario import Layout, Scenario
+from planner.spec.scenario import OFFLOADS, Layout, Scenario
 from planner.spec.search import AXES, KEYS, is_chosen_by_search
 from planner.studies.common.progress import StatusCallback
 from planner.studies.frameworks import support
@@ -117,10 +119,37 @@ class SearchProblem:
         except ScenarioError:
             return None
 
+    # Offload
+
+    @cached_property
+    def with_each_offload(self) -> list["SearchProblem"]:
+        """This problem, and then one for each legal way to add parts of `search.offload`, the fewest parts first."""
+        own, framework = self.given.training.offload, self.scenario.stack.supports.limits_of
+        free = [part for part in self.given.search.offload if part not in own]
+        problems = [self]
+        for added in (parts for count in range(len(free)) for parts in combinations(free, count + 1)):
+            offload = [part for part in OFFLOADS if part in own or part in added]
+            with suppress(ScenarioError):
+                problem = SearchProblem(changed(self.given, {"training.offload": offload}), None, self.progress)
+                if not framework or problem._offload_runs_on(framework):
+                    problems.append(problem)
+        return problems
+
+    def _offload_runs_on(self, to: str) -> bool:
+        changes = [change for base in bases_for(self._unchanged, to) for change in base.changes]
+        return not any(change.key.startswith("training.offload") for change in changes)
+
     # Export targets
 
     def for_target(self, to: str) -> list["SearchProblem"]:
-        """The problem on each stack that stands for an export target. Raises if the target cannot run the model."""
+        """The problem on each stack that stands for an export target, with each offload that the target has.
+
+        Raises if the target cannot run the model.
+        """
+        offloading = [one for one in self.with_each_offload[1:] if one._offload_runs_on(to)]
+        return [problem for one in (self, *offloading) for problem in one._on_stacks_of(to)]
+
+    def _on_stacks_of(self, to: str) -> list["SearchProblem"]:
         problems = []
         for base in bases_for(self._unchanged, to):
             problem = copy.copy(self)

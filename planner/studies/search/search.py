@@ -49,7 +49,7 @@ def search(
     if budget is not None:
         overrides["search.budget"] = budget
     problem = SearchProblem(source, overrides, progress)
-    run = _Search(problem.for_target(to) if to else [problem], top)
+    run = _Search(problem, top, to)
     targets = [] if to else [target for target in FRAMEWORKS if not problem.is_a_search_for(target)]
     apart = [target for target in targets if not problem.includes_search_for(target)]
     try:
@@ -67,7 +67,7 @@ def search(
 
 def best_layout(scenario: Scenario) -> SearchResult:
     """The winner alone, for a study that searches many scenarios."""
-    run = _Search([SearchProblem(scenario, None, None)], top=1)
+    run = _Search(SearchProblem(scenario, None, None), top=1)
     run.find_winner()
     return run.answer(with_fixes=False)
 
@@ -92,17 +92,21 @@ def _in_worker(given: Scenario, target: str) -> Launchable:
 
 
 class _Search:
-    """One search, which can give its answer at any moment. It has a problem for each stack of its target."""
+    """One search, which can give its answer at any moment. It has an attempt for each stack and offload."""
 
-    def __init__(self, problems: list[SearchProblem], top: int) -> None:
+    def __init__(self, problem: SearchProblem, top: int, to: str | None = None) -> None:
+        problems = problem.for_target(to) if to else problem.with_each_offload
+        self.problem = problem
         self.top = top
         self.attempts = [Attempt(one, one.solver(one.scenario.cluster.gpus, one.limits)) for one in problems]
         self.launchable: dict[str, Launchable] = {}
         self.closest: Result | None = None
+        self._with_closest: Attempt | None = None
 
     @property
     def leading(self) -> Attempt:
-        return min(self.attempts, key=lambda attempt: attempt.best_s)
+        """The one with the winner, or with the layout that comes closest."""
+        return min(self.attempts, key=lambda attempt: (attempt.best_s, attempt is not self._with_closest))
 
     def best(self) -> list[Result]:
         problem, solver = self.leading
@@ -116,13 +120,18 @@ class _Search:
             solver.improve(problem.limits, top=1)
         if self.best():
             return
-        problem, solver = self.leading
-        unlimited = problem.solver(problem.scenario.cluster.gpus, NO_LIMITS)
-        smallest = unlimited.find_smallest()
-        self.closest = min([*solver.simulated.results, *filter(None, [smallest])], key=needs, default=None)
+        spaces = []
+        for attempt in self.attempts:
+            problem, solver = attempt
+            unlimited = problem.solver(problem.scenario.cluster.gpus, NO_LIMITS)
+            unlimited.find_smallest()
+            solver.adopt(unlimited)
+            spaces.append(unlimited.tree.space)
+            smallest = min(solver.simulated.results, key=needs, default=None)
+            if smallest and (self.closest is None or needs(smallest) < needs(self.closest)):
+                self.closest, self._with_closest = smallest, attempt
         if self.closest is None:
-            raise notes.no_legal_layout(problem, unlimited.tree.space)
-        solver.adopt(unlimited)
+            raise notes.no_legal_layout(self.attempts[0].problem, spaces[0])
 
     def find_alternatives(self) -> None:
         """The runners-up, a layout that is better measured, and some that need less memory."""
@@ -141,24 +150,26 @@ class _Search:
         solver.spend_the_rest(problem.limits)
         for winner in self.best()[:1]:
             if to in targets_that_run(legal_job(winner.scenario)):
-                return Launchable(winner, solver.gap(problem.limits))
-        return launchable.best_for(problem, to)
+                return Launchable(winner, launchable.joint_gap(self.attempts))
+        return launchable.best_for(self.problem, to)
 
     def add_target(self, to: str, found: Launchable) -> None:
         """A target that needed no other change has searched a part of the same space, so its layout competes."""
         self.launchable[to] = found
-        problem, solver = self.leading
-        if (
-            found.result
-            and found.changes == problem.changes
-            and solver.tree.space.supports(legal_job(found.result.scenario))
-        ):
-            solver.simulated.add(found.result)
+        for problem, solver in self.attempts:
+            if (
+                found.result
+                and found.changes == problem.changes
+                and found.result.scenario.training.offload == problem.scenario.training.offload
+                and solver.tree.space.supports(legal_job(found.result.scenario))
+            ):
+                solver.simulated.add(found.result)
 
     def answer(self, interrupted: bool = False, with_fixes: bool = True) -> SearchResult:
         for problem, solver in [] if interrupted else self.attempts:
             solver.spend_the_rest(problem.limits, to_beat_s=self.leading.best_s)
         problem, solver = self.leading
+        problems = [attempt.problem for attempt in self.attempts]
         best = self.best()
         closest = None if best else self.closest
         shown = best[0] if best else closest
@@ -176,10 +187,10 @@ class _Search:
             best=best,
             tradeoff=_tradeoff(solver.simulated.results, problem.limits),
             unexplored=solver.unexplored(problem.limits),
-            own=problem.own_result,
+            own=self.problem.own_result,
             closest=closest,
             fixes=list(notes.fixes(problem, closest)) if closest and with_fixes else [],
-            notes=notes.answer_notes(problem, shown),
+            notes=[*notes.offload_notes(problems), *notes.answer_notes(problem, shown)],
             gap=gap,
             targets=targets,
             runs_on=[targets_that_run(legal_job(result.scenario)) for result in best],

@@ -15,7 +15,7 @@ from planner.spec.values import check, divisors, real
 from planner.studies.common.progress import StatusCallback
 from planner.studies.search.branch_and_bound import BranchAndBound
 from planner.studies.search.limits import Limits
-from planner.studies.search.notes import answer_notes
+from planner.studies.search.notes import answer_notes, offload_notes
 from planner.studies.search.problem import SearchProblem
 from planner.studies.search.result import Sizing
 from planner.studies.search.space import DEFAULT_MAX_PP
@@ -35,8 +35,9 @@ def size(
     days = _checked_target("days", days)
     optimizer_time_s = _checked_target("optimizer_time_s", optimizer_time_s)
     problem = SearchProblem(source, overrides, progress, chooses_gpus=True)
-    sizer = _Sizer(problem)
-    sizer.check_some_count_is_legal()
+    problems = problem.with_each_offload
+    sizers = [_Sizer(one) for one in problems]
+    sizers[0].check_some_count_is_legal()
 
     memory_only = problem.limits
     targets = Limits(
@@ -44,16 +45,16 @@ def size(
         time_s=_step_limit_s(problem.scenario, days),
         update_s=optimizer_time_s or math.inf,
     )
-    smallest_fit = sizer.fewest(memory_only)
-    result = smallest_fit
-    if smallest_fit and targets != memory_only:
-        result = sizer.fewest(targets, at_least=_gpus(smallest_fit))
-    unsettled = sorted(count for count in sizer.unsettled if result is None or count < _gpus(result))
-    notes = _count_notes(problem, unsettled, result, smallest_fit) + answer_notes(problem, result)
-
-    cheapest = None
-    if result:
-        cheapest = sizer.cheapest(result, targets)
+    fitting = {sizer: found for sizer in sizers if (found := sizer.fewest(memory_only))}
+    meeting = fitting
+    if targets != memory_only:
+        meeting = {sizer: found for sizer, fit in fitting.items() if (found := sizer.fewest(targets, _gpus(fit)))}
+    smallest_fit, result = _on_fewest_gpus(fitting.values()), _on_fewest_gpus(meeting.values())
+    doubtful = {count for sizer in sizers for count in sizer.unsettled}
+    unsettled = sorted(count for count in doubtful if result is None or count < _gpus(result))
+    notes = _count_notes(problem, unsettled, result, smallest_fit)
+    notes += [*offload_notes(problems), *answer_notes(problem, result)]
+    cheapest = min((sizer.cheapest(found, targets) for sizer, found in meeting.items()), key=_gpu_seconds, default=None)
 
     layout = problem.own_layout
     if layout is None and smallest_fit:
@@ -74,7 +75,7 @@ def size(
         smallest_fit=smallest_fit,
         cheapest=cheapest,
         notes=notes,
-        gap=sizer.gap,
+        gap=max(sizer.gap for sizer in sizers),
         unsettled=unsettled,
     )
 
@@ -98,6 +99,14 @@ def _step_limit_s(scenario: Scenario, days: float | None) -> float:
 
 def _gpus(result: Result) -> int:
     return result.scenario.cluster.gpus
+
+
+def _gpu_seconds(result: Result) -> float:
+    return _gpus(result) * result.step.time_s
+
+
+def _on_fewest_gpus(results: Iterable[Result]) -> Result | None:
+    return min(results, key=lambda result: (_gpus(result), result.step.time_s), default=None)
 
 
 def _gpu_counts(scenario: Scenario) -> list[int]:

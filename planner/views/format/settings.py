@@ -90,6 +90,9 @@ def layout_phrases(result: Result) -> list[str]:
             value = str(getattr(layout, key)).lower()
             parallelism += f" {key}={value}"
 
+    if scenario.search.offload:
+        parallelism += f" offload={','.join(scenario.training.offload) or 'none'}"
+
     sharding: str = layout.sharding
     if layout.sharding != "ddp":
         sharding += f" {result.mesh.dense_shard}"
@@ -114,4 +117,6 @@ def layout_words(result: Result) -> str:
         f"micro-batch {training.micro_batch}",
         f"recompute {value_text(training.recompute)}",
     ]
+    if result.scenario.search.offload:
+        phrases.append(f"offload {'+'.join(training.offload) or 'none'}")
     return ", ".join(phrases)
