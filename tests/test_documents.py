@@ -1,6 +1,7 @@
 """Uneven documents, against a Monte Carlo of real packing; and files of their lengths."""
 
 import json
+import re
 from functools import cache
 
 import numpy as np
@@ -104,6 +105,24 @@ def test_a_step_costs_the_span_and_then_the_wait(gpus, layout, account):
     assert grown == ([account] if account else [])
     assert sum(uneven.step.breakdown_s.values()) == pytest.approx(uneven.step.time_s)
     assert any("longest documents" in warning for warning in uneven.warnings) == bool(account)
+
+
+@pytest.mark.parametrize("model", ["deepseek-v3.2", "glm-5", "kimi-k2"])
+def test_no_luck_is_worse_than_sequences_of_one_document(model):
+    job = {"cluster__gpus": 64, "layout": {"cp": 4, "ep": 8, "sharding": "zero1"}}
+    lengths = {"seq_len": 262144, "global_batch": 16, "document_len": 32768, "document_sigma": 1.2}
+    shape = {"base": model, "layers": 4}
+    uneven = run(shape, training=lengths, **job).step.time_s
+    worst = run(shape, training=lengths | {"document_len": 262144, "document_sigma": 0}, **job).step.time_s
+    assert 0.8 * worst < uneven < 1.005 * worst
+
+
+def test_the_warning_says_how_to_plan_for_a_balanced_loader():
+    uneven = run(DENSE, cluster__gpus=8, training=documents(4096, 1))
+    [warning] = [warning for warning in uneven.warnings if "longest documents" in warning]
+    share, span = map(int, re.search(r"(\d+)% .* training.document_len = (\d+)", warning).groups())
+    balanced = run(DENSE, cluster__gpus=8, training=documents(span, 0))
+    assert balanced.step.time_s / uneven.step.time_s == pytest.approx(1 - share / 100, abs=0.01)
 
 
 @pytest.mark.thorough

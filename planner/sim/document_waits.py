@@ -1,42 +1,51 @@
 """The wait for the rank with the longest documents. A step is simulated with the mean load, and this is added to it."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 from planner.engine.rank import Tally
 from planner.engine.steady_state import PipelineOutcome
 from planner.sim.pricing import Costs
-from planner.workload.blocks import Block, Blocks
-from planner.workload.document_luck import Waits, lockstep, waits
-from planner.workload.documents import are_uneven
-from planner.workload.ops import FusedAttention
+from planner.spec.scenario import Training
+from planner.workload.blocks import Blocks
+from planner.workload.document_luck import Waits, lockstep, waits, worst_excess
+from planner.workload.documents import are_uneven, document_span
+from planner.workload.ops import Kernel
 
 NOTICEABLE = 0.02  # of a step
 
 
 def waits_s(costs: Costs, blocks: Blocks) -> Waits:
-    """In seconds. The stage with the most attention sets them."""
+    """In seconds. They are a share of what the step would take more if every sequence were one document."""
     job = costs.job
-    scenario, schedule = job.scenario, job.schedule
+    scenario = job.scenario
     if not are_uneven(scenario.training):
         return Waits(0.0, 0.0, 0.0)
-    attention_s = job.microbatches * max(
-        _attention_s(costs, (block for chunk in schedule.owned_chunks(stage) for block in blocks.chunks[chunk]))
-        for stage in range(schedule.pp)
+    shares = waits(scenario.model, scenario.training, lockstep(job))
+    if not any(shares):
+        return shares
+    whole_sequences = scenario.training.model_copy(update={"document_len": None, "document_sigma": 0.0})
+    worst = Blocks(replace(job, scenario=replace(scenario, training=whole_sequences)))
+    excess_s = job.microbatches * max(
+        _kernels_s(costs, worst, stage) - _kernels_s(costs, blocks, stage) for stage in range(job.schedule.pp)
     )
-    return Waits(*(share * attention_s for share in waits(scenario.model, scenario.training, lockstep(job))))
+    # A pipeline's fill lengthens too. No rank waits for more than the worst case.
+    most = worst_excess(scenario.model, scenario.training)
+    most_of_step = most * (1 + lockstep(job).fill / job.microbatches)
+    scale = max(0.0, excess_s) / most * min(1.0, most_of_step / sum(shares)) if most > 0 else 0.0
+    return Waits(*(share * scale for share in shares))
 
 
-def _attention_s(costs: Costs, blocks: Iterable[Block]) -> float:
-    """The part of the fused attention kernels' time that grows with their keys, in one microbatch."""
-    total_s = 0.0
-    for block, count in Counter(blocks).items():
-        for kernel in (*block.passes.forward, *block.passes.recompute, *block.passes.backward):
-            if isinstance(kernel, FusedAttention):
-                doubled = replace(kernel, keys=2 * kernel.keys)
-                total_s += count * (costs.kernel(doubled).seconds - costs.kernel(kernel).seconds)
-    return total_s
+def _kernels_s(costs: Costs, blocks: Blocks, stage: int) -> float:
+    """The time of a stage's kernels in one microbatch."""
+    counts = Counter(block for chunk in costs.job.schedule.owned_chunks(stage) for block in blocks.chunks[chunk])
+    return sum(
+        count * costs.kernel(kernel).seconds
+        for block, count in counts.items()
+        for kernel in (*block.passes.forward, *block.passes.recompute, *block.passes.backward)
+        if isinstance(kernel, Kernel)
+    )
 
 
 def with_waits(outcome: PipelineOutcome, wait_s: Waits) -> PipelineOutcome:
@@ -49,10 +58,12 @@ def with_waits(outcome: PipelineOutcome, wait_s: Waits) -> PipelineOutcome:
     return PipelineOutcome(outcome.seconds + sum(wait_s), tallies, outcome.records)
 
 
-def warnings(wait_s: Waits, step_s: float) -> Iterator[str]:
+def warnings(wait_s: Waits, step_s: float, training: Training) -> Iterator[str]:
     if sum(wait_s) > NOTICEABLE * step_s:
         parts = ", ".join(account for account, seconds in wait_s._asdict().items() if seconds > 0.01 * sum(wait_s))
         yield (
             f"About {sum(wait_s) / step_s:.0%} of the step ({parts}) is a wait for the rank with the longest "
-            "documents. A loader that balances attention's cost across ranks and microbatches would save most of it."
+            "documents. A loader that gives ranks and microbatches equal sums of squared lengths would save most of "
+            f"it. To plan for one, set training.document_len = {document_span(training):.0f} and "
+            "training.document_sigma = 0."
         )

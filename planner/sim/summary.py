@@ -58,7 +58,7 @@ def summarise(simulation: Simulation) -> Result:
         warnings=[
             *warnings(job, memory),
             *overlap.warnings(simulation, step),
-            *document_waits.warnings(simulation.document_waits_s, step.time_s),
+            *document_waits.warnings(simulation.document_waits_s, step.time_s, simulation.job.scenario.training),
             *interval.warnings(measured.unmeasured),
             *anchors.warnings(job),
         ],

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from planner.mesh.job import Job
 from planner.spec.model import Model
 from planner.spec.scenario import Training
-from planner.workload.documents import Band, bands
+from planner.workload.documents import Band, bands, mean_over_tokens
 from planner.workload.totals import layer_counts
 
 QUANTILES = 64
@@ -133,6 +133,14 @@ def waits(model: Model, training: Training, meeting: Lockstep) -> Waits:
     in_fill = paced if meeting.window > 1 else busiest.largest_of(meeting.together * meeting.microbatches).mean
     with_pipeline = paced + (in_fill - 1) * meeting.fill / meeting.microbatches
     return Waits(cp=with_cp.mean, dp=max(0.0, with_dp - busiest.mean), bubble=max(0.0, with_pipeline - with_dp))
+
+
+@lru_cache(maxsize=256)
+def worst_excess(model: Model, training: Training) -> float:
+    """How much more attention than the mean sequence a sequence of one document has, as a multiple of the mean."""
+    flops = _attention_by_length(model, training)
+    mean = mean_over_tokens(training, flops)
+    return flops(training.seq_len) / mean - 1 if mean > 0 else 0.0
 
 
 def _attention_by_length(model: Model, training: Training) -> Callable[[float], float]:
