@@ -94,6 +94,9 @@ def test_ms_swift(tmp_path):
     run = imported(tmp_path, script)
     assert values(run, "model", "cluster.gpus", "training.seq_len") == ("qwen3-30b-a3b", 16, 8192)
     assert values(run, "layout.sharding", "layout.ep", "training.global_batch") == ("zero1", 8, 16)
+    with_tp = imported(tmp_path, script + " --tensor_model_parallel_size 2")
+    assert values(with_tp, "layout.tp", "layout.etp", "stack.loss") == (2, 1, "fused")
+    assert imported(tmp_path, script + " --cross_entropy_loss_fusion false").scenario.stack.loss == "full"
     assert imported(tmp_path, script + " --use_distributed_optimizer false").scenario.layout.sharding == "ddp"
 
 

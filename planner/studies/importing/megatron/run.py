@@ -27,6 +27,8 @@ SWIFT_DEFAULTS: Tree = {
     "use-distributed-optimizer": True,
     "recompute-granularity": "selective",
     "attention-backend": "flash",
+    "cross-entropy-loss-fusion": True,
+    "expert-tensor-parallel-size": 1,
     "hidden-dropout": 0,
     "attention-dropout": 0,
 }
@@ -93,7 +95,7 @@ def _with_swift_defaults(values: Tree, draft: Draft) -> Tree:
         defaults["fp16" if values.get("torch-dtype") == "float16" else "bf16"] = True
     changeable = ("cross-entropy-loss-fusion", "expert-tensor-parallel-size")
     if absent := [f"--{name.replace('-', '_')}" for name in changeable if name not in values]:
-        draft.notes.append(f"Megatron's default is taken for {' and '.join(absent)}. Your ms-swift may have its own.")
+        draft.notes.append(f"The default of ms-swift 4.6 is taken for {' and '.join(absent)}. Yours may differ.")
     return defaults | values
 
 
