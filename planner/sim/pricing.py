@@ -145,8 +145,12 @@ class Costs:
         return KernelCost(seconds, launch_s, gemm.flops, "experts")
 
     def _idle_rows(self, gemm: Gemm) -> float:
-        """The SM time that one of a row of separate launches leaves idle, as rows that it could have computed."""
-        return self.tuning.looped_idle_waves * self.system.sms * TILE**2 / gemm.n
+        """The SM time that one of a row of separate launches leaves idle, as rows that it could have computed.
+
+        An adapter's thin GEMMs have thin tiles.
+        """
+        tile = min(TILE, gemm.n) * (min(TILE, gemm.m) if gemm.weight_grad else TILE)
+        return self.tuning.looped_idle_waves * self.system.sms * tile / gemm.n
 
     def _attention(self, attention: FusedAttention) -> KernelCost:
         """The curves are for heads of 128 or wider. In narrower ones the softmax counts for more.
