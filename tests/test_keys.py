@@ -328,7 +328,7 @@ def test_every_key_of_search_binds_the_answer():
     pins = dict.fromkeys(("tp", "pp", "vpp", "cp", "ep", "etp", "expert_shard", "micro_batch"), 2)
     pins |= {"dense_shard": 4, "sharding": "fsdp", "schedule": "gpipe", "recompute": "full", "mesh": "shared"}
     pins |= {"cp_mode": "ring", "sequence_parallel": False, "expert_split": "rows", "reshard_after_forward": True}
-    assert {*pins, "headroom", "budget", "gap"} == Search.model_fields.keys()
+    assert {*pins, "offload", "headroom", "budget", "gap"} == Search.model_fields.keys()
     found = planner.search(small(cluster__gpus=32, search=pins | {"headroom": 0.5}))
     assert found.limit_gib == found.scenario.system.memory_gib / 2
     assert {axis: figure(found.best[0], f"scenario.{KEYS[axis]}") for axis in pins} == pins
@@ -342,6 +342,14 @@ def test_every_key_of_search_binds_the_answer():
     [
         ({"optimizer__ns_steps": 3}, "optimizer.ns_steps: no effect with AdamW."),
         ({"layout__cp_mode": "ring"}, "layout.cp_mode: no effect with cp = 1."),
+        (
+            {"stack__tuning__scan_efficiency": 2},
+            "stack.tuning.scan_efficiency: no effect with a model that has no linear layers.",
+        ),
+        (
+            {"stack__tuning__sparse_attention_efficiency": 0.5},
+            "stack.tuning.sparse_attention_efficiency: no effect with a model that has no sparse attention.",
+        ),
         ({"stack__dispatcher": "deepep"}, "stack.dispatcher: no effect with ep = 1."),
         ({"training__recompute": ["moe"]}, "recomputing moe: no effect with a dense model."),
         ({"stack__tp_overlap": True}, "stack.tp_overlap: no effect with tp = 1."),

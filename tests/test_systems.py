@@ -138,6 +138,7 @@ def test_a_gpu_that_we_lack_is_answered_with_how_to_add_it(name):
         with pytest.raises(planner.ScenarioError, match="To add a GPU") as refusal:
             ask()
         assert not re.search("did you mean", str(refusal.value), re.IGNORECASE)
+        assert f'base = "{"mi300x" if name == "mi350x" else "h100"}"' in str(refusal.value)
 
 
 def test_a_name_that_lacks_its_memory_is_asked_for_it():

@@ -107,7 +107,7 @@ def _traits(job: Job) -> Iterator[str]:
     if are_uneven(training):
         yield "documents of uneven length"
     if training.lora_rank:
-        yield "LoRA on experts" if "experts" in training.lora_targets else "LoRA"
+        yield "LoRA on experts" if scenario.model.experts and "experts" in training.lora_targets else "LoRA"
     for what in training.offload:
         yield f"offload of the {what}"
     if scenario.model.experts:

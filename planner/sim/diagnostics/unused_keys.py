@@ -138,6 +138,10 @@ def _kernels(job: Job) -> Iterator[NoEffect]:
     modules = training.recompute if isinstance(training.recompute, tuple) else ()
     if training.indexer_loss != "sparse" and (training.lora_rank or not model.index_heads):
         yield NoEffect(["training.indexer_loss"], "no indexer that is trained")
+    if not model.has_sparse_kernel:
+        yield NoEffect(_retuned(stack, "sparse_attention_efficiency"), "a model that has no sparse attention")
+    if not model.linear_heads:
+        yield NoEffect(_retuned(stack, "scan_efficiency"), "a model that has no linear layers")
     if stack.fp8_attention and model.has_sparse_kernel:
         yield NoEffect(["stack.fp8_attention"], "sparse attention, whose kernel runs in BF16")
     if "mla_up_proj" in modules and not (model.is_mla or model.compress_pattern):
@@ -242,6 +246,12 @@ def _curves(job: Job) -> Iterator[NoEffect]:
 
 def _is_on_as_shipped(stack: Stack, switch: str) -> bool:
     return bool(stack.like and profiles.profile("stack", stack.like, "stack.name", {})[switch])
+
+
+def _retuned(stack: Stack, key: str) -> list[str]:
+    shipped = profiles.profile("stack", stack.like, "stack.name", {}).get("tuning", {}) if stack.like else {}
+    usual = shipped.get(key, type(stack.tuning).model_fields[key].default)
+    return [f"stack.tuning.{key}"] if getattr(stack.tuning, key) != usual else []
 
 
 def _changed(scenario: Scenario, section: str, *keys: str) -> list[str]:

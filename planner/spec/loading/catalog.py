@@ -40,7 +40,7 @@ _OTHER_NAMES = {
     "h20-96gb": "h20",
 }
 ADDING_A_SYSTEM = (
-    'To add a GPU, give a TOML file with base = "h100" and its own bf16_tflops, memory_gib and so on: '
+    'To add a GPU, give a TOML file with base = "{base}" and its own bf16_tflops, memory_gib and so on: '
     "see docs/hardware.md."
 )
 _MAX_NAME_CHARACTERS = 200
@@ -153,7 +153,8 @@ def unknown_name_hint(kind: CatalogKind, written: str) -> str:
     sizes = [known for known in names(kind) if re.fullmatch(r"(.+)-\d+gb", known) and _same_chip(known, written)]
     if sizes:
         return f" Say which: {either(sizes)}."
-    return f" `planner list` shows the shipped systems. {ADDING_A_SYSTEM}"
+    is_amd = re.search(r"amd|instinct|radeon|(^|[^a-z])mi-?\d", written.lower())
+    return f" `planner list` shows the shipped systems. {ADDING_A_SYSTEM.format(base='mi300x' if is_amd else 'h100')}"
 
 
 def _same_chip(known: str, written: str) -> bool:
