@@ -175,3 +175,27 @@ def test_what_cannot_run_is_refused(changes, message):
 )
 def test_a_key_without_the_one_that_it_qualifies_is_warned_of(key, value):
     assert any(f"training.{key}: no effect" in line for line in run(DENSE, **{f"training__{key}": value}).warnings)
+
+
+@pytest.mark.parametrize("unfolded", [False, True])
+def test_a_slow_gpu_does_not_slow_the_cpus_update(unfolded):
+    job = NODE | {"training__offload": "optimizer", "simulation__unfolded": unfolded}
+    healthy, slow = run(DENSE, **job), run(DENSE, **job, simulation__slow_gpus={3: 0.5})
+    assert slow.step.breakdown_s["compute"] > 1.5 * healthy.step.breakdown_s["compute"]
+    assert slow.optimizer.time_s == pytest.approx(healthy.optimizer.time_s, rel=0.02)
+
+
+@pytest.mark.parametrize("lora_rank", ["auto", 16])
+@pytest.mark.parametrize("precision", ["bf16", "fp8"])
+def test_offload_that_takes_more_memory_says_why(precision, lora_rank):
+    job = ZERO1 | {"stack__name": "megatron", "training__precision": precision, "training__lora_rank": lora_rank}
+    plain, offloaded = run(DENSE, **job), run(DENSE, **job, training__offload="optimizer")
+    takes_more = offloaded.memory.needed_gib > plain.memory.needed_gib
+    warned = any("more memory than the offload frees" in warning for warning in offloaded.warnings)
+    assert takes_more == warned == (precision == "fp8" and lora_rank == "auto")
+
+
+def test_adapters_on_a_loop_of_experts_get_a_warning():
+    job = ZERO1 | {"stack__name": "megatron", "training__lora_rank": 16}
+    adapted, spared = run(MOE, **job), run(MOE, **job, training__lora_targets="attention,mlp")
+    assert [any("one by one" in warning for warning in one.warnings) for one in (adapted, spared)] == [True, False]

@@ -40,6 +40,7 @@ class Task:
     counts: tuple[tuple[Hashable, float], ...] = ()  # added to the tally each time that it runs
     parts: tuple[tuple[str, float], ...] = ()  # the names and seconds of what it is made of
     detail: Any = None  # for whoever made it
+    on_cpu: bool = False  # the GPU only waits for it, so a slow GPU does not slow it
 
 
 class Stream:

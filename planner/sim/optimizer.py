@@ -151,9 +151,8 @@ class OptimizerUpdate:
         copies = self._host_copies()
         for copy in copies[:1]:
             yield from rank.wait(rank.launch(OPTIMIZER_STREAM, self.dp_costs.host_copy(copy)), "waiting")
-        yield from rank.run(
-            Task("adamw on the cpu", OPTIMIZER_ACCOUNT, cpu_adam_s(self.costs.system, self.cpu_elements))
-        )
+        seconds = cpu_adam_s(self.costs.system, self.cpu_elements)
+        yield from rank.run(Task("adamw on the cpu", OPTIMIZER_ACCOUNT, seconds, on_cpu=True))
         for copy in copies[1:]:
             yield from rank.wait(rank.launch(OPTIMIZER_STREAM, self.dp_costs.host_copy(copy)), "waiting")
 

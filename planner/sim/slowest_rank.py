@@ -45,7 +45,7 @@ class SlowestRanks:
         if is_replay(task):  # it was simulated on this rank, but its load counts healthy links' seconds
             load = tuple((link, min(1.0, share / links.speed(link, [rank]))) for link, share in task.load)
             return replace(task, load=load)
-        if task.load:  # a copy to or from the host
+        if task.load or task.on_cpu:  # a copy to or from the host, or its work
             return task
         return replace(task, seconds=task.seconds / self.slow_gpus.get(rank, 1.0))
 

@@ -110,6 +110,8 @@ class UnfoldedRank(Rank):
             return self.cluster.join(task, self.number, occasion=(task, stream, self._joined[task, stream]))
         if task.load:
             return self.cluster.copy(task, self.number)
+        if task.on_cpu:
+            return self.env.timeout(task.seconds, task.seconds)
         routed_s = task.detail or 0.0
         seconds = task.seconds - routed_s * (1 - self.routed_share)
         return self.cluster.contention.kernel(seconds / self.speed, self.number)

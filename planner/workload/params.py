@@ -84,8 +84,9 @@ def frozen_bytes(training: Training, elements: float, quantisable: float) -> flo
 
 def allows_fp8_param_gather(scenario: Scenario) -> bool:
     """Whether Megatron's `--fp8-param-gather` can put quantised weights in the place of the BF16 ones."""
-    precision = scenario.training.precision
-    if scenario.layout.sharding == "ddp" or "optimizer" in scenario.training.offload:
+    training = scenario.training
+    precision = training.precision
+    if scenario.layout.sharding == "ddp" or ("optimizer" in training.offload and not training.lora_rank):
         return False
     return precision == "mxfp8" or (precision in ("fp8", "fp8-block") and scenario.optimizer.name != "muon")
 

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from planner.mesh.job import Job
 from planner.sim.diagnostics import unused_keys
+from planner.sim.diagnostics.finetuning import about_finetuning
 from planner.sim.diagnostics.layers import about_layers
 from planner.sim.result import Memory
 from planner.spec.dtypes import BF16, ELEMENT_BYTES
@@ -21,6 +22,7 @@ def warnings(job: Job, memory: Memory) -> Iterator[str]:
     yield from _about_memory(job.scenario, memory)
     yield from _about_the_workload(job.scenario)
     yield from about_layers(job)
+    yield from about_finetuning(job)
     yield from _about_nvlink_domains(job)
     yield from _about_assumptions(job)
     yield from _beyond_the_framework(job)
