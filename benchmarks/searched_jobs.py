@@ -48,7 +48,7 @@ def measured_jobs() -> dict[str, list[MeasuredRun]]:
     for run in read_runs():
         if run.scenario.cluster.gpus >= MIN_GPUS and run.measured.fits is not False:
             job = changed(run.scenario, dict.fromkeys(own_layout_keys(run.scenario), "auto"))
-            jobs[tomli_w.dumps(job.to_file())].append(run)
+            jobs[tomli_w.dumps(job.as_given())].append(run)
     return jobs
 
 

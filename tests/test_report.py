@@ -314,7 +314,7 @@ def test_only_this_machines_names_are_served_and_downloads_keep_the_rules(privat
 
     client = make_app({}, State(), planner.__version__).server.test_client()
     saved = client.get("/download/scenario?scenario=one-node&layout.ep=4")
-    assert tomllib.loads(saved.text) == planner.load("one-node", {"layout.ep": 4}).to_file()
+    assert tomllib.loads(saved.text) == planner.load("one-node", {"layout.ep": 4}).as_given()
     assert client.get("/download/scenario", headers={"Host": "elsewhere.invalid"}).status_code == 400
     for query in ({"model": private[0][0]}, {"baseline": State(changes={"model": private[0][0]}).query}):
         refused = client.get("/download/report", query_string=query)

@@ -43,6 +43,7 @@ def saved_forms(scenario):
     """The echo of `--json`, a report's copy of it, and the file of `-o` and of the dashboard."""
     yield json.loads(json.dumps(scenario.to_dict()))
     yield tomllib.loads(tomli_w.dumps(scenario.to_dict()))
+    yield tomllib.loads(tomli_w.dumps(scenario.as_given()))
     yield tomllib.loads(tomli_w.dumps(scenario.to_file()))
 
 
@@ -136,4 +137,6 @@ def test_a_winners_file_keeps_the_pins_and_not_the_effort(cli, command):
 def test_a_saved_file_has_no_key_that_was_not_given(name):
     """A new default that `planner.load` works out has to be listed in `WORKED_OUT`."""
     scenario = read_served(name)[0] if "serving" in name else planner.load(name)
-    assert flattened(scenario.to_file()).keys() - flattened(scenario.written).keys() == {"format"}
+    assert flattened(scenario.as_given()).keys() - flattened(scenario.written).keys() == {"format"}
+    assert scenario.to_file()["layout"] == scenario.to_dict()["layout"]
+    assert "nic_gbps" not in scenario.to_file()["cluster"]

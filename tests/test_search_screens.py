@@ -87,7 +87,7 @@ def test_the_screen_gives_the_gap_each_lead_and_ends_with_the_trials(found):
 
 
 def test_a_rows_lead_is_the_one_that_compare_gives(found):
-    winner, second = (result.scenario.to_file() for result in found.best[:2])
+    winner, second = (result.scenario.as_given() for result in found.best[:2])
     _, other = planner.compare([winner, second]).cases[0].alternatives
     row = next(line for line in screen_of(found).splitlines() if line.startswith("2"))
     shown = [1 + float(number) / 100 for number in re.findall(r"([+-][\d.]+|(?<=\()0)%", row)]

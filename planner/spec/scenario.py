@@ -12,7 +12,7 @@ from planner.files.errors import either
 from planner.files.read import plain
 from planner.files.tree import Tree, flattened, merged
 from planner.spec.inference import Inference
-from planner.spec.loading.defaults import marked, without_defaults
+from planner.spec.loading.defaults import marked, marks, without_defaults
 from planner.spec.loading.origins import Origins
 from planner.spec.model import Model
 from planner.spec.programme import Checkpoints, Failures, Rl
@@ -398,7 +398,13 @@ class Scenario:
         return marked(tree, defaults)
 
     def to_file(self) -> dict[str, Any]:
-        """As `to_dict`, but without the defaults: a file for people to edit."""
+        """As `to_dict`, but without the system's own figures."""
+        tree = self.to_dict()
+        defaults = {key: value for key, value in marks(tree).items() if not key.startswith("cluster.")}
+        return marked(tree | {"cluster": self.as_given()["cluster"]}, defaults)
+
+    def as_given(self) -> dict[str, Any]:
+        """As `to_dict`, but without any default: a file for people to edit."""
         return without_defaults(self.to_dict())
 
     def _model_name_or_table(self) -> str | Tree:

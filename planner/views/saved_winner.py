@@ -73,8 +73,8 @@ def _if_proven(found: SearchResult | Sizing) -> str:
 
 def _options_for(other: Result, saved: Result) -> Iterator[str]:
     """The overrides that turn the saved scenario into another of the same search."""
-    before = flattened(saved.scenario.to_file())
-    after = flattened(other.scenario.to_file())
+    before = flattened(saved.scenario.as_given())
+    after = flattened(other.scenario.as_given())
     for key in before | after:
         if before.get(key) != after.get(key) and not key.startswith("about."):
             yield set_option(key, after.get(key, "auto"))
@@ -85,7 +85,7 @@ def _wrapped(sentences: Sequence[str]) -> list[str]:
 
 
 def _file(comment: Sequence[str], winner: Result, effort: Collection[str]) -> str:
-    tree = winner.scenario.to_file()
+    tree = winner.scenario.as_given()
     if search := without(tree.pop("search", {}), *effort):
         tree["search"] = search
     head = "".join(f"# {visible(line)}\n" for line in comment)

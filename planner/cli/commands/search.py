@@ -153,7 +153,7 @@ def _save(path: Path, text: str, winner: "planner.Result", cautions: Iterable[st
     write_text(path, text)
     for caution in cautions:
         say(f"{path}: {caution}")
-    tree = winner.scenario.to_file()
+    tree = winner.scenario.as_given()
     if "phase" in tree:
         _warn_of_illegal_phases(path, tree)
 

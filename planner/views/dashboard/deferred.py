@@ -166,7 +166,7 @@ def _has_another_model_or_system(state: State) -> bool:
 def _scenario_file(pages: Pages, state: State) -> Tree:
     """A plan or a deployment can do without a legal training step."""
     try:
-        return pages.result(state).scenario.to_file()
+        return pages.result(state).scenario.as_given()
     except ScenarioError:
         answer = pages.for_view(state)
     if isinstance(answer, Serving):
