@@ -46,6 +46,10 @@ def field_forms(table: type[Table], name: str) -> Forms:
         return choice_forms(scenario.ROUTINGS) + _type_forms(float, [scenario.LOAD_IMBALANCE])
     if table is scenario.Training and name == "recompute":
         return _recompute_forms()
+    if table is scenario.Training and name == "lora_targets":
+        return _some_of_forms(scenario.LORA_TARGETS)
+    if table is scenario.Training and name == "offload":
+        return _some_of_forms(scenario.OFFLOADS)
     field = table.model_fields[name]
     return _type_forms(field.annotation, field.metadata)
 
@@ -59,6 +63,16 @@ def _recompute_forms() -> Forms:
         *choice_forms(scenario.RECOMPUTE_POLICIES),
         {"type": "array", "items": {"anyOf": module_forms}},
         text_form(rf"\[?(\s*({any_module})\s*,?)+\]?"),
+    ]
+
+
+def _some_of_forms(names: Iterable[str]) -> Forms:
+    """A list of those names, or such a list as text. "none" is the empty one."""
+    none = text_form(_any_spelling(["none"]))
+    return [
+        {"type": "array", "items": {"anyOf": [*choice_forms(names), none]}},
+        text_form(rf"\[?(\s*({_any_spelling(names)})\s*,?)*\]?"),
+        none,
     ]
 
 

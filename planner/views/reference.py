@@ -1,35 +1,35 @@
 """The manual's tables of keys, made from the JSON Schema. `python -m planner.views.reference docs` rewrites them.
 
 Each stands between `<!-- keys: NAME -->` and `<!-- end -->`. The rest of a page is prose, and is left as it is.
+Ranges, and the meanings of a profile's own keys such as `stack.tuning`, are left to `planner schema KEY`.
 """
 
-import json
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
-from planner.files.tree import Tree, without
 from planner.files.write import write_text
 from planner.spec.loading import aliases
 from planner.spec.loading.keys import SECTIONS
-from planner.spec.schema import json_schema
 from planner.spec.search import AXES
 from planner.spec.values import SYNONYMS
+from planner.views.format.keys import Key, all_keys, code_list
 
 PAGES = ("scenarios.md", "input.md")
-MAX_CHOICES_IN_CELL = 12
+# Keys that share one row: those that come with a profile or a config.json, and the search's axes.
+NAMED_ONLY = {
+    "model": """name description source sparse_compression heavy_compression out_groups out_rank latent_norm
+        index_dim linear_key_heads linear_key_dim linear_value_dim linear_conv linear_gate_rank norms_per_layer qk_norm
+        qkv_bias out_bias mlp_bias expert_bias router_bias attention_sinks attention_gate shared_gate
+        checkpoint_mtp_layers left_out""",
+    "cluster": """description like sources vendor precisions bf16_tflops fp8_tflops fp4_tflops hbm_tb_per_s sms
+        sustained_clock low_precision_clock speed_spread host_speed context_gib communicator_gib scale_up
+        ring_chunk_kib spine_hop_us networks curves anchors""",
+    "stack": "description like habits supports tuning",
+    "search": " ".join(AXES),
+}
 _GENERATED_BLOCK = re.compile(r"<!-- keys: (\S+) -->\n.*?<!-- end -->", re.DOTALL)
-
-
-class KeyRow(NamedTuple):
-    """A row of a table of keys. The fields' names are its column headings."""
-
-    key: str
-    values: str
-    default: str
-    meaning: str
 
 
 def _markdown_table(headings: Sequence[str], rows: Iterable[Iterable[str]]) -> str:
@@ -43,107 +43,23 @@ def _markdown_row(cells: Iterable[str]) -> str:
     return f"| {' | '.join(escaped)} |"
 
 
-def _code_list(words: Iterable[str]) -> str:
-    """The words in backticks, with commas between them."""
-    visible = [word or '""' for word in words]
-    return ", ".join(f"`{word}`" for word in visible)
+def _key_row(key: Key) -> tuple[str, str, str]:
+    """Its name, default and meaning. The meaning ends with the names that it takes, unless it has said them all."""
+    meaning = key.meaning
+    if not all(f"`{choice}`" in meaning for choice in key.choices):
+        meaning += f" Takes {code_list(key.choices)}."
+    default = f"`{key.default}`" if key.default else ""
+    return f"`{key.path[-1]}`", default, meaning
 
 
-def _bound(number: float) -> str:
-    """One end of a range, exactly. A large power of ten or of two is written as one."""
-    if number != int(number):
-        return f"{number:,}"
-    whole = int(number)
-    digits = str(whole)
-    if whole >= 10**6 and digits.rstrip("0") == "1":
-        return f"1e{len(digits) - 1}"
-    if whole > 2**16 and whole.bit_count() == 1:
-        return f"2^{whole.bit_length() - 1}"
-    return f"{whole:,}"
-
-
-def _describe_values(key: Tree) -> str:
-    """What a key takes, in a few words. Of its other spellings, only a number's suffixes are mentioned."""
-    phrases: list[str] = []
-    for form in key["anyOf"]:
-        is_other_spelling = "$comment" in form
-        is_auto = "$ref" in form
-        if not is_other_spelling and not is_auto:
-            phrases.append(_describe_form(form))
-        elif "description" in form:
-            base = "binary" if "1,024" in form["description"] else "decimal"
-            phrases[-1] += f" ({base} suffixes)"
-    return "; or ".join(phrases)
-
-
-def _describe_form(form: Tree) -> str:
-    """One alternative of an `anyOf`, in words."""
-    match form:
-        case {"enum": choices} if len(choices) > MAX_CHOICES_IN_CELL:
-            return "a name from `planner list`"
-        case {"enum": choices}:
-            return _code_list(choices)
-        case {"type": "integer", "minimum": low, "maximum": high}:
-            return f"{_bound(low)} to {_bound(high)}"
-        case {"type": "number", "minimum": low, "maximum": high}:
-            return f"a number, {_bound(low)} to {_bound(high)}"
-        case {"type": "array", "items": item}:
-            return f"a list of {_describe_values(item)}"
-        case {"type": "object", "additionalProperties": item} if item and not _nested_keys(item):
-            return f"a table, each {_describe_values(item)}"
-        case {"type": "object"}:
-            return "a table"
-        case {"type": "string", "minLength": _}:
-            return "a path"
-        case {"type": "string"}:
-            return "text"
-        case {"type": str(json_type)}:
-            return json_type
-    raise ValueError(f"no words for {form}")
-
-
-def _nested_keys(key: Tree) -> Tree:
-    """The keys inside a key that is a table, or a dictionary of tables. Any other key has none."""
-    form = key["anyOf"][0]
-    if "properties" in form:
-        return dict(form["properties"])
-    if form.get("additionalProperties"):
-        return _nested_keys(form["additionalProperties"])
-    return {}
-
-
-def _default(key: Tree) -> str:
-    if "default" not in key:
-        return ""
-    text = json.dumps(key["default"]).strip('"')
-    return f"`{text}`"
-
-
-def _key_rows(keys: Tree, prefix: str = "") -> Iterator[KeyRow]:
-    """A row for each key, nested ones too. Tables with the same keys share rows, under `*`, after the last of them."""
-    for name, key in keys.items():
-        yield KeyRow(f"`{prefix}{name}`", _describe_values(key), _default(key), key["description"])
-
-        nested_keys = _nested_keys(key)
-        if not nested_keys:
-            continue
-        alike = [other for other in keys if _nested_keys(keys[other]) == nested_keys]
-        if name != alike[-1]:
-            continue
-        path = name if len(alike) == 1 else "*"
-        is_dictionary = "properties" not in key["anyOf"][0]
-        if is_dictionary:
-            path += ".*"
-        yield from _key_rows(nested_keys, f"{prefix}{path}.")
-
-
-def _section_table(section: str, keys: Tree) -> str:
-    if section == "search":  # its axes share one row
-        axes = KeyRow(key=_code_list(AXES), values="see above", default="", meaning="Pins or limits.")
-        rows = [axes, *_key_rows(without(keys, *AXES))]
-    else:
-        rows = list(_key_rows(keys))
-    return _markdown_table(KeyRow._fields, rows)
+def _section_table(section: str, keys: Iterable[Key]) -> str:
+    own_keys = [key for key in keys if key.path[:-1] == (section,)]
+    named_only = NAMED_ONLY.get(section, "").split()
+    rows = [_key_row(key) for key in own_keys if key.path[-1] not in named_only]
+    if named_only:
+        names = [key.path[-1] for key in own_keys if key.path[-1] in named_only]
+        rows.append((code_list(names), "", f"See `planner schema {section}`."))
+    return _markdown_table(("key", "default", "meaning"), rows)
 
 
 def _names_by_value(mapping: Mapping[str, str]) -> dict[str, list[str]]:
@@ -155,19 +71,18 @@ def _names_by_value(mapping: Mapping[str, str]) -> dict[str, list[str]]:
 
 
 def _also_written_table(heading: str, others: Mapping[str, Sequence[str]]) -> str:
-    rows = [(f"`{ours}`", _code_list(names)) for ours, names in others.items() if names]
+    rows = [(f"`{ours}`", code_list(names)) for ours, names in others.items() if names]
     return _markdown_table((heading, "also"), rows)
 
 
 def _generated_tables() -> dict[str, str]:
     """Every table's Markdown, under the name in its marker."""
-    definitions = json_schema()["definitions"]
+    keys = all_keys()
     tables = {}
     for section in SECTIONS:
-        tables[section] = _section_table(section, definitions[section]["properties"])
+        tables[section] = _section_table(section, keys)
     tables["spellings"] = _also_written_table("key", _names_by_value(aliases.SPELLINGS))
-    refused = [(_code_list(names), reason) for reason, names in _names_by_value(aliases.DIFFERENT).items()]
-    tables["different"] = _markdown_table(("name", "why it is refused"), refused)
+    tables["different"] = code_list(aliases.DIFFERENT) + "\n"
     tables["synonyms"] = _also_written_table("value", SYNONYMS)
     return tables
 

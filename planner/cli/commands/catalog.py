@@ -66,11 +66,24 @@ def init(
     print(next_step(file))
 
 
-def schema() -> None:
-    """Print the JSON Schema of a scenario, for editors.
+def schema(
+    key: Annotated[
+        str | None, typer.Argument(metavar="KEY", help="A table or a dotted key, to explain in words.")
+    ] = None,
+) -> None:
+    """Explain keys, or print the JSON Schema for editors.
 
-    Example: planner schema
+    With KEY, it gives the meaning, values and default of that key, or of every key in that table.
+
+    Example: planner schema stack.habits
     """
-    from planner.spec.schema import json_schema
+    if key is None:
+        from planner.spec.schema import json_schema
 
-    print(json.dumps(json_schema(), indent=2), flush=True)
+        print(json.dumps(json_schema(), indent=2), flush=True)
+        return
+
+    from planner.views.format.text import console
+    from planner.views.terminal.keys import keys_screen, keys_under
+
+    console().print(keys_screen(keys_under(key)))
