@@ -65,6 +65,7 @@ def test_all_that_ships_is_valid():
         ("training.precision", ["BF16", "bfloat16", "fp8_block", "AUTO"], ["bf17", 16]),
         ("training.recompute", ["Full", ["core_attn", "moe"], "moe, mlp", []], ["selective", ["full"]]),
         ("training.offload", [["Optimizer"], "optimizer, weights", "none", []], [["grads"], "all", True]),
+        ("search.offload", [["optimizer"], "optimizer, weights"], [["grads"]]),
         ("training.lora_targets", [["mlp", "experts"], "attention"], [["router"], 1]),
         ("training.routing", ["balanced", 1.5], [0.5, "even"]),
         ("stack.dispatcher", ["alltoall", "DeepEP"], ["flex"]),

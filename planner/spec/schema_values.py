@@ -11,6 +11,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 from planner.files.tree import Tree
 from planner.spec import scenario
 from planner.spec.model import LayerPattern
+from planner.spec.search import Search
 from planner.spec.values import NAME, NUMERAL, SYNONYMS, Range, Table
 
 Forms = list[Tree]
@@ -48,7 +49,7 @@ def field_forms(table: type[Table], name: str) -> Forms:
         return _recompute_forms()
     if table is scenario.Training and name == "lora_targets":
         return _some_of_forms(scenario.LORA_TARGETS)
-    if table is scenario.Training and name == "offload":
+    if table in (scenario.Training, Search) and name == "offload":
         return _some_of_forms(scenario.OFFLOADS)
     field = table.model_fields[name]
     return _type_forms(field.annotation, field.metadata)
