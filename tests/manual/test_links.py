@@ -36,11 +36,10 @@ def test_the_readme_lists_every_page():
     assert sorted(ROOT / link for link in listed) == PAGES[1:]
 
 
-def test_the_readme_gives_the_error_of_serving_that_the_accuracy_page_does():
+def test_the_readme_gives_the_error_of_serving_that_the_serving_page_does():
     error = re.search(r"\| Serving throughput, median \| (\S+) \|", PAGES[0].read_text(encoding="utf-8"))[1]
-    assert re.search(
-        rf"\| Serving, overall \| \d+ \| {error} ", (ROOT / "docs/accuracy.md").read_text(encoding="utf-8")
-    )
+    serving = (ROOT / "docs/inference.md").read_text(encoding="utf-8")
+    assert re.search(r"\| Serving, overall \| \d+ \| \S+ \| (\S+) ", serving)[1] == error  # runs, mean, median
 
 
 def test_the_architecture_names_modules_that_exist():
