@@ -6,6 +6,7 @@ import random
 import pytest
 
 import planner
+from planner.cli.commands.dashboard import _first_page
 from planner.views.dashboard import controls, tasks
 from planner.views.dashboard.pages import Pages
 from planner.views.dashboard.remedies import remedies
@@ -49,6 +50,12 @@ def test_a_repair_goes_on_until_the_job_fits():
 
 def test_a_refusal_that_nothing_repairs_can_be_undone():
     assert remedy(SMALL.changed({"layout.epp": 2})) == ("Undo layout.epp", SMALL)
+
+
+def test_the_command_opens_a_served_file_in_serving_and_keeps_its_settings_as_changes(tmp_path):
+    (path := tmp_path / "served.toml").write_text('model = "qwen3-0.6b"\ncluster.system = "h100"\ninference.tp = 2')
+    state, offered = _first_page(str(path), {"layout.ep": 2})
+    assert Pages(offered).for_view(state) == planner.inference(path, {"layout.ep": 2})
 
 
 def test_the_store_drops_what_has_been_unused_for_longest():

@@ -86,7 +86,7 @@ def test_a_phase_has_controls_and_one_link_mends_every_phase(page, site):
 
 
 def test_rl_has_controls_of_its_own(page, site):
-    visit(page, site + SMALL + "&view=plan&cluster.gpus=16&rl.tasks=1000&rl.turns=2&failures.trials=10")
+    visit(page, site + SMALL + "&view=plan&cluster.gpus=16&rl.tasks=1000&rl.turns=2&failures.per_thousand_node_days=0")
     expect(control(page, "training.tokens")).to_be_hidden()
     before = page.inner_text("#card-cost .value")
     choose(page, "rl.rollouts_per_task", "64")
