@@ -21,6 +21,7 @@ MAX_STEPS = 40  # each mends one refusal, and every phase may have its own
 PHASE = re.compile(r"phase (.+?): ")
 KEY = re.compile(r"\b([a-z_]+(?:\.\w+)+)(?: = | is required)")
 SUGGESTIONS = re.compile(r" Try (.*)\.$")
+NEEDED = re.compile(r'needs ([a-z_]+\.\w+) = "?([\w-]+)')
 FOR_REQUIRED_KEYS = {"training.tokens": "1T"}
 
 
@@ -116,7 +117,8 @@ def _suggested(answers: Answers, state: State, refusal: str, prefix: str, keep: 
 def _suggestions(key: str, refusal: str) -> list[Setting]:
     """Changes to other keys, then the larger of the counts, then the key's default, and then any words."""
     found = SUGGESTIONS.search(refusal)
-    others, values = [], []
+    others = [(other, parse_value(text)) for other, text in NEEDED.findall(refusal)]
+    values = []
     for text in re.split(r",? or |, ", found[1]) if found else ():
         if other := KEY.match(text):
             others.append((other[1], parse_value(text[other.end() :])))
