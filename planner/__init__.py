@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from planner.spec.loading.scenario import Source
     from planner.spec.scenario import Scenario
     from planner.studies.assumptions.sensitivity import sensitivity
+    from planner.studies.decision.decide import decide
     from planner.studies.diagnosis.diagnose import diagnose
     from planner.studies.importing.import_run import import_run
     from planner.studies.programme.plan import plan
@@ -37,6 +38,7 @@ __all__ = [
     "__version__",
     "advise",
     "compare",
+    "decide",
     "diagnose",
     "import_run",
     "inference",
@@ -60,6 +62,7 @@ _LAZY = {
     "plan": "studies.programme.plan",
     "simulate": "sim.simulate",
     "compare": "studies.sweeps.compare",
+    "decide": "studies.decision.decide",
     "diagnose": "studies.diagnosis.diagnose",
     "import_run": "studies.importing.import_run",
     "inference": "studies.serving.inference",

@@ -167,10 +167,11 @@ def test_a_shared_mesh_needs_16_gpus_where_independent_ones_need_8():
 
 
 def test_the_shipped_studies_are_listed_and_load(cli):
-    assert list(json.loads(cli("list", "--json")[1])["studies"]) == ["base-models", "meshes", "systems"]
+    assert list(json.loads(cli("list", "--json")[1])["studies"]) == ["base-models", "decision", "meshes", "systems"]
     for name in study_file.shipped():
         Path("copy.toml").write_text(cli("show", name)[1])
         found = study_file.read_study([name])
-        assert found == study_file.read_study(["copy.toml"]) and found.search and found.size
+        assert found == study_file.read_study(["copy.toml"])
+        assert found.of == "decision" or (found.search and found.size)
         for source in (source for case in found.cases.values() for source in case.values()):
             assert {"cluster.gpus", "training.global_batch"} & set(read_scenario(source).about.assumed)

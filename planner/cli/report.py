@@ -41,7 +41,7 @@ def _report_html(command: str, answer: tuple[Any, ...]) -> str:
     from planner.studies.programme.failures import goodput_by_size
     from planner.studies.step.details import step_details
     from planner.views.figures.plan import largest_phase
-    from planner.views.report import cost_pages, html, pages
+    from planner.views.report import cost_pages, html, memo_page, pages
 
     match command, answer:
         case "run", (result, advice):
@@ -61,6 +61,8 @@ def _report_html(command: str, answer: tuple[Any, ...]) -> str:
             report = (pages if sweep.of == "run" else cost_pages).sweep_report(sweep)
         case "compare", (comparison,):
             report = (pages if comparison.of == "run" else cost_pages).compare_report(comparison)
+        case "decision", (decision,):
+            report = memo_page.decision_report(decision)
         case "sensitivity", (found,):
             report = pages.sensitivity_report(found)
         case "diagnose", (diagnosis,):

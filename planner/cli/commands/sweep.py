@@ -184,16 +184,28 @@ def compare(
 
     \b
     Example: planner compare composer-2.5 --over cluster.system=b300,gb300
-    A shipped study: planner compare base-models
+    A shipped study: planner compare decision --report memo.html
     """
     import planner
+    from planner.files.errors import ScenarioError
     from planner.spec.loading.scenario import parse_settings
+    from planner.studies.sweeps.questions import DECISION
+    from planner.studies.sweeps.study_file import read_study
     from planner.views.format.text import console
     from planner.views.terminal.compare import compare_screen
+    from planner.views.terminal.decision import decision_screen
 
     axes = _parse_axes(over)
     overrides = parse_settings(settings or ())
     check_report(report, force)
+    if (of or read_study(scenarios).of or "").lower() == DECISION:
+        if size:
+            raise ScenarioError("--size: a decision does not search for the fewest GPUs.")
+        with progress_bar("Programmes and deployments") as advance:
+            decision = planner.decide(scenarios, axes, overrides, progress=advance)
+        write_report(report, "decision", decision)
+        answer(as_json, decision.to_dict(), lambda: decision_screen(decision))
+        return
     with progress_bar("Comparing") as advance:
         comparison = planner.compare(scenarios, axes, overrides, of=of, search=search, size=size, progress=advance)
     write_report(report, "compare", comparison)

@@ -138,7 +138,7 @@ def written_keys(source: Source, axes: Axes, overrides: Tree) -> Tree:
     """The keys of the first point, not yet validated. A misspelt key is raised, and other errors wait."""
     _check_keys_exist(source, axes, overrides)
     for key in varied_keys(axes):
-        if key != _without_phase(key):
+        if key != without_phase(key):
             phases.pick(read_keys(source).get("phase"), key.split(".")[1])  # raises if there is no such phase
     try:
         return read_keys(source, overrides | {key: values[0] for key, values in axes.items()})
@@ -189,13 +189,13 @@ def read_points(source: Source, axes: Axes, overrides: Tree, of: Of = "run") -> 
 def _check_keys_exist(source: Source, axes: Axes, overrides: Tree) -> None:
     for key, values in axes.items():
         for value in values:
-            unknown = [leaf for leaf in leaf_keys({key: value}) if not is_key(_without_phase(leaf))]
+            unknown = [leaf for leaf in leaf_keys({key: value}) if not is_key(without_phase(leaf))]
             if unknown:
                 read_scenario(source, overrides | {key: value})  # raises a better message, with the nearest key
                 raise UnknownKey(f"{unknown[0]}: unknown key.")
 
 
-def _without_phase(key: str) -> str:
+def without_phase(key: str) -> str:
     """`phase.NAME.rl.tasks` sets `rl.tasks`."""
     parts = key.split(".", 2)
     return parts[2] if parts[0] == "phase" and len(parts) == 3 else key
@@ -235,9 +235,9 @@ def _starts_with_digit(value: object) -> bool:
 
 def _number_read(scenario: Scenario, key: str, text: str) -> int | float | str:
     """The scenario's value of `key` if that is a number, or else `text`, which it was read from."""
-    if key != _without_phase(key):
+    if key != without_phase(key):
         scenario = phases_of(scenario).get(key.split(".")[1], scenario)
-    value = flattened(scenario.to_dict()).get(_without_phase(key))
+    value = flattened(scenario.to_dict()).get(without_phase(key))
     if isinstance(value, int | float):
         return value
     return text

@@ -149,6 +149,8 @@ def deployment_text(serving: Tree) -> str:
 
     def instance(pool: Tree) -> str:
         degrees = f"tp={pool['tp']}" + (f" ep={pool['ep']}" if pool["ep"] > 1 else "")
+        if pool["etp"] not in (1, pool["tp"]):
+            degrees += f" etp={pool['etp']}"
         return f"{pool['gpus']:,} GPU{'s' * (pool['gpus'] > 1)}, {degrees}"
 
     if serving["scenario"]["inference"]["pools"] == "together":

@@ -12,6 +12,7 @@ Of = Literal["run", "plan", "inference"]
 """Named as the command that gives the same answer for one scenario."""
 
 QUESTIONS: tuple[Of, ...] = get_args(Of)
+DECISION = "decision"  # which asks all of them, and has an answer of its own
 PLAN_TABLES = ("failures", "checkpoints", "rl")
 SUBJECTS: dict[Of, str] = {"run": "a training step", "plan": "a plan", "inference": "serving"}
 
@@ -20,6 +21,8 @@ def checked_question(of: object) -> Of:
     for question in QUESTIONS:
         if isinstance(of, str) and of.lower() == question:
             return question
+    if str(of).lower() == DECISION:
+        raise refuse("--of", of, "only `planner compare` takes it, and in Python it is `planner.decide`")
     raise refuse("--of", of, f"must be {either(QUESTIONS)}")
 
 
