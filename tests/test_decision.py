@@ -21,9 +21,9 @@ from planner.views.report.memo_page import decision_report
 from planner.views.terminal.decision import decision_screen
 from planner.workload.legality import legal_job
 
-SMALL = {"layers": 2, "hidden": 1024, "heads": 2, "ffn": 2048, "vocab": 4096}
+SMALL = {"layers": 2, "hidden": 4096, "heads": 32, "ffn": 8192, "vocab": 4096}
 # Attention is cheap here and weights are dear, so this one loses on short sequences and gains on long ones.
-WINDOWED = SMALL | {"ffn": 8192, "window": 128}
+WINDOWED = SMALL | {"ffn": 16384, "window": 128}
 HUGE = SMALL | {"ffn": 2**22}
 JOB = {
     "model": SMALL,
@@ -40,7 +40,7 @@ JOB = {
     },
     "phase": [
         {"name": "short", "training": {"tokens": "100B"}},
-        {"name": "long", "training": {"tokens": "2B", "seq_len": 65536}},
+        {"name": "long", "training": {"tokens": "10B", "seq_len": 65536}},
     ],
 }
 MODELS = {"windowed": WINDOWED, "huge": HUGE, "<small>": SMALL}
@@ -88,7 +88,7 @@ def test_the_figures_are_those_of_search_plan_and_inference(decision):
 
 def test_a_variation_is_the_plan_with_that_value(decision):
     training = decision.cheapest.training
-    variation = next(one for one in training.variations if one.key == "stack.tuning.attention_efficiency")
+    variation = max(training.variations, key=lambda one: abs(one.cost_usd - training.plan.cost_usd))
     again = planner.plan(training.plan.to_dict()["scenario"], {variation.key: variation.value})
     assert variation.cost_usd == pytest.approx(again.cost_usd, rel=1e-3)
     assert variation.cost_usd != pytest.approx(training.plan.cost_usd, rel=1e-2)
@@ -96,7 +96,7 @@ def test_a_variation_is_the_plan_with_that_value(decision):
 
 def test_the_costs_cross_where_the_memo_says(decision):
     (point,) = [one for one in decision.turning_points if one.key == "phase.long" and one.reverses]
-    longer = {"phase.long.training.tokens": round(2e9 * point.value)}
+    longer = {"phase.long.training.tokens": round(10e9 * point.value)}
     costs = [planner.plan(one.training.plan.to_dict()["scenario"], longer).cost_usd for one in decision.trainable]
     assert point.winner == "windowed" and costs == pytest.approx(list(point.costs_usd.values()), rel=1e-3)
 

@@ -162,7 +162,7 @@ def paybacks(decision: Decision) -> PlainRows:
 
 def grave_caveats(decision: Decision) -> Grid:
     """A row for each candidate and kind."""
-    rows = []
+    rows: list[list[str]] = []
     for one in decision.candidates:
         for kind, text in memo.grave_caveats(one):
             rows.append(["" if any(row[0] == one.name for row in rows) else one.name, kind, text])
