@@ -90,6 +90,18 @@ def test_no_expert_is_cut_through_a_block_of_fp8():
     assert "engines refuse" in " ".join(planner.inference(source("qwen3-30b-a3b", gpus=4, tp=4, batch=1)).warnings)
 
 
+def test_no_expert_is_cut_into_unequal_shards():
+    scenario = deployed("qwen3-30b-a3b", precision="bf16").scenario
+    assert [instance.ep for instance in space.searched_instances(scenario, 5, None, None)] == [5]
+    uneven = planner.inference(source("qwen3-30b-a3b", precision="bf16", gpus=5, ep=1, batch=1))
+    assert "width of 768 5 ways gives unequal shards" in " ".join(uneven.warnings)
+
+
+def test_a_cliff_below_a_missed_floor_is_at_the_speed_that_is_reached():
+    missed = planner.inference(source(DENSE, **TIGHT), {FLOOR: 1e6})
+    assert f"at the top speed of {missed.served_tokens_per_s_per_user:.3g} tokens/s" in missed.edge.warning
+
+
 def test_when_nothing_will_do_it_shows_the_closest():
     slow = planner.search_inference(source(DENSE, **TIGHT), {FLOOR: 1e6})
     assert (slow.best, slow.closest.batch, slow.closest.fits) == ([], 1, True)

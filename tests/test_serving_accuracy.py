@@ -2,6 +2,8 @@
 
 import csv
 import math
+from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from jobs import DENSE, MLA
@@ -44,6 +46,20 @@ def test_the_error_beside_each_answer_and_in_the_docs_is_todays(validation):
     row = documented("docs/inference.md", "Serving, with nothing fitted")
     assert row == pytest.approx([errors.mean, errors.median, errors.worst], abs=0.00051)
     assert sum(len(trace["x"]) for trace in serving_panels(validation)[0].figure["data"][1:]) == errors.runs
+
+
+@pytest.mark.thorough
+def test_the_error_without_the_guesses_about_nvidias_engine_is_as_the_docs_say(validation):
+    defaults = dict.fromkeys(("trims_windows", "ep_overlap", "kv_precision"))
+
+    def unguessed(run):
+        scenario = replace(run.scenario, inference=run.scenario.inference.model_copy(update=defaults))
+        return predict_serving(run._replace(scenario=scenario), prediction.shipped_serving_folds()["NVIDIA"])
+
+    predictions = [unguessed(one.run) if one.run.publisher == "NVIDIA" else one for one in validation.cross_validated]
+    errors = serving_scoring.serving_errors(predictions)
+    page = (Path(__file__).parents[1] / "docs/inference.md").read_text(encoding="utf-8")
+    assert f"the mean is {errors.mean:.0%}** and the median {errors.median:.0%}" in page
 
 
 def test_few_bounded_constants_are_fitted_and_no_fold_sees_its_publisher(monkeypatch):

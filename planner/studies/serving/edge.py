@@ -40,8 +40,9 @@ def _floor_edge(point: OperatingPoint, floor: float) -> Edge | None:
         return None
     beside = [at_floor(-LARGER_FLOOR_CHANGE), *near]
     costs = ", ".join(f"{_usd(one.usd_per_million_output)} at {one.changes[FLOOR_KEY]:g}" for one in beside)
+    speed = f"the top speed of {reached:.3g}" if point.misses_floor else f"the floor of {floor:g}"
     warning = (
-        f"The cost sits on a cliff: a million output tokens cost {_usd(output_usd(point))} at the floor of {floor:g} "
+        f"The cost sits on a cliff: a million output tokens cost {_usd(output_usd(point))} at {speed} "
         f"tokens/s per user, but {costs}."
     )
     return Edge("floor", warning, beside)

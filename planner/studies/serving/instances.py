@@ -50,8 +50,9 @@ def instances(model: Model, tp: int | None, ep: int | None) -> Iterator[Instance
 
 
 def cuts_a_block(model: Model, instance: Instance, expert_precision: str) -> bool:
-    """Whether sharding an expert would cut through a block of weights that share a scale, which engines refuse."""
-    return expert_precision == "fp8-block" and instance.etp > 1 and model.expert_ffn % (FP8_BLOCK * instance.etp) > 0
+    """Whether an expert's shards would be unequal, or cut through weights that share a scale. Engines refuse both."""
+    block = FP8_BLOCK if expert_precision == "fp8-block" else 1
+    return instance.etp > 1 and model.expert_ffn % (block * instance.etp) > 0
 
 
 def _check_degrees(model: Model, tp: int | None, ep: int | None, prefix: str = "inference.") -> None:

@@ -104,9 +104,11 @@ def _doubtful_layout(deployment: Deployment) -> Iterator[str]:
             "Pipeline stages would do better, and are not modelled."
         )
     if cuts_a_block(scenario.model, instance, deployment.precisions.experts):
+        width = scenario.model.expert_ffn
+        fault = "gives unequal shards" if width % instance.etp else "splits its FP8 blocks"
         yield (
-            f"Cutting an expert's width of {scenario.model.expert_ffn:,} {instance.etp} ways splits its FP8 blocks, "
-            "which engines refuse. Raise inference.ep."
+            f"Cutting an expert's width of {width:,} {instance.etp} ways {fault}, which engines refuse. "
+            "Raise inference.ep."
         )
     if not scenario.model.experts and instance.dp > 1:
         yield (
