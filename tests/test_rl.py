@@ -12,6 +12,7 @@ from planner.studies.programme.rl.episodes import context_lengths, draw_episodes
 from planner.studies.programme.rl.plan import plan_rl
 from planner.studies.programme.rl.split import Splitter
 from planner.studies.programme.rl.trainer import trainer_step
+from planner.studies.programme.rl.weight_sync import weight_sync
 from planner.workload.legality import legal_job
 
 ONE_TURN = keys(rl__turns=1, rl__output_tokens=1000, rl__turn_median_s=0)
@@ -77,12 +78,56 @@ def test_short_episodes_are_packed_and_cost_the_trainer_their_share():
     quarter = trainer(**ONE_TURN, rl__output_sigma=0.01, rl__prompt_tokens=24)
     packed = planner.simulate(small(cluster__gpus=4, training__global_batch=60, training__document_len=1024)).step
     assert full.updates_s == planner.simulate(small(cluster__gpus=4, training__global_batch=60)).step.time_s
-    assert quarter.updates_s == pytest.approx(packed.time_s / 4, rel=0.05)
+    fixed_s = packed.breakdown_s["dp"] + packed.breakdown_s["optimizer"]
+    assert quarter.updates_s == pytest.approx((packed.time_s - fixed_s) / 4 + fixed_s, rel=0.05)
 
 
 def test_minibatches_are_whole_optimizer_steps():
     third = planner.simulate(small(cluster__gpus=4, training__global_batch=20)).step
     assert trainer(rl__minibatches=3).updates_s == pytest.approx(3 * third.time_s)
+
+
+def test_every_rank_of_the_trainer_has_an_episode_in_each_minibatch():
+    loaded = scenario(rl__minibatches=20)
+    assert Splitter(loaded, loaded.rl, shipped_rl_constants()).legal_trainer_gpus(loaded.rl) == [1, 2, 3]
+
+
+def test_a_nearly_empty_minibatch_still_reduces_its_gradients():
+    short = ONE_TURN | {"rl.output_tokens": 10, "rl.prompt_tokens": 10, "rl.output_sigma": 0.01}
+    found = trainer(**short, rl__minibatches=15)
+    fixed_s = found.result.step.breakdown_s["dp"] + found.result.step.breakdown_s["optimizer"]
+    assert found.updates_s == pytest.approx(15 * fixed_s, rel=0.1)
+
+
+def test_by_default_a_delta_pauses_the_fleet_no_longer_than_whole_weights():
+    loop, constants = scenario(rl__swap_s="auto").rl, shipped_rl_constants()
+    whole = loop.model_copy(update={"weight_sync": "whole"})
+    small_model, kimi = (weight_sync(loop, size, constants).swap_s for size in (16e9, 1030e9))
+    assert small_model <= weight_sync(whole, 16e9, constants).send_s < 2
+    assert 10 < kimi < 17  # as Moonshot's checkpoint-engine takes
+
+
+def test_the_slow_end_of_a_tuned_loop_is_that_of_the_published_software():
+    tuned, stock = (scenario(**ONE_TURN, rl__mode="sync", rl__software=name) for name in ("tuned", "stock"))
+    splitter = Splitter(tuned, tuned.rl, shipped_rl_constants())
+    (tuned_low_s, tuned_high_s), (stock_low_s, stock_high_s) = (
+        splitter.step_interval_s(each.rl, splitter.split(each.rl, 4)) for each in (tuned, stock)
+    )
+    assert tuned_low_s < stock_low_s
+    assert tuned_high_s == pytest.approx(stock_high_s, rel=0.1)
+
+
+def test_a_turn_that_is_not_the_one_asked_for_is_warned_of():
+    def warnings(**changes):
+        loaded = scenario(**ONE_TURN, cluster__gpus=2, training__global_batch=2, rl__mode="sync", **changes)
+        return str(plan_rl(loaded, loaded.rl).warnings)
+
+    assert "a prompt of 3,096 tokens. Set rl.output_sigma, or training.seq_len = 1100" in warnings(
+        rl__prompt_tokens=100
+    )
+    assert "prompt_tokens" not in warnings(rl__prompt_tokens=100, training__seq_len=1100)
+    assert "inference.output_len: the rollouts serve this" in warnings(inference__output_len=50)
+    assert "output_len" not in warnings(inference__output_len="auto")
 
 
 def test_a_synchronous_step_is_its_stages_one_after_another():
@@ -190,6 +235,7 @@ def test_a_short_phase_has_no_more_in_flight_or_stale_than_there_is():
         ({"rl__turn_p99_s": 0.1}, "must be 1 to 1,000 times rl.turn_median_s"),
         ({"rl__environments": 1}, "Try 4."),
         ({"rl__minibatches": 61}, "training.global_batch has only 60 episodes"),
+        ({"rl__minibatches": 31, "layout__ep": 2}, "has 2 data-parallel ranks, and each needs an episode. Try 30."),
         ({"rl__colocated": True, "rl__weight_sync": "delta"}, "Try whole."),
         ({"rl__colocated": True, "inference__gpus": 16}, "fewer than the GPUs of one rollout instance"),
     ],

@@ -128,10 +128,10 @@ class Rl(Table):
     sync_gb_per_s: Bandwidth = Field(
         2.0, description="The bandwidth at which a weight delta reaches the rollout GPUs. Assumed."
     )
-    swap_s: Seconds = Field(
-        15.0,
-        description="How long the rollout GPUs pause to load a delta. Moonshot's checkpoint-engine takes 14 to 17 "
-        "for Kimi K2.",
+    swap_s: Seconds | None = Field(
+        None,
+        description="How long the rollout GPUs pause to load a delta. By default, as long as tuned software takes "
+        "for whole weights.",
     )
     whole_sync_s: Seconds | None = Field(
         None, description="Your measured time to send and load whole weights. By default that of published runs."

@@ -21,6 +21,7 @@ from planner.views.format.text import (
     seconds,
     small_print,
 )
+from planner.views.terminal.inference import precision_words, request_words
 
 PHASE_HEADERS = ("Phase", ">GPUs", ">Tokens", ">Steps", ">Step", ">Days", ">p90", ">Goodput", ">GPU-hours", ">Cost")
 POWER_HEADERS = ("Phase", ">Nodes", ">Racks", ">Spares", ">Peak", ">Energy", ">Stops", ">Checkpoint", ">Every")
@@ -278,7 +279,8 @@ def rl_rows(rl: RlPhase) -> PlainRows:
     return [
         ("Trainer", f"{trainer}, idle {split.trainer_idle:.0%}"),
         ("Rollouts", f"{rollouts}, idle {split.rollouts_idle:.0%}"),
-        ("Serving", instance),
+        ("Serving", f"{instance}; {precision_words(serving)}"),
+        ("Mean turn", request_words(serving)),
         ("Episodes", f"{episodes}; {figure(split.episodes_per_hour)} an hour"),
         ("Staleness", f"{staleness}; weights take {seconds(split.sync_s)} to send"),
         ("Accuracy", rl.accuracy),

@@ -20,7 +20,13 @@ class RlConstants(NamedTuple):
 
     def whole_sync_s(self, rl: Rl, gb: float) -> float:
         """The time to gather, reshard, send and load whole weights of this size."""
-        reference_s = self.stock_sync_s if rl.software == "stock" else self.tuned_sync_s
+        return self._scaled(self.stock_sync_s if rl.software == "stock" else self.tuned_sync_s, gb)
+
+    def swap_s(self, gb: float) -> float:
+        """The pause to load a delta into weights of this size. Assumed: a tuned engine's time to replace them all."""
+        return self._scaled(self.tuned_sync_s, gb)
+
+    def _scaled(self, reference_s: float, gb: float) -> float:
         return reference_s * math.pow(gb / REFERENCE_GB, self.sync_exponent)
 
     def slowdown(self, rl: Rl) -> float:
@@ -42,6 +48,6 @@ def accuracy_statement(rl: Rl) -> str:
         return f"A median error of {error['median']:.0%} on {error['runs']} published steps, each publisher left out."
     slowdown = shipped_rl_constants().stock_slowdown
     return (
-        f"This is for tuned software. Published NeMo-RL and verl jobs take {slowdown:.1f} times as long to generate "
-        'and train: for those, set rl.software = "stock".'
+        "This is for tuned software, which no published step checks. NeMo-RL and verl jobs take "
+        f'{slowdown:.1f} times as long to generate and train: for those, set rl.software = "stock".'
     )

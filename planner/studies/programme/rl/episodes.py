@@ -110,7 +110,7 @@ def prompt_tokens(rl: Rl, seq_len: int) -> int:
     """What the first turn reads. Raises if the prompt and the answers do not fit in one sequence."""
     room = _input_tokens(rl, seq_len)
     if room < 1:
-        rule = f"{rl.turns} turns of it leave no room for a prompt in training.seq_len = {seq_len}"
+        rule = f"with rl.turns = {rl.turns}, the answers leave no room for a prompt in training.seq_len = {seq_len}"
         longest_answer = (seq_len - 1) // rl.turns
         suggestions = [longest_answer] if longest_answer else []
         raise refuse("rl.output_tokens", rl.output_tokens, rule, suggestions)

@@ -58,7 +58,7 @@ class Splitter:
         costs = step_costs(served, seq_len)
         self.workload = Workload(costs, sample, population, rl.seed)
 
-        self.trainer_jobs = self._legal_trainer_jobs()
+        self.trainer_jobs = self._legal_trainer_jobs(rl)
         self.trainer_step = cache(lambda gpus: trainer_step(self.trainer_jobs[gpus], rl, self.drawn))
         self._full_instance_s = cache(lambda: full_instance_s(self.workload))
 
@@ -132,7 +132,8 @@ class Splitter:
     def step_interval_s(self, rl: Rl, split: Split) -> tuple[float, float]:
         """The step time with both sides at the fast end of their 80% intervals, and with both at the slow end.
 
-        Unless the rollouts' rates were measured, it is no narrower than our error on published RL steps.
+        Unless the rollouts' rates were measured, it is no narrower than our error on published RL steps. All of those
+        are on stock software, and slower than a tuned loop, so the slow end is always that of stock software.
         """
         step = self.trainer_step(split.trainer_gpus).result.step
         rollouts = self.rollouts
@@ -145,8 +146,13 @@ class Splitter:
 
         low_s = step_s(step.time_low_s, rollouts.total_high_tokens_per_s_per_gpu)
         high_s = step_s(step.time_high_s, rollouts.total_low_tokens_per_s_per_gpu)
-        ratio = 1.0 if self._has_measured_rate else step_error_ratio()
-        return min(low_s, split.step_s / ratio), max(high_s, split.step_s * ratio)
+        if self._has_measured_rate:
+            return min(low_s, split.step_s), max(high_s, split.step_s)
+        stock = split
+        if rl.software != "stock":
+            stock = self.split(rl.model_copy(update={"software": "stock"}), split.trainer_gpus)
+        ratio = step_error_ratio()
+        return min(low_s, split.step_s / ratio), max(high_s, ratio * max(split.step_s, stock.step_s))
 
     @property
     def _has_measured_rate(self) -> bool:
@@ -160,7 +166,8 @@ class Splitter:
         cluster = self.scenario.cluster.model_copy(update={"gpus": gpus})
         return legal_job(replace(self.scenario, cluster=cluster))
 
-    def _legal_trainer_jobs(self) -> dict[int, Job]:
+    def _legal_trainer_jobs(self, rl: Rl) -> dict[int, Job]:
+        """Each data-parallel rank needs an episode in each minibatch. Raises if that alone rules out every trainer."""
         layout = self.scenario.layout
         jobs = {}
         for dp in divisors(self.batch):
@@ -168,7 +175,11 @@ class Splitter:
             if gpus <= self.total_gpus:
                 with suppress(ScenarioError):
                     jobs[gpus] = self._trainer_job(gpus)
-        return jobs
+        most_minibatches = {gpus: self.batch // job.mesh.size("dp") for gpus, job in jobs.items()}
+        if jobs and rl.minibatches > (most := max(most_minibatches.values())):
+            rule = f"the smallest legal trainer has {self.batch // most} data-parallel ranks, and each needs an episode"
+            raise refuse("rl.minibatches", rl.minibatches, rule, [most])
+        return {gpus: job for gpus, job in jobs.items() if rl.minibatches <= most_minibatches[gpus]}
 
     def _instances(self, rl: Rl, trainer_gpus: int) -> int:
         rollout_gpus = self.total_gpus if rl.colocated else self.total_gpus - trainer_gpus

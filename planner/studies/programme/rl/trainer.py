@@ -45,9 +45,10 @@ def trainer_step(job: Job, rl: Rl, episodes: Episodes) -> TrainerStep:
     update = _with_microbatches(packed, microbatches / rl.minibatches)
     simulation = Simulation(update)
     result = summarise(simulation)
-    # Tokens are spread evenly over a whole number of microbatches, so those are not quite full.
+    # Tokens are spread evenly over a whole number of microbatches, so those are not quite full. The optimizer and the
+    # traffic of weights and gradients take as long however few tokens there are.
     fullness = microbatches / rl.minibatches / update.microbatches
-    passes_s = result.step.time_s - result.optimizer.time_s
+    passes_s = max(0.0, result.step.time_s - result.optimizer.time_s - result.step.breakdown_s["dp"])
     updates_s = rl.minibatches * (result.step.time_s - (1 - fullness) * passes_s)
 
     logprob_s = 0.0

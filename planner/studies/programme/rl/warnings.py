@@ -22,6 +22,7 @@ KEYS_NOT_FOR_ROLLOUTS = (
     "list_usd_per_million_cached",
     "list_usd_per_million_output",
 )
+REQUEST_KEYS = ("input_len", "output_len", "prefix_cache_hits")
 
 
 def rl_warnings(
@@ -29,7 +30,7 @@ def rl_warnings(
 ) -> Iterator[str]:
     """The phase's other warnings. `faster` is a split that clearly beats the chosen one, if there is any."""
     batch = scenario.training.global_batch
-    yield from _unused_inference_settings(scenario)
+    yield from _inference_settings(scenario)
     if rl.mode == "async" and episodes < 2 * (chosen.environments + rl.queue_batches * batch):
         yield "The phase is too short to reach the steady state that its pace, idle times and staleness are from."
     for warning in rollouts.warnings:
@@ -54,8 +55,12 @@ def _unused_rl_settings(rl: Rl, seq_len: int) -> Iterator[str]:
         if given:
             yield f"{', '.join(given)}: no effect with {reason}."
 
-    if rl.turns == 1 and not rl.output_sigma:
-        reason = "one turn and no rl.output_sigma, where the prompt is all of the sequence but the answer"
+    if rl.turns == 1 and not rl.output_sigma and rl.prompt_tokens and rl.prompt_tokens + rl.output_tokens < seq_len:
+        reason = (
+            f"one turn and no rl.output_sigma, where an episode fills the sequence, and so has a prompt of "
+            f"{seq_len - rl.output_tokens:,} tokens. Set rl.output_sigma, or training.seq_len = "
+            f"{rl.prompt_tokens + rl.output_tokens}"
+        )
         yield from no_effect(reason, "prompt_tokens")
     if rl.output_sigma and prompt_tokens(rl, seq_len) + rl.turns * rl.output_tokens == seq_len:
         yield from no_effect("a prompt and mean outputs that fill training.seq_len", "output_sigma")
@@ -86,10 +91,16 @@ def cache_warnings(rollouts: Serving, workload: Workload) -> Iterator[str]:
         yield f"The longest episodes, of {longest:,.0f} tokens, do not fit in a GPU's cache. Raise inference.gpus."
 
 
-def _unused_inference_settings(scenario: Scenario) -> Iterator[str]:
-    given = [f"inference.{key}" for key in KEYS_NOT_FOR_ROLLOUTS if key in scenario.written["inference"]]
-    if given:
-        yield f"{', '.join(given)}: no effect on rollouts, whose idle time the loop finds."
+def _inference_settings(scenario: Scenario) -> Iterator[str]:
+    """Keys that may have been meant for the served product, and not for the rollouts."""
+
+    def given(keys: tuple[str, ...]) -> str:
+        return ", ".join(f"inference.{key}" for key in keys if key in scenario.written["inference"])
+
+    if unused := given(KEYS_NOT_FOR_ROLLOUTS):
+        yield f"{unused}: no effect on rollouts, whose idle time the loop finds."
+    if request := given(REQUEST_KEYS):
+        yield f'{request}: the rollouts serve this, and not the turn that [rl] gives the trainer. "auto" undoes that.'
 
 
 def _wasteful_split(total_gpus: int, chosen: Split, faster: Split | None) -> Iterator[str]:

@@ -20,6 +20,7 @@ def weight_sync(rl: Rl, weight_bytes: float, constants: RlConstants) -> WeightSy
     """For one copy of the served weights. Published times hardly depend on how many instances take it."""
     gb = weight_bytes / 1e9
     if not sends_whole_weights(rl):
-        return WeightSync(rl.delta_share * gb / rl.sync_gb_per_s, blocks=False, swap_s=rl.swap_s)
+        swap_s = constants.swap_s(gb) if rl.swap_s is None else rl.swap_s
+        return WeightSync(rl.delta_share * gb / rl.sync_gb_per_s, blocks=False, swap_s=swap_s)
     send_s = constants.whole_sync_s(rl, gb) if rl.whole_sync_s is None else rl.whole_sync_s
     return WeightSync(send_s, blocks=True, swap_s=0.0)
