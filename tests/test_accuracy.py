@@ -331,8 +331,10 @@ def test_a_source_has_no_part_in_its_own_interval():
 
     good, bad = predictions("good", 0.1), predictions("bad", 0.4)
     fit = IntervalFit(good + bad)
+    assert [fit.without[source].base for source in ("good", "bad")] == pytest.approx([0.4, 0.1])
+    # Three runs are thin support, so the other source's error sets the floor as well.
     widths = [math.log(fit.held_out(each).time_high_s / each.time_s) for each in (good[0], bad[0])]
-    assert widths == pytest.approx([0.4, 0.1])
+    assert widths == pytest.approx([1.6 * 0.4, 1.6 * 0.1], rel=0.01)
 
 
 @pytest.mark.thorough

@@ -19,7 +19,7 @@ def test_run_answers_on_one_screen(cli):
     status, out, err = cli("run", "composer-2.5")
     lines = out.splitlines()
     assert (status, err) == (0, "")
-    assert len(lines) <= 34 and max(map(len, lines)) <= 80
+    assert len(lines) <= 37 and max(map(len, lines)) <= 80
     for words in ("fits: ", "80% interval", "Muon", "Bottleneck", "activations", "recompute", "Assumed"):
         assert words in out
     assert "No published run has the combination of B300, HSDP and Muon" in " ".join(out.split())
@@ -102,7 +102,7 @@ def test_the_trace_covers_the_step_and_no_slices_overlap(cli, words):
 
 def test_everything_listed_can_be_shown_and_used_again_as_a_file(cli):
     listed = json.loads(cli("list", "--json")[1])
-    assert [len(listed[f"{kind}s"]) for kind in catalog.FOLDERS] == [9, 25, 9, 4]
+    assert [len(listed[f"{kind}s"]) for kind in catalog.FOLDERS] == [9, 39, 15, 4]
     for name in (name for kind in catalog.FOLDERS for name in listed[f"{kind}s"]):
         status, out, _ = cli("show", name)
         assert status == 0

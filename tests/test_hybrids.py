@@ -139,7 +139,7 @@ def test_a_serving_answer_has_the_state_its_copies_for_drafts_and_the_vision_war
     assert plain.kv_cache.state_bytes_per_sequence == state_bytes
     added_gib = drafting.decode.memory_gib["kv_cache"] - plain.decode.memory_gib["kv_cache"]
     assert added_gib * 2**30 == pytest.approx(8 * (2 * state_bytes + (8192 + 1024) * 2 * 2 * 256))
-    assert "only the text model" in " ".join(plain.warnings)
+    assert "Only the text model" in " ".join(plain.warnings)
 
 
 def test_a_linear_layer_costs_the_same_for_each_token_at_any_length():

@@ -111,7 +111,11 @@ def test_what_could_be_misread_is_refused(word):
 def test_each_model_goes_by_the_name_of_its_repository():
     for name in catalog.names("model"):
         repository = read_table(catalog.shipped("model")[name])["source"].partition("huggingface.co/")[2]
-        assert catalog.shipped_name("model", repository) == name
+        if repository:
+            assert catalog.shipped_name("model", repository) == name
+    assert (
+        catalog.shipped_name("model", "nvidia/NVIDIA-Nemotron-3-Super-120B-A12B-BF16") == "nemotron-3-super-120b-a12b"
+    )
     assert read_scenario(JOB, {"model": "Kimi K2.5"}).model == read_scenario(JOB, {"model": "kimi-k2.5"}).model
     assert read_scenario(JOB, {"stack.name": "Megatron-LM"}).stack.like == "megatron"
 

@@ -109,7 +109,7 @@ def test_a_changed_key_loses_its_mark():
         (keys(training__global_batch=1500), "multiple of dp·micro_batch = 256·4 = 1024. Try 1024 or 2048."),
         (keys(cluster__system="h100"), 'training.precision = "mxfp8": h100 does not have it. Try bf16, fp16, fp8 or'),
         (keys(cluster__system="b3000"), 'cluster.system = "b3000": no such system. `planner list` shows'),
-        (keys(model="kimi"), 'model = "kimi": no such model. Did you mean kimi-k2'),
+        (keys(model="kimi"), 'model = "kimi": no such model. Did you mean kimi-k3 or kimi-k2'),
         (keys(layout__expert_shards=8), "layout.expert_shards: unknown key. Did you mean layout.expert_shard?"),
         (keys(layout__expert_shards="auto"), "layout.expert_shards: unknown key."),
         (keys(layout__micro_batch=1), "layout.micro_batch: unknown key. Did you mean training.micro_batch?"),

@@ -254,7 +254,7 @@ def test_files_are_written_in_one_place():
     writes = re.compile(r"\.write_(text|bytes|html|image)\(|open\([^)]*\"[wax]b?\"|\"xb\"")
     package = Path(planner.__file__).parent
     writers = {path.name for path in package.rglob("*.py") if writes.search(path.read_text(encoding="utf-8"))}
-    assert writers == {"write.py", "journal.py", "uploads.py", "launch_uploads.py", "streams.py"}
+    assert writers == {"write.py", "journal.py", "uploads.py", "uploaded_file.py", "streams.py"}
 
 
 def test_a_replaced_file_keeps_its_mode_and_its_links(tmp_path):

@@ -175,7 +175,9 @@ def test_searching_for_the_targets_in_worker_processes_gives_the_same_answer():
 def test_flags_alone_will_do_and_the_saved_winner_runs(cli):
     status, out, _ = cli("search", *FLAGS, "--gpus", 8, "--budget", 6, "--set", "search.tp=1", "-o", "w.toml", "--json")
     assert status == 0
-    assert json.loads(cli("run", "w.toml", "--json")[1]) == json.loads(out)["best"][0]
+    winner = json.loads(out)["best"][0]
+    del winner["scenario"]["search"]["budget"]  # it was for that search alone
+    assert json.loads(cli("run", "w.toml", "--json")[1]) == winner
     assert "fits" in cli("run", *FLAGS, "--gpus", 8)[1]
     status, _, error = cli("search", *FLAGS)
     assert status == 2 and "--gpus" in error

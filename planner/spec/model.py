@@ -18,7 +18,7 @@ REQUIRED = ("layers", "hidden", "heads", "vocab")
 
 LeftOut = Literal["vision", "audio", "softcap", "dropout", "quantization"]
 _LEFT_OUT_WARNINGS: dict[LeftOut, str] = {
-    "vision": "The model has a vision encoder, which is not counted: only the text model is.",
+    "vision": "Only the text model is counted, and not its vision encoder.",
     "audio": "The model has an audio encoder, which is not counted: only the text model is.",
     "softcap": "The model soft-caps its logits, which is not costed, and which some fused kernels cannot do.",
     "dropout": "The model has dropout, whose time and masks are not counted.",

@@ -107,7 +107,9 @@ def _traits(job: Job) -> Iterator[str]:
     if are_uneven(training):
         yield "documents of uneven length"
     if training.lora_rank:
-        yield "LoRA on experts" if scenario.model.experts and "experts" in training.lora_targets else "LoRA"
+        yield "LoRA"
+        if scenario.model.experts and "experts" in training.lora_targets:
+            yield "LoRA on experts"
     for what in training.offload:
         yield f"offload of the {what}"
     if scenario.model.experts:
@@ -122,10 +124,11 @@ def _traits(job: Job) -> Iterator[str]:
 
 def _moe_traits(job: Job) -> Iterator[str]:
     layout, training = job.scenario.layout, job.scenario.training
+    moe = "a frozen MoE" if training.lora_rank else "an MoE"  # frozen experts have no gradients to reduce
     if layout.ep == 1:
-        yield f"an MoE with ep = 1 under {layout.sharding.upper()}"
+        yield f"{moe} with ep = 1 under {layout.sharding.upper()}"
     if layout.ep <= 2 and layout.pp == 1 and count_params(job.scenario.model).total > LARGE_MOE_PARAMS:
-        yield "an MoE of over 100B parameters with no pipeline and an ep of 1 or 2"
+        yield f"{moe} of over 100B parameters with no pipeline and an ep of 1 or 2"
     if layout.etp > 1:
         yield "ETP"
     yield f"{training.routing} routing" if isinstance(training.routing, str) else "routing with a stated imbalance"
