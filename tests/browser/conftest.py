@@ -14,6 +14,11 @@ CHROMIUM_NAMES = ("chromium", "chromium-browser", "google-chrome")
 TIMEOUT_MS = 120_000  # generous, since no test is about speed
 
 
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
 @pytest.fixture(scope="module")
 def browser():
     path = os.environ.get("PLANNER_CHROMIUM") or next(filter(None, map(shutil.which, CHROMIUM_NAMES)), None)

@@ -83,6 +83,12 @@ def upload(page, name, text):
         page.set_input_files("#upload input", {"name": name, "mimeType": "text/plain", "buffer": text.encode()})
 
 
+def double_click(page, plot):
+    """Plotly times the two clicks itself, and on a busy machine would take them for two single ones."""
+    page.evaluate(f"document.getElementById('plot-{plot}')._context.doubleClickDelay = 60_000")
+    page.locator(f"#plot-{plot} .nsewdrag").dblclick(force=True)
+
+
 def bars(page, name):
     return page.evaluate(f"document.getElementById('plot-{name}').data[0].x")
 

@@ -12,6 +12,7 @@ from driving import (
     LAYOUT_FAULTS,
     choose,
     control,
+    double_click,
     downloaded,
     expect,
     follow,
@@ -70,6 +71,13 @@ def test_plan_has_the_terminals_warnings_its_own_cards_and_a_baseline_with_failu
     name, report = downloaded(page, page.get_by_role("link", name="Report"))
     assert name == "plan.html" and "Against the baseline" in report
     assert "Moonlight on B300" not in report + page.content()
+
+
+def test_a_saved_programme_takes_a_new_price_as_its_original_does(page, site):
+    programme = open_programme(page, site)
+    saved = tomllib.loads(downloaded(page, page.get_by_role("link", name="↓ Scenario"))[1])
+    saved["cluster"]["usd_per_gpu_hour"] = 3
+    assert planner.plan(saved).cost_usd == planner.plan(programme, {"cluster.usd_per_gpu_hour": 3}).cost_usd
 
 
 def test_a_phase_has_controls_and_one_link_mends_every_phase(page, site):
@@ -143,7 +151,7 @@ def test_a_double_click_resets_a_zoom_to_this_scenarios_range(page, site, view, 
     expect(page.locator("#later[aria-busy]")).to_have_count(0)
     end = page.evaluate(f"{chart}.layout.xaxis.range[1]")
     page.evaluate(f"Plotly.relayout({chart}, {{'xaxis.range': [0, {first / 2}]}}).then(() => null)")
-    page.locator(f"[id^=plot-{plot}] [data-title='Reset axes']").first.dispatch_event("click")  # as a double click does
+    double_click(page, plot)
     page.wait_for_function(f"{chart}.layout.xaxis.range[1] != {first / 2}")
     assert page.evaluate(f"{chart}.layout.xaxis.range[1]") == end > first
 
@@ -220,6 +228,20 @@ def test_a_request_that_fails_dims_the_answer_and_loses_no_change(page, site):
     assert not is_dimmed(page)
 
 
+def test_after_a_lost_page_neither_a_search_nor_a_download_passes_the_old_answer_off_as_new(page, site):
+    visit(page, site + SMALL + "&view=search&search.budget=1&search.pp=1&search.tp=1")
+    expect(page.locator("#later[aria-busy]")).to_have_count(0)
+    page.route(re.compile("/tasks/.*/page"), lambda route: route.fulfill(json={"failed": "No page."}), times=1)
+    control(page, "training.recompute").click()
+    page.get_by_role("option", name="full", exact=True).click()
+    expect(page.locator("#failure")).to_contain_text("No page.")
+    page.get_by_role("button", name="Run a search").click()
+    assert is_dimmed(page)
+    saved = tomllib.loads(downloaded(page, page.get_by_role("link", name="↓ Scenario"))[1])
+    assert saved["training"]["recompute"] == "full"
+    expect(page.locator("#failure")).to_be_hidden()
+
+
 def test_a_search_outlives_a_failed_poll_and_a_change_of_tokens_and_is_in_the_report(page, site):
     page.may_lose_requests = True
     visit(page, site + SMALL + "&view=search&search.budget=6&search.pp=1&search.tp=1")
@@ -241,6 +263,14 @@ def test_a_search_outlives_a_failed_poll_and_a_change_of_tokens_and_is_in_the_re
     assert name == "search.html" and "Speed against memory" in report and "for 1.00T tokens" in report
     follow(page, "Load")
     expect(control(page, "training.tokens")).to_have_text("1.00T")
+    expect(page.locator("#later:not([aria-busy]) #verdict")).to_contain_text("and is the winner")
+
+
+def test_a_search_from_an_illegal_layout_is_in_the_report(page, site):
+    visit(page, site + SMALL + "&view=search&search.budget=1&search.pp=1&search.tp=1&layout.ep=7")
+    page.get_by_role("button", name="Run a search").click()
+    expect(page.locator("#later:not([aria-busy]) #plot-search")).to_be_visible()
+    assert downloaded(page, page.get_by_role("link", name="Report"))[0] == "search.html"
 
 
 def test_an_empty_plan_has_a_report_and_one_refusal_leaves_the_other_frameworks(page, site):

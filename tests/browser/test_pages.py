@@ -242,6 +242,9 @@ def test_the_plan_tab_draws_the_commands_programme(page, site, cli):
     planned = json.loads(cli("plan", "composer-2.5-programme", "--json")[1])
     assert sum(bars(page, "calendar")) == pytest.approx(planned["days_p50"])
     assert page.evaluate(LAYOUT_FAULTS) == []
+    page.set_viewport_size({"width": 390, "height": 800})
+    visit(page, page.url)
+    assert [fault for fault in page.evaluate(LAYOUT_FAULTS) if fault.startswith("plot-")] == []
 
 
 @pytest.mark.parametrize("width", [1280, 1920])

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from driving import LAYOUT_FAULTS, expect, visit
+from driving import LAYOUT_FAULTS, double_click, expect, visit
 
 pytestmark = pytest.mark.thorough
 
@@ -65,7 +65,7 @@ def test_any_stage_opens_and_memory_follows_the_zoom(page, report):
     assert set(re.findall(r"layer (\d), (?:forward|backward), microbatch \d", words)) == {"2", "3"}
     assert ", hidden" in words and ", exposed" in words
 
-    page.locator("#plot-streams .nsewdrag").dblclick(force=True)
+    double_click(page, "streams")
     wait_for_both_ranges(page, f"start === 0 && end === {step_s}")
 
 

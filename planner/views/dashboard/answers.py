@@ -1,5 +1,6 @@
 """The answer of each command for a state. Answers are kept, so that another tab or a baseline needs no new work."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 from planner.files.errors import ScenarioError
@@ -12,6 +13,7 @@ from planner.studies.assumptions.sensitivity import sensitivity
 from planner.studies.programme.failures import goodput_by_size
 from planner.studies.programme.plan import plan
 from planner.studies.programme.result import Plan
+from planner.studies.search.result import SearchResult
 from planner.studies.serving.inference import inference
 from planner.studies.serving.result import Serving, ServingSearch
 from planner.studies.serving.search import search_scenario
@@ -70,6 +72,11 @@ class Answers:
             return self.result(state)
         except ScenarioError:
             return None
+
+    def search(self, state: State) -> SearchResult | None:
+        """The state's search, if it has had one, against the layout that the state has now."""
+        found = self.searches.found(state)
+        return replace(found, own=self.legal_result(state)) if found else None
 
     def baseline(self, state: State) -> Result | None:
         if not state.baseline:

@@ -111,10 +111,10 @@ def _inset(view: str, report: Report) -> PartReply:
 def search_part(pages: Pages, state: State) -> PartReply:
     """The Search tab, whose box the browser shows a running search in. The scenario's own layout need not be legal."""
     scenario = state.read(pages.offered)
-    found = pages.searches.found(state)
+    found = pages.search(state)
     if found is None:
         return PartReply(fragment("searching", SEARCH_DESCRIPTION))
-    panels = search.panels(found, partial(_address_of_layout, state, scenario), current=pages.legal_result(state))
+    panels = search.panels(found, partial(_address_of_layout, state, scenario), current=found.own)
     again = fragment("searching", "The search was stopped.") if found.interrupted else ""
     return PartReply(again + fragment("panels", panels))
 
@@ -176,7 +176,7 @@ def _scenario_file(pages: Pages, state: State) -> Tree:
 
 def _report(pages: Pages, state: State) -> tuple[str, Report]:
     """The name and the report of what the view shows. A view that has nothing of its own yet shows the step."""
-    if state.view == "search" and (found := pages.searches.found(state)):
+    if state.view == "search" and (found := pages.search(state)):
         featured = reports.featured_in_search(found)
         return "search", reports.search_report(found, step_details(featured.scenario) if featured else None)
     if state.view == "diagnosis" and state.measured:

@@ -94,6 +94,7 @@ class Pages(Answers):
             self._draw(page, state.with_job(good), answer)
         if state.view == "search":  # a search replaces the layout, so it can start from a state that is illegal
             page.deferred = DeferredPart("search", state.query)
+            page.downloads["Report"] = f"/download/report{state.query}"
         return fragment("live", page), good
 
     def _first_answered(self, states: Sequence[State]) -> tuple[State | None, Answer | None, str]:

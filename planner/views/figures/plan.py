@@ -171,8 +171,9 @@ def _cost_panel(plan: Plan) -> Panel:
         totals.append(plots.annotation(text, x=phase.cost_usd or 0, y=row, yanchor="middle", xshift=4))
     highest_usd = max(phase.cost_usd or 0 for phase in plan.phases) or 1
     traces = [_cost_bars(plan.phases, share) for share in TIME_SHARE_COLOURS]
-    x_axis = plots.axis("US dollars", range=[0, 1.12 * highest_usd])
+    x_axis = plots.axis("US dollars", range=[0, 1.02 * highest_usd])
     chart = _chart_by_phase(traces, x_axis, plan.phases, barmode="stack", annotations=totals)
+    chart["layout"]["margin"]["r"] = 56  # for the longest bar's total, at any width
     caption = "Spare nodes are paid for. Power is the nodes' rating, without cooling or the network."
     table = DataTable(POWER_HEADERS, power_rows(plan))
     return Panel("cost", "Cost by phase", caption, chart, table)
@@ -204,7 +205,7 @@ def _goodput_panel(phase: Phase, curves: GoodputCurves) -> Panel:
             **plots.hover([f"{label}: {goodput:.1%} on {gpus:,} GPUs" for gpus, goodput in curve.items()]),
         )
         traces.append(trace)
-    gpu_counts = list(curves["restart"])
+    gpu_counts = _far_apart(sorted(curves["restart"]))
     tick_labels = [count(gpus) if gpus > 9999 else f"{gpus:,}" for gpus in gpu_counts]
     chart = plots.chart(
         traces,
@@ -220,6 +221,15 @@ def _goodput_panel(phase: Phase, curves: GoodputCurves) -> Panel:
     return Panel("goodput", "Goodput against cluster size", caption, chart)
 
 
+def _far_apart(counts: list[int]) -> list[int]:
+    """Of rising counts, those whose labels stay apart on a narrow logarithmic axis."""
+    kept = counts[:1]
+    for number in counts:
+        if number / kept[-1] >= (counts[-1] / counts[0]) ** 0.2 > 1:
+            kept.append(number)
+    return kept
+
+
 def _rl_split_panel(panel_id: str, phase: Phase, rl: RlPhase) -> Panel:
     """The RL loop's throughput at each split of the GPUs, under what the trainer and the rollouts could do alone."""
     splits = rl.splits[::-1]
@@ -233,7 +243,7 @@ def _rl_split_panel(panel_id: str, phase: Phase, rl: RlPhase) -> Panel:
         _loop_curve(splits, rl.chosen),
     ]
     best_rate = max(split.episodes_per_hour for split in splits)
-    x_axis = plots.axis(f"GPUs for rollouts, of {phase.gpus:,}", tickvals=rollout_gpus)
+    x_axis = plots.axis(f"GPUs for rollouts, of {phase.gpus:,}", rangemode="tozero", tickformat=",")
     y_axis = plots.axis("episodes an hour", range=[0, 1.6 * best_rate])
     return Panel(
         panel_id,

@@ -10,17 +10,20 @@
   let good = ""; // the last job that had an answer
   let search = null; // this tab's running search: its key and its status
   let wantedDownload = ""; // the path of one that waits for the page
+  let pageError = null; // why the main area has not followed the controls
   let pauseTimer;
 
   // Failures
 
+  // The banner dims the answer. So while the page is out of date, the end of another failure does not hide it.
   function showFailure(error, retry, label = "Try again") {
+    if (!error && pageError) [error, retry] = [pageError, () => send({})];
     const banner = element("failure");
     banner.hidden = !error;
     banner.textContent = error ? `${error.message} ` : "";
     if (!retry) return;
     const button = Object.assign(document.createElement("button"), { className: "button", textContent: label });
-    button.onclick = () => (showFailure(null), retry());
+    button.onclick = () => (retry(), showFailure(null));
     banner.append(button);
   }
 
@@ -28,6 +31,7 @@
 
   function failed(error) {
     delete document.body.dataset.busy;
+    [pageError, wantedDownload] = [error, ""];
     showFailure(error, () => send({}));
   }
 
@@ -35,6 +39,7 @@
 
   function send(event) {
     events.push(event);
+    pageError = null;
     document.body.dataset.busy = "";
     clearTimeout(pauseTimer);
     ["page", "part", "remedy"].forEach(tasks.cancel);
@@ -175,7 +180,7 @@
   // The file has to be that of the job which the controls show, so it waits for any change that is under way.
   async function download(link) {
     const { pathname, search: query } = new URL(link.href);
-    if (sidebar.hasNewText()) send({});
+    if (pageError || sidebar.hasNewText()) send({});
     if ("busy" in document.body.dataset && link.closest(".toolbar")) {
       wantedDownload = pathname;
       return;
