@@ -128,6 +128,7 @@ def measure_all(server: subprocess.Popen[str]) -> None:
         browser = playwright.chromium.launch(executable_path=path, args=["--disable-gpu"])
         print(f"Chromium {browser.version}, {os.cpu_count()} cores, load {os.getloadavg()[0]:.1f}")
         context = browser.new_context(viewport={"width": 1280, "height": 800})
+        context.set_default_timeout(120_000)
         page = context.new_page()
         measure(page, address)
         measure_under_load(context, page, address)
