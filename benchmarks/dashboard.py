@@ -44,7 +44,7 @@ STOPWATCH = """() => {
   window.elapsed = { page: until("data-drawn"), later: until("aria-busy") };
 }"""
 # The tabs that have a slow part, which is drawn after the rest of the page.
-SLOW_PARTS = {"overview": "advice", "timeline": "timeline"}
+SLOW_PARTS = {"overview": "advice", "timeline": "timeline", "optimizer": "chart of widths"}
 ZOOM = """async (end) => {
   const start = performance.now();
   await Plotly.relayout("plot-streams", { "xaxis.range": [0, end] });

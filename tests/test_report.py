@@ -17,9 +17,8 @@ import planner
 from planner.files.tree import flattened, nested
 from planner.spec.loading.keys import HOMES
 from planner.spec.loading.scenario import read_scenario
-from planner.studies.step.optimizer_study import study_optimizer
 from planner.views.dashboard import controls
-from planner.views.dashboard.deferred import download
+from planner.views.dashboard.deferred import PARTS, download
 from planner.views.dashboard.pages import VIEWS, Pages
 from planner.views.dashboard.state import State
 from planner.views.dashboard.uploads import with_uploads
@@ -162,19 +161,18 @@ def test_an_unknown_tab_gets_a_message():
     assert "no such tab" in text and "Where the time goes" in text
 
 
-def test_a_tab_simulates_only_what_it_draws(monkeypatch):
-    studied = []
+def test_no_page_waits_for_the_simulations_of_other_shard_widths(monkeypatch):
+    simulated = []
 
     def spy(scenario):
-        studied.append(scenario)
-        return study_optimizer(scenario)
+        simulated.append(scenario)
+        return planner.simulate(scenario)
 
-    monkeypatch.setattr("planner.views.dashboard.pages.study_optimizer", spy)
-    pages = Pages({})
-    for view in VIEWS:
-        studied.clear()
-        pages.html(State("one-node", changes={"model.layers": "3"}, view=view), [], "")
-        assert bool(studied) == (view == "optimizer"), view
+    monkeypatch.setattr("planner.studies.step.optimizer_study.simulate", spy)
+    pages, state = Pages({}), State("one-node", changes={"model.layers": "3"})
+    html = {view: pages.html(state.in_view(view), [], "")[0] for view in VIEWS}
+    assert not simulated and 'data-part="optimizer"' in html["optimizer"]
+    assert "plot-update" in PARTS["optimizer"](pages, state).html and simulated
 
 
 def uploaded(state=None, **files):

@@ -20,6 +20,7 @@ from planner.studies.serving.result import Serving
 from planner.studies.step.advice import advice_on
 from planner.studies.step.details import step_details, step_timeline
 from planner.studies.step.mesh_study import empty_grid, why_not_applicable, with_next_cell
+from planner.studies.step.optimizer_study import study_optimizer
 from planner.views.dashboard import alternatives
 from planner.views.dashboard.pages import Pages, shown_panels, slow_part
 from planner.views.dashboard.searches import bears_on_search
@@ -50,6 +51,11 @@ def advice_part(pages: Pages, state: State) -> PartReply:
 def timeline_part(pages: Pages, state: State) -> PartReply:
     result = pages.result(state)
     return PartReply(fragment("panels", tabs.timeline_tab(result, step_timeline(result.scenario))))
+
+
+def optimizer_part(pages: Pages, state: State) -> PartReply:
+    result = pages.result(state)
+    return PartReply(fragment("panels", tabs.optimizer_tab(result, study_optimizer(result.scenario))))
 
 
 def mesh_part(pages: Pages, state: State) -> PartReply:
@@ -133,6 +139,7 @@ def _address_of_layout(state: State, scenario: Scenario, result: Result) -> str:
 PARTS: dict[str, Callable[[Pages, State], PartReply]] = {
     "advice": advice_part,
     "timeline": timeline_part,
+    "optimizer": optimizer_part,
     "mesh": mesh_part,
     "launch": launch_part,
     "deployments": deployments_part,

@@ -8,7 +8,6 @@ from planner.files.errors import ScenarioError, refuse
 from planner.sim.result import Result
 from planner.studies.programme.result import Plan
 from planner.studies.serving.result import Serving
-from planner.studies.step.optimizer_study import study_optimizer
 from planner.views.dashboard.answers import Answer, Answers
 from planner.views.dashboard.remedies import reset
 from planner.views.dashboard.state import State
@@ -36,6 +35,7 @@ VIEWS = [tab.lower() for tab in TABS]  # as an address names them
 PLACEHOLDERS = {
     "advice": Panel("waiting", "Advice", "Simulating changes…"),
     "timeline": Panel("waiting", "Streams and stages", "Tracing the step…"),
+    "optimizer": Panel("waiting", "The optimizer step", "Simulating shard widths…"),
     "mesh": Panel("waiting", mesh_grid.TITLE, "Simulating shard widths…"),
     "sensitivity": Panel("waiting", "What the cost turns on", "Varying each assumption…"),
     "deployments": Panel("waiting", "The cheapest deployments", "Searching…"),
@@ -179,14 +179,12 @@ def _immediate_panels(view: str, result: Result, baseline: Result | None) -> lis
     match view:
         case "overview":
             return tabs.overview_tab(result, baseline)
-        case "optimizer":
-            return tabs.optimizer_tab(result, study_optimizer(result.scenario))
         case "mesh":
             return tabs.mesh_tab(result)
         case "network":
             return tabs.network_tab(result)
         case "plan":
             return [Panel("refused", "Plan", NO_LENGTH)]
-        case "timeline" | "sensitivity" | "search" | "launch" | "diagnosis":
+        case "timeline" | "optimizer" | "sensitivity" | "search" | "launch" | "diagnosis":
             return []
     raise ValueError(f"unknown view {view!r}")
