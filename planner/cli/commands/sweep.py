@@ -162,13 +162,13 @@ def _write_rows(result: "Sweep", output: Path) -> None:
 
 def compare(
     scenarios: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(
             metavar="SCENARIO",
             help="Shipped names or files: scenarios, or one study.",
             autocompletion=completion.of("scenario", studies=True),
         ),
-    ],
+    ] = None,
     over: OverOption = None,
     settings: SetOption = None,
     of: Annotated[
@@ -180,11 +180,12 @@ def compare(
     force: Force = False,
     as_json: AsJson = False,
 ) -> None:
-    """Set alternatives side by side, with their differences.
+    """Set alternatives side by side, or choose a base model.
 
     \b
     Example: planner compare composer-2.5 --over cluster.system=b300,gb300
-    A shipped study: planner compare decision --report memo.html
+    Which base model to train and serve, as a memo, in about three minutes:
+             planner compare decision --report memo.html
     """
     import planner
     from planner.files.errors import ScenarioError
@@ -195,6 +196,8 @@ def compare(
     from planner.views.terminal.compare import compare_screen
     from planner.views.terminal.decision import decision_screen
 
+    if not scenarios:
+        raise ScenarioError(_what_to_compare())
     axes = _parse_axes(over)
     overrides = parse_settings(settings or ())
     check_report(report, force)
@@ -210,3 +213,14 @@ def compare(
         comparison = planner.compare(scenarios, axes, overrides, of=of, search=search, size=size, progress=advance)
     write_report(report, "compare", comparison)
     answer(as_json, comparison.to_dict(), lambda: compare_screen(comparison, console().width))
+
+
+def _what_to_compare() -> str:
+    from planner.studies.sweeps.study_file import read_study, shipped
+
+    width = max(map(len, shipped()))
+    studies = "".join(f"\n  {name:{width}}  {read_study([name]).description}" for name in shipped())
+    return (
+        f"name two scenarios, one scenario with --over, or a study. These ship:{studies}\n"
+        "For example, in about three minutes: planner compare decision --report memo.html"
+    )

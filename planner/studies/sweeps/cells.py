@@ -26,7 +26,10 @@ def checked_axes(study: Study, over: grid.Over, overrides: Tree) -> grid.Axes:
     """The axes of `over`, after checking the comparison's size and that every key that is set has an effect."""
     count = _source_count(study) * grid.size(over)
     if count < 2:
-        raise ScenarioError("nothing to compare with. Name another scenario, or add --over, such as layout.ep=8,16.")
+        raise ScenarioError(
+            "nothing to compare with. Name another scenario, or add --over, such as layout.ep=8,16. "
+            "`planner compare` alone lists the shipped studies."
+        )
     if count > MAX_ALTERNATIVES:
         raise ScenarioError(
             f"the comparison has {count:,} alternatives, and the limit is {MAX_ALTERNATIVES}. "

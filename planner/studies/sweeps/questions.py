@@ -23,7 +23,7 @@ def checked_question(of: object) -> Of:
             return question
     if str(of).lower() == DECISION:
         raise refuse("--of", of, "only `planner compare` takes it, and in Python it is `planner.decide`")
-    raise refuse("--of", of, f"must be {either(QUESTIONS)}")
+    raise refuse("--of", of, f"must be {either(QUESTIONS)}, or in `planner compare` {DECISION}")
 
 
 def choose(of: str | None, varied: Iterable[str], written: Sequence[Tree]) -> Of:
