@@ -10,11 +10,14 @@ import pytest
 import planner
 from planner.spec.loading.scenario import read_scenario
 from planner.studies.decision.caveats import caveats
-from planner.studies.decision.result import GRAVE, Service
+from planner.studies.decision.result import GRAVE, Layout, Service
+from planner.studies.decision.rl_phase import launchable_split
 from planner.studies.decision.training import phases_to_plan
 from planner.studies.decision.turning_points import paybacks, turning_points
 from planner.studies.frameworks.launchable import targets_that_run
 from planner.studies.sweeps.study_file import read_study
+from planner.views.format.memo import key_points, programme_text
+from planner.views.format.memo_tables import MISSING, by_phase
 from planner.views.format.text import console
 from planner.views.report.html import TEMPLATES
 from planner.views.report.memo_page import decision_report
@@ -142,6 +145,32 @@ def test_the_winners_caveats_stand_at_the_top(decision):
     assert all(kind in top.cards[0].change for kind in expected)
 
 
+def test_a_close_or_a_losing_deployment_is_named(decision):
+    small, windowed = decision.trainable
+    assert decision.cheapest_to_serve is windowed and not decision.close_to_serve
+    tied = replace(decision, candidates=[small, replace(windowed, service=small.service)])
+    assert tied.to_dict()["close_to_serve"] == ["windowed"]
+    assert "cannot tell it from windowed" in dict(key_points(tied))["Serving"]
+
+    serving, list_usd = small.service.serving, small.service.list_usd_per_million_tokens
+    losing = Service(replace(serving, cost=replace(serving.cost, margin=-0.1)), {75: list_usd / 2, 125: list_usd * 2})
+    text = dict(key_points(replace(decision, candidates=[replace(small, service=losing), windowed])))["Serving"]
+    assert "<small> would cost more than the list price. With a floor of 75 " in text and "125" not in text
+
+
+def test_programmes_that_differ_are_not_described_as_one(decision):
+    small, windowed = decision.trainable
+    assert programme_text(decision).startswith("The programme: short, 100B tokens at 4k on 2 × h100; long")
+    shorter = replace(windowed.training, plan=replace(windowed.training.plan, phases=windowed.training.plan.phases[:1]))
+    differing = replace(decision, candidates=[small, replace(windowed, training=shorter)])
+    assert programme_text(differing).startswith("The programmes differ. For <small>:")
+    assert [row[2] == MISSING for row in by_phase(differing).rows] == [False, True]
+
+
+def test_nothing_is_varied_that_a_candidate_lacks(decision):
+    assert not [point for point in decision.turning_points if "expert" in point.key]
+
+
 def test_an_unproven_rival_leaves_no_clear_lead(decision):
     small, windowed = decision.trainable
     sure = replace(windowed, lead=replace(windowed.lead, low=1.1, chance_faster=0.01))
@@ -159,6 +188,9 @@ def test_an_unproven_rival_leaves_no_clear_lead(decision):
         ("compare study.json --size", "fewest GPUs"),
         ("compare study.json --set phase.long.layout.cp=2", "use search.cp"),
         ("compare study.json --set phase.long.training.tokens=auto", "phase long: training.tokens is required"),
+        ("compare study.json --set inference.list_usd_per_million_input=auto", "needs inference.list_usd"),
+        ("compare study.json --of decisoin", "or in `planner compare` decision"),
+        ("compare", "planner compare decision --report memo.html"),
         ("sweep job.json --over cluster.gpus=2,4 --of decision", "planner compare"),
     ],
 )
@@ -177,6 +209,41 @@ def test_the_shipped_study_has_the_candidates_of_base_models_and_keeps_the_produ
     phases = phases_to_plan(scenario)
     assert [phase.training.seq_len for phase in phases.values()] == [32768, 262144, 81920]
     assert scenario.inference.list_usd_per_million_output and not phases["RL"].inference.list_usd_per_million_output
+
+
+@pytest.mark.thorough
+def test_an_rl_trainer_narrows_its_shards_to_keep_the_fastest_split():
+    """On 10 GPUs, FSDP2 cannot cut the experts' rows 10 ways, but it can cut them 2 ways."""
+    job = {
+        "model": SMALL | {"experts": 8, "top_k": 2, "expert_ffn": 8192},
+        "cluster": {"system": "h100", "gpus": 16},
+        "stack": {"name": "custom"},
+        "training": {"seq_len": 8192, "global_batch": 40, "micro_batch": 1},
+        "layout": {"ep": 1, "sharding": "fsdp", "expert_split": "rows"},
+        "inference": {"gpus": 1},
+        "rl": {"tasks": 1000, "turns": 2, "turn_median_s": 0.1},
+    }
+    scenario = read_scenario(job)
+    layout = Layout(planner.simulate(planner.load(job, {"cluster.gpus": 8})), "pytorch", 0.0, True)
+    planned = planner.plan(job).phases[0].rl
+    on_ten = replace(planned.chosen, trainer_gpus=10, rollout_gpus=6, step_s=10.0, trainer_s=1.0)
+    on_eight = replace(on_ten, trainer_gpus=8, rollout_gpus=8, step_s=12.0)
+    changes = launchable_split(scenario, replace(planned, chosen=on_ten, splits=[on_eight, on_ten]), layout)
+    assert changes == {"rl.rollout_gpus": 6, "layout.dense_shard": 2, "layout.expert_shard": 2}
+
+
+@pytest.mark.thorough
+def test_an_rl_split_that_is_out_of_balance_is_not_proven(decision):
+    training = decision.cheapest.training
+    job = JOB | {"phase": [{"name": "short", "rl": {"tasks": 1000, "turns": 2, "turn_median_s": 0.1}}]}
+    (phase,) = planner.plan(job, {"inference.gpus": 1}).phases
+
+    def texts(rollouts_idle):
+        rl = replace(phase.rl, chosen=replace(phase.rl.chosen, trainer_idle=0.0, rollouts_idle=rollouts_idle))
+        found = caveats(replace(training, plan=replace(training.plan, phases=[replace(phase, rl=rl)])), "illegal")
+        return " ".join(one.text for one in found if one.kind == "not proven")
+
+    assert "25% of the GPU time is spent idle in the rollouts" in texts(0.5) and "idle" not in texts(0.1)
 
 
 @pytest.mark.thorough

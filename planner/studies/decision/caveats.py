@@ -6,10 +6,12 @@ from typing import get_args
 
 from planner.studies.decision.result import OWN_CODE, SERVING, Caveat, CaveatKind, Layout, Service, Training
 from planner.studies.programme.result import Phase
+from planner.studies.programme.rl.result import Split
 from planner.studies.serving.result import Serving
 
 Found = tuple[CaveatKind, str]
 ROLLOUTS = "Rollouts: "  # how a phase's warning about its rollouts starts
+MOST_IMBALANCE = 0.1  # of an RL phase's GPU time
 UNMEASURED_STEP = "No published run has "
 UNMEASURED_SERVING = "No published serving run has "
 
@@ -65,8 +67,22 @@ def _of_layout(layout: Layout, training: Training, phase: Phase) -> Iterator[Fou
     searched_gpus = layout.result.scenario.cluster.gpus
     if phase.rl and (trainer_gpus := phase.rl.chosen.trainer_gpus) != searched_gpus:
         yield "not proven", f"The layout was searched for on {searched_gpus:,} GPUs, and runs on {trainer_gpus:,}."
+    if phase.rl and not phase.rl.chosen.takes_turns:
+        yield from _of_split(phase.rl.chosen, phase.gpus)
     if layout.changes:
         yield "settings changed", f"To run on {layout.target or 'its stack'}: {'; '.join(layout.changes)}."
+
+
+def _of_split(split: Split, gpus: int) -> Iterator[Found]:
+    """A layout is legal on few counts of GPUs, so even the best split may leave one side waiting for the other."""
+    sides = {
+        "trainer": (split.trainer_idle - split.rollouts_idle) * split.trainer_gpus / gpus,
+        "rollouts": (split.rollouts_idle - split.trainer_idle) * split.rollout_gpus / gpus,
+    }
+    for side, wasted in sides.items():
+        if wasted > MOST_IMBALANCE:
+            text = f"The split is out of balance, and {wasted:.0%} of the GPU time is spent idle in the {side}."
+            yield "not proven", f"{text} Another rl.rollout_gpus, with a layout of its own, could save up to that."
 
 
 def _of_phase(phase: Phase) -> Iterator[Found]:
@@ -88,7 +104,7 @@ def _of_phase(phase: Phase) -> Iterator[Found]:
         if not phase.rl.rollouts.fits:
             yield "does not fit", "No rollout instance fits. Its figures are as if one did."
         for kind, text in _warnings_of(phase.rl.rollouts):
-            yield kind, text if kind == "unmeasured" else ROLLOUTS + text
+            yield kind, text if kind == "unmeasured" or text in phase.warnings else ROLLOUTS + text
     for warning in phase.warnings:
         if not warning.startswith((UNMEASURED_STEP, ROLLOUTS)):
             yield "warning", warning

@@ -17,6 +17,7 @@ from planner.studies.common.workers import parallel_map
 from planner.studies.decision import service, training, turning_points
 from planner.studies.decision.caveats import caveats
 from planner.studies.decision.result import Candidate, Decision, Service, Training
+from planner.studies.serving.cost import check_list_prices
 from planner.studies.step.lead import Lead
 from planner.studies.step.no_effect import PRICE
 from planner.studies.sweeps import grid
@@ -80,6 +81,7 @@ def _read_candidates(study: Study, over: grid.Over, overrides: Tree) -> list[Cel
     for cell in cells:
         if not isinstance(cell.scenario, str):
             training.phases_to_plan(cell.scenario)
+            check_list_prices(cell.scenario.inference)
     return cells
 
 

@@ -9,6 +9,7 @@ from planner.studies.programme.result import Plan
 from planner.studies.serving.result import Serving
 from planner.studies.step.lead import Lead
 from planner.studies.sweeps import headlines
+from planner.studies.sweeps.cost_lead import serving_cost_lead
 
 CaveatKind = Literal[
     "illegal",
@@ -227,6 +228,20 @@ class Decision:
         served = [one for one in self.trainable if one.usd_per_million_tokens is not None]
         return min(served, key=lambda one: one.usd_per_million_tokens or 0.0, default=None)
 
+    @property
+    def close_to_serve(self) -> list[Candidate]:
+        """Those that the planner cannot tell from the cheapest to serve, cheapest first."""
+        leader = self.cheapest_to_serve
+        if not (leader and leader.service):
+            return []
+        close = []
+        for one in self.trainable:
+            if one is not leader and one.service and not one.service.obstacle:
+                lead = serving_cost_lead(leader.service.serving, one.service.serving)
+                if lead is None or lead.too_close:
+                    close.append(one)
+        return sorted(close, key=lambda one: one.usd_per_million_tokens or 0.0)
+
     def to_dict(self) -> dict[str, Any]:
         """Plain values, as `planner compare --of decision --json` prints them."""
         return {
@@ -237,6 +252,7 @@ class Decision:
             "within_doubt": [one.name for one in self.within_doubt],
             "close_to_second": [one.name for one in self.close_to_second],
             "cheapest_to_serve": self.cheapest_to_serve.name if self.cheapest_to_serve else None,
+            "close_to_serve": [one.name for one in self.close_to_serve],
             "candidates": [candidate.to_dict() for candidate in self.candidates],
             "turning_points": [asdict(point) for point in self.turning_points],
             "paybacks": [asdict(payback) for payback in self.paybacks],

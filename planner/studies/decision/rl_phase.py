@@ -1,15 +1,19 @@
 """What the search for an RL phase starts from, and the phase with the layout and the rollouts that were found."""
 
-from planner.files.errors import refuse
+import math
+
+from planner.files.errors import ScenarioError, refuse
 from planner.files.tree import Tree, flattened
+from planner.mesh.job import Job
 from planner.sim.result import Result
+from planner.sim.simulate import simulate
 from planner.spec.loading.scenario import changed
 from planner.spec.programme import Rl
 from planner.spec.scenario import Scenario
 from planner.studies.decision.result import Layout
 from planner.studies.frameworks.launchable import targets_that_run
 from planner.studies.programme.rl.episodes import draw_episodes, mean_turn, rollout_scenario
-from planner.studies.programme.rl.result import RlPhase
+from planner.studies.programme.rl.result import RlPhase, Split
 from planner.studies.serving.search import search_scenario
 from planner.workload.legality import legal_job
 
@@ -38,20 +42,43 @@ def with_found(scenario: Scenario, rl: Rl, trainer: Result) -> Scenario:
 
 
 def launchable_split(scenario: Scenario, planned: RlPhase, layout: Layout) -> Tree:
-    """The changes with which the layout's target runs the trainer: none, a slower split, or the searched one."""
-    gpus = scenario.cluster.gpus
+    """The changes with which the layout's target runs the trainer: none, narrower shards, or a slower split.
 
-    def runs_on(trainer_gpus: int) -> bool:
-        return layout.target in targets_that_run(legal_job(changed(scenario, {"cluster.gpus": trainer_gpus})))
+    If it runs none of the splits, the trainer is the one that was searched for.
+    """
+    gpus, searched = scenario.cluster.gpus, layout.result.scenario
 
-    if layout.target is None or runs_on(planned.chosen.trainer_gpus):
+    def trainer_on(trainer_gpus: int) -> Job:
+        return legal_job(changed(scenario, {"cluster.gpus": trainer_gpus}))
+
+    if layout.target is None or layout.target in targets_that_run(trainer_on(planned.chosen.trainer_gpus)):
         return {}
+    best_s, best = math.inf, {"rl.rollout_gpus": gpus - searched.cluster.gpus} | _widths(searched)
     for split in sorted(planned.splits, key=lambda split: split.step_s):
-        if split.fits and runs_on(split.trainer_gpus):
-            return {"rl.rollout_gpus": gpus - split.trainer_gpus}
-    searched = layout.result.scenario
-    widths = {"layout.dense_shard": searched.layout.dense_shard, "layout.expert_shard": searched.layout.expert_shard}
-    return {"rl.rollout_gpus": gpus - searched.cluster.gpus} | widths
+        if not split.fits or split.step_s >= best_s:
+            continue
+        trainer, pinned = trainer_on(split.trainer_gpus), {"rl.rollout_gpus": gpus - split.trainer_gpus}
+        if layout.target in targets_that_run(trainer):
+            return pinned
+        widths = {key: math.gcd(width, _widths(searched)[key]) for key, width in _widths(trainer.scenario).items()}
+        if (step_s := _step_with(widths, trainer, split, layout.target)) < best_s:
+            best_s, best = step_s, pinned | widths
+    return best
+
+
+def _widths(scenario: Scenario) -> Tree:
+    return {"layout.dense_shard": scenario.layout.dense_shard, "layout.expert_shard": scenario.layout.expert_shard}
+
+
+def _step_with(widths: Tree, trainer: Job, split: Split, target: str) -> float:
+    """About the split's step with other shard widths, or infinity if it then does not run on the target or fit."""
+    try:
+        narrower = changed(trainer.scenario, widths)
+        if target not in targets_that_run(legal_job(narrower)) or not (result := simulate(narrower)).fits:
+            return math.inf
+    except ScenarioError:
+        return math.inf
+    return max(split.step_s, split.trainer_s * result.step.time_s / simulate(trainer.scenario).step.time_s)
 
 
 def _widths_that_follow_the_gpus(trainer: Result) -> Tree:

@@ -77,6 +77,8 @@ def _phase_sizes(trainable: Sequence[Candidate]) -> Iterator[TurningPoint]:
     }
     totals = {name: sum(by_phase.values()) for name, by_phase in costs.items()}
     best = trainable[0].name
+    if all(len(by_phase) == 1 for by_phase in costs.values()):
+        return  # every cost would grow alike
 
     def at(phase: str, times: float) -> dict[str, float | None]:
         return {name: total + (times - 1) * costs[name].get(phase, 0.0) for name, total in totals.items()}

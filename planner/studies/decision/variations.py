@@ -10,11 +10,12 @@ from planner.studies.assumptions.ranges import Assumption, assumptions_of
 from planner.studies.decision.result import Layout, Variation
 from planner.studies.programme.result import Phase, Plan
 
+EXPERTS_KEY = "stack.tuning.expert_efficiency"
 VARIED_KEYS = (
     "stack.tuning.sparse_attention_efficiency",
     "stack.tuning.scan_efficiency",
     "stack.tuning.attention_efficiency",
-    "stack.tuning.expert_efficiency",
+    EXPERTS_KEY,
     "stack.tuning.routing_spread",
     "cluster.nic_gbps",
 )
@@ -28,7 +29,7 @@ def variations(plan: Plan, layouts: Mapping[str, Layout]) -> list[Variation]:
     for phase in plan.phases:
         assumptions, _ = assumptions_of(layouts[phase.name].result.scenario, [])
         for key in VARIED_KEYS:
-            if key in assumptions:
+            if key in assumptions and (key != EXPERTS_KEY or phase.scenario.model.experts):
                 assumed_in.setdefault(assumptions[key], []).append(phase)
     return [
         one for assumption, phases in assumed_in.items() for one in _ends(assumption, phases, plan.cost_usd, layouts)

@@ -9,9 +9,10 @@ from planner.views.format.costs import share, usd
 from planner.views.format.leads import chance, change
 from planner.views.format.phrases import price
 from planner.views.format.settings import key_names, value_text
-from planner.views.format.text import PlainRows, count, figure
+from planner.views.format.text import PlainRows, count, figure, plural
 
 QUALITY = "Only costs are compared. Nothing here says which candidate would make the better model."
+FEW_RUNS = 10  # published runs with one of the winner's features
 WORTH_A_MENTION = 0.05  # as a share of the bill
 METHOD = {
     "Intervals": "80%, from the planner's errors on published runs. They take the sizes and the prices as given, and "
@@ -22,8 +23,8 @@ METHOD = {
     "and its kernels.",
 }
 RL_METHOD = (
-    "The trainer's layout is searched for at one size, and then resized to balance the rollouts. RL's errors are taken "
-    "as independent between candidates."
+    "The trainer's layout is searched for at one size, and then resized to balance the rollouts. Beside phases, "
+    "rollouts read only their own phase's inference keys. RL's errors are taken as independent between candidates."
 )
 # What a varied key is called, and how its value is put.
 ASSUMPTIONS = {
@@ -47,7 +48,7 @@ def span(low: float | None, high: float | None, money: bool = False) -> str:
     return f"{text(low)} to {text(high)}" if low is not None and high is not None else ""
 
 
-def _duration(days: float) -> str:
+def duration(days: float) -> str:
     return f"{figure(days)} days" if days >= 1 else f"{figure(24 * days)} hours"
 
 
@@ -73,9 +74,15 @@ def phase_size(phase: Phase) -> str:
 
 
 def programme_text(decision: Decision) -> str:
-    plan = first_plan(decision)
+    """Where the candidates differ in their work, their GPUs or their prices, it is that of the first, and says so."""
+    texts = {one.name: _programme(one.training.plan) for one in decision.candidates if one.training}
+    name, text = next(iter(texts.items()))
+    return f"The programme: {text}" if len(set(texts.values())) == 1 else f"The programmes differ. For {name}: {text}"
+
+
+def _programme(plan: Plan) -> str:
     phases = "; ".join(f"{phase.name}, {phase_size(phase)}" for phase in plan.phases)
-    return f"The programme: {phases}. At {price(plan.phases[0].scenario)}."
+    return f"{phases}. At {listed(dict.fromkeys(price(phase.scenario) for phase in plan.phases))}."
 
 
 def verdict(decision: Decision) -> str:
@@ -93,7 +100,7 @@ def verdict(decision: Decision) -> str:
     if second.lead:
         text += f" ({change(second.lead.ratio)}), with a chance of {chance(second.lead.chance_faster)} of costing less"
     if close := decision.within_doubt:
-        return f"{text}. The planner cannot tell it from {listed(one.name for one in close)}."
+        return f"{text}. The planner cannot tell {best.name} from {listed(one.name for one in close)}."
     return f"{text}. The lead is beyond the planner's own error."
 
 
@@ -134,7 +141,7 @@ def _order(decision: Decision, best: Candidate) -> Iterator[tuple[str, str]]:
     assert best.training
     plan = best.training.plan
     stretches = [
-        f"{gpus:,} × {system} for {_duration(sum(phase.days_p50 or 0 for phase in phases))}"
+        f"{gpus:,} × {system} for {duration(sum(phase.days_p50 or 0 for phase in phases))}"
         for (gpus, system), phases in groupby(plan.phases, lambda one: (one.gpus, one.scenario.cluster.system_name))
     ]
     text = f"For {best.name}: {', then '.join(stretches)}. It takes {span(plan.days_low, plan.days_high)} days in all."
@@ -150,7 +157,10 @@ def _order(decision: Decision, best: Candidate) -> Iterator[tuple[str, str]]:
 def grave_caveats(candidate: Candidate) -> Iterator[tuple[str, str]]:
     """By kind, the texts, each after the places for which it holds."""
     for kind, caveats in groupby((one for one in candidate.caveats if one.kind in GRAVE), lambda one: one.kind):
-        yield kind, " ".join(f"In {listed(one.where)}: {one.text}" for one in caveats)
+        texts: dict[tuple[str, ...], list[str]] = {}
+        for one in caveats:
+            texts.setdefault(one.where, []).append(one.text)
+        yield kind, " ".join(f"In {listed(where)}: {' '.join(found)}" for where, found in texts.items())
 
 
 def _risks(decision: Decision, best: Candidate) -> Iterator[tuple[str, str]]:
@@ -158,6 +168,10 @@ def _risks(decision: Decision, best: Candidate) -> Iterator[tuple[str, str]]:
     assert best.training
     for kind, text in grave_caveats(best):
         yield kind.capitalize(), f"{best.name}. {text}"
+    thin = {one.what: one for phase in best.training.plan.phases for one in phase.result.evidence.thin}
+    if scarce := [one for one in thin.values() if one.runs <= FEW_RUNS]:
+        counts = listed(f"{plural(one.runs, 'run')} with {one.what} (missed by {one.error:.0%})" for one in scarce)
+        yield "Thinly measured", f"{best.name}. The planner has been checked against only {counts}."
     if best.training.stock_frameworks and all(one.target == OWN_CODE for one in best.training.layouts.values()):
         found = best.training.frameworks
         ratios = {to: (found[to].step_s or 0) / (found[OWN_CODE].step_s or 1) for to in best.training.stock_frameworks}
@@ -179,14 +193,26 @@ def _serving(decision: Decision, best: Candidate) -> Iterator[tuple[str, str]]:
         yield "Serving", "No candidate that can be trained has a deployment that fits and keeps to the speed floor."
         return
     text = f"{leader.name} is {'also ' * (leader is best)}the cheapest to serve: {served_text(leader)}."
+    if close := decision.close_to_serve:
+        text += f" The planner cannot tell it from {listed(one.name for one in close)}."
     if leader.has("on a cliff"):
-        text += " That cost sits on a cliff."
+        text += " Its cost sits on a cliff."
     if leader is not best and best.usd_per_million_tokens is not None:
         text += f" {best.name}: {served_text(best)}."
-    margins = {one.name: one.service.serving.cost.margin for one in decision.trainable if one.service}
-    if losing := [name for name, margin in margins.items() if margin is not None and margin < 0]:
-        text += f" At this speed floor, {listed(losing)} would cost more than the list price."
-    yield "Serving", text
+    yield "Serving", " ".join([text, *_losses(decision)])
+
+
+def _losses(decision: Decision) -> Iterator[str]:
+    """Who costs more than the list price, and who of those would not at a lower speed floor."""
+    served = {one.name: one.service for one in decision.trainable if one.service and not one.service.obstacle}
+    losing = {name: service for name, service in served.items() if (service.serving.cost.margin or 0) < 0}
+    if losing:
+        yield f"{listed(losing)} would cost more than the list price."
+    for name, service in losing.items():
+        list_usd = service.list_usd_per_million_tokens or 0.0
+        for floor, cost in service.at_floors.items():
+            if cost is not None and cost < list_usd:
+                yield f"With a floor of {floor:g} tokens/s, {name} would not: it then costs {usd(cost)}."
 
 
 def served_text(candidate: Candidate) -> str:
@@ -207,7 +233,7 @@ def _turns(decision: Decision) -> Iterator[tuple[str, str]]:
         yield "It turns on", " ".join(sentences)
     reversing = {point.key for point in decision.turning_points if point.reverses}
     if steady := dict.fromkeys(subject(point) for point in decision.turning_points if point.key not in reversing):
-        yield "It holds", f"whichever of these is varied alone: {listed(steady)}."
+        yield "The choice", f"holds whichever of these is varied alone: {listed(steady)}."
     best = decision.trainable[0]
     assumed = [one for one in decision.turning_points if one.part == "training" and one.key in ASSUMPTIONS]
     if worst := max(assumed, key=lambda point: point.costs_usd[best.name] or 0.0, default=None):
@@ -215,7 +241,8 @@ def _turns(decision: Decision) -> Iterator[tuple[str, str]]:
         if ratio > 1 + WORTH_A_MENTION:
             yield (
                 "The bill",
-                f"rises most with {condition(worst)}: to {usd(worst.costs_usd[best.name] or 0)} ({change(ratio)}).",
+                f"rises most with {condition(worst)}: to {usd(worst.costs_usd[best.name] or 0)} ({change(ratio)}), "
+                "in the same layouts.",
             )
 
 
@@ -237,14 +264,14 @@ def _behind(decision: Decision) -> Iterator[tuple[str, str]]:
 
 def subject(point: TurningPoint) -> str:
     if point.key.startswith("phase."):
-        return f"the size of {point.key.removeprefix('phase.')}"
+        return f"the size of the {point.key.removeprefix('phase.')} phase"
     return ASSUMPTIONS[point.key][0]
 
 
 def condition(point: TurningPoint) -> str:
     """To follow "With"."""
     if point.key.startswith("phase."):
-        return f"{point.key.removeprefix('phase.')} {point.value:.3g} times as large"
+        return f"the {point.key.removeprefix('phase.')} phase at {point.value:.3g} times its size"
     name, value = ASSUMPTIONS[point.key]
     return f"{name} {value.format(point.value)}"
 

@@ -46,6 +46,23 @@ def summary(decision: Decision) -> Grid:
     return Grid(headers, [_summary_row(one) for one in decision.candidates])
 
 
+def by_phase(decision: Decision) -> Grid:
+    """The cost and the days of each phase, for those that can be trained. It is empty if there is only one phase."""
+    cells = {
+        one.name: {
+            f"{phase.name} at {memo.length(phase.scenario.training.seq_len)}": (
+                f"{_usd(phase.cost_usd)}, {memo.duration(phase.days_p50 or 0)}"
+            )
+            for phase in one.training.plan.phases
+        }
+        for one in decision.trainable
+        if one.training
+    }
+    names = list(dict.fromkeys(name for row in cells.values() for name in row))
+    rows = [[candidate, *(row.get(name, MISSING) for name in names)] for candidate, row in cells.items()]
+    return Grid(["Candidate", *(f">{name}" for name in names)], rows if len(names) > 1 else [])
+
+
 def _summary_row(one: Candidate) -> list[str]:
     size, trained, against = "", [MISSING, "", MISSING], ["", ""]
     if one.training:
@@ -89,6 +106,8 @@ def _phase_row(candidate: Candidate, phase: Phase) -> list[str]:
         layout = (
             f"{split.trainer_gpus:,} GPUs train: {layout}. {split.rollout_gpus:,} generate, in instances of {instance}"
         )
+        if split.staleness_mean:
+            layout += f". Episodes are {split.staleness_mean:.1f} steps stale"
     return [
         candidate.name,
         MISSING if phase.days_p50 is None else figure(phase.days_p50),
@@ -150,7 +169,7 @@ def turning_points(decision: Decision) -> Grid:
     for point in points:
         cells = [_usd(point.costs_usd[name]) + " ★" * (point.reverses and name == point.winner) for name in names]
         rows.append([memo.condition(point), *cells, point.origin])
-    return Grid(["With", *(f">{name}" for name in names), "The value is from"], rows)
+    return Grid(["With", *(f">{name}" for name in names), "Range tried"], rows)
 
 
 def paybacks(decision: Decision) -> PlainRows:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from planner.studies.decision.result import Candidate, Decision
+from planner.studies.decision.result import SERVING, Candidate, Decision
 from planner.views.figures import cost_bars
 from planner.views.figures.panel import Card, DataTable, Panel
 from planner.views.format import memo, memo_tables
@@ -12,9 +12,10 @@ from planner.views.format.text import figure
 from planner.views.report.cost_pages import scenario_panel
 from planner.views.report.html import Headline, Report
 
+UNCLEAR = "not a clear lead"
 CAPTIONS = {
     "summary": "Training is all the phases. A million served tokens are input and output together, and the margin is "
-    "on the list price.",
+    "on the list price. The caveats are explained further on.",
     "turns": "The layouts stay. A star marks a new cheapest. The table of serving has the other speed floors.",
     "frameworks": "The best step in the phase with the most tokens. The scenario's own stack is kept, unless another "
     "is clearly faster.",
@@ -36,6 +37,7 @@ def decision_report(decision: Decision) -> Report:
     sections = {
         "The candidates": [
             _panel("summary", "Side by side", memo_tables.summary(decision), CAPTIONS["summary"]),
+            _panel("by-phase", "Phase by phase", memo_tables.by_phase(decision)),
             *_charts(decision),
         ],
         "What the choice turns on": [
@@ -72,12 +74,12 @@ def _cards(decision: Decision) -> list[Card]:
     best = decision.cheapest
     if best is None:
         return []
-    cards = [_training_card("cheapest", "Cheapest to train", best, "not a clear lead" if decision.within_doubt else "")]
+    cards = [_training_card("cheapest", "Cheapest to train", best, UNCLEAR if decision.within_doubt else "")]
     if (stock := memo.cheapest_on_stock(decision)) and stock is not best:
         cards.append(_training_card("stock", "Cheapest that a stock framework runs", stock, ""))
     if served := decision.cheapest_to_serve:
-        doubt = "on a cliff" if served.has("on a cliff") else ""
-        cards.append(Card("served", "Cheapest to serve", served.name, memo.served_text(served), change=doubt))
+        doubts = _joined(UNCLEAR if decision.close_to_serve else "", memo_tables.flags(served, SERVING))
+        cards.append(Card("served", "Cheapest to serve", served.name, memo.served_text(served), change=doubts))
     return cards
 
 
@@ -86,8 +88,11 @@ def _training_card(card_id: str, label: str, candidate: Candidate, doubt: str) -
     plan = candidate.training.plan
     interval = memo.span(plan.cost_low_usd, plan.cost_high_usd, money=True)
     note = f"{usd(plan.cost_usd or 0)} ({interval}) and {figure(plan.days_p50 or 0)} days"
-    doubts = "; ".join(text for text in (doubt, memo_tables.flags(candidate)) if text)
-    return Card(card_id, label, candidate.name, note, change=doubts)
+    return Card(card_id, label, candidate.name, note, change=_joined(doubt, memo_tables.flags(candidate)))
+
+
+def _joined(*doubts: str) -> str:
+    return "; ".join(filter(None, doubts))
 
 
 def _charts(decision: Decision) -> list[Panel]:

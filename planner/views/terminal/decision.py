@@ -22,7 +22,8 @@ def _parts(decision: Decision) -> Iterator[RenderableType]:
         yield bold(decision.description)
     yield from (Text(memo.programme_text(decision)), "", bold(memo.verdict(decision)), "")
     summary = memo_tables.summary(decision)
-    yield from (_table(summary.only("Candidate", "To train", "Days", "To serve 1M tokens", "Margin", "Caveats")), "")
+    yield _table(summary.only("Candidate", "To train", "80% interval", "Days", "To serve 1M tokens", "Margin"))
+    yield from (_remarks(summary.only("Candidate", "Caveats")), "")
     yield from (labelled(memo.key_points(decision)), "")
 
     for title, grid in memo_tables.phases(decision).items():
@@ -32,6 +33,8 @@ def _parts(decision: Decision) -> Iterator[RenderableType]:
     if serving.rows:
         yield from (bold("serving, a million tokens"), Text(memo.requests_text(decision)))
         yield _table(serving.only("Candidate", "Input", "Output", "Both", "Margin", "Margin interval"))
+        if floors := [header.removeprefix(">") for header in serving.headers if header.startswith(">Both, at")]:
+            yield _table(serving.only("Candidate", *floors))
         yield from (_remarks(serving.only("Candidate", "Deployment")), "")
 
     if (caveats := memo_tables.grave_caveats(decision)).rows:
@@ -50,4 +53,4 @@ def _table(grid: Grid) -> Table:
 
 
 def _remarks(grid: Grid) -> RenderableType:
-    return Padding(labelled((name, Text(text, style="dim")) for name, text in grid.rows), (0, 0, 0, 2))
+    return Padding(labelled((name, Text(text, style="dim")) for name, text in grid.rows if text), (0, 0, 0, 2))
