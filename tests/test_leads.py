@@ -151,6 +151,7 @@ def test_the_fit_finds_the_width_of_errors_that_were_drawn(layouts):
             SimpleNamespace(id=f"{sweep}-{size}", sweep=f"sweep {sweep}", publisher=f"source {sweep % 5}"),
             log_predicted=0,
             log_measured=generator.normal(0, 0.04) + sweep,
+            half_width=each.half_width,
             leaning=each,
             error_model=shipped_error_model(),
         )

@@ -18,11 +18,15 @@ CHANCE_EDGES = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 
 
 class TimedStep(NamedTuple):
-    """A timed run, the log of its predicted and its measured time for a token, and what judges its leads."""
+    """A timed run, the log of its predicted and its measured time for a token, and what judges its leads.
+
+    `half_width` is that of the interval which its own answer shows, in log.
+    """
 
     run: MeasuredRun
     log_predicted: float
     log_measured: float
+    half_width: float
     leaning: Leaning
     error_model: ErrorModel
 
@@ -110,7 +114,7 @@ def score_leads(pairs: Iterable[Pair]) -> LeadScores | None:
         first, second = pair.first.leaning, pair.second.leaning
         half_width = pair.first.error_model.half_width(first, second)
         inside[pair.group].append(abs(pair.log_predicted - pair.log_measured) <= half_width)
-        widths[pair.group].append(half_width / statistics.fmean([first.half_width, second.half_width]))
+        widths[pair.group].append(half_width / statistics.fmean([pair.first.half_width, pair.second.half_width]))
         if abs(pair.log_predicted) > SAME_SPEED:
             chance = Lead.around(math.exp(-abs(pair.log_predicted)), half_width).chance_faster
             calls.append((chance, pair.log_predicted * pair.log_measured > 0))

@@ -165,9 +165,9 @@ def timed_steps(predictions: Iterable[Prediction]) -> list[TimedStep]:
         if run.measured.step_time_s and prediction.leaning:
             tokens = run.scenario.training.step_tokens / run.scenario.cluster.gpus
             log_times = math.log(prediction.time_s / tokens), math.log(run.measured.step_time_s / tokens)
-            steps.append(
-                TimedStep(run, *log_times, prediction.leaning, prediction.error_model or shipped_error_model())
-            )
+            half_width = math.log(prediction.time_high_s / prediction.time_s)
+            error_model = prediction.error_model or shipped_error_model()
+            steps.append(TimedStep(run, *log_times, half_width, prediction.leaning, error_model))
     return steps
 
 

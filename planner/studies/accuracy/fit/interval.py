@@ -11,6 +11,7 @@ from planner.sim.diagnostics.interval import WIDER, HalfWidth, least_factor
 from planner.studies.accuracy.fit.curves import FloatArray, rounded
 from planner.studies.accuracy.fit.thin_support import thin_support
 from planner.studies.accuracy.scoring import COVERAGE, Prediction
+from planner.studies.accuracy.workloads import without_workloads
 from planner.workload.legality import legal_job
 
 
@@ -48,9 +49,11 @@ class IntervalFit:
             traits = outline_of[run.id].traits
             self.least_factor[run.id] = least_factor(thin[trait] for trait in traits if trait in thin)
 
-        self.half_width = self._fit(timed)
+        # The newer workloads are all thinly measured. Their larger errors set their own floor, and widen no other job.
+        usual = without_workloads(timed)
+        self.half_width = self._fit(usual)
         self.without = {
-            publisher: self._fit([prediction for prediction in timed if prediction.run.publisher != publisher])
+            publisher: self._fit([prediction for prediction in usual if prediction.run.publisher != publisher])
             for publisher in publishers
         }
 
