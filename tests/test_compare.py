@@ -158,6 +158,7 @@ def test_bad_input_is_refused_in_one_line(cli, words, message):
     assert (status, out, err.count("\n")) == (2, "", 1) and message in err
 
 
+@pytest.mark.thorough
 def test_a_shared_mesh_needs_16_gpus_where_independent_ones_need_8():
     pins = {"search": {"tp": 1, "pp": 1, "cp": 2, "ep": 8}}
     found = planner.compare(SMALL | pins, {"search.mesh": ["independent", "shared"]}, search=True, size=True)
