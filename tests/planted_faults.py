@@ -58,6 +58,25 @@ JOBS = {
         [layout(2, ep=8), layout(1, tp=4, ep=4), layout(4, dense_shard=4, expert_shard=4)],
     ),
 }
+# These were added after the priors and the form of the errors had been chosen, and are only a check.
+OTHER_JOBS = {
+    "dense, torchtitan": (
+        job(DENSE, "b200", "torchtitan", 8192, 32),
+        [layout(1), layout(1, tp=4), layout(4, dense_shard=4)],
+    ),
+    "8 experts, Megatron": (
+        job(FEW_EXPERTS, "h200", "megatron", 4096, 64),
+        [
+            layout(2, ep=8, sharding="zero1"),
+            layout(1, tp=4, ep=4, sharding="zero1"),
+            layout(4, ep=2, sharding="zero1"),
+        ],
+    ),
+    "32 experts, torchtitan": (
+        job(MOE, "h100", "torchtitan", 4096, 32),
+        [layout(2, ep=8), layout(1, tp=2, ep=4), layout(4, dense_shard=4, expert_shard=4)],
+    ),
+}
 
 
 def faults(scenario):
@@ -91,7 +110,7 @@ def faults(scenario):
 
 def simulated(name, fault=None):
     """Each layout's result. A layout without EP has no expert whose load could hold it up."""
-    base, layouts = JOBS[name]
+    base, layouts = (JOBS | OTHER_JOBS)[name]
     fault = fault or {}
     of_routing = any("routing" in key or "hot_expert" in key for key in fault)
     return [
@@ -120,9 +139,9 @@ def job_responses(name):
 
 
 @cache
-def cases():
+def cases(names):
     found = []
-    for name in JOBS:
+    for name in names:
         found.append(Case(name, None, {}, healthy(name)))
         for cause, its_faults in faults(healthy(name)[0].scenario).items():
             for fault in its_faults:
@@ -178,20 +197,20 @@ def pair_errors(generator):
     return [error / geometric_mean(errors) for error in errors]
 
 
-def rankings(noise, draws, seed):
+def rankings(noise, draws, seed, jobs):
     """The planted cause, or None for healthy runs, and the causes that were listed, for each draw of each case."""
     generator = random.Random(seed)
-    for case in cases():
+    for case in cases(tuple(jobs)):
         for _ in range(draws if case.cause else 5 * draws):
             trials = zip(case.results, noise(generator), healthy(case.job), strict=True)
             runs = [RunGap("", result.step.time_s * error, predicted) for result, error, predicted in trials]
             yield case.cause, [fit.suspect.cause for fit in weigh(Evidence(runs), job_responses(case.job)).fits]
 
 
-def rates(noise, draws, seed=0):
+def rates(noise, draws, seed=0, jobs=JOBS):
     """How often the planted cause came first, in all and by cause, or among the first two; and healthy got none."""
     hits = defaultdict(list)
-    for cause, listed in rankings(noise, draws, seed):
+    for cause, listed in rankings(noise, draws, seed, jobs):
         if cause is None:
             hits["healthy"].append(not listed)
             continue
@@ -208,10 +227,12 @@ def diagnosed_sweep(name):
 
 
 if __name__ == "__main__":
-    print(sum(case.cause is not None for case in cases()), "faults;", len(published_errors()), "sweeps give the noise")
-    for noise in (timing_noise, pair_errors, whole_errors):
-        found = rates(noise, 20, seed=int(sys.argv[1]) if sys.argv[1:] else 0)
-        print(noise.__name__, {name: round(rate, 2) for name, rate in found.items()}, flush=True)
+    print(len(published_errors()), "sweeps give the noise")
+    for jobs in (JOBS, OTHER_JOBS):
+        print(sum(case.cause is not None for case in cases(tuple(jobs))), "faults in:", "; ".join(jobs))
+        for noise in (timing_noise, pair_errors, whole_errors):
+            found = rates(noise, 20, int(sys.argv[1]) if sys.argv[1:] else 0, jobs)
+            print(noise.__name__, {name: round(rate, 2) for name, rate in found.items()}, flush=True)
     for name in published_sweeps():
         found = diagnosed_sweep(name)
         causes = [f"{cause.cause} {cause.chance:.0%}" for cause in found.causes]

@@ -176,3 +176,8 @@ def test_the_shipped_studies_are_listed_and_load(cli):
         assert found.of == "decision" or (found.search and found.size)
         for source in (source for case in found.cases.values() for source in case.values()):
             assert {"cluster.gpus", "training.global_batch"} & set(read_scenario(source).about.assumed)
+
+
+def test_a_study_that_is_named_as_a_scenario_is_told_apart(cli):
+    status, _, error = cli("plan", "decision")
+    assert status == 2 and "planner compare decision" in " ".join(error.split())

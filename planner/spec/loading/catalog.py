@@ -145,6 +145,8 @@ def unknown_name_hint(kind: CatalogKind, written: str) -> str:
 
     A GPU's name that is one character from a shipped one is another GPU, so a lookalike is never offered.
     """
+    if kind == "scenario" and written in (path.stem for path in data_path("scenarios/studies").glob("*.toml")):
+        return f" It is a study: `planner compare {written}` runs it."
     if kind != "system":
         return did_you_mean(written, names(kind))
     name = shipped_name(kind, written.removesuffix(".toml"))

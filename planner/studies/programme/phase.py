@@ -122,7 +122,7 @@ def _ideal_run(scenario: Scenario, rl_modes: bool) -> IdealRun:
         return _ideal_rl_run(plan_rl(scenario, scenario.rl, rl_modes))
     steps = scenario.training.steps
     if not steps:
-        raise ScenarioError("training.tokens is required for a plan, as in --tokens 1T, or else an [rl] table.")
+        raise ScenarioError("training.tokens is required for a plan: add --set training.tokens=1T, or an [rl] table.")
     result = simulate(scenario)
     return IdealRun(
         trainer=result,

@@ -24,7 +24,7 @@ def usd(amount: float) -> str:
 
 
 def share(value: float) -> str:
-    return f"{value:,.0%}"
+    return f"{value:z,.0%}"
 
 
 class Row(NamedTuple):
@@ -182,7 +182,7 @@ def verdict_text(case: Case) -> str:
     ]
     if verdict.within_doubt and verdict.within_doubt != [verdict.runner_up]:
         sentences.append(f"Too close to it to call: {', '.join(verdict.within_doubt)}.")
-    on_cliffs = [one.name for one in case.alternatives if getattr(one.answer, "edge", None)]
+    on_cliffs = [one.name for one in case.alternatives if getattr(one.answer, "edge", None) and not one.obstacle]
     if on_cliffs:
         sentences.append(f"A small change could reverse this: {', '.join(on_cliffs)} on a cliff.")
     return " ".join(sentences)
