@@ -48,6 +48,12 @@ def test_a_repair_goes_on_until_the_job_fits():
     assert not Pages({}).result(state.changed({"cluster.system": "h100", "training.precision": "fp8"})).fits
 
 
+@pytest.mark.thorough
+def test_a_wider_expert_shard_is_repaired_with_the_ep_that_fits():
+    _, mended = remedy(State.parse("?scenario=composer-2.5").changed({"layout.expert_shard": 128}))
+    assert mended.changes["layout.ep"] == 4 and Pages({}).result(mended).fits
+
+
 def test_a_refusal_that_nothing_repairs_can_be_undone():
     assert remedy(SMALL.changed({"layout.epp": 2})) == ("Undo layout.epp", SMALL)
 

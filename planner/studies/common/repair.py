@@ -112,6 +112,10 @@ def _gentler_changes(scenario: Scenario) -> list[Setting]:
     ep = math.gcd(layout.ep, scenario.model.experts or 1, max(1, gpus // layout.pp))
     if 1 < ep < layout.ep:
         changes.append(("layout.ep", ep))
+    if layout.expert_shard:  # a wider expert shard leaves room for fewer EP ranks
+        ep = gpus // (layout.pp * layout.etp * layout.expert_shard)
+        if 1 < ep < layout.ep:
+            changes.append(("layout.ep", ep))
     return changes
 
 
