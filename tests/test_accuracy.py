@@ -228,6 +228,11 @@ def test_a_source_is_a_repository_or_a_paper_and_a_model_is_a_shape(runs):
     assert {run.model_shape for run in llama_70b} == {"dense 8192x28672"}
 
 
+def test_no_two_runs_share_an_id(runs):
+    """The fits look runs up by it."""
+    assert len({run.id for run in runs}) == len(runs)
+
+
 def test_every_publisher_is_credited(runs):
     credited = (ROOT / "NOTICE").read_text().split()
     assert {run.publisher.removeprefix("github.com/") for run in runs} <= set(credited)

@@ -51,7 +51,7 @@ def test_a_repair_goes_on_until_the_job_fits():
 @pytest.mark.thorough
 def test_a_wider_expert_shard_is_repaired_with_the_ep_that_fits():
     _, mended = remedy(State.parse("?scenario=composer-2.5").changed({"layout.expert_shard": 128}))
-    assert mended.changes["layout.ep"] == 4 and Pages({}).result(mended).fits
+    assert mended.changes["layout.ep"] == "4" and Pages({}).result(mended).fits
 
 
 def test_a_refusal_that_nothing_repairs_can_be_undone():

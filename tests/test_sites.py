@@ -220,7 +220,7 @@ def test_a_family_of_two_sources_is_predicted_without_the_whole_family():
 
 @pytest.mark.thorough
 def test_the_stored_responses_are_current_and_agree_with_simulations():
-    timed = [run for run in read_runs() if "time" in run.score]
+    timed = [run for run in read_runs() if "time" in run.score and not run.is_workload_run]
     stored, folds = trials.shipped_responses(), shipped_folds("source")
     assert set(stored) == {run.id for run in timed}
     everyone = trials.families([Observation(Prediction(run, 1, 1, 1, {}, True), {}) for run in timed])
