@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from jobs import DENSE, small
 from pydantic import ValidationError
+from releases import interface
 
 from planner.files.tree import flattened
 from planner.sim.diagnostics.evidence import EVIDENCE_FILE
@@ -183,6 +184,14 @@ def test_a_stated_chance_of_being_faster_is_about_how_often_it_was(validation):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("path", sorted(ROOT.glob("tests/releases/*/lists/shipped-validation-keys.json")))
+def test_every_released_key_of_the_validation_still_exists(validation, monkeypatch, path):
+    monkeypatch.setattr(validation_module, "validate", lambda *_: validation)
+    released = json.loads(path.read_text())
+    assert released and interface.missing_names(released, interface.shipped_validation_keys()) == []
+
+
+@pytest.mark.thorough
 def test_the_screen_keeps_fitted_and_cross_validated_apart(validation):
     screen = console()
     with screen.capture() as captured:
@@ -244,7 +253,8 @@ def test_the_shipped_runs_are_the_published_ones(data, runs):
 
     field_runs = measured(data / "field-runs.jsonl")
     assert measured(ROOT / "scenarios/measured/runs.jsonl") == measured(data / "measured-runs.jsonl") | field_runs
-    assert measured(ROOT / WORKLOAD_RUNS) == measured(data / "workload-runs.jsonl")
+    workloads = {name.replace("card-x-", "card-"): run for name, run in measured(ROOT / WORKLOAD_RUNS).items()}
+    assert workloads == measured(data / "workload-runs.jsonl")
     assert {run.id for run in runs if run.is_field_run} == set(field_runs)
 
 

@@ -61,6 +61,7 @@ def test_a_plan_with_no_obstacle_is_exported_as_it_is_with_the_figures_of_run(to
     assert (tree["fits"], tree["warnings"]) == (run["fits"], run["warnings"])
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("to", ["megatron", "torchtitan"])
 def test_two_plans_with_the_same_file_have_the_same_figures(to):
     """The length of documents describes the data, and the header says so."""

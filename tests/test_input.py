@@ -113,9 +113,7 @@ def test_each_model_goes_by_the_name_of_its_repository():
         repository = read_table(catalog.shipped("model")[name])["source"].partition("huggingface.co/")[2]
         if repository:
             assert catalog.shipped_name("model", repository) == name
-    assert (
-        catalog.shipped_name("model", "NVIDIA-Nemotron-3-Super-120B-A12B-BF16") == "nemotron-3-super-120b-a12b"
-    )
+    assert catalog.shipped_name("model", "NVIDIA-Nemotron-3-Super-120B-A12B-BF16") == "nemotron-3-super-120b-a12b"
     assert read_scenario(JOB, {"model": "Kimi K2.5"}).model == read_scenario(JOB, {"model": "kimi-k2.5"}).model
     assert read_scenario(JOB, {"stack.name": "Megatron-LM"}).stack.like == "megatron"
 

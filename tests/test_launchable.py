@@ -36,6 +36,7 @@ def without_simulation(monkeypatch):
     monkeypatch.setattr(nearest_plan, "_simulate_expressible", look_further)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("without_simulation")
 @pytest.mark.parametrize("to", FRAMEWORKS)
 @pytest.mark.parametrize("is_newer", [False, pytest.param(True, marks=pytest.mark.thorough)])

@@ -229,6 +229,7 @@ KEYS = sorted(
 )
 
 
+@pytest.mark.thorough
 @settings(max_examples=600)
 @given(st.dictionaries(st.sampled_from(KEYS), VALUES, min_size=1, max_size=2))
 def test_any_value_gives_an_answer_or_a_scenario_error(overrides):

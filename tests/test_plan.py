@@ -167,6 +167,7 @@ MOVED = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("section", "table"), [("failures", Failures), ("checkpoints", Checkpoints), ("rl", Rl)])
 def test_every_key_changes_the_plan(section, table, monkeypatch):
     monkeypatch.setattr(loop_sim, "MIN_MEASURED_EPISODES", 1)
@@ -196,6 +197,7 @@ def test_keys_that_cannot_matter_say_so(cli):
     assert "`planner plan` reads them" in cli("run", "one-node", "--set", "failures.seed=1", "--no-advice")[1]
 
 
+@pytest.mark.thorough
 def test_the_shipped_programme_marks_its_assumptions_and_its_what_ifs_change_only_rl(cli):
     status, out, _ = cli("plan", "composer-2.5-programme", "--start", "2027-01-04", "--json")
     found = json.loads(out)

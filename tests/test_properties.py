@@ -63,6 +63,7 @@ def test_speeding_every_rate_and_latency_by_k_divides_the_time_by_k(scenario, k)
     )
 
 
+@pytest.mark.thorough
 @settings(max_examples=100)
 @given(scenarios(), st.data())
 def test_speeding_one_rate_or_latency_never_costs_more_than_two_percent(scenario, data):
@@ -118,6 +119,7 @@ def test_sharding_wider_never_raises_stored_state(sharding, split, optimizer):
         assert stored[-1] < stored[0]
 
 
+@pytest.mark.thorough
 @settings(max_examples=80)
 @given(scenarios())
 def test_skipping_periods_gives_what_simulating_them_does(scenario):

@@ -24,7 +24,7 @@ from planner.spec.loading.scenario import phases_of
 
 FOLDER = Path(__file__).with_name("releases")
 RELEASES = sorted(path.parent for path in FOLDER.glob("*/stored"))
-SLOW_LISTS = {"shipped-validation-keys"}
+CHECKED_WITH_THE_ACCURACY = "shipped-validation-keys"  # it needs every run predicted, which test_accuracy.py does
 SUFFIXES = {"": 1, "k": 2**10, "B": 10**9, "T": 10**12}
 
 
@@ -51,20 +51,14 @@ def current_list(name):
 
 def recorded_lists():
     for path in sorted(FOLDER.glob("*/lists/*.json")):
-        marks = []
-        if path.stem in SLOW_LISTS:
-            marks.append(pytest.mark.thorough)
-        yield pytest.param(path, marks=marks, id=f"{path.parents[1].name}-{path.stem}")
+        if path.stem != CHECKED_WITH_THE_ACCURACY:
+            yield pytest.param(path, id=f"{path.parents[1].name}-{path.stem}")
 
 
 @pytest.mark.parametrize("path", list(recorded_lists()))
 def test_every_released_name_still_exists(path):
     released = json.loads(path.read_text())
-    current = current_list(path.stem)
-    missing = [key for key in released if key not in current]
-    for key in released.keys() & current.keys():
-        missing += [f"{key} -> {member}" for member in released[key] if member not in current[key]]
-    assert released and missing == []
+    assert released and interface.missing_names(released, current_list(path.stem)) == []
 
 
 def read(name):

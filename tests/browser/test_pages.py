@@ -156,6 +156,7 @@ def test_a_file_from_the_command_line_may_name_files(page, serve, cli, tmp_path)
 
 
 @thorough
+@thorough
 @pytest.mark.parametrize("name", ["<script>alert(1)</script>", "</script><img src=x onerror=alert(1)>"])
 def test_a_name_stays_text(page, site, tmp_path, name):
     visit(page, site)
@@ -259,20 +260,19 @@ def test_nothing_is_clipped_or_overlaps(page, site, width):
         assert page.evaluate(LAYOUT_FAULTS) == [], tab
 
 
+@thorough
 @pytest.mark.parametrize(
     "words",
     [
         "run composer-2.5 --set layout.pp=4 --set layout.expert_shard=16",
-        pytest.param("search one-node --budget 4", marks=thorough),
-        pytest.param(
-            "size one-node --budget 3 --set model.layers=3 --set search.pp=1 --set search.tp=1", marks=thorough
-        ),
-        pytest.param("sweep one-node --over cluster.gpus=8,16,32 --over training.micro_batch=1,8", marks=thorough),
-        pytest.param("compare one-node --over cluster.system=b300,a100-80gb", marks=thorough),
-        pytest.param("sensitivity one-node --versus cluster.system=gb300", marks=thorough),
-        pytest.param("validate runs.jsonl", marks=thorough),
-        pytest.param("plan composer-2.5-programme", marks=thorough),
-        pytest.param("inference kimi-k2.5-serving", marks=thorough),
+        "search one-node --budget 4",
+        "size one-node --budget 3 --set model.layers=3 --set search.pp=1 --set search.tp=1",
+        "sweep one-node --over cluster.gpus=8,16,32 --over training.micro_batch=1,8",
+        "compare one-node --over cluster.system=b300,a100-80gb",
+        "sensitivity one-node --versus cluster.system=gb300",
+        "validate runs.jsonl",
+        "plan composer-2.5-programme",
+        "inference kimi-k2.5-serving",
     ],
 )
 def test_a_report_draws_with_the_network_blocked(page, cli, words):

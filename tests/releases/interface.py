@@ -190,6 +190,13 @@ def shipped_validation_keys():
     return {"validate: ": printed} | listed
 
 
+def missing_names(released, current):
+    missing = [key for key in released if key not in current]
+    for key in released.keys() & current.keys():
+        missing += [f"{key} -> {member}" for member in released[key] if member not in current[key]]
+    return missing
+
+
 def leaves(tree, prefix=""):
     """Each value of nested tables, with its dotted key."""
     for key, value in tree.items():
