@@ -39,7 +39,7 @@ def without_simulation(monkeypatch):
 @pytest.mark.thorough
 @pytest.mark.usefixtures("without_simulation")
 @pytest.mark.parametrize("to", FRAMEWORKS)
-@pytest.mark.parametrize("is_newer", [False, pytest.param(True, marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("is_newer", [False, True])
 def test_on_a_base_only_the_layout_decides_and_the_export_agrees(to, is_newer):
     generator = random.Random(0)
     verdicts = []
