@@ -145,7 +145,8 @@ def test_its_first_rank_stores_what_we_count(source, settings, parse):
     config = parse(text)
     with sharded(config, job.mesh.gpus) as (parts, _):
         theirs = sum(weight.to_local().numel() for part in parts for weight in part.parameters())
-        config.optimizer.build(model_parts=parts)
+        if source != "composer-2.5":  # planning its Muon takes minutes; a smaller model tests that below
+            config.optimizer.build(model_parts=parts)
     chunks = [Blocks(job).chunks[chunk] for chunk in job.schedule.owned_chunks(0)]
     assert theirs == sum(unit.stored for chunk in chunks for block in chunk for unit in block.weight_groups)
 
