@@ -1,4 +1,4 @@
-"""How long the shipped programmes take to plan, as whole commands. Run with `make bench` on an idle machine."""
+"""How long it takes to plan programmes and serving, as whole commands. Run with `make bench` on an idle machine."""
 
 from measure import median_cost, show
 
@@ -15,6 +15,7 @@ def main() -> None:
         cost = median_cost("plan", *words)
         show(f"{name} (s)", cost.time_s, at_most=10)
         show(f"{name} (MB)", cost.peak_mb, at_most=500)
+    show("the cheapest deployment (s)", median_cost("inference", "kimi-k2.5-serving", "--search").time_s, at_most=5)
 
 
 if __name__ == "__main__":

@@ -79,11 +79,16 @@ def describe(job: SearchedJob) -> str:
 
 
 def search_measured_jobs() -> None:
-    jobs = []
+    jobs, refused = [], []
     for toml, runs in measured_jobs().items():
-        jobs.append(searched(toml, runs))
-        print(describe(jobs[-1]), flush=True)
+        try:
+            jobs.append(searched(toml, runs))
+        except SystemExit:  # the command has printed its reason
+            refused.append(runs[0].id)
+        else:
+            print(describe(jobs[-1]), flush=True)
 
+    show(f"jobs that the search refuses: {', '.join(refused)}", len(refused), at_most=0)
     times_s = [job.cost.time_s for job in jobs]
     show(f"{len(jobs)} measured jobs: the median search (s)", statistics.median(times_s))
     show("the slowest (s)", max(times_s), at_most=20)
