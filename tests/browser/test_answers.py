@@ -267,7 +267,8 @@ def test_a_search_outlives_a_failed_poll_and_a_change_of_tokens_and_is_in_the_re
 
 
 def test_a_search_from_an_illegal_layout_is_in_the_report(page, site):
-    visit(page, site + SMALL + "&view=search&search.budget=1&search.pp=1&search.tp=1&layout.ep=7")
+    """Its budget is its own, or the server would show the search that it has kept from another test."""
+    visit(page, site + SMALL + "&view=search&search.budget=2&search.pp=1&search.tp=1&layout.ep=7")
     page.get_by_role("button", name="Run a search").click()
     expect(page.locator("#later:not([aria-busy]) #plot-search")).to_be_visible()
     assert downloaded(page, page.get_by_role("link", name="Report"))[0] == "search.html"
