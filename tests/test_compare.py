@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 import planner
+from planner.spec.loading import catalog
 from planner.spec.loading.profiles import load_model
 from planner.spec.loading.scenario import read_scenario
 from planner.studies.sweeps import study_file
@@ -169,7 +170,7 @@ def test_a_shared_mesh_needs_16_gpus_where_independent_ones_need_8():
 
 def test_the_shipped_studies_are_listed_and_load(cli):
     assert list(json.loads(cli("list", "--json")[1])["studies"]) == ["base-models", "decision", "meshes", "systems"]
-    for name in study_file.shipped():
+    for name in catalog.shipped_studies():
         Path("copy.toml").write_text(cli("show", name)[1])
         found = study_file.read_study([name])
         assert found == study_file.read_study(["copy.toml"])

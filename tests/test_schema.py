@@ -13,7 +13,6 @@ from planner.spec.loading import catalog
 from planner.spec.loading.keys import SECTIONS
 from planner.spec.loading.scenario import read_scenario
 from planner.spec.schema import json_schema
-from planner.studies.sweeps import study_file
 from planner.views.reference import current_pages
 
 
@@ -52,7 +51,7 @@ def test_the_ends_of_a_range_are_the_loader_s():
 def test_all_that_ships_is_valid():
     validator().check_schema(json_schema())
     starter = Path(planner.__file__).parent / "cli" / "starter.toml"
-    for path in (*catalog.shipped("scenario").values(), *study_file.shipped().values(), starter):
+    for path in (*catalog.shipped("scenario").values(), *catalog.shipped_studies().values(), starter):
         validator().validate(read_table(path))
     validator().validate(planner.load("composer-2.5", {"phase": [{"layout": {"cp": 4}}]}).to_dict())
 

@@ -30,13 +30,12 @@ def any_shipped_name(incomplete: str) -> list[str]:
 
 def _shipped_names(prefix: str, kinds: Iterable["CatalogKind"], studies: bool) -> list[str]:
     from planner.spec.loading import catalog
-    from planner.studies.sweeps import study_file
 
     names: list[str] = []
     for kind in kinds:
         names.extend(catalog.names(kind))
     if studies:
-        names.extend(study_file.shipped())
+        names.extend(catalog.shipped_studies())
     return [name for name in names if name.startswith(prefix)]
 
 

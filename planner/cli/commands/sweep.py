@@ -216,10 +216,11 @@ def compare(
 
 
 def _what_to_compare() -> str:
-    from planner.studies.sweeps.study_file import read_study, shipped
+    from planner.spec.loading.catalog import shipped_studies
+    from planner.studies.sweeps.study_file import read_study
 
-    width = max(map(len, shipped()))
-    studies = "".join(f"\n  {name:{width}}  {read_study([name]).description}" for name in shipped())
+    width = max(map(len, shipped_studies()))
+    studies = "".join(f"\n  {name:{width}}  {read_study([name]).description}" for name in shipped_studies())
     return (
         f"name two scenarios, one scenario with --over, or a study. These ship:{studies}\n"
         "For example, in about three minutes: planner compare decision --report memo.html"

@@ -63,6 +63,13 @@ def shipped(kind: CatalogKind) -> dict[str, Path]:
     return dict(sorted(by_name.items()))
 
 
+@cache
+def shipped_studies() -> dict[str, Path]:
+    """The file of each shipped study, by name."""
+    folder = data_path("scenarios/studies")
+    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+
+
 def names(kind: CatalogKind) -> list[str]:
     """The shipped names of one kind that a user can give."""
     return [name for name in shipped(kind) if not name.startswith("_")]
@@ -145,7 +152,7 @@ def unknown_name_hint(kind: CatalogKind, written: str) -> str:
 
     A GPU's name that is one character from a shipped one is another GPU, so a lookalike is never offered.
     """
-    if kind == "scenario" and written in (path.stem for path in data_path("scenarios/studies").glob("*.toml")):
+    if kind == "scenario" and written in shipped_studies():
         return f" It is a study: `planner compare {written}` runs it."
     if kind != "system":
         return did_you_mean(written, names(kind))

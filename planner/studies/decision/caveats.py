@@ -7,10 +7,10 @@ from typing import get_args
 from planner.studies.decision.result import OWN_CODE, SERVING, Caveat, CaveatKind, Layout, Service, Training
 from planner.studies.programme.result import Phase
 from planner.studies.programme.rl.result import Split
+from planner.studies.programme.rl.warnings import ROLLOUTS
 from planner.studies.serving.result import Serving
 
 Found = tuple[CaveatKind, str]
-ROLLOUTS = "Rollouts: "  # how a phase's warning about its rollouts starts
 MOST_IMBALANCE = 0.1  # of an RL phase's GPU time
 UNMEASURED_STEP = "No published run has "
 UNMEASURED_SERVING = "No published serving run has "

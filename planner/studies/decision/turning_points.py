@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
 
 from planner.studies.decision.result import Candidate, Payback, TurningPoint
+from planner.studies.serving.cost import MILLION
 from planner.studies.serving.edge import FLOOR_KEY
 
-MILLION = 1e6
 MOST_GROWTH = 10  # a phase that would have to grow by more is no longer a doubt about this programme
 
 Costs = Mapping[str, float | None]

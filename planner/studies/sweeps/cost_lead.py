@@ -50,10 +50,11 @@ def _error(phase: Phase | None, plan_usd: float) -> float:
     """What a phase adds to the half-width of its plan's cost."""
     if phase is None or not phase.cost_usd:
         return 0.0
-    high_usd = phase.cost_high_usd
     if phase.rl and phase.cost_low_usd:  # its high end allows for slower software, which would slow both alike
-        high_usd = phase.cost_usd**2 / phase.cost_low_usd
-    return _half_width(phase.cost_low_usd, high_usd) * phase.cost_usd / plan_usd
+        half_width = math.log(phase.cost_usd / phase.cost_low_usd)
+    else:
+        half_width = _half_width(phase.cost_low_usd, phase.cost_high_usd)
+    return half_width * phase.cost_usd / plan_usd
 
 
 def _correlation(first: Phase, second: Phase) -> float:

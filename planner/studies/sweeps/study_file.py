@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -51,13 +50,6 @@ class Study:
     of: str | None = None
 
 
-@cache
-def shipped() -> dict[str, Path]:
-    """The file of each shipped study, by name."""
-    folder = catalog.data_path("scenarios/studies")
-    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
-
-
 def read_study(sources: Sequence[Source]) -> Study:
     """Read a single study, or make one whose alternatives are the given scenarios."""
     files = [_read_source(source) for source in sources]
@@ -70,7 +62,7 @@ def read_study(sources: Sequence[Source]) -> Study:
     table, path = files[0]
     if path is None:
         return _parse_study(table, Path.cwd(), origin="")
-    origin = "" if path in shipped().values() else str(path)
+    origin = "" if path in catalog.shipped_studies().values() else str(path)
     with profiles.inside(path):
         return _parse_study(table, path.parent, origin)
 
@@ -80,7 +72,7 @@ def _read_source(source: Source) -> tuple[Tree, Path | None]:
     reference = plain(source)
     if isinstance(reference, dict):
         return reference, None
-    path = shipped().get(str(canonical(reference))) or _locate(reference)
+    path = catalog.shipped_studies().get(str(canonical(reference))) or _locate(reference)
     return read_table(path), path
 
 
@@ -89,7 +81,7 @@ def _locate(reference: Any) -> Path:
     reference = catalog.anchored("scenario", reference, Path.cwd())
     is_name = isinstance(reference, str) and not Path(reference).is_absolute()
     if is_name and reference not in catalog.shipped("scenario"):
-        known = [*catalog.names("scenario"), *shipped()]
+        known = [*catalog.names("scenario"), *catalog.shipped_studies()]
         hint = did_you_mean(reference, known) or " `planner list` shows them."
         raise ScenarioError(f"{reference}: no such scenario or study.{hint}")
     return catalog.locate("scenario", reference, "scenario")

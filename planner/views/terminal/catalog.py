@@ -13,7 +13,6 @@ from planner.files.read import read_table
 from planner.spec.loading import catalog, profiles
 from planner.spec.loading.catalog import CatalogKind
 from planner.spec.values import canonical
-from planner.studies.sweeps import study_file
 from planner.views.format.text import count, labelled
 from planner.workload.totals import count_params
 
@@ -26,7 +25,7 @@ def listing() -> dict[str, dict[str, str]]:
     everything = {}
     for kind in catalog.FOLDERS:
         everything[f"{kind}s"] = {name: _description(kind, name) for name in catalog.names(kind)}
-    studies = study_file.shipped()
+    studies = catalog.shipped_studies()
     everything["studies"] = {name: read_table(path)["about"]["description"] for name, path in studies.items()}
     return everything
 
@@ -75,9 +74,9 @@ def _shipped_name(reference: str) -> str:
 
 
 def _kind_of(name: str, reference: str) -> CatalogKind | Literal["study"]:
-    if name in study_file.shipped():
+    if name in catalog.shipped_studies():
         return "study"
-    known = list(study_file.shipped())
+    known = list(catalog.shipped_studies())
     for kind in catalog.FOLDERS:
         if name in catalog.names(kind):
             return kind
@@ -91,7 +90,7 @@ def _kind_of(name: str, reference: str) -> CatalogKind | Literal["study"]:
 
 def _file_of(kind: CatalogKind | Literal["study"], name: str) -> Path:
     if kind == "study":
-        return study_file.shipped()[name]
+        return catalog.shipped_studies()[name]
     return catalog.shipped(kind)[name]
 
 

@@ -11,6 +11,7 @@ from planner.studies.programme.rl.weight_sync import sends_whole_weights
 from planner.studies.programme.rl.workload import Workload
 from planner.studies.serving.result import Serving
 
+ROLLOUTS = "Rollouts: "  # how a warning about the rollouts starts
 # Above each of these there is a warning.
 BOTH_SIDES_IDLE = 0.05
 ONE_SIDE_IDLE = 0.25
@@ -34,7 +35,7 @@ def rl_warnings(
     if rl.mode == "async" and episodes < 2 * (chosen.environments + rl.queue_batches * batch):
         yield "The phase is too short to reach the steady state that its pace, idle times and staleness are from."
     for warning in rollouts.warnings:
-        yield f"Rollouts: {warning}"
+        yield ROLLOUTS + warning
 
     yield from _wasteful_split(scenario.cluster.gpus, chosen, faster)
     yield from _bottleneck(rl, batch, chosen)
