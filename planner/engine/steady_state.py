@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from planner.engine.ledger import COMPUTE_POOL
@@ -11,6 +12,7 @@ from planner.engine.record import Record
 FEWEST_TO_SKIP = 4  # iterations. A shorter loop is not worth watching
 LONGEST_LOOK_BACK = 8  # earlier visits to the same state
 SETTLED = 1e-3  # of the whole time
+ROUNDING = 1e-10  # of the whole time
 ROUNDING_BYTES = 1024
 
 
@@ -87,24 +89,47 @@ class PipelineOutcome(NamedTuple):
     records: list[Record]
 
 
+class _Extrapolation(NamedTuple):
+    """An outcome worked out from two short runs, and the signs of whether they had reached the steady state."""
+
+    whole: PipelineOutcome
+    bubble_lost: float  # the most by which a stage's bubble shrinks, as a share of the whole time
+    memory_settled: bool
+
+
 def extrapolated(simulate: Callable[[int], PipelineOutcome], count: int, least: int, period: int) -> PipelineOutcome:
     """The outcome for `count`, from two short runs of at least `least` that differ by one period of the steady state.
 
     While a stage's bubble still shrinks, it is catching up on its neighbours and will set a slower pace later. Then
     longer runs are tried, as they are while activations pile up that have yet to decide the memory's peak.
     """
+    outcome = cache(simulate)
+
+    def from_runs_of(short: int) -> _Extrapolation:
+        return _extrapolation(outcome(short), outcome(short + period), (count - short) // period)
+
     short = least + (count - least) % period
     while count > 2 * short + period:
-        first = simulate(short)
-        second = simulate(short + period)
-        whole = _continued(first, second, (count - short) // period)
-        memory_settled = all(map(_peaks_follow_activations, first.tallies, second.tallies))
-        ranks = zip(first.tallies, whole.tallies, strict=True)
-        bubble_lost_s = max(before["time", "bubble"] - after["time", "bubble"] for before, after in ranks)
-        if memory_settled and bubble_lost_s <= SETTLED * whole.seconds:
-            return whole
-        short += max(1, short // period) * period
-    return simulate(count)
+        guess = from_runs_of(short)
+        if guess.memory_settled and guess.bubble_lost <= SETTLED:
+            return guess.whole
+        longer = short + max(1, short // period) * period
+        if longer == short + 2 * period and count > 2 * longer + period:
+            # The longer pair's first run also makes a pair with the last one. That will do if one stage already sets
+            # the pace exactly: its bubble does not change, and no other's shrinks.
+            guess = from_runs_of(short + period)
+            if guess.memory_settled and abs(guess.bubble_lost) <= ROUNDING:
+                return guess.whole
+        short = longer
+    return outcome(count)
+
+
+def _extrapolation(first: PipelineOutcome, second: PipelineOutcome, periods: int) -> _Extrapolation:
+    whole = _continued(first, second, periods)
+    ranks = zip(first.tallies, whole.tallies, strict=True)
+    bubble_lost_s = max(before["time", "bubble"] - after["time", "bubble"] for before, after in ranks)
+    memory_settled = all(map(_peaks_follow_activations, first.tallies, second.tallies))
+    return _Extrapolation(whole, bubble_lost_s / whole.seconds, memory_settled)
 
 
 def _peaks_follow_activations(before: Tally, after: Tally) -> bool:
