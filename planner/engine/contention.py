@@ -5,6 +5,8 @@ from collections.abc import Hashable, Sequence
 
 import simpy
 
+from planner.engine.completion import Completion
+
 Load = tuple[tuple[Hashable, float], ...]
 """For each link, the share of its capacity that a transfer uses when it runs alone."""
 
@@ -40,8 +42,8 @@ def fair_speeds(loads: Sequence[Load]) -> list[float]:
     return speeds
 
 
-class Flow(simpy.Event):
-    """A running kernel or transfer. It succeeds when it is done, with the seconds that it took."""
+class Flow(Completion):
+    """A running kernel or transfer."""
 
     def __init__(
         self, env: simpy.Environment, seconds: float, load: Load, sms: float, gpus: Sequence[int], now_s: float
@@ -72,7 +74,8 @@ class Contention:
 
     @property
     def now_s(self) -> float:
-        return max(self.env.now, self.resumes_s)
+        clock_s = self.env.now
+        return clock_s if clock_s > self.resumes_s else self.resumes_s
 
     def kernel(self, seconds: float, gpu: int) -> Flow:
         flow = self.kernels[gpu] = Flow(self.env, seconds, (), 0.0, (gpu,), self.now_s)
@@ -84,7 +87,8 @@ class Contention:
         flow = Flow(self.env, seconds, load, sms, gpus, self.now_s)
         self.transfers.append(flow)
         self._share_links()
-        self._take_sms(gpus, sms)
+        if sms:
+            self._take_sms(gpus, sms)
         return flow
 
     def share_left(self, flow: Flow) -> float:
@@ -119,8 +123,6 @@ class Contention:
 
     def _take_sms(self, gpus: Sequence[int], sms: float) -> None:
         """A negative share gives SMs back."""
-        if not sms:
-            return
         for gpu in gpus:
             self.taken_sms[gpu] += sms
             if gpu in self.kernels:
@@ -145,7 +147,8 @@ class Contention:
         if flow.load:
             self.transfers.remove(flow)
             self._share_links()
-            self._take_sms(flow.gpus, -flow.sms)
+            if flow.sms:
+                self._take_sms(flow.gpus, -flow.sms)
         else:
             del self.kernels[flow.gpus[0]]
-        flow.succeed(self.env.now - flow.began_s)
+        flow.announce(self.env.now - flow.began_s)

@@ -21,13 +21,19 @@ class Ledger:
 
     def apply(self, change: MemoryChange) -> None:
         """Allocate and free, all in one instant."""
+        now, peaks = self.now, self.category_peaks
+        grew = False
         for category, size in change:
-            self.now[category] += size
+            level = now[category] = now[category] + size
             self.total += size
-            if size > 0 and self.now[category] > self.category_peaks[category]:
-                self.category_peaks[category] = self.now[category]
-        if (compute_pool := self._compute_pool()) > self.category_peaks[COMPUTE_POOL]:
-            self.category_peaks[COMPUTE_POOL] = compute_pool
+            if size > 0:
+                grew = True
+                if level > peaks[category]:
+                    peaks[category] = level
+        if not grew:
+            return
+        if (compute_pool := self._compute_pool()) > peaks[COMPUTE_POOL]:
+            peaks[COMPUTE_POOL] = compute_pool
         if self.total > self.peak + 1:  # rounding must not move the peak between equal moments
             self.peak = self.total
             self.at_peak = dict(self.now)

@@ -11,6 +11,7 @@ from typing import Any
 
 import simpy
 
+from planner.engine.completion import Completion
 from planner.engine.contention import Contention, Flow, Load
 from planner.engine.ledger import Ledger, MemoryChange
 from planner.engine.record import MAIN, Record, Span
@@ -49,11 +50,11 @@ class Stream:
     def __init__(self, rank: "Rank", name: str) -> None:
         self.rank = rank
         self.name = name
-        self.queue: deque[tuple[Task, simpy.Event | None, simpy.Event]] = deque()
+        self.queue: deque[tuple[Task, simpy.Event | None, Completion]] = deque()
         self.running: simpy.Event | None = None
         self.takes_sms = False
 
-    def push(self, task: Task, after: simpy.Event | None, done: simpy.Event) -> simpy.Event:
+    def push(self, task: Task, after: simpy.Event | None, done: Completion) -> simpy.Event:
         self.queue.append((task, after, done))
         self.takes_sms |= task.sms > 0
         if len(self.queue) == 1:
@@ -74,9 +75,9 @@ class Stream:
         seconds: float = finished.value  # type: ignore[assignment]
         self.rank.count(task, self.name, seconds)
         self.running = None
-        done.succeed(seconds)
         if self.queue:
             self._start()
+        done.announce(seconds)  # last, since what it resumes may push to this stream
 
 
 class Rank:
@@ -97,7 +98,7 @@ class Rank:
     def begin(self, task: Task, stream: str) -> simpy.Event:
         """Start a task now. The event's value is the time that it took."""
         if stream == MAIN and not self._is_contended(task):  # only this stream launches, so that cannot change
-            return self.env.timeout(task.seconds, task.seconds)
+            return simpy.Timeout(self.env, task.seconds, task.seconds)
         if task.load:
             return self.contention.transfer(task.seconds, task.load, task.sms, (0,))
         return self.contention.kernel(task.seconds, 0)
@@ -112,34 +113,36 @@ class Rank:
     def run(self, task: Task) -> Process:
         """Run a task on the compute stream, once the host has launched enough of it."""
         env = self.env
+        start_s = env.now
         if task.launch_s:
-            host_lag_s = self.host_s + task.launch_to_end_s - env.now - task.seconds
+            host_lag_s = self.host_s + task.launch_to_end_s - start_s - task.seconds
             self.host_s += task.launch_s
             if host_lag_s > 0:
                 yield from self.wait(env.timeout(host_lag_s), "host")
+                start_s = env.now
         if task.category_rises:
             self.ledger.note_rises(task.category_rises)
         if task.memory_at_start:
             self.allocate(task.memory_at_start)
-        start_s = env.now
         if task.delay_s:
             yield env.timeout(task.delay_s)
         seconds = yield self.begin(task, MAIN)
-        self.tally["time", task.account] += env.now - start_s
+        end_s = env.now
+        self.tally["time", task.account] += end_s - start_s
         self.count(task, MAIN, seconds)
         if task.host_lead_at_end_s is not None:
-            self.host_s = env.now - task.host_lead_at_end_s
+            self.host_s = end_s - task.host_lead_at_end_s
         if task.memory_at_end:
             self.allocate(task.memory_at_end)
 
     def launch(
-        self, stream: str, task: Task, after: simpy.Event | None = None, done: simpy.Event | None = None
+        self, stream: str, task: Task, after: simpy.Event | None = None, done: Completion | None = None
     ) -> simpy.Event:
         """Queue a transfer on a side stream, to start once `after` has happened. Its end triggers `done`."""
         self.host_s += task.launch_s
         if stream not in self.streams:
             self.streams[stream] = Stream(self, stream)
-        return self.streams[stream].push(task, after, done or self.env.event())
+        return self.streams[stream].push(task, after, done or Completion(self.env))
 
     def wait(self, event: simpy.Event | None, account: str) -> Process:
         """Stall the compute stream until an event has happened."""

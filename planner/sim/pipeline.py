@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import simpy
 
+from planner.engine.completion import Completion
 from planner.engine.rank import Process, Rank, Tally, Task
 from planner.engine.steady_state import PipelineOutcome, extrapolated
 from planner.files.errors import refuse
@@ -93,7 +94,7 @@ class Pipeline:
     def _simulate(self, flushes: int, microbatches: int) -> PipelineOutcome:
         env = simpy.Environment()
         ranks = self.make_ranks(env)
-        receives: dict[int, Receives] = defaultdict(lambda: defaultdict(env.event))
+        receives: dict[int, Receives] = defaultdict(lambda: defaultdict(partial(Completion, env)))
         last_passes: dict[Rank, _LastPass] = {}
 
         def step(rank: Rank) -> Process:

@@ -1,12 +1,10 @@
 """One pipeline stage on one rank: it follows its schedule, waits for its inputs, and sends its results on."""
 
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import replace
 from typing import NamedTuple
 
-import simpy
-
+from planner.engine.completion import Completion
 from planner.engine.rank import Process, Rank, Task
 from planner.engine.record import Span
 from planner.mesh.schedules.base import Pass
@@ -23,7 +21,7 @@ from planner.workload.overlap import pairs_microbatches
 
 FORWARD, BACKWARD = 1, -1  # the way in which a pass's result goes along the chunks
 
-Receives = dict[Hashable, simpy.Event]
+Receives = dict[Hashable, Completion]
 """By flush, pass and way, the arrival of that pass's input. An event's value is the transfer's seconds."""
 
 ChunkTurn = tuple[int, bool, bool]
@@ -61,33 +59,31 @@ class StageRunner:
 
     def run(self, rank: Rank, dp: DataParallel, flushes: int, microbatches: int, receives: Receives) -> Process:
         """All of a stage's passes, for `flushes` runs of the schedule over `microbatches` each."""
-        actions = list(self.schedule.actions(rank.stage, microbatches, self.paired))
         last_chunk = len(self.chunks) - 1
         passes_per_chunk = flushes * microbatches // self.schedule.copies
-        done: Counter[tuple[str, int]] = Counter()
-        in_order_of_use = dict.fromkeys(action.forward.chunk for action in actions if action.forward)
-        gathers = ChunkGathers(self.scenario, dp, self.chunks, in_order_of_use)
+        forwards, backwards, weight_gradients = ([0] * len(self.chunks) for _ in range(3))  # so far, by chunk
+        gathers = ChunkGathers(self.scenario, dp, self.chunks, self._in_order_of_use(rank.stage, microbatches))
 
-        def turn(kind: str, one: Pass) -> ChunkTurn:
-            count = done[kind, one.chunk] = done[kind, one.chunk] + 1
-            return one.chunk, count == 1, count == passes_per_chunk
+        def turn(done: list[int], chunk: int) -> ChunkTurn:
+            count = done[chunk] = done[chunk] + 1
+            return chunk, count == 1, count == passes_per_chunk
 
         for flush in range(flushes):
-            for action in actions:
+            for action in self.schedule.actions(rank.stage, microbatches, self.paired):
                 forward, backward, weights, split = action
                 gradients = None if split else backward or weights
                 turns = (
-                    forward and turn("forward", forward),
-                    backward and turn("backward", backward),
-                    gradients and turn("gradients", gradients),
+                    forward and turn(forwards, forward.chunk),
+                    backward and turn(backwards, backward.chunk),
+                    gradients and turn(weight_gradients, gradients.chunk),
                 )
                 plan = self._plans.get(turns)
                 if plan is None:
                     plan = self._plans[turns] = self._plan(*turns)
                 if forward and forward.chunk > 0:
-                    yield from _receive(rank, receives[flush, forward, FORWARD])
+                    yield from _receive(rank, receives, (flush, forward, FORWARD))
                 if backward and backward.chunk < last_chunk:
-                    yield from _receive(rank, receives[flush, backward, BACKWARD])
+                    yield from _receive(rank, receives, (flush, backward, BACKWARD))
                 if plan.first_forward_of is not None:
                     yield from gathers.before_first_forward(plan.first_forward_of)
                 first_span = len(rank.record.spans) if rank.record else 0
@@ -102,6 +98,17 @@ class StageRunner:
                     yield from self._send(rank, receives, flush, backward, BACKWARD)
                 if (chunk := plan.then_reduces) is not None:
                     yield from dp.reduce_chunk(self.chunks[chunk], is_bucketed(self.scenario, chunk))
+
+    def _in_order_of_use(self, stage: int, microbatches: int) -> list[int]:
+        """A stage's chunks, in the order of their first forward passes."""
+        held = len(self.schedule.held_chunks(stage))
+        used: list[int] = []
+        for action in self.schedule.order(stage, microbatches, self.paired):
+            if action.forward and action.forward.chunk not in used:
+                used.append(action.forward.chunk)
+                if len(used) == held:
+                    break
+        return used
 
     def _plan(self, forward: ChunkTurn | None, backward: ChunkTurn | None, gradients: ChunkTurn | None) -> ActionPlan:
         """A turn is passed on only where data parallelism acts on it, so that more actions share a replay."""
@@ -166,13 +173,14 @@ class StageRunner:
         return task
 
 
-def _receive(rank: Rank, arrival: simpy.Event) -> Process:
+def _receive(rank: Rank, receives: Receives, key: Hashable) -> Process:
     """Of the wait for an input, the transfer's own time is exposed communication, and the rest is bubble."""
-    if arrival.triggered:
-        return
-    start_s = rank.env.now
-    transfer_s = yield arrival
-    waited_s = rank.env.now - start_s
-    idle_s = max(0.0, waited_s - transfer_s)
-    rank.count_stall("bubble", start_s, idle_s)
-    rank.count_stall("pp", start_s + idle_s, waited_s - idle_s)
+    arrival = receives[key]
+    if not arrival.triggered:
+        start_s = rank.env.now
+        transfer_s = yield arrival
+        waited_s = rank.env.now - start_s
+        idle_s = max(0.0, waited_s - transfer_s)
+        rank.count_stall("bubble", start_s, idle_s)
+        rank.count_stall("pp", start_s + idle_s, waited_s - idle_s)
+    del receives[key]  # or the garbage collector would scan every past arrival, again and again

@@ -129,8 +129,8 @@ class Schedule(ABC):
         """A stage's actions in one flush. Unless `paired`, each is a single pass."""
         for action in self.order(stage, microbatches, paired):
             if action.forward and action.backward and not paired:
-                yield Action(forward=action.forward)
-                yield Action(backward=action.backward)
+                yield Action(action.forward)
+                yield Action(None, action.backward)
             else:
                 yield action
 

@@ -31,7 +31,7 @@ class RoundRobin(Schedule):
         for forward in islice(forwards, warmup):
             yield Action(forward=forward)
         for forward in forwards:
-            yield Action(forward=forward, backward=next(backwards))
+            yield Action(forward, next(backwards))
         for backward in backwards:
             yield Action(backward=backward)
 
