@@ -14,7 +14,7 @@ from planner.spec.scenario import Scenario
 from planner.workload import muon
 from planner.workload.blocks import Block, WeightGroup, flat_groups
 from planner.workload.builder import cast_bytes
-from planner.workload.muon import MuonTask
+from planner.workload.muon import Matrix, MuonTask
 from planner.workload.offload import host_share, weights_host_share
 from planner.workload.ops import Collective, HostCopy
 from planner.workload.params import cached_weight_bytes, frozen_bytes
@@ -49,6 +49,8 @@ class OptimizerUpdate:
         self.fsdp = self.job.scenario.layout.sharding == "fsdp"
         self.weight_groups = flat_groups(blocks)
         self.tasks = muon.plan(self.job, blocks) if self.settings.name == "muon" else []
+        self._kernels: dict[tuple[str, float], Task] = {}
+        self._orthogonalisations: dict[tuple[Matrix, int], Task] = {}
 
         # One rank's elements
         self.stored = sum(group.stored for group in self.weight_groups)
@@ -224,7 +226,10 @@ class OptimizerUpdate:
                 returned[middle] = self._launch(rank, tasks[middle].back)
 
     def _kernel(self, name: str, size_bytes: float) -> Task:
-        return Task(name, OPTIMIZER_ACCOUNT, self.costs.kernels.memory_bound_s(size_bytes))
+        if (name, size_bytes) not in self._kernels:
+            seconds = self.costs.kernels.memory_bound_s(size_bytes)
+            self._kernels[name, size_bytes] = Task(name, OPTIMIZER_ACCOUNT, seconds)
+        return self._kernels[name, size_bytes]
 
     def _launch(self, rank: Rank, collectives: Sequence[Collective]) -> simpy.Event | None:
         """Queue collectives on the optimizer's stream. Returns the end of the last, if any has to travel."""
@@ -235,10 +240,15 @@ class OptimizerUpdate:
         return done
 
     def _newton_schulz(self, task: MuonTask) -> Task:
-        matrix = task.matrix
+        key = task.matrix, task.owned
+        if key not in self._orthogonalisations:
+            self._orthogonalisations[key] = self._price_newton_schulz(*key)
+        return self._orthogonalisations[key]
+
+    def _price_newton_schulz(self, matrix: Matrix, owned: int) -> Task:
         rows, columns = matrix.rows // matrix.blocks, matrix.columns
-        count = task.owned * matrix.blocks
-        flops = task.owned * matrix.flops(self.settings)
+        count = owned * matrix.blocks
+        flops = owned * matrix.flops(self.settings)
         symmetric = self.settings.ns_variant != "standard"
         seconds = self.costs.kernels.newton_schulz_s(rows, columns, count, flops, symmetric)
         scratch_bytes = count * (rows * columns + 2 * min(rows, columns) ** 2) * BF16

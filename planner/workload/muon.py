@@ -4,6 +4,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import NamedTuple
 
 from planner.mesh.job import Job
@@ -85,13 +86,14 @@ def expert_ns_flops(blocks: Iterable[Block], optimizer: Optimizer) -> int:
 def plan(job: Job, blocks: Sequence[Block]) -> list[MuonTask]:
     """The tasks of the busiest rank that holds `blocks`: shape after shape, the costliest matrices first."""
     optimizer = job.scenario.optimizer
-    by_block = {block: _matrices_of(block, job) for block in dict.fromkeys(blocks)}
     totals: Counter[Matrix] = Counter()
     most_in_a_block: Counter[Matrix] = Counter()
-    for block in blocks:
-        totals += by_block[block]
-        most_in_a_block |= by_block[block]
+    for block, copies in Counter(blocks).items():
+        matrices = _matrices_of(block, job)
+        totals += Counter({matrix: copies * count for matrix, count in matrices.items()})
+        most_in_a_block |= matrices
     most_owned = _assigned_by_cost(job, totals) if optimizer.distribution == "owner" else totals
+    like_task = cache(partial(task_of, job))  # most layers have the same tasks
     tasks = []
     for matrix in sorted(totals, key=lambda matrix: -matrix.flops(optimizer)):
         ranks = owners(job, matrix)
@@ -103,7 +105,7 @@ def plan(job: Job, blocks: Sequence[Block]) -> list[MuonTask]:
             owned = min(ceil_div(count, ranks), left_to_own)
             if optimizer.distribution == "owner" and done + count == totals[matrix]:
                 owned = left_to_own  # dealt by cost, a rank can get more than its share of one shape
-            tasks.append(task_of(job, matrix, count, owned))
+            tasks.append(like_task(matrix, count, owned))
     return tasks
 
 
