@@ -4,6 +4,7 @@
 `planner.files` at the top. Everything else is imported inside the function that uses it.
 """
 
+import atexit
 import gc
 import sys
 
@@ -16,7 +17,8 @@ EXIT_INTERRUPTED = 130
 
 def main() -> None:
     """Run the command in `sys.argv`. Exit with 0 for an answer, 2 for bad input, 130 after Ctrl-C, and 1 otherwise."""
-    gc.set_threshold(50_000)  # a simulation makes many small objects, and few are in cycles
+    gc.set_threshold(250_000)  # imports and simulations make many small objects, and few become garbage in cycles
+    atexit.register(gc.freeze)  # or Python would search every object for cycles on its way out
     try:
         streams.prepare()
         _run_command()
