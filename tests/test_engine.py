@@ -1,10 +1,13 @@
-"""The engine on its own: streams, and the choice of short runs to extrapolate from."""
+"""The engine on its own: streams, shared links, and the choice of short runs to extrapolate from."""
 
 from collections import defaultdict
 
 import pytest
 import simpy
+from hypothesis import given
+from hypothesis import strategies as st
 
+from planner.engine.contention import ClusterContention, Contention
 from planner.engine.rank import Rank, Task
 from planner.engine.steady_state import PipelineOutcome, extrapolated
 
@@ -23,6 +26,34 @@ def test_a_rank_that_a_stream_wakes_can_launch_on_that_stream_at_once():
 
     env.run(env.process(program()))
     assert (env.now, rank.tally[send], rank.tally["busy", "send"]) == (8, 4, 8)
+
+
+def end_times_s(kind, transfers):
+    env = simpy.Environment()
+    contention = kind(env)
+
+    def transfer(start_s, seconds, shares):
+        yield env.timeout(start_s)
+        yield contention.transfer(seconds, tuple(shares.items()), sms=0, gpus=[0])
+        return env.now
+
+    processes = [env.process(transfer(*one)) for one in transfers]
+    env.run()
+    return [process.value for process in processes]
+
+
+def test_a_transfer_speeds_up_when_its_neighbour_is_slowed_on_another_link():
+    neighbour, others = (0, 10, {"a": 1.0, "b": 1.0}), [(1, 10, {"b": 1.0})] * 3
+    # It does half a second's work in the first second, and has three quarters of its link from then on.
+    assert end_times_s(ClusterContention, [(0, 2, {"a": 1.0}), neighbour, *others])[0] == pytest.approx(3)
+
+
+link_shares = st.dictionaries(st.integers(0, 5), st.sampled_from([0.2, 0.7, 1.0]), min_size=1, max_size=3)
+
+
+@given(st.lists(st.tuples(st.integers(0, 4), st.integers(1, 5), link_shares), max_size=8))
+def test_sharing_links_among_connected_transfers_is_sharing_them_among_all(transfers):
+    assert end_times_s(ClusterContention, transfers) == pytest.approx(end_times_s(Contention, transfers), rel=1e-9)
 
 
 def two_stages(step_s, runs):

@@ -17,3 +17,7 @@ class Completion(simpy.Event):
         self.callbacks = None  # type: ignore[assignment]  # SimPy's mark of a processed event
         for callback in callbacks:
             callback(self)
+
+    def follow(self, other: simpy.Event) -> None:
+        """As a callback of another event: end with it."""
+        self.announce(other.value)  # type: ignore[arg-type]

@@ -85,8 +85,7 @@ class Contention:
     def transfer(self, seconds: float, load: Load, sms: float, gpus: Sequence[int]) -> Flow:
         """Start a transfer that takes the share `sms` of each of `gpus`."""
         flow = Flow(self.env, seconds, load, sms, gpus, self.now_s)
-        self.transfers.append(flow)
-        self._share_links()
+        self._add_transfer(flow)
         if sms:
             self._take_sms(gpus, sms)
         return flow
@@ -106,10 +105,19 @@ class Contention:
             self._set_speed(flow, flow.speed)
 
     def _free_sms(self, gpu: int) -> float:
-        return max(LEAST_FREE_SMS, 1 - self.taken_sms[gpu])
+        free = 1 - self.taken_sms[gpu]
+        return free if free > LEAST_FREE_SMS else LEAST_FREE_SMS
 
-    def _share_links(self) -> None:
-        flows = self.transfers
+    def _add_transfer(self, flow: Flow) -> None:
+        self.transfers.append(flow)
+        self._share_links(self.transfers)
+
+    def _remove_transfer(self, flow: Flow) -> None:
+        self.transfers.remove(flow)
+        self._share_links(self.transfers)
+
+    def _share_links(self, flows: list[Flow]) -> None:
+        """No other transfer may be on a link of these."""
         if len(flows) > 1:
             loads = tuple([flow.load for flow in flows])
             speeds = self._speeds.get(loads)
@@ -145,10 +153,41 @@ class Contention:
             return
         flow.timer = None
         if flow.load:
-            self.transfers.remove(flow)
-            self._share_links()
+            self._remove_transfer(flow)
             if flow.sms:
                 self._take_sms(flow.gpus, -flow.sms)
         else:
             del self.kernels[flow.gpus[0]]
         flow.announce(self.env.now - flow.began_s)
+
+
+class ClusterContention(Contention):
+    """The same for many ranks, most of whose transfers have no link in common and so cannot slow each other."""
+
+    def __init__(self, env: simpy.Environment) -> None:
+        super().__init__(env)
+        self._on_link: dict[Hashable, list[Flow]] = defaultdict(list)
+
+    def _add_transfer(self, flow: Flow) -> None:
+        self.transfers.append(flow)
+        for link, _ in flow.load:
+            self._on_link[link].append(flow)
+        self._share_links(self._connected_to(flow))
+
+    def _remove_transfer(self, flow: Flow) -> None:
+        self.transfers.remove(flow)
+        for link, _ in flow.load:
+            self._on_link[link].remove(flow)
+        self._share_links(self._connected_to(flow)[1:])
+
+    def _connected_to(self, flow: Flow) -> list[Flow]:
+        """A transfer, then those that share a link with it, those that share one with them, and so on."""
+        found = [flow]
+        seen = {flow}
+        for one in found:  # which grows on the way
+            for link, _ in one.load:
+                for other in self._on_link[link]:
+                    if other not in seen:
+                        seen.add(other)
+                        found.append(other)
+        return found

@@ -1,12 +1,13 @@
 """Several ranks of a stage, each on its own timeline: collectives wait for their members, and use their own links."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import simpy
 
-from planner.engine.contention import Contention, Load
+from planner.engine.completion import Completion
+from planner.engine.contention import ClusterContention, Load
 from planner.engine.rank import Rank, Task
 from planner.machine.links import link_named
 from planner.sim.pricing import Costs, Destination
@@ -32,10 +33,10 @@ class UnfoldedCluster:
         self.fabric = costs.fabric
         self.mesh = costs.job.mesh
         self.links = SlowLinks(costs)
-        self.contention = Contention(env)
+        self.contention = ClusterContention(env)
         self.stage_gpus = self.links.stage_gpus
         self.ranks = [first + pipeline for first in range(0, self.mesh.gpus, self.stage_gpus) for pipeline in pipelines]
-        self._waiting: dict[Hashable, tuple[simpy.Event, int]] = {}  # a collective's end, and the ranks yet to come
+        self._waiting: dict[Hashable, tuple[Completion, int]] = {}  # a collective's end, and the ranks yet to come
         self._group_costs: dict[tuple[Collective, int], GroupCost] = {}
 
     def join(self, task: Task, rank: int, occasion: Hashable) -> simpy.Event:
@@ -43,13 +44,13 @@ class UnfoldedCluster:
         cost = self._group_cost(task.detail, rank)
         key = cost.members[0], occasion
         if key not in self._waiting:
-            self._waiting[key] = self.env.event(), len(cost.members)
+            self._waiting[key] = Completion(self.env), len(cost.members)
         done, missing = self._waiting.pop(key)
         if missing > 1:
             self._waiting[key] = done, missing - 1
         else:
             flow = self.contention.transfer(cost.seconds, cost.load, task.sms, cost.members)
-            flow.callbacks.append(done.trigger)
+            flow.callbacks.append(done.follow)
         return done
 
     def send(self, task: Task, rank: int) -> simpy.Event:
@@ -75,7 +76,8 @@ class UnfoldedCluster:
 
     def _group_cost(self, collective: Collective, rank: int) -> GroupCost:
         """For the group that `rank` is in."""
-        if (collective, rank) not in self._group_costs:
+        group_cost = self._group_costs.get((collective, rank))
+        if group_cost is None:
             group = self.mesh.group(collective.axes)
             first = group.first(rank)
             members = [other for other in self.ranks if group.first(other) == first]
@@ -83,7 +85,7 @@ class UnfoldedCluster:
             group_cost = GroupCost(members, cost.seconds, self._load(cost))
             for member in members:
                 self._group_costs[collective, member] = group_cost
-        return self._group_costs[collective, rank]
+        return group_cost
 
 
 class UnfoldedRank(Rank):
@@ -100,7 +102,7 @@ class UnfoldedRank(Rank):
         loads = hot_expert_loads(scenario)
         has_hot_expert = cluster.mesh.groups["ep"].first(number) == number
         self.routed_share = 1.0 if has_hot_expert else loads.cold / loads.hot
-        self._joined: Counter[tuple[Task, str]] = Counter()
+        self._joined: dict[tuple[Task, str], int] = defaultdict(int)
 
     def begin(self, task: Task, stream: str) -> simpy.Event:
         if isinstance(task.detail, Destination):
