@@ -30,6 +30,7 @@ class FamilyBlocks:
         self._cache = cache
         self._build = OpBuilder(job.scenario)
         self.costs = cache.ops.costs_of(job)
+        self._offloads = "activations" in job.scenario.training.offload
         kinds = cache.ops.kinds
         self._blocks = [(kind, cache.ops.block(priced, kind)) for kind in range(len(kinds))]
         self._policies = [kind.policy(job.scenario.training.recompute) for kind in kinds]
@@ -37,9 +38,10 @@ class FamilyBlocks:
         self._loads = [load if any("ep" in layer.axes for layer in kind.layers) else None for kind in kinds]
 
     def replay(self, forward: int | None, backward: int | None, part: BackwardPart) -> BlockReplay:
-        """Recomputation changes nothing but the time of the pass that computes the inputs' gradients."""
+        """Unless what is saved travels to the host, recomputation moves only the time of the inputs' gradients."""
         policy = None if backward is None or part == "weights" else self._policies[backward]
-        key = *(None if kind is None else self._blocks[kind] for kind in (forward, backward)), part, policy
+        key_of = self._key if self._offloads else self._blocks.__getitem__
+        key = *(None if kind is None else key_of(kind) for kind in (forward, backward)), part, policy
         if key not in self._cache.replays:
             self._cache.replays[key] = replay(self._instructions(forward, backward, part).lowered(self.costs))
         return self._cache.replays[key]

@@ -57,7 +57,7 @@ class LongestPath:
             for own, added in ((FORWARD, FORWARD), (FORWARD, FIRST_FORWARD), (BACKWARD, BACKWARD))
         )
         self.reductions = _Reductions(self.scenario, cut, sharding)
-        self._of_blocks: dict[tuple[Blocks, Blocks, BackwardPart, bool], Timing] = {}
+        self._of_blocks: dict[tuple[Blocks, Blocks, BackwardPart, bool, bool], Timing] = {}
         self._of_kinds: dict[ActionKind, Timing] = {}
 
     def passes_s(self, send_s: Callable[[int, int], float]) -> Array:
@@ -79,22 +79,27 @@ class LongestPath:
         end_s: Array = (ends_s[last, None] + tails_s).max(axis=0)
         return end_s
 
-    def _timing_of_blocks(self, forward: Blocks, backward: Blocks, part: BackwardPart, first: bool) -> Timing:
+    def _timing_of_blocks(
+        self, forward: Blocks, backward: Blocks, part: BackwardPart, first: bool, scatters: bool
+    ) -> Timing:
+        """Where FSDP `scatters` in the pass, a block waits for the one before it, at least if they are of one kind."""
         before_s = self.least[:, FIRST_FORWARD if first else FORWARD][:, SERIAL].tolist()
-        after_s = self.least[:, BACKWARD][:, SERIAL].tolist()
+        after_s = self.reductions.hooks_s if scatters else self.least[:, BACKWARD][:, SERIAL].tolist()
+        scatter_s = self.least[:, columns.LAST_BACKWARD][:, RESOURCE_INDEX["reduce-scatter"]].tolist()
         blocks = [
             (
                 0 if one is None else before_s[one],
                 self.replayer(one, other, part),
                 0 if other is None or part == "inputs" else after_s[other],
+                scatter_s[other] if scatters and other is not None and following == other else 0,
             )
-            for one, other in zip_longest(forward, backward)
+            for one, other, following in zip_longest(forward, backward, backward[1:])
         ]
         return timing_of(blocks, self.costs.pass_overhead_s, syncs_between_passes(self.cut.schedule))
 
     def _timing(self, kind: ActionKind) -> Timing:
         """The timing of the action's blocks, or that of its busiest resource, with any wait for a whole chunk."""
-        key = *self.cut.blocks_of(kind), kind.first_forward
+        key = *self.cut.blocks_of(kind), kind.first_forward, self.reductions.scatters_in(kind)
         if key not in self._of_blocks:
             self._of_blocks[key] = self._timing_of_blocks(*key)
         timing = self._of_blocks[key]
@@ -143,5 +148,21 @@ class _Reductions:
         waits_in_the_pass = ~whole & (not scenario.stack.dp_overlap)
         self.exposed_s = loads[:, SERIAL] * ~waits_in_the_pass[:, None]
         """The part that nothing can hide. A wait between two blocks may only take the place of one for the host."""
+        self._in_every_pass = fsdp and scenario.layout.pp == 1
+        self._in_last_pass = (~whole & fsdp).tolist()
+        hooks_s = sharding[:, BACKWARD][:, SERIAL].copy()
+        if scenario.layout.pp > 1 and any(self._in_last_pass):  # that part is then in the pass, but for the embedding's
+            others = np.arange(len(sharding)) != cut.blocks[0][0]
+            last_s = sharding[:, columns.LAST_BACKWARD][:, SERIAL]
+            self.exposed_s = (cut.counts * ~others) @ (last_s - hooks_s) * scenario.stack.dp_overlap
+            hooks_s[others] = last_s[others]
+        self.hooks_s = hooks_s.min(axis=-1).tolist()
+        """By kind of block, what FSDP adds to a pass in which it scatters, at the best widths."""
         self.blocking_s = (loads.max(axis=1).min(axis=1) * whole * fsdp).tolist()
         """How long the stage waits for it, at the best widths."""
+
+    def scatters_in(self, kind: ActionKind) -> bool:
+        """Whether FSDP reduces each block's gradients as the action computes them."""
+        if kind.weights is None:
+            return False
+        return self._in_every_pass or (kind.last_weights and self._in_last_pass[kind.weights])
