@@ -63,7 +63,14 @@ def _map_chunk(function: Callable[[Input], Output], chunk: Sequence[Input]) -> l
 def submit_all(
     function: Callable[[Input], Output], inputs: Iterable[Input], worker_count: int
 ) -> Iterator[list[Future[Output]]]:
-    """Start a pool of workers, and give a future for each input.
+    """Start a `worker_pool`, and give a future for each input."""
+    with worker_pool(function, worker_count) as submit:
+        yield [submit(item) for item in inputs]
+
+
+@contextmanager
+def worker_pool(function: Callable[..., Output], worker_count: int) -> Iterator[Callable[..., Future[Output]]]:
+    """Give a function that hands its arguments to `function` in a worker. The workers start at its first call.
 
     Leaving the block kills the workers at once, and drops any unfinished work. Only this process answers Ctrl-C.
     A worker that dies raises `ChildProcessError`. `function` must not start a pool of its own.
@@ -75,10 +82,14 @@ def submit_all(
     # Python's own start method: where that is fork, workers need not import the planner again, as loky's would.
     context = multiprocessing.get_context()
     pool = loky.ProcessPoolExecutor(worker_count, context=context, initializer=_set_up_worker)
-    try:
+
+    def submit(*arguments: object) -> Future[Output]:
         with ctrl_c_deferred():
-            futures = [pool.submit(function, item) for item in inputs]
-        yield futures
+            future: Future[Output] = pool.submit(function, *arguments)
+        return future
+
+    try:
+        yield submit
     except BrokenProcessPool:
         raise ChildProcessError("a worker process was killed, perhaps for lack of memory.") from None
     finally:

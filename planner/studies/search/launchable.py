@@ -1,6 +1,7 @@
 """The best layout that an export target runs as it is, and which layouts to launch."""
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from planner.files.errors import ScenarioError
@@ -37,14 +38,21 @@ def joint_gap(attempts: list[Attempt]) -> float:
     return max(0.0, 1 - least_s / best_s) if math.isfinite(best_s) else 0.0
 
 
-def best_for(problem: SearchProblem, to: str) -> Launchable:
-    """Search only the layouts that the target runs, on the stack that stands for it."""
+def best_for(problem: SearchProblem, to: str, known: Sequence[Result] = ()) -> Launchable:
+    """Search only the layouts that the target runs, on the stack that stands for it.
+
+    `known` are results on that stack, which need not be simulated again.
+    """
     attempts: list[Attempt] = []
     try:
         for on_its_stack in problem.for_target(to):
             to_beat_s = min((attempt.best_s for attempt in attempts), default=math.inf)
             solver = on_its_stack.solver(on_its_stack.scenario.cluster.gpus, on_its_stack.limits)
             solver.budget = on_its_stack.scenario.search.budget or TARGET_BUDGET
+            offload = on_its_stack.scenario.training.offload
+            for result in known:
+                if result.scenario.training.offload == offload and to in targets_that_run(legal_job(result.scenario)):
+                    solver.simulated.add(result)
             on_its_stack.seed(solver)
             solver.find_fastest(on_its_stack.limits, to_beat_s)
             attempts.append(Attempt(on_its_stack, solver))

@@ -1,6 +1,7 @@
 """The best layouts for a fixed model, cluster, precision and global batch."""
 
 from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ from planner.spec.loading.scenario import Source
 from planner.spec.scenario import Scenario
 from planner.spec.values import check, whole
 from planner.studies.common.progress import StatusCallback
-from planner.studies.common.workers import cores, submit_all
+from planner.studies.common.workers import cores, worker_pool
 from planner.studies.frameworks.launchable import targets_that_run
 from planner.studies.frameworks.limits import FRAMEWORKS
 from planner.studies.search import launchable, notes
@@ -26,6 +27,9 @@ MAX_TOP = 100
 TRADEOFF_MEMORY_SHARES = (0.8, 0.6, 0.45)
 TRADEOFF_SLOWDOWN = 2  # the most, as a factor, that is worth looking for
 TRADEOFF_STEP = 0.9  # a row of the trade-off needs at most this share of the memory of the row before
+
+StartSearch = Callable[[str, list[Result]], Callable[[], Launchable]]
+"""From an export target and the results known on its stack, to a function that gives the target's answer."""
 
 
 def search(
@@ -51,13 +55,17 @@ def search(
     problem = SearchProblem(source, overrides, progress)
     run = _Search(problem, top, to)
     targets = [] if to else [target for target in FRAMEWORKS if not problem.is_a_search_for(target)]
-    apart = [target for target in targets if not problem.includes_search_for(target)]
+    included = [target for target in targets if problem.includes_search_for(target)]
     try:
-        with _searches_for(problem, apart, parallel) as launchable_for:
+        with _target_searches(problem, len(targets) if parallel else 0) as start:
+            answers = {target: start(target, []) for target in targets if target not in included}
             run.find_winner()
+            known = run.results()
+            answers |= {target: start(target, known) for target in included if not run.winner_for(target)}
             run.find_alternatives()
-            for target in sorted(targets, key=apart.__contains__):
-                run.add_target(target, launchable_for(target) if target in apart else run.best_included(target))
+            for target in sorted(targets, key=lambda target: target not in included):
+                winner = run.proven_winner_for(target) if target in included else None
+                run.add_target(target, winner or (answers.get(target) or start(target, known))())
         return run.answer()
     except KeyboardInterrupt:
         if not run.best():
@@ -73,22 +81,22 @@ def best_layout(scenario: Scenario) -> SearchResult:
 
 
 @contextmanager
-def _searches_for(problem: SearchProblem, targets: list[str], parallel: bool) -> Iterator[Callable[[str], Launchable]]:
-    """Gives a function that returns a target's answer. With `parallel`, the searches start at once."""
-    if not parallel or not targets or cores() == 1:
-        yield partial(launchable.best_for, problem)
+def _target_searches(problem: SearchProblem, most_at_once: int) -> Iterator[StartSearch]:
+    """In worker processes, a search starts at once. Without them, it runs when its answer is asked for."""
+    if not most_at_once or cores() == 1:
+        yield lambda target, known: partial(launchable.best_for, problem, target, known)
         return
-    with submit_all(partial(_in_worker, problem.given), targets, min(cores(), len(targets))) as futures:
+    with worker_pool(partial(_in_worker, problem.given), min(cores(), most_at_once)) as submit:
 
-        def wait_for(target: str) -> Launchable:
+        def wait_for(target: str, future: Future[Launchable]) -> Launchable:
             problem.progress(f"finding the best layout for {target}")
-            return futures[targets.index(target)].result()
+            return future.result()
 
-        yield wait_for
+        yield lambda target, known: partial(wait_for, target, submit(target, known))
 
 
-def _in_worker(given: Scenario, target: str) -> Launchable:
-    return launchable.best_for(SearchProblem(given, None, None), target)
+def _in_worker(given: Scenario, target: str, known: list[Result]) -> Launchable:
+    return launchable.best_for(SearchProblem(given, None, None), target, known)
 
 
 class _Search:
@@ -144,14 +152,19 @@ class _Search:
         for share in TRADEOFF_MEMORY_SHARES:
             solver.dive(Limits(share * winner.memory_gib, TRADEOFF_SLOWDOWN * winner.time_s))
 
-    def best_included(self, to: str) -> Launchable:
-        """For a target whose layouts are among this search's: the winner if it runs that, or else its own search."""
+    def results(self) -> list[Result]:
+        return [result for _, solver in self.attempts for result in solver.simulated.results]
+
+    def winner_for(self, to: str) -> Result | None:
+        """The best so far, if an export target runs it."""
+        return next((one for one in self.best()[:1] if to in targets_that_run(legal_job(one.scenario))), None)
+
+    def proven_winner_for(self, to: str) -> Launchable | None:
+        """For a target whose layouts are among this search's. If it does not run the winner, it needs its own."""
         problem, solver = self.leading
         solver.spend_the_rest(problem.limits)
-        for winner in self.best()[:1]:
-            if to in targets_that_run(legal_job(winner.scenario)):
-                return Launchable(winner, launchable.joint_gap(self.attempts))
-        return launchable.best_for(self.problem, to)
+        winner = self.winner_for(to)
+        return Launchable(winner, launchable.joint_gap(self.attempts)) if winner else None
 
     def add_target(self, to: str, found: Launchable) -> None:
         """A target that needed no other change has searched a part of the same space, so its layout competes."""
