@@ -1,7 +1,5 @@
 """Walks through a search's tree that pay no regard to its bounds."""
 
-import math
-
 import numpy as np
 
 import planner
@@ -37,7 +35,7 @@ def random_layouts(solver, count, seed=0, most_stages=16):
                 yield siblings.nodes[index], siblings.bounds[:, index]
                 count -= 1
                 break
-            groups = solver.tree.children(siblings, index, horizon_s=rng.choice([0, math.inf]))
+            groups = solver.tree.children(siblings, index)
         if not count:
             return
 

@@ -126,6 +126,48 @@ def test_a_bound_does_not_depend_on_what_was_bounded_before():
     assert shares[:, MEMORY] == pytest.approx(1, abs=0.002)
 
 
+@pytest.mark.parametrize("overlaps", [False, True])
+def test_the_bounds_hold_for_every_recompute_policy_where_activations_go_to_the_host(overlaps):
+    """A policy decides how much a forward pass sends. An overlapped copy starts without waiting for the launches."""
+    pins = {"tp": 1, "cp": 1, "pp": 2, "vpp": 1, "schedule": "1f1b", "micro_batch": 2, "sharding": "ddp"}
+    stack = {"habits": {"overlaps_activation_offload": overlaps}, "tuning": {"pass_overhead_us": 2000}}
+    slow_link = {"cluster__host_link_gb_per_s": 10, "training__offload": "activations"}
+    solver = search_problem(DENSE, 8, 8, search=pins, stack=stack, **slow_link).solver(8, NO_LIMITS)
+    assert len(shares_of_simulated(solver, every_layout(solver))) > 2
+
+
+@pytest.mark.parametrize("dp_overlap", [False, True])
+def test_the_longest_path_has_fsdps_waits_for_its_reduce_scatters(dp_overlap):
+    """On a slow network they pace each chunk's last backward pass, and the last microbatch meets them all in turn."""
+    pins = {"tp": 1, "cp": 1, "pp": 4, "vpp": 2, "schedule": "interleaved", "micro_batch": 1, "recompute": "none"}
+    pins |= {"sharding": "fsdp", "dense_shard": [1, 16]}
+    problem = search_problem(
+        DENSE | {"layers": 32}, 64, 64, search=pins, cluster__nic_gbps=50, stack__dp_overlap=dp_overlap
+    )
+    solver = problem.solver(64, NO_LIMITS)
+    assert shares_of_simulated(solver, every_layout(solver))[:, TIME].min() > 0.8
+
+
+@pytest.mark.thorough
+def test_an_outline_is_never_above_its_shape():
+    """Its prices are a share of a huge microbatch's. The property tests above hold the shape to the simulation."""
+    solvers = [
+        *map(random_solver, range(12)),
+        *map(random_finetuning_solver, range(8)),
+        *map(solver_for, _large_jobs()[::3]),
+    ]
+    rng, shares = random.Random(0), []
+    for solver in solvers:
+        tree, (branches,) = solver.tree, solver.frontier.groups
+        for index in rng.choices(range(len(branches.nodes)), k=3):
+            for outlines in tree.children(branches, index):
+                outlined = outlines.bounds.copy()
+                outlines.bounds = np.broadcast_to(branches.bounds[:, index, None], outlined.shape)
+                (shapes,) = tree.shapes(outlines, list(range(len(outlines.nodes))))
+                shares += list((outlined / shapes.bounds).T)
+    assert len(shares) > 500 and np.max(shares) <= 1
+
+
 def test_the_padding_of_muons_owners_is_in_the_bound_on_memory():
     pins = {"tp": 1, "cp": 1, "ep": 4, "pp": 2, "vpp": 4, "micro_batch": 1, "recompute": "none", "sharding": "zero1"}
     problem = search_problem(MOE, 64, 64, search=pins, stack__name="megatron", optimizer__name="muon")

@@ -117,7 +117,7 @@ class BranchAndBound:
         for siblings in [one for one in self.frontier.groups if one.level == Level.BRANCH]:
             for index, branch in enumerate(siblings.nodes):
                 if siblings.is_open[index] and branch in wanted:
-                    self.frontier.expand(siblings, index, self.simulated.time_s(self.tree.limits))
+                    self.frontier.expand(siblings, index)
         self.dive(limits)
 
     def dive(self, limits: Limits) -> None:
@@ -203,7 +203,7 @@ class BranchAndBound:
                 siblings.is_open[index] = False
                 self._excesses[siblings.pp > 1].append(result.step.time_s / siblings.bounds[TIME, index])
             else:
-                self.frontier.expand(siblings, index, self.simulated.time_s(self.tree.limits))
+                self.frontier.expand(siblings, index)
             if isinstance(node, LayoutNode) or taken % NODES_BETWEEN_REPORTS == 0:
                 self._report()
 

@@ -9,7 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from planner.studies.search.limits import TIME, Limits
-from planner.studies.search.tree import SearchTree, Siblings, are_within
+from planner.studies.search.tree import Level, SearchTree, Siblings, are_within
+
+PRICED_AHEAD = 0.1  # of an outline's bound
 
 Place = tuple[Siblings, int]
 """A node, by its index among its siblings."""
@@ -35,13 +37,25 @@ class Frontier:
         self.tree = tree
         self.groups = tree.root()
 
-    def expand(self, siblings: Siblings, index: int, horizon_s: float) -> None:
+    def expand(self, siblings: Siblings, index: int) -> None:
         """Replace a node by its children. If that is interrupted, the node stays open."""
-        self.groups += self.tree.children(siblings, index, horizon_s)
+        self.groups += self.tree.children(siblings, index)
         siblings.is_open[index] = False
 
+    def _price(self, outlines: Siblings, index: int, query: Query) -> None:
+        """Expand an outline, and with it those that the query is about to take."""
+        bounds = outlines.bounds[query.objective]
+        soon = bounds < min(query.cutoff(outlines), (1 + PRICED_AHEAD) * bounds[index])
+        soon &= outlines.is_open & are_within(outlines.bounds, query.limits)
+        soon[index] = True
+        self.groups += self.tree.shapes(outlines, np.flatnonzero(soon).tolist())
+        outlines.is_open[soon] = False
+
     def in_order(self, query: Query) -> Iterator[Place]:
-        """The open nodes that are worth taking, with any that are added meanwhile."""
+        """The open nodes that are worth taking, with any that are added meanwhile.
+
+        An outline only stands in for its shape, so it is priced here when its turn comes.
+        """
         self.groups = [siblings for siblings in self.groups if siblings.is_open.any()]
         heap: list[tuple[float, int, Siblings, list[tuple[float, int]]]] = []
         arrivals = count()
@@ -62,7 +76,10 @@ class Frontier:
             _, _, siblings, waiting = heapq.heappop(heap)
             bound, index = waiting.pop()
             if bound < query.cutoff(siblings):
-                yield siblings, index
+                if siblings.is_open[index] and siblings.level == Level.OUTLINE:
+                    self._price(siblings, index, query)
+                elif siblings.is_open[index]:
+                    yield siblings, index
                 push(siblings, waiting)
 
     def least_time_s(self, limits: Limits) -> float:

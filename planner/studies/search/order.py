@@ -5,9 +5,10 @@ import math
 from planner.studies.search.tree import Siblings
 
 # By level: a good layout's figure over its bound. A dive takes bounds for looser, and so goes down sooner.
-USUAL_EXCESS = (1, 1.05, 1.04, 1.012, 1.01)
-DIVE_EXCESS = (1.5, 1.25, 1.15, 1.012, 1.01)
-MEMORY_EXCESS = (1.3, 1.2, 1.05, 1, 1)
+# An outline has its shape's, so that shapes are taken in the order that they would have if all were priced.
+USUAL_EXCESS = (1, 1.05, 1.05, 1.04, 1.012, 1.01)
+DIVE_EXCESS = (1.5, 1.25, 1.25, 1.15, 1.012, 1.01)
+MEMORY_EXCESS = (1.3, 1.2, 1.2, 1.05, 1, 1)
 EXCESS_PER_STAGE = 0.001  # of the pipeline, whose stages also make a layout dearer to simulate
 DEEP_PIPELINE = 40  # stages, beyond which the excess grows no more
 

@@ -2,19 +2,19 @@
 
 level     what it fixes                     its bounds come from
 branch    tp, etp, ep, pp and sharding      the job's totals, and the stored state
-shape     cp and micro_batch                closed forms, as if no weights moved
+outline   cp and micro_batch                closed forms, as if no weights moved, at a huge microbatch's prices
+shape     nothing more                      the same, at its own prices
 family    schedule, vpp and recompute       closed forms, at the best of its shard widths
 widths    dense_shard and expert_shard      its family's longest path
 layout    nothing more                      its own longest path. All that is left is to simulate it
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from functools import lru_cache
 from itertools import compress
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,14 +32,15 @@ BRANCHES_WITH_LOADS_KEPT = 64
 
 class Level(IntEnum):
     BRANCH = 0
-    SHAPE = 1
-    FAMILY = 2
-    WIDTHS = 3
-    LAYOUT = 4
+    OUTLINE = 1
+    SHAPE = 2
+    FAMILY = 3
+    WIDTHS = 4
+    LAYOUT = 5
 
 
 class ShapeNode(NamedTuple):
-    """A shape in a branch, with those of the pipelines that give it the same ops."""
+    """A shape in a branch, with those of the pipelines that give it the same ops. An outline is one too."""
 
     branch: Branch
     shape: Shape
@@ -115,12 +116,13 @@ class SearchTree:
         bounds = np.array([self.bounds.of_branch(branch) for branch in branches]).T
         return self._kept(Level.BRANCH, branches, bounds, 1)
 
-    def children(self, siblings: Siblings, index: int, horizon_s: float = math.inf) -> list[Siblings]:
-        """Less work is spent on the bounds of those that are sure to take longer than `horizon_s`."""
+    def children(self, siblings: Siblings, index: int) -> list[Siblings]:
         node, inherited = siblings.nodes[index], siblings.bounds[:, index, None]
         match node:
             case Branch():
-                return self._shapes(node, inherited, min(horizon_s, self.limits.time_s))
+                return self._outlines(node, inherited)
+            case ShapeNode() if siblings.level == Level.OUTLINE:
+                return self.shapes(siblings, [index])
             case ShapeNode():
                 return self._families(node, inherited)
             case FamilyNode():
@@ -128,6 +130,12 @@ class SearchTree:
             case WidthsNode():
                 return self._layout(node, inherited)
         raise TypeError("a layout has no children")
+
+    def shapes(self, outlines: Siblings, indices: list[int]) -> list[Siblings]:
+        """The children of several outlines, which take little longer to bound than one."""
+        nodes = [cast(ShapeNode, outlines.nodes[index]) for index in indices]
+        ops = np.concatenate([self.loads.ops.by_policy(self._priced(node)) for node in nodes], axis=-1)
+        return self._bounded_shapes(Level.SHAPE, nodes, ops, outlines.bounds[:, indices])
 
     def _kept(
         self, level: Level, nodes: Sequence[Node], bounds: Array, layouts: NDArray[np.int64] | int
@@ -138,7 +146,8 @@ class SearchTree:
         counts = np.broadcast_to(layouts, keep.shape)[keep]
         return [Siblings(level, list(compress(nodes, keep.tolist())), bounds[:, keep], counts)]
 
-    def _shapes(self, branch: Branch, inherited: Array, horizon_s: float) -> list[Siblings]:
+    def _outlines(self, branch: Branch, inherited: Array) -> list[Siblings]:
+        """Pricing a microbatch's ops is dear, and very few shapes come near enough to the winner to need it."""
         space = self.space
         layouts_each = len(space.policies) * len(space.shard_widths(branch))  # for a shape with one pipeline
         if not layouts_each:
@@ -157,54 +166,26 @@ class SearchTree:
                 if any(is_legal := space.pipelines_that_run(branch.pp, pipelines, shape.microbatches))
             ]
             self.screened += layouts_each * sum(sum(node.is_legal) for node in nodes)
-            priced, too_slow_s = self._price_largest_first(nodes, horizon_s)
-            if priced:
-                children += self._priced_shapes(priced, inherited)
-            if too_slow_s:
-                bounds = np.repeat(inherited, len(too_slow_s), axis=1)
-                bounds[TIME] = np.maximum(bounds[TIME], [time_s for _, time_s in too_slow_s])
-                slow = [node for node, _ in too_slow_s]
-                layouts = layouts_each * np.array([sum(node.is_legal) for node in slow])
-                children += self._kept(Level.SHAPE, slow, bounds, layouts)
+            if nodes:
+                one_for_each_cp = {node.shape.cp: node for node in nodes}
+                huge = {cp: self._priced(node, huge=True) for cp, node in one_for_each_cp.items()}
+                ops = self.loads.ops.least_by_policy([node.shape for node in nodes], huge)
+                children += self._bounded_shapes(Level.OUTLINE, nodes, ops, inherited)
         return children
 
-    def _price_largest_first(
-        self, nodes: list[ShapeNode], horizon_s: float
-    ) -> tuple[list[tuple[ShapeNode, Priced]], list[tuple[ShapeNode, float]]]:
-        """The shapes with their prices, and those that need none, with a bound on their time.
-
-        A microbatch takes no longer than its equal parts would. So if its work alone is too slow, theirs is too.
-        """
-        priced, too_slow_s = [], []
-        slow_shapes: list[tuple[Shape, float]] = []
-        for node in reversed(nodes):
-            cp, micro_batch, _ = node.shape
-            for whole, work_s in slow_shapes:
-                if whole.cp == cp and whole.micro_batch % micro_batch == 0:
-                    too_slow_s.append((node, work_s))
-                    break
-            else:
-                priced.append((node, self._priced(node)))
-                work_s = self.bounds.work_s(node.branch, node.shape, priced[-1][1])
-                if work_s > horizon_s:
-                    slow_shapes.append((node.shape, work_s))
-        return priced, too_slow_s
-
-    def _priced_shapes(self, priced: list[tuple[ShapeNode, Priced]], inherited: Array) -> list[Siblings]:
-        nodes = [node for node, _ in priced]
+    def _bounded_shapes(self, level: Level, nodes: list[ShapeNode], ops: Array, inherited: Array) -> list[Siblings]:
         branch, _, pipelines, _ = nodes[0]
-        bounds = self.bounds.of_shapes(branch, pipelines, [node.shape for node in nodes], [one for _, one in priced])
+        bounds = self.bounds.of_shapes(branch, pipelines, [node.shape for node in nodes], ops)
         possible = are_within(bounds, self.limits) & np.array([node.is_legal for node in nodes]).T[..., None]
         least = np.where(possible, bounds, np.inf).min(axis=(1, 3))
         layouts = len(self.space.shard_widths(branch)) * possible.sum(axis=(0, 2))
-        return self._kept(Level.SHAPE, nodes, np.maximum(least, inherited), layouts)
+        return self._kept(level, nodes, np.maximum(least, inherited), layouts)
 
-    def _priced(self, node: ShapeNode) -> Priced:
+    def _priced(self, node: ShapeNode, huge: bool = False) -> Priced:
         branch, shape, pipelines, _ = node
         pipeline = pipelines[node.is_legal.index(True)]
-        return self.loads.ops.priced(
-            self.space, branch, shape, pipeline, self.loads.pairs(branch.ep, pipeline.schedule)
-        )
+        paired = self.loads.pairs(branch.ep, pipeline.schedule)
+        return self.loads.ops.priced(self.space, branch, shape, pipeline, paired, huge)
 
     def _families(self, node: ShapeNode, inherited: Array) -> list[Siblings]:
         branch, shape, pipelines, _ = node

@@ -16,8 +16,8 @@ from planner.spec.dtypes import DTYPE_BYTES
 from planner.spec.scenario import Cluster, Layout
 from planner.studies.search.bounds import closed_form, columns
 from planner.studies.search.bounds.block_cache import BlockCache
-from planner.studies.search.bounds.columns import BACKWARD, FORWARD, SERIAL, Array
-from planner.studies.search.bounds.op_cache import OpCache, Priced
+from planner.studies.search.bounds.columns import Array
+from planner.studies.search.bounds.op_cache import LARGE_BATCH, OpCache
 from planner.studies.search.bounds.owner_padding import OwnerPadding
 from planner.studies.search.bounds.sharding_loads import traffic_loads, update_loads
 from planner.studies.search.bounds.stages import PipelineCut, StageTable
@@ -30,7 +30,6 @@ from planner.workload.legality import legal_job
 from planner.workload.ops import FusedAttention, Gemm
 from planner.workload.overlap import pairs_microbatches
 
-LARGE_BATCH = 2**12  # sequences: so many that every kernel is as efficient as it can be
 NO_PIPELINE = PipelineChoice("1f1b", 1)
 
 
@@ -50,7 +49,6 @@ class LoadCache:
         self.binding_stages = cache(self._binding_stages)
         self.every_stage = cache(self._every_stage)
         self.pairs = cache(self._pairs_microbatches)
-        self.whole_model_s = cache(self._whole_model_s)
         self._unsharded = cache(self._on_one_gpu)
         self._meshes: dict[Hashable, Array] = {}
         self._updates: dict[Hashable, Array] = {}
@@ -125,11 +123,6 @@ class LoadCache:
         return loads
 
     # The whole job
-
-    def _whole_model_s(self, priced: Priced) -> tuple[float, float]:
-        """One microbatch through every block, with nothing recomputed: its serial load, and its kernels."""
-        loads = self.every_stage(1, NO_PIPELINE).work[0] @ self.ops.without_recompute(priced)
-        return float(loads[FORWARD][SERIAL] + loads[BACKWARD][SERIAL]), float(loads[columns.KERNELS])
 
     def _one_gpu(self, sharding: str) -> Job:
         one_batch = {"global_batch": LARGE_BATCH, "micro_batch": LARGE_BATCH, "routing": "balanced"}

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from planner.sim.result import GIB
 from planner.spec.scenario import Scenario
@@ -48,12 +49,21 @@ def _total(blocks: Array, loads: Array) -> Array:
 
 
 def busiest_s(ops: Array, sharding: Array) -> Array:
-    """A pass takes as long as its busiest resource but the host, which may start early.
+    """A pass takes as long as its busiest resource. The host is left out of both arguments, as it may start early.
 
-    The arguments end in the axes (resource, row) and (resource, widths). The answer ends in (row, widths).
+    They end in the axes (resource, row) and (resource, widths). The answer ends in (row, widths).
     """
-    busiest: Array = (ops[..., :HOST, :, None] + sharding[..., :HOST, None, :]).max(axis=-3)
+    busiest: Array = (ops[..., None] + sharding[..., None, :]).max(axis=-3)
     return busiest
+
+
+def _may_be_busiest(ops: Array, sharding: Array) -> NDArray[np.intp]:
+    """The serial resource, and those that some block loads more. Most are not, and need not be summed."""
+    exceeds = np.zeros(HOST, bool)
+    for loads in (ops[:, FORWARD], ops[:, BACKWARD], sharding[:, FORWARD], sharding[:, BACKWARD]):
+        exceeds |= (loads[:, :HOST] > loads[:, SERIAL, None]).any(axis=(0, 2))
+    exceeds[SERIAL] = True
+    return np.flatnonzero(exceeds)
 
 
 def passes_s(table: StageTable, ops: Array, sharding: Array, batches: Batches) -> Array:
@@ -62,8 +72,11 @@ def passes_s(table: StageTable, ops: Array, sharding: Array, batches: Batches) -
     By stage, row and widths. For data parallelism, every pass counts as one of the steady state.
     """
     microbatches, counted, paired = batches
+    resources = _may_be_busiest(ops, sharding)
     ops_f, ops_b, sharding_f, sharding_b = (
-        summed(table.work, loads[:, one_pass]) for loads in (ops, sharding) for one_pass in (FORWARD, BACKWARD)
+        summed(table.work, loads[:, one_pass.start + resources])
+        for loads in (ops, sharding)
+        for one_pass in (FORWARD, BACKWARD)
     )
     alone_f, alone_b = ops[:, columns.UNPAIRED_FORWARD], ops[:, columns.UNPAIRED_BACKWARD]
     if paired:
@@ -108,10 +121,13 @@ def ends_s(table: StageTable, ops: Array, sharding: Array) -> Array:
     ops, sharding = summed(first_chunks, ops), summed(first_chunks, sharding)
     ops[:, FORWARD][:, SERIAL] += ops[:, columns.UNPAIRED_FORWARD]  # the first pass and the last have no partner
     ops[:, BACKWARD][:, SERIAL] += ops[:, columns.UNPAIRED_BACKWARD]
-    forward_s = busiest_s(ops[:, FORWARD], sharding[:, FORWARD])
-    backward_s = busiest_s(ops[:, BACKWARD], sharding[:, BACKWARD])
-    head_s = busiest_s(ops[:, FORWARD], sharding[:, columns.FIRST_FORWARD]) - forward_s
-    tail_s = busiest_s(ops[:, BACKWARD], sharding[:, columns.LAST_BACKWARD]) - backward_s
+
+    def pass_s(own: slice, added: slice) -> Array:
+        return busiest_s(ops[:, own][:, :HOST], sharding[:, added][:, :HOST])
+
+    backward_s = pass_s(BACKWARD, BACKWARD)
+    head_s = pass_s(FORWARD, columns.FIRST_FORWARD) - pass_s(FORWARD, FORWARD)
+    tail_s = pass_s(BACKWARD, columns.LAST_BACKWARD) - backward_s
     flat_tail_s = sharding[:, columns.FLAT_REDUCTION].max(axis=1)[:, None] - backward_s
     total_s: Array = np.maximum(head_s, 0) + np.maximum(np.maximum(tail_s, flat_tail_s), 0)
     return total_s

@@ -27,7 +27,6 @@ from planner.workload.documents import are_uneven
 from planner.workload.ops import Collective
 from planner.workload.owner_buckets import pads_for_owners
 
-SPLIT_MARGIN = 0.01  # the curves of kernels and collectives do not quite rise with size everywhere
 DATA_PARALLEL_AXES: tuple[Axis, ...] = ("dense_shard", "dense_replicas", "expert_shard", "expert_replicas")
 
 
@@ -50,24 +49,12 @@ class NodeBounds:
         gpus = self.space.gpus
         return np.array([state_bytes / branch.pp / GIB + self._fixed_gib, (step_s + update_s) / gpus, update_s / gpus])
 
-    def work_s(self, branch: Branch, shape: Shape, priced: Priced) -> float:
-        """A bound on step time from the mean stage's passes alone, which holds for smaller microbatches too."""
-        serial_s, kernels_s = self.loads.whole_model_s(priced)
-        overheads = self._overheads or self._overheads_of(self.space.job(branch, shape))
-        each_s = (1 - SPLIT_MARGIN) * (serial_s + overheads.slowest_replica_excess * kernels_s)
-        return overheads.step_s + shape.microbatches / branch.pp * each_s
-
     def of_shapes(
-        self,
-        branch: Branch,
-        pipelines: tuple[PipelineChoice, ...],
-        shapes: Sequence[Shape],
-        priced: list[Priced],
+        self, branch: Branch, pipelines: tuple[PipelineChoice, ...], shapes: Sequence[Shape], ops: Array
     ) -> Array:
         """By metric, pipeline, shape and recompute policy, as if no weights moved and all were cut finely."""
         table = self.loads.binding_stages(branch.pp, pipelines)
         policies = len(self.space.policies)
-        ops = np.concatenate([self.loads.ops.by_policy(one) for one in priced], axis=-1)
         state = self.loads.least_state(branch, self.space.gpus)
         paired = self.loads.pairs(branch.ep, pipelines[0].schedule)
         batches = Batches.of(table, [shape.microbatches for shape in shapes], policies, paired)
@@ -91,7 +78,7 @@ class NodeBounds:
         batches = Batches.of(table, [shape.microbatches], 1, self.loads.pairs(branch.ep, pipelines[0].schedule))
         job = self.space.job(branch, shape)
         time_s, update_s = self._times_s(job, table, ops, sharding, batches)
-        by_stage = self._memory_gib(job, table, sharding, closed_form.activation_bytes(table, ops, batches))
+        by_stage = self._memory_gib(branch, job, table, sharding, closed_form.activation_bytes(table, ops, batches))
         host_gib = closed_form.overfull_host_gib(self.scenario, table, ops, sharding, batches)
         return np.array(np.broadcast_arrays(table.by_pipeline(by_stage) + host_gib, time_s, update_s))
 
@@ -107,9 +94,7 @@ class NodeBounds:
         table = self.loads.every_stage(branch.pp, pipeline)
         (cut,) = table.cuts
         activations = activation_bytes(job, cut, sharding, cache(FamilyBlocks(self.loads.blocks, job, priced).memory))
-        by_stage = self._memory_gib(job, table, sharding, activations[:, None])[:, 0]
-        if pads_for_owners(job.scenario):
-            by_stage += self.loads.owner_padding.by_stage(self.space, branch, cut) / GIB
+        by_stage = self._memory_gib(branch, job, table, sharding, activations[:, None])[:, 0]
         return np.array([by_stage.max(axis=0) + host_gib, time_s[0, 0], update_s[0, 0]])
 
     def longest_path_s(self, family: Family, job: Job, priced: Priced, sharding: Array) -> Array:
@@ -142,12 +127,14 @@ class NodeBounds:
         passes_s = closed_form.step_s(table, chain_s, ops, batches.microbatches, self._overheads_of(job))
         return passes_s + update_s, update_s
 
-    def _memory_gib(self, job: Job, table: StageTable, sharding: Array, activations: Array) -> Array:
+    def _memory_gib(self, branch: Branch, job: Job, table: StageTable, sharding: Array, activations: Array) -> Array:
         """By stage, row and widths."""
         microbatches = np.array([float(job.microbatches)])
         by_stage = closed_form.memory_gib(self.scenario, table, sharding, microbatches, activations)
         if self.scenario.stack.habits.keeps_receives:
             by_stage += table.receives[:, None, None] * job.microbatches * OpBuilder(job.scenario).boundary_bytes / GIB
+        if pads_for_owners(job.scenario):
+            by_stage += self.loads.owner_padding.by_stage(self.space, branch, table)[:, None] / GIB
         total: Array = by_stage + self._runtime_gib(job, sharding)
         return total
 

@@ -1,6 +1,7 @@
 """Layers' prices, worked out once for all the layouts that share them, at any GPU count."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -16,9 +17,17 @@ from planner.workload.ops import Kernel
 from planner.workload.recompute import RecomputePolicy
 
 MICROBATCHES_KEPT = 4096
+LARGE_BATCH = 2**12  # sequences: so many that every kernel is as efficient as it can be
+SPLIT_MARGIN = 0.01  # the curves of kernels and collectives do not quite rise with size everywhere
 
 Priced = tuple[int, ...]
 """A microbatch on one rank, in some layouts: for each of the model's layers, the number of its price in the cache."""
+
+
+def _with_micro_batch(job: Job, micro_batch: int) -> Job:
+    """Only for pricing ops: it need not divide the batch."""
+    training = job.scenario.training.model_copy(update={"micro_batch": micro_batch})
+    return replace(job, scenario=replace(job.scenario, training=training))
 
 
 class OpCache:
@@ -29,7 +38,6 @@ class OpCache:
         self.policies = policies
         self._layers = list(dict.fromkeys(layer for kind in kinds for layer in kind.layers))
         self._layers_of = [[self._layers.index(layer) for layer in kind.layers] for kind in kinds]
-        self._layer_counts = np.array([np.bincount(row, minlength=len(self._layers)) for row in self._layers_of], float)
 
         self._kernel_costs: dict[Kernel, KernelCost] = {}
         self._groups: dict[Hashable, list[int]] = {}
@@ -37,14 +45,22 @@ class OpCache:
         self._numbers: dict[Hashable, int] = {}
         self._priced: list[PricedLayer] = []
         self._microbatches: dict[Hashable, Priced] = {}
+        self._jobs: dict[Hashable, Job] = {}
         self._by_layer: dict[Hashable, Array] = {}
         self.by_policy = lru_cache(MICROBATCHES_KEPT)(self._by_policy)
 
-    def priced(self, space: Space, branch: Branch, shape: Shape, pipeline: PipelineChoice, paired: bool) -> Priced:
-        """Price the layers of a microbatch. Of the pipeline, it matters only whether its passes are `paired`."""
-        degrees = branch.variant, branch.tp, branch.etp, branch.ep, shape.cp, space.gpus
+    def priced(
+        self, space: Space, branch: Branch, shape: Shape, pipeline: PipelineChoice, paired: bool, huge: bool = False
+    ) -> Priced:
+        """Price the layers of a microbatch. Of the pipeline, it matters only whether its passes are `paired`.
+
+        A `huge` one has `LARGE_BATCH` sequences for each CP rank, whatever the shape's `micro_batch`.
+        """
+        cp = shape.cp
+        micro_batch = cp * LARGE_BATCH if huge else shape.micro_batch
+        degrees = branch.variant, branch.tp, branch.etp, branch.ep, cp, space.gpus
         fsdp = branch.sharding == "fsdp"
-        whole_key = degrees, shape.micro_batch, fsdp, paired
+        whole_key = degrees, micro_batch, fsdp, paired
         if whole_key in self._microbatches:
             return self._microbatches[whole_key]
         if degrees not in self._groups:
@@ -53,14 +69,27 @@ class OpCache:
         costs = None
         numbers = []
         for layer, groups in zip(self._layers, self._groups[degrees], strict=True):
-            key = groups, shape.micro_batch / shape.cp, fsdp, paired and "ep" in layer.axes
+            key = groups, micro_batch / cp, fsdp, paired and "ep" in layer.axes
             if key not in self._numbers:
-                costs = costs or self.costs_of(space.job(branch, shape, **pipeline._asdict()))
+                if (degrees, fsdp, paired) not in self._jobs:
+                    self._jobs[degrees, fsdp, paired] = space.job(branch, shape, **pipeline._asdict())
+                costs = costs or self.costs_of(_with_micro_batch(self._jobs[degrees, fsdp, paired], micro_batch))
                 self._priced.append(priced_layer(costs, layer))
                 self._numbers[key] = len(self._priced) - 1
             numbers.append(self._numbers[key])
         priced = self._microbatches[whole_key] = tuple(numbers)
         return priced
+
+    def least_by_policy(self, shapes: Sequence[Shape], huge: Mapping[int, Priced]) -> Array:
+        """As `by_policy` for each shape in turn, but as its share of the `huge` microbatch that has its cp.
+
+        A microbatch takes no more time or memory than its equal parts would together.
+        """
+        whole = np.stack([self.by_policy(priced) for priced in huge.values()], axis=2)
+        places = [list(huge).index(shape.cp) for shape in shapes]
+        shares = np.array([min(1, shape.micro_batch / shape.cp / LARGE_BATCH) for shape in shapes])
+        loads: Array = whole[:, :, places] * ((1 - SPLIT_MARGIN) * shares[:, None])
+        return loads.reshape(*loads.shape[:2], -1)
 
     def _groups_of(self, job: Job, variant: Hashable) -> list[int]:
         """For each layer, a number that stands for it and for the placement of the groups that it uses."""
@@ -70,11 +99,6 @@ class OpCache:
             for index, layer in enumerate(self._layers)
         ]
         return [self._group_numbers.setdefault(use, len(self._group_numbers)) for use in uses]
-
-    def without_recompute(self, priced: Priced) -> Array:
-        """By kind of block and column."""
-        loads: Array = self._layer_counts @ np.array([self._priced[number].loads for number in priced])
-        return loads
 
     def _by_policy(self, priced: Priced) -> Array:
         """By kind of block, column and recompute policy."""

@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from planner.mesh.job import Job
-from planner.mesh.schedules.base import Pass, Schedule
+from planner.mesh.schedules.base import Schedule
 from planner.studies.search.bounds.columns import Array
 from planner.workload.overlap import pairs_microbatches
 
@@ -35,12 +35,13 @@ class Timing(NamedTuple):
     then_s: float = 0.0  # for which the stage is busy once it has sent its results
 
 
-class _Node(NamedTuple):
-    stage: int
-    kind: int
-    first_input: int  # a slot, which holds the time at which it arrives
-    second_input: int
-    sends: tuple[tuple[int, int], ...]  # a slot and a channel for each
+_Sends = tuple[tuple[int, int], ...]
+"""A slot and a channel for each."""
+_Node = tuple[int, int, int, int, _Sends]
+"""An action's stage, its kind, the slots that hold the arrival times of its two inputs, and its sends.
+
+A search makes very many nodes, and plain tuples are much quicker to make.
+"""
 
 
 class ScheduleGraph:
@@ -51,32 +52,40 @@ class ScheduleGraph:
         self.microbatches = microbatches
         self.paired = paired
         self.blocks_on_sends = schedule.blocks_on_sends and not paired
-        self._kinds: dict[ActionKind, int] = {}
+        self._kinds: dict[tuple[Any, ...], int] = {}  # by the fields of an `ActionKind`
         self._channels: dict[tuple[int, int, int], int] = {}
         by_stage = [self._nodes_of(stage) for stage in range(schedule.pp)]
         self._nodes = self._in_running_order(by_stage)
-        self._kinds_by_stage = np.array([node.kind for nodes in by_stage for node in nodes])
+        self._kinds_by_stage = np.array([node[1] for nodes in by_stage for node in nodes])
         self._stage_starts = np.cumsum([0, *map(len, by_stage[:-1])])
-        self.kinds = list(self._kinds)
+        self.kinds = [ActionKind(*kind) for kind in self._kinds]
         self.channels = [(source, target) for source, target, _ in self._channels]
         """The two stages at the ends of each queue of sends."""
 
-    def _slot(self, chunk: int, microbatch: int, way: int) -> int:
-        """Of a pass's input, which comes along the chunks (`way` is 1) or back (-1)."""
-        if not 0 <= chunk - way < self.schedule.chunks:
+    def _slot(self, chunk: int, way: int) -> int:
+        """Of the first microbatch's input to a chunk, which comes along the chunks (`way` is 1) or back (-1)."""
+        if not (0 <= chunk < self.schedule.chunks and 0 <= chunk - way < self.schedule.chunks):
             return NOWHERE
-        return 1 + 2 * (chunk * self.microbatches + microbatch) + (way < 0)
+        return 1 + (2 * chunk + (way < 0)) * self.microbatches
 
-    def _sends(self, stage: int, done: Pass | None, way: int) -> tuple[tuple[int, int], ...]:
-        if done is None or not 0 <= done.chunk + way < self.schedule.chunks:
-            return ()
-        target = self.schedule.stage_of(done.chunk + way, done.microbatch)
-        channel = self._channels.setdefault((stage, target, way), len(self._channels))
-        return ((self._slot(done.chunk + way, done.microbatch, way), channel),)
+    def _routes(self, stage: int, way: int) -> dict[int, list[tuple[int, _Sends]]]:
+        """By chunk of the stage and by microbatch: the slot of the pass's input, and its sends."""
+        routes: dict[int, list[tuple[int, _Sends]]] = {}
+        for chunk in self.schedule.held_chunks(stage):
+            first_in, first_out = self._slot(chunk, way), self._slot(chunk + way, way)
+            targets = [self.schedule.stage_of(chunk + way, parity) for parity in (0, 1) if first_out]
+            channels = [self._channels.setdefault((stage, target, way), len(self._channels)) for target in targets]
+            routes[chunk] = [
+                (first_in and first_in + number, ((first_out + number, channels[number % 2]),) if first_out else ())
+                for number in range(self.microbatches)
+            ]
+        return routes
 
     def _nodes_of(self, stage: int) -> list[_Node]:
         weights_left = dict.fromkeys(self.schedule.held_chunks(stage), self.microbatches // self.schedule.copies)
+        along, back = self._routes(stage, 1), self._routes(stage, -1)
         begun: set[int] = set()
+        kinds = self._kinds
         nodes = []
         for forward, backward, weights, split in self.schedule.actions(stage, self.microbatches, self.paired):
             weights = None if split else backward or weights
@@ -87,22 +96,16 @@ class ScheduleGraph:
             if weights:
                 weights_left[weights.chunk] -= 1
                 last_weights = not weights_left[weights.chunk]
-            kind = ActionKind(
+            kind = (
                 forward and forward.chunk,
                 backward and backward.chunk,
                 weights and weights.chunk,
                 first_forward,
                 last_weights,
             )
-            nodes.append(
-                _Node(
-                    stage,
-                    self._kinds.setdefault(kind, len(self._kinds)),
-                    self._slot(*forward, 1) if forward else NOWHERE,
-                    self._slot(*backward, -1) if backward else NOWHERE,
-                    self._sends(stage, forward, 1) + self._sends(stage, backward, -1),
-                )
-            )
+            first_input, sends = along[forward.chunk][forward.microbatch] if forward else (NOWHERE, ())
+            second_input, more_sends = back[backward.chunk][backward.microbatch] if backward else (NOWHERE, ())
+            nodes.append((stage, kinds.setdefault(kind, len(kinds)), first_input, second_input, sends + more_sends))
         return nodes
 
     def _in_running_order(self, by_stage: list[list[_Node]]) -> list[_Node]:
@@ -112,9 +115,12 @@ class ScheduleGraph:
         while any(waiting):
             done_before = len(order)
             for nodes in waiting:
-                while nodes and nodes[-1].first_input in arrived and nodes[-1].second_input in arrived:
+                while nodes:
+                    _, _, first_input, second_input, sends = nodes[-1]
+                    if first_input not in arrived or second_input not in arrived:
+                        break
                     order.append(nodes.pop())
-                    for slot, _ in order[-1].sends:
+                    for slot, _ in sends:
                         arrived.add(slot)
             assert len(order) > done_before, "the schedule's stages wait for each other"
         return order

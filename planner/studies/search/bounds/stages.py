@@ -70,7 +70,7 @@ class StageTable:
 
     def __init__(self, cuts: Sequence[PipelineCut], every_stage: bool = False) -> None:
         self.cuts = cuts
-        by_cut = [range(cut.schedule.pp) if every_stage else cut.binding_stages() for cut in cuts]
+        by_cut = self.stages = [list(range(cut.schedule.pp)) if every_stage else cut.binding_stages() for cut in cuts]
         self._rows = [(cut, stage) for cut, stages in zip(cuts, by_cut, strict=True) for stage in stages]
         self._first_rows = np.cumsum([0, *map(len, by_cut[:-1])])
         held_chunks = [(cut, cut.schedule.held_chunks(stage)) for cut, stage in self._rows]
