@@ -110,11 +110,15 @@ class Contention:
 
     def _add_transfer(self, flow: Flow) -> None:
         self.transfers.append(flow)
-        self._share_links(self.transfers)
+        if len(self.transfers) == 1:
+            self._set_speed(flow, 1.0)
+        else:
+            self._share_links(self.transfers)
 
     def _remove_transfer(self, flow: Flow) -> None:
         self.transfers.remove(flow)
-        self._share_links(self.transfers)
+        if self.transfers:
+            self._share_links(self.transfers)
 
     def _share_links(self, flows: list[Flow]) -> None:
         """No other transfer may be on a link of these."""

@@ -7,6 +7,7 @@ MemoryChange = tuple[tuple[str, float], ...]
 
 COMPUTE_POOL = "compute pool"
 """Among the categories' peaks, that of activations and buffers together: both are the compute stream's."""
+IN_COMPUTE_POOL = frozenset({"activations", "buffers"})
 
 
 class Ledger:
@@ -15,6 +16,7 @@ class Ledger:
     def __init__(self) -> None:
         self.now: dict[str, float] = defaultdict(float)
         self.total = 0.0
+        self.compute_pool = 0.0
         self.peak = 0.0
         self.at_peak: dict[str, float] = {}
         self.category_peaks: dict[str, float] = defaultdict(float)  # each at a moment of its own
@@ -26,14 +28,16 @@ class Ledger:
         for category, size in change:
             level = now[category] = now[category] + size
             self.total += size
+            if category in IN_COMPUTE_POOL:
+                self.compute_pool += size
             if size > 0:
                 grew = True
                 if level > peaks[category]:
                     peaks[category] = level
         if not grew:
             return
-        if (compute_pool := self._compute_pool()) > peaks[COMPUTE_POOL]:
-            peaks[COMPUTE_POOL] = compute_pool
+        if self.compute_pool > peaks[COMPUTE_POOL]:
+            peaks[COMPUTE_POOL] = self.compute_pool
         if self.total > self.peak + 1:  # rounding must not move the peak between equal moments
             self.peak = self.total
             self.at_peak = dict(self.now)
@@ -41,9 +45,6 @@ class Ledger:
     def note_rises(self, rises: MemoryChange) -> None:
         """Each category is about to rise by this much for a while, though not all at the same moment."""
         for category, size in rises:
-            level = self._compute_pool() if category == COMPUTE_POOL else self.now[category]
+            level = self.compute_pool if category == COMPUTE_POOL else self.now[category]
             if level + size > self.category_peaks[category]:
                 self.category_peaks[category] = level + size
-
-    def _compute_pool(self) -> float:
-        return self.now.get("activations", 0) + self.now.get("buffers", 0)

@@ -56,7 +56,8 @@ class Stream:
 
     def push(self, task: Task, after: simpy.Event | None, done: Completion) -> simpy.Event:
         self.queue.append((task, after, done))
-        self.takes_sms |= task.sms > 0
+        if task.sms > 0:
+            self.takes_sms = True
         if len(self.queue) == 1:
             self._start()
         return done
@@ -118,7 +119,8 @@ class Rank:
             host_lag_s = self.host_s + task.launch_to_end_s - start_s - task.seconds
             self.host_s += task.launch_s
             if host_lag_s > 0:
-                yield from self.wait(env.timeout(host_lag_s), "host")
+                yield simpy.Timeout(env, host_lag_s)
+                self.count_stall("host", start_s, env.now - start_s)
                 start_s = env.now
         if task.category_rises:
             self.ledger.note_rises(task.category_rises)
