@@ -56,6 +56,33 @@ def test_a_plan_that_the_target_can_express_is_left_alone(to):
     assert TARGETS[to].version in tree["text"].partition("\n\n")[0]
 
 
+def test_fp16_master_weights_are_a_copy_that_megatrons_distributed_adam_keeps(tmp_path):
+    plans = [
+        small("megatron", f"layout.sharding=zero1 optimizer.master_dtype={one}") for one in ("bf16", "fp16", "fp32")
+    ]
+    none, half, whole = (planner.simulate(plan).memory.breakdown_gib["optimizer"] for plan in plans)
+    assert none < half == pytest.approx((none + whole) / 2)
+    tree = export(plans[1], "megatron").to_dict()
+    assert tree["gaps"] == [] and "--use-precision-aware-optimizer" in tree["text"]
+    (tmp_path / "launch.sh").write_text(tree["text"])
+    imported = planner.import_run(tmp_path / "launch.sh", {"cluster.system": "h100", "cluster.gpus": 32})
+    assert imported.scenario.optimizer.master_dtype == "fp16"
+
+
+@pytest.mark.parametrize(
+    ("to", "settings"),
+    [
+        *((to, "") for to in TARGETS),
+        ("megatron", "layout.sharding=ddp"),
+        ("megatron", "layout.sharding=zero1 optimizer.name=muon"),
+        ("megatron", "layout.sharding=zero1 training.precision=fp8"),
+    ],
+)
+def test_nothing_else_has_fp16_master_weights(to, settings):
+    job = legal_job(small(to, f"{settings} optimizer.master_dtype=fp16"))
+    assert "optimizer.master_dtype" in [part.key for part in unsupported_parts(job, to)]
+
+
 @pytest.mark.parametrize(
     ("to", "keys"),
     [

@@ -94,7 +94,8 @@ class DataParallelCosts:
             return False
         if group.frozen:
             return self.stored_bytes(group) == self.shard_bytes(group)
-        return self.master_bytes == DTYPE_BYTES[self.gather_dtype]
+        is_cast = self.costs.job.scenario.optimizer.master_dtype == "fp16" != self.training.precision
+        return self.master_bytes == DTYPE_BYTES[self.gather_dtype] and not is_cast
 
     def gather(self, group: WeightGroup, alone: bool = False) -> Task | None:
         """A group that travels `alone` is a bucket of its own, however small."""

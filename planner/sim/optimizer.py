@@ -31,7 +31,7 @@ def master_copy_bytes(scenario: Scenario) -> float:
     optimizer = scenario.optimizer
     master_bytes = DTYPE_BYTES[optimizer.master_dtype]
     if master_bytes <= BF16:
-        return 0
+        return 0 if optimizer.master_dtype == "bf16" else master_bytes  # a BF16 weight is its own master
     precision_aware = optimizer.name == "adamw" and optimizer.state_dtype == "bf16"
     if scenario.stack.habits.stores_master_remainders and precision_aware and scenario.training.precision == "bf16":
         return master_bytes - BF16

@@ -296,7 +296,9 @@ class Optimizer(Table):
         "adamw", description="The optimizer. The keys from `distribution` on are Muon's."
     )
     state_dtype: StateDtype = Field("fp32", description="The dtype of the moments.")
-    master_dtype: StateDtype = Field("fp32", description="The dtype of the master weights.")
+    master_dtype: Annotated[Literal["fp32", "bf16", "fp16"], NAME] = Field(
+        "fp32", description="The dtype of the master weights."
+    )
     distribution: Annotated[Literal["all-to-all", "owner", "redundant"], NAME] | None = Field(
         None,
         description="How matrices reach the ranks that orthogonalise them. By default `all-to-all`, or `owner` "

@@ -234,6 +234,12 @@ def test_megatron_fsdp_stores_and_sends_gradients_in_the_plans_dtypes(master, se
     assert (ddp.megatron_fsdp_main_grads_dtype, ddp.megatron_fsdp_grad_comm_dtype) == (dtypes[master], dtypes[sent])
 
 
+def test_its_distributed_adam_takes_fp16_master_weights(monkeypatch):
+    job = legal_job(plan("qwen3-0.6b", f"{ZERO1} optimizer.master_dtype=fp16"))
+    args, _ = parsed(TARGET.text(job, ""), monkeypatch)
+    assert args.use_precision_aware_optimizer and args.main_params_dtype in ("fp16", torch.float16)
+
+
 @pytest.mark.parametrize(("system", "backend"), [("b300", "deepep"), ("gb300", "deepepv2")])
 def test_it_takes_either_version_of_deepep(system, backend, monkeypatch):
     script, _ = exported(

@@ -155,6 +155,8 @@ def _optimizer(job: Job) -> Flags:
     elif optimizer.state_dtype == "bf16":
         flags["use-precision-aware-optimizer"] = True
         flags |= direct(job, "exp-avg-dtype", "exp-avg-sq-dtype")
+    if optimizer.master_dtype == "fp16":
+        flags |= {"use-precision-aware-optimizer": True, **direct(job, "main-params-dtype")}
     return flags
 
 

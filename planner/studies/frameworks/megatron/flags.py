@@ -103,6 +103,7 @@ DIRECT_FLAGS = {
     "global-batch-size": DirectFlag("training.global_batch"),
     # The optimizer
     "optimizer": DirectFlag("optimizer.name", {"adamw": "adam", "muon": "muon"}),
+    "main-params-dtype": DirectFlag("optimizer.master_dtype"),
     "exp-avg-dtype": DirectFlag("optimizer.state_dtype"),
     "exp-avg-sq-dtype": DirectFlag("optimizer.state_dtype"),
     "optimizer-offload-fraction": DirectFlag("training.offload_fraction"),

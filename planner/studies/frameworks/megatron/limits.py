@@ -173,13 +173,25 @@ def _muon(job: Job) -> UnsupportedParts:
 
 def _dtypes(job: Job) -> UnsupportedParts:
     sharding = job.scenario.layout.sharding
-    if sharding != "fsdp":
-        reason = "only Megatron-FSDP stores BF16 master weights"
-        yield from require(job, "optimizer.master_dtype", "fp32", reason=reason)
+    yield from _master_dtype(job)
     if job.scenario.optimizer.name != "muon" and (sharding == "ddp" or needs_fsdp_v2(job)):
         yield from require(job, "optimizer.state_dtype", "fp32", reason="only its distributed Adam has BF16 moments")
     if sharding == "fsdp":
         yield from _quantised_fsdp(job)
+
+
+def _master_dtype(job: Job) -> UnsupportedParts:
+    """FP16 master weights are those of its precision-aware optimizer, which is Transformer Engine's Adam."""
+    scenario = job.scenario
+    training, sharding = scenario.training, scenario.layout.sharding
+    is_distributed_adam = sharding == "zero1" and scenario.optimizer.name == "adamw"
+    can_be_fp16 = is_distributed_adam and training.precision in ("bf16", "fp16") and "optimizer" not in training.offload
+    if scenario.optimizer.master_dtype == "fp16" and not can_be_fp16:
+        reason = "FP16 master weights need zero1, AdamW on the GPU and a 16-bit training.precision"
+        yield unsupported(job, "optimizer.master_dtype", reason, "fp32")
+    elif scenario.optimizer.master_dtype == "bf16" and sharding != "fsdp":
+        reason = 'only Megatron-FSDP stores BF16 master weights. Its distributed Adam has "fp32" and "fp16"'
+        yield unsupported(job, "optimizer.master_dtype", reason, "fp32")
 
 
 def _quantised_fsdp(job: Job) -> UnsupportedParts:

@@ -55,6 +55,8 @@ def layout_limits(job: Job) -> UnsupportedParts:
 def setting_limits(scenario: Scenario) -> UnsupportedParts:
     yield from require(scenario, "stack.dp_overlap", True, reason="fully_shard always prefetches")
     yield from require(scenario, "stack.gather_dtype", "bf16", "fp16", "fp32", reason="fully_shard has no FP8 gather")
+    reason = "PyTorch's optimizers do not scale FP16 weights, whose updates would underflow"
+    yield from require(scenario, "optimizer.master_dtype", "fp32", "bf16", reason=reason)
     training = scenario.training
     if training.lora_rank:
         yield from require(scenario, "training.frozen_dtype", "bf16", "fp32", reason="fully_shard has no FP8 weights")

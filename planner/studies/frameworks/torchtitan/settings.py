@@ -59,6 +59,7 @@ def setting_limits(scenario: Scenario) -> UnsupportedParts:
 
 def _optimizer(scenario: Scenario) -> UnsupportedParts:
     optimizer = scenario.optimizer
+    yield from require(scenario, "optimizer.master_dtype", "fp32", "bf16", reason="it stores no weights in FP16")
     if optimizer.master_dtype == "bf16":
         reason = "with BF16 weights its moments are BF16 too"
         yield from require(scenario, "optimizer.state_dtype", "bf16", reason=reason)

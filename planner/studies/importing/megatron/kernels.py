@@ -77,6 +77,8 @@ def read_optimizer(flags: Flags, draft: Draft) -> None:
             draft.state("optimizer.state_dtype", "bf16")
             if moments != {"bf16"}:
                 draft.unmodelled.append(f"moments in {' and '.join(sorted(map(str, moments)))}: costed as BF16")
+        if flags.on("use-precision-aware-optimizer") and draft.keys["layout.sharding"] != "fsdp":
+            state_direct(flags, draft, "main-params-dtype", "fp32")
         return
     draft.state("optimizer.name", "muon")
     draft.state("optimizer.distribution", "redundant" if draft.keys["layout.sharding"] == "ddp" else "owner")
