@@ -76,6 +76,48 @@ def test_a_step_waits_for_its_slowest_gpu(tp):
     assert uneven.time_s - even.time_s == pytest.approx(waited_s)
 
 
+def waited_for_late_ranks_s(model, **job):
+    """What a skew of 10 ms adds to a step of one microbatch. It is so long that kernels hide little of it."""
+    job |= {"cluster__gpus": 8, "stack__name": "megatron", "stack__cuda_graphs": "full"}
+    prompt, late = (run(model, **job, stack__tuning__arrival_skew_us=us).step.time_s for us in (1e4, 2e4))
+    return (late - prompt) / (0.01 * math.sqrt(math.log2(8)))
+
+
+@pytest.mark.parametrize(("sequence_parallel", "overlap"), [(False, False), (True, False), (True, True)])
+def test_a_layer_waits_for_late_ranks_once_for_each_half_of_each_pass(sequence_parallel, overlap):
+    """However TP cuts up its collectives or runs them beside GEMMs, and it has from four to ten."""
+    job = {"layout__tp": 8, "layout__sequence_parallel": sequence_parallel, "stack__tp_overlap": overlap}
+    shallow, deep = (
+        waited_for_late_ranks_s(DENSE | {"layers": layers}, **job, training__global_batch=1) for layers in (2, 3)
+    )
+    assert deep - shallow == pytest.approx(4)
+
+
+PAIRED = {"layout__ep": 16, "stack__name": "megatron", "stack__ep_overlap": True, "model": MOE | {"dense_layers": 0}}
+
+
+def test_paired_microbatches_send_one_at_a_time():
+    """Latency loads no link, so only their one stream keeps two such collectives from running at once."""
+    step = run(**PAIRED, stack__cuda_graphs="full", cluster__networks__infiniband__latency=100).step
+    assert step.time_s > sum(each.alone_s for name, each in step.communication.items() if name.startswith("ep "))
+
+
+def test_the_host_pays_for_each_turn_of_a_pair_of_microbatches():
+    job = PAIRED | {"training__seq_len": 512, "training__global_batch": 16 * 5}
+    quick, slow = (run(**job, stack__tuning__paired_turn_us=us).step.time_s for us in (5000, 6000))
+    pairs, collectives = 4, 4 * MOE["layers"]
+    assert slow - quick == pytest.approx(pairs * collectives * 0.001, rel=0.02)
+
+
+@pytest.mark.parametrize("seq_len", [512, 2048, 8192])
+@pytest.mark.parametrize("layout", [{"ep": 8}, {"ep": 16}, {"ep": 8, "pp": 2, "vpp": 2}], ids=str)
+def test_pairing_that_costs_more_than_it_hides_is_warned_of(seq_len, layout):
+    job = {"layout": layout, "stack__name": "megatron", "training__seq_len": seq_len, "training__global_batch": 256}
+    off, on = (run(**job, stack__ep_overlap=switch) for switch in (False, True))
+    warned = any("switch between two microbatches" in warning for warning in on.warnings)
+    assert on.step.time_s > off.step.time_s if warned else on.step.time_s < 1.1 * off.step.time_s
+
+
 def test_fsdp_slows_with_its_width_as_measured_on_leonardo():
     narrow, wide = (predicted_and_measured_s(f"modalities-leonardo-{number}")[0] for number in (17, 24))
     assert wide > 1.25 * narrow

@@ -11,7 +11,19 @@ from planner.engine.ledger import MemoryChange
 from planner.engine.rank import Process, Rank, Task
 from planner.sim.host import copy_task
 from planner.sim.pricing import Costs
-from planner.workload.ops import Alloc, Collective, FusedAttention, HostCopy, Instructions, Kernel, Start, Sync, Wait
+from planner.workload.ops import (
+    Alloc,
+    Collective,
+    FusedAttention,
+    HostCopy,
+    Instructions,
+    Kernel,
+    MemoryBoundKernel,
+    Start,
+    Sync,
+    Wait,
+)
+from planner.workload.overlap import PAIRED_STREAM
 
 
 class SideTask(NamedTuple):
@@ -26,16 +38,27 @@ Program = tuple[ProgramItem, ...]
 
 
 def lower(costs: Costs, instructions: Instructions, account: str = "compute") -> Program:
-    """Each run of kernels becomes one task, so that a layer costs the simulation only a few events."""
+    """Each run of kernels becomes one task, so that a layer costs the simulation only a few events.
+
+    Ranks drift apart on the tensor cores, and meet again where they start a collective or wait for one. So a
+    collective with only memory-bound kernels since that waits for no late rank.
+    """
     program: list[ProgramItem] = []
     run: list[Kernel | Alloc] = []
+    drifted = False
+    collective_streams = set()
     for instruction in instructions:
         if not isinstance(instruction, Collective | Start | Wait | Sync):
             run.append(instruction)
+            drifted = drifted or not isinstance(instruction, Alloc | MemoryBoundKernel)
             continue
-        item = _between_kernels(costs, instruction)
+        item = _between_kernels(costs, instruction, drifted)
         if item is None:
             continue
+        if isinstance(item, SideTask) and isinstance(item.task.detail, Collective):
+            collective_streams.add(item.stream)
+        if isinstance(item, Task) or (isinstance(item, SideTask | Wait) and item.stream in collective_streams):
+            drifted = False
         # Allocations alone take no time, so they wait for the next kernels rather than be a task.
         if any(not isinstance(one, Alloc) for one in run):
             program.append(kernel_task(costs, run, account))
@@ -46,22 +69,33 @@ def lower(costs: Costs, instructions: Instructions, account: str = "compute") ->
     return tuple(program)
 
 
-def _between_kernels(costs: Costs, instruction: Collective | Start | Wait | Sync) -> ProgramItem | None:
+def _between_kernels(costs: Costs, instruction: Collective | Start | Wait | Sync, drifted: bool) -> ProgramItem | None:
     """None for a collective among one rank, and for a sync that a CUDA graph does without."""
     match instruction:
         case Collective():
             task = costs.collective(instruction)
-            return task and replace(task, delay_s=costs.straggler_s(instruction))
+            return replace(task, delay_s=costs.straggler_s(instruction)) if task and drifted else task
         case Start(stream, HostCopy() as copy):
             return SideTask(stream, copy_task(costs, copy))
         case Start(stream, Collective() as collective):
             task = costs.collective(collective)
+            if task and drifted:
+                task = _held_up(task, costs.straggler_s(collective))
+            if task and stream == PAIRED_STREAM:
+                task = replace(task, launch_s=task.launch_s + costs.paired_turn_s)
             return task and SideTask(stream, task)
         case Sync() if costs.stack.cuda_graphs == "full":
             return None
         case Wait() | Sync():
             return instruction
     raise TypeError(f"{instruction!r} is not an instruction")
+
+
+def _held_up(transfer: Task, wait_s: float) -> Task:
+    """On a side stream, early ranks wait inside the collective's kernel, which holds its SMs but uses no link."""
+    seconds = transfer.seconds + wait_s
+    load = tuple((link, share * transfer.seconds / seconds) for link, share in transfer.load)
+    return replace(transfer, seconds=seconds, load=load)
 
 
 def kernel_task(costs: Costs, run: list[Kernel | Alloc], account: str) -> Task:

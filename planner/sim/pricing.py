@@ -61,6 +61,7 @@ class Costs:
         self.fabric = fabric_of(self.system, job.mesh.gpus)
         self.pass_overhead_s = self._host_s(self.tuning.pass_overhead_us, routed=True)
         self.step_overhead_s = self._host_s(self.tuning.step_overhead_us, routed=True)
+        self.paired_turn_s = self._host_s(self.tuning.paired_turn_us, routed=True)
         self.slowest_replica_excess = self.system.speed_spread * expected_maximum(job.mesh.gpus)
         """How much longer than the mean GPU's the slowest one's kernels take, as a share. It paces its replica."""
         self.collectives: dict[Collective, Task | None] = {}
@@ -70,7 +71,7 @@ class Costs:
 
     def differs_from(self, other: "Costs") -> bool:
         """Whether any price that `other` has worked out for the same job is different here."""
-        fixed = attrgetter("pass_overhead_s", "step_overhead_s", "slowest_replica_excess")
+        fixed = attrgetter("pass_overhead_s", "step_overhead_s", "paired_turn_s", "slowest_replica_excess")
         timing = attrgetter("seconds", "launch_s", "sms")
         if fixed(self) != fixed(other):
             return True
@@ -256,7 +257,7 @@ class Costs:
         return {link for task in tasks if task for link, _ in task.load}
 
     def straggler_s(self, collective: Collective) -> float:
-        """A rank that blocks on a collective cannot go on until the slowest of its group has arrived."""
+        """A collective cannot end until the slowest of its group has arrived, once the ranks have drifted apart."""
         return self.tuning.arrival_skew_us * US * math.sqrt(math.log2(self.placement(collective.axes).size))
 
     def sent_bytes(self, collective: Collective) -> float:

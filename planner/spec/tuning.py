@@ -21,10 +21,15 @@ class Tuning(Table):
         description="Host time for each microbatch's pass through a chunk, outside its layers."
     )
     step_overhead_us: Amount = Field(description="Host time in each step for data, logging and the scheduler.")
+    paired_turn_us: Amount = Field(
+        250.0,
+        description="Host time to change from one microbatch to the other at each EP collective, where `ep_overlap` "
+        "pairs them.",
+    )
     router_launches: Amount = Field(description="Kernel launches of a fused router, from scores to token counts.")
     cast_launches: Amount = Field(description="Kernel launches to quantise one tensor.")
     arrival_skew_us: Amount = Field(
-        description="How much later than the average the last rank reaches a collective that blocks compute."
+        description="How much later than the average the last rank reaches a layer's collective after a GEMM."
     )
     elementwise_passes: Factor = Field(
         description="Memory traffic of fused norms, rotary embeddings and activations, as a multiple of the minimum."

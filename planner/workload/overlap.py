@@ -9,6 +9,8 @@ from planner.spec.dtypes import ELEMENT_BYTES
 from planner.spec.scenario import Scenario
 from planner.workload.ops import Alloc, Collective, Gemm, Instruction, Instructions, OpRole, Start, Wait, token_slice
 
+PAIRED_STREAM = "ep"  # on which the EP collectives of two paired microbatches take turns
+
 
 class OpPass(NamedTuple):
     """One op's part in one pass."""
@@ -94,19 +96,19 @@ def split_backward(backward: Instructions) -> SplitBackward:
 def interleave(forward: Instructions, backward: Instructions) -> Instructions:
     """Two microbatches' passes as one, taking turns: each runs until it starts an EP collective, and then gives way."""
     merged: list[Instruction] = []
-    for turns in zip_longest(_turns(backward, "ep backward"), _turns(forward, "ep forward"), fillvalue=()):
+    for turns in zip_longest(_turns(backward), _turns(forward), fillvalue=()):
         for turn in turns:
             merged += turn
     return tuple(merged)
 
 
-def _turns(instructions: Instructions, stream: str) -> list[list[Instruction]]:
+def _turns(instructions: Instructions) -> list[list[Instruction]]:
     """A pass cut at its EP collectives. One turn starts the collective, and the next waits for it."""
     turns: list[list[Instruction]] = [[]]
     for instruction in instructions:
         if isinstance(instruction, Collective) and is_ep_collective(instruction):
-            turns[-1].append(Start(stream, instruction))
-            turns.append([Wait(stream)])
+            turns[-1].append(Start(PAIRED_STREAM, instruction))
+            turns.append([Wait(PAIRED_STREAM)])
         else:
             turns[-1].append(instruction)
     return turns

@@ -6,14 +6,16 @@ from typing import NamedTuple
 
 from planner.mesh.job import Job
 from planner.sim.data_parallel import DataParallelCosts
+from planner.sim.pass_runner import Work
 from planner.sim.pricing import Costs
+from planner.sim.replay import Replays
 from planner.sim.result import Step
 from planner.sim.step import Simulation
 from planner.workload.blocks import BlockKind, bare_block, chunk_kinds, flat_groups
 from planner.workload.builder import OpBuilder
 from planner.workload.layers import decoder_blocks
 from planner.workload.ops import Collective, Instructions, Kernel, Op
-from planner.workload.overlap import is_ep_collective, token_chunks
+from planner.workload.overlap import is_ep_collective, pairs_microbatches, token_chunks
 from planner.workload.recompute import passes_of, recompute_decisions
 from planner.workload.totals import model_flops_per_token
 
@@ -30,6 +32,7 @@ class _BlockSeconds(NamedTuple):
 
 def warnings(simulation: Simulation, step: Step) -> Iterator[str]:
     yield from _about_token_chunks(simulation.job)
+    yield from _about_paired_microbatches(simulation, step)
     yield from _about_gathers_in_turn(simulation.job)
     yield from _about_small_buckets(simulation, step)
 
@@ -66,6 +69,24 @@ def _block_seconds(costs: Costs, ops: list[Op], chunks: int) -> _BlockSeconds:
         launches_s=sum(kernel.launch_s for kernel in kernels),
         ep_s=sum(task.seconds for task in transfers if task),
     )
+
+
+def _about_paired_microbatches(simulation: Simulation, step: Step) -> Iterator[str]:
+    """Compares the middle chunk's two passes as a pair with the same one after the other."""
+    if not pairs_microbatches(simulation.job.scenario) or step.breakdown_s["host"] < NOTICEABLE * step.time_s:
+        return
+    chunks = simulation.blocks.chunks
+    chunk = chunks[len(chunks) // 2]
+    replays = Replays(simulation.pipeline.runner, record=False)
+    forward, backward, pair = map(replays.task, (Work(chunk), Work(backward=chunk), Work(chunk, backward=chunk)))
+    apart_s = max(forward.seconds + backward.seconds, forward.launch_s + backward.launch_s)
+    paired_s = max(pair.seconds, pair.launch_s)
+    if paired_s > (1 + NOTICEABLE) * apart_s:
+        yield (
+            f"stack.ep_overlap makes a microbatch take about {paired_s / apart_s:.1f} times as long: the GPU waits "
+            "for the host, which now also has to switch between two microbatches. Turn it off, or use a larger "
+            "micro-batch."
+        )
 
 
 def _about_gathers_in_turn(job: Job) -> Iterator[str]:

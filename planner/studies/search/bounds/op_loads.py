@@ -16,7 +16,18 @@ from planner.workload.blocks import BlockKind, checked_ops
 from planner.workload.builder import OpBuilder
 from planner.workload.layers.base import Layer
 from planner.workload.offload import host_share
-from planner.workload.ops import Alloc, Collective, Gemm, HostCopy, Instructions, Op, Start, Sync, Wait
+from planner.workload.ops import (
+    Alloc,
+    Collective,
+    Gemm,
+    HostCopy,
+    Instructions,
+    MemoryBoundKernel,
+    Op,
+    Start,
+    Sync,
+    Wait,
+)
 from planner.workload.overlap import OpPass, in_token_chunks, is_ep_collective, pairs_microbatches, token_chunks
 from planner.workload.recompute import RecomputePolicy, passes_of, recompute_decisions, run_again
 
@@ -59,6 +70,7 @@ def _pass_loads(costs: Costs, instructions: Instructions, paired: bool) -> PassL
     now_s = kernels_s = weight_grad_s = launches_s = hidden_s = 0.0
     host_start_s = -np.inf  # the host has launched all so far at `host_start_s + launches_s`
     ends_s: dict[str, deque[float]] = defaultdict(deque)  # of the collectives on each side stream
+    drifted = False  # as in `lower`, but never by a weight's gradient, which a schedule may move
     for instruction in instructions:
         if type(instruction) is Alloc:
             continue
@@ -68,21 +80,25 @@ def _pass_loads(costs: Costs, instructions: Instructions, paired: bool) -> PassL
         elif type(instruction) is Wait:
             if ends_s[instruction.stream]:
                 now_s = max(now_s, ends_s[instruction.stream].popleft())
+                drifted = False
         elif type(instruction) is Start:
             if task := costs.collective(instruction.collective):  # type: ignore[arg-type]  # an op has no HostCopy
                 add_transfer(loads, task)
                 launches_s += task.launch_s
                 stream = ends_s[instruction.stream]
-                stream.append(max([now_s, *stream]) + task.seconds)
+                late_s = costs.straggler_s(task.detail) if drifted else 0.0
+                stream.append(max([now_s, *stream]) + task.seconds + late_s)
+                drifted = False
         elif type(instruction) is Collective:
             if task := costs.collective(instruction):
                 add_transfer(loads, task)
+                late_s = costs.straggler_s(instruction) if drifted else 0.0
                 if paired and is_ep_collective(instruction):
-                    hidden_s += task.seconds + costs.straggler_s(instruction)
+                    hidden_s += task.seconds + late_s
                 else:
-                    now_s = max(now_s + task.seconds, host_start_s + launches_s + task.launch_to_end_s)
-                    now_s += costs.straggler_s(instruction)
+                    now_s = max(now_s + task.seconds, host_start_s + launches_s + task.launch_to_end_s) + late_s
                 launches_s += task.launch_s
+                drifted = False
         else:
             seconds, launch_s, _, _ = costs.kernel(instruction)  # type: ignore[arg-type]
             launches_s += launch_s
@@ -91,6 +107,8 @@ def _pass_loads(costs: Costs, instructions: Instructions, paired: bool) -> PassL
             now_s = start_s + seconds
             if type(instruction) is Gemm and instruction.weight_grad:
                 weight_grad_s += seconds
+            elif type(instruction) is not MemoryBoundKernel:
+                drifted = True
     loads[SERIAL] = now_s
     loads[WORK] += kernels_s
     loads[HOST] = launches_s
