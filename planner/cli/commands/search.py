@@ -1,5 +1,6 @@
 """The commands that choose a parallel layout: `search` and `size`."""
 
+import gc
 import shlex
 from collections.abc import Iterable
 from pathlib import Path
@@ -18,6 +19,9 @@ from planner.files.write import check_writable, write_text
 
 if TYPE_CHECKING:
     from planner.studies.search.result import SearchResult, Sizing
+
+# Most of what a search makes stays in its caches, where the collector would scan it for nothing.
+OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
 
 BudgetOption = Annotated[str | None, typer.Option(metavar="N", help="Sets search.budget: how much to simulate.")]
 GapOption = Annotated[
@@ -68,6 +72,7 @@ def search(
     effort = _given(gap=gap, budget=budget)
     overrides = _with_effort(arguments.overrides, effort)
     command = ["planner search", *arguments.typed, *(f"--{name} {shlex.quote(text)}" for name, text in effort.items())]
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     try:
         with progress() as set_status:
             found = planner.search(arguments.source, overrides, top=top, progress=set_status, parallel=True, to=to)
@@ -109,6 +114,7 @@ def size(
     check_report(report, force)
     effort = _given(gap=gap, budget=budget)
     overrides = _with_effort(arguments.overrides, effort)
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
     with progress() as set_status:
         sizing = planner.size(
             arguments.source, overrides, days=days, optimizer_time_s=optimizer_time, progress=set_status

@@ -25,6 +25,7 @@ from planner.workload.legality import legal_job
 MAX_BUDGET = 3000  # where the user gives none
 ROUNDING = 1e-9
 NODES_BETWEEN_REPORTS = 200
+SIMULATIONS_BETWEEN_REPORTS = 5  # unless one is the best so far
 
 # The effort on what need not be proven
 NODES_PER_DIVE = 80
@@ -197,14 +198,16 @@ class BranchAndBound:
             may_overspend = needs_incumbent and not self.simulated.ranked(limits)
             if self.spent >= (max(self.budget, MAX_BUDGET) if may_overspend else self.budget):
                 return
-            node = siblings.nodes[index]
+            node, is_news = siblings.nodes[index], taken % NODES_BETWEEN_REPORTS == 0
             if isinstance(node, LayoutNode):
                 result = self.offer(self.job_of(node))
                 siblings.is_open[index] = False
                 self._excesses[siblings.pp > 1].append(result.step.time_s / siblings.bounds[TIME, index])
+                is_news |= result.step.time_s <= self.simulated.time_s(self.tree.limits)
+                is_news |= len(self.simulated.results) % SIMULATIONS_BETWEEN_REPORTS == 0
             else:
                 self.frontier.expand(siblings, index)
-            if isinstance(node, LayoutNode) or taken % NODES_BETWEEN_REPORTS == 0:
+            if is_news:
                 self._report()
 
     def job_of(self, node: LayoutNode) -> Job:

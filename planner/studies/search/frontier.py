@@ -11,7 +11,7 @@ import numpy as np
 from planner.studies.search.limits import TIME, Limits
 from planner.studies.search.tree import Level, SearchTree, Siblings, are_within
 
-PRICED_AHEAD = 0.1  # of an outline's bound
+PRICED_AHEAD = 0.05  # of an outline's bound
 
 Place = tuple[Siblings, int]
 """A node, by its index among its siblings."""
@@ -28,6 +28,16 @@ class Query(NamedTuple):
     priority: Priority
     cutoff: Callable[[Siblings], float]
     """A node is left open if its bound on the objective is not under this. It may only fall as the query goes on."""
+
+
+_Waiting = list[tuple[float, int]]
+"""Some siblings' bounds on an objective, each with its node's index. The lowest comes last."""
+
+
+def _waiting(siblings: Siblings, query: Query) -> _Waiting:
+    indices = np.flatnonzero(siblings.is_open & are_within(siblings.bounds, query.limits))
+    bounds: Sequence[float] = siblings.bounds[query.objective, indices].tolist()
+    return sorted(zip(bounds, indices.tolist(), strict=True), reverse=True)
 
 
 class Frontier:
@@ -57,30 +67,31 @@ class Frontier:
         An outline only stands in for its shape, so it is priced here when its turn comes.
         """
         self.groups = [siblings for siblings in self.groups if siblings.is_open.any()]
-        heap: list[tuple[float, int, Siblings, list[tuple[float, int]]]] = []
+        heap: list[tuple[float, int, Siblings, _Waiting | None]] = []
         arrivals = count()
 
-        def push(siblings: Siblings, waiting: list[tuple[float, int]]) -> None:
-            if waiting:
-                heapq.heappush(heap, (query.priority(siblings, waiting[-1][0]), next(arrivals), siblings, waiting))
+        def push(siblings: Siblings, bound: float, waiting: _Waiting | None) -> None:
+            heapq.heappush(heap, (query.priority(siblings, bound), next(arrivals), siblings, waiting))
 
         seen = 0
         while True:
-            for siblings in self.groups[seen:]:
-                indices = np.flatnonzero(siblings.is_open & are_within(siblings.bounds, query.limits))
-                bounds: Sequence[float] = siblings.bounds[query.objective, indices].tolist()
-                push(siblings, sorted(zip(bounds, indices.tolist(), strict=True), reverse=True))
+            for siblings in self.groups[seen:]:  # most never have a turn, so they are sorted only then
+                push(siblings, siblings.least[query.objective], None)
             seen = len(self.groups)
             if not heap:
                 return
             _, _, siblings, waiting = heapq.heappop(heap)
-            bound, index = waiting.pop()
-            if bound < query.cutoff(siblings):
-                if siblings.is_open[index] and siblings.level == Level.OUTLINE:
-                    self._price(siblings, index, query)
-                elif siblings.is_open[index]:
-                    yield siblings, index
-                push(siblings, waiting)
+            bound, index = waiting.pop() if waiting else (siblings.least[query.objective], None)
+            if bound >= query.cutoff(siblings):
+                continue
+            if index is None:
+                waiting = _waiting(siblings, query)
+            elif siblings.is_open[index] and siblings.level == Level.OUTLINE:
+                self._price(siblings, index, query)
+            elif siblings.is_open[index]:
+                yield siblings, index
+            if waiting:
+                push(siblings, waiting[-1][0], waiting)
 
     def least_time_s(self, limits: Limits) -> float:
         """No layout within the limits that has yet to be simulated has a shorter step."""

@@ -39,6 +39,7 @@ DEFAULT_MAX_MICROBATCH_TOKENS = 2**18  # on one rank, where a microbatch has sev
 
 # A framework's limit on one of these keys holds for every pipeline and shard width.
 DEGREE_KEYS = [f"layout.{key}" for key in ("tp", "etp", "pp", "cp", "mesh", "cp_mode", "sequence_parallel", "sharding")]
+DEGREE_KEYS += ["optimizer.distribution", "optimizer.master_dtype"]  # whose limits follow from the sharding
 # A limit on one of these may not hold for other shard widths.
 WIDTH_KEYS = [f"layout.{key}" for key in ("dense_shard", "expert_shard", "expert_split")]
 

@@ -79,11 +79,14 @@ class Siblings:
     layouts: NDArray[np.int64]
     """How many lie under each node. A branch counts as one."""
     is_open: Mask = field(init=False)
+    least: list[float] = field(init=False)
+    """For each metric, the lowest of the bounds."""
     pp: int = field(init=False)
     """Of all the nodes, below the level of branches."""
 
     def __post_init__(self) -> None:
         self.is_open = np.ones(len(self.nodes), bool)
+        self.least = self.bounds.min(axis=1).tolist()
         node = self.nodes[0]
         if isinstance(node, Branch):
             self.pp = 1

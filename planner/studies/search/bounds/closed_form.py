@@ -32,19 +32,20 @@ class Batches(NamedTuple):
     microbatches: Array
     """By row."""
     counted: CountedBlocks
-    """Each by stage, kind of block and row."""
+    """Each by stage, shape and kind of block."""
     paired: bool
 
     @classmethod
     def of(cls, table: StageTable, microbatches: Sequence[int], rows_each: int, paired: bool) -> "Batches":
-        by_shape = np.array([table.counted(count, paired) for count in microbatches])
-        counted = np.moveaxis(by_shape, 0, -1).repeat(rows_each, axis=-1)
+        counted = np.stack([table.counted(count, paired) for count in microbatches], axis=2)
         return cls(np.repeat(np.array(microbatches, float), rows_each), CountedBlocks(*counted), paired)
 
 
 def _total(blocks: Array, loads: Array) -> Array:
-    """By stage and row, from blocks by stage, kind and row, and one column of loads by kind and row."""
-    total: Array = (blocks * loads).sum(axis=1)
+    """By stage and row, from blocks by stage, shape and kind, and one column of loads by kind and row."""
+    stages, shapes, kinds = blocks.shape
+    by_shape = blocks.swapaxes(0, 1) @ loads.reshape(kinds, shapes, -1).swapaxes(0, 1)
+    total: Array = by_shape.swapaxes(0, 1).reshape(stages, -1)
     return total
 
 

@@ -38,6 +38,8 @@ class OpCache:
         self.policies = policies
         self._layers = list(dict.fromkeys(layer for kind in kinds for layer in kind.layers))
         self._layers_of = [[self._layers.index(layer) for layer in kind.layers] for kind in kinds]
+        hosts = [one_pass.start + columns.HOST for one_pass in (columns.FORWARD, columns.BACKWARD)]
+        self._launches = np.ix_([index for index, kind in enumerate(kinds) if kind.is_decoder], hosts)
 
         self._kernel_costs: dict[Kernel, KernelCost] = {}
         self._groups: dict[Hashable, list[int]] = {}
@@ -83,12 +85,14 @@ class OpCache:
     def least_by_policy(self, shapes: Sequence[Shape], huge: Mapping[int, Priced]) -> Array:
         """As `by_policy` for each shape in turn, but as its share of the `huge` microbatch that has its cp.
 
-        A microbatch takes no more time or memory than its equal parts would together.
+        A microbatch takes no more time or memory than its equal parts would together. The host launches as much for
+        a decoder block of any size.
         """
         whole = np.stack([self.by_policy(priced) for priced in huge.values()], axis=2)
         places = [list(huge).index(shape.cp) for shape in shapes]
         shares = np.array([min(1, shape.micro_batch / shape.cp / LARGE_BATCH) for shape in shapes])
         loads: Array = whole[:, :, places] * ((1 - SPLIT_MARGIN) * shares[:, None])
+        loads[self._launches] = (1 - SPLIT_MARGIN) * whole[self._launches][:, :, places]
         return loads.reshape(*loads.shape[:2], -1)
 
     def _groups_of(self, job: Job, variant: Hashable) -> list[int]:

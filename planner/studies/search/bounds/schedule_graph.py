@@ -135,8 +135,9 @@ class ScheduleGraph:
         free_s = [0.0] * len(self.channels)
         ends_s = [0.0] * len(self.kinds)
         blocks_on_sends = self.blocks_on_sends
+        plain_timings: list[tuple[Any, ...]] = list(map(tuple, timings))  # which are quicker to unpack
         for stage, kind, first_input, second_input, sends in self._nodes:
-            seconds, launch_to_end_s, launch_s, host_lead_s, now_s, then_s = timings[kind]
+            seconds, launch_to_end_s, launch_s, host_lead_s, now_s, then_s = plain_timings[kind]
             if gpu_s[stage] > now_s:
                 now_s = gpu_s[stage]
             if arrival_s[first_input] > now_s:

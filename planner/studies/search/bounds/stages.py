@@ -1,7 +1,7 @@
 """Which blocks each stage of a pipeline has, as matrices that turn the loads of blocks into those of stages."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache, lru_cache
 from typing import NamedTuple
 
@@ -33,6 +33,21 @@ class PipelineCut:
         stages = np.array([schedule.stage_of(chunk, 0) for chunk in range(schedule.chunks)])
         self.same_stage = (stages[:, None] == stages).astype(float)
         """For two chunks, 1 if one stage owns both."""
+        self._counted: dict[Hashable, Array] = {}
+
+    def counted(self, stages: tuple[int, ...], microbatches: int, paired: bool) -> Array:
+        """By field of `CountedBlocks`, stage and kind. All zero if the schedule cannot run so many microbatches."""
+        schedule = self.schedule
+        if not schedule.frameworks_run(microbatches) or schedule.shortfall(microbatches):
+            return np.zeros((len(CountedBlocks._fields), len(stages), self.counts.shape[1]))
+        key = stages, _as_good_as(schedule, microbatches, paired), paired
+        if key not in self._counted:
+            by_stage = [
+                _counted_passes(schedule, stage, key[1], paired) @ self.counts[schedule.held_chunks(stage)]
+                for stage in stages
+            ]
+            self._counted[key] = np.stack(by_stage, axis=1)
+        return self._counted[key]
 
     def blocks_in(self, chunks: Sequence[int]) -> Array:
         counts: Array = self.counts[list(chunks)].sum(axis=0)
@@ -105,14 +120,11 @@ class StageTable:
         return blocks
 
     def _counted(self, microbatches: int, paired: bool) -> Array:
-        """By field of `CountedBlocks`. They are zero for a pipeline that cannot run so many microbatches."""
-        blocks = np.zeros((len(CountedBlocks._fields), *self.held.shape))
-        for row, (cut, stage) in enumerate(self._rows):
-            schedule = cut.schedule
-            if schedule.frameworks_run(microbatches) and not schedule.shortfall(microbatches):
-                passes = _counted_passes(schedule, stage, _as_good_as(schedule, microbatches, paired), paired)
-                blocks[:, row] = passes @ cut.counts[schedule.held_chunks(stage)]
-        return blocks
+        """By field of `CountedBlocks`."""
+        by_cut = [
+            cut.counted(tuple(stages), microbatches, paired) for cut, stages in zip(self.cuts, self.stages, strict=True)
+        ]
+        return np.concatenate(by_cut, axis=1)
 
     def by_pipeline(self, by_stage: Array) -> Array:
         """For each pipeline, the largest value among its stages, which lie along the first axis."""
