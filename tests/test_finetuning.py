@@ -141,7 +141,65 @@ def test_a_job_whose_host_is_too_small_does_not_fit_and_is_told_to_offload_less(
     scenario = small(DENSE, **ZERO1, training__offload="optimizer", cluster__host_memory_gib=0.5)
     result = planner.simulate(scenario)
     assert result.memory.fits_gpu and not result.fits and "host" in result.bottleneck
-    assert any(way.result.fits and "training.offload_fraction" in way.changes for way in planner.advise(scenario))
+    first, *_ = planner.advise(scenario)
+    assert first.changes == {"training.offload": "none"} and first.result.fits
+
+
+def test_to_fit_leaves_room_in_the_host_and_a_nearly_full_one_is_warned_of():
+    job = ZERO1 | {"training__offload": "optimizer"}
+    host_gib = run(DENSE, **job).memory.host_gib
+    alone = {"cluster__gpus": 1, "training__offload": "optimizer", "training__recompute": "full"}
+    crowded = 0.9 * run(DENSE, **alone).memory.host_gib
+    first, *_ = planner.advise(small(DENSE, **alone, cluster__memory_gib=9, cluster__host_memory_gib=crowded))
+    assert first.changes == {"training.offload_fraction": 0.85}  # 95% of 0.9, rounded down
+    for room, warned in ((1.02, True), (1.1, False)):
+        warnings = run(DENSE, **job, cluster__host_memory_gib=room * host_gib).warnings
+        assert any("spare in the host" in warning for warning in warnings) == warned
+
+
+@pytest.mark.parametrize(("stored", "narrower"), [("fp32", "bf16"), ("bf16", "fp8")])
+def test_to_fit_may_store_frozen_weights_narrower(stored, narrower):
+    job = {"cluster__gpus": 1, "training__seq_len": 256, "training__global_batch": 1, "training__lora_rank": 8}
+    job |= {"layout__sharding": "zero1", "training__frozen_dtype": stored}
+    needed_gib = run(MOE, **job).memory.needed_gib
+    ways = planner.advise(small(MOE, **job, cluster__memory_gib=0.9 * needed_gib))
+    (way,) = (way for way in ways if way.changes == {"training.frozen_dtype": narrower})
+    assert way.result.fits and way.affects_numerics
+
+
+@pytest.mark.parametrize(
+    ("command", "phrases"),
+    [
+        ("run", ["does not fit: in the host, 15.0 of"]),
+        ("sweep --over training.offload_fraction=1,0.5", ["needs 15.0 of 10.0 GiB in the host"]),
+        (
+            "compare --over training.offload_fraction=1,0.5",
+            ["the host's memory, 7.5 of 10.0 GiB against 15.0 of 10.0", "5.0 GiB a GPU over in the host"],
+        ),
+        ("export --to pytorch", ["HOST FULL", "OUT OF HOST MEMORY, by 5.0 GiB"]),
+    ],
+)
+def test_every_answer_says_when_it_is_the_host_that_is_full(cli, tmp_path, command, phrases):
+    (tmp_path / "job.toml").write_text(
+        """model = "llama-3.1-8b"
+        cluster = { system = "h100", gpus = 8, host_memory_gib = 10 }
+        training = { seq_len = 4096, global_batch = 8, offload = ["optimizer"] }"""
+    )
+    _, out, err = cli(*command.split(), "job.toml")
+    assert [phrase for phrase in phrases if phrase not in " ".join((out + err).split())] == []
+
+
+@pytest.mark.parametrize("key", ["training.lora_rank", "training.capacity_factor", "rl.max_staleness"])
+def test_none_turns_a_key_off(key):
+    table, name = key.split(".")
+    switched_on = planner.load("composer-2.5", {key: 2, "rl.tasks": 1000})
+    assert getattr(getattr(planner.load(switched_on.written, {key: "none"}), table), name) is None
+
+
+def test_gathering_in_fp8_what_is_stored_so_is_warned_of():
+    job = NODE | {"training__lora_rank": 16, "training__precision": "fp8", "stack__gather_dtype": "fp8"}
+    results = [run(DENSE, **job, training__frozen_dtype=dtype) for dtype in ("bf16", "fp8")]
+    assert [any("gather_dtype: no effect" in line for line in one.warnings) for one in results] == [False, True]
 
 
 def test_a_search_gives_only_layouts_that_fit_in_the_host():

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from planner.spec.values import BINARY, DECIMAL, NAME, Flag, Table, real, whole
+from planner.spec.values import BINARY, DECIMAL, NAME, OR_NONE, Flag, Table, real, whole
 
 Seconds = Annotated[float, real(0, 1e7)]
 Bandwidth = Annotated[float, real(1e-3, 1e12)]
@@ -84,7 +84,7 @@ class Rl(Table):
         description="`tuned` trains and generates as fast as `run` and `inference` say. `stock` is as much slower, and "
         "sends whole weights as slowly, as published NeMo-RL and verl jobs.",
     )
-    max_staleness: Annotated[int, whole(0, 1000)] | None = Field(
+    max_staleness: Annotated[Annotated[int, whole(0, 1000)] | None, OR_NONE] = Field(
         None, description="The most steps by which an episode's policy may lag the trainer's. By default, any number."
     )
     turns: Annotated[int, whole(1, 1000)] = Field(33, description="Turns in an episode.")

@@ -18,7 +18,7 @@ from planner.spec.model import Model
 from planner.spec.programme import Checkpoints, Failures, Rl
 from planner.spec.stack import ScheduleName, Stack, Switches
 from planner.spec.system import Precision, System
-from planner.spec.values import BINARY, DECIMAL, NAME, Flag, Length, Table, canonical, choice, real, whole
+from planner.spec.values import BINARY, DECIMAL, NAME, OR_NONE, Flag, Length, Table, canonical, choice, real, whole
 
 if TYPE_CHECKING:
     from planner.spec.search import Search
@@ -182,7 +182,7 @@ class Training(Table):
         description="Expert load imbalance. `natural` is a trained router on real data, and `untrained` the first few "
         "hundred steps from scratch. A number is the busiest EP rank's load over the mean.",
     )
-    capacity_factor: Annotated[float, real(0.1, 4096)] | None = Field(
+    capacity_factor: Annotated[Annotated[float, real(0.1, 4096)] | None, OR_NONE] = Field(
         None,
         description="The most tokens that an expert takes, over the mean. The rest are dropped. By default none is.",
     )
@@ -191,7 +191,7 @@ class Training(Table):
         "sparse",
         description="What a sparse-attention indexer learns from: the keys that it picked, all, or none.",
     )
-    lora_rank: Annotated[int, whole(1, 4096)] | None = Field(
+    lora_rank: Annotated[Annotated[int, whole(1, 4096)] | None, OR_NONE] = Field(
         None, description="The rank of LoRA's adapters. With it, every other weight is frozen."
     )
     lora_targets: Annotated[Any, PlainValidator(_some_of(LORA_TARGETS))] = Field(

@@ -12,7 +12,7 @@ from planner.files.tree import Tree
 from planner.spec import scenario
 from planner.spec.model import LayerPattern
 from planner.spec.search import Search
-from planner.spec.values import NAME, NUMERAL, SYNONYMS, Range, Table
+from planner.spec.values import NAME, NUMERAL, OR_NONE, SYNONYMS, Range, Table
 
 Forms = list[Tree]
 """The alternatives of an `anyOf`."""
@@ -52,7 +52,8 @@ def field_forms(table: type[Table], name: str) -> Forms:
     if table in (scenario.Training, Search) and name == "offload":
         return _some_of_forms(scenario.OFFLOADS)
     field = table.model_fields[name]
-    return _type_forms(field.annotation, field.metadata)
+    forms = _type_forms(field.annotation, field.metadata)
+    return [*forms, text_form(_any_spelling(["none"]))] if OR_NONE in field.metadata else forms
 
 
 def _recompute_forms() -> Forms:

@@ -151,6 +151,9 @@ def choice(word: object) -> object:
 NAME = BeforeValidator(choice)
 """Lets a `Literal` be written in any case, or as one of its `SYNONYMS`."""
 
+OR_NONE = BeforeValidator(lambda value: None if canonical(value) == "none" else value)
+"""Lets a key that turns something on be written as "none"."""
+
 Flag = Annotated[bool, BeforeValidator(_strict_bool)]
 Length = Annotated[int, whole(1, 2**26, BINARY)]
 """A length in tokens."""

@@ -16,7 +16,7 @@ from planner.studies.frameworks.footer import footer
 from planner.studies.frameworks.launch import NUMERICS_KEYS, Launch
 from planner.studies.frameworks.script import profile_notes
 from planner.studies.frameworks.targets import TARGETS
-from planner.views.format.phrases import interval
+from planner.views.format.phrases import interval, only_host_is_full
 from planner.views.format.text import seconds
 
 COMMENT_WIDTH = 78
@@ -157,6 +157,8 @@ def _setting_line(key: str, value: object) -> str:
 
 def _result_row(label: str, result: Result, change: str = "") -> str:
     verdict = "fits" if result.fits else "DOES NOT FIT"
+    if only_host_is_full(result.memory):
+        verdict = "HOST FULL"
     return _table_row(
         label=label,
         step=seconds(result.step.time_s),
@@ -181,7 +183,8 @@ def _verdicts(launch: Launch) -> Iterator[str]:
     can_search = not any(part.key.partition(".")[0] == "model" for part in launch.unsupported)
     if not launch.nearest.fits:
         memory = launch.nearest.memory
-        yield f"THIS FILE WOULD RUN OUT OF MEMORY, by {memory.over_gib:,.1f} GiB a GPU."
+        kind = "HOST MEMORY" if only_host_is_full(memory) else "MEMORY"
+        yield f"THIS FILE WOULD RUN OUT OF {kind}, by {memory.over_gib:,.1f} GiB a GPU."
         if can_search:
             yield f"`{search}` looks for a layout that fits."
     elif launch.slowdown >= NOTICEABLY_SLOWER and can_search:

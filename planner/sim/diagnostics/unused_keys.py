@@ -144,6 +144,9 @@ def _kernels(job: Job) -> Iterator[NoEffect]:
         yield NoEffect(_retuned(stack, "scan_efficiency"), "a model that has no linear layers")
     if stack.fp8_attention and model.has_sparse_kernel:
         yield NoEffect(["stack.fp8_attention"], "sparse attention, whose kernel runs in BF16")
+    has_dense_loss = model.index_heads and training.indexer_loss == "dense" and not training.lora_rank
+    if model.has_sparse_kernel and not has_dense_loss and stack.attention not in ("unfused", _shipped_attention(stack)):
+        yield NoEffect(["stack.attention"], "sparse attention, which has a kernel of its own")
     if "mla_up_proj" in modules and not (model.is_mla or model.compress_pattern):
         yield NoEffect(["recomputing mla_up_proj"], "a model that has no MLA")
     if not model.experts:
@@ -184,6 +187,8 @@ def _finetuning(job: Job) -> Iterator[NoEffect]:
         yield NoEffect([f"adapters on {target}" for target in lacking], "a model that has no such matrices")
         if scenario.stack.gather_dtype == "fp8" and scenario.layout.sharding != "fsdp":
             yield NoEffect(["stack.gather_dtype"], "LoRA, whose frozen weights stay. See training.frozen_dtype")
+        elif scenario.stack.gather_dtype == training.frozen_dtype == "fp8":
+            yield NoEffect(["stack.gather_dtype"], "frozen weights that are stored in FP8")
     else:
         yield NoEffect(_changed(scenario, "training", "lora_targets", "frozen_dtype"), "no training.lora_rank")
     if not training.offload:
@@ -246,6 +251,10 @@ def _curves(job: Job) -> Iterator[NoEffect]:
 
 def _is_on_as_shipped(stack: Stack, switch: str) -> bool:
     return bool(stack.like and profiles.profile("stack", stack.like, "stack.name", {})[switch])
+
+
+def _shipped_attention(stack: Stack) -> str:
+    return profiles.profile("stack", stack.like, "stack.name", {})["attention"] if stack.like else stack.attention
 
 
 def _retuned(stack: Stack, key: str) -> list[str]:

@@ -35,6 +35,12 @@ def _about_memory(scenario: Scenario, memory: Memory) -> Iterator[str]:
     spare_gib = memory.capacity_gib - memory.needed_gib
     if TIGHT < memory.needed_gib / memory.capacity_gib <= 1:
         yield f"Only {spare_gib:.1f} GiB is spare, which is within the error of the memory estimate."
+    if memory.host_gib and TIGHT < memory.host_gib / memory.host_capacity_gib <= 1:
+        host_spare_gib = memory.host_capacity_gib - memory.host_gib
+        yield (
+            f"Only {host_spare_gib:.1f} GiB a GPU is spare in the host, for the system, data loaders and checkpoints, "
+            "which are not counted."
+        )
     if per_op_keeps_more(scenario):
         yield "per-op recompute keeps more than none here, since it saves what EP's collectives deliver in BF16."
     precision = scenario.training.precision

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from planner.mesh.schedules import SCHEDULES, schedule_named, schedule_of
 from planner.mesh.schedules.base import Schedule
 from planner.mesh.shards import ceil_div
+from planner.sim.diagnostics.warnings import TIGHT
 from planner.sim.result import GIB, Result
 from planner.spec.scenario import OFFLOADS, Scenario
 from planner.studies.frameworks.support import recompute_policies
@@ -247,8 +248,10 @@ def _other_offload(result: Result) -> Iterator[CandidateChange]:
     """More of it, or less if it is the host that is full."""
     training, memory, gib = result.scenario.training, result.memory, result.memory.breakdown_gib
     if not memory.fits_host:
-        fraction = math.floor(100 * training.offload_fraction * memory.host_capacity_gib / memory.host_gib) / 100
-        yield CandidateChange(memory.host_gib, "training.offload_fraction", fraction)
+        share = training.offload_fraction * TIGHT * memory.host_capacity_gib / memory.host_gib
+        yield CandidateChange(memory.host_gib, "training.offload_fraction", math.floor(100 * share) / 100)
+        for candidate in _less_offload(result):
+            yield candidate._replace(saving=memory.host_gib / len(training.offload))
         return
     state_gib = gib["weights"] + gib["gradients"] + gib["optimizer"]
     savings: dict[tuple[str, ...], float] = {("optimizer",): gib["optimizer"], ("activations",): gib["activations"]}
@@ -270,6 +273,10 @@ def _leaner_stack(result: Result) -> Iterator[CandidateChange]:
         yield CandidateChange(gib["activations"] / 4, "stack.compile", True)
     yield CandidateChange(gib["optimizer"] / 3, "optimizer.state_dtype", "bf16")
     yield CandidateChange((gib["gradients"] + gib["buffers"]) / 2, "stack.grad_dtype", "bf16")
+    training = result.scenario.training
+    if training.lora_rank:
+        narrower = "bf16" if training.frozen_dtype == "fp32" else "fp8"
+        yield CandidateChange(gib["weights"] / 2, "training.frozen_dtype", narrower)
 
 
 def _fewer_activations(result: Result) -> Iterator[CandidateChange]:

@@ -11,7 +11,13 @@ Changes = dict[str, Any]
 """New values for keys of a scenario, as overrides."""
 
 # A change to one of these alters the rounding of a real run.
-ROUNDING_KEYS = ("stack.grad_dtype", "optimizer.state_dtype", "optimizer.master_dtype", "optimizer.ns_variant")
+ROUNDING_KEYS = (
+    "stack.grad_dtype",
+    "optimizer.state_dtype",
+    "optimizer.master_dtype",
+    "optimizer.ns_variant",
+    "training.frozen_dtype",
+)
 NO_LEAD = Lead.around(ratio=1, half_width=0)
 
 

@@ -78,6 +78,9 @@ def difference(winner: Result, loser: Result) -> Difference:
 def _memory_reason(winner: Result, loser: Result) -> str:
     """What each needs, and then what each GPU holds or, if that is the same, the part of memory that differs most."""
     ours, theirs = winner.memory, loser.memory
+    if theirs.fits_gpu:
+        needs = f"{ours.host_gib:,.1f} of {ours.host_capacity_gib:,.1f} GiB"
+        return f"the host's memory, {needs} against {theirs.host_gib:,.1f} of {theirs.host_capacity_gib:,.1f}"
     reason = f"memory, {ours.needed_gib:,.1f} GiB against {theirs.needed_gib:,.1f}"
     if ours.capacity_gib != theirs.capacity_gib:
         return f"{reason}, on GPUs of {ours.capacity_gib:,.1f} GiB against {theirs.capacity_gib:,.1f}"

@@ -8,7 +8,7 @@ from planner.sim.result import Result
 from planner.studies.step.advice_result import Advice
 from planner.views.figures.panel import MISSING, Card, DataTable, Panel
 from planner.views.format.leads import chance, speed_interval
-from planner.views.format.phrases import gpus_and_system, interval, model_size, price
+from planner.views.format.phrases import gpus_and_system, interval, model_size, needed_memory, price
 from planner.views.format.settings import layout_words, value_text
 from planner.views.format.text import count, figure, plural, seconds
 from planner.views.terminal.run import OPTIMIZERS, thin_support_text
@@ -149,7 +149,7 @@ def advice_panel(suggestions: Sequence[Advice], links: Sequence[str] = ()) -> Pa
             percent_change(1 + advice.gain),
             speed_interval(advice.lead).replace("-", "−"),
             chance(advice.chance_faster),
-            f"{advice.result.memory.needed_gib:,.1f} GiB",
+            needed_memory(advice.result.memory),
         ]
         for advice in suggestions
     ]
@@ -182,7 +182,7 @@ def differences_panel(result: Result, baseline: Result) -> Panel:
 
 
 def _memory_cell(result: Result) -> str:
-    return f"{result.memory.needed_gib:,.1f} GiB, {fit_words(result.fits)}"
+    return f"{needed_memory(result.memory)}, {fit_words(result.fits)}"
 
 
 def _differing_key_rows(result: Result, baseline: Result) -> list[list[str]]:

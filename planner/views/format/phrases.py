@@ -1,6 +1,6 @@
 """The phrases about one result that screens, pages and exports share."""
 
-from planner.sim.result import Result, Step
+from planner.sim.result import Memory, Result, Step
 from planner.spec.scenario import Scenario
 from planner.views.format.text import count, figure
 
@@ -21,6 +21,18 @@ def model_size(result: Result) -> str:
 def interval(step: Step) -> str:
     """The 80% interval of the step time."""
     return f"{figure(step.time_low_s)} to {figure(step.time_high_s)} s"
+
+
+def only_host_is_full(memory: Memory) -> bool:
+    return memory.fits_gpu and not memory.fits_host
+
+
+def needed_memory(memory: Memory) -> str:
+    """On a GPU and, if it offloads, in the host."""
+    text = f"{memory.needed_gib:,.1f} GiB"
+    if memory.host_gib:
+        text += f" and {memory.host_gib:,.1f} in the host"
+    return text
 
 
 def price(scenario: Scenario) -> str:

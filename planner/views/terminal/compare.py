@@ -16,6 +16,7 @@ from planner.studies.sweeps.compare_result import Alternative, Case, Comparison
 from planner.views.format import costs
 from planner.views.format.gaps import gap_percent
 from planner.views.format.leads import chance, change, change_interval
+from planner.views.format.phrases import needed_memory, only_host_is_full
 from planner.views.format.settings import key_names, layout_phrases, value_text
 from planner.views.format.text import (
     LabelledRow,
@@ -106,7 +107,7 @@ def _brief_rows(case: Case) -> Iterator[LabelledRow]:
     for alternative in case.alternatives:
         if result := alternative.result:
             _, sharding, *_ = layout_phrases(result)
-            text = f"{seconds(result.step.time_s)}, {result.memory.needed_gib:,.1f} GiB, {sharding}"
+            text = f"{seconds(result.step.time_s)}, {needed_memory(result.memory)}, {sharding}"
             yield alternative.name, text + (", not proven" if alternative.proven is False else "")
 
 
@@ -234,8 +235,10 @@ def _case_remarks(case: Case, sized: bool) -> Iterator[LabelledRow]:
         if result is None:
             yield "Illegal", f"{name}: {alternative.error}"
         elif not result.fits:
-            over_gib = result.memory.over_gib
-            yield "Memory", f"{name} is {over_gib:,.1f} GiB a GPU over; its speed is as if it had the memory."
+            over = f"{result.memory.over_gib:,.1f} GiB a GPU over"
+            if only_host_is_full(result.memory):
+                over += " in the host"
+            yield "Memory", f"{name} is {over}; its speed is as if it had the memory."
         if sized and "fewest_gpus" not in alternative.figures:
             yield "Size", f"{name}: no number of GPUs was found on which it fits."
 

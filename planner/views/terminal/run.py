@@ -7,7 +7,7 @@ from rich.text import Text
 from planner.sim.result import OptimizerStep, Result, Step
 from planner.studies.step.advice_result import Advice
 from planner.views.format.leads import chance, speed_interval
-from planner.views.format.phrases import gpus_and_system, interval, model_size, price
+from planner.views.format.phrases import gpus_and_system, interval, model_size, needed_memory, only_host_is_full, price
 from planner.views.format.settings import parallelism_text, value_text
 from planner.views.format.text import (
     BLANK_ROW,
@@ -159,20 +159,24 @@ def _finetuning_rows(result: Result) -> Rows:
 
 
 def _memory_row(result: Result) -> LabelledRow:
+    """What does not fit comes first."""
     memory = result.memory
     margin_gib = abs(memory.capacity_gib - memory.needed_gib)
-    details = f": needs {memory.needed_gib:,.1f} of {memory.capacity_gib:,.1f} GiB a GPU"
+    on_gpu = f"{memory.needed_gib:,.1f} of {memory.capacity_gib:,.1f} GiB a GPU"
     if memory.fits_gpu:
-        details += f", {margin_gib:,.1f} GiB spare"
+        on_gpu += f", {margin_gib:,.1f} GiB spare"
         if memory.peak_gib - memory.needed_gib >= MIN_CACHE_GIB:
-            details += f"\nthe allocator's cache may take it to {memory.peak_gib:,.1f} GiB"
+            on_gpu += f"\nthe allocator's cache may take it to {memory.peak_gib:,.1f} GiB"
     else:
-        details += f", {margin_gib:,.1f} GiB over"
-    if memory.host_gib:
-        details += f"\nin the host, {memory.host_gib:,.1f} of a GPU's share of {memory.host_capacity_gib:,.1f} GiB"
-        if not memory.fits_host:
-            details += f", {memory.host_gib - memory.host_capacity_gib:,.1f} GiB over"
-    return "Memory", Text.assemble(fit_verdict(result.fits), details)
+        on_gpu += f", {margin_gib:,.1f} GiB over"
+    in_host = f"in the host, {memory.host_gib:,.1f} of a GPU's share of {memory.host_capacity_gib:,.1f} GiB"
+    if not memory.fits_host:
+        in_host += f", {memory.host_gib - memory.host_capacity_gib:,.1f} GiB over"
+    if only_host_is_full(memory):
+        details = f"{in_host}\nthe rest needs {on_gpu}"
+    else:
+        details = f"needs {on_gpu}\n{in_host}" if memory.host_gib else f"needs {on_gpu}"
+    return "Memory", Text.assemble(fit_verdict(result.fits), f": {details}")
 
 
 def _step_row(result: Result) -> LabelledRow:
@@ -218,9 +222,8 @@ def _advice_row(result: Result, advice: list[Advice]) -> LabelledRow:
         return "Advice", "\n".join([*lines, "in brackets: the 80% interval; the chance of being faster"])
     lines = []
     for option in advice:
-        needed_gib = option.result.memory.needed_gib
         speed = f"{option.gain:+.1%} in speed (80% interval {speed_interval(option.lead)})"
-        lines.append(f"{option.text}: {needed_gib:,.1f} GiB, {speed}")
+        lines.append(f"{option.text}: {needed_memory(option.result.memory)}, {speed}")
     return "To fit", "\n".join(lines) or "No few changes would do. Try `planner search` or `planner size`."
 
 

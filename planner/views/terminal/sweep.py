@@ -127,12 +127,19 @@ def _table(sweep: Sweep, width: int) -> Iterator[RenderableType]:
 
 
 def row_remark(sweep: Sweep, row: SweepRow) -> str:
-    """Why the point is illegal, or what a search found for it."""
+    """Why the point is illegal, or what a search found for it and whether its host is too small."""
     if sweep.of != "run":
         return costs.row_remark(sweep, row)
-    if sweep.search and row.result:
-        return layout_text(row.result) + row_gap(row)
-    return row.error or ""
+    if not row.result:
+        return row.error or ""
+    found = layout_text(row.result) + row_gap(row) if sweep.search else ""
+    return "; ".join(filter(None, (found, _overfull_host(row.result["memory"]))))
+
+
+def _overfull_host(memory: Tree) -> str:
+    """The table shows only the GPU's memory. A sweep from before there was offload has no figures of the host."""
+    host_gib, capacity_gib = memory.get("host_gib", 0), memory.get("host_capacity_gib", 0)
+    return f"needs {host_gib:,.1f} of {capacity_gib:,.1f} GiB in the host" if host_gib > capacity_gib else ""
 
 
 def _columns_that_fit(
