@@ -86,6 +86,30 @@ def test_tp_does_not_speed_sparse_attention_up_once_a_tokens_heads_do_not_fill_a
     assert seconds[0] == pytest.approx(2 * seconds[1], rel=0.01) and seconds[1] == seconds[2]
 
 
+@pytest.mark.parametrize(
+    ("layout", "padded"),
+    [({"tp": 2}, False), ({"tp": 4}, True), ({"cp": 4}, False), ({"cp": 4, "cp_mode": "all-to-all"}, True)],
+)
+def test_a_split_that_leaves_sparse_attention_too_few_heads_is_warned_of(layout, padded):
+    warnings = run(SHARED_INDEX | {"heads": 128}, layout=layout).warnings
+    assert any("pads a rank's 32 heads to 64" in warning for warning in warnings) == padded
+
+
+@pytest.mark.parametrize(
+    ("model", "loss", "idle"),
+    [
+        (SHARED_INDEX, "sparse", True),
+        (COMPRESSED, "sparse", True),
+        (SHARED_INDEX, "dense", False),
+        (MLA, "sparse", False),
+    ],
+)
+def test_a_dense_kernel_that_nothing_runs_on_is_warned_of(model, loss, idle):
+    usual, other = (run(model, training__indexer_loss=loss, stack__attention=name) for name in ("auto", "flash2"))
+    warned = [any("stack.attention: no effect" in warning for warning in one.warnings) for one in (usual, other)]
+    assert warned == [False, idle] and (usual.step.time_s == other.step.time_s) == idle
+
+
 # Closed forms
 
 

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from itertools import accumulate
 
+from planner.machine.mixers import SPARSE_TILE_ROWS
 from planner.mesh.job import Job
+from planner.mesh.shards import ceil_div
 from planner.workload.layers.linear import trades_sequence_for_heads
 from planner.workload.stage_layers import busiest_stage_flops, has_unequal_layers, stage_layers_by_flops
 
@@ -18,6 +20,8 @@ def about_layers(job: Job) -> Iterator[str]:
             "Sparse attention's rate rests on a few published kernel timings. "
             "To vary it, set stack.tuning.sparse_attention_efficiency."
         )
+    if model.index_heads and scenario.stack.attention != "unfused":
+        yield from _about_sparse_heads(job)
     if model.compress_pattern and layout.cp > 1:
         yield "No CP for compressed attention has been published: it is taken to move the windows and compressed keys."
     if model.linear_heads and layout.cp > 1 and trades_sequence_for_heads(scenario):
@@ -26,6 +30,17 @@ def about_layers(job: Job) -> Iterator[str]:
             yield f"CP pads a rank's {heads} heads of a linear layer to a multiple of cp = {layout.cp}."
     if layout.pp > 1 and has_unequal_layers(model):
         yield from _about_stages(job)
+
+
+def _about_sparse_heads(job: Job) -> Iterator[str]:
+    model, layout = job.scenario.model, job.scenario.layout
+    ranks = layout.tp * (layout.cp if layout.cp_mode == "all-to-all" else 1)
+    heads = ceil_div(model.heads, ranks)
+    if ranks > 1 and heads < SPARSE_TILE_ROWS:
+        yield (
+            f"Sparse attention's kernel pads a rank's {heads} heads to {SPARSE_TILE_ROWS}, and takes as long as for "
+            "those. All-gather CP splits the tokens instead."
+        )
 
 
 def _about_stages(job: Job) -> Iterator[str]:
