@@ -189,6 +189,7 @@ def test_a_file_as_people_save_it(tmp_path, start, row):
         ("[[5, 6], [7, 8]]", r"item 1: .\[5, 6]. is not a whole number"),
         ("10\n20\n30\n60\n", "the total of the others"),
         ("length,tokens\n1,2\n", "could be in length or tokens"),
+        ("length,count\n100,9000\n8000,2\n", "named count, it looks like a histogram"),
         ("id,length\n1,1,234\n", "line 2 has 3 cells"),
         ("1\n" * 2**21 + "1", "larger than the limit of 4 MiB"),
     ],

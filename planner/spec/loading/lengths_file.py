@@ -17,6 +17,7 @@ from planner.spec.scenario import DOCUMENT_FIGURES, Training
 KEY = "document_lengths"
 MAX_BYTES = 4 * MIB  # some 700,000 lengths
 HEADERS = ("length", "len", "tokens", "num_tokens", "n_tokens", "token_count", "document_len")
+HISTOGRAM_HEADERS = ("count", "counts", "frequency", "freq", "proportion", "documents", "num_documents", "num_docs")
 FORMS = "Give one length in tokens on each line, a JSON list, or a CSV file with a column named length"
 # Thousands may be marked as spreadsheets do, and a whole number may end in ".0". 1.234 is never a count of tokens.
 _WHOLE = re.compile(r"\+?(\d{1,13}|[1-9]\d{0,2}(?:[,.'’\s]\d{3}){1,2})(?:[.,]0{1,2})?")
@@ -134,6 +135,7 @@ def _named_column(text: str, delimiter: str) -> list[Cell]:
                 if len(found) > 1:
                     raise ScenarioError(f"the lengths could be in {either(row[index] for index in found)}. Keep one.")
                 if found:
+                    _refuse_histogram(names)
                     header, column = row, found[0]
             elif "".join(row).strip() and not row[0].startswith("#"):
                 if len(header) == 1:  # a comma in the only column marks thousands
@@ -144,6 +146,13 @@ def _named_column(text: str, delimiter: str) -> list[Cell]:
     except csv.Error as error:
         raise ScenarioError(f"line {reader.line_num}: {error}.") from None
     return cells
+
+
+def _refuse_histogram(names: list[str]) -> None:
+    """Its rows would pass for one document each, which makes the long ones far too common."""
+    for name in names:
+        if name in HISTOGRAM_HEADERS:
+            raise ScenarioError(f"with a column named {name}, it looks like a histogram. Give a row for each document.")
 
 
 def _length(place: str, cell: str) -> int:
