@@ -17,6 +17,7 @@ from planner.workload.builder import OpBuilder
 from planner.workload.layers import distinct_layers
 from planner.workload.layers.compressed import Compressed, SparseCompressed, WindowOnly
 from planner.workload.ops import FusedAttention, Scan
+from planner.workload.recompute_cost import kept_bytes
 from planner.workload.stage_layers import even_cuts, usual_stage_layers
 from planner.workload.totals import count_params, model_flops_per_token
 
@@ -180,6 +181,13 @@ def test_cp_sends_states_of_a_fixed_size_or_else_every_token():
     assert sent("cp state", 4096) == sent("cp state", 8192) == 3 * 16 * 128 * 256 * 4
     width_in, width_out = 2 * 8 * 128 + 16 * 128 + 2 * 16, 16 * 128
     assert sent("cp all-to-all", 4096, stack__name="megatron") == 3 / 4 * 1024 * (width_in + width_out) / 2 * 2
+
+
+@pytest.mark.parametrize("document_len", ["auto", 128])
+def test_full_recompute_keeps_the_picks_that_later_layers_share(document_len):
+    job = {"training__recompute": "full", "training__document_len": document_len}
+    own, shared = (kept_bytes(small(SHARED_INDEX | {"index_pattern": one}, **job), "full") for one in ("F", "FSSS"))
+    assert own == 0 and shared == 2 * 4096 * 512 * 4  # indexers · tokens · picks · INT32
 
 
 def test_latent_experts_are_sent_narrow_tokens():

@@ -201,6 +201,7 @@ class Op:
     shared_saved_bytes: float = (
         0  # of `saved_bytes`, what a later op saves too, so recomputing this op does not free it
     )
+    handed_on_bytes: float = 0  # of its output, what later blocks read, and so their checkpoints keep
     kept_share: float = 1.0  # of `output_bytes`, that a checkpoint keeps in the mean layer if it saves the output
     matmul_widths: tuple[float, ...] = ()  # the output widths of the linear layers that it fuses
 

@@ -64,7 +64,7 @@ def _stops_early(stack: Stack) -> bool:
 def _checkpointed(ops: Sequence[Op], shares: Sequence[float], stack: Stack) -> list[RecomputeDecision]:
     """One checkpoint around the whole block, which saves the output of whatever it does not recompute."""
     decisions = [
-        RecomputeDecision(share, (1 - share) * op.output_bytes * op.kept_share)
+        RecomputeDecision(share, max((1 - share) * op.output_bytes * op.kept_share, op.handed_on_bytes))
         for op, share in zip(ops, shares, strict=True)
     ]
     last_saving = max(index for index, op in enumerate(ops) if op.saved_bytes)

@@ -43,7 +43,8 @@ class Indexer:
         model, training = self.model, build.training
         scores = self._scores(build, self._scored_keys(training))
         gather = cp_gather(build, build.tokens / self.compression * model.index_dim)
-        picked_bytes = INDEX_BYTES * build.tokens * min(model.index_top_k, document_span(training) / self.compression)
+        # Every token has as many slots, however short its document.
+        picked_bytes = INDEX_BYTES * build.tokens * min(model.index_top_k, training.seq_len / self.compression)
         keys = self._keys_in_loss(training)
         return Op(
             forward=(gather, scores, self._top_k(build, scores)),
@@ -52,6 +53,7 @@ class Indexer:
             saved_bytes=picked_bytes,
             role="always saved",
             workspace_bytes=FP32 * build.tokens * keys,
+            handed_on_bytes=picked_bytes if "S" in model.index_pattern else 0,
         )
 
     def serve_pick(self, build: ServingOpBuilder) -> Op:
