@@ -57,6 +57,16 @@ def test_frozen_weights_are_gathered_as_they_are_stored_if_that_is_fp8():
     assert fp32 == bf16 and bf16 - fp8 == pytest.approx(4 * 2 * 7 / 8 * matrices)  # microbatches · passes
 
 
+def test_a_matrix_that_is_stored_in_fp8_is_held_in_bf16_while_its_gemm_runs():
+    def workspace_bytes(dtype):
+        scenario = small(MOE, training__lora_rank=16, training__frozen_dtype=dtype, training__lora_targets="attention")
+        layers, build = distinct_layers(scenario.model), OpBuilder(scenario)
+        (moe,) = (layer for layer in layers if any(param.routed for param in layer.params()))
+        return max(op.workspace_bytes for op in lora.training_ops(moe, build))
+
+    assert workspace_bytes("bf16") < workspace_bytes("fp8") == 32 * 2 * 1024 * 2048 * 2  # every expert's gate and up
+
+
 def test_a_frozen_matrix_without_an_adapter_does_not_gather_its_input_again():
     job = ZERO1 | {"stack__name": "megatron", "layout__tp": 2, "training__lora_rank": 8}
     one, both = (run(DENSE, **job, training__lora_targets=targets) for targets in ("attention", "attention,mlp"))

@@ -109,7 +109,8 @@ def _frozen(op: Op, adapted: list[Gemm], build: OpBuilder) -> Op:
     """An op without its own weights' gradients, and with the adapters of the `adapted` matrices."""
     pairs = {gemm: list(_adapters_of(op, gemm, build)) for gemm in adapted}
     added = [pair for of_gemm in pairs.values() for pair in of_gemm]
-    conversions = tuple(kernel for gemm in _weight_gradients(op) for kernel in _conversion(gemm, build))
+    converted = [gemm for gemm in _weight_gradients(op) if _is_converted(gemm, build)]
+    conversions = tuple(_conversion(gemm, build) for gemm in converted)
 
     forward: list[Instruction] = [*conversions]
     forward += [one for one in op.forward if not (isinstance(one, Gemm) and one.weight_grad)]  # a chunked loss has some
@@ -123,24 +124,32 @@ def _frozen(op: Op, adapted: list[Gemm], build: OpBuilder) -> Op:
 
     # B needs A's narrow output. To get it back, a checkpoint runs the frozen GEMM again too, unless it is compiled.
     narrow_bytes = 0 if build.stack.compile else sum(pair.narrow_bytes for pair in added)
+    summand_bytes = max((pair.summand_bytes for pair in added), default=0)
+    converted_bytes = max((_elements(gemm) * BF16 for gemm in converted), default=0)
     return replace(
         op,
         forward=tuple(forward),
         backward=tuple(backward),
         saved_bytes=op.saved_bytes + narrow_bytes,
-        workspace_bytes=op.workspace_bytes + max((pair.summand_bytes for pair in added), default=0),
+        workspace_bytes=op.workspace_bytes + summand_bytes + converted_bytes,
     )
 
 
-def _conversion(weight_gradient: Gemm, build: OpBuilder) -> Instructions:
+def _is_converted(weight_gradient: Gemm, build: OpBuilder) -> bool:
     """A matrix that is not stored as its GEMM reads it is converted in each pass. FSDP narrows FP32 as it gathers."""
     gemm, stored = weight_gradient, build.training.frozen_dtype
     widened = stored == "fp8" and ELEMENT_BYTES[gemm.dtype] == BF16 and gemm.name not in (ROUTER, "head")
     narrowed = stored == "fp32" and not build.fsdp
-    if not widened and not narrowed:
-        return ()
-    size_bytes = gemm.groups * gemm.m * gemm.n * (DTYPE_BYTES[stored] + BF16)
-    return (MemoryBoundKernel(f"{gemm.name} convert", size_bytes, "copy"),)
+    return widened or narrowed
+
+
+def _conversion(weight_gradient: Gemm, build: OpBuilder) -> MemoryBoundKernel:
+    size_bytes = _elements(weight_gradient) * (DTYPE_BYTES[build.training.frozen_dtype] + BF16)
+    return MemoryBoundKernel(f"{weight_gradient.name} convert", size_bytes, "copy")
+
+
+def _elements(weight_gradient: Gemm) -> float:
+    return weight_gradient.groups * weight_gradient.m * weight_gradient.n
 
 
 def _adapters_of(op: Op, weight_gradient: Gemm, build: OpBuilder) -> Iterator["_AdapterPair"]:
