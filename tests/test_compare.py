@@ -182,3 +182,13 @@ def test_the_shipped_studies_are_listed_and_load(cli):
 def test_a_study_that_is_named_as_a_scenario_is_told_apart(cli):
     status, _, error = cli("plan", "decision")
     assert status == 2 and "planner compare decision" in " ".join(error.split())
+
+
+def test_a_tally_counts_many_losers_together(cli, tmp_path):
+    systems = ("b300", "a100-80gb", "a800", "h20")
+    (tmp_path / "study.toml").write_text(
+        'extends = "one-node"\n'
+        + "".join(f'[[study.alternatives]]\nname = "{name}"\ncluster.system = "{name}"\n' for name in systems)
+        + "".join(f'[[study.cases]]\nname = "{length}"\ntraining.seq_len = "{length}"\n' for length in ("2k", "4k"))
+    )
+    assert "Of 2 cases, b300 wins 2, and the other 3 win none." in cli("compare", "study.toml")[1]

@@ -8,6 +8,7 @@ from planner.views.format.gaps import SWEEP_REMEDY, gap_percent
 from planner.views.format.leads import chance, speed_interval
 
 MAX_NAMED = 4  # of the searches that are not proven
+MAX_NAMED_LOSERS = 2  # in a tally
 
 
 def verdict_text(case: Case) -> str:
@@ -80,7 +81,11 @@ def _first_few(phrases: list[str]) -> str:
 def tally(comparison: Comparison) -> str:
     """Such as "Of 9 cases, Independent wins 2, Shared wins 3, and 4 have no clear winner."."""
     wins = Counter(case.winner for case in comparison.cases)
-    counts = [f"{one.name} wins {wins[one.name] or 'none'}" for one in comparison.cases[0].alternatives]
+    names = [one.name for one in comparison.cases[0].alternatives]
+    counts = [f"{name} wins {wins[name] or 'none'}" for name in names]
+    losers = sum(not wins[name] for name in names)
+    if MAX_NAMED_LOSERS < losers < len(names):
+        counts = [*(f"{name} wins {wins[name]}" for name in names if wins[name]), f"the other {losers} win none"]
     if wins[None]:
         counts.append(f"{wins[None]} {'has' if wins[None] == 1 else 'have'} no clear winner")
     return f"Of {len(comparison.cases)} cases, {', '.join(counts[:-1])}, and {counts[-1]}."
