@@ -148,6 +148,14 @@ def test_the_longest_path_has_fsdps_waits_for_its_reduce_scatters(dp_overlap):
     assert shares_of_simulated(solver, every_layout(solver))[:, TIME].min() > 0.8
 
 
+def test_a_gather_before_a_backward_pass_may_hide_behind_the_hosts_launches():
+    pins = {"tp": 1, "cp": 1, "ep": 1, "pp": 3, "vpp": 1, "schedule": "1f1b", "micro_batch": 3, "recompute": "none"}
+    pins |= {"sharding": "fsdp", "dense_shard": 4, "expert_shard": [2, 4], "reshard_after_forward": True}
+    stack = {"dp_overlap": False, "cuda_graphs": "partial", "loss": "fused"}
+    solver = search_problem(MOE, 12, 48, search=pins, stack=stack, cluster__system="gb200").solver(12, NO_LIMITS)
+    assert shares_of_simulated(solver, every_layout(solver))[:, TIME].min() > 0.95
+
+
 @pytest.mark.thorough
 def test_an_outline_is_never_above_its_shape():
     """Its prices are a share of a huge microbatch's. The property tests above hold the shape to the simulation."""

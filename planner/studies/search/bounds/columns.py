@@ -46,6 +46,7 @@ FORWARD, BACKWARD = slice(0, _PASS), slice(_PASS, 2 * _PASS)
 ) = (slice(OP_COUNT + i * _PASS, OP_COUNT + (i + 1) * _PASS) for i in range(3))
 (
     FLAT_GATHER,  # the seconds of the block's share of gathering many blocks' weights as one buffer
+    BEFORE_BACKWARD,  # of its backward pass's serial load, the seconds that come before its kernels
     HELD,  # weights, and gradients that stay
     OWNED,  # optimizer state
     HOST_STATE,  # optimizer state and weights that the host keeps
@@ -59,7 +60,7 @@ FORWARD, BACKWARD = slice(0, _PASS), slice(_PASS, 2 * _PASS)
     UPDATE_LINKS,
     COMMUNICATORS,  # the process groups of data parallelism. Every block has the same number
     COUNT,  # of the columns
-) = range(FLAT_REDUCTION.stop, FLAT_REDUCTION.stop + 14)
+) = range(FLAT_REDUCTION.stop, FLAT_REDUCTION.stop + 15)
 
 
 def summed(counts: Array, loads: Array) -> Array:

@@ -84,11 +84,13 @@ class LongestPath:
     ) -> Timing:
         """Where FSDP `scatters` in the pass, a block waits for the one before it, at least if they are of one kind."""
         before_s = self.least[:, FIRST_FORWARD if first else FORWARD][:, SERIAL].tolist()
-        after_s = self.reductions.hooks_s if scatters else self.least[:, BACKWARD][:, SERIAL].tolist()
+        regather_s = self.least[:, columns.BEFORE_BACKWARD].tolist()
+        after_s = self.reductions.after_scattering_s if scatters else self.reductions.after_block_s
         scatter_s = self.least[:, columns.LAST_BACKWARD][:, RESOURCE_INDEX["reduce-scatter"]].tolist()
         blocks = [
             (
-                0 if one is None else before_s[one],
+                (0 if one is None else before_s[one])
+                + (0 if other is None or part == "weights" else regather_s[other]),
                 self.replayer(one, other, part),
                 0 if other is None or part == "inputs" else after_s[other],
                 scatter_s[other] if scatters and other is not None and following == other else 0,
@@ -150,14 +152,16 @@ class _Reductions:
         """The part that nothing can hide. A wait between two blocks may only take the place of one for the host."""
         self._in_every_pass = fsdp and scenario.layout.pp == 1
         self._in_last_pass = (~whole & fsdp).tolist()
-        hooks_s = sharding[:, BACKWARD][:, SERIAL].copy()
-        if scenario.layout.pp > 1 and any(self._in_last_pass):  # that part is then in the pass, but for the embedding's
-            others = np.arange(len(sharding)) != cut.blocks[0][0]
-            last_s = sharding[:, columns.LAST_BACKWARD][:, SERIAL]
-            self.exposed_s = (cut.counts * ~others) @ (last_s - hooks_s) * scenario.stack.dp_overlap
-            hooks_s[others] = last_s[others]
-        self.hooks_s = hooks_s.min(axis=-1).tolist()
-        """By kind of block, what FSDP adds to a pass in which it scatters, at the best widths."""
+        steady_s, last_s = (
+            sharding[:, one_pass][:, SERIAL] - sharding[:, columns.BEFORE_BACKWARD]
+            for one_pass in (BACKWARD, columns.LAST_BACKWARD)
+        )
+        self.after_block_s = self.after_scattering_s = steady_s.min(axis=-1).tolist()
+        """By kind of block, what follows its gradients at the best widths: in any pass, and where FSDP scatters."""
+        if scenario.layout.pp > 1 and any(self._in_last_pass):  # what was exposed is then in the pass
+            is_embedding = np.arange(len(sharding)) == cut.blocks[0][0]  # whose reduction outlives it
+            self.exposed_s = (cut.counts * is_embedding) @ (last_s - steady_s) * scenario.stack.dp_overlap
+            self.after_scattering_s = np.where(is_embedding[:, None], steady_s, last_s).min(axis=-1).tolist()
         self.blocking_s = (loads.max(axis=1).min(axis=1) * whole * fsdp).tolist()
         """How long the stage waits for it, at the best widths."""
 

@@ -32,6 +32,7 @@ class _MeteredRank(Rank):
         self.costs = costs
         self.loads = [0.0] * len(RESOURCES)
         self.fresh_gradient_bytes = 0.0
+        self.before_kernels_s = 0.0
         self._never = self.env.event()
 
     def run(self, task: Task) -> Process:
@@ -60,6 +61,7 @@ def _metered(runner: PassRunner, block: Block, direction: Direction, turn: Turn)
     dp = runner.data_parallel(rank)
     dp.prefetch(direction, block, turn)
     list(dp.before(direction, block, None, turn))
+    rank.before_kernels_s = rank.loads[SERIAL] + (0 if dp.overlap else rank.loads[GATHER])
     if direction == "backward":
         dp.before_gradients(block)
         rank.fresh_gradient_bytes = rank.ledger.now["buffers"]
@@ -95,6 +97,7 @@ def traffic_loads(job: Job, blocks: list[Block], counts: Array, routed: bool) ->
         if layout.sharding == "fsdp" and (layout.pp == 1 or layout.reshard_after_forward):
             row[columns.FORWARD] = first_forward.loads
         row[columns.BACKWARD] = backward.loads
+        row[columns.BEFORE_BACKWARD] = backward.before_kernels_s
         row[columns.WEIGHT_PASS] = backward.loads[SERIAL]
         row[columns.GATHERED] = first_forward.ledger.now["gathered"]
         row[columns.GATHER_PEAK] = first_forward.ledger.category_peaks["gathered"]
