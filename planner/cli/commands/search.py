@@ -20,8 +20,8 @@ from planner.files.write import check_writable, write_text
 if TYPE_CHECKING:
     from planner.studies.search.result import SearchResult, Sizing
 
-# Most of what a search makes stays in its caches, where the collector would scan it for nothing.
 OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
+HEAP_KEPT_BYTES = 2**24
 
 BudgetOption = Annotated[str | None, typer.Option(metavar="N", help="Sets search.budget: how much to simulate.")]
 GapOption = Annotated[
@@ -72,7 +72,7 @@ def search(
     effort = _given(gap=gap, budget=budget)
     overrides = _with_effort(arguments.overrides, effort)
     command = ["planner search", *arguments.typed, *(f"--{name} {shlex.quote(text)}" for name, text in effort.items())]
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    _set_up_memory()
     try:
         with progress() as set_status:
             found = planner.search(arguments.source, overrides, top=top, progress=set_status, parallel=True, to=to)
@@ -114,7 +114,7 @@ def size(
     check_report(report, force)
     effort = _given(gap=gap, budget=budget)
     overrides = _with_effort(arguments.overrides, effort)
-    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    _set_up_memory()
     with progress() as set_status:
         sizing = planner.size(
             arguments.source, overrides, days=days, optimizer_time_s=optimizer_time, progress=set_status
@@ -125,6 +125,15 @@ def size(
         if output:
             _save_sizing(output, sizing, effort)
         write_report(report, "size", sizing)
+
+
+def _set_up_memory() -> None:
+    """Most of a search's objects stay in its caches, where the collector would scan them for nothing.
+
+    Its arrays come and go. Once glibc has freed one large block, it stops giving their pages back to the system.
+    """
+    gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+    bytes(HEAP_KEPT_BYTES)
 
 
 def _given(**options: str | None) -> dict[str, str]:

@@ -88,12 +88,12 @@ class OpCache:
         A microbatch takes no more time or memory than its equal parts would together. The host launches as much for
         a decoder block of any size.
         """
-        whole = np.stack([self.by_policy(priced) for priced in huge.values()], axis=2)
-        places = [list(huge).index(shape.cp) for shape in shapes]
+        loads = np.concatenate([self.by_policy(huge[shape.cp]) for shape in shapes], axis=-1)
+        launches_s = loads[self._launches]
         shares = np.array([min(1, shape.micro_batch / shape.cp / LARGE_BATCH) for shape in shapes])
-        loads: Array = whole[:, :, places] * ((1 - SPLIT_MARGIN) * shares[:, None])
-        loads[self._launches] = (1 - SPLIT_MARGIN) * whole[self._launches][:, :, places]
-        return loads.reshape(*loads.shape[:2], -1)
+        loads *= (1 - SPLIT_MARGIN) * shares.repeat(len(self.policies))
+        loads[self._launches] = (1 - SPLIT_MARGIN) * launches_s
+        return loads
 
     def _groups_of(self, job: Job, variant: Hashable) -> list[int]:
         """For each layer, a number that stands for it and for the placement of the groups that it uses."""

@@ -87,7 +87,9 @@ class StageTable:
         self.cuts = cuts
         by_cut = self.stages = [list(range(cut.schedule.pp)) if every_stage else cut.binding_stages() for cut in cuts]
         self._rows = [(cut, stage) for cut, stages in zip(cuts, by_cut, strict=True) for stage in stages]
-        self._first_rows = np.cumsum([0, *map(len, by_cut[:-1])])
+        counts = np.array([[len(stages)] for stages in by_cut])
+        # By pipeline, its rows. Where it has fewer than another, the last is repeated.
+        self._rows_of = counts.cumsum(axis=0) - counts + np.minimum(np.arange(counts.max()), counts - 1)
         held_chunks = [(cut, cut.schedule.held_chunks(stage)) for cut, stage in self._rows]
         schedules = [(cut.schedule, stage) for cut, stage in self._rows]
 
@@ -128,7 +130,8 @@ class StageTable:
 
     def by_pipeline(self, by_stage: Array) -> Array:
         """For each pipeline, the largest value among its stages, which lie along the first axis."""
-        return np.maximum.reduceat(by_stage, self._first_rows, axis=0)
+        largest: Array = by_stage[self._rows_of].max(axis=1)
+        return largest
 
 
 def _as_good_as(schedule: Schedule, microbatches: int, paired: bool) -> int:
