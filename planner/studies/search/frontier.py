@@ -11,7 +11,7 @@ import numpy as np
 from planner.studies.search.limits import TIME, Limits
 from planner.studies.search.tree import Level, SearchTree, Siblings, are_within
 
-PRICED_AHEAD = 0.05  # of an outline's bound
+PRICED_AHEAD = 0.1  # of an outline's bound
 
 Place = tuple[Siblings, int]
 """A node, by its index among its siblings."""

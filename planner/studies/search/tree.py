@@ -178,7 +178,7 @@ class SearchTree:
 
     def _bounded_shapes(self, level: Level, nodes: list[ShapeNode], ops: Array, inherited: Array) -> list[Siblings]:
         branch, _, pipelines, _ = nodes[0]
-        bounds = self.bounds.of_shapes(branch, pipelines, [node.shape for node in nodes], ops)
+        bounds = self.bounds.of_shapes(branch, pipelines, [node.shape for node in nodes], ops, self.limits.memory_gib)
         possible = are_within(bounds, self.limits) & np.array([node.is_legal for node in nodes]).T[..., None]
         least = np.where(possible, bounds, np.inf).min(axis=(1, 3))
         layouts = len(self.space.shard_widths(branch)) * possible.sum(axis=(0, 2))

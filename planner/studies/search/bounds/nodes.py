@@ -20,6 +20,7 @@ from planner.studies.search.bounds.columns import Array
 from planner.studies.search.bounds.longest_path import LongestPath
 from planner.studies.search.bounds.op_cache import Priced
 from planner.studies.search.bounds.stages import StageTable
+from planner.studies.search.limits import MEMORY, TIME, Limits
 from planner.studies.search.space import Branch, Family, PipelineChoice, Shape, Space
 from planner.workload.blocks import Blocks
 from planner.workload.builder import OpBuilder
@@ -50,23 +51,33 @@ class NodeBounds:
         return np.array([state_bytes / branch.pp / GIB + self._fixed_gib, (step_s + update_s) / gpus, update_s / gpus])
 
     def of_shapes(
-        self, branch: Branch, pipelines: tuple[PipelineChoice, ...], shapes: Sequence[Shape], ops: Array
+        self,
+        branch: Branch,
+        pipelines: tuple[PipelineChoice, ...],
+        shapes: Sequence[Shape],
+        ops: Array,
+        limit_gib: float,
     ) -> Array:
-        """By metric, pipeline, shape and recompute policy, as if no weights moved and all were cut finely."""
+        """By metric, pipeline, shape and recompute policy, as if no weights moved and all were cut finely.
+
+        If all need more than `limit_gib`, the passes are left out of the time.
+        """
         table = self.loads.binding_stages(branch.pp, pipelines)
         policies = len(self.space.policies)
         state = self.loads.least_state(branch, self.space.gpus)
         paired = self.loads.pairs(branch.ep, pipelines[0].schedule)
         batches = Batches.of(table, [shape.microbatches for shape in shapes], policies, paired)
-        overheads = self._overheads or self._overheads_of(self.space.job(branch, shapes[0]))
-
-        chain_s = table.by_pipeline(closed_form.passes_s(table, ops, state, batches))
-        update_s = self.loads.totals.update_s / self.space.gpus
-        time_s = closed_form.step_s(table, chain_s, ops, batches.microbatches, overheads) + update_s
         activations = closed_form.activation_bytes(table, ops, batches)
         by_stage = closed_form.memory_gib(self.scenario, table, state, batches.microbatches, activations)
         host_gib = closed_form.overfull_host_gib(self.scenario, table, ops, state, batches)
-        bounds = np.broadcast_arrays(table.by_pipeline(by_stage) + self._fixed_gib + host_gib, time_s, update_s)
+        memory_gib = table.by_pipeline(by_stage) + self._fixed_gib + host_gib
+
+        bounds = np.full((len(Limits._fields), *memory_gib.shape), self.loads.totals.update_s / self.space.gpus)
+        bounds[MEMORY] = memory_gib
+        if memory_gib.min() <= limit_gib:
+            overheads = self._overheads or self._overheads_of(self.space.job(branch, shapes[0]))
+            chain_s = table.by_pipeline(closed_form.passes_s(table, ops, state, batches))
+            bounds[TIME] += closed_form.step_s(table, chain_s, ops, batches.microbatches, overheads)
         return np.reshape(bounds, (len(bounds), len(pipelines), len(shapes), policies))
 
     def of_families(
