@@ -72,6 +72,19 @@ def test_the_interval_widens_with_what_differs(layouts):
     assert near < half_width(lead(baseline, run(DENSE, training__micro_batch=2, cluster__system="b200")))
 
 
+def test_exposed_traffic_widens_a_lead_only_where_the_two_send_it_differently(layouts):
+    model, idle = shipped_error_model(), leaning(layouts[2])
+    idle = idle._replace(traffic=dict.fromkeys(idle.traffic, 0.0))
+    busy = idle._replace(traffic=idle.traffic | {"tp": 0.3})
+
+    def squared_width_of_changing(step, choice):
+        return model.half_width(step, step._replace(choices=step.choices | {choice: "another"})) ** 2
+
+    assert squared_width_of_changing(busy, "micro_batch") == squared_width_of_changing(idle, "micro_batch")
+    added = squared_width_of_changing(busy, "tp") - squared_width_of_changing(idle, "tp")
+    assert added == pytest.approx(model.weights.scale**2 * model.weights.traffic * 2 * 0.3**2) and added > 0
+
+
 def test_recomputing_fewer_layers_is_sure_to_help_and_only_by_how_much_is_in_doubt():
     full, fewer, none = (
         run(DENSE, training__recompute="full"),

@@ -2,7 +2,7 @@
 
 The 80% interval of a lead runs from the ratio divided by exp(w) to the ratio times exp(w), where
 
-    w² = scale² × (constants + (r₁ - r₂)² + 2 r₁ r₂ (1 - correlation) + host)
+    w² = scale² × (constants + (r₁ - r₂)² + 2 r₁ r₂ (1 - correlation) + host + traffic)
 
 `Contrast` describes the terms, with r₁ and r₂ as its two rests. The correlation falls exponentially with a weighted
 sum of the ways in which the two steps differ. `accuracy/fit/leads.py` fits the weights. Nothing here simulates.
@@ -14,7 +14,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from planner.sim.diagnostics.evidence import GPU_FIGURES
-from planner.sim.diagnostics.interval import WIDER, reliance, shipped_half_width
+from planner.sim.diagnostics.interval import COMMUNICATION_ACCOUNTS, WIDER, reliance, shipped_half_width
 from planner.sim.result import Result
 from planner.spec.loading.profiles import shipped_table
 from planner.studies.step.difference import PART_OF_COLLECTIVE
@@ -33,15 +33,17 @@ class Setting(NamedTuple):
 
 
 class Leaning(NamedTuple):
-    """`half_width` is that of the step's own 80% interval, in log. `kernels` and `host` are shares of the step.
+    """`half_width` is that of the step's own 80% interval, in log.
 
-    Beside the kinds of kernel, `kernels` has the share that is recomputed: the same kernels run again, so it is a
-    matter of degree, and not one of the `choices`.
+    `kernels`, `host` and `traffic`, which is each axis's exposed communication, are shares of the step. Beside the
+    kinds of kernel, `kernels` has the share that is recomputed: the same kernels run again, so it is a matter of
+    degree, and not one of the `choices`.
     """
 
     half_width: float
     kernels: dict[str, float]
     host: float
+    traffic: dict[str, float]
     choices: dict[str, object]
     setting: Setting
     unmeasured: frozenset[str]
@@ -57,6 +59,7 @@ def leaning(result: Result) -> Leaning:
         half_width=math.log(factor),
         kernels={kind: time_s / step.time_s for kind, time_s in kernels_s.items()},
         host=step.breakdown_s["host"] / step.time_s,
+        traffic={axis: step.breakdown_s[axis] / step.time_s for axis in COMMUNICATION_ACCOUNTS},
         choices=_choices(result),
         setting=_setting(result),
         unmeasured=frozenset(result.evidence.unmeasured),
@@ -92,7 +95,7 @@ def _choices(result: Result) -> dict[str, object]:
             links.setdefault(axis, set()).update(transfers.links)
     for axis, crossed in links.items():
         network = scenario.system.network if "nic" in crossed else None
-        choices[axis] = (axes[axis], crossed, network)
+        choices[axis] = (axes[axis], frozenset(crossed), network)
     return choices
 
 
@@ -134,14 +137,15 @@ class Contrast(NamedTuple):
     """How two steps differ, before any fitted weight. Each field is a number, or in a fit an array of them.
 
     `constants` is the squared half-width that the fitted constants give to the ratio. `rest_first` and `rest_second`
-    are what the constants leave of each step's own half-width. `host` and `kernels` are squared distances between
-    shares of the step. The other fields count what only one of the two has.
+    are what the constants leave of each step's own half-width. `host`, `traffic` and `kernels` are squared distances
+    between shares of the step. The other fields count what only one of the two has.
     """
 
     constants: Any
     rest_first: Any
     rest_second: Any
     host: Any
+    traffic: Any
     kernels: Any
     choices: Any
     unmeasured: Any
@@ -164,11 +168,17 @@ def contrast(first: Leaning, second: Leaning, spreads: ConstantSpreads) -> Contr
         _rest(first.half_width, first_errors),
         _rest(second.half_width, second_errors),
         host,
+        _squared_distance(_traffic_by_choice(first), _traffic_by_choice(second)),
         _squared_distance(first.kernels, second.kernels),
         choices,
         len(first.unmeasured ^ second.unmeasured),
         *settings,
     )
+
+
+def _traffic_by_choice(step: Leaning) -> dict[object, float]:
+    """Two steps share the error of an axis's traffic only if they send it in the same way, over the same links."""
+    return {(axis, step.choices.get(axis)): share for axis, share in step.traffic.items()}
 
 
 def _squared_distance(first: Mapping[Any, float], second: Mapping[Any, float]) -> float:
@@ -183,6 +193,7 @@ class Weights(NamedTuple):
     """The weight of each field of a `Contrast` of the same name, and a `scale` on the whole half-width."""
 
     host: float
+    traffic: float
     kernels: float
     choices: float
     gpu: float
@@ -207,7 +218,7 @@ class Weights(NamedTuple):
         correlation = math.e**-distance / WIDER**pair.unmeasured
         unshared = 2 * pair.rest_first * pair.rest_second * (1 - correlation)
         rest = (pair.rest_first - pair.rest_second) ** 2 + unshared
-        return self.scale**2 * (pair.constants + rest + self.host * pair.host)
+        return self.scale**2 * (pair.constants + rest + self.host * pair.host + self.traffic * pair.traffic)
 
 
 class ErrorModel(NamedTuple):

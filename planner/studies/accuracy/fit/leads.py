@@ -19,9 +19,11 @@ from planner.studies.step.leaning import ConstantSpreads, Contrast, ErrorModel, 
 
 SUPPORT_FILE = "scenarios/fitted/support.toml"
 # Assumed: where the fit starts, and the centre of a wide prior, at which a weight stays if no pair informs it.
-ASSUMED_WEIGHTS = Weights(host=0.3, kernels=30, choices=0.1, gpu=1, precision=0.3, stack=1, model=0.3, size=0.3)
+ASSUMED_WEIGHTS = Weights(
+    host=0.3, traffic=0.1, kernels=30, choices=0.1, gpu=1, precision=0.3, stack=1, model=0.3, size=0.3
+)
 PRIOR_LOG_STD = 1.5
-LAYOUT_WEIGHTS = ("host", "kernels", "choices")
+LAYOUT_WEIGHTS = ("host", "traffic", "kernels", "choices")
 TIMING_NOISE = 0.002  # assumed, in log: two runs of one plan are not measured exactly alike
 
 
