@@ -213,6 +213,13 @@ def test_few_constants_are_fitted_and_none_is_on_a_bound():
     assert [constant.name for constant, value in values.items() if constant.is_on_bound(value)] == []
 
 
+def test_the_fit_has_converged():
+    """Its rounds take limited steps. The folds do not, so most of them would lie to one side of a fit that stopped."""
+    folds = shipped_folds("model").values()
+    for constant, value in from_tree(shipped_table(CONSTANTS_FILE)).items():
+        assert np.median([fold[constant] for fold in folds]) == pytest.approx(value, rel=0.1), constant.name
+
+
 def test_no_constant_serves_one_model_or_is_left_undetermined():
     support = shipped_table(SUPPORT_FILE)
     assert [constant.name for constant in all_free_constants() if support[constant.name]["models"] < 2] == []

@@ -112,6 +112,7 @@ def ctrl_c_deferred() -> Iterator[None]:
 def _set_up_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.freeze()  # or loky's garbage collections would scan, and so copy, all the memory shared with the parent
+    gc.set_threshold(100_000)  # a simulation makes many objects, and few that need collecting
     # Unless this is set, loky turns faulthandler on, which fails if `sys.stderr` has been redirected to a non-file.
     os.environ.setdefault("PYTHONFAULTHANDLER", "")
     threading.Thread(target=_exit_with_parent, daemon=True).start()

@@ -87,10 +87,9 @@ def _of_split(split: Split, gpus: int) -> Iterator[Found]:
 
 def _of_phase(phase: Phase) -> Iterator[Found]:
     if not phase.result.fits:
-        yield (
-            "does not fit",
-            f"It is {phase.result.memory.over_gib:,.1f} GiB a GPU over. Its figures are as if it had the memory.",
-        )
+        memory = phase.result.memory
+        over = f"{memory.over_gib:,.1f} GiB a GPU over{' in the host' if memory.fits_gpu else ''}"
+        yield "does not fit", f"It is {over}. Its figures are as if it had the memory."
     if not phase.finishes:
         yield "never finishes", "Failures undo its work faster than it is done."
     for feature in phase.result.evidence.unmeasured:

@@ -30,9 +30,9 @@ from planner.studies.accuracy.fit.sensitivity import Residual, memory_residuals,
 from planner.studies.common.progress import StatusCallback
 from planner.studies.common.workers import parallel_map
 
-# For each round, the largest step in the log of any constant.
+# For each round, the largest step in the log of any constant. Their sum limits how far a constant can move.
 TRUST_RADII: dict[FitTarget, tuple[float, ...]] = {
-    "time": (1.0, 0.6, 0.3, 0.1),
+    "time": (1.5, 0.8, 0.4, 0.15),
     "memory": (2.0, 0.3),
 }
 RESIDUAL_FUNCTIONS = {"time": time_residuals, "memory": memory_residuals}
