@@ -81,6 +81,10 @@ def _skip(rank: Rank, then: _Snapshot, now: _Snapshot, periods: int) -> Process:
     yield rank.env.timeout(seconds)
 
 
+HOST_CLOCK = ("clock", "host")
+"""In an outcome's tally: when the rank's host had launched everything."""
+
+
 class PipelineOutcome(NamedTuple):
     """What a run of microbatches took, with a tally for each rank, and a record for each if they were kept."""
 
@@ -93,15 +97,16 @@ class _Extrapolation(NamedTuple):
     """An outcome worked out from two short runs, and the signs of whether they had reached the steady state."""
 
     whole: PipelineOutcome
-    bubble_lost: float  # the most by which a stage's bubble shrinks, as a share of the whole time
+    slack_lost: float  # the most by which a bubble shrinks or a host ends late, as a share of the whole time
     memory_settled: bool
 
 
 def extrapolated(simulate: Callable[[int], PipelineOutcome], count: int, least: int, period: int) -> PipelineOutcome:
     """The outcome for `count`, from two short runs of at least `least` that differ by one period of the steady state.
 
-    While a stage's bubble still shrinks, it is catching up on its neighbours and will set a slower pace later. Then
-    longer runs are tried, as they are while activations pile up that have yet to decide the memory's peak.
+    While a stage's bubble still shrinks, it is catching up on its neighbours and will set a slower pace later. So will
+    a host that is using up a head start. Then longer runs are tried, as they are while activations pile up that have
+    yet to decide the memory's peak.
     """
     outcome = cache(simulate)
 
@@ -111,14 +116,14 @@ def extrapolated(simulate: Callable[[int], PipelineOutcome], count: int, least: 
     short = least + (count - least) % period
     while count > 2 * short + period:
         guess = from_runs_of(short)
-        if guess.memory_settled and guess.bubble_lost <= SETTLED:
+        if guess.memory_settled and guess.slack_lost <= SETTLED:
             return guess.whole
         longer = short + max(1, short // period) * period
         if longer == short + 2 * period and count > 2 * longer + period:
             # The longer pair's first run also makes a pair with the last one. That will do if one stage already sets
             # the pace exactly: its bubble does not change, and no other's shrinks.
             guess = from_runs_of(short + period)
-            if guess.memory_settled and abs(guess.bubble_lost) <= ROUNDING:
+            if guess.memory_settled and abs(guess.slack_lost) <= ROUNDING:
                 return guess.whole
         short = longer
     return outcome(count)
@@ -128,8 +133,9 @@ def _extrapolation(first: PipelineOutcome, second: PipelineOutcome, periods: int
     whole = _continued(first, second, periods)
     ranks = zip(first.tallies, whole.tallies, strict=True)
     bubble_lost_s = max(before["time", "bubble"] - after["time", "bubble"] for before, after in ranks)
+    host_late_s = max(tally[HOST_CLOCK] for tally in whole.tallies) - whole.seconds
     memory_settled = all(map(_peaks_follow_activations, first.tallies, second.tallies))
-    return _Extrapolation(whole, bubble_lost_s / whole.seconds, memory_settled)
+    return _Extrapolation(whole, max(bubble_lost_s, host_late_s) / whole.seconds, memory_settled)
 
 
 def _peaks_follow_activations(before: Tally, after: Tally) -> bool:

@@ -9,7 +9,7 @@ import simpy
 
 from planner.engine.completion import Completion
 from planner.engine.rank import Process, Rank, Tally, Task
-from planner.engine.steady_state import PipelineOutcome, extrapolated
+from planner.engine.steady_state import HOST_CLOCK, PipelineOutcome, extrapolated
 from planner.files.errors import refuse
 from planner.mesh.effort import MAX_PASSES
 from planner.sim.pass_runner import PassRunner, Work
@@ -170,6 +170,7 @@ def _final_tally(rank: Rank, last_pass: _LastPass, passes_end_s: float) -> Tally
     tally["time", "bubble"] += passes_end_s - last_pass.end_s
     tally["time", "offload"] += last_pass.exposed_offload_s - rank.tally["time", "offload"]
     tally["time", "dp"] += last_pass.exposed_dp_s - rank.tally["time", "dp"] + rank.env.now - passes_end_s
+    tally[HOST_CLOCK] = rank.host_s
     ledger = rank.ledger
     for moment, sizes in (("peak", ledger.at_peak), ("end", ledger.now), ("high", ledger.category_peaks)):
         for category, size in sizes.items():
