@@ -45,7 +45,7 @@ FACTORS = {
         needs="a run that keeps its GPUs busy",
     ),
     "host": Factor(
-        (Scaled("system", "host_speed", -1, high=1e9),),
+        (Scaled("system", "host_speed", -1, high=1e9), Scaled("stack", "tuning.arrival_skew_us", 1, high=1e6, low=0.0)),
         probes=(-0.7, 0.5, 1.2),
         needs="a run with short microbatches and no CUDA graphs",
     ),
