@@ -3,8 +3,8 @@
 Run it as `make refit`. It rewrites hardware/fitted and scenarios/fitted, and does not start from what they hold.
 `python -m planner.studies.accuracy.refit PART` refits one part, on top of the others as they are: `curves`, `training`,
 `serving` or `rl`. `evidence`, which `training` ends with, fits no constant: it predicts held-out runs, and keeps their
-errors and the intervals. `leads` is the part of that which fits the interval of a lead, and takes a third as long.
-`sites`, which `training` also ends with, fits the prior of `planner calibrate` and the interval near a measured run.
+errors and the intervals. Two parts of that can be run alone: `leads` fits the interval of a lead, and `sites` the prior
+of `planner calibrate` and the interval near a measured run.
 """
 
 import subprocess
@@ -49,7 +49,6 @@ def refit() -> None:
     curves = ShippedFit()
     _finish_curves(curves, _fit_training(curves.tree))
     _in_new_process("evidence")
-    _in_new_process("sites")
     _in_new_process("serving")
     _in_new_process("rl")
 
@@ -61,7 +60,6 @@ def refit_curves() -> None:
 def refit_training() -> None:
     _fit_training(shipped_table(CURVES_FILE))
     _in_new_process("evidence")
-    _in_new_process("sites")
 
 
 def refit_evidence() -> None:
@@ -80,6 +78,7 @@ def refit_evidence() -> None:
     write_text(data_path(EVIDENCE_FILE), evidence_json(timed))
     _write_leads(leads.error_model)
     _print_figures(predictions)
+    _write_sites(predictions)
 
 
 def refit_leads() -> None:
@@ -107,7 +106,11 @@ def _print_figures(predictions: Mapping[HoldOut, list[Prediction]]) -> None:
 
 
 def refit_sites() -> None:
-    observations = observe(read_runs())
+    _write_sites(cross_validate(read_runs(), progress=lambda _: None, splits=["source", "family"]).predictions)
+
+
+def _write_sites(predictions: Mapping[HoldOut, list[Prediction]]) -> None:
+    observations = observe(without_workloads(predictions["source"]), predictions["family"])
     sites = families(observations)
     fit, without = fit_sites(sites)
     write_text(data_path(RESPONSES_FILE), responses_json(observations))

@@ -6,6 +6,7 @@ Each fit minimises the absolute errors in log, and every publisher has the same 
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +17,7 @@ from planner.studies.accuracy.data.rl_runs import RlRun, read_rl_runs
 from planner.studies.accuracy.rl_prediction import predict_rl, rl_of, served_weight_bytes
 from planner.studies.accuracy.rl_scoring import rl_errors
 from planner.studies.accuracy.scoring import percentile_80
+from planner.studies.common.workers import parallel_map
 from planner.studies.programme.rl.constants import RlConstants
 from planner.studies.programme.rl.weight_sync import sends_whole_weights
 
@@ -36,10 +38,7 @@ def fitted_rl_tree() -> Tree:
     # Leaving out a publisher that has no steps changes only the sync: its fold's slowdown predicts nothing.
     refitted = [None, *dict.fromkeys(run.publisher for run in steps)]
     trials = [folds[left_out]._replace(stock_slowdown=each) for left_out in refitted for each in SLOWDOWNS]
-    steps_s = {
-        run.id: [each.seconds["step_s"] for each in predict_rl(run, [(rl_of(run), trial) for trial in trials])]
-        for run in steps
-    }
+    steps_s = dict(zip((run.id for run in steps), parallel_map(partial(_steps_s, trials), steps), strict=True))
     for index, left_out in enumerate(refitted):
         ends_s = {name: seconds[2 * index : 2 * index + 2] for name, seconds in steps_s.items()}
         slowdown = _fit_slowdown([run for run in steps if run.publisher != left_out], ends_s)
@@ -55,6 +54,10 @@ def fitted_rl_tree() -> Tree:
         "error": {"runs": errors.runs, "median": _rounded(errors.median), "ratio_p80": _rounded(ratio_p80)},
         "without": {publisher: constants._asdict() for publisher, constants in folds.items() if publisher},
     }
+
+
+def _steps_s(trials: Sequence[RlConstants], run: RlRun) -> list[float]:
+    return [each.seconds["step_s"] for each in predict_rl(run, [(rl_of(run), trial) for trial in trials])]
 
 
 def _fit_sync(runs: Sequence[RlRun], gb: dict[str, float]) -> RlConstants:

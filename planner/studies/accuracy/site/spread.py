@@ -4,6 +4,7 @@ Each family stands for a site. Its runs are predicted with constants that have n
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 from scipy.optimize import minimize
@@ -14,6 +15,7 @@ from planner.studies.accuracy.fit.curves import FloatArray, rounded
 from planner.studies.accuracy.scoring import COVERAGE
 from planner.studies.accuracy.site.posterior import SitePrior, draws, log_likelihood
 from planner.studies.accuracy.site.trials import SAME_FAMILY, Family, SiteFit, Trials, trials
+from planner.studies.common.workers import parallel_map
 
 DRAWS = 2**10
 # Assumed: where each fit starts, and the centre of a wide prior, at which a value stays if no run informs it.
@@ -25,10 +27,12 @@ PRIOR_LOG_STD = 1.0
 def fit_sites(sites: Sequence[Family]) -> tuple[SiteFit, dict[str, SiteFit]]:
     """The fit to all the families, and for each family's fold, the fit without any family that shares a source."""
     folds = {family.fold: family.sources for family in sites}
-    without = {
-        fold: _fit([family for family in sites if not family.sources & sources]) for fold, sources in folds.items()
-    }
-    return _fit(sites), without
+    whole, *without = parallel_map(partial(_fit_without, sites), [frozenset(), *folds.values()], heavy=True)
+    return whole, dict(zip(folds, without, strict=True))
+
+
+def _fit_without(sites: Sequence[Family], sources: frozenset[str]) -> SiteFit:
+    return _fit([family for family in sites if not family.sources & sources])
 
 
 def _fit(sites: Sequence[Family]) -> SiteFit:
