@@ -6,7 +6,7 @@ import math
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jobs import MLA, changed, faster, run, scenarios, small
+from jobs import DENSE, MLA, changed, faster, run, scenarios, small
 
 import planner
 from planner.sim.step import Options, Simulation
