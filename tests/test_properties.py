@@ -155,8 +155,8 @@ def test_a_pipeline_that_settles_late_is_not_extrapolated_early():
 def test_a_host_that_got_ahead_during_the_first_gathers_is_not_taken_to_stay_ahead(schedule, launch_us):
     layout = {"pp": 4, "vpp": 2 if schedule == "interleaved" else 1, "schedule": schedule, "sharding": "fsdp"}
     batch = {"training__seq_len": 2048, "training__global_batch": 2048}
-    slow = {"cluster__gpus": 64, "cluster__nic_gbps": 5, "stack__tuning__launch_us": launch_us}
-    job = legal_job(small(DENSE, layout=layout, **batch, **slow))
+    slow = {"cluster__gpus": 64, "cluster__nic_gbps": 25, "stack__tuning__launch_us": launch_us}
+    job = legal_job(small(DENSE | {"layers": 32}, layout=layout, **batch, **slow))
     short, full = (summarise(Simulation(job, Options(shortcuts=shortcuts))).step for shortcuts in (True, False))
     assert short.time_s == pytest.approx(full.time_s, rel=0.005)
 
