@@ -81,8 +81,8 @@ def _skip(rank: Rank, then: _Snapshot, now: _Snapshot, periods: int) -> Process:
     yield rank.env.timeout(seconds)
 
 
-HOST_CLOCK = ("clock", "host")
-"""In an outcome's tally: when the rank's host had launched everything."""
+HOST_LEAD = ("lead", "host")
+"""In an outcome's tally: how long before the end of a rank's last pass its host had launched it."""
 
 
 class PipelineOutcome(NamedTuple):
@@ -97,7 +97,7 @@ class _Extrapolation(NamedTuple):
     """An outcome worked out from two short runs, and the signs of whether they had reached the steady state."""
 
     whole: PipelineOutcome
-    slack_lost: float  # the most by which a bubble shrinks or a host ends late, as a share of the whole time
+    slack_lost: float  # the most by which a stage's bubble or its host's lead shrinks, as a share of the whole time
     memory_settled: bool
 
 
@@ -131,11 +131,11 @@ def extrapolated(simulate: Callable[[int], PipelineOutcome], count: int, least: 
 
 def _extrapolation(first: PipelineOutcome, second: PipelineOutcome, periods: int) -> _Extrapolation:
     whole = _continued(first, second, periods)
-    ranks = zip(first.tallies, whole.tallies, strict=True)
+    ranks = list(zip(first.tallies, whole.tallies, strict=True))
     bubble_lost_s = max(before["time", "bubble"] - after["time", "bubble"] for before, after in ranks)
-    host_late_s = max(tally[HOST_CLOCK] for tally in whole.tallies) - whole.seconds
+    lead_lost_s = max(before[HOST_LEAD] - after[HOST_LEAD] for before, after in ranks)
     memory_settled = all(map(_peaks_follow_activations, first.tallies, second.tallies))
-    return _Extrapolation(whole, max(bubble_lost_s, host_late_s) / whole.seconds, memory_settled)
+    return _Extrapolation(whole, max(bubble_lost_s, lead_lost_s) / whole.seconds, memory_settled)
 
 
 def _peaks_follow_activations(before: Tally, after: Tally) -> bool:

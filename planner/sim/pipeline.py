@@ -9,7 +9,7 @@ import simpy
 
 from planner.engine.completion import Completion
 from planner.engine.rank import Process, Rank, Tally, Task
-from planner.engine.steady_state import HOST_CLOCK, PipelineOutcome, extrapolated
+from planner.engine.steady_state import HOST_LEAD, PipelineOutcome, extrapolated
 from planner.files.errors import refuse
 from planner.mesh.effort import MAX_PASSES
 from planner.sim.pass_runner import PassRunner, Work
@@ -28,6 +28,7 @@ class _LastPass(NamedTuple):
     """A rank as its last pass ended."""
 
     end_s: float
+    host_lead_s: float
     exposed_dp_s: float
     exposed_offload_s: float
 
@@ -103,7 +104,9 @@ class Pipeline:
             rank.sync()
             stages = self._slow_stages.get(rank.stage, self.stages)
             yield from stages.run(rank, dp, flushes, microbatches, receives[rank.pipeline])
-            last_passes[rank] = _LastPass(env.now, rank.tally["time", "dp"], rank.tally["time", "offload"])
+            last_passes[rank] = _LastPass(
+                env.now, env.now - rank.host_s, rank.tally["time", "dp"], rank.tally["time", "offload"]
+            )
             yield from dp.finish(self.held_blocks(rank.stage))
             if exchange := self._twin_gradient_exchange(rank.stage):
                 yield rank.launch("pp twin", exchange)
@@ -170,7 +173,7 @@ def _final_tally(rank: Rank, last_pass: _LastPass, passes_end_s: float) -> Tally
     tally["time", "bubble"] += passes_end_s - last_pass.end_s
     tally["time", "offload"] += last_pass.exposed_offload_s - rank.tally["time", "offload"]
     tally["time", "dp"] += last_pass.exposed_dp_s - rank.tally["time", "dp"] + rank.env.now - passes_end_s
-    tally[HOST_CLOCK] = rank.host_s
+    tally[HOST_LEAD] = last_pass.host_lead_s
     ledger = rank.ledger
     for moment, sizes in (("peak", ledger.at_peak), ("end", ledger.now), ("high", ledger.category_peaks)):
         for category, size in sizes.items():
