@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from planner.files.tree import Tree
 from planner.sim.result import Result
-from planner.spec.scenario import split_by
+from planner.spec.scenario import Layout, split_by
 from planner.spec.search import VARIANTS
 
 
@@ -53,6 +53,13 @@ def _parallelism(layout: Tree, dp: int) -> list[str]:
     return phrases
 
 
+def _variants(layout: Tree, search: Tree) -> list[str]:
+    """Such as "mesh=shared": those that were searched, and a kind of CP that a framework may have forced."""
+    has_other_cp = layout["cp"] > 1 and layout["cp_mode"] != Layout.model_fields["cp_mode"].default
+    shown = [key for key in VARIANTS if search.get(key) or (key == "cp_mode" and has_other_cp)]
+    return [f"{key}={str(layout[key]).lower()}" for key in shown]
+
+
 def parallelism_text(result: Result) -> str:
     """Such as "pp=4 ep=8 dp=16 1f1b"."""
     return " ".join(_parallelism(dict(result.scenario.layout), result.mesh.dp))
@@ -67,15 +74,18 @@ def layout_text(result: Tree) -> str:
     """What a search chose for a row of a sweep, which holds its result as plain values."""
     layout = result["scenario"]["layout"]
     training = result["scenario"]["training"]
+    search = result["scenario"].get("search", {})
     sharding = f"{layout['sharding']} {layout['dense_shard']}"
     if result["model"]["routed_expert_params"]:
         sharding += f"/{layout['expert_shard']}"
     phrases = [
-        " ".join(_parallelism(layout, result["mesh"]["dp"])),
+        " ".join(_parallelism(layout, result["mesh"]["dp"]) + _variants(layout, search)),
         sharding,
         f"micro_batch {training['micro_batch']}",
         f"recompute {value_text(training['recompute'])}",
     ]
+    if search.get("offload"):
+        phrases.append(f"offload {'+'.join(training.get('offload', ())) or 'none'}")
     return ", ".join(phrases)
 
 
@@ -84,12 +94,7 @@ def layout_phrases(result: Result) -> list[str]:
     scenario = result.scenario
     layout = scenario.layout
 
-    parallelism = parallelism_text(result)
-    for key in VARIANTS:
-        if getattr(scenario.search, key):
-            value = str(getattr(layout, key)).lower()
-            parallelism += f" {key}={value}"
-
+    parallelism = " ".join([parallelism_text(result), *_variants(dict(layout), dict(scenario.search))])
     if scenario.search.offload:
         parallelism += f" offload={','.join(scenario.training.offload) or 'none'}"
 
@@ -113,6 +118,7 @@ def layout_words(result: Result) -> str:
         widths += f"/{result.mesh.expert_shard:,}"
     phrases = [
         *_parallelism(dict(layout), result.mesh.dp),
+        *_variants(dict(layout), dict(result.scenario.search)),
         f"{layout.sharding} {widths} wide",
         f"micro-batch {training.micro_batch}",
         f"recompute {value_text(training.recompute)}",
