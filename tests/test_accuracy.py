@@ -89,13 +89,13 @@ def runs():
         ("family", "Peak memory", 0, 0.065),
         ("family", "Wrong fit verdicts", 0, 0.06),
         ("family", "Mean regret", 0, 0.03),
-        pytest.param("family", "Misordered pairs", 0, 0.12, marks=MISSED),
+        ("family", "Misordered pairs", 0, 0.12),
         ("family", "Misordered pairs, pooled", 0, 0.12),
         ("source", "Step time", 0, 0.14),
         ("source", "Runs inside the 80% interval", 0.75, 0.85),
         ("source", "Leads inside the 80% interval", 0.75, 0.85),
         ("source", "Leads inside, pooled", 0.75, 0.85),
-        pytest.param("source", "A lead's width, pooled", 0, 0.7, marks=MISSED),
+        ("source", "A lead's width, pooled", 0, 0.7),
     ],
 )
 @pytest.mark.thorough

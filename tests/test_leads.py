@@ -228,8 +228,9 @@ def test_a_comparison_gives_each_lead_over_the_baseline(cli, job_file, layouts):
 
 
 def test_the_summary_of_several_cases_names_a_leader_that_is_in_doubt(cli, job_file):
-    (job_file.parent / "split.toml").write_text('extends = "job.json"\n[layout]\ntp = 2\n')
-    screen = cli("compare", job_file, "split.toml", "--set", "training.micro_batch=4", "--over", "model.layers=4,8")[1]
+    for name, micro_batch in (("two", 2), ("four", 4)):
+        (job_file.parent / f"{name}.toml").write_text(f'extends = "job.json"\n[training]\nmicro_batch = {micro_batch}')
+    screen = cli("compare", "two.toml", "four.toml", "--over", "model.layers=4,8")[1]
     rows = [line.split() for line in screen.partition("Winner")[2].splitlines() if line.startswith("layers=")]
     assert [row[1][-1] for row in rows] == ["?", "?"] and "2 have no clear" in screen
 
@@ -237,7 +238,7 @@ def test_the_summary_of_several_cases_names_a_leader_that_is_in_doubt(cli, job_f
 def test_a_verdict_follows_the_doubt_and_not_the_size_of_the_lead():
     job = small(DENSE, training__micro_batch=4).written
     (sure,) = planner.compare(job, {"cluster.nvlink_gb_per_s": [450, 440]}).cases
-    (unsure,) = planner.compare(job, {"layout.tp": [1, 2]}).cases
+    (unsure,) = planner.compare(job, {"training.micro_batch": [2, 4]}).cases
     assert sure.verdict.difference.speedup < 1.03 < unsure.verdict.difference.speedup
     assert sure.winner and unsure.winner is None
 

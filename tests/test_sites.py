@@ -88,6 +88,7 @@ def test_what_no_run_depends_on_is_not_learnt_and_not_changed(calibrate):
         "system.sustained_clock",
         "system.curves.memory_efficiency",
         "system.host_speed",
+        "stack.tuning.arrival_skew_us",
     }
     assert "To learn about the network, add a run that waits" in calibrate([job()], slower=1.1, flags=())
 

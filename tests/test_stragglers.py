@@ -93,7 +93,8 @@ def test_too_much_work_is_refused_on_loading(overrides, message):
 @pytest.mark.parametrize("layout", [{"vpp": 2}, {"schedule": "dualpipe"}, {"microbatches_per_flush": 10}], ids=str)
 @pytest.mark.parametrize("microbatches", [20, 1000])
 def test_the_limit_counts_the_microbatches_that_are_simulated(monkeypatch, layout, microbatches):
-    job = legal_job(small(DENSE, cluster__gpus=4, layout={"pp": 4} | layout, training__global_batch=microbatches))
+    settles_at_once = {"cluster__gpus": 4, "stack__cuda_graphs": "full"}  # a host could take longer
+    job = legal_job(small(DENSE, layout={"pp": 4} | layout, training__global_batch=microbatches, **settles_at_once))
     runs = []
     simulate = pipeline.Pipeline._simulate
     monkeypatch.setattr(pipeline.Pipeline, "_simulate", lambda *args: runs.append(args[1] * args[2]) or simulate(*args))

@@ -93,6 +93,13 @@ def test_a_layer_waits_for_late_ranks_once_for_each_half_of_each_pass(sequence_p
     assert deep - shallow == pytest.approx(4)
 
 
+@pytest.mark.parametrize("fault", [{"slow_nvlinks": {"3": 0.999}}, {"slow_gpus": {"3": 0.999}}, {"unfolded": True}])
+def test_ranks_that_are_simulated_apart_keep_the_wait_for_late_ranks(fault):
+    job = {"cluster__gpus": 8, "layout__tp": 8, "stack__name": "megatron", "training__global_batch": 2}
+    healthy, faulty = run(DENSE, **job).step, run(DENSE, **job, simulation=fault).step
+    assert faulty.time_s == pytest.approx(healthy.time_s, rel=0.003)
+
+
 PAIRED = {"layout__ep": 16, "stack__name": "megatron", "stack__ep_overlap": True, "model": MOE | {"dense_layers": 0}}
 
 

@@ -6,7 +6,7 @@ come only from streams waiting for each other. Nothing here knows what a transfo
 
 from collections import defaultdict, deque
 from collections.abc import Generator, Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import simpy
@@ -38,10 +38,20 @@ class Task:
     memory_at_end: MemoryChange = ()
     category_rises: MemoryChange = ()  # the most by which each rises while it runs, if that is not `memory_at_start`
     delay_s: float = 0.0  # a wait before it starts
+    held_s: float = 0.0  # of a transfer's `seconds`, a wait in which it keeps its SMs and uses no link
     counts: tuple[tuple[Hashable, float], ...] = ()  # added to the tally each time that it runs
     parts: tuple[tuple[str, float], ...] = ()  # the names and seconds of what it is made of
     detail: Any = None  # for whoever made it
     on_cpu: bool = False  # the GPU only waits for it, so a slow GPU does not slow it
+
+
+def held_up(transfer: Task, wait_s: float) -> Task:
+    """The transfer with a wait in it. Its load is spread over the whole time."""
+    if not wait_s:
+        return transfer
+    seconds = transfer.seconds + wait_s
+    load = tuple((link, share * transfer.seconds / seconds) for link, share in transfer.load)
+    return replace(transfer, seconds=seconds, load=load, held_s=wait_s)
 
 
 class Stream:

@@ -97,8 +97,8 @@ class _Extrapolation(NamedTuple):
     """An outcome worked out from two short runs, and the signs of whether they had reached the steady state."""
 
     whole: PipelineOutcome
-    slack_lost: float  # the most by which a stage's bubble or its host's lead shrinks, as a share of the whole time
-    memory_settled: bool
+    bubble_lost: float  # the most by which a stage's bubble shrinks, as a share of the whole time
+    rest_settled: bool  # the memory's peaks, and the hosts' leads
 
 
 def extrapolated(simulate: Callable[[int], PipelineOutcome], count: int, least: int, period: int) -> PipelineOutcome:
@@ -116,14 +116,14 @@ def extrapolated(simulate: Callable[[int], PipelineOutcome], count: int, least: 
     short = least + (count - least) % period
     while count > 2 * short + period:
         guess = from_runs_of(short)
-        if guess.memory_settled and guess.slack_lost <= SETTLED:
+        if guess.rest_settled and guess.bubble_lost <= SETTLED:
             return guess.whole
         longer = short + max(1, short // period) * period
         if longer == short + 2 * period and count > 2 * longer + period:
             # The longer pair's first run also makes a pair with the last one. That will do if one stage already sets
             # the pace exactly: its bubble does not change, and no other's shrinks.
             guess = from_runs_of(short + period)
-            if guess.memory_settled and abs(guess.slack_lost) <= ROUNDING:
+            if guess.rest_settled and abs(guess.bubble_lost) <= ROUNDING:
                 return guess.whole
         short = longer
     return outcome(count)
@@ -135,7 +135,8 @@ def _extrapolation(first: PipelineOutcome, second: PipelineOutcome, periods: int
     bubble_lost_s = max(before["time", "bubble"] - after["time", "bubble"] for before, after in ranks)
     lead_lost_s = max(before[HOST_LEAD] - after[HOST_LEAD] for before, after in ranks)
     memory_settled = all(map(_peaks_follow_activations, first.tallies, second.tallies))
-    return _Extrapolation(whole, max(bubble_lost_s, lead_lost_s) / whole.seconds, memory_settled)
+    hosts_settled = lead_lost_s <= SETTLED * whole.seconds
+    return _Extrapolation(whole, bubble_lost_s / whole.seconds, memory_settled and hosts_settled)
 
 
 def _peaks_follow_activations(before: Tally, after: Tally) -> bool:

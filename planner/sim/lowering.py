@@ -8,7 +8,7 @@ from typing import NamedTuple
 import simpy
 
 from planner.engine.ledger import MemoryChange
-from planner.engine.rank import Process, Rank, Task
+from planner.engine.rank import Process, Rank, Task, held_up
 from planner.sim.host import copy_task
 from planner.sim.pricing import Costs
 from planner.workload.ops import (
@@ -79,8 +79,8 @@ def _between_kernels(costs: Costs, instruction: Collective | Start | Wait | Sync
             return SideTask(stream, copy_task(costs, copy))
         case Start(stream, Collective() as collective):
             task = costs.collective(collective)
-            if task and drifted:
-                task = _held_up(task, costs.straggler_s(collective))
+            if task and drifted:  # early ranks wait inside the collective's kernel
+                task = held_up(task, costs.straggler_s(collective))
             if task and stream == PAIRED_STREAM:
                 task = replace(task, launch_s=task.launch_s + costs.paired_turn_s)
             return task and SideTask(stream, task)
@@ -89,13 +89,6 @@ def _between_kernels(costs: Costs, instruction: Collective | Start | Wait | Sync
         case Wait() | Sync():
             return instruction
     raise TypeError(f"{instruction!r} is not an instruction")
-
-
-def _held_up(transfer: Task, wait_s: float) -> Task:
-    """On a side stream, early ranks wait inside the collective's kernel, which holds its SMs but uses no link."""
-    seconds = transfer.seconds + wait_s
-    load = tuple((link, share * transfer.seconds / seconds) for link, share in transfer.load)
-    return replace(transfer, seconds=seconds, load=load)
 
 
 def kernel_task(costs: Costs, run: list[Kernel | Alloc], account: str) -> Task:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import simpy
 
-from planner.engine.rank import Rank, Task
+from planner.engine.rank import Rank, Task, held_up
 from planner.sim.pricing import Costs, Destination
 from planner.sim.replay import is_replay
 from planner.sim.slow_links import SlowLinks, TransferCost
@@ -64,7 +64,7 @@ def _costing(task: Task, cost: TransferCost) -> Task:
     load: dict[Hashable, float] = {}
     for (link, _), share in cost.shares.items():
         load[link] = max(share, load.get(link, 0.0))
-    return replace(task, seconds=cost.seconds, load=tuple(load.items()))
+    return held_up(replace(task, seconds=cost.seconds, load=tuple(load.items())), task.held_s)
 
 
 class _SlowestRank(Rank):

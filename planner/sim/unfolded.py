@@ -8,7 +8,7 @@ import simpy
 
 from planner.engine.completion import Completion
 from planner.engine.contention import ClusterContention, Load
-from planner.engine.rank import Rank, Task
+from planner.engine.rank import Rank, Task, held_up
 from planner.machine.links import link_named
 from planner.sim.pricing import Costs, Destination
 from planner.sim.slow_links import SlowLinks, TransferCost
@@ -49,7 +49,8 @@ class UnfoldedCluster:
         if missing > 1:
             self._waiting[key] = done, missing - 1
         else:
-            flow = self.contention.transfer(cost.seconds, cost.load, task.sms, cost.members)
+            here = held_up(Task(task.name, task.account, cost.seconds, cost.load), task.held_s)
+            flow = self.contention.transfer(here.seconds, here.load, task.sms, cost.members)
             flow.callbacks.append(done.follow)
         return done
 
