@@ -315,3 +315,28 @@ def test_advice_to_change_the_schedule_resets_the_chunks_that_no_longer_suit_it(
     changes, repaired = _repaired(result.scenario, change)
     assert changes == change | expected
     assert repaired.layout.schedule == schedule
+
+
+def test_no_target_has_a_slower_layout_than_one_of_the_best_that_it_runs():
+    """On torchtitan's stack, the search for plain PyTorch is a separate one, which stops at its own gap."""
+    job = {
+        "model": "llama-3.1-8b",
+        "cluster": {"system": "h100", "gpus": 16},
+        "training": {"seq_len": 8192, "global_batch": 64, "precision": "fp8"},
+        "stack": {"name": "torchtitan"},
+        "search": {"pp": 1, "tp": 1, "cp": 1, "gap": 0.3},
+    }
+    found = planner.search(job)
+    assert "pytorch" in found.runs_on[0]
+    assert found.launchable["pytorch"].step.time_s <= found.best[0].step.time_s
+
+
+def test_size_says_what_it_changed_beside_the_layout():
+    job = {
+        "model": "qwen3-8b",
+        "cluster": {"system": "h100"},
+        "training": {"seq_len": 4096, "global_batch": 16, "precision": "fp8"},
+        "stack": {"name": "megatron"},
+        "search": {"pp": 1, "tp": 1, "cp": 1},
+    }
+    assert 'Changed for megatron: stack.gather_dtype = "fp8".' in planner.size(job).notes

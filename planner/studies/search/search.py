@@ -191,6 +191,7 @@ class _Search:
         targets = {
             to: self.launchable.get(to) or _unsearched(problem, fitting, to, gap, interrupted) for to in FRAMEWORKS
         }
+        targets = {to: _or_a_faster(found, problem, fitting, to) for to, found in targets.items()}
         recommended, why_recommended, trials = what_to_launch(fitting, targets) if fitting else (None, "", [])
         return SearchResult(
             scenario=problem.scenario,
@@ -226,6 +227,14 @@ def _unsearched(problem: SearchProblem, fitting: list[Result], to: str, gap: flo
     if not fitting:
         return Launchable(None, why_none=launchable.NOTHING_FITS)
     return Launchable(fitting[0], gap, problem.changes)
+
+
+def _or_a_faster(found: Launchable, problem: SearchProblem, fitting: list[Result], to: str) -> Launchable:
+    """A target's own search stops at its gap, so the main one may have a faster layout that the target runs."""
+    known = launchable.best_among(fitting, to, why_none="").result
+    if known is None or (found.result and found.result.step.time_s <= known.step.time_s):
+        return found
+    return Launchable(known, found.gap, problem.changes)
 
 
 def _tradeoff(results: list[Result], limits: Limits) -> list[Result]:

@@ -53,6 +53,8 @@ def size(
     doubtful = {count for sizer in sizers for count in sizer.unsettled}
     unsettled = sorted(count for count in doubtful if result is None or count < _gpus(result))
     notes = _count_notes(problem, unsettled, result, smallest_fit)
+    if problem.changes:
+        notes.append(f"Changed for {problem.scenario.stack.supports.limits_of}: {'; '.join(problem.changes)}.")
     notes += [*offload_notes(problems), *answer_notes(problem, result)]
     cheapest = min((sizer.cheapest(found, targets) for sizer, found in meeting.items()), key=_gpu_seconds, default=None)
 
