@@ -47,10 +47,14 @@ class StepTimeProbe:
     def __init__(self, scenario: Scenario) -> None:
         self._job = legal_job(scenario)
         self._baseline = Simulation(self._job)
-        self.predicted_s = step_time_s(self._baseline)
         self._slowest_stage = max(range(scenario.layout.pp), key=self._baseline.pipeline.pace_s)
-        self._update_s = self.predicted_s - self._baseline.microbatches.seconds
+        self._update_s = self._baseline.slowest_update.end_s
         self._baseline_s = _passes_s(self._baseline, self._slowest_stage) + self._update_s
+
+    @property
+    def predicted_s(self) -> float:
+        """This alone simulates a whole pipeline."""
+        return step_time_s(self._baseline)
 
     def ratio(self, constant: Constant, changed: Scenario) -> float:
         """The step time of the scenario in which `constant` is changed, over the run's own."""
