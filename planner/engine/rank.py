@@ -22,9 +22,12 @@ Tally = dict[Hashable, float]
 """Running sums, under keys such as `("time", account)` for the compute stream and `("busy", name)` for a transfer."""
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)
 class Task:
-    """A run of kernels, or a transfer if it has a `load`. `seconds` is its time when nothing else runs."""
+    """A run of kernels, or a transfer if it has a `load`. `seconds` is its time when nothing else runs.
+
+    Tasks are shared, so none is ever changed. Freezing the class would make them several times slower to make.
+    """
 
     name: str
     account: str  # where its time on the compute stream is charged

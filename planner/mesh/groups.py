@@ -2,10 +2,13 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Self
 
+from planner.spec.cached import cached_property
 
-@dataclass(frozen=True, slots=True)
+
+@dataclass(frozen=True)
 class Group:
     """Axes as (size, stride), innermost first. `Group(((2, 4),))` pairs rank 0 with 4, 1 with 5, 8 with 12.
 
@@ -15,6 +18,7 @@ class Group:
     axes: tuple[tuple[int, int], ...]
 
     @classmethod
+    @lru_cache(maxsize=4096)
     def of(cls, *axes: tuple[int, int]) -> Self:
         """The group over these axes, with adjacent ones joined and those of one rank dropped."""
         kept: list[tuple[int, int]] = []
@@ -28,7 +32,7 @@ class Group:
                 kept.append((size, stride))
         return cls(tuple(kept))
 
-    @property
+    @cached_property
     def size(self) -> int:
         return math.prod(size for size, _ in self.axes)
 

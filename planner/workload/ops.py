@@ -1,10 +1,11 @@
 """The instructions that a pass is made of, and the `Op` that groups them into a forward and a backward pass."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import ClassVar, Literal
 
 from planner.mesh.mesh import Axis
+from planner.workload.value import value
 
 MemoryTraffic = Literal["copy", "elementwise", "cast", "routing", "score", "loss", "bias", "layout"]
 """The families of memory-bound kernels. A stack says how far each is from the least traffic possible."""
@@ -18,7 +19,7 @@ AttentionFamily = Literal["dense", "banded", "picked", "indexer"]
 ScanKind = Literal["deltanet", "kda", "mamba2"]
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Gemm:
     """`groups` products of an m×k and a k×n matrix."""
 
@@ -38,7 +39,7 @@ class Gemm:
         return 2 * self.groups * self.m * self.n * self.k
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class FusedAttention:
     """A fused attention kernel over `queries` rows (tokens times heads), each of which sees `keys` keys."""
 
@@ -61,7 +62,7 @@ class FusedAttention:
         return 2 * self.queries * self.keys * width
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Scan:
     """The chunked kernels of a linear layer, over `rows` (tokens times heads). A head's state is key_dim×value_dim."""
 
@@ -80,7 +81,7 @@ class Scan:
         return 2 * forward if self.backward else forward
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class MemoryBoundKernel:
     """One or more kernels that, at their best, read and write `bytes` in all."""
 
@@ -92,7 +93,7 @@ class MemoryBoundKernel:
     broadcasts: bool = False  # or mixes dtypes: then PyTorch's eager kernels load one element at a time
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Routing:
     """Group-limited routing: a token picks `top_groups` of `groups` equal groups, then `top_k` experts among them."""
 
@@ -127,7 +128,7 @@ class Routing:
         return 1 - math.prod(misses)
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Collective:
     """A collective that blocks the compute stream. `bytes` is the whole buffer on one rank, as nccl-tests counts it.
 
@@ -142,7 +143,7 @@ class Collective:
     bucket_share: float = 1.0  # its share of the bucket that it travels in, and so of that bucket's latency
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class HostCopy:
     """A copy between the GPU's memory and its host's."""
 
@@ -152,7 +153,7 @@ class HostCopy:
     added_elements: float = 0  # that the CPU then adds to those that it has
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Start:
     """Put a collective or a copy on a side stream, and go on computing."""
 
@@ -160,21 +161,21 @@ class Start:
     collective: Collective | HostCopy
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Wait:
     """Wait for the oldest collective on a side stream that has not been waited for."""
 
     stream: str
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Alloc:
     """Allocate activation memory, or free it if `bytes` is negative."""
 
     bytes: float
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Sync:
     """The host reads a value from the GPU, and so loses its lead in launching kernels."""
 
@@ -187,7 +188,7 @@ OpRole = Literal["plain", "always saved", "ep collective", "shared expert"]
 """Per-op activation checkpointing never recomputes the second or the third. EP overlap moves the last two."""
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Op:
     """One operation of a layer, in both directions. Sizes are for one microbatch on one rank."""
 

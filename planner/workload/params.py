@@ -2,18 +2,19 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from planner.mesh.job import Job
 from planner.mesh.mesh import weight_axes
 from planner.mesh.shards import shard_elements, shard_shape
 from planner.spec.dtypes import BF16, DTYPE_BYTES, ELEMENT_BYTES
 from planner.spec.scenario import Scenario, Training
+from planner.workload.value import value
 
 COLUMN, ROW = 0, 1  # the dimension of (out, in) that column and row parallelism cut
 
 
-@dataclass(frozen=True, slots=True)
+@value
 class Param:
     """One tensor, shaped as PyTorch has it: (out, in), or (experts, out, in)."""
 

@@ -163,10 +163,12 @@ class BranchAndBound:
         """
         stop_widths_at = self.spent + (BUDGET_FOR_WIDTHS if top == 1 else 0)
 
+        @cache
+        def scenario_of(siblings: Siblings) -> Scenario:
+            return self.tree.space.job_of(_family_at(siblings, 0)).scenario
+
         def is_known(siblings: Siblings) -> bool:
-            if siblings.level < Level.WIDTHS:
-                return False
-            return self.simulated.ranks_family_of(self.tree.space.job_of(_family_at(siblings, 0)).scenario, limits)
+            return siblings.level >= Level.WIDTHS and self.simulated.ranks_family_of(scenario_of(siblings), limits)
 
         def cutoff(siblings: Siblings) -> float:
             if self.spent >= stop_widths_at and is_known(siblings):

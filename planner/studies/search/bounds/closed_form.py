@@ -100,11 +100,22 @@ def passes_s(table: StageTable, ops: Array, sharding: Array, batches: Batches) -
     return chain_s
 
 
-def step_s(table: StageTable, chain_s: Array, ops: Array, microbatches: Array, overheads: Overheads) -> Array:
-    """Until every gradient is reduced, given `chain_s` by pipeline, row and widths. The host launches every pass."""
-    launches_s = table.by_pipeline(table.work @ (ops[:, FORWARD][:, HOST] + ops[:, BACKWARD][:, HOST]))
-    total_s: Array = np.maximum(chain_s, (microbatches * launches_s)[..., None])
-    return total_s + overhead_s(table, ops, microbatches, overheads)[..., None]
+def host_s(table: StageTable, ops: Array, batches: Batches) -> Array:
+    """The host launches every pass, and changes between those that are paired. By stage and row."""
+    microbatches, counted, paired = batches
+    total_s: Array = microbatches * (table.work @ (ops[:, FORWARD][:, HOST] + ops[:, BACKWARD][:, HOST]))
+    if paired:
+        turns_s = ops[:, columns.TURNS_FORWARD], ops[:, columns.TURNS_BACKWARD]
+        unpaired = counted.unpaired_forward, counted.unpaired_backward
+        for blocks, alone, each_s in zip(table.with_partners, unpaired, turns_s, strict=True):
+            total_s += np.maximum(microbatches * (blocks @ each_s) - _total(alone, each_s), 0)
+    return total_s
+
+
+def step_s(table: StageTable, chain_s: Array, ops: Array, batches: Batches, overheads: Overheads) -> Array:
+    """Until every gradient is reduced, given `chain_s` by pipeline, row and widths."""
+    total_s: Array = np.maximum(chain_s, table.by_pipeline(host_s(table, ops, batches))[..., None])
+    return total_s + overhead_s(table, ops, batches.microbatches, overheads)[..., None]
 
 
 def overhead_s(table: StageTable, ops: Array, microbatches: Array, overheads: Overheads) -> Array:

@@ -32,11 +32,13 @@ FORWARD, BACKWARD = slice(0, _PASS), slice(_PASS, 2 * _PASS)
     KERNELS,  # the seconds of all its kernels, for one microbatch
     UNPAIRED_FORWARD,  # what a pass adds to its serial load if it has no partner to hide its EP collectives
     UNPAIRED_BACKWARD,
+    TURNS_FORWARD,  # what a pass adds to its host's load if it has a partner, with which it takes turns
+    TURNS_BACKWARD,
     SAVED,  # activations, from the forward pass to the backward pass
     TRANSIENT,  # the most that the block adds to them for a moment
     OFFLOADED,  # activations that the host keeps in their place
     OP_COUNT,  # of the columns so far. A row of ops ends here
-) = range(BACKWARD.stop, BACKWARD.stop + 8)
+) = range(BACKWARD.stop, BACKWARD.stop + 10)
 
 # Of weights alone
 (

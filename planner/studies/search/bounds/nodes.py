@@ -77,7 +77,7 @@ class NodeBounds:
         if memory_gib.min() <= limit_gib:
             overheads = self._overheads or self._overheads_of(self.space.job(branch, shapes[0]))
             chain_s = table.by_pipeline(closed_form.passes_s(table, ops, state, batches))
-            bounds[TIME] += closed_form.step_s(table, chain_s, ops, batches.microbatches, overheads)
+            bounds[TIME] += closed_form.step_s(table, chain_s, ops, batches, overheads)
         return np.reshape(bounds, (len(bounds), len(pipelines), len(shapes), policies))
 
     def of_families(
@@ -135,7 +135,7 @@ class NodeBounds:
         chain_s = table.by_pipeline(closed_form.passes_s(table, ops, steady, batches))
         chain_s = chain_s + closed_form.ends_s(table, ops, sharding)
         update_s = closed_form.update_s(table, sharding)[:, None]
-        passes_s = closed_form.step_s(table, chain_s, ops, batches.microbatches, self._overheads_of(job))
+        passes_s = closed_form.step_s(table, chain_s, ops, batches, self._overheads_of(job))
         return passes_s + update_s, update_s
 
     def _memory_gib(self, branch: Branch, job: Job, table: StageTable, sharding: Array, activations: Array) -> Array:

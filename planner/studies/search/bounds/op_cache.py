@@ -39,6 +39,7 @@ class OpCache:
         self._layers = list(dict.fromkeys(layer for kind in kinds for layer in kind.layers))
         self._layers_of = [[self._layers.index(layer) for layer in kind.layers] for kind in kinds]
         hosts = [one_pass.start + columns.HOST for one_pass in (columns.FORWARD, columns.BACKWARD)]
+        hosts += [columns.TURNS_FORWARD, columns.TURNS_BACKWARD]
         self._launches = np.ix_([index for index, kind in enumerate(kinds) if kind.is_decoder], hosts)
 
         self._kernel_costs: dict[Kernel, KernelCost] = {}

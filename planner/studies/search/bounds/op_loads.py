@@ -37,6 +37,7 @@ class PassLoads(NamedTuple):
     kernels_s: float
     weight_grad_s: float
     hidden_s: float  # the EP collectives that are left to a partner
+    turns_s: float  # the host's time to change to that partner
 
 
 class Allocated(NamedTuple):
@@ -67,7 +68,7 @@ def _pass_loads(costs: Costs, instructions: Instructions, paired: bool) -> PassL
     If the pass is `paired`, its EP collectives and its waits for the host may hide behind another.
     """
     loads = [0.0] * len(RESOURCES)
-    now_s = kernels_s = weight_grad_s = launches_s = hidden_s = 0.0
+    now_s = kernels_s = weight_grad_s = launches_s = hidden_s = turns_s = 0.0
     host_start_s = -np.inf  # the host has launched all so far at `host_start_s + launches_s`
     ends_s: dict[str, deque[float]] = defaultdict(deque)  # of the collectives on each side stream
     drifted = False  # as in `lower`, but never by a weight's gradient, which a schedule may move
@@ -95,6 +96,7 @@ def _pass_loads(costs: Costs, instructions: Instructions, paired: bool) -> PassL
                 late_s = costs.straggler_s(instruction) if drifted else 0.0
                 if paired and is_ep_collective(instruction):
                     hidden_s += task.seconds + late_s
+                    turns_s += costs.paired_turn_s
                 else:
                     now_s = max(now_s + task.seconds, host_start_s + launches_s + task.launch_to_end_s) + late_s
                 launches_s += task.launch_s
@@ -112,7 +114,7 @@ def _pass_loads(costs: Costs, instructions: Instructions, paired: bool) -> PassL
     loads[SERIAL] = now_s
     loads[WORK] += kernels_s
     loads[HOST] = launches_s
-    return PassLoads(loads, kernels_s, weight_grad_s, hidden_s)
+    return PassLoads(loads, kernels_s, weight_grad_s, hidden_s, turns_s)
 
 
 def allocated(instructions: Instructions) -> Allocated:
@@ -139,6 +141,8 @@ def priced_layer(costs: Costs, layer: Layer) -> PricedLayer:
     loads[columns.KERNELS] = forward.kernels_s + backward.kernels_s
     loads[columns.UNPAIRED_FORWARD] = forward.hidden_s
     loads[columns.UNPAIRED_BACKWARD] = backward.hidden_s
+    loads[columns.TURNS_FORWARD] = forward.turns_s
+    loads[columns.TURNS_BACKWARD] = backward.turns_s
     loads[columns.WEIGHT_PASS] = backward.weight_grad_s
     return PricedLayer(costs, build, ops, loads)
 

@@ -53,6 +53,14 @@ class PipelineCut:
         counts: Array = self.counts[list(chunks)].sum(axis=0)
         return counts
 
+    def with_partners(self, stage: int) -> Array:
+        """By way and kind, the blocks of a stage's chunks that have a partner whichever two of the chunks are paired."""
+        chunks = [self.blocks[chunk] for chunk in self.schedule.held_chunks(stage)]
+        shortest = min(map(len, chunks))
+        forward = [kind for chunk in chunks for kind in chunk[:shortest]]
+        backward = [kind for chunk in chunks for kind in chunk[::-1][:shortest]]
+        return np.array([[way.count(kind) for kind in range(self.counts.shape[1])] for way in (forward, backward)])
+
     def blocks_of(self, kind: ActionKind) -> tuple[Blocks, Blocks, BackwardPart]:
         """The blocks that an action runs forward, and those that it runs backward, each in their order."""
         forward = () if kind.forward is None else self.blocks[kind.forward]
@@ -99,6 +107,10 @@ class StageTable:
         """The blocks whose optimizer state it has."""
         self.work = self.held / np.array([[schedule.copies] for schedule, _ in schedules])
         """The blocks that it runs for the mean microbatch."""
+        self.with_partners = np.stack(
+            [cut.with_partners(stage) / cut.schedule.copies for cut, stage in self._rows], axis=1
+        )
+        """Of those, forward and backward, the ones that take turns with another block if their pass is paired."""
         self.earlier = np.array([cut.blocks_in(range(min(chunks))) for cut, chunks in held_chunks])
         """The blocks that the first microbatch goes through before it arrives."""
         self.largest_chunk = np.array([cut.counts[chunks].max(axis=0) for cut, chunks in held_chunks])
