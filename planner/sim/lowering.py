@@ -33,6 +33,7 @@ class SideTask(NamedTuple):
     task: Task
 
 
+BetweenKernels = Collective | Start | Wait | Sync
 ProgramItem = Task | SideTask | Wait | Sync
 Program = tuple[ProgramItem, ...]
 
@@ -48,7 +49,7 @@ def lower(costs: Costs, instructions: Instructions, account: str = "compute") ->
     drifted = False
     collective_streams = set()
     for instruction in instructions:
-        if not isinstance(instruction, Collective | Start | Wait | Sync):
+        if not isinstance(instruction, BetweenKernels):
             run.append(instruction)
             drifted = drifted or not isinstance(instruction, Alloc | MemoryBoundKernel)
             continue
@@ -69,7 +70,7 @@ def lower(costs: Costs, instructions: Instructions, account: str = "compute") ->
     return tuple(program)
 
 
-def _between_kernels(costs: Costs, instruction: Collective | Start | Wait | Sync, drifted: bool) -> ProgramItem | None:
+def _between_kernels(costs: Costs, instruction: BetweenKernels, drifted: bool) -> ProgramItem | None:
     """None for a collective among one rank, and for a sync that a CUDA graph does without."""
     match instruction:
         case Collective():

@@ -232,11 +232,12 @@ class Costs:
 
     def collective(self, collective: Collective) -> Task | None:
         """The task for a collective, or None where the group is one rank or nothing is sent."""
-        if collective not in self.collectives:
+        task = self.collectives.get(collective)
+        if task is None:
             where = self.placement(collective.axes)
             travels = where.size > 1 and collective.bytes
-            self.collectives[collective] = self._transfer_task(collective, where) if travels else None
-        return self.collectives[collective]
+            task = self.collectives[collective] = self._transfer_task(collective, where) if travels else None
+        return task
 
     def send(self, send: Collective, source: int, target: int) -> Task | None:
         """A send from one pipeline stage to another, over the links that lie between those two."""

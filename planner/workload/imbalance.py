@@ -1,11 +1,12 @@
 """Load imbalance: how many more tokens the router sends to the busiest EP rank than to the mean one."""
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from statistics import NormalDist
 from typing import NamedTuple
 
 from planner.spec.dtypes import BF16
+from planner.spec.model import Model
 from planner.spec.scenario import Scenario
 from planner.workload.overlap import token_chunks
 
@@ -87,10 +88,14 @@ def saved_load(scenario: Scenario) -> float:
     load = busiest_rank_load(scenario)
     if not is_random(scenario) or load < 1:
         return load
-    model = scenario.model
-    moe_layers = max(1, sum(map(model.is_moe, range(model.layers))) / scenario.layout.pp)
+    moe_layers = max(1, _moe_layers(scenario.model) / scenario.layout.pp)
     excess = routing_imbalance(scenario) - 1
     return min(load, (1 + excess / math.sqrt(moe_layers)) * hot_expert_loads(scenario).hot)
+
+
+@lru_cache(maxsize=256)
+def _moe_layers(model: Model) -> int:
+    return sum(map(model.is_moe, range(model.layers)))
 
 
 def ragged_bytes(scenario: Scenario) -> float:

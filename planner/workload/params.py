@@ -65,7 +65,7 @@ def local(param: Param, job: Job) -> Param:
         shape = shard_shape(shape, 0, job.scenario.layout.ep)
     if param.tp_dim is not None:
         shape = shard_shape(shape, param.tp_dim, job.mesh.size(weight_axes(param.routed).tensor))
-    return replace(param, shape=shape)
+    return param if shape == param.shape else replace(param, shape=shape)
 
 
 def gather_dtype(scenario: Scenario) -> str:

@@ -50,6 +50,7 @@ class LoadCache:
         self.every_stage = cache(self._every_stage)
         self.pairs = cache(self._pairs_microbatches)
         self._unsharded = cache(self._on_one_gpu)
+        self._least_state = cache(self._least_state_afresh)
         self._meshes: dict[Hashable, Array] = {}
         self._updates: dict[Hashable, Array] = {}
 
@@ -111,15 +112,20 @@ class LoadCache:
 
     def least_state(self, branch: Branch, gpus: int) -> Array:
         """As `sharding`, but only what is stored, and as if every weight were cut as finely as it might be."""
-        loads = np.zeros((len(self.kinds), columns.COUNT, 1))
-        for routed, cuts in ((False, branch.tp), (True, branch.ep * branch.etp)):
-            whole = self._unsharded(branch.sharding, routed)
-            stage_gpus = gpus // branch.pp
-            loads[:, columns.HELD, 0] += whole[:, columns.HELD] / (stage_gpus if branch.sharding == "fsdp" else cuts)
-            for column in (columns.OWNED, columns.HOST_STATE):
-                loads[:, column, 0] += whole[:, column] / (cuts if branch.sharding == "ddp" else stage_gpus)
-            if branch.sharding == "fsdp" and branch.pp > 1:
-                loads[:, columns.GRADIENTS, 0] += whole[:, columns.GRADIENTS] / cuts
+        dense, experts = (
+            self._least_state(branch.sharding, routed, cuts, gpus // branch.pp, branch.pp > 1)
+            for routed, cuts in ((False, branch.tp), (True, branch.ep * branch.etp))
+        )
+        return dense + experts
+
+    def _least_state_afresh(self, sharding: str, routed: bool, cuts: int, stage_gpus: int, pipelined: bool) -> Array:
+        whole = self._unsharded(sharding, routed)[..., None]
+        loads = np.zeros_like(whole)
+        loads[:, columns.HELD] = whole[:, columns.HELD] / (stage_gpus if sharding == "fsdp" else cuts)
+        for column in (columns.OWNED, columns.HOST_STATE):
+            loads[:, column] = whole[:, column] / (cuts if sharding == "ddp" else stage_gpus)
+        if sharding == "fsdp" and pipelined:
+            loads[:, columns.GRADIENTS] = whole[:, columns.GRADIENTS] / cuts
         return loads
 
     # The whole job

@@ -37,8 +37,8 @@ class Batches(NamedTuple):
 
     @classmethod
     def of(cls, table: StageTable, microbatches: Sequence[int], rows_each: int, paired: bool) -> "Batches":
-        counted = np.stack([table.counted(count, paired) for count in microbatches], axis=2)
-        return cls(np.repeat(np.array(microbatches, float), rows_each), CountedBlocks(*counted), paired)
+        counted = table.counted(tuple(microbatches), paired)
+        return cls(np.repeat(np.array(microbatches, float), rows_each), counted, paired)
 
 
 def _total(blocks: Array, loads: Array) -> Array:

@@ -15,6 +15,8 @@ from planner.studies.search.bounds.schedule_graph import ActionKind
 from planner.workload.blocks import BlockKind, chunk_kinds
 from planner.workload.stage_layers import usual_stage_layers
 
+SHAPE_LISTS_KEPT = 16
+
 Blocks = tuple[int, ...]
 """Each is the index of its kind."""
 
@@ -123,7 +125,8 @@ class StageTable:
         self.microbatches_to_hold_all_gradients = np.array(
             [schedule.microbatches_to_hold_all_gradients() for schedule, _ in schedules]
         )
-        self.counted = cache(self._counted)
+        self._counted = cache(self._counted_afresh)
+        self.counted = lru_cache(SHAPE_LISTS_KEPT)(self._counted_by_shape)
 
     def _nth_last_blocks(self, place: int) -> Array:
         blocks = np.zeros_like(self.held)
@@ -133,7 +136,11 @@ class StageTable:
                 row[chunk[-place]] = 1
         return blocks
 
-    def _counted(self, microbatches: int, paired: bool) -> Array:
+    def _counted_by_shape(self, microbatches: tuple[int, ...], paired: bool) -> CountedBlocks:
+        """Each by stage, number of microbatches and kind of block."""
+        return CountedBlocks(*np.stack([self._counted(count, paired) for count in microbatches], axis=2))
+
+    def _counted_afresh(self, microbatches: int, paired: bool) -> Array:
         """By field of `CountedBlocks`."""
         by_cut = [
             cut.counted(tuple(stages), microbatches, paired) for cut, stages in zip(self.cuts, self.stages, strict=True)
