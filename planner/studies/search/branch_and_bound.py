@@ -60,6 +60,7 @@ class BranchAndBound:
         self.spent = 0
         self._progress = progress
         self._excesses: dict[bool, list[float]] = {False: [], True: []}  # over their bounds: without PP, and with it
+        self._family_excess: dict[Family, float] = {}
 
     # What is known so far
 
@@ -95,7 +96,13 @@ class BranchAndBound:
         def cutoff(_: Siblings) -> float:
             return (1 - gap + ROUNDING) * min(to_beat_s, self.simulated.time_s(limits))
 
-        self._take(Query(limits, TIME, order.expected_s, cutoff), needs_incumbent=math.isinf(to_beat_s))
+        self._take(Query(limits, TIME, self._expected_s, cutoff), needs_incumbent=math.isinf(to_beat_s))
+
+    def _expected_s(self, siblings: Siblings, bound_s: float) -> float:
+        """The other shard widths of a family that has been simulated are likely to exceed their bounds by as much."""
+        if siblings.level == Level.WIDTHS and (excess := self._family_excess.get(_family_at(siblings, 0))):
+            return bound_s * excess
+        return order.expected_s(siblings, bound_s)
 
     def find_feasible(self, limits: Limits) -> bool:
         """Search until some layout is within the limits, and say whether one is."""
@@ -204,7 +211,8 @@ class BranchAndBound:
             if isinstance(node, LayoutNode):
                 result = self.offer(self.job_of(node))
                 siblings.is_open[index] = False
-                self._excesses[siblings.pp > 1].append(result.step.time_s / siblings.bounds[TIME, index])
+                excess = self._family_excess[node.family] = result.step.time_s / siblings.bounds[TIME, index]
+                self._excesses[siblings.pp > 1].append(excess)
                 is_news |= result.step.time_s <= self.simulated.time_s(self.tree.limits)
                 is_news |= len(self.simulated.results) % SIMULATIONS_BETWEEN_REPORTS == 0
             else:
