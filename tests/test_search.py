@@ -153,6 +153,25 @@ def test_an_interrupted_search_gives_the_best_so_far_with_a_gap_that_holds():
     assert (1 - so_far.gap) * so_far.best[0].step.time_s <= whole.best[0].step.time_s
 
 
+@pytest.mark.parametrize("statuses", [1, 3])
+def test_an_interrupted_sizing_gives_a_count_that_works_and_admits_the_right_one(statuses):
+    source, overrides = job("qwen3-32b", batch=120), keys(search=PINS, training__tokens="2B")
+    seen = []
+
+    def interrupt(status):
+        if seen or "best so far" in status:
+            seen.append(status)
+        if len(seen) == statuses:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as stop:
+        planner.size(source, overrides, progress=interrupt)
+    so_far, whole = stop.value.found, planner.size(source, overrides)
+    assert so_far.interrupted and not so_far.proven and not whole.interrupted
+    assert so_far.result.memory.needed_gib <= 0.9 * so_far.result.memory.capacity_gib
+    assert whole.gpus in (so_far.gpus, *so_far.unsettled)
+
+
 def test_every_layout_returned_runs_to_the_same_numbers_and_changes_only_the_layout():
     found = planner.search(job(MOE), keys(search__tp=1, search__pp={"max": 2}, layout__ep=4), budget=15)
     times = [result.step.time_s for result in found.best]

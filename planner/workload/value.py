@@ -8,5 +8,5 @@ Class = TypeVar("Class")
 
 @dataclass_transform(frozen_default=True)
 def value(cls: type[Class]) -> type[Class]:
-    """Hashable, and frozen for the type checker alone: one that is frozen at run time is several times slower to make."""
+    """Hashable, and frozen for the type checker alone: frozen at run time, it is several times slower to make."""
     return dataclass(slots=True, unsafe_hash=True)(cls)

@@ -105,8 +105,11 @@ def size(
 ) -> None:
     """Find the fewest GPUs that fit, or that meet a target.
 
+    Ctrl-C prints the best so far.
+
     Example: planner size composer-2.5 --tokens 1T --days 30
     """
+    from planner.studies.search.result import SizingInterrupted
     from planner.views.terminal.size import size_screen
 
     if output:
@@ -115,16 +118,21 @@ def size(
     effort = _given(gap=gap, budget=budget)
     overrides = _with_effort(arguments.overrides, effort)
     _set_up_memory()
-    with progress() as set_status:
-        sizing = planner.size(
-            arguments.source, overrides, days=days, optimizer_time_s=optimizer_time, progress=set_status
-        )
+    try:
+        with progress() as set_status:
+            sizing = planner.size(
+                arguments.source, overrides, days=days, optimizer_time_s=optimizer_time, progress=set_status
+            )
+    except SizingInterrupted as stop:
+        sizing = stop.found
     try:
         answer(as_json, sizing.to_dict(), lambda: size_screen(sizing))
     finally:
         if output:
             _save_sizing(output, sizing, effort)
         write_report(report, "size", sizing)
+    if sizing.interrupted:
+        raise typer.Exit(EXIT_INTERRUPTED)
 
 
 def _set_up_memory() -> None:

@@ -170,10 +170,11 @@ class Sizing:
     """The largest of the gaps of the searches that gave those layouts."""
     unsettled: list[int] = field(default_factory=list)
     """The GPU counts under the answer on which no layout was found, though the bounds leave room for one."""
+    interrupted: bool = False
 
     @property
     def proven(self) -> bool:
-        return self.gap <= PROVEN_GAP and not self.unsettled
+        return self.gap <= PROVEN_GAP and not self.unsettled and not self.interrupted
 
     @property
     def gpus(self) -> int | None:
@@ -196,4 +197,13 @@ class Sizing:
             "result": _dict_or_none(self.result),
             "smallest_fit": _dict_or_none(self.smallest_fit),
             "cheapest": _dict_or_none(self.cheapest),
+            "interrupted": self.interrupted,
         }
+
+
+class SizingInterrupted(KeyboardInterrupt):
+    """Ctrl-C, once some GPU count met the targets."""
+
+    def __init__(self, found: Sizing) -> None:
+        super().__init__()
+        self.found = found

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import groupby, product
-from typing import Any
+from typing import Any, NamedTuple
 
 from planner.files.errors import ScenarioError, either
 from planner.mesh.mesh import min_gpus
@@ -17,10 +17,20 @@ from planner.studies.search.branch_and_bound import BranchAndBound
 from planner.studies.search.limits import Limits
 from planner.studies.search.notes import answer_notes, offload_notes
 from planner.studies.search.problem import SearchProblem
-from planner.studies.search.result import Sizing
+from planner.studies.search.result import Sizing, SizingInterrupted
 from planner.studies.search.space import DEFAULT_MAX_PP
 
 CHEAPER_DOUBLINGS = 3  # beyond the answer, in which a cheaper count is looked for
+
+
+class _Counts(NamedTuple):
+    """The layouts that `Sizing` reports, the GPU counts that may be better, and the largest gap."""
+
+    result: Result | None
+    smallest_fit: Result | None
+    cheapest: Result | None
+    doubtful: set[int]
+    gap: float
 
 
 def size(
@@ -31,32 +41,62 @@ def size(
     optimizer_time_s: float | None = None,
     progress: StatusCallback | None = None,
 ) -> Sizing:
-    """Choose `cluster.gpus` and, as `search` does, the layout. `days` is for `training.tokens`, with no failures."""
+    """Choose `cluster.gpus` and, as `search` does, the layout. `days` is for `training.tokens`, with no failures.
+
+    Ctrl-C raises a `KeyboardInterrupt` whose `found` is the answer so far, once some count meets the targets.
+    """
     days = _checked_target("days", days)
     optimizer_time_s = _checked_target("optimizer_time_s", optimizer_time_s)
     problem = SearchProblem(source, overrides, progress, chooses_gpus=True)
-    problems = problem.with_each_offload
-    sizers = [_Sizer(one) for one in problems]
+    sizers = [_Sizer(one) for one in problem.with_each_offload]
     sizers[0].check_some_count_is_legal()
-
-    memory_only = problem.limits
     targets = Limits(
         memory_gib=problem.limits.memory_gib,
         time_s=_step_limit_s(problem.scenario, days),
         update_s=optimizer_time_s or math.inf,
     )
+    try:
+        counts = _counts(sizers, problem.limits, targets)
+    except KeyboardInterrupt:
+        counts = _counts_so_far(sizers, problem.limits, targets)
+        if counts.result is None:
+            raise
+        raise SizingInterrupted(_answer(problem, counts, days, optimizer_time_s, interrupted=True)) from None
+    return _answer(problem, counts, days, optimizer_time_s, interrupted=False)
+
+
+def _counts(sizers: list["_Sizer"], memory_only: Limits, targets: Limits) -> _Counts:
     fitting = {sizer: found for sizer in sizers if (found := sizer.fewest(memory_only))}
     meeting = fitting
     if targets != memory_only:
         meeting = {sizer: found for sizer, fit in fitting.items() if (found := sizer.fewest(targets, _gpus(fit)))}
     smallest_fit, result = _on_fewest_gpus(fitting.values()), _on_fewest_gpus(meeting.values())
     doubtful = {count for sizer in sizers for count in sizer.unsettled}
+    cheapest = min((sizer.cheapest(found, targets) for sizer, found in meeting.items()), key=_gpu_seconds, default=None)
+    return _Counts(result, smallest_fit, cheapest, doubtful, max(sizer.gap for sizer in sizers))
+
+
+def _counts_so_far(sizers: list["_Sizer"], memory_only: Limits, targets: Limits) -> _Counts:
+    """From all that has been simulated. The gap is that of the searches on the answer's count."""
+    solvers = [solver for sizer in sizers for solver in sizer.solvers]
+    fitting = [result for solver in solvers for result in solver.simulated.ranked(memory_only)]
+    meeting = [result for solver in solvers for result in solver.simulated.ranked(targets)]
+    result = _on_fewest_gpus(meeting)
+    on_its_count = [solver for solver in solvers if result and solver.scenario.cluster.gpus == _gpus(result)]
+    gap = max((solver.gap(targets) for solver in on_its_count), default=0.0)
+    doubtful = {count for sizer in sizers for count in sizer.worth_trying(targets) if count not in sizer.ruled_out}
+    return _Counts(result, _on_fewest_gpus(fitting), min(meeting, key=_gpu_seconds, default=None), doubtful, gap)
+
+
+def _answer(
+    problem: SearchProblem, counts: _Counts, days: float | None, optimizer_time_s: float | None, interrupted: bool
+) -> Sizing:
+    result, smallest_fit, cheapest, doubtful, gap = counts
     unsettled = sorted(count for count in doubtful if result is None or count < _gpus(result))
-    notes = _count_notes(problem, unsettled, result, smallest_fit)
+    notes = [] if interrupted else _count_notes(problem, unsettled, result, smallest_fit)
     if problem.changes:
         notes.append(f"Changed for {problem.scenario.stack.supports.limits_of}: {'; '.join(problem.changes)}.")
-    notes += [*offload_notes(problems), *answer_notes(problem, result)]
-    cheapest = min((sizer.cheapest(found, targets) for sizer, found in meeting.items()), key=_gpu_seconds, default=None)
+    notes += [*offload_notes(problem.with_each_offload), *answer_notes(problem, result)]
 
     layout = problem.own_layout
     if layout is None and smallest_fit:
@@ -77,8 +117,9 @@ def size(
         smallest_fit=smallest_fit,
         cheapest=cheapest,
         notes=notes,
-        gap=max(sizer.gap for sizer in sizers),
+        gap=gap,
         unsettled=unsettled,
+        interrupted=interrupted,
     )
 
 
@@ -145,6 +186,9 @@ class _Sizer:
         self.unsettled: set[int] = set()
         self.gap = 0.0
         """The largest so far, of the searches for a count's best layout."""
+        self.ruled_out: set[int] = set()
+        self.solvers: list[BranchAndBound] = []
+        """Those that have a layout, and the one at work."""
 
     def check_some_count_is_legal(self) -> None:
         problem = self.problem
@@ -156,15 +200,17 @@ class _Sizer:
         model = problem.scenario.model.name
         raise ScenarioError(f"No layout of {model} is legal on any whole number of nodes. {remedy}.")
 
+    def worth_trying(self, limits: Limits) -> list[int]:
+        at_least = max(math.floor(total / limit) for total, limit in zip(self.totals, limits, strict=True))
+        return [count for count in self.counts if count >= at_least]
+
     def fewest(self, limits: Limits, at_least: int = 0) -> Result | None:
         """The best layout on the fewest GPUs that meet the limits.
 
         One count in each doubling is tried until one works, and then every count below that one.
         """
         self.unsettled = set()
-        for total, limit in zip(self.totals, limits, strict=True):
-            at_least = max(at_least, math.floor(total / limit))
-        counts = [count for count in self.counts if count >= at_least]
+        counts = [count for count in self.worth_trying(limits) if count >= at_least]
 
         solver = self._first_feasible(self._roundest(counts), limits)
         if solver is None:
@@ -184,7 +230,7 @@ class _Sizer:
         for count in self._roundest(larger_counts):
             break_even_s = best.step.time_s * _gpus(best) / count
             cheaper = limits._replace(time_s=min(limits.time_s, break_even_s))
-            solver = self.problem.solver(count, cheaper)
+            solver = self._solver(count, cheaper)
             solver.find_fastest(cheaper, to_beat_s=break_even_s)
             self.gap = max(self.gap, solver.gap(cheaper, to_beat_s=break_even_s))
             if found := solver.simulated.ranked(cheaper):
@@ -204,12 +250,16 @@ class _Sizer:
     def _first_feasible(self, counts: Iterable[int], limits: Limits) -> BranchAndBound | None:
         """The solver of the first count on which some layout is found to be within the limits."""
         for count in counts:
-            solver = self.problem.solver(count, limits)
+            solver = self._solver(count, limits)
             if solver.find_feasible(limits):
                 return solver
-            if solver.unexplored(limits):
-                self.unsettled.add(count)
+            (self.unsettled if solver.unexplored(limits) else self.ruled_out).add(count)
         return None
+
+    def _solver(self, count: int, limits: Limits) -> BranchAndBound:
+        solver = self.problem.solver(count, limits)
+        self.solvers = [*(one for one in self.solvers if one.simulated.ranked(one.tree.limits)), solver]
+        return solver
 
 
 def _count_notes(

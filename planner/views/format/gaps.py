@@ -24,7 +24,7 @@ def proof(gap: float, proven: bool) -> str:
 
 def remedy(found: SearchResult | Sizing) -> str:
     """What would prove an answer."""
-    if isinstance(found, SearchResult) and found.interrupted:
+    if found.interrupted:
         return "Let the search finish to prove it."
     return _remedy_for(found.scenario.search)
 
@@ -42,7 +42,7 @@ def sizing_caveat(sizing: Sizing) -> str:
     """For a headline, or nothing if the answer is proven."""
     if sizing.proven:
         return ""
-    doubts = []
+    doubts = ["it was interrupted"] if sizing.interrupted else []
     if sizing.unsettled:
         doubts.append(f"{min(sizing.unsettled):,} GPUs might do")
     if sizing.gap > PROVEN_GAP:

@@ -46,7 +46,9 @@ def gap_rows(sizing: Sizing) -> PlainRows:
 def size_screen(sizing: Sizing) -> RenderableType:
     scenario = sizing.scenario
     if sizing.gpus:
-        answer = Text.assemble((f"{sizing.gpus:,} GPUs", "bold green"), f" are the fewest that {targets_text(sizing)}.")
+        fewest = "fewest so far" if sizing.interrupted else "fewest"
+        claim = f" are the {fewest} that {targets_text(sizing)}."
+        answer = Text.assemble((f"{sizing.gpus:,} GPUs", "bold green"), claim)
     else:
         answer = Text.assemble(("No GPU count", "bold red"), f" will {targets_text(sizing)}.")
     parts: list[RenderableType] = [heading(scenario, scenario.cluster.system_name), answer]

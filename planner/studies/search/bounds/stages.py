@@ -56,7 +56,7 @@ class PipelineCut:
         return counts
 
     def with_partners(self, stage: int) -> Array:
-        """By way and kind, the blocks of a stage's chunks that have a partner whichever two of the chunks are paired."""
+        """By way and kind, a stage's blocks that have a partner whichever two of its chunks are paired."""
         chunks = [self.blocks[chunk] for chunk in self.schedule.held_chunks(stage)]
         shortest = min(map(len, chunks))
         forward = [kind for chunk in chunks for kind in chunk[:shortest]]
