@@ -145,6 +145,17 @@ def test_csv_has_the_results_numbers_and_no_formulas(cli):
     assert float(legal["usd_per_billion_tokens"]) == pytest.approx(rows[1]["result"]["run"]["cost_usd"], rel=1e-4)
 
 
+def test_csv_says_what_a_search_set_beside_the_layout(cli):
+    job = {"model": "qwen3-32b", "cluster": {"system": "h100"}, "training": {"seq_len": 2048, "global_batch": 8}}
+    search = {"pp": 1, "cp": 1, "offload": ["optimizer"]}
+    Path("large.json").write_text(json.dumps(job | {"stack": {"name": "megatron"}, "search": search}))
+    status, out, _ = cli("sweep", "large.json", "--over", "cluster.gpus=4,8", "--search", "-o", "rows.csv", "--json")
+    offloads = [row["result"]["scenario"]["training"]["offload"] for row in json.loads(out)["rows"]]
+    assert status == 0 and offloads[0] == ["optimizer"]
+    rows = csv.DictReader(Path("rows.csv").read_text().splitlines())
+    assert [json.loads(row["training.offload"]) for row in rows] == offloads
+
+
 def test_a_resumed_sweep_simulates_only_the_rest_even_after_a_torn_line(monkeypatch):
     over = {"layout.ep": [1, 2, 4, 8]}
     with pytest.raises(KeyboardInterrupt):

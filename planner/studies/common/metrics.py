@@ -37,6 +37,8 @@ REPORTED = (
     "training.micro_batch",
     "training.recompute",
 )
+# A search sets these only where a framework needs it, or where `[search]` asks.
+SOMETIMES_CHOSEN = ("layout.cp_mode", "stack.gather_dtype", "training.offload")
 
 
 def headline_metrics(result: Tree) -> dict[str, float]:

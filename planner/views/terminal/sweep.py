@@ -307,7 +307,7 @@ def _csv_names(sweep: Sweep) -> list[str]:
         names += metrics.REPORTED
     names += ["bottleneck", "warnings", "version", "format"]
     if sweep.search:
-        names += ["gap", "proven"]
+        names += ["gap", "proven", *(key for key in metrics.SOMETIMES_CHOSEN if key not in sweep.over)]
     return names
 
 
