@@ -172,6 +172,32 @@ def test_an_interrupted_sizing_gives_a_count_that_works_and_admits_the_right_one
     assert whole.gpus in (so_far.gpus, *so_far.unsettled)
 
 
+def interrupted_size(source, overrides, **targets):
+    def interrupt(status):
+        if "best so far" in status:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as stop:
+        planner.size(source, overrides, progress=interrupt, **targets)
+    return stop.value.found
+
+
+def test_an_interrupted_sizings_gap_covers_the_offloads_that_it_had_not_reached():
+    source = {"model": "qwen3-8b", "cluster": {"system": "gb200"}, "training": {"seq_len": 131072, "global_batch": 16}}
+    overrides = keys(search={"offload": ["optimizer", "activations"], "pp": 1, "tp": 1, "cp": 1})
+    so_far, whole = interrupted_size(source, overrides), planner.size(source, overrides)
+    assert so_far.gpus == whole.gpus
+    assert (1 - so_far.gap) * so_far.result.step.time_s <= whole.result.step.time_s < so_far.result.step.time_s
+    assert not any("were searched" in note for note in so_far.notes)
+
+
+def test_a_sizing_that_is_interrupted_before_any_count_meets_the_target_gives_one_that_fits():
+    source, overrides = job("qwen3-32b", batch=120), keys(search=PINS, training__tokens="2B")
+    so_far = interrupted_size(source, overrides, days=0.2)
+    assert so_far.gpus is None and so_far.smallest_fit.fits
+    assert planner.size(source, overrides, days=0.2).gpus in so_far.unsettled
+
+
 def test_every_layout_returned_runs_to_the_same_numbers_and_changes_only_the_layout():
     found = planner.search(job(MOE), keys(search__tp=1, search__pp={"max": 2}, layout__ep=4), budget=15)
     times = [result.step.time_s for result in found.best]

@@ -38,7 +38,14 @@ REPORTED = (
     "training.recompute",
 )
 # A search sets these only where a framework needs it, or where `[search]` asks.
-SOMETIMES_CHOSEN = ("layout.cp_mode", "stack.gather_dtype", "training.offload")
+SOMETIMES_CHOSEN = (
+    "layout.cp_mode",
+    "layout.sequence_parallel",
+    "layout.expert_split",
+    "layout.reshard_after_forward",
+    "stack.gather_dtype",
+    "training.offload",
+)
 
 
 def headline_metrics(result: Tree) -> dict[str, float]:

@@ -244,5 +244,7 @@ class BranchAndBound:
         limits = self.tree.limits
         status = f"{self.scenario.cluster.gpus:,} GPUs: {len(self.simulated.results):,} simulated"
         if self.simulated.ranked(limits):
-            status += f", best so far {self.simulated.time_s(limits):.3g} s, gap {self.gap(limits):.1%}"
+            best_s = self.simulated.time_s(limits)
+            shown = f"{best_s:,.0f}" if best_s >= 100 else f"{best_s:.3g}"
+            status += f", best so far {shown} s, gap {self.gap(limits):.1%}"
         self._progress(status)

@@ -202,7 +202,7 @@ class Sizing:
 
 
 class SizingInterrupted(KeyboardInterrupt):
-    """Ctrl-C, once some GPU count met the targets."""
+    """Ctrl-C, once some GPU count fitted."""
 
     def __init__(self, found: Sizing) -> None:
         super().__init__()

@@ -43,7 +43,7 @@ def size(
 ) -> Sizing:
     """Choose `cluster.gpus` and, as `search` does, the layout. `days` is for `training.tokens`, with no failures.
 
-    Ctrl-C raises a `KeyboardInterrupt` whose `found` is the answer so far, once some count meets the targets.
+    Ctrl-C raises a `KeyboardInterrupt` whose `found` is the answer so far, once some count fits.
     """
     days = _checked_target("days", days)
     optimizer_time_s = _checked_target("optimizer_time_s", optimizer_time_s)
@@ -59,7 +59,7 @@ def size(
         counts = _counts(sizers, problem.limits, targets)
     except KeyboardInterrupt:
         counts = _counts_so_far(sizers, problem.limits, targets)
-        if counts.result is None:
+        if counts.smallest_fit is None:
             raise
         raise SizingInterrupted(_answer(problem, counts, days, optimizer_time_s, interrupted=True)) from None
     return _answer(problem, counts, days, optimizer_time_s, interrupted=False)
@@ -77,15 +77,18 @@ def _counts(sizers: list["_Sizer"], memory_only: Limits, targets: Limits) -> _Co
 
 
 def _counts_so_far(sizers: list["_Sizer"], memory_only: Limits, targets: Limits) -> _Counts:
-    """From all that has been simulated. The gap is that of the searches on the answer's count."""
+    """From all that has been simulated."""
     solvers = [solver for sizer in sizers for solver in sizer.solvers]
     fitting = [result for solver in solvers for result in solver.simulated.ranked(memory_only)]
     meeting = [result for solver in solvers for result in solver.simulated.ranked(targets)]
-    result = _on_fewest_gpus(meeting)
-    on_its_count = [solver for solver in solvers if result and solver.scenario.cluster.gpus == _gpus(result)]
-    gap = max((solver.gap(targets) for solver in on_its_count), default=0.0)
+    result, smallest_fit = _on_fewest_gpus(meeting), _on_fewest_gpus(fitting)
+    gap = 0.0
+    for found, limits in ((result, targets), (smallest_fit, memory_only)):
+        if found:
+            least_s = min(sizer.least_time_s(_gpus(found), limits) for sizer in sizers)
+            gap = max(gap, 1 - least_s / found.step.time_s)
     doubtful = {count for sizer in sizers for count in sizer.worth_trying(targets) if count not in sizer.ruled_out}
-    return _Counts(result, _on_fewest_gpus(fitting), min(meeting, key=_gpu_seconds, default=None), doubtful, gap)
+    return _Counts(result, smallest_fit, min(meeting, key=_gpu_seconds, default=None), doubtful, gap)
 
 
 def _answer(
@@ -96,7 +99,9 @@ def _answer(
     notes = [] if interrupted else _count_notes(problem, unsettled, result, smallest_fit)
     if problem.changes:
         notes.append(f"Changed for {problem.scenario.stack.supports.limits_of}: {'; '.join(problem.changes)}.")
-    notes += [*offload_notes(problem.with_each_offload), *answer_notes(problem, result)]
+    if not interrupted:
+        notes += offload_notes(problem.with_each_offload)
+    notes += answer_notes(problem, result)
 
     layout = problem.own_layout
     if layout is None and smallest_fit:
@@ -203,6 +208,14 @@ class _Sizer:
     def worth_trying(self, limits: Limits) -> list[int]:
         at_least = max(math.floor(total / limit) for total, limit in zip(self.totals, limits, strict=True))
         return [count for count in self.counts if count >= at_least]
+
+    def least_time_s(self, count: int, limits: Limits) -> float:
+        """From the work so far, a bound on the step of the layouts on a count that have not been simulated."""
+        bounds_s = [self.totals.time_s / count]
+        for solver in self.solvers:
+            if solver.scenario.cluster.gpus == count and solver.tree.limits.update_s >= limits.update_s:
+                bounds_s.append(min(solver.frontier.least_time_s(limits), solver.tree.limits.time_s))
+        return max(bounds_s)
 
     def fewest(self, limits: Limits, at_least: int = 0) -> Result | None:
         """The best layout on the fewest GPUs that meet the limits.

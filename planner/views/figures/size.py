@@ -6,13 +6,11 @@ from planner.views.figures import headline, side_by_side
 from planner.views.figures.panel import MISSING, DataTable, Panel, labelled_notes
 from planner.views.format.settings import layout_words
 from planner.views.format.text import plural
-from planner.views.terminal.size import gap_rows, results_by_title, targets_text
+from planner.views.terminal.size import gap_rows, results_by_title, verdict_parts
 
 
 def verdict(sizing: Sizing) -> str:
-    if sizing.gpus:
-        return f"{sizing.gpus:,} GPUs are the fewest that {targets_text(sizing)}"
-    return f"No GPU count will {targets_text(sizing)}"
+    return " ".join(verdict_parts(sizing))
 
 
 def panels(sizing: Sizing) -> list[Panel]:

@@ -24,6 +24,14 @@ def targets_text(sizing: Sizing) -> str:
     return " and ".join(phrases)
 
 
+def verdict_parts(sizing: Sizing) -> tuple[str, str]:
+    """The GPU count, and what is said of it."""
+    so_far = " so far" if sizing.interrupted else ""
+    if sizing.gpus:
+        return f"{sizing.gpus:,} GPUs", f"are the fewest{so_far} that {targets_text(sizing)}"
+    return f"No GPU count{so_far}", f"will {targets_text(sizing)}"
+
+
 def results_by_title(sizing: Sizing) -> dict[str, Result]:
     """The results on the GPU counts that were found, by their titles."""
     results = {}
@@ -45,12 +53,8 @@ def gap_rows(sizing: Sizing) -> PlainRows:
 
 def size_screen(sizing: Sizing) -> RenderableType:
     scenario = sizing.scenario
-    if sizing.gpus:
-        fewest = "fewest so far" if sizing.interrupted else "fewest"
-        claim = f" are the {fewest} that {targets_text(sizing)}."
-        answer = Text.assemble((f"{sizing.gpus:,} GPUs", "bold green"), claim)
-    else:
-        answer = Text.assemble(("No GPU count", "bold red"), f" will {targets_text(sizing)}.")
+    subject, claim = verdict_parts(sizing)
+    answer = Text.assemble((subject, "bold green" if sizing.gpus else "bold red"), f" {claim}.")
     parts: list[RenderableType] = [heading(scenario, scenario.cluster.system_name), answer]
     if caveat := sizing_caveat(sizing):
         parts.append(Text(caveat, style="bold yellow"))
