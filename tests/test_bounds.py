@@ -239,6 +239,17 @@ def test_the_bounds_hold_for_every_schedule(schedule, ep_overlap):
     assert len(shares_of_simulated(solver, random_layouts(solver, 10))) == 10
 
 
+def test_the_closed_forms_count_the_hosts_turns_between_paired_microbatches():
+    """The turns take nearly all of this step, so no bound that leaves them out comes near it."""
+    pins = {"tp": 1, "cp": 1, "ep": 4, "pp": 2, "vpp": 2, "micro_batch": 1, "recompute": "none", "sharding": "zero1"}
+    stack = {"name": "megatron", "ep_overlap": True, "tuning": {"paired_turn_us": 50_000}}
+    solver = search_problem(MOE | {"layers": 16}, 8, 256, search=pins, stack=stack).solver(8, NO_LIMITS)
+    (outlines,) = solver.tree.children(solver.frontier.groups[0], 0)
+    layout, *_ = every_layout(solver)
+    shares_of_simulated(solver, [layout])
+    assert outlines.least[TIME] > 0.7 * planner.simulate(solver.job_of(layout[0]).scenario).step.time_s
+
+
 def test_a_pass_with_no_partner_hides_its_gathers_behind_its_waits_for_ep():
     """The closed form adds what the first gathers cost to a chain that already has those waits."""
     pins = {"tp": 8, "cp": 4, "ep": 64, "pp": 1, "micro_batch": 32, "recompute": "none", "sharding": "zero1"}
