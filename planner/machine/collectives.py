@@ -13,6 +13,7 @@ from planner.workload.ops import CollectiveKind, Routing
 
 SAME_DOMAIN = 1  # a rank that stands for rank 0's peers on NVLink
 MOST_RINGS = 32  # NCCL's channels
+HOP_BLEND = 2.0  # nccl-tests' gathers and reduce-scatters fit about as well from 1.5 to 3
 TREE_SLOWDOWN = 2.0  # assumed
 
 
@@ -185,7 +186,10 @@ def timed(
 
     def total_s(algorithm: _Algorithm) -> float:
         bandwidth_s = blend(nvlink_s, slowest_s["network"] * algorithm.network_slowdown, curves.link_blend)
-        return (latency_us + hop_us * algorithm.hops) * US + bandwidth_s + math.sqrt(bandwidth_s * curve.ramp_us * US)
+        hops_s = hop_us * algorithm.hops * US
+        pipelined = name == "ring" and curve is network  # a step's later slices travel during its first one's hop
+        moving_s = blend(hops_s, bandwidth_s, HOP_BLEND) if pipelined else hops_s + bandwidth_s
+        return latency_us * US + moving_s + math.sqrt(bandwidth_s * curve.ramp_us * US)
 
     return min(map(total_s, _algorithms(fabric, kind, size_bytes, where))), link_s
 

@@ -146,6 +146,7 @@ class DataParallel(ABC):
         self.overlap = costs.stack.dp_overlap
         self._gathers: dict[Direction, simpy.Event | None] = {}
         self._reductions: dict[str, simpy.Event] = {}  # the latest on each stream
+        self._communicators: dict[bool, simpy.Event] = {}  # by mesh, the latest collective of its shard group
 
     @abstractmethod
     def prefetch(self, direction: Direction, block: Block | None, turn: Turn) -> None:
@@ -204,7 +205,17 @@ class DataParallel(ABC):
         self._gathers[direction] = after
         for group in groups:
             if task := self.costs.gather(group):
-                self._gathers[direction] = self.rank.launch("gather", task, after)
+                self._gathers[direction] = self._launch_in_order("gather", task, group, after)
+
+    def _launch_in_order(
+        self, stream: str, task: Task, group: WeightGroup, after: simpy.Event | None = None
+    ) -> simpy.Event:
+        """A shard group's gathers and reduce-scatters share a communicator, which runs one at a time."""
+        earlier = self._communicators.get(group.routed)
+        if earlier is not None and not earlier.triggered:
+            after = earlier if after is None or after.triggered else after & earlier
+        done = self._communicators[group.routed] = self.rank.launch(stream, task, after)
+        return done
 
     def _wait_for_gather(self, direction: Direction) -> Process:
         return self.rank.wait(self._gathers.pop(direction, None), "dp")
@@ -213,7 +224,7 @@ class DataParallel(ABC):
         """Returns the end of the reduce-scatter, which frees its input."""
         scattered = None
         if task := self.costs.reduce_scatter(group, alone):
-            scattered = self._reductions["reduce-scatter"] = self.rank.launch("reduce-scatter", task)
+            scattered = self._reductions["reduce-scatter"] = self._launch_in_order("reduce-scatter", task, group)
         if across_replicas and (task := self.costs.all_reduce(group, alone)):
             self._reductions["all-reduce"] = self.rank.launch("all-reduce", task, after=scattered)
         return scattered

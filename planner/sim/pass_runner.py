@@ -1,6 +1,6 @@
 """One action of a schedule, at op level: each block's program, inside the hooks of data parallelism."""
 
-from itertools import zip_longest
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from planner.engine.rank import Process, Rank
@@ -14,6 +14,7 @@ from planner.sim.pricing import Costs
 from planner.workload.blocks import Block
 from planner.workload.ops import Instructions
 from planner.workload.overlap import interleave, split_backward
+from planner.workload.pairing import in_pairs
 from planner.workload.recompute import BlockPasses
 
 BackwardPart = Literal["whole", "inputs", "weights"]
@@ -71,7 +72,7 @@ class PassRunner:
         return SHARDINGS[self.costs.job.scenario.layout.sharding](rank, self.dp_costs)
 
     def run(self, rank: Rank, dp: DataParallel, work: Work) -> Process:
-        pairs: list[BlockPair] = list(zip_longest(work.forward, work.backward[::-1]))
+        pairs: list[BlockPair] = in_pairs(work.forward, work.backward[::-1], attrgetter("role"))
         padded = [NO_BLOCKS, *pairs, NO_BLOCKS]
         first_forward, first_backward = padded[1]
         if self._syncs_between_passes:

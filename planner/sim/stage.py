@@ -13,7 +13,7 @@ from planner.sim.data_parallel import DataParallel, Turn
 from planner.sim.lanes import PASS_STREAM
 from planner.sim.pass_runner import BackwardPart, PassRunner, Work
 from planner.sim.replay import Replays
-from planner.sim.span_labels import block_names, label_action
+from planner.sim.span_labels import BlockName, block_names, label_action
 from planner.spec.cached import cached_property
 from planner.workload.blocks import Blocks, is_bucketed
 from planner.workload.ops import Collective
@@ -54,7 +54,7 @@ class StageRunner:
         self._plans: dict[Hashable, ActionPlan] = {}
 
     @cached_property
-    def _block_names(self) -> list[list[str]]:
+    def _block_names(self) -> list[list[BlockName]]:
         return block_names(self.chunks)
 
     def run(self, rank: Rank, dp: DataParallel, flushes: int, microbatches: int, receives: Receives) -> Process:

@@ -28,6 +28,7 @@ from planner.workload.params import Param, local, stored_elements
 from planner.workload.recompute import BlockPasses, RecomputePolicy, passes_of, recompute_decisions
 
 BlockRole = Literal["embedding", "decoder", "mtp table", "mtp", "head"]
+DECODER_ROLES: tuple[BlockRole, ...] = ("decoder", "mtp")
 
 
 class BlockKind(NamedTuple):
@@ -46,7 +47,7 @@ class BlockKind(NamedTuple):
     @property
     def is_decoder(self) -> bool:
         """Whether its activations can be recomputed or offloaded. The embedding's and the head's never are."""
-        return self.role in ("decoder", "mtp")
+        return self.role in DECODER_ROLES
 
     def policy(self, recompute: RecomputePolicy) -> RecomputePolicy:
         return recompute if self.is_decoder else "none"

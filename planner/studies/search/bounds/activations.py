@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cache
-from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -44,7 +43,7 @@ def activation_bytes(job: Job, cut: PipelineCut, sharding: Array, memory_of: Mem
     @cache
     def rise_and_net(forward: Blocks, backward: Blocks, part: BackwardPart) -> tuple[float, float]:
         level = peak = scattering = 0.0
-        for one, other in zip_longest(forward, backward):
+        for one, other in cut.pairs(forward, backward):
             block = memory_of(one, other, part)
             makes_gradients = other is not None and part != "inputs"
             with_gradients = block.peak + (fresh[other] if makes_gradients else 0)

@@ -5,7 +5,7 @@ parallelism takes from the kernels.
 """
 
 from collections.abc import Callable
-from itertools import zip_longest
+from itertools import pairwise
 
 import numpy as np
 
@@ -87,6 +87,7 @@ class LongestPath:
         regather_s = self.least[:, columns.BEFORE_BACKWARD].tolist()
         after_s = self.reductions.after_scattering_s if scatters else self.reductions.after_block_s
         scatter_s = self.least[:, columns.LAST_BACKWARD][:, RESOURCE_INDEX["reduce-scatter"]].tolist()
+        pairs = self.cut.pairs(forward, backward)
         blocks = [
             (
                 (0 if one is None else before_s[one])
@@ -95,7 +96,7 @@ class LongestPath:
                 0 if other is None or part == "inputs" else after_s[other],
                 scatter_s[other] if scatters and other is not None and following == other else 0,
             )
-            for one, other, following in zip_longest(forward, backward, backward[1:])
+            for (one, other), (_, following) in pairwise([*pairs, (None, None)])
         ]
         return timing_of(blocks, self.costs.pass_overhead_s, syncs_between_passes(self.cut.schedule))
 

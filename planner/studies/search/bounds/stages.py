@@ -13,6 +13,7 @@ from planner.spec.scenario import Scenario
 from planner.studies.search.bounds.columns import Array
 from planner.studies.search.bounds.schedule_graph import ActionKind
 from planner.workload.blocks import BlockKind, chunk_kinds
+from planner.workload.pairing import in_pairs
 from planner.workload.stage_layers import usual_stage_layers
 
 SHAPE_LISTS_KEPT = 16
@@ -27,6 +28,8 @@ class PipelineCut:
     def __init__(self, scenario: Scenario, kinds: list[BlockKind], schedule: Schedule) -> None:
         model, mtp_layers = scenario.model, scenario.training.mtp_layers
         self.schedule = schedule
+        self._kinds = kinds
+        self.pairs = cache(self._pairs)
         layers = usual_stage_layers(scenario, schedule.chunks)
         chunks = chunk_kinds(model, mtp_layers, layers, schedule.ends_share_a_stage)
         self.blocks = [tuple(kinds.index(kind) for kind in chunk) for chunk in chunks]
@@ -57,11 +60,15 @@ class PipelineCut:
 
     def with_partners(self, stage: int) -> Array:
         """By way and kind, a stage's blocks that have a partner whichever two of its chunks are paired."""
-        chunks = [self.blocks[chunk] for chunk in self.schedule.held_chunks(stage)]
+        held = [self.blocks[chunk] for chunk in self.schedule.held_chunks(stage)]
+        chunks = [[kind for kind in chunk if self._kinds[kind].is_decoder] for chunk in held]
         shortest = min(map(len, chunks))
         forward = [kind for chunk in chunks for kind in chunk[:shortest]]
         backward = [kind for chunk in chunks for kind in chunk[::-1][:shortest]]
         return np.array([[way.count(kind) for kind in range(self.counts.shape[1])] for way in (forward, backward)])
+
+    def _pairs(self, forward: Blocks, backward: Blocks) -> list[tuple[int | None, int | None]]:
+        return in_pairs(forward, backward, lambda kind: self._kinds[kind].role)
 
     def blocks_of(self, kind: ActionKind) -> tuple[Blocks, Blocks, BackwardPart]:
         """The blocks that an action runs forward, and those that it runs backward, each in their order."""
