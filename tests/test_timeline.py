@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import pairwise
 
 import pytest
 from jobs import DENSE, MOE, changed, small
@@ -33,6 +34,23 @@ def test_every_pass_of_every_microbatch_is_named_once(layout):
     if "vpp" in layout:
         chunks = ["embedding to layer 1", "layer 2 to layer 3", "layer 4 to layer 5", "layer 6 to head"]
     assert named == {(way, chunk, str(n)): 1 for way in ("forward", "backward") for chunk in chunks for n in range(4)}
+
+
+def test_paired_passes_pair_layers_with_layers_and_run_the_ends_alone():
+    stack = {"name": "megatron", "ep_overlap": True}
+    lanes = timeline(small(MOE, layout={"pp": 2, "vpp": 2, "ep": 4}, training__global_batch=32, stack=stack))
+    names = {span.name for lane in lanes for span in lane.record.spans if span.stream == LAYER_STREAM}
+    pairs = [name.split(" + ") for name in names if " + " in name]
+    assert ["layer 6", "layer 3"] in pairs and ["layer 0", "layer 5"] in pairs
+    assert all(block.startswith("layer") for pair in pairs for block in pair)
+
+
+def test_fsdps_gathers_and_reduce_scatters_take_turns_on_their_communicator():
+    (lane,) = timeline(small(DENSE, layout={"sharding": "fsdp"}, cluster__network="tcp"))
+    spans = [span for span in lane.record.spans if span.stream in ("gather", "reduce-scatter")]
+    spans.sort(key=lambda span: span.start_s)
+    assert len({span.stream for span in spans}) == 2
+    assert all(one.start_s + one.seconds <= after.start_s + 1e-9 for one, after in pairwise(spans))
 
 
 def test_an_op_is_named_for_its_layer_though_like_stages_share_a_recording():

@@ -59,7 +59,17 @@ def test_each_hop_of_a_ring_that_spans_units_pays_for_the_spine():
     plain, far = (replace(FABRIC, spine_hop_us=us) for us in (0, 10))
     inside, across = Placement(64, 8, 64), Placement(64, 8, 32)
     assert seconds("all_gather", MIB, inside, far) == seconds("all_gather", MIB, inside, plain)
-    assert seconds("all_gather", MIB, across, far) - seconds("all_gather", MIB, across, plain) == pytest.approx(630e-6)
+    added_s = seconds("all_gather", 1, across, far) - seconds("all_gather", 1, across, plain)
+    assert added_s == pytest.approx(630e-6, rel=1e-3)
+
+
+def test_a_network_rings_hops_overlap_with_its_wire_time():
+    where = Placement(256, 8, 256)
+    no_hops = SYSTEM.curves.network.ring.model_copy(update={"hop_us": 0})
+    curves = SYSTEM.curves.model_copy(update={"network": SYSTEM.curves.network.model_copy(update={"ring": no_hops})})
+    wire_s = transfer(curves, FABRIC, "all_gather", 256 * MIB, where).seconds
+    hops_s = 255 * SYSTEM.curves.network.ring.hop_us * 1e-6
+    assert max(wire_s, hops_s) < seconds("all_gather", 256 * MIB, where) < 0.9 * (wire_s + hops_s)
 
 
 @pytest.mark.parametrize("count", [1, 2, 16, 256])
@@ -127,7 +137,7 @@ def test_pairing_that_costs_more_than_it_hides_is_warned_of(seq_len, layout):
 
 def test_fsdp_slows_with_its_width_as_measured_on_leonardo():
     narrow, wide = (predicted_and_measured_s(f"modalities-leonardo-{number}")[0] for number in (17, 24))
-    assert wide > 1.25 * narrow
+    assert wide > 1.5 * narrow
 
 
 def test_on_efa_deepep_mostly_wins_or_loses_against_all_to_all_as_measured():
