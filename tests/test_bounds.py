@@ -250,6 +250,15 @@ def test_the_closed_forms_count_the_hosts_turns_between_paired_microbatches():
     assert outlines.least[TIME] > 0.7 * planner.simulate(solver.job_of(layout[0]).scenario).step.time_s
 
 
+def test_without_overlap_zero2_reduces_one_mesh_after_the_other_as_its_bound_has_it():
+    pins = {"tp": 1, "cp": 1, "pp": 1, "ep": 8, "micro_batch": 1, "recompute": "none", "sharding": "zero2"}
+    pins |= {"dense_shard": 64, "expert_shard": 16}
+    job = {"model": "qwen3.5-35b-a3b", "cluster": {"system": "gb200", "network": "tcp", "gpus": 256}, "search": pins}
+    stack = {"dp_overlap": False, "ep_overlap": False, "cuda_graphs": "full", "dispatcher": "all-to-all"}
+    solver = solver_for(job | {"training": {"seq_len": 2048, "global_batch": 512}, "stack": stack})
+    assert len(shares_of_simulated(solver, every_layout(solver))) == 1
+
+
 def test_a_pass_with_no_partner_hides_its_gathers_behind_its_waits_for_ep():
     """The closed form adds what the first gathers cost to a chain that already has those waits."""
     pins = {"tp": 8, "cp": 4, "ep": 64, "pp": 1, "micro_batch": 32, "recompute": "none", "sharding": "zero1"}

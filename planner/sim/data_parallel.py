@@ -298,10 +298,11 @@ class Zero2(Zero1):
         for group in block.weight_groups:
             yield from self.rank.run(self.costs.copy("add to shard", 3 * group.stored * self.costs.grad_bytes))
             self._scattered = self._start_reduction(group, across_replicas=turn.last) or self._scattered
+            if not self.overlap:
+                yield from self._wait_for_reductions()
         self._scattering_bytes = self._bucket_bytes(block)
         if not self.overlap:
             yield from self._wait_for_scatter()
-            yield from self._wait_for_reductions()
 
     def end_of_backward(self) -> Process:
         yield from self._wait_for_scatter()
