@@ -6,7 +6,7 @@ import simpy
 
 from planner.engine.rank import Process, Rank, Task
 from planner.mesh.mesh import weight_axes
-from planner.sim.data_parallel import DataParallelCosts
+from planner.sim.data_parallel_costs import DataParallelCosts
 from planner.sim.host import cpu_adam_s
 from planner.sim.lanes import OPTIMIZER_ACCOUNT, OPTIMIZER_STREAM
 from planner.spec.dtypes import BF16, DTYPE_BYTES, ELEMENT_BYTES, FP32

@@ -7,7 +7,8 @@ from planner.engine.rank import Process, Rank
 from planner.engine.record import Record, Span
 from planner.engine.steady_state import repeat
 from planner.mesh.schedules.base import Schedule
-from planner.sim.data_parallel import SHARDINGS, DataParallel, DataParallelCosts, Turn
+from planner.sim.data_parallel import SHARDINGS, DataParallel, Turn
+from planner.sim.data_parallel_costs import DataParallelCosts
 from planner.sim.lanes import LAYER_STREAM
 from planner.sim.lowering import Program, lower, play
 from planner.sim.pricing import Costs

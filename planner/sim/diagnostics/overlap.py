@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from planner.mesh.job import Job
-from planner.sim.data_parallel import DataParallelCosts
+from planner.sim.data_parallel_costs import DataParallelCosts
 from planner.sim.pass_runner import Work
 from planner.sim.pricing import Costs
 from planner.sim.replay import Replays

@@ -8,7 +8,8 @@ import simpy
 from planner.engine.rank import Process, Rank, Task
 from planner.mesh.job import Job
 from planner.mesh.mesh import weight_axes
-from planner.sim.data_parallel import COPY_LAUNCHES, DataParallelCosts, Direction, Turn
+from planner.sim.data_parallel import Direction, Turn
+from planner.sim.data_parallel_costs import COPY_LAUNCHES, DataParallelCosts
 from planner.sim.optimizer import OptimizerUpdate
 from planner.sim.pass_runner import PassRunner
 from planner.sim.pricing import Costs
