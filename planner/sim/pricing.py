@@ -232,12 +232,13 @@ class Costs:
 
     def collective(self, collective: Collective) -> Task | None:
         """The task for a collective, or None where the group is one rank or nothing is sent."""
-        task = self.collectives.get(collective)
-        if task is None:
+        try:
+            return self.collectives[collective]
+        except KeyError:
             where = self.placement(collective.axes)
             travels = where.size > 1 and collective.bytes
             task = self.collectives[collective] = self._transfer_task(collective, where) if travels else None
-        return task
+            return task
 
     def send(self, send: Collective, source: int, target: int) -> Task | None:
         """A send from one pipeline stage to another, over the links that lie between those two."""

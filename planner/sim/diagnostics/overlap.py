@@ -77,7 +77,7 @@ def _about_paired_microbatches(simulation: Simulation, step: Step) -> Iterator[s
         return
     chunks = simulation.blocks.chunks
     chunk = chunks[len(chunks) // 2]
-    replays = Replays(simulation.pipeline.runner, record=False)
+    replays = simulation.pipeline.replays or Replays(simulation.pipeline.runner, record=False)
     forward, backward, pair = map(replays.task, (Work(chunk), Work(backward=chunk), Work(chunk, backward=chunk)))
     apart_s = max(forward.seconds + backward.seconds, forward.launch_s + backward.launch_s)
     paired_s = max(pair.seconds, pair.launch_s)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from planner.files.tree import Tree
 from planner.mesh.job import Job
 from planner.mesh.schedules.one_f_one_b import OneFOneB
 from planner.mesh.stages import most_layers
@@ -117,7 +118,7 @@ def _tp_and_cp(job: Job) -> Iterator[NoEffect]:
         yield NoEffect(_changed(scenario, "layout", "cp_mode"), "cp = 1")
     if layout.tp == 1:
         yield NoEffect(_changed(scenario, "layout", "sequence_parallel"), "tp = 1")
-        if stack.tp_overlap and not _is_on_as_shipped(stack, "tp_overlap"):
+        if stack.tp_overlap and not _as_shipped(stack).get("tp_overlap"):
             yield NoEffect(["stack.tp_overlap"], "tp = 1")
     elif stack.tp_overlap and not layout.sequence_parallel:
         yield NoEffect(["stack.tp_overlap"], "sequence_parallel = false")
@@ -249,16 +250,18 @@ def _curves(job: Job) -> Iterator[NoEffect]:
     yield NoEffect(hops, "a send, whose whole fixed time is latency_us")
 
 
-def _is_on_as_shipped(stack: Stack, switch: str) -> bool:
-    return bool(stack.like and profiles.profile("stack", stack.like, "stack.name", {})[switch])
+def _as_shipped(stack: Stack) -> Tree:
+    """The shipped profile that the stack is like, if any."""
+    return profiles.profile("stack", stack.like, "stack.name", {}) if stack.like else {}
 
 
 def _shipped_attention(stack: Stack) -> str:
-    return profiles.profile("stack", stack.like, "stack.name", {})["attention"] if stack.like else stack.attention
+    attention: str = _as_shipped(stack).get("attention", stack.attention)
+    return attention
 
 
 def _retuned(stack: Stack, key: str) -> list[str]:
-    shipped = profiles.profile("stack", stack.like, "stack.name", {}).get("tuning", {}) if stack.like else {}
+    shipped = _as_shipped(stack).get("tuning", {})
     usual = shipped.get(key, type(stack.tuning).model_fields[key].default)
     return [f"stack.tuning.{key}"] if getattr(stack.tuning, key) != usual else []
 

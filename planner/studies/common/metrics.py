@@ -1,6 +1,7 @@
 """The headline metrics and the layout settings by which results are compared."""
 
 from planner.files.tree import Tree
+from planner.spec.search import KEYS, VARIANTS
 
 # Each metric's section and key in `Result.to_dict()`.
 PATHS = {
@@ -39,10 +40,7 @@ REPORTED = (
 )
 # A search sets these only where a framework needs it, or where `[search]` asks.
 SOMETIMES_CHOSEN = (
-    "layout.cp_mode",
-    "layout.sequence_parallel",
-    "layout.expert_split",
-    "layout.reshard_after_forward",
+    *(KEYS[axis] for axis in VARIANTS if KEYS[axis] not in REPORTED),
     "stack.gather_dtype",
     "training.offload",
 )

@@ -9,6 +9,7 @@ import numpy as np
 
 from planner.mesh.schedules.base import Schedule
 from planner.sim.pass_runner import BackwardPart
+from planner.spec.cached import cached_property
 from planner.spec.scenario import Scenario
 from planner.studies.search.bounds.columns import Array
 from planner.studies.search.bounds.schedule_graph import ActionKind
@@ -116,10 +117,6 @@ class StageTable:
         """The blocks whose optimizer state it has."""
         self.work = self.held / np.array([[schedule.copies] for schedule, _ in schedules])
         """The blocks that it runs for the mean microbatch."""
-        self.with_partners = np.stack(
-            [cut.with_partners(stage) / cut.schedule.copies for cut, stage in self._rows], axis=1
-        )
-        """Of those, forward and backward, the ones that take turns with another block if their pass is paired."""
         self.earlier = np.array([cut.blocks_in(range(min(chunks))) for cut, chunks in held_chunks])
         """The blocks that the first microbatch goes through before it arrives."""
         self.largest_chunk = np.array([cut.counts[chunks].max(axis=0) for cut, chunks in held_chunks])
@@ -134,6 +131,11 @@ class StageTable:
         )
         self._counted = cache(self._counted_afresh)
         self.counted = lru_cache(SHAPE_LISTS_KEPT)(self._counted_by_shape)
+
+    @cached_property
+    def with_partners(self) -> Array:
+        """Of `work`, forward and backward, the blocks that take turns with another if their pass is paired."""
+        return np.stack([cut.with_partners(stage) / cut.schedule.copies for cut, stage in self._rows], axis=1)
 
     def _nth_last_blocks(self, place: int) -> Array:
         blocks = np.zeros_like(self.held)
