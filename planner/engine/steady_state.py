@@ -11,7 +11,7 @@ from planner.engine.record import Record
 
 FEWEST_TO_SKIP = 4  # iterations. A shorter loop is not worth watching
 LONGEST_LOOK_BACK = 8  # earlier visits to the same state
-SETTLED = 1e-3  # of the whole time
+SETTLED = 2e-3  # of the whole time: the most by which an extrapolation is expected to fall short
 ROUNDING = 1e-10  # of the whole time
 ROUNDING_BYTES = 1024
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import simpy
@@ -9,6 +10,7 @@ import simpy
 from planner.engine.completion import Completion
 from planner.engine.contention import ClusterContention, Load
 from planner.engine.rank import Rank, Task, held_up
+from planner.engine.record import MAIN
 from planner.machine.links import link_named
 from planner.sim.pricing import Costs, Destination
 from planner.sim.slow_links import SlowLinks, TransferCost
@@ -24,6 +26,20 @@ class GroupCost(NamedTuple):
     load: Load  # on single links, such as ("nic", 3)
 
 
+@dataclass(slots=True)
+class Meeting:
+    """Where a group's ranks meet, each time that they run one task on one stream.
+
+    A stream runs its tasks in turn, so no rank comes again before all have come.
+    """
+
+    members: list[int]
+    seconds: float
+    load: Load
+    done: Completion  # the end of the next collective
+    arrived: int = 0
+
+
 class UnfoldedCluster:
     """What the ranks of one simulation have in common: their links, and the collectives at which they meet."""
 
@@ -36,28 +52,36 @@ class UnfoldedCluster:
         self.contention = ClusterContention(env)
         self.stage_gpus = self.links.stage_gpus
         self.ranks = [first + pipeline for first in range(0, self.mesh.gpus, self.stage_gpus) for pipeline in pipelines]
-        self._waiting: dict[Hashable, tuple[Completion, int]] = {}  # a collective's end, and the ranks yet to come
+        self._meetings: dict[tuple[Task, str, int], Meeting] = {}  # by task, stream and rank
         self._group_costs: dict[tuple[Collective, int], GroupCost] = {}
+        self._send_costs: dict[tuple[Task, int], tuple[float, Load]] = {}
 
-    def join(self, task: Task, rank: int, occasion: Hashable) -> simpy.Event:
-        """A rank reaches a collective, which starts when its last member does. Members name the same `occasion`."""
-        cost = self._group_cost(task.detail, rank)
-        key = cost.members[0], occasion
-        if key not in self._waiting:
-            self._waiting[key] = Completion(self.env), len(cost.members)
-        done, missing = self._waiting.pop(key)
-        if missing > 1:
-            self._waiting[key] = done, missing - 1
-        else:
-            here = held_up(Task(task.name, task.account, cost.seconds, cost.load), task.held_s)
-            flow = self.contention.transfer(here.seconds, here.load, task.sms, cost.members)
+    def join(self, task: Task, stream: str, rank: int) -> simpy.Event:
+        """A rank reaches a collective, which starts when its last member does."""
+        meeting = self._meetings.get((task, stream, rank)) or self._new_meeting(task, stream, rank)
+        done = meeting.done
+        meeting.arrived += 1
+        if meeting.arrived == len(meeting.members):
+            flow = self.contention.transfer(meeting.seconds, meeting.load, task.sms, meeting.members)
             flow.callbacks.append(done.follow)
+            meeting.done, meeting.arrived = Completion(self.env), 0
         return done
+
+    def _new_meeting(self, task: Task, stream: str, rank: int) -> Meeting:
+        cost = self._group_cost(task.detail, rank)
+        here = held_up(Task(task.name, task.account, cost.seconds, cost.load), task.held_s)
+        meeting = Meeting(cost.members, here.seconds, here.load, Completion(self.env))
+        for member in cost.members:
+            self._meetings[task, stream, member] = meeting
+        return meeting
 
     def send(self, task: Task, rank: int) -> simpy.Event:
         """A rank sends to its peer in another pipeline stage."""
-        cost = self.links.send(task.seconds, task.load, rank, task.detail.stage)
-        return self.contention.transfer(cost.seconds, self._load(cost), task.sms, [rank])
+        if (task, rank) not in self._send_costs:
+            cost = self.links.send(task.seconds, task.load, rank, task.detail.stage)
+            self._send_costs[task, rank] = cost.seconds, self._load(cost)
+        seconds, load = self._send_costs[task, rank]
+        return self.contention.transfer(seconds, load, task.sms, [rank])
 
     def copy(self, task: Task, rank: int) -> simpy.Event:
         """A rank copies to or from its host, over a link of its own."""
@@ -103,21 +127,22 @@ class UnfoldedRank(Rank):
         loads = hot_expert_loads(scenario)
         has_hot_expert = cluster.mesh.groups["ep"].first(number) == number
         self.routed_share = 1.0 if has_hot_expert else loads.cold / loads.hot
-        self._joined: dict[tuple[Task, str], int] = defaultdict(int)
 
     def begin(self, task: Task, stream: str) -> simpy.Event:
         if isinstance(task.detail, Destination):
             return self.cluster.send(task, self.number)
         if isinstance(task.detail, Collective):
-            self._joined[task, stream] += 1
-            return self.cluster.join(task, self.number, occasion=(task, stream, self._joined[task, stream]))
+            return self.cluster.join(task, stream, self.number)
         if task.load:
             return self.cluster.copy(task, self.number)
         if task.on_cpu:
             return self.env.timeout(task.seconds, task.seconds)
         routed_s = task.detail or 0.0
         seconds = task.seconds - routed_s * (1 - self.routed_share)
-        return self.cluster.contention.kernel(seconds / self.speed, self.number)
+        seconds /= self.speed
+        if stream == MAIN and not self._is_contended(task):
+            return simpy.Timeout(self.env, seconds, seconds)
+        return self.cluster.contention.kernel(seconds, self.number)
 
 
 def unfolded_ranks(env: simpy.Environment, costs: Costs, pipelines: Sequence[int], record: bool) -> list[Rank]:
