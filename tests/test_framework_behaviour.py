@@ -208,3 +208,15 @@ def test_an_eager_per_op_policy_can_keep_more_than_none():
     job |= {"stack__habits__unpermute_applies_weights": False}
     assert per_op_keeps_more(small(narrow, **job))
     assert not per_op_keeps_more(small(MOE, **job))
+
+
+def test_megatron_fsdp_with_tp_or_cp_gets_megatrons_own_warning_before_blackwell():
+    def warns(**changes):
+        return any("CUDA_DEVICE_MAX_CONNECTIONS" in text for text in run(stack__name="megatron", **changes).warnings)
+
+    fsdp = {"layout__sharding": "fsdp"}
+    assert warns(**fsdp, layout__tp=2)
+    assert warns(**fsdp, layout__cp=2)
+    assert not warns(**fsdp)
+    assert not warns(**fsdp, layout__tp=2, cluster__system="b200")
+    assert not warns(layout__sharding="zero1", layout__tp=2)

@@ -32,3 +32,12 @@ class Job:
         if system.network != "tcp" or self.scenario.stack.dispatcher == "all-to-all":
             return False
         return ep.fewest_together(system.gpus_per_domain, self.mesh.gpus) < ep.size
+
+    @property
+    def wants_one_cuda_queue(self) -> bool:
+        """Whether Megatron's TP or CP needs CUDA_DEVICE_MAX_CONNECTIONS=1, to start transfers ahead of their kernels.
+
+        Blackwell, the first with MXFP8, has stream priorities do that.
+        """
+        system, layout = self.scenario.system, self.scenario.layout
+        return layout.tp * layout.cp > 1 and system.vendor == "nvidia" and "mxfp8" not in system.precisions

@@ -7,6 +7,7 @@ from planner.files.tree import Tree
 from planner.mesh.job import Job
 from planner.mesh.schedules.one_f_one_b import OneFOneB
 from planner.mesh.stages import most_layers
+from planner.sim.diagnostics.unused_constants import unused_constants
 from planner.spec.loading import profiles
 from planner.spec.scenario import Scenario
 from planner.spec.stack import Stack
@@ -37,7 +38,7 @@ class NoEffect(NamedTuple):
 
 
 def warnings(job: Job) -> Iterator[str]:
-    """They rest on values alone, never on what was written, so a resolved scenario gets the same ones."""
+    """A resolved scenario gets the same ones as the scenario that it came from."""
     for check in (
         _optimizer,
         _experts,
@@ -49,6 +50,7 @@ def warnings(job: Job) -> Iterator[str]:
         _pipeline,
         _network,
         _curves,
+        _constants,
     ):
         for keys, circumstance in check(job):
             if keys:
@@ -139,10 +141,6 @@ def _kernels(job: Job) -> Iterator[NoEffect]:
     modules = training.recompute if isinstance(training.recompute, tuple) else ()
     if training.indexer_loss != "sparse" and (training.lora_rank or not model.index_heads):
         yield NoEffect(["training.indexer_loss"], "no indexer that is trained")
-    if not model.has_sparse_kernel:
-        yield NoEffect(_retuned(stack, "sparse_attention_efficiency"), "a model that has no sparse attention")
-    if not model.linear_heads:
-        yield NoEffect(_retuned(stack, "scan_efficiency"), "a model that has no linear layers")
     if stack.fp8_attention and model.has_sparse_kernel:
         yield NoEffect(["stack.fp8_attention"], "sparse attention, whose kernel runs in BF16")
     has_dense_loss = model.index_heads and training.indexer_loss == "dense" and not training.lora_rank
@@ -250,6 +248,11 @@ def _curves(job: Job) -> Iterator[NoEffect]:
     yield NoEffect(hops, "a send, whose whole fixed time is latency_us")
 
 
+def _constants(job: Job) -> Iterator[NoEffect]:
+    for circumstance, keys in unused_constants(job):
+        yield NoEffect(keys, circumstance)
+
+
 def _as_shipped(stack: Stack) -> Tree:
     """The shipped profile that the stack is like, if any."""
     return profiles.profile("stack", stack.like, "stack.name", {}) if stack.like else {}
@@ -258,12 +261,6 @@ def _as_shipped(stack: Stack) -> Tree:
 def _shipped_attention(stack: Stack) -> str:
     attention: str = _as_shipped(stack).get("attention", stack.attention)
     return attention
-
-
-def _retuned(stack: Stack, key: str) -> list[str]:
-    shipped = _as_shipped(stack).get("tuning", {})
-    usual = shipped.get(key, type(stack.tuning).model_fields[key].default)
-    return [f"stack.tuning.{key}"] if getattr(stack.tuning, key) != usual else []
 
 
 def _changed(scenario: Scenario, section: str, *keys: str) -> list[str]:

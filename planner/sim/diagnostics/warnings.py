@@ -115,6 +115,11 @@ def _beyond_the_framework(job: Job) -> Iterator[str]:
         yield f"{name} has no {layout.schedule} schedule."
     if fsdp and scenario.optimizer.name == "muon" and not supports.muon_with_fsdp:
         yield f"{name.capitalize()} rejects Muon with FSDP{but}."
+    if fsdp and supports.limits_of == "megatron" and job.wants_one_cuda_queue:
+        yield (
+            "Before Blackwell, Megatron advises against FSDP with TP or CP: they overlap their traffic best with "
+            "different values of CUDA_DEVICE_MAX_CONNECTIONS. The estimate charges nothing for that."
+        )
 
 
 def _figures_of_another_system(scenario: Scenario) -> Iterator[str]:

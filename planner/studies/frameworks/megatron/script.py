@@ -39,11 +39,14 @@ def _text(job: Job, comments: str) -> str:
 
 def _variables(job: Job) -> dict[str, int]:
     scenario = job.scenario
-    needs_several_streams = scenario.layout.sharding == "fsdp" or overlaps_ep(job)
-    variables = {"CUDA_DEVICE_MAX_CONNECTIONS": 32 if needs_several_streams else 1}
+    variables = {"CUDA_DEVICE_MAX_CONNECTIONS": 32 if _needs_several_queues(job) else 1}
     if scenario.stack.fused_moe and scenario.model.experts and scenario.system.vendor == "nvidia":
         variables["NVTE_CUTEDSL_FUSED_GROUPED_MLP"] = 1
     return variables
+
+
+def _needs_several_queues(job: Job) -> bool:
+    return job.scenario.layout.sharding == "fsdp" or overlaps_ep(job)
 
 
 def _bash_array(name: str, flags: Flags) -> str:
@@ -85,6 +88,8 @@ def _notes(job: Job) -> Iterator[str]:
         yield "As in Nemotron, attention has no position embedding. For its activation too, add --squared-relu."
     if scenario.layout.sharding == "fsdp" and has_experts:
         yield f"{with_values(job, 'layout.expert_split')}: Megatron-FSDP cuts its own flat buffers."
+    if _needs_several_queues(job) and job.wants_one_cuda_queue:
+        yield "CUDA_DEVICE_MAX_CONNECTIONS suits the overlap of FSDP or EP. On this GPU, that of TP and CP wants 1."
     if scenario.optimizer.name == "muon":
         yield f"{with_values(job, 'optimizer.in_flight', 'optimizer.layers_per_task')}: its Muon schedules itself."
     if graphs_experts(scenario) and not scenario.training.capacity_factor:
