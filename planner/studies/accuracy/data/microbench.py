@@ -102,6 +102,8 @@ def gemm_timing(system: str, m: int, n: int, k: int, dtype: str, seconds: float)
 
 def from_gemm_row(row: CsvRow) -> Timing:
     m, n, k = _gemm_shape(row)
+    if row["source"] == "aiter":  # its operands are quantised beforehand
+        return Timing(row["system"], _seconds(row), lambda bench, _: bench.kernels.gemm_s(m, n, k, dtype_of(row)))
     return gemm_timing(row["system"], m, n, k, dtype_of(row), _seconds(row))
 
 

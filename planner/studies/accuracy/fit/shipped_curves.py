@@ -86,14 +86,18 @@ class ShippedFit:
             self._set(system, key, value)
 
     def _fit_gemms(self) -> None:
+        """AITER's shapes are few, so its short GEMMs are needed to tell a curve's latency from its last wave."""
         usable = [
             row
             for row in read_rows("gemm")
-            if row["source"].startswith("aic") and int(row["m"]) >= MIN_TRAINING_GEMM_ROWS
+            if row["source"] == "aiter" or (row["source"].startswith("aic") and int(row["m"]) >= MIN_TRAINING_GEMM_ROWS)
         ]
         for (system, dtype), rows in _group_by(usable, _system_and_dtype).items():
             keys = _keys(f"gemm.{dtype}", GEMM_PARAMETERS)
             self._fit("GEMM", system, keys, map(microbench.from_gemm_row, rows))
+        # MI325X is MI300X's chip with more power, which a kernel so far below the peak does not need.
+        for parameter, value in self.tree["system"]["mi300x"]["curves"]["gemm"]["fp8-block"].items():
+            self._set("mi325x", f"gemm.fp8-block.{parameter}", value)
 
     def _fit_expert_gemms(self) -> None:
         looped = map(microbench.from_looped_gemm_row, read_rows("grouped-gemm"))
