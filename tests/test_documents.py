@@ -202,10 +202,26 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, message):
 
 def test_a_figure_that_is_set_later_wins_over_the_file(tmp_path):
     path, text = tmp_path / "lengths.json", json.dumps(SAMPLE)
-    mean, _ = figures(from_file(path, text))
-    assert figures(from_file(path, text, training__document_sigma=0)) == (mean, 0)
+    _, sigma = figures(from_file(path, text))
+    assert figures(from_file(path, text, training__document_len=9)) == (9, sigma)
     with pytest.raises(planner.ScenarioError, match="no effect"):
         from_file(path, text, training__document_sigma=0, training__document_len=9)
+
+
+@pytest.mark.parametrize("sigma", [0, 0.5])
+def test_with_a_spread_of_ones_own_a_file_still_gives_its_span(tmp_path, sigma):
+    scenario = from_file(tmp_path / "lengths.json", json.dumps(SAMPLE), training__document_sigma=sigma)
+    cut = [min(length, scenario.training.seq_len) for length in SAMPLE]
+    assert scenario.training.document_sigma == sigma
+    assert document_span(scenario.training) == pytest.approx(sum(n * n for n in cut) / sum(cut), rel=1e-3)
+
+
+@pytest.mark.parametrize("full", [30, 50, 90, 99])
+def test_a_mix_of_short_and_full_length_documents_gives_its_span(tmp_path, full):
+    seq_len = from_file(tmp_path / "lengths.json", "[1, 2]").training.seq_len
+    lengths = [seq_len] * full + [seq_len // 40] * (100 - full)
+    training = from_file(tmp_path / "mix.json", json.dumps(lengths)).training
+    assert document_span(training) == pytest.approx(sum(n * n for n in lengths) / sum(lengths), rel=2e-3)
 
 
 def test_the_file_is_found_beside_the_scenario_and_the_echo_does_without_it(tmp_path):

@@ -7,7 +7,7 @@ from dataclasses import replace
 from planner.engine.rank import Tally
 from planner.engine.steady_state import PipelineOutcome
 from planner.sim.pricing import Costs
-from planner.spec.scenario import Training
+from planner.spec.scenario import Scenario
 from planner.workload.blocks import Blocks
 from planner.workload.document_luck import Waits, lockstep, waits, worst_excess
 from planner.workload.documents import are_uneven, document_span
@@ -58,12 +58,14 @@ def with_waits(outcome: PipelineOutcome, wait_s: Waits) -> PipelineOutcome:
     return PipelineOutcome(outcome.seconds + sum(wait_s), tallies, outcome.records)
 
 
-def warnings(wait_s: Waits, step_s: float, training: Training) -> Iterator[str]:
+def warnings(wait_s: Waits, step_s: float, scenario: Scenario) -> Iterator[str]:
     if sum(wait_s) > NOTICEABLE * step_s:
         parts = ", ".join(account for account, seconds in wait_s._asdict().items() if seconds > 0.01 * sum(wait_s))
+        even = "training.document_sigma = 0"
+        if not scenario.written["training"].get("document_lengths"):  # a file supplies the length that goes with it
+            even = f"training.document_len = {document_span(scenario.training):.0f} and {even}"
         yield (
             f"About {sum(wait_s) / step_s:.0%} of the step ({parts}) is a wait for the rank with the longest "
             "documents. A loader that gives ranks and microbatches equal sums of squared lengths would save most of "
-            f"it. To plan for one, set training.document_len = {document_span(training):.0f} and "
-            "training.document_sigma = 0."
+            f"it. To plan for one, set {even}."
         )

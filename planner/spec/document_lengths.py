@@ -23,7 +23,7 @@ class LogNormal(NamedTuple):
         whole = math.exp(power * mu + (power * self.sigma) ** 2 / 2)
         return whole * _NORMAL.cdf((math.log(length) - mu) / self.sigma - power * self.sigma)
 
-    def cut_moment(self, power: int, seq_len: int) -> float:
+    def cut_moment(self, power: int, seq_len: float) -> float:
         """E[Lᵖ], once every longer document has lost what lies beyond `seq_len`."""
         return self.moment_below(power, seq_len) + math.pow(seq_len, power) * (1 - self.moment_below(0, seq_len))
 
@@ -32,16 +32,17 @@ class LogNormal(NamedTuple):
         return self.cut_moment(2, seq_len) / self.cut_moment(1, seq_len)
 
 
-def matching_figures(lengths: Sequence[int], seq_len: int) -> tuple[int, float]:
+def matching_figures(lengths: Sequence[int], seq_len: int, sigma: float | None = None) -> tuple[int, float]:
     """The `document_len` and `document_sigma` that have the same E[L] and E[L²] as `lengths`, both cut at `seq_len`.
 
     Real data is not log-normal, so the spread of its own logarithms would not give the right cost of attention.
+    Where no `sigma` gives both, or one is given, the mean is that which gives the right span.
     """
     cut = [min(length, seq_len) for length in lengths]
-    if min(cut) == max(cut):
-        return cut[0], 0.0
     cut_mean = sum(cut) / len(cut)
     span = sum(length * length for length in cut) / sum(cut)
+    if sigma == 0 or (sigma is None and min(cut) == max(cut)):
+        return round(span), 0.0
 
     def mean_that_gives(target: float, figure: Callable[[LogNormal], float], sigma: float) -> float:
         return math.exp(_solve(lambda log: figure(LogNormal(math.exp(log), sigma)), target, math.log(MOST_MEAN)))
@@ -50,8 +51,10 @@ def matching_figures(lengths: Sequence[int], seq_len: int) -> tuple[int, float]:
         mean = mean_that_gives(cut_mean, lambda fitted: fitted.cut_moment(1, seq_len), sigma)
         return LogNormal(mean, sigma).span(seq_len)
 
-    sigma = max(0.001, round(_solve(span_with_the_right_mean, span, MOST_SIGMA), 3))
-    # Where no sigma gives both, the span is what matters.
+    if sigma is None:
+        # Where most documents fill a sequence, a wide spread would need a larger mean than the key takes.
+        widest = _solve(lambda sigma: -LogNormal(MOST_MEAN, sigma).span(seq_len), -span, MOST_SIGMA)
+        sigma = max(0.001, round(_solve(span_with_the_right_mean, span, widest), 3))
     return round(mean_that_gives(span, lambda fitted: fitted.span(seq_len), sigma)), sigma
 
 

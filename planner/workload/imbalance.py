@@ -5,10 +5,21 @@ from functools import cache, lru_cache
 from statistics import NormalDist
 from typing import NamedTuple
 
+from planner.spec.document_lengths import LogNormal
 from planner.spec.dtypes import BF16
 from planner.spec.model import Model
 from planner.spec.scenario import Scenario
 from planner.workload.overlap import token_chunks
+
+ROUTERS = ("natural", "untrained")  # the values of `training.routing` that leave the loads to a router
+FEW_TOKENS = 1e-4  # a share too small to count as dropped
+
+
+class ExpertLoad(NamedTuple):
+    """The tokens that one expert computes, over its even share."""
+
+    mean: float
+    deviation: float
 
 
 class HotExpertLoads(NamedTuple):
@@ -42,7 +53,7 @@ def hot_expert_loads(scenario: Scenario) -> HotExpertLoads:
 
 def is_random(scenario: Scenario) -> bool:
     """Whether the router decides the loads, so that another rank is busiest in each layer and step."""
-    return scenario.training.routing in ("natural", "untrained") and scenario.layout.ep > 1
+    return scenario.training.routing in ROUTERS and scenario.layout.ep > 1
 
 
 def is_round_robin(scenario: Scenario) -> bool:
@@ -56,19 +67,46 @@ def routing_imbalance(scenario: Scenario) -> float:
     A router gives experts independent loads of some relative spread, and the busiest rank has the largest of ep means
     of them.
     """
-    routing, ep, tuning = scenario.training.routing, scenario.layout.ep, scenario.stack.tuning
-    if routing == "balanced" or ep == 1:
+    routing = scenario.training.routing
+    if routing == "balanced" or scenario.layout.ep == 1:
         return 1.0
     if not is_random(scenario):
         return float(routing)
-    spread = tuning.untrained_routing_spread if routing == "untrained" else tuning.routing_spread
-    excess = spread * expected_maximum(ep) * math.sqrt(ep / scenario.model.experts)
-    return min(1 + excess, max_imbalance(scenario))
+    return _busiest_rank(scenario, ExpertLoad(1.0, _spread(scenario)))
+
+
+def _spread(scenario: Scenario) -> float:
+    tuning = scenario.stack.tuning
+    return tuning.untrained_routing_spread if scenario.training.routing == "untrained" else tuning.routing_spread
+
+
+def _busiest_rank(scenario: Scenario, load: ExpertLoad) -> float:
+    ep = scenario.layout.ep
+    excess = load.deviation * expected_maximum(ep) * math.sqrt(ep / scenario.model.experts)
+    return min(load.mean + excess, max_imbalance(scenario))
+
+
+def caps_each_expert(scenario: Scenario) -> bool:
+    """Whether `training.capacity_factor` cuts the loads that a router gives. A graph caps a whole rank instead."""
+    training = scenario.training
+    if not (training.capacity_factor and scenario.model.experts) or training.routing not in ROUTERS:
+        return False
+    return _spread(scenario) > 0 and not (scenario.stack.cuda_graphs == "full" and scenario.layout.ep > 1)
+
+
+def _capped_load(scenario: Scenario) -> ExpertLoad:
+    """The experts' loads are taken to be log-normal."""
+    loads = LogNormal(1.0, math.sqrt(math.log1p(_spread(scenario) ** 2)))
+    mean, square = (loads.cut_moment(power, scenario.training.capacity_factor or math.inf) for power in (1, 2))
+    return ExpertLoad(mean, math.sqrt(max(0.0, square - mean**2)))
 
 
 def busiest_rank_load(scenario: Scenario) -> float:
     """The busiest EP rank's load over the mean, with any hot expert, and after dropping what is over capacity."""
-    return min(offered_load(scenario), scenario.training.capacity_factor or math.inf)
+    load = offered_load(scenario)
+    if caps_each_expert(scenario):
+        load = min(load, _busiest_rank(scenario, _capped_load(scenario)) * hot_expert_loads(scenario).hot)
+    return min(load, scenario.training.capacity_factor or math.inf)
 
 
 def offered_load(scenario: Scenario) -> float:
@@ -77,7 +115,7 @@ def offered_load(scenario: Scenario) -> float:
 
 
 def drops_tokens(scenario: Scenario) -> bool:
-    return scenario.model.experts > 0 and busiest_rank_load(scenario) < offered_load(scenario)
+    return scenario.model.experts > 0 and busiest_rank_load(scenario) < (1 - FEW_TOKENS) * offered_load(scenario)
 
 
 def saved_load(scenario: Scenario) -> float:
@@ -86,11 +124,12 @@ def saved_load(scenario: Scenario) -> float:
     Where the router decides, a rank's excesses in its layers are independent, and so partly even out.
     """
     load = busiest_rank_load(scenario)
-    if not is_random(scenario) or load < 1:
+    if not is_random(scenario):
         return load
     moe_layers = max(1, _moe_layers(scenario.model) / scenario.layout.pp)
-    excess = routing_imbalance(scenario) - 1
-    return min(load, (1 + excess / math.sqrt(moe_layers)) * hot_expert_loads(scenario).hot)
+    expert = _capped_load(scenario) if caps_each_expert(scenario) else ExpertLoad(1.0, _spread(scenario))
+    excess = _busiest_rank(scenario, expert) - expert.mean
+    return min(load, (expert.mean + excess / math.sqrt(moe_layers)) * hot_expert_loads(scenario).hot)
 
 
 @lru_cache(maxsize=256)

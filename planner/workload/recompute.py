@@ -110,7 +110,7 @@ def passes_of(
     """The passes of a run of ops, with the allocations around each. The first op reads `input_bytes`."""
     forward, recompute, backward = [], [], []
     for op, (share, saved_bytes) in zip(ops, decisions, strict=True):
-        remade_bytes = share * op.saved_bytes
+        remade_bytes = share * op.saved_bytes / min(1, op.kept_share)  # of one layer, so nothing evens out
         peak_bytes = input_bytes + max(op.output_bytes, saved_bytes) + op.workspace_bytes
         forward.append(_with_allocations(op, op.forward, peak_bytes, saved_bytes))
         if share:

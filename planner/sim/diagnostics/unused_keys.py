@@ -14,7 +14,7 @@ from planner.spec.stack import Stack
 from planner.spec.system import System
 from planner.workload.finetuning_rules import lora_targets_of
 from planner.workload.graph_capacity import graphs_experts
-from planner.workload.imbalance import offered_load
+from planner.workload.imbalance import caps_each_expert, drops_tokens, offered_load
 from planner.workload.legality import usual_distribution, usual_expert_split
 from planner.workload.overlap import pairs_microbatches
 from planner.workload.params import gather_dtype
@@ -89,7 +89,8 @@ def _experts(job: Job) -> Iterator[NoEffect]:
     elif replicated:  # a shared mesh still ties the two replica counts together
         mesh = []
     if layout.ep == 1:
-        yield NoEffect(_changed(scenario, "training", "routing") + mesh, "ep = 1")
+        routing = [] if scenario.training.capacity_factor else _changed(scenario, "training", "routing")
+        yield NoEffect(routing + mesh, "ep = 1")
         if stack.ep_overlap:
             yield NoEffect(["stack.ep_overlap"], "ep = 1")
         if stack.dispatcher != "all-to-all":
@@ -108,9 +109,12 @@ def _capacity(job: Job) -> Iterator[NoEffect]:
     if not scenario.model.experts:
         yield NoEffect(key, "a dense model")
         return
-    load = offered_load(scenario)
-    if training.capacity_factor >= load and not graphs_experts(scenario):
-        yield NoEffect(key, f"a busiest rank whose load is {load:.3g} times the mean")
+    if drops_tokens(scenario) or graphs_experts(scenario):
+        return
+    if caps_each_expert(scenario):
+        yield NoEffect(key, "experts whose loads hardly ever reach it")
+    else:
+        yield NoEffect(key, f"a busiest rank whose load is {offered_load(scenario):.3g} times the mean")
 
 
 def _tp_and_cp(job: Job) -> Iterator[NoEffect]:

@@ -65,7 +65,8 @@ def with_figures(training: Training) -> Training:
     if not wanted:
         raise refuse(f"training.{KEY}", path, "document_len and document_sigma are both given, so it has no effect")
     try:
-        figures = _figures(path, _version(path), training.seq_len)
+        sigma = None if "document_sigma" in wanted else training.document_sigma
+        figures = _figures(path, _version(path), training.seq_len, sigma)
     except ScenarioError as error:
         reason = str(error).removeprefix(f"{Path(path)}: ").removesuffix(".")
         raise refuse(f"training.{KEY}", path, reason) from None
@@ -82,9 +83,9 @@ def _version(path: str) -> tuple[int, int] | None:
 
 
 @lru_cache(maxsize=64)
-def _figures(path: str, version: object, seq_len: int) -> dict[str, float]:
+def _figures(path: str, version: object, seq_len: int, sigma: float | None) -> dict[str, float]:
     """A search or a sweep loads its scenario many times."""
-    return dict(zip(DOCUMENT_FIGURES, matching_figures(read_lengths(Path(path)), seq_len), strict=True))
+    return dict(zip(DOCUMENT_FIGURES, matching_figures(read_lengths(Path(path)), seq_len, sigma), strict=True))
 
 
 def read_lengths(path: Path) -> list[int]:
