@@ -163,3 +163,23 @@ def test_torchtitans_qwen35_is_imported_but_not_exported(tmp_path):
     run = imported(tmp_path, {"job.toml": TITAN_TOML.replace("llama3", "qwen3_5").replace("8B", "27B")}, EIGHT)
     assert run.scenario.model.name == "qwen3.5-27b" and "vision encoder" in run.unmodelled[0]
     assert "vision encoder" in unsupported_parts(legal_job(run.scenario), "torchtitan")[0].reason
+
+
+def test_torchtitan_gets_bf16_master_weights_where_a_frozen_model_fits_no_other_way():
+    job = {"model": "llama-3.1-70b", "cluster": {"system": "h100", "gpus": 4}, "stack": {"name": "torchtitan"}}
+    job["training"] = {"seq_len": 4096, "global_batch": 32, "lora_rank": 16, "recompute": "full"}
+    small_cluster, large_cluster = (plan_launch(planner.load(job, {"cluster.gpus": n}), "torchtitan") for n in (4, 16))
+    assert small_cluster.nearest.fits and small_cluster.settings["optimizer.master_dtype"] == "bf16"
+    assert "optimizer.master_dtype" not in large_cluster.settings
+
+
+@pytest.mark.parametrize(
+    ("model", "precision", "widest_tp"),  # whose projections are 16,480 and 10,304 wide
+    [("qwen3.5-27b", "mxfp8", 1), ("qwen3.5-27b", "fp8", 2), ("nemotron-3-nano-30b-a3b", "mxfp8", 2)],
+)
+def test_tp_must_leave_a_linear_layers_projection_quantisable(model, precision, widest_tp):
+    def refused(tp):
+        job = job_of("megatron", f"cluster.system=b200 training.precision={precision} layout.tp={tp}", model)
+        return any("cuts a projection" in part.reason for part in unsupported_parts(job, "megatron"))
+
+    assert not refused(widest_tp) and refused(2 * widest_tp)

@@ -11,6 +11,7 @@ from jobs import DENSE, MLA, MOE, run, small
 import planner
 from planner.studies.frameworks.nearest_plan import plan_launch
 from planner.studies.frameworks.support import recompute_policies
+from planner.studies.step.advice_candidates import for_speed
 from planner.views.export import render_export
 from planner.workload.dispatch_buffers import dispatch_buffer_bytes
 from planner.workload.recompute_cost import kept_bytes, per_op_keeps_more
@@ -220,3 +221,43 @@ def test_megatron_fsdp_with_tp_or_cp_gets_megatrons_own_warning_before_blackwell
     assert not warns(**fsdp)
     assert not warns(**fsdp, layout__tp=2, cluster__system="b200")
     assert not warns(layout__sharding="zero1", layout__tp=2)
+
+
+@pytest.mark.parametrize(("stack", "share"), [("megatron", 0.5), ("torchtitan", 1)])
+def test_only_torchtitan_gathers_bf16_for_fp8_gemms_under_tp(stack, share):
+    job = {"stack__name": stack, "layout__tp": 4, "model__vocab": 128}
+    bf16, fp8 = (run(DENSE, **job, training__precision=name).step.communication for name in ("bf16", "fp8"))
+    ratio = fp8["tp all-gather"].sent_bytes_per_gpu / bf16["tp all-gather"].sent_bytes_per_gpu
+    assert ratio == pytest.approx(share, abs=0.06)  # the embedding and the head stay in BF16
+
+
+@pytest.mark.parametrize("stack", ["custom", "torchtitan", "automodel"])
+def test_only_an_in_house_stack_is_advised_to_overlap_chunks_of_tokens(stack):
+    job = {"stack__name": stack, "layout__ep": 16, "training__micro_batch": 4}
+    advised = any("stack.ep_overlap" in one.changes for one in planner.advise(small(**job)))
+    result = run(**job, stack__ep_overlap=True)
+    warned = any("cannot overlap EP's traffic" in text for text in result.warnings)
+    assert advised == (not warned) == (stack == "custom")
+    assert "EP overlap in chunks of tokens" in result.evidence.unmeasured
+
+
+@pytest.mark.parametrize("vpp", [1, 2])
+def test_megatron_pairs_microbatches_in_a_pipeline_only_when_it_interleaves(vpp):
+    layout = {"ep": 8, "pp": 2, "vpp": vpp, "sharding": "zero1"}
+    warnings = run(stack__name="megatron", stack__ep_overlap=True, layout=layout).warnings
+    assert any("only with a layout.vpp above 1" in text for text in warnings) == (vpp == 1)
+
+
+@pytest.mark.parametrize(("precision", "advised"), [("bf16", False), ("mxfp8", True)])
+def test_megatrons_fused_experts_are_advised_only_where_it_has_the_kernels(precision, advised):
+    job = small(stack__name="megatron", cluster__system="b200", training__precision=precision, layout__ep=8)
+    assert ({"stack.fused_moe": True} in for_speed(planner.simulate(job), limit_gib=170)) == advised
+
+
+def test_megatrons_padding_for_muon_is_named_with_its_size():
+    job = {"stack__name": "megatron", "optimizer__name": "muon", "layout": {"pp": 4, "sharding": "zero1"}}
+    job |= {"cluster__gpus": 256, "training__global_batch": 256}
+    padded, plain = (run(DENSE, **job, stack__habits__pads_muon_owners=pads) for pads in (True, False))
+    (warning,) = (text for text in padded.warnings + plain.warnings if "Megatron pads" in text)
+    assert float(re.search(r"([\d.]+) times", warning)[1]) > 2
+    assert padded.memory.breakdown_gib["gradients"] > 2 * plain.memory.breakdown_gib["gradients"]

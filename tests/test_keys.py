@@ -317,7 +317,7 @@ def test_every_key_of_supports_bars_some_layout():
         "muon_with_fsdp": (False, {}),
         "limits_of": ("torchtitan", {"layout.etp": 2}),
     }
-    assert barred.keys() == Supports.model_fields.keys()
+    assert barred.keys() == Supports.model_fields.keys() - {"token_chunks"}  # which is of a switch, and no layout
     for key, (value, setting) in barred.items():
         both = (setting, setting | {f"stack.supports.{key}": value})
         jobs = [legal_job(planner.load(small(MLA, **BASE).written, overrides)) for overrides in both]

@@ -60,6 +60,9 @@ class FrameworkBehaviour(Table):
     quantises_dispatch: Flag = Field(
         True, description="In a low-precision run, DeepEP and HybridEP send tokens to their experts in FP8, not BF16."
     )
+    quantises_tp_gathers: Flag = Field(
+        True, description="In a low-precision run, TP quantises a GEMM's input before it gathers it, and not after."
+    )
     balances_round_robin: Flag = Field(
         False,
         description="`training.routing = balanced` deals experts to tokens in order, not at random. A token's experts "
@@ -157,6 +160,7 @@ class Supports(Table):
     two_replica_counts: Flag = Field(description="Whether dense and expert weights may have different replica counts.")
     pipelined_fsdp: Flag = Field(description="Whether FSDP works with a pipeline.")
     muon_with_fsdp: Flag = Field(description="Whether Muon works with FSDP.")
+    token_chunks: Flag = Field(True, description="Whether `ep_overlap` can pipeline chunks of tokens.")
     limits_of: Literal["", "megatron", "torchtitan"] = Field(
         description="Offer only the layouts that `planner export` can give to this framework."
     )

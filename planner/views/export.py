@@ -148,7 +148,7 @@ def _setting_line(key: str, value: object) -> str:
     if not isinstance(value, str):
         value = json.dumps(value, separators=(",", ":"))
     line = "  --set " + shlex.quote(f"{key}={value}")
-    if key in NUMERICS_KEYS:
+    if key in (*NUMERICS_KEYS, "optimizer.master_dtype"):
         line += "  (changes the numerics)"
     elif key.startswith("model."):
         line += "  (changes the model)"

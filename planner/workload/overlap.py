@@ -43,6 +43,11 @@ def token_chunks(scenario: Scenario) -> int:
     return 1
 
 
+def lacks_token_chunks(scenario: Scenario) -> bool:
+    """Whether the job overlaps chunks of tokens on a stack that cannot."""
+    return scenario.layout.ep > 1 and token_chunks(scenario) > 1 and not scenario.stack.supports.token_chunks
+
+
 def is_ep_collective(instruction: Instruction) -> bool:
     return isinstance(instruction, Collective) and instruction.axes == ("ep",)
 

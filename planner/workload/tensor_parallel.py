@@ -29,6 +29,7 @@ class TensorParallel:
         self.sequence_parallel = layout.sequence_parallel
         self.overlap = stack.tp_overlap
         self.regathers = stack.habits.tp_regathers
+        self.quantises_gathers = stack.habits.quantises_tp_gathers
 
     def column(self, gemms: LinearGemms, input_bytes: float, needs_input: bool) -> tuple[Instructions, Instructions]:
         """Megatron reduces the input's gradient beside the weight's GEMM, with or without `tp_overlap`.
@@ -40,7 +41,7 @@ class TensorParallel:
             if not self.regathers:  # DTensor reduces it only once the layer's backward pass is over
                 return (gemms.forward,), (gemms.input_grad, gemms.weight_grad, reduce)
             return (gemms.forward,), (gemms.input_grad, Start("tp", reduce), gemms.weight_grad, Wait("tp"))
-        gather = _gather(input_bytes, gemms.forward.dtype)
+        gather = self._gather(input_bytes, gemms.forward.dtype)
         scatter = tp_collective("reduce_scatter", input_bytes)
         forward = self._gather_into(gather, gemms.forward)
         if not self.regathers or not needs_input:
@@ -53,7 +54,7 @@ class TensorParallel:
         if not self.sequence_parallel:
             return (gemms.forward, tp_collective("all_reduce", output_bytes)), (gemms.input_grad, gemms.weight_grad)
         forward = self._scatter_from(gemms.forward, tp_collective("reduce_scatter", output_bytes))
-        input_grad = self._gather_into(_gather(output_bytes, gemms.forward.dtype), gemms.input_grad)
+        input_grad = self._gather_into(self._gather(output_bytes, gemms.forward.dtype), gemms.input_grad)
         return forward, (*input_grad, gemms.weight_grad)
 
     def _gather_into(self, gather: Collective, gemm: Gemm) -> Instructions:
@@ -80,7 +81,6 @@ class TensorParallel:
         one = replace(gemm, m=gemm.m / self.degree)
         return one, replace(one, groups=self.degree - 1, sliced=True)
 
-
-def _gather(bf16_bytes: float, dtype: str) -> Collective:
-    """An input is quantised before it is gathered."""
-    return tp_collective("all_gather", bf16_bytes * ELEMENT_BYTES[dtype] / BF16)
+    def _gather(self, bf16_bytes: float, dtype: str) -> Collective:
+        element_bytes = ELEMENT_BYTES[dtype] if self.quantises_gathers else BF16
+        return tp_collective("all_gather", bf16_bytes * element_bytes / BF16)

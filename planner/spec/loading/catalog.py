@@ -40,7 +40,7 @@ _OTHER_NAMES = {
     "h20-96gb": "h20",
 }
 ADDING_A_SYSTEM = (
-    'To add a GPU, give a TOML file with base = "{base}" and its own bf16_tflops, memory_gib and so on: '
+    'To add a GPU, give a TOML file with base = "{base}" and its own bf16_tflops, fp8_tflops, memory_gib and so on: '
     "see docs/hardware.md."
 )
 _MAX_NAME_CHARACTERS = 200

@@ -26,6 +26,7 @@ from planner.workload.legality import legal_job
 MAX_VISITED = 400
 MAX_SIMULATED = 12
 PLAN_SECTIONS = ("training", "layout", "optimizer", "stack")
+KEPT_IF_POSSIBLE = (*NUMERICS_KEYS, "optimizer.master_dtype")
 MODEL_LABELS = {"name", "description", "source"}
 
 SMALLEST_MICRO_BATCH: Tree = {"training.micro_batch": 1}
@@ -116,7 +117,7 @@ def _distance(original: Job, must_fit: bool, candidate: Result) -> tuple[bool, l
     """A sort key: first a plan that fits, then one that keeps the numerics, then the fastest."""
     job = legal_job(candidate.scenario)
     stops_fitting = must_fit and not candidate.fits
-    changes_numerics = [value_of(original, key) != value_of(job, key) for key in NUMERICS_KEYS]
+    changes_numerics = [value_of(original, key) != value_of(job, key) for key in KEPT_IF_POSSIBLE]
     return stops_fitting, changes_numerics, candidate.step.time_s
 
 

@@ -7,6 +7,7 @@ from planner.studies.frameworks import launchable, limits
 from planner.studies.frameworks.mesh_limits import has_two_replica_counts
 from planner.studies.frameworks.unsupported import Unsupported
 from planner.workload.blocks import policies_to_try
+from planner.workload.overlap import lacks_token_chunks
 from planner.workload.recompute import RecomputePolicy
 
 
@@ -61,6 +62,8 @@ def required_layout(scenario: Scenario) -> Tree:
 def stays_supported(before: Job, after: Job) -> bool:
     """Whether a change asks nothing of the stack that it lacks, beyond what the job asked of it already."""
     if is_supported(before) and not is_supported(after):
+        return False
+    if lacks_token_chunks(after.scenario) and not lacks_token_chunks(before.scenario):
         return False
     return _obstacles(after) <= _obstacles(before)
 

@@ -8,6 +8,7 @@ import math
 from planner.mesh.job import Job
 from planner.spec.model import Model
 from planner.spec.scenario import Scenario
+from planner.studies.frameworks.mesh_limits import WIDTH_MULTIPLES
 from planner.studies.frameworks.unsupported import UnsupportedParts, require, unsupported
 from planner.studies.frameworks.ways_out import with_degrees
 
@@ -102,10 +103,12 @@ def layout_limits(job: Job) -> UnsupportedParts:
     model, layout = job.scenario.model, job.scenario.layout
     if model.linear_heads and layout.cp > 1:
         yield from _linear_cp(job)
+    if model.linear_heads:
+        yield from _quantisable_projection(job)
     if model.compress_pattern and layout.tp > 1:
         yield unsupported(job, "layout.tp", "its compressed attention has no TP", with_degrees(job, tp=1))
     if model.compress_pattern and layout.cp > 1:
-        reason = "its compressed attention has CP only for packed batches, which the script does not set up"
+        reason = "its compressed attention has CP only in a contiguous layout, which the script does not set up"
         yield unsupported(job, "layout.cp", reason, with_degrees(job, cp=1))
     if model.residual_streams > 1 and layout.pp > 1 and layout.ep > 1:
         yield from require(job, "stack.ep_overlap", False, reason="with hyper-connections it has no PP")
@@ -116,6 +119,17 @@ def layout_limits(job: Job) -> UnsupportedParts:
             yield unsupported(job, "layout.stage_layers", reason, "auto", with_degrees(job, pp=1))
             return
         first += layers
+
+
+def _quantisable_projection(job: Job) -> UnsupportedParts:
+    """A linear layer has one GEMM for all its inputs, whose gates for each head make its width an odd one."""
+    model, layout, precision = job.scenario.model, job.scenario.layout, job.scenario.training.precision
+    gates = model.linear_heads * (1 if model.linear_kind == "mamba2" else 2)
+    width = 2 * (model.linear_groups * model.linear_key_dim + model.linear_heads * model.linear_value_dim) + gates
+    multiple = WIDTH_MULTIPLES.get(precision)
+    if multiple and width % multiple == 0 and width % (multiple * layout.tp):
+        reason = f"it cuts a projection of width {width:,}, and {precision} needs multiples of {multiple}"
+        yield unsupported(job, "layout.tp", reason, with_degrees(job, tp=math.gcd(layout.tp, width // multiple)))
 
 
 def _linear_cp(job: Job) -> UnsupportedParts:

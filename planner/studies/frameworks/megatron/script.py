@@ -86,6 +86,8 @@ def _notes(job: Job) -> Iterator[str]:
         yield "The rotary part of a head is DeepSeek V4's. Add --moe-num-hash-layers if your model routes by hash."
     if "mamba2" in scenario.model.layer_kinds:
         yield "As in Nemotron, attention has no position embedding. For its activation too, add --squared-relu."
+    if "deltanet" in scenario.model.layer_kinds and scenario.layout.cp > 1 and scenario.training.document_len:
+        yield f"Gated DeltaNet stops on a packed document whose length {scenario.layout.cp} does not divide: pad them."
     if scenario.layout.sharding == "fsdp" and has_experts:
         yield f"{with_values(job, 'layout.expert_split')}: Megatron-FSDP cuts its own flat buffers."
     if _needs_several_queues(job) and job.wants_one_cuda_queue:

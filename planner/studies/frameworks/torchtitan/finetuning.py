@@ -33,8 +33,11 @@ def lora_limits(scenario: Scenario) -> UnsupportedParts:
         reason = "it adapts linear modules, and its routed experts are none"
         yield unsupported(scenario, "training.lora_targets", reason, kept if lora_modules(scenario) else others)
     yield from require(scenario, "optimizer.name", "adamw", reason="its Muon takes no adapters")
-    reason = "it stores frozen weights in the adapters' optimizer.master_dtype"
-    yield from require(scenario, "training.frozen_dtype", scenario.optimizer.master_dtype, reason=reason)
+    master = scenario.optimizer.master_dtype
+    if training.frozen_dtype != master:
+        reason = "it stores frozen weights in the adapters' optimizer.master_dtype"
+        all_in_bf16 = {"training.frozen_dtype": "bf16", "optimizer.master_dtype": "bf16"}
+        yield unsupported(scenario, "training.frozen_dtype", reason, master, all_in_bf16)
 
 
 def offload_limits(scenario: Scenario) -> UnsupportedParts:
