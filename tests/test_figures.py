@@ -71,7 +71,8 @@ def test_plotly_accepts_every_figure_and_every_axis_says_what_it_is(drawn, job):
 def test_the_bars_are_the_numbers_of_the_result(drawn):
     result, panels = drawn["composer"]
     tree, (time,), (memory,) = result.to_dict(), panels["time"].figure["data"], panels["memory"].figure["data"]
-    names = [label.removeprefix("exposed ") for label in panels["time"].figure["layout"]["yaxis"]["ticktext"]]
+    labels = panels["time"].figure["layout"]["yaxis"]["ticktext"]
+    names = [label.removeprefix("exposed ").replace("slowest GPU", "slowest_gpu") for label in labels]
     assert dict(zip(names, time["x"], strict=True)) == {k: s for k, s in tree["step"]["breakdown_s"].items() if s}
     assert memory["base"][-1] + memory["x"][-1] == pytest.approx(tree["memory"]["peak_gib"])
     lines = [shape["x0"] for shape in panels["memory"].figure["layout"]["shapes"]]

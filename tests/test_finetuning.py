@@ -7,6 +7,7 @@ import planner
 from planner.sim.step import Options, Simulation
 from planner.sim.summary import step_time_s, summarise
 from planner.spec.loading import catalog
+from planner.studies.assumptions.ranges import assumptions_of
 from planner.workload import lora
 from planner.workload.builder import OpBuilder
 from planner.workload.layers import distinct_layers
@@ -267,3 +268,37 @@ def test_adapters_on_a_loop_of_experts_get_a_warning():
     job = ZERO1 | {"stack__name": "megatron", "training__lora_rank": 16}
     adapted, spared = run(MOE, **job), run(MOE, **job, training__lora_targets="attention,mlp")
     assert [any("one by one" in warning for warning in one.warnings) for one in (adapted, spared)] == [True, False]
+
+
+STATE_IN_THE_HOST = {"training__offload": "optimizer,weights", "training__recompute": "full"}
+
+
+def test_the_cpus_sums_of_gradients_are_named_where_they_outweigh_the_link():
+    def warned(**changes):
+        return any("The CPU takes" in text for text in run(**STATE_IN_THE_HOST, **changes).warnings)
+
+    assert warned(cluster__cpu_adam_gparams_per_s=0.1)
+    assert not warned(cluster__cpu_adam_gparams_per_s=100, cluster__host_link_gb_per_s=1)
+
+
+def test_sensitivity_varies_the_cpu_and_its_link_only_where_something_is_offloaded():
+    keys = {"cluster.cpu_adam_gparams_per_s", "cluster.host_link_gb_per_s"}
+    offloading, plain = (assumptions_of(small(**job), [])[0].keys() for job in (STATE_IN_THE_HOST, {}))
+    assert keys <= offloading and keys.isdisjoint(plain)
+
+
+@pytest.mark.parametrize(("model", "host_gib"), [("qwen3-235b-a22b", 256), ("llama-3.1-70b", 64)])
+def test_to_fit_adds_gpus_where_the_host_is_full(model, host_gib):
+    job = small(model, **STATE_IN_THE_HOST, cluster__gpus=8, cluster__host_memory_gib=host_gib)
+    assert not planner.simulate(job).memory.fits_host
+    assert any(way.result.fits for way in planner.advise(job))
+
+
+def test_lora_says_where_it_takes_more_memory_or_time_than_full_training():
+    job = {"training__precision": "fp8", "training__seq_len": 16384}
+    full, adapted = run(DENSE, **job), run(DENSE, **job, training__lora_rank=16)
+    assert adapted.memory.breakdown_gib["activations"] > full.memory.breakdown_gib["activations"]
+    assert any("save their inputs in BF16" in text for text in adapted.warnings)
+    full, adapted = run(DENSE, training__seq_len=512), run(DENSE, training__seq_len=512, training__lora_rank=16)
+    assert adapted.step.time_s > full.step.time_s
+    assert any("LoRA may be slower" in text for text in adapted.warnings)

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from jobs import DENSE, run, small, with_step_time
+from jobs import DENSE, composer, run, small, with_step_time
 from scipy import stats
 
 import planner
@@ -259,3 +259,11 @@ def test_a_search_that_is_not_proven_says_so_wherever_it_is_compared(cli, job_fi
     screen = cli(*words, "--report", "report.html")[1]
     assert ("not proven" in screen.splitlines()[0]) is not proven
     assert ("not proven" in (job_file.parent / "report.html").read_text()) is not proven
+
+
+def test_replicas_alone_do_not_widen_a_lead_under_muon():
+    def width(dense_shard):
+        pair = lead(composer(layout__dense_shard=256), composer(layout__dense_shard=dense_shard))
+        return math.log(pair.high / pair.low)
+
+    assert width(512) == pytest.approx(width(128), rel=0.1)  # only 512 is one replica

@@ -98,8 +98,11 @@ def test_a_per_op_policy_that_needs_more_memory_than_none_is_warned_of(scenario)
         assert any("per-op" in warning for warning in per_op.warnings)
 
 
-@settings(max_examples=40)
-@given(scenarios(), st.sampled_from(["ep_overlap", "dp_overlap"]), st.sampled_from(["infiniband", "efa"]))
+OVERLAPS = ["ep_overlap", "dp_overlap", "tp_overlap"]
+
+
+@settings(max_examples=60)
+@given(scenarios(), st.sampled_from(OVERLAPS), st.sampled_from(["infiniband", "efa"]))
 def test_an_overlap_switch_that_costs_a_tenth_of_the_step_is_warned_of(scenario, switch, network):
     off, on = (changed(scenario, {f"stack.{switch}": value, "cluster.network": network}) for value in (False, True))
     if on.step.time_s > 1.1 * off.step.time_s:

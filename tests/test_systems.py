@@ -149,3 +149,19 @@ def test_a_name_that_lacks_its_memory_is_asked_for_it():
 def test_collectives_leave_a_small_gpu_most_of_its_sms():
     small_gpu, usual = (run(DENSE, cluster__sms=sms, training__seq_len=16384).step for sms in (20, 64))
     assert small_gpu.time_s == pytest.approx(usual.time_s, rel=0.1)
+
+
+def test_a_new_gpu_that_keeps_its_bases_fp8_peak_is_warned_of():
+    def warnings(**changes):
+        result = planner.simulate(small(cluster__bf16_tflops=362, **changes))
+        return [text for text in result.warnings if "is still h100's" in text]
+
+    assert warnings(training__precision="fp8")[0].endswith("In proportion it would be 724.")
+    assert not warnings() and not warnings(training__precision="fp8", cluster__fp8_tflops=733)
+
+
+@pytest.mark.parametrize(("name", "shape", "tflops"), [("mi300x", (7168, 2048), 726), ("mi355x", (8192, 8192), 1542)])
+def test_amds_block_scaled_gemms_run_at_aiters_rate(name, shape, tflops):
+    n, k = shape
+    seconds = Kernels(small(cluster__system=name).system, sustained=False).gemm_s(16384, n, k, "fp8-block")
+    assert 2 * 16384 * n * k / seconds / 1e12 == pytest.approx(tflops, rel=0.15)

@@ -84,6 +84,7 @@ def test_a_step_waits_for_its_slowest_gpu(tp):
     even, uneven = (run(DENSE, layout__tp=tp, cluster__speed_spread=spread).step for spread in (0, 0.1))
     waited_s = 0.1 * expected_maximum(16) * sum(even.kernels_s.values())
     assert uneven.time_s - even.time_s == pytest.approx(waited_s)
+    assert uneven.breakdown_s == pytest.approx(even.breakdown_s | {"slowest_gpu": waited_s})
 
 
 def waited_for_late_ranks_s(model, **job):
@@ -213,5 +214,5 @@ def test_a_young_router_costs_time_and_memory_and_a_capacity_caps_both():
     assert balanced.step.time_s < natural.step.time_s < young.step.time_s
     assert balanced.memory.needed_gib < natural.memory.needed_gib < young.memory.needed_gib
     assert any("drops tokens" in warning for warning in capped.warnings)
-    assert capped.step.time_s == pytest.approx(balanced.step.time_s, rel=0.01)
-    assert capped.memory.needed_gib == pytest.approx(balanced.memory.needed_gib, rel=0.01)
+    assert capped.step.time_s < balanced.step.time_s  # no expert has more than an even share, and most have less
+    assert capped.memory.needed_gib < balanced.memory.needed_gib

@@ -112,10 +112,10 @@ class Pipeline:
                 yield rank.launch("pp twin", exchange)
 
         env.run(env.all_of([env.process(step(rank)) for rank in ranks]))
-        env.run(env.timeout(self.costs.slowest_replica_excess * max(map(_kernel_s, ranks))))
+        slowest_gpu_s = self.costs.slowest_replica_excess * max(map(_kernel_s, ranks))
         passes_end_s = max(last.end_s for last in last_passes.values())
-        tallies = [_final_tally(rank, last_passes[rank], passes_end_s) for rank in ranks]
-        return PipelineOutcome(env.now, tallies, [rank.record for rank in ranks if rank.record])
+        tallies = [_final_tally(rank, last_passes[rank], passes_end_s, slowest_gpu_s) for rank in ranks]
+        return PipelineOutcome(env.now + slowest_gpu_s, tallies, [rank.record for rank in ranks if rank.record])
 
     def _twin_gradient_exchange(self, stage: int) -> Task | None:
         """Weights that two stages both hold, by DualPipe, tied embeddings or MTP, need their gradients added."""
@@ -167,12 +167,13 @@ def _kernel_s(rank: Rank) -> float:
     return sum(seconds for key, seconds in rank.totals().items() if isinstance(key, tuple) and key[0] == "kernel")
 
 
-def _final_tally(rank: Rank, last_pass: _LastPass, passes_end_s: float) -> Tally:
+def _final_tally(rank: Rank, last_pass: _LastPass, passes_end_s: float, slowest_gpu_s: float) -> Tally:
     """A stage that is done waits: in the bubble until every stage's passes end, and for gradients after that."""
     tally = rank.totals()
     tally["time", "bubble"] += passes_end_s - last_pass.end_s
     tally["time", "offload"] += last_pass.exposed_offload_s - rank.tally["time", "offload"]
     tally["time", "dp"] += last_pass.exposed_dp_s - rank.tally["time", "dp"] + rank.env.now - passes_end_s
+    tally["time", "slowest_gpu"] = slowest_gpu_s
     tally[HOST_LEAD] = last_pass.host_lead_s
     ledger = rank.ledger
     for moment, sizes in (("peak", ledger.at_peak), ("end", ledger.now), ("high", ledger.category_peaks)):

@@ -160,12 +160,16 @@ class NearRun:
 
 @dataclass(frozen=True)
 class ThinSupport:
-    """Something that only a few timed runs have. `error` is that of their step times, with each source left out."""
+    """Something that only a few timed runs have. `error` is that of their step times, with each source left out.
+
+    80% of those runs are within `factor_80` of their predictions, either way.
+    """
 
     what: str
     runs: int
     sources: int
     error: float
+    factor_80: float = 1.0
 
 
 @dataclass(frozen=True)

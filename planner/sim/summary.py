@@ -7,7 +7,7 @@ from planner.machine.fabric import fabric_of
 from planner.machine.links import EVERY_LINK, LINKS
 from planner.mesh.job import Job
 from planner.sim import document_waits
-from planner.sim.diagnostics import anchors, interval, overlap
+from planner.sim.diagnostics import anchors, interval, overlap, surprises
 from planner.sim.diagnostics.bottleneck import bottleneck
 from planner.sim.diagnostics.evidence import evidence
 from planner.sim.diagnostics.warnings import warnings
@@ -31,7 +31,10 @@ from planner.workload.totals import count_params, count_trained_params, model_fl
 
 HOUR_S = 3600
 DAY_S = 86_400
-TIME_ACCOUNTS = ("compute", "recompute", "host", "bubble", "optimizer", "tp", "cp", "ep", "pp", "dp", "offload")
+TIME_ACCOUNTS = (
+    *("compute", "recompute", "host", "bubble", "optimizer"),
+    *("tp", "cp", "ep", "pp", "dp", "offload", "slowest_gpu"),
+)
 KERNEL_KINDS = ("gemm", "experts", "attention", "memory_bound")
 ROUNDING = 1e-10  # of the step: a smaller part of the breakdown is shown as 0
 
@@ -58,7 +61,8 @@ def summarise(simulation: Simulation) -> Result:
         warnings=[
             *warnings(job, memory),
             *overlap.warnings(simulation, step),
-            *document_waits.warnings(simulation.document_waits_s, step.time_s, simulation.job.scenario.training),
+            *surprises.warnings(simulation, step),
+            *document_waits.warnings(simulation.document_waits_s, step.time_s, scenario),
             *interval.warnings(measured.unmeasured),
             *anchors.warnings(job),
         ],

@@ -18,7 +18,8 @@ OVERHEADS = {
     "ep": "exposed expert dispatch and combine",
     "pp": "exposed sends between stages",
     "dp": "waiting for weight gathers and gradient reductions",
-    "offload": "waiting for copies to and from the host",
+    "offload": "waiting for the host to take and return what is offloaded",
+    "slowest_gpu": "waiting for the slowest GPU",
 }
 MEMORY_PARTS = {"optimizer": "optimizer state", "gathered": "gathered weights", "runtime": "the CUDA runtime"}
 

@@ -15,6 +15,7 @@ from planner.spec.loading.catalog import data_path
 from planner.spec.loading.profiles import profile, shipped_table
 from planner.spec.system import System
 from planner.workload.documents import are_uneven
+from planner.workload.overlap import token_chunks
 from planner.workload.totals import count_params
 
 EVIDENCE_FILE = "scenarios/fitted/evidence.json"
@@ -92,6 +93,8 @@ def _traits(job: Job) -> Iterator[str]:
         is_hsdp = layout.sharding == "fsdp" and job.mesh.size("dense_replicas") > 1
         yield f"the combination of {gpu}, {'HSDP' if is_hsdp else sharding} and Muon"
     yield gpu
+    if scenario.system.vendor == "amd":  # what its GPUs share is their software
+        yield "ROCm"
     yield sharding
     yield f"the stack {scenario.stack.like or 'of this profile'}"
     yield training.precision
@@ -131,6 +134,8 @@ def _moe_traits(job: Job) -> Iterator[str]:
         yield f"{moe} of over 100B parameters with no pipeline and an ep of 1 or 2"
     if layout.etp > 1:
         yield "ETP"
+    if layout.ep > 1 and token_chunks(job.scenario) > 1:
+        yield "EP overlap in chunks of tokens"
     yield f"{training.routing} routing" if isinstance(training.routing, str) else "routing with a stated imbalance"
     if training.capacity_factor:
         yield "a capacity factor"

@@ -9,7 +9,6 @@ from planner.spec.loading.profiles import shipped_table
 
 INTERVALS_FILE = "scenarios/fitted/intervals.toml"
 WIDER = 1.5  # assumed: no run can say how wrong the planner is where there are no runs
-WIDTH_PER_MEAN_ERROR = 1.6  # 80% of normal errors lie within this multiple of their mean size
 COMMUNICATION_ACCOUNTS = ("tp", "cp", "ep", "pp", "dp")
 
 
@@ -41,7 +40,7 @@ def shipped_half_width() -> HalfWidth:
 
 def least_factor(thin: Iterable[ThinSupport]) -> float:
     """The half-width is fitted to all runs, so it would hide large errors on the few that are like this job."""
-    return math.exp(WIDTH_PER_MEAN_ERROR * math.log1p(max((each.error for each in thin), default=0)))
+    return max((each.factor_80 for each in thin), default=1.0)
 
 
 def reliance(time_s: float, breakdown_s: Mapping[str, float], link_busy_s: Mapping[str, float]) -> Reliance:

@@ -1,14 +1,13 @@
 """Warnings for a switch that is meant to hide communication, where it costs more than it hides."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cache
 from typing import NamedTuple
 
 from planner.mesh.job import Job
 from planner.sim.data_parallel_costs import DataParallelCosts
-from planner.sim.pass_runner import Work
 from planner.sim.pricing import Costs
-from planner.sim.replay import Replays
 from planner.sim.result import Step
 from planner.sim.step import Simulation
 from planner.workload.blocks import BlockKind, bare_block, chunk_kinds, flat_groups
@@ -31,8 +30,9 @@ class _BlockSeconds(NamedTuple):
 
 
 def warnings(simulation: Simulation, step: Step) -> Iterator[str]:
-    yield from _about_token_chunks(simulation.job)
-    yield from _about_paired_microbatches(simulation, step)
+    of_chunks = list(_about_token_chunks(simulation.job))
+    yield from of_chunks or _about_the_host(simulation, step, "ep_overlap")
+    yield from _about_the_host(simulation, step, "tp_overlap")
     yield from _about_gathers_in_turn(simulation.job)
     yield from _about_small_buckets(simulation, step)
 
@@ -71,21 +71,23 @@ def _block_seconds(costs: Costs, ops: list[Op], chunks: int) -> _BlockSeconds:
     )
 
 
-def _about_paired_microbatches(simulation: Simulation, step: Step) -> Iterator[str]:
-    """Compares the middle chunk's two passes as a pair with the same one after the other."""
-    if not pairs_microbatches(simulation.job.scenario) or step.breakdown_s["host"] < NOTICEABLE * step.time_s:
+def _about_the_host(simulation: Simulation, step: Step, switch: str) -> Iterator[str]:
+    """Where the GPU waits for the host, compares a microbatch in the middle stage with the same without the switch."""
+    scenario = simulation.job.scenario
+    degree = getattr(scenario.layout, switch.removesuffix("_overlap"))
+    if degree == 1 or not getattr(scenario.stack, switch) or step.breakdown_s["host"] < NOTICEABLE * step.time_s:
         return
-    chunks = simulation.blocks.chunks
-    chunk = chunks[len(chunks) // 2]
-    replays = simulation.pipeline.replays or Replays(simulation.pipeline.runner, record=False)
-    forward, backward, pair = map(replays.task, (Work(chunk), Work(backward=chunk), Work(chunk, backward=chunk)))
-    apart_s = max(forward.seconds + backward.seconds, forward.launch_s + backward.launch_s)
-    paired_s = max(pair.seconds, pair.launch_s)
-    if paired_s > (1 + NOTICEABLE) * apart_s:
+    off = replace(scenario, stack=scenario.stack.model_copy(update={switch: False}))
+    without = Simulation(replace(simulation.job, scenario=off))
+    stage = scenario.layout.pp // 2
+    ratio = simulation.pipeline.pace_s(stage) / without.pipeline.pace_s(stage)
+    if ratio > 1 + NOTICEABLE:
+        work = "launch each GEMM in slices"
+        if switch == "ep_overlap":
+            work = "switch between two microbatches" if pairs_microbatches(scenario) else "launch each chunk's kernels"
         yield (
-            f"stack.ep_overlap makes a microbatch take about {paired_s / apart_s:.1f} times as long: the GPU waits "
-            "for the host, which now also has to switch between two microbatches. Turn it off, or use a larger "
-            "micro-batch."
+            f"stack.{switch} makes a microbatch take about {ratio:.1f} times as long: the GPU waits for the host, "
+            f"which now also has to {work}. Turn it off, or use a larger micro-batch."
         )
 
 
@@ -126,8 +128,7 @@ def _about_small_buckets(simulation: Simulation, step: Step) -> Iterator[str]:
         groups = flat_groups(simulation.pipeline.held_blocks(stage))
         return sum(task.seconds for group in groups for kind in kinds if (task := kind(group, alone=True)))
 
-    slowest_replica_s = costs.slowest_replica_excess * sum(step.kernels_s.values())
-    exposed_s = step.breakdown_s["dp"] - slowest_replica_s - simulation.document_waits_s.dp
+    exposed_s = step.breakdown_s["dp"] - simulation.document_waits_s.dp
     if exposed_s < NOTICEABLE * step.time_s:
         return
     added_s = exposed_s - max(map(at_once_s, simulation.job.schedule.distinct_stages()))

@@ -11,7 +11,7 @@ from planner.spec.loading import profiles
 from planner.spec.scenario import Scenario
 from planner.spec.system import NetworkTraits
 from planner.workload.graph_capacity import graphs_experts
-from planner.workload.imbalance import is_random
+from planner.workload.imbalance import caps_each_expert, is_random
 from planner.workload.overlap import pairs_microbatches, token_chunks
 
 CONSTANTS = ("tuning.", "habits.", "networks.", "ring_chunk_kib", "spine_hop_us", "low_precision_clock", "speed_spread")
@@ -94,7 +94,7 @@ def _expert_parallelism(job: Job) -> Iterator[Idle]:
         ("untrained", _tuning("untrained_routing_spread")),
         ("balanced", _habits("balances_round_robin")),
     ):
-        if not spreads or routing != kind:
+        if routing != kind or not (spreads or caps_each_expert(scenario)):
             yield unless_ep_is_1(f"routing that is not {kind}"), keys
     if not is_random(scenario) or stack.cuda_graphs == "full":
         yield "routed tensors of fixed sizes", _tuning("ragged_cache")
@@ -142,7 +142,8 @@ def _kernels(job: Job) -> Iterator[Idle]:
     if training.recompute == "none":
         yield "no recompute", _habits("recompute_stops_early")
     if training.precision in ("bf16", "fp16"):
-        yield f"precision = {training.precision}", _habits("shares_attention_output", "caches_quantised_weights")
+        of_low_precision = _habits("shares_attention_output", "caches_quantised_weights", "quantises_tp_gathers")
+        yield f"precision = {training.precision}", of_low_precision
         quantises = stack.fp8_attention or training.expert_forward_precision or training.frozen_dtype != "bf16"
         if not quantises:
             yield "nothing to quantise", [*_tuning("cast_passes", "cast_launches"), "cluster.low_precision_clock"]
@@ -166,7 +167,7 @@ def _parallelism(job: Job) -> Iterator[Idle]:
     if layout.tp == layout.cp == layout.ep == layout.etp == 1:
         yield "no TP, CP or EP", _tuning("arrival_skew_us")
     if layout.tp == 1:
-        yield "tp = 1", _habits("tp_regathers")
+        yield "tp = 1", _habits("tp_regathers", "quantises_tp_gathers")
     if layout.cp == 1:
         yield "cp = 1", _habits("gathers_mla_latents", "scans_whole_sequences")
     if layout.pp == 1:

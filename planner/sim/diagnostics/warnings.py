@@ -10,7 +10,9 @@ from planner.sim.result import Memory
 from planner.spec.dtypes import BF16, ELEMENT_BYTES
 from planner.spec.loading import catalog, profiles
 from planner.spec.scenario import Scenario
+from planner.spec.system import PEAK_KEY_OF_PRECISION
 from planner.workload.imbalance import drops_tokens, is_round_robin
+from planner.workload.overlap import lacks_token_chunks, pairs_microbatches
 from planner.workload.params import cached_weight_bytes, pads_expert_rows
 from planner.workload.recompute_cost import per_op_keeps_more
 
@@ -27,6 +29,7 @@ def warnings(job: Job, memory: Memory) -> Iterator[str]:
     yield from _about_assumptions(job)
     yield from _beyond_the_framework(job)
     yield from _figures_of_another_system(job.scenario)
+    yield from _peak_of_another_gpu(job.scenario)
     yield from unused_keys.warnings(job)
     yield from for_other_commands(job.scenario)
 
@@ -115,6 +118,10 @@ def _beyond_the_framework(job: Job) -> Iterator[str]:
         yield f"{name} has no {layout.schedule} schedule."
     if fsdp and scenario.optimizer.name == "muon" and not supports.muon_with_fsdp:
         yield f"{name.capitalize()} rejects Muon with FSDP{but}."
+    if lacks_token_chunks(scenario):
+        yield f"{name} cannot overlap EP's traffic with chunks of tokens, as stack.ep_overlap is taken to do here."
+    if supports.limits_of == "megatron" and pairs_microbatches(scenario) and layout.pp > 1 and layout.vpp == 1:
+        yield "Under a pipeline, Megatron runs stack.ep_overlap only with a layout.vpp above 1."
     if fsdp and supports.limits_of == "megatron" and job.wants_one_cuda_queue:
         yield (
             "Before Blackwell, Megatron advises against FSDP with TP or CP: they overlap their traffic best with "
@@ -136,6 +143,20 @@ def _figures_of_another_system(scenario: Scenario) -> Iterator[str]:
         if other:
             link = scenario.system.scale_up_name
             yield f"[cluster] overrides {like} with the {link} domain, NIC and price of {other}."
+
+
+def _peak_of_another_gpu(scenario: Scenario) -> Iterator[str]:
+    """A new GPU that sets only its BF16 peak keeps the other peaks of its base."""
+    system, key = scenario.system, PEAK_KEY_OF_PRECISION[scenario.training.precision]
+    if key == "bf16_tflops" or not system.like:
+        return
+    base = profiles.profile("system", system.like, "cluster.system", {})
+    if system.bf16_tflops != base["bf16_tflops"] and getattr(system, key) == base.get(key):
+        in_proportion = base[key] * system.bf16_tflops / base["bf16_tflops"]
+        yield (
+            f"cluster.bf16_tflops is changed, but cluster.{key} is still {system.like}'s {base[key]:,g}. "
+            f"In proportion it would be {in_proportion:,.0f}."
+        )
 
 
 def for_other_commands(scenario: Scenario) -> Iterator[str]:

@@ -93,6 +93,10 @@ def _can_matter(key: str, scenario: Scenario) -> bool:
         return scenario.model.has_sparse_kernel
     if name == "scan_efficiency":
         return scenario.model.linear_heads > 0
+    if table == "cpu_adam_gparams_per_s":
+        return "optimizer" in scenario.training.offload
+    if table == "host_link_gb_per_s":
+        return bool(scenario.training.offload)
     if name == "routing_spread":
         return routing == "natural"
     if name == "untrained_routing_spread":

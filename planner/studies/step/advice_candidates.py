@@ -25,6 +25,7 @@ from planner.workload.recompute import RecomputePolicy
 POLICIES_TRIED = 2  # of the activation checkpointing policies that would do
 # The share of compute time that a degree of parallelism costs by making kernels smaller.
 SPLIT_COSTS = {"tp": 0.05, "cp": 0.03, "ep": 0.02}
+FUSED_IN_MEGATRON = ("mxfp8", "nvfp4")  # the precisions in which Transformer Engine has fused kernels for experts
 
 
 class CandidateChange(NamedTuple):
@@ -163,7 +164,8 @@ def _faster_kernels(result: Result) -> Iterator[CandidateChange]:
     yield CandidateChange(result.step.breakdown_s["host"], "stack.cuda_graphs", cuda_graphs)
     if not scenario.stack.fused:
         yield CandidateChange(kernels_s["memory_bound"], "stack.compile", True)
-    yield CandidateChange(0.3 * kernels_s["experts"], "stack.fused_moe", True)
+    if scenario.stack.supports.limits_of != "megatron" or scenario.training.precision in FUSED_IN_MEGATRON:
+        yield CandidateChange(0.3 * kernels_s["experts"], "stack.fused_moe", True)
     yield CandidateChange(kernels_s["attention"] / 2, "stack.attention", "cudnn")
     yield CandidateChange(0.1 * kernels_s["memory_bound"], "stack.loss", "fused")
 
@@ -306,6 +308,8 @@ def _less_state(result: Result) -> Iterator[CandidateChange]:
     layout = scenario.layout
     gib = result.memory.breakdown_gib
     state_gib = gib["weights"] + gib["gradients"] + gib["optimizer"]
+    if not result.memory.fits_host:
+        state_gib += result.memory.host_gib
     if scenario.model.experts:
         unsharded_gib = gib["gathered"] + gib["buffers"]
         if layout.sharding != "fsdp":

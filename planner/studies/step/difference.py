@@ -18,6 +18,7 @@ PART_NAMES = {
     "pp": "exposed pipeline sends",
     "dp": "exposed gathers and reductions",
     "offload": "exposed copies to and from the host",
+    "slowest_gpu": "waiting for the slowest GPU",
 }
 # The part of the step that waits for a collective, by the first word of the collective's name.
 PART_OF_COLLECTIVE = {

@@ -62,7 +62,8 @@ def leaning(result: Result) -> Leaning:
         traffic={axis: step.breakdown_s[axis] / step.time_s for axis in COMMUNICATION_ACCOUNTS},
         choices=_choices(result),
         setting=_setting(result),
-        unmeasured=frozenset(result.evidence.unmeasured),
+        # Replicas do not change how Muon runs on a shard group, so its error is the same with them and without.
+        unmeasured=frozenset(trait.replace("HSDP", "FSDP") for trait in result.evidence.unmeasured),
     )
 
 

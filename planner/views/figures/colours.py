@@ -25,6 +25,7 @@ TIME = {
     "pp": "#b58cf0",
     "dp": "#e69f00",
     "offload": "#117733",
+    "slowest_gpu": "#88aa77",
 }
 # The parts of a GPU's memory, in the order in which they are stacked.
 MEMORY = {

@@ -29,6 +29,7 @@ from planner.views.format.text import (
 )
 
 TIME_LABELS = {axis: f"exposed {axis}" for axis in ("tp", "cp", "ep", "pp", "dp", "offload")}
+TIME_LABELS["slowest_gpu"] = "slowest GPU"
 KERNEL_LABELS = {
     "gemm": "dense GEMMs",
     "experts": "experts",
