@@ -84,7 +84,7 @@ def runs():
     ("split", "label", "least", "most"),
     [
         ("family", "Step time", 0, 0.11),
-        pytest.param("family", "Step time, median family", 0, 0.08, marks=MISSED),
+        ("family", "Step time, median family", 0, 0.08),
         ("family", "Step time, field runs", 0, 0.13),
         ("family", "Peak memory", 0, 0.065),
         ("family", "Wrong fit verdicts", 0, 0.06),
@@ -284,7 +284,9 @@ def made_up_surrogate(elasticities_by_family, log_ratio=0.0, noise=0.06):
         (made_up_run(family, source=family), sensitivity.Residual(log_ratio, dict(zip(constants, row, strict=True))))
         for family, row in elasticities_by_family.items()
     ]
-    return LossSurrogate(rows, dict.fromkeys(constants, 1.0), Prior(constants, np.zeros(2), np.full(2, 0.5)), noise)
+    return LossSurrogate(
+        rows, dict.fromkeys(constants, 1.0), Prior(constants, np.zeros(2), np.full(2, 0.5)), noise, "time"
+    )
 
 
 def test_a_fold_forgets_a_constant_that_only_its_runs_inform():
@@ -310,7 +312,7 @@ def test_the_gradient_is_that_of_the_loss():
         elasticities = dict(zip(prior.constants, random.uniform(-0.4, 0.4, 2), strict=True))
         residual = sensitivity.Residual(random.normal(0, 0.1), elasticities, is_verdict=number % 4 == 0)
         rows.append((made_up_run("xyz"[number % 3]), residual))
-    objective = Objective(rows, np.zeros(2), prior, noise=0.06)
+    objective = Objective(rows, np.zeros(2), prior, noise=0.06, target="time")
     objective.bend_through([[FarResponse(each, far, 0.3) for each in prior.constants for far in (-1, 1)]] * len(rows))
     step = np.array([0.1, -0.2])
     loss, gradient = objective.loss_and_gradient(step)

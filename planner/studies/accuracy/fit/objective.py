@@ -24,10 +24,12 @@ from scipy.special import expit
 from planner.studies.accuracy.data.training_runs import MeasuredRun
 from planner.studies.accuracy.fit.curves import FloatArray
 from planner.studies.accuracy.fit.far_response import FarResponse
-from planner.studies.accuracy.fit.parameters import Constant
+from planner.studies.accuracy.fit.parameters import Constant, FitTarget
 from planner.studies.accuracy.fit.sensitivity import Residual
 
-ROBUST_LOSS_SCALE = 0.02  # the loss is quadratic in log errors below this, and linear above
+# The loss is quadratic in log errors below this, and linear above. Step times scatter by about a tenth, and a sharper
+# corner would let the few runs that lie near it decide a constant. Many peaks of memory are met almost exactly.
+ROBUST_LOSS_SCALES: dict[FitTarget, float] = {"time": 0.1, "memory": 0.02}
 VERDICT_WIDTH = 0.03  # of the sigmoid, in the log of the memory needed over capacity
 WRONG_VERDICT_COST = 0.5  # in units of a family's typical error
 MIN_SURROGATE_SCALE = 0.05  # keeps the surrogate's prediction positive
@@ -49,8 +51,14 @@ class Objective:
     """
 
     def __init__(
-        self, rows: Sequence[tuple[MeasuredRun, Residual]], log_values: FloatArray, prior: Prior, noise: float
+        self,
+        rows: Sequence[tuple[MeasuredRun, Residual]],
+        log_values: FloatArray,
+        prior: Prior,
+        noise: float,
+        target: FitTarget,
     ) -> None:
+        self.loss_scale = ROBUST_LOSS_SCALES[target]
         self.log_values = log_values
         self.prior = prior
         self.log_ratios = np.array([residual.log_ratio for _, residual in rows])
@@ -103,8 +111,8 @@ class Objective:
         scale = np.maximum(scale, MIN_SURROGATE_SCALE)
         errors = self.log_ratios + np.log(scale)
 
-        error_loss, error_gradient = _robust_loss(errors, self.weights)
-        centred_loss, centred_gradient = _robust_loss(self.centred(errors), self.centred_weights)
+        error_loss, error_gradient = _robust_loss(errors, self.weights, self.loss_scale)
+        centred_loss, centred_gradient = _robust_loss(self.centred(errors), self.centred_weights, self.loss_scale)
         verdict_loss, verdict_gradient = _verdict_loss(errors, self.verdict_signs)
         z_scores = (self.log_values + step - self.prior.log_mean) / self.prior.log_std
         loss = centred_loss + error_loss + verdict_loss + z_scores @ z_scores / 2
@@ -115,9 +123,9 @@ class Objective:
         return float(loss), by_step + z_scores / self.prior.log_std
 
 
-def _robust_loss(errors: FloatArray, weights: FloatArray) -> tuple[float, FloatArray]:
+def _robust_loss(errors: FloatArray, weights: FloatArray, scale: float) -> tuple[float, FloatArray]:
     """The weighted pseudo-Huber loss, and its gradient by the errors."""
-    smoothed = np.hypot(errors, ROBUST_LOSS_SCALE)
+    smoothed = np.hypot(errors, scale)
     return float(weights @ smoothed), weights * errors / smoothed
 
 

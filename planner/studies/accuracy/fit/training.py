@@ -59,6 +59,7 @@ class LossSurrogate:
     values: Values
     prior: Prior
     noise: float
+    target: FitTarget
     far_by_run_id: Mapping[str, Sequence[FarResponse]] = field(default_factory=dict)
 
     def minimum(self, radius: float = math.inf) -> dict[Constant, float]:
@@ -87,7 +88,7 @@ class LossSurrogate:
 
     def with_far_responses(self) -> "LossSurrogate":
         """Memory needs none: it is a plain sum of its terms."""
-        if self.prior.constants[0] not in free_constants("time"):
+        if self.target == "memory":
             return self
         runs = [run_with_values(run, self.values) for run, _ in self.rows]
         responses = parallel_map(far_responses, runs)
@@ -105,7 +106,7 @@ class LossSurrogate:
 
     def _objective(self) -> Objective:
         log_values = np.log([self.values[constant] for constant in self.prior.constants])
-        objective = Objective(self.rows, log_values, self.prior, self.noise)
+        objective = Objective(self.rows, log_values, self.prior, self.noise, self.target)
         objective.bend_through([self.far_by_run_id.get(run.id, ()) for run, _ in self.rows])
         return objective
 
@@ -168,7 +169,7 @@ class Fitter:
             rows = [(run, residual) for run, residuals in residuals_by_run for residual in residuals]
             if not rows:
                 break
-            surrogate = LossSurrogate(rows, values, prior, self.noise)
+            surrogate = LossSurrogate(rows, values, prior, self.noise, target)
             values = surrogate.minimum(radius)
             last_round = [surrogate]
             # A run with no residual has only a verdict, and is far from capacity.
