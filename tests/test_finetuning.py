@@ -299,6 +299,9 @@ def test_lora_says_where_it_takes_more_memory_or_time_than_full_training():
     full, adapted = run(DENSE, **job), run(DENSE, **job, training__lora_rank=16)
     assert adapted.memory.breakdown_gib["activations"] > full.memory.breakdown_gib["activations"]
     assert any("save their inputs in BF16" in text for text in adapted.warnings)
+    in_part = run(DENSE, **job, training__lora_rank=16, training__lora_targets="attention")
+    assert in_part.memory.breakdown_gib["activations"] < full.memory.breakdown_gib["activations"]
+    assert not any("save their inputs in BF16" in text for text in in_part.warnings)
     full, adapted = run(DENSE, training__seq_len=512), run(DENSE, training__seq_len=512, training__lora_rank=16)
     assert adapted.step.time_s > full.step.time_s
     assert any("LoRA may be slower" in text for text in adapted.warnings)

@@ -261,3 +261,9 @@ def test_megatrons_padding_for_muon_is_named_with_its_size():
     (warning,) = (text for text in padded.warnings + plain.warnings if "Megatron pads" in text)
     assert float(re.search(r"([\d.]+) times", warning)[1]) > 2
     assert padded.memory.breakdown_gib["gradients"] > 2 * plain.memory.breakdown_gib["gradients"]
+
+
+def test_one_microbatch_is_not_blamed_for_pairing():
+    job = {"stack__name": "megatron", "layout__ep": 8, "training__global_batch": 16, "training__seq_len": 1024}
+    about_overlap = [text for text in run(**job, stack__ep_overlap=True).warnings if "ep_overlap" in text]
+    assert about_overlap == ["stack.ep_overlap: no effect with one microbatch, which has none to pair with."]

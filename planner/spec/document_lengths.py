@@ -45,7 +45,7 @@ def matching_figures(lengths: Sequence[int], seq_len: int, sigma: float | None =
         return round(span), 0.0
 
     def mean_that_gives(target: float, figure: Callable[[LogNormal], float], sigma: float) -> float:
-        return math.exp(_solve(lambda log: figure(LogNormal(math.exp(log), sigma)), target, math.log(MOST_MEAN)))
+        return math.exp(solve(lambda log: figure(LogNormal(math.exp(log), sigma)), target, math.log(MOST_MEAN)))
 
     def span_with_the_right_mean(sigma: float) -> float:
         mean = mean_that_gives(cut_mean, lambda fitted: fitted.cut_moment(1, seq_len), sigma)
@@ -53,12 +53,12 @@ def matching_figures(lengths: Sequence[int], seq_len: int, sigma: float | None =
 
     if sigma is None:
         # Where most documents fill a sequence, a wide spread would need a larger mean than the key takes.
-        widest = _solve(lambda sigma: -LogNormal(MOST_MEAN, sigma).span(seq_len), -span, MOST_SIGMA)
-        sigma = max(0.001, round(_solve(span_with_the_right_mean, span, widest), 3))
+        widest = solve(lambda sigma: -LogNormal(MOST_MEAN, sigma).span(seq_len), -span, MOST_SIGMA)
+        sigma = max(0.001, round(solve(span_with_the_right_mean, span, widest), 3))
     return round(mean_that_gives(span, lambda fitted: fitted.span(seq_len), sigma)), sigma
 
 
-def _solve(rising: Callable[[float], float], target: float, high: float) -> float:
+def solve(rising: Callable[[float], float], target: float, high: float) -> float:
     """Where a rising function reaches `target`, from 0 to `high`. SciPy takes longer to import than this to run."""
     low = 0.0
     for _ in range(BISECTIONS):

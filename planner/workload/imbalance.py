@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 from statistics import NormalDist
 from typing import NamedTuple
 
-from planner.spec.document_lengths import LogNormal
+from planner.spec.document_lengths import LogNormal, solve
 from planner.spec.dtypes import BF16
 from planner.spec.model import Model
 from planner.spec.scenario import Scenario
@@ -13,6 +13,8 @@ from planner.workload.overlap import token_chunks
 
 ROUTERS = ("natural", "untrained")  # the values of `training.routing` that leave the loads to a router
 FEW_TOKENS = 1e-4  # a share too small to count as dropped
+MOST_LOG_MEAN = 16.0
+ROUNDING = 1e-18
 
 
 class ExpertLoad(NamedTuple):
@@ -41,14 +43,15 @@ def max_imbalance(scenario: Scenario) -> float:
     return min(scenario.layout.ep, model.experts / model.top_k) if model.experts else 1.0
 
 
-def hot_expert_loads(scenario: Scenario) -> HotExpertLoads:
-    """What `simulation.hot_expert` does to the ranks of an EP group."""
+def hot_expert_loads(scenario: Scenario, capped: bool = True) -> HotExpertLoads:
+    """What `simulation.hot_expert` does to the ranks of an EP group, once it is `capped` at an expert's capacity."""
     experts, hot = scenario.model.experts, scenario.simulation.hot_expert
     if not hot:
         return HotExpertLoads(1.0, 1.0)
     per_rank = experts / scenario.layout.ep
     cold = (experts - hot) / (experts - 1)
-    return HotExpertLoads((hot + (per_rank - 1) * cold) / per_rank, cold)
+    computed = min(hot, expert_capacity(scenario)) if capped else hot
+    return HotExpertLoads((computed + (per_rank - 1) * cold) / per_rank, cold)
 
 
 def is_random(scenario: Scenario) -> bool:
@@ -86,36 +89,62 @@ def _busiest_rank(scenario: Scenario, load: ExpertLoad) -> float:
     return min(load.mean + excess, max_imbalance(scenario))
 
 
+def expert_capacity(scenario: Scenario) -> float:
+    """The most that one expert computes, over its even share. A graph caps a whole rank instead."""
+    is_graphed = scenario.stack.cuda_graphs == "full" and scenario.layout.ep > 1
+    return math.inf if is_graphed else scenario.training.capacity_factor or math.inf
+
+
 def caps_each_expert(scenario: Scenario) -> bool:
-    """Whether `training.capacity_factor` cuts the loads that a router gives. A graph caps a whole rank instead."""
-    training = scenario.training
-    if not (training.capacity_factor and scenario.model.experts) or training.routing not in ROUTERS:
+    """Whether `training.capacity_factor` cuts the loads that a router gives."""
+    model = scenario.model
+    if not model.experts or scenario.training.routing not in ROUTERS:
         return False
-    return _spread(scenario) > 0 and not (scenario.stack.cuda_graphs == "full" and scenario.layout.ep > 1)
+    return _spread(scenario) > 0 and expert_capacity(scenario) < model.experts / model.top_k
 
 
-def _capped_load(scenario: Scenario) -> ExpertLoad:
-    """The experts' loads are taken to be log-normal."""
-    loads = LogNormal(1.0, math.sqrt(math.log1p(_spread(scenario) ** 2)))
-    mean, square = (loads.cut_moment(power, scenario.training.capacity_factor or math.inf) for power in (1, 2))
-    return ExpertLoad(mean, math.sqrt(max(0.0, square - mean**2)))
+def expert_load(scenario: Scenario) -> ExpertLoad:
+    """That which a router gives, less what is over the expert's capacity."""
+    if not caps_each_expert(scenario):
+        return ExpertLoad(1.0, _spread(scenario))
+    return _capped_load(_spread(scenario), expert_capacity(scenario), scenario.model.experts / scenario.model.top_k)
+
+
+@lru_cache(maxsize=256)
+def _capped_load(spread: float, capacity: float, every_token: float) -> ExpertLoad:
+    """Loads are taken to be log-normal up to that of an expert which gets `every_token`, with a mean of 1."""
+    sigma = math.sqrt(math.log1p(spread**2))
+    log_mean = solve(lambda log: LogNormal(math.exp(log), sigma).cut_moment(1, every_token), 1, MOST_LOG_MEAN)
+    loads = LogNormal(math.exp(log_mean), sigma)
+
+    def cut_at(limit: float) -> ExpertLoad:
+        mean = loads.cut_moment(1, limit)
+        return ExpertLoad(mean, math.sqrt(max(ROUNDING, loads.cut_moment(2, limit) - mean**2)))
+
+    capped, whole = cut_at(capacity), cut_at(every_token)
+    # The bound takes some of the spread from the tail. That is given back as far as the capacity leaves the tail.
+    restored = (spread / whole.deviation) ** ((capped.deviation / whole.deviation) ** 2)
+    return ExpertLoad(capped.mean / whole.mean, capped.deviation * restored)
 
 
 def busiest_rank_load(scenario: Scenario) -> float:
     """The busiest EP rank's load over the mean, with any hot expert, and after dropping what is over capacity."""
-    load = offered_load(scenario)
-    if caps_each_expert(scenario):
-        load = min(load, _busiest_rank(scenario, _capped_load(scenario)) * hot_expert_loads(scenario).hot)
-    return min(load, scenario.training.capacity_factor or math.inf)
+    load = _busiest_rank(scenario, expert_load(scenario)) if caps_each_expert(scenario) else routing_imbalance(scenario)
+    return min(
+        load * hot_expert_loads(scenario).hot, max_imbalance(scenario), scenario.training.capacity_factor or math.inf
+    )
 
 
 def offered_load(scenario: Scenario) -> float:
     """The same before anything is dropped."""
-    return min(routing_imbalance(scenario) * hot_expert_loads(scenario).hot, max_imbalance(scenario))
+    return min(routing_imbalance(scenario) * hot_expert_loads(scenario, capped=False).hot, max_imbalance(scenario))
 
 
 def drops_tokens(scenario: Scenario) -> bool:
-    return scenario.model.experts > 0 and busiest_rank_load(scenario) < (1 - FEW_TOKENS) * offered_load(scenario)
+    if not scenario.model.experts:
+        return False
+    kept = min(expert_load(scenario).mean, busiest_rank_load(scenario) / offered_load(scenario))
+    return kept < 1 - FEW_TOKENS
 
 
 def saved_load(scenario: Scenario) -> float:
@@ -127,7 +156,7 @@ def saved_load(scenario: Scenario) -> float:
     if not is_random(scenario):
         return load
     moe_layers = max(1, _moe_layers(scenario.model) / scenario.layout.pp)
-    expert = _capped_load(scenario) if caps_each_expert(scenario) else ExpertLoad(1.0, _spread(scenario))
+    expert = expert_load(scenario)
     excess = _busiest_rank(scenario, expert) - expert.mean
     return min(load, (expert.mean + excess / math.sqrt(moe_layers)) * hot_expert_loads(scenario).hot)
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from planner.mesh.job import Job
-from planner.spec.dtypes import BF16, ELEMENT_BYTES
 from planner.workload.params import cached_weight_bytes
+from planner.workload.recompute_cost import lora_keeps_more
 
 MANY_EXPERTS = 8  # on a rank
 
@@ -20,7 +20,7 @@ def about_finetuning(job: Job) -> Iterator[str]:
             f"This stack launches the adapters of a rank's {experts} experts one by one, which can make LoRA slower "
             "than full training. To avoid that, leave experts out of training.lora_targets."
         )
-    if training.lora_rank and ELEMENT_BYTES[training.precision] < BF16 and training.recompute != "full":
+    if lora_keeps_more(scenario):
         yield f"Adapters save their inputs in BF16, which takes more than full training in {training.precision} does."
     on_the_gpu = replace(scenario, training=training.model_copy(update={"offload": ()}))
     if scenario.layout.sharding != "fsdp" and cached_weight_bytes(scenario) > cached_weight_bytes(on_the_gpu):

@@ -77,6 +77,8 @@ def _about_the_host(simulation: Simulation, step: Step, switch: str) -> Iterator
     degree = getattr(scenario.layout, switch.removesuffix("_overlap"))
     if degree == 1 or not getattr(scenario.stack, switch) or step.breakdown_s["host"] < NOTICEABLE * step.time_s:
         return
+    if switch == "ep_overlap" and pairs_microbatches(scenario) and simulation.job.flush == 1:
+        return
     off = replace(scenario, stack=scenario.stack.model_copy(update={switch: False}))
     without = Simulation(replace(simulation.job, scenario=off))
     stage = scenario.layout.pp // 2

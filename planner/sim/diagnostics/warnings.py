@@ -11,7 +11,7 @@ from planner.spec.dtypes import BF16, ELEMENT_BYTES
 from planner.spec.loading import catalog, profiles
 from planner.spec.scenario import Scenario
 from planner.spec.system import PEAK_KEY_OF_PRECISION
-from planner.workload.imbalance import drops_tokens, is_round_robin
+from planner.workload.imbalance import drops_tokens, expert_load, is_round_robin
 from planner.workload.overlap import lacks_token_chunks, pairs_microbatches
 from planner.workload.params import cached_weight_bytes, pads_expert_rows
 from planner.workload.recompute_cost import per_op_keeps_more
@@ -66,7 +66,12 @@ def _about_the_workload(scenario: Scenario) -> Iterator[str]:
         step = f"{training.step_tokens:,}"
         yield f"training.tokens is less than one step of {step}. training.global_batch counts sequences."
     if drops_tokens(scenario):
-        yield "training.capacity_factor drops tokens from the busiest experts. Tokens/s and MFU count them as trained."
+        dropped = 1 - expert_load(scenario).mean
+        how_many = f": about {dropped:.0%} of all that are routed" if dropped >= 0.005 else ""
+        yield (
+            f"training.capacity_factor drops tokens from the busiest experts{how_many}. "
+            "Tokens/s and MFU count them as trained."
+        )
     if model.heads % model.key_heads:
         yield f"model.kv_heads = {model.key_heads} does not divide model.heads = {model.heads}, as GQA kernels need."
 
