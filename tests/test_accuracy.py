@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from releases import interface
 
 from planner.files.tree import flattened
-from planner.sim.diagnostics.evidence import EVIDENCE_FILE
+from planner.sim.diagnostics.evidence import EVIDENCE_FILE, Outline
 from planner.sim.diagnostics.interval import Reliance, shipped_half_width
 from planner.spec.loading.profiles import CONSTANTS_FILE, CURVES_FILE, shipped_table
 from planner.studies.accuracy import validation as validation_module
@@ -35,6 +35,7 @@ from planner.studies.accuracy.fit.parameters import (
     with_values,
 )
 from planner.studies.accuracy.fit.shipped_curves import ShippedFit
+from planner.studies.accuracy.fit.thin_support import thin_support
 from planner.studies.accuracy.fit.training import Fitter, LossSurrogate, Solution
 from planner.studies.accuracy.folds import FOLD_OF, shipped_folds
 from planner.studies.accuracy.prediction import predict_training
@@ -357,8 +358,17 @@ def test_a_source_has_no_part_in_its_own_interval():
     fit = IntervalFit(good + bad)
     assert [fit.without[source].base for source in ("good", "bad")] == pytest.approx([0.4, 0.1])
     # Three runs are thin support, so the other source's error sets the floor as well.
+    floors = [math.log(fit.least_factor[each.run.id]) for each in (good[0], bad[0])]
     widths = [math.log(fit.held_out(each).time_high_s / each.time_s) for each in (good[0], bad[0])]
-    assert widths == pytest.approx([1.6 * 0.4, 1.6 * 0.1], rel=0.01)
+    assert floors == pytest.approx([0.4, 0.1], rel=0.01) and widths == pytest.approx(floors, rel=0.01)
+
+
+def test_a_thin_traits_floor_holds_four_fifths_of_its_families_on_either_side():
+    runs = [made_up_run(f"family {number}", 1.0, "one source") for number in range(5)]
+    times_s = (1.05, 0.9, 1.2, 1 / 1.3, 3.0)
+    timed = [Prediction(run, s, s, s, {}, True, Reliance()) for run, s in zip(runs, times_s, strict=True)]
+    outlines = {run.id: Outline(["a trait"], {}) for run in runs}
+    assert thin_support(timed, outlines)["a trait"].factor_80 == 1.3
 
 
 @pytest.mark.thorough
