@@ -227,7 +227,7 @@ def features(job: Job) -> Features:
 
 def nearest(job: Features) -> list[NearRun]:
     """The nearest run of each of the nearest families, since the runs of one family are near copies."""
-    runs = _timed_runs()
+    runs = timed_runs()
     label_distances = {
         labels: sum(
             distance
@@ -249,7 +249,7 @@ def nearest(job: Features) -> list[NearRun]:
 
 
 @cache
-def _timed_runs() -> list[TimedRun]:
+def timed_runs() -> list[TimedRun]:
     """The file is JSON, and not TOML, since every command reads it and JSON is read many times faster."""
     table = json.loads(read_text(data_path(EVIDENCE_FILE)))
     return [

@@ -5,13 +5,16 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import combinations, pairwise
+from itertools import combinations, pairwise, permutations
 from typing import NamedTuple
 
+from planner.files.tree import Tree
 from planner.studies.accuracy.data.training_runs import MeasuredRun
 from planner.studies.step.difference import SAME_SPEED
 from planner.studies.step.lead import Lead
 from planner.studies.step.leaning import ErrorModel, Leaning, Setting
+from planner.studies.step.measured_changes import PublishedPair, single_change
+from planner.studies.step.settings import step_settings
 
 MAX_PAIRED_RUNS = 200  # of a sweep or a source. A longer one is thinned evenly, since pairs grow as the square
 CHANCE_EDGES = (0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
@@ -56,6 +59,20 @@ def sweep_pairs(steps: Iterable[TimedStep]) -> Iterator[Pair]:
     for name, layouts in sweeps.items():
         for first, second in combinations(_thinned(layouts), 2):
             yield Pair(name, first, second)
+
+
+def single_change_pairs(runs: Iterable[MeasuredRun]) -> Iterator[PublishedPair]:
+    """Every two timed runs of a sweep that differ in one key, both ways round."""
+    sweeps: dict[str, list[tuple[str, Tree, float]]] = defaultdict(list)
+    for run in runs:
+        if run.sweep and run.measured.step_time_s and "time" in run.score:
+            training = run.scenario.training
+            speed = training.global_batch * training.seq_len / (run.measured.step_time_s * run.scenario.cluster.gpus)
+            sweeps[run.sweep].append((run.id, step_settings(run.scenario), speed))
+    for layouts in sweeps.values():
+        for (first, before, speed_before), (second, after, speed_after) in permutations(layouts, 2):
+            if change := single_change(before, after):
+                yield PublishedPair(change, first, second, round(speed_after / speed_before - 1, 4))
 
 
 def setting_pairs(steps: Iterable[TimedStep]) -> Iterator[Pair]:

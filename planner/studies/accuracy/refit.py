@@ -30,6 +30,7 @@ from planner.studies.accuracy.fit.serving import fitted_tree
 from planner.studies.accuracy.fit.shipped_curves import ShippedFit
 from planner.studies.accuracy.fit.training import Fitter, Solution, Support
 from planner.studies.accuracy.folds import FOLD_OF, FOLDS_FILE, HoldOut, folds_toml
+from planner.studies.accuracy.pairs import single_change_pairs
 from planner.studies.accuracy.scoring import Prediction, main_figures, score
 from planner.studies.accuracy.site.refit import observe, sites_tree
 from planner.studies.accuracy.site.spread import fit_sites
@@ -39,6 +40,7 @@ from planner.studies.accuracy.workloads import score_workloads, without_workload
 from planner.studies.programme.rl.constants import FITTED_FILE as RL_FILE
 from planner.studies.serving.pricing import FITTED_FILE
 from planner.studies.step.leaning import LEADS_FILE, ErrorModel
+from planner.studies.step.measured_changes import CHANGES_FILE, changes_json
 from planner.workload.legality import legal_job
 
 FAMILY_NOISE = 0.15  # the typical log error of a family of published runs: about what cross-validation finds
@@ -63,7 +65,8 @@ def refit_training() -> None:
 
 
 def refit_evidence() -> None:
-    predictions, fit, leads = cross_validate(read_runs(), progress=lambda _: None)
+    runs = read_runs()
+    predictions, fit, leads = cross_validate(runs, progress=lambda _: None)
     _write(
         INTERVALS_FILE,
         "The interval's half-width in log, from the errors with each source left out, and what the timed runs cover.",
@@ -76,6 +79,7 @@ def refit_evidence() -> None:
     )
     timed = [_timed_run(prediction) for prediction in predictions["family"] if prediction.time_errors]
     write_text(data_path(EVIDENCE_FILE), evidence_json(timed))
+    write_text(data_path(CHANGES_FILE), changes_json(single_change_pairs(runs)))
     _write_leads(leads.error_model)
     _print_figures(predictions)
     _write_sites(predictions)

@@ -1,6 +1,7 @@
 """The changes that would help a job most, each simulated. None touches the model, the batch or the precision."""
 
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 from planner.mesh.schedules import SCHEDULES
 from planner.sim.diagnostics.warnings import TIGHT
@@ -13,6 +14,7 @@ from planner.studies.frameworks.support import stays_supported
 from planner.studies.step import advice_candidates
 from planner.studies.step.advice_result import ROUNDING_KEYS, Advice, Changes
 from planner.studies.step.lead import lead_per_token
+from planner.studies.step.measured_changes import measured_change
 from planner.workload.legality import legal_job
 
 MAX_SHOWN = 3
@@ -30,8 +32,11 @@ def advise(scenario: Scenario) -> list[Advice]:
 def advice_on(result: Result) -> list[Advice]:
     """`advise`, for a job that is already simulated."""
     safe_gib = TIGHT * result.memory.capacity_gib
-    if not result.fits:
-        return to_fit(result, safe_gib)
+    found = _for_speed(result, safe_gib) if result.fits else to_fit(result, safe_gib)
+    return [replace(advice, measured=measured_change(result.scenario, advice.result.scenario)) for advice in found]
+
+
+def _for_speed(result: Result, safe_gib: float) -> list[Advice]:
     limit_gib = max(result.memory.needed_gib, safe_gib)
     candidates = advice_candidates.for_speed(result, limit_gib)
     tried = _simulate_each(candidates, result, on_top_of=_unchanged(result))

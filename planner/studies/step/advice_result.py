@@ -1,11 +1,12 @@
 """One piece of advice, as `planner.advise` returns it."""
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from planner.files.errors import shown
 from planner.sim.result import Result
 from planner.studies.step.lead import Lead
+from planner.studies.step.measured_changes import MeasuredChange
 
 Changes = dict[str, Any]
 """New values for keys of a scenario, as overrides."""
@@ -25,13 +26,15 @@ NO_LEAD = Lead.around(ratio=1, half_width=0)
 class Advice:
     """`result` is the job with the `changes`, and `gain` the share of throughput that they add, or cost if negative.
 
-    `gain_low` to `gain_high` is its 80% interval, from the `lead` in GPU time for a token.
+    `gain_low` to `gain_high` is its 80% interval, from the `lead` in GPU time for a token. `measured` is what the same
+    change gained in a similar published job, if there is one.
     """
 
     changes: Changes
     gain: float
     result: Result
     lead: Lead = NO_LEAD
+    measured: MeasuredChange | None = None
 
     @property
     def gain_low(self) -> float:
@@ -67,6 +70,7 @@ class Advice:
             "gain_low": self.gain_low,
             "gain_high": self.gain_high,
             "chance_faster": self.chance_faster,
+            "measured": asdict(self.measured) if self.measured else None,
             "affects_numerics": self.affects_numerics,
             "time_s": self.result.step.time_s,
             "needed_gib": self.result.memory.needed_gib,

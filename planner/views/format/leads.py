@@ -2,6 +2,7 @@
 
 from planner.studies.step.difference import SAME_SPEED
 from planner.studies.step.lead import Lead
+from planner.studies.step.measured_changes import MeasuredChange
 
 
 def chance(share: float) -> str:
@@ -54,6 +55,11 @@ def lead_phrase(lead: Lead) -> str:
     else:
         amount = f"{change(lead.ratio)[1:]} {'less' if lead.ratio < 1 else 'more'} time"
     return f"{amount} (80% interval {change_interval(lead)}; chance of being faster {chance(lead.chance_faster)})"
+
+
+def measured_phrase(measured: MeasuredChange) -> str:
+    """What a change did to the speed of a published job, beside the planner's figure for that job."""
+    return f"{measured.gain:+.1%} in {measured.run_after} (predicted {measured.predicted_gain:+.1%})"
 
 
 def _is_same(lead: Lead) -> bool:
