@@ -44,6 +44,8 @@ def test_a_job_of_twice_the_size_is_still_like_the_pair():
     [
         {"cluster.network": "efa"},
         {"cluster.system": "b200"},
+        {"cluster.nic_gbps": 50},
+        {"stack.dispatcher": "all-to-all"},
         {"training.precision": "fp8"},
         {"cluster.gpus": 4096, "training.global_batch": 32768},
     ],
@@ -64,9 +66,26 @@ def test_the_screen_the_json_and_the_page_show_the_measured_gain(cli, tmp_path):
     by_text = {one.text: one.to_dict()["measured"] for one in advice}
     assert by_text.pop("stack.ep_overlap=true")["source"] == RUNS["modelzoo-01"]["source"]
     assert set(by_text.values()) == {None}
-    assert "measured +11.9% in modelzoo-02 (predicted +" in cli("run", str(path))[1]
     ((_, note),) = advice_panel(advice).notes
-    assert note.startswith("stack.ep_overlap=true gave +11.9% in modelzoo-02")
+    assert note.startswith("stack.ep_overlap=true gave +11.9% in a similar published job (modelzoo-02)")
+    assert note in " ".join(cli("run", str(path))[1].split())
+
+
+def test_runs_of_one_page_and_release_are_a_pair_without_a_sweep():
+    before, after = "torchtitan-asynctp-2025-01", "torchtitan-asynctp-2025-02"
+    found = measured_change(published(before), published(after))
+    assert found.gain == pytest.approx(measured_gain(before, after), abs=1e-4)
+
+
+def test_runs_of_two_benchmarks_are_no_pair_though_their_scenarios_differ_in_one_key():
+    """One is an RL step and the other SFT."""
+    assert measured_change(published("prime-rl-2026-01"), published("prime-rl-2026-03")) is None
+
+
+def test_the_advice_leaves_deepep_where_all_to_all_was_measured_to_win():
+    advice = planner.advise(published("aws-qwen3-235b-a22b-uccl-02"))
+    (plain,) = (one for one in advice if one.changes == {"stack.dispatcher": "all-to-all"})
+    assert plain.gain > 0.1 and plain.measured.run_after == "aws-qwen3-235b-a22b-02"
 
 
 @pytest.mark.thorough
@@ -81,3 +100,8 @@ def test_the_range_of_the_routing_reaches_what_it_was_measured_to_cost(first):
     widest = max(assumptions_of(published(natural), [])[0][key].others)
     times = [planner.simulate(job).step.time_s for job in (published(balanced), published(natural, {key: widest}))]
     assert times[0] / times[1] - 1 == pytest.approx(measured_gain(balanced, natural), abs=0.015)
+
+
+def test_a_spread_of_the_users_own_is_only_halved_and_doubled():
+    key = "stack.tuning.routing_spread"
+    assert assumptions_of(published("modelzoo-01", {key: 0.1}), [])[0][key].others == (0.05, 0.2)

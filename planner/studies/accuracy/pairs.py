@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from itertools import combinations, pairwise, permutations
 from typing import NamedTuple
 
-from planner.files.tree import Tree
 from planner.studies.accuracy.data.training_runs import MeasuredRun
 from planner.studies.step.difference import SAME_SPEED
 from planner.studies.step.lead import Lead
@@ -62,17 +61,26 @@ def sweep_pairs(steps: Iterable[TimedStep]) -> Iterator[Pair]:
 
 
 def single_change_pairs(runs: Iterable[MeasuredRun]) -> Iterator[PublishedPair]:
-    """Every two timed runs of a sweep that differ in one key, both ways round."""
-    sweeps: dict[str, list[tuple[str, Tree, float]]] = defaultdict(list)
-    for run in runs:
-        if run.sweep and run.measured.step_time_s and "time" in run.score:
-            training = run.scenario.training
-            speed = training.global_batch * training.seq_len / (run.measured.step_time_s * run.scenario.cluster.gpus)
-            sweeps[run.sweep].append((run.id, step_settings(run.scenario), speed))
-    for layouts in sweeps.values():
-        for (first, before, speed_before), (second, after, speed_after) in permutations(layouts, 2):
-            if change := single_change(before, after):
-                yield PublishedPair(change, first, second, round(speed_after / speed_before - 1, 4))
+    """Every two timed runs of one experiment that differ in one key, both ways round."""
+    timed = [run for run in runs if "time" in run.score]
+    settings = {run.id: step_settings(run.scenario) for run in timed}
+    for first, second in permutations(timed, 2):
+        if _are_one_experiment(first, second) and (change := single_change(settings[first.id], settings[second.id])):
+            gain = _tokens_per_s_per_gpu(second) / _tokens_per_s_per_gpu(first) - 1
+            yield PublishedPair(change, first.id, second.id, first.scenario.stack.dispatcher, round(gain, 4))
+
+
+def _are_one_experiment(first: MeasuredRun, second: MeasuredRun) -> bool:
+    """Between two pages of a source, or two releases, more may have changed than the scenarios say."""
+    if first.sweep and first.sweep == second.sweep:
+        return True
+    return (first.source, first.software, first.date) == (second.source, second.software, second.date)
+
+
+def _tokens_per_s_per_gpu(run: MeasuredRun) -> float:
+    training, time_s = run.scenario.training, run.measured.step_time_s
+    assert time_s
+    return training.global_batch * training.seq_len / (time_s * run.scenario.cluster.gpus)
 
 
 def setting_pairs(steps: Iterable[TimedStep]) -> Iterator[Pair]:

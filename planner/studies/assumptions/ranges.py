@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from statistics import NormalDist
 from typing import Any, get_args
 
-from planner.files.tree import Tree
+from planner.files.tree import Tree, flattened
 from planner.spec.loading import profiles
 from planner.spec.loading.keys import SECTIONS
 from planner.spec.scenario import RECOMPUTE_POLICIES, Scenario
@@ -59,7 +59,7 @@ def assumptions_of(scenario: Scenario, assumed: Iterable[str]) -> tuple[dict[str
         _network(scenario),
         *_routing(scenario),
         *_fitted(scenario, assumed),
-        *_listed(settings),
+        *_listed(settings, scenario.stack.like),
     ]
     by_key: dict[str, Assumption] = {}
     for assumption in found:
@@ -157,12 +157,15 @@ def _interval(constant: Constant, value: float) -> tuple[float, float]:
     return max(constant.low, value / factor), min(constant.high, value * factor)
 
 
-def _listed(settings: Tree) -> Iterator[Assumption]:
+def _listed(settings: Tree, stack: str) -> Iterator[Assumption]:
     """The keys that have a range in the data file."""
     ranges = profiles.shipped_table(RANGES_FILE)
+    shipped = flattened(profiles.profile("stack", stack, "stack.name", {}), "stack.") if stack else {}
     for kind in get_args(Kind):
         for key, rule in ranges.get(kind, {}).items():
             value = settings[key]
+            if value == shipped.get(key):
+                rule = ranges["as_shipped"].get(key, rule)
             ends = rule.get("between") or [max(value * times, rule.get("at_least", 0)) for times in rule["times"]]
             yield _between(key, kind, value, ends, rule["origin"])
 

@@ -180,6 +180,7 @@ def _less_exposed_communication(result: Result) -> Iterator[CandidateChange]:
         dispatch_s = time_s["ep"] + 0.1 * kernels_s["memory_bound"]
         for dispatcher in ("deepep", "hybridep"):
             yield CandidateChange(dispatch_s, "stack.dispatcher", dispatcher)
+        yield CandidateChange(time_s["ep"] / 2, "stack.dispatcher", "all-to-all")  # it often wins on EFA
     for axis, split_cost in SPLIT_COSTS.items():
         degree = getattr(layout, axis)
         if degree > 1:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from planner.files.read import read_text
 from planner.files.tree import Tree
-from planner.sim.diagnostics.evidence import features, timed_runs
+from planner.sim.diagnostics.evidence import features, timed_runs, unmeasured
 from planner.spec.loading.catalog import data_path
 from planner.spec.scenario import Scenario
 from planner.studies.step.settings import step_settings
@@ -28,11 +28,12 @@ class Change(NamedTuple):
 
 
 class PublishedPair(NamedTuple):
-    """Two timed runs of one sweep. `gain` is the share of tokens/s/GPU that the change was measured to add."""
+    """Two timed runs. `dispatcher` is the first's, and `gain` the share of tokens/s/GPU that the change added."""
 
     change: Change
     run_before: str
     run_after: str
+    dispatcher: str
     gain: float
 
 
@@ -58,14 +59,23 @@ def single_change(before: Tree, after: Tree) -> Change | None:
 
 
 def measured_change(before: Scenario, after: Scenario) -> MeasuredChange | None:
-    """The nearest published pair with the same change, on the same kind of model, system, network and stack."""
+    """The nearest published pair with this change and the same kind of model, system, network, stack and dispatcher.
+
+    None speaks for a job with something unmeasured, such as a changed GPU or a much slower link.
+    """
     change = single_change(step_settings(before), step_settings(after))
-    job = features(legal_job(before))
+    job = legal_job(before)
+    if change is None or unmeasured(job):
+        return None
+    ours = features(job)
     runs = {timed.run.id: timed for timed in timed_runs()}
 
     def distance(pair: PublishedPair) -> float:
         theirs = runs[pair.run_before].features
-        return math.dist(job.log_sizes, theirs.log_sizes) if theirs.labels == job.labels else math.inf
+        same_dispatcher = before.layout.ep == 1 or pair.dispatcher == before.stack.dispatcher
+        if theirs.labels != ours.labels or not same_dispatcher:
+            return math.inf
+        return math.dist(ours.log_sizes, theirs.log_sizes)
 
     nearest = min((pair for pair in published_pairs() if pair.change == change), key=distance, default=None)
     if nearest is None or distance(nearest) > MAX_DISTANCE:
@@ -83,8 +93,6 @@ def published_pairs() -> list[PublishedPair]:
 
 def changes_json(pairs: Iterable[PublishedPair]) -> str:
     """The contents of `CHANGES_FILE`: a line for each pair."""
-    about = (
-        "Timed runs of one sweep that differ in one key, and the measured gain. Written by `make refit`; do not edit."
-    )
+    about = "Timed runs that differ in one key, and the measured gain. Written by `make refit`; do not edit."
     rows = ",\n".join(json.dumps(pair, separators=(",", ":")) for pair in pairs)
     return f'{{"about": "{about}",\n"pairs": [\n{rows}\n]}}\n'

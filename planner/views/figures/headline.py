@@ -6,8 +6,8 @@ from typing import NamedTuple
 from planner.files.tree import Tree, flattened
 from planner.sim.result import Result
 from planner.studies.step.advice_result import Advice
-from planner.views.figures.panel import MISSING, Card, DataTable, Panel
-from planner.views.format.leads import chance, measured_phrase, speed_interval
+from planner.views.figures.panel import MISSING, Card, DataTable, Panel, labelled_notes
+from planner.views.format.leads import chance, measured_gains, speed_interval
 from planner.views.format.phrases import gpus_and_system, interval, model_size, needed_memory, price
 from planner.views.format.settings import layout_words, value_text
 from planner.views.format.text import count, figure, plural, seconds
@@ -155,12 +155,9 @@ def advice_panel(suggestions: Sequence[Advice], links: Sequence[str] = ()) -> Pa
     ]
     table = DataTable(["Try", ">Step", ">Throughput", ">80% interval", ">Chance faster", ">Needs"], rows, links)
     caption = "Each change was simulated." if suggestions else "No single change that was tried helps."
-    notes = [
-        ("Measured", f"{advice.text} gave {measured_phrase(advice.measured)}")
-        for advice in suggestions
-        if advice.measured
-    ]
-    return Panel("advice", "Advice", caption, table=table, notes=notes)
+    return Panel(
+        "advice", "Advice", caption, table=table, notes=labelled_notes("Measured", measured_gains(suggestions))
+    )
 
 
 def evidence_panel(result: Result) -> Panel:

@@ -1,8 +1,10 @@
 """A lead in words: how a plan's time compares with a baseline's, and how sure that is."""
 
+from collections.abc import Iterable
+
+from planner.studies.step.advice_result import Advice
 from planner.studies.step.difference import SAME_SPEED
 from planner.studies.step.lead import Lead
-from planner.studies.step.measured_changes import MeasuredChange
 
 
 def chance(share: float) -> str:
@@ -57,9 +59,14 @@ def lead_phrase(lead: Lead) -> str:
     return f"{amount} (80% interval {change_interval(lead)}; chance of being faster {chance(lead.chance_faster)})"
 
 
-def measured_phrase(measured: MeasuredChange) -> str:
-    """What a change did to the speed of a published job, beside the planner's figure for that job."""
-    return f"{measured.gain:+.1%} in {measured.run_after} (predicted {measured.predicted_gain:+.1%})"
+def measured_gains(advice: Iterable[Advice]) -> list[str]:
+    """For each change that a published pair of runs made too, what it did to their speed."""
+    return [
+        f"{one.text} gave {one.measured.gain:+.1%} in a similar published job ({one.measured.run_after}), against a "
+        f"cross-validated prediction of {one.measured.predicted_gain:+.1%}."
+        for one in advice
+        if one.measured
+    ]
 
 
 def _is_same(lead: Lead) -> bool:

@@ -6,7 +6,7 @@ from rich.text import Text
 
 from planner.sim.result import OptimizerStep, Result, Step
 from planner.studies.step.advice_result import Advice
-from planner.views.format.leads import chance, measured_phrase, speed_interval
+from planner.views.format.leads import chance, measured_gains, speed_interval
 from planner.views.format.phrases import gpus_and_system, interval, model_size, needed_memory, only_host_is_full, price
 from planner.views.format.settings import parallelism_text, value_text
 from planner.views.format.text import (
@@ -60,6 +60,7 @@ def run_screen(result: Result, advice: list[Advice] | None = None) -> Renderable
     ]
     if advice is not None:
         rows.append(_advice_row(result, advice))
+        rows += [("Measured", text) for text in measured_gains(advice)]
     # Padded to the longest label above, so that the two tables line up.
     kernels_row = ("Kernels".ljust(len("Bottleneck")), kernel_shares(result.step))
     return Group(
@@ -213,22 +214,19 @@ def _whole_run_rows(result: Result) -> Rows:
 
 
 def _advice_row(result: Result, advice: list[Advice]) -> LabelledRow:
-    lines = []
     if result.fits:
         if not advice:
             return "Advice", "No single change that was tried helps. `planner search` tries more."
-        for option in advice:
-            sureness = f"{speed_interval(option.lead)}; {chance(option.chance_faster)}"
-            lines += [f"{option.gain:+.1%} with {option.text} ({sureness})", *_measured_line(option)]
+        lines = [
+            f"{option.gain:+.1%} with {option.text} ({speed_interval(option.lead)}; {chance(option.chance_faster)})"
+            for option in advice
+        ]
         return "Advice", "\n".join([*lines, "in brackets: the 80% interval; the chance of being faster"])
+    lines = []
     for option in advice:
         speed = f"{option.gain:+.1%} in speed (80% interval {speed_interval(option.lead)})"
-        lines += [f"{option.text}: {needed_memory(option.result.memory)}, {speed}", *_measured_line(option)]
+        lines.append(f"{option.text}: {needed_memory(option.result.memory)}, {speed}")
     return "To fit", "\n".join(lines) or "No few changes would do. Try `planner search` or `planner size`."
-
-
-def _measured_line(advice: Advice) -> list[str]:
-    return [f"  measured {measured_phrase(advice.measured)}"] if advice.measured else []
 
 
 def _note_rows(result: Result) -> Rows:

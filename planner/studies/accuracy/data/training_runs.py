@@ -86,6 +86,7 @@ class MeasuredRun:
     source: str
     date: str = ""
     needs: tuple[str, ...] = ()
+    software: str = ""
     is_workload_run: bool = False  # it ships in `WORKLOAD_RUNS`
 
     @property
@@ -234,6 +235,7 @@ def _measured_run(line: RunLine, scenario: Scenario, default_id: str) -> Measure
         source=line.source,
         date=line.date,
         needs=line.needs,
+        software=line.software,
     )
 
 
