@@ -101,7 +101,8 @@ def _bars(found: Sensitivity, factors: Sequence[Factor], effects: Effects, level
         lengths.append(100 * effect)
         rows.append(row + (0.44 * end - 0.22 if shares_row else 0))
         widths.append(0.4 if shares_row else 0.6)
-        labels.append(plots.escape(words.setting(value)) if effect else "")
+        has_bar = abs(effect) >= words.SMALLEST_SHOWN  # Plotly cannot tell on which side a bar of no width ends
+        labels.append(plots.escape(words.setting(value)) if has_bar else "")
         lines = [
             f"{words.label(found, factor)} = {words.setting(value)} (now {words.setting(factor.value)})",
             f"step {words.percent(step)}, cost of a token {words.percent(cost)}",
