@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from planner.files.tree import Tree
 from planner.mesh.job import Job
 from planner.mesh.schedules.one_f_one_b import OneFOneB
 from planner.mesh.stages import most_layers
@@ -124,7 +123,7 @@ def _tp_and_cp(job: Job) -> Iterator[NoEffect]:
         yield NoEffect(_changed(scenario, "layout", "cp_mode"), "cp = 1")
     if layout.tp == 1:
         yield NoEffect(_changed(scenario, "layout", "sequence_parallel"), "tp = 1")
-        if stack.tp_overlap and not _as_shipped(stack).get("tp_overlap"):
+        if stack.tp_overlap and not profiles.shipped_stack(stack.like).get("tp_overlap"):
             yield NoEffect(["stack.tp_overlap"], "tp = 1")
     elif stack.tp_overlap and not layout.sequence_parallel:
         yield NoEffect(["stack.tp_overlap"], "sequence_parallel = false")
@@ -257,13 +256,8 @@ def _constants(job: Job) -> Iterator[NoEffect]:
         yield NoEffect(keys, circumstance)
 
 
-def _as_shipped(stack: Stack) -> Tree:
-    """The shipped profile that the stack is like, if any."""
-    return profiles.profile("stack", stack.like, "stack.name", {}) if stack.like else {}
-
-
 def _shipped_attention(stack: Stack) -> str:
-    attention: str = _as_shipped(stack).get("attention", stack.attention)
+    attention: str = profiles.shipped_stack(stack.like).get("attention", stack.attention)
     return attention
 
 

@@ -68,6 +68,11 @@ def shipped_fit() -> Tree:
     return merged(read_fit(CURVES_FILE), read_fit(CONSTANTS_FILE))
 
 
+def shipped_stack(like: str) -> Tree:
+    """The shipped profile that a stack is `like`, without its fitted constants. Empty if it is like none."""
+    return profile("stack", like, "stack.name", {}) if like else {}
+
+
 def read_fit(relative: str | Path) -> Tree:
     """A file of fitted constants. A profile that does not ship, or a key that a profile does not have, is an error."""
     fit = shipped_table(relative)

@@ -78,9 +78,8 @@ def _are_one_experiment(first: MeasuredRun, second: MeasuredRun) -> bool:
 
 
 def _tokens_per_s_per_gpu(run: MeasuredRun) -> float:
-    training, time_s = run.scenario.training, run.measured.step_time_s
-    assert time_s
-    return training.global_batch * training.seq_len / (time_s * run.scenario.cluster.gpus)
+    assert run.measured.step_time_s
+    return run.tokens_per_gpu / run.measured.step_time_s
 
 
 def setting_pairs(steps: Iterable[TimedStep]) -> Iterator[Pair]:

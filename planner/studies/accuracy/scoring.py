@@ -163,7 +163,7 @@ def timed_steps(predictions: Iterable[Prediction]) -> list[TimedStep]:
     for prediction in predictions:
         run = prediction.run
         if run.measured.step_time_s and prediction.leaning:
-            tokens = run.scenario.training.step_tokens / run.scenario.cluster.gpus
+            tokens = run.tokens_per_gpu
             log_times = math.log(prediction.time_s / tokens), math.log(run.measured.step_time_s / tokens)
             half_width = math.log(prediction.time_high_s / prediction.time_s)
             error_model = prediction.error_model or shipped_error_model()

@@ -160,7 +160,7 @@ def _interval(constant: Constant, value: float) -> tuple[float, float]:
 def _listed(settings: Tree, stack: str) -> Iterator[Assumption]:
     """The keys that have a range in the data file."""
     ranges = profiles.shipped_table(RANGES_FILE)
-    shipped = flattened(profiles.profile("stack", stack, "stack.name", {}), "stack.") if stack else {}
+    shipped = flattened(profiles.shipped_stack(stack), "stack.")
     for kind in get_args(Kind):
         for key, rule in ranges.get(kind, {}).items():
             value = settings[key]

@@ -93,7 +93,7 @@ def profile_notes(job: Job) -> Iterator[str]:
     scenario = job.scenario
     stack = scenario.stack
     if stack.like:
-        shipped = profiles.profile("stack", stack.like, "stack.name", {})["habits"]
+        shipped = profiles.shipped_stack(stack.like)["habits"]
         keys = [f"stack.habits.{name}" for name, value in stack.habits if value != shipped[name]]
         if keys:
             yield f"{with_values(job, *keys)}: the estimate takes your framework to differ so from the shipped profile."

@@ -12,7 +12,7 @@ from planner.files.tree import Tree
 from planner.sim.diagnostics.evidence import features, timed_runs, unmeasured
 from planner.spec.loading.catalog import data_path
 from planner.spec.scenario import Scenario
-from planner.studies.step.settings import step_settings
+from planner.studies.step.settings import differing_settings, step_settings
 from planner.workload.legality import legal_job
 
 CHANGES_FILE = "scenarios/fitted/changes.json"
@@ -50,7 +50,7 @@ class MeasuredChange:
 
 def single_change(before: Tree, after: Tree) -> Change | None:
     """The one key in which two jobs' `step_settings` differ, or None if there is not just one."""
-    differing = [key for key in before | after if before.get(key) != after.get(key)]
+    differing = differing_settings(before, after)
     keys = [key for key in differing if key not in FOLLOWING_KEYS] or differing
     if len(keys) != 1:
         return None

@@ -22,5 +22,9 @@ def step_settings(scenario: Scenario) -> Tree:
 
 
 def differing_keys(first: Scenario, second: Scenario) -> list[str]:
-    ours, theirs = step_settings(first), step_settings(second)
+    return differing_settings(step_settings(first), step_settings(second))
+
+
+def differing_settings(ours: Tree, theirs: Tree) -> list[str]:
+    """The same for two jobs whose `step_settings` are at hand."""
     return [key for key in ours | theirs if ours.get(key) != theirs.get(key)]

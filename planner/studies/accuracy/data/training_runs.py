@@ -112,6 +112,11 @@ class MeasuredRun:
         return self.scenario.model.kind
 
     @property
+    def tokens_per_gpu(self) -> float:
+        """In one step."""
+        return self.scenario.training.step_tokens / self.scenario.cluster.gpus
+
+    @property
     def fold(self) -> int:
         """The cross-validation fold that holds this run out. It is a hash of the family, so it never changes."""
         digest = hashlib.sha256(self.family.encode()).hexdigest()
